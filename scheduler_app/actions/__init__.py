@@ -1,0 +1,8 @@
+"""The only ways in which a face (pages, API, admin, commands) changes a run."""
+
+from scheduler_app.actions.control import delete, release_abandoned, resume, stop
+from scheduler_app.actions.exports import export_model
+from scheduler_app.actions.jobs import examples, snapshot
+from scheduler_app.actions.submission import submit
+
+__all__ = ["delete", "examples", "export_model", "release_abandoned", "resume", "snapshot", "stop", "submit"]

@@ -1,0 +1,129 @@
+"""Stopping, resuming and deleting runs, and taking them from owners that are gone."""
+
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from scheduler_app.actions import seating
+from scheduler_app.actions.submission import first_message, secrets_for
+from scheduler_app.engine.events import Kind
+from scheduler_app.errors import BadInput
+from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, JobRun, Reason, State
+from scheduler_app.spec.settings import Settings, with_plain_names
+
+CHANGEABLE_ON_RESUME = ("rounds", "nodes")
+STOPPED = "Stopped on request."
+
+
+def stop(runs: QuerySet[JobRun]) -> int:
+    """Waiting runs end at once; live ones checkpoint first. Returns how many had not ended."""
+    release_abandoned()
+    with transaction.atomic():
+        unfinished = list(runs.exclude(state__in=ENDED).select_for_update())
+        for run in unfinished:
+            if run.state in LIVE:
+                run.stop_requested = True
+                run.save(update_fields=["stop_requested"])
+            else:
+                run.let_go(State.KILLED, STOPPED)
+    return len(unfinished)
+
+
+def resume(
+    runs: QuerySet[JobRun], changes: Mapping[str, Any], *, coordinator: Coordinator | None = None
+) -> list[JobRun]:
+    """Queues those of `runs` that have rounds left, or gives them to `coordinator`."""
+    changes = {name: value for name, value in with_plain_names(changes).items() if value is not None}
+    if fixed := sorted(changes.keys() - CHANGEABLE_ON_RESUME):
+        raise BadInput(f"A resume cannot change {fixed[0]}. Start a new run with init-from.", fixed[0])
+    release_abandoned()
+    with transaction.atomic():
+        resumed: list[JobRun] = []
+        refusals: list[BadInput] = []
+        for run in runs.select_for_update():
+            settings = Settings.parse(run.settings | changes)
+            if refusal := _why_not_resume(run, settings, coordinator):
+                refusals.append(BadInput(refusal))
+                continue
+            secrets_for(settings, queued=coordinator is None)
+            seating.check_possible(settings)
+            _announce_rate_jump(run, settings)
+            run.settings, run.queued = settings.model_dump(), coordinator is None
+            run.let_go(State.PENDING, first_message(coordinator))
+            run.owner = coordinator
+            run.save(update_fields=["owner"])
+            resumed.append(run)
+        if not resumed:
+            raise refusals[0]
+        experiment = resumed[0].experiment
+        experiment.settings |= {name: resumed[0].settings[name] for name in changes}
+        experiment.save(update_fields=["settings"])
+    return resumed
+
+
+def delete(experiment: Experiment) -> None:
+    release_abandoned()
+    with transaction.atomic():
+        runs = list(experiment.runs.select_for_update())
+        if any(run.state in LIVE for run in runs):
+            raise BadInput(f"Experiment {experiment} is still running. Stop it first.")
+        experiment.delete()
+    for run in runs:
+        shutil.rmtree(run.folder, ignore_errors=True)
+
+
+def release_abandoned() -> None:
+    """Every face calls this before it shows a state, so a run without an owner never shows as live."""
+    gone = [each.pk for each in Coordinator.objects.all() if each.is_gone()]
+    if not gone:
+        return
+    with transaction.atomic():
+        for coordinator in Coordinator.objects.filter(pk__in=gone).select_for_update():
+            if coordinator.is_gone():
+                release(coordinator, f"Its coordinator ({coordinator}) is gone.")
+
+
+@transaction.atomic
+def release(coordinator: Coordinator, why: str) -> None:
+    """Takes all its runs from a coordinator and forgets it."""
+    for run in JobRun.objects.filter(owner=coordinator).select_for_update():
+        hand_back(run, why)
+    Coordinator.objects.filter(pk=coordinator.pk).delete()
+
+
+def hand_back(run: JobRun, why: str) -> None:
+    if run.stop_requested:
+        run.let_go(State.KILLED, STOPPED)
+    elif run.queued:
+        run.let_go(State.PENDING, f"{why} A scheduler will continue it.")
+    else:
+        run.let_go(State.FAILED, f"{why} Continue it with `resume {run}`.", Reason.INTERRUPTED)
+
+
+def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | None) -> str | None:
+    if run.owner and not run.owner.lease_expired:
+        return f"Run {run} is {run.state} in {run.owner}. Stop it first."
+    if run.state == State.PENDING and not run.owner and not coordinator:
+        return f"Run {run} is already waiting in the queue."
+    saved = run.checkpoints[0]["rounds"] if run.checkpoints else 0
+    finished = run.state == State.FINISHED
+    if settings.rounds < saved or (finished and settings.rounds <= run.spec.rounds):
+        more = max(saved, run.spec.rounds) * 2
+        return (
+            f"Run {run} has done {saved} rounds. To extend it give a higher total, such as --rounds {more}."
+        )
+    return None
+
+
+def _announce_rate_jump(run: JobRun, settings: Settings) -> None:
+    before = run.spec.rounds
+    if settings.rounds != before and run.checkpoints and "lr_scale" in run.experiment.job.outline.functions:
+        done = run.checkpoints[0]["rounds"]
+        text = (
+            f"The learning rate jumps: with {settings.rounds} rounds instead of {before}, "
+            f"lr_scale's progress goes from {done / before:.2f} to {done / settings.rounds:.2f}."
+        )
+        run.append_event(Kind.NOTE, text=text, warning=True)

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+from scheduler_app.errors import BadInput
+from scheduler_app.models import JobRun
+
+
+def export_model(run: JobRun, target: Path, *, best: bool = False) -> list[str]:
+    """Writes the run's latest or best model as safetensors. Returns what the user should know of it."""
+    run.refresh_from_db(fields=["checkpoints"])
+    if not run.checkpoints:
+        raise BadInput(f"Run {run} has no model{'' if run.ended else ' yet'}: nothing was checkpointed.")
+    if best and not run.checkpoints[0]["best"]:
+        raise BadInput(f"Run {run} has kept no best model. That needs a setting such as best=accuracy:max.")
+
+    from scheduler_app.engine.export import export  # imports torch
+
+    while True:
+        pointers = run.checkpoints
+        try:
+            return export(run.folder, pointers, target, best=best)
+        except BadInput:
+            run.refresh_from_db(fields=["checkpoints"])
+            if run.checkpoints == pointers:  # otherwise a live run pruned them meanwhile
+                raise

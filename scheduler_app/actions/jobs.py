@@ -1,0 +1,43 @@
+import subprocess
+from pathlib import Path
+
+from django.conf import settings
+
+from scheduler_app.actions import store
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Job
+from scheduler_app.spec.bundle import pack
+
+
+def examples() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(settings.ROUNDHOUSE_EXAMPLES.glob("*.py"))}
+
+
+def snapshot(source: Path) -> Job:
+    """Checks and stores a job: a file, a folder, a zip, or the name of an example."""
+    if not source.exists():
+        source = examples().get(str(source), source)
+    with store.draft() as draft:
+        try:
+            bundle = pack(source, draft)
+        except OSError as error:
+            raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
+        digest = store.keep(draft)
+    folder = source if source.is_dir() else source.parent
+    identity = {
+        "name": bundle.name,
+        "digest": digest,
+        "entry": bundle.entry,
+        "commit": _git(folder, "rev-parse", "--verify", "HEAD"),
+        "branch": _git(folder, "branch", "--show-current"),
+    }
+    known = Job.objects.filter(**identity).first()
+    return known or Job.objects.create(**identity, declared=bundle.outline.model_dump())
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace").strip()

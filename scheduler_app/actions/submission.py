@@ -1,0 +1,101 @@
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings as django_settings
+from django.contrib.auth.models import User
+from django.db import transaction
+from safetensors import SafetensorError, safe_open
+
+from scheduler_app.actions import seating, store
+from scheduler_app.actions.exports import export_model
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
+from scheduler_app.models.runs import ID
+from scheduler_app.spec.plan import make_plan
+from scheduler_app.spec.settings import Settings
+
+NO_SCHEDULER = "Waiting for a scheduler. Start one with `serve`."
+
+
+def submit(
+    job: Job,
+    given: Mapping[str, Any],
+    *,
+    user: User | None = None,
+    coordinator: Coordinator | None = None,
+) -> Experiment:
+    """Stores an experiment, or raises BadInput having stored nothing.
+
+    `user` is whoever asked over the web; without one the request may name files on this machine.
+    With a `coordinator` the runs are that process's own; otherwise they are queued for a scheduler.
+    """
+    plan = make_plan(job.outline, given)
+    settings = plan.settings
+    if coordinator or user:  # of a detached run, only the scheduler that takes it can tell
+        secrets_for(settings, queued=coordinator is None)
+    seating.check_possible(max((run.settings for run in plan.runs), key=lambda each: each.nodes))
+    init_digest = _keep_starting_weights(settings.init_from, files=user is None) if settings.init_from else ""
+
+    with transaction.atomic():
+        experiment = Experiment.objects.create(
+            project=Project.objects.get_or_create(name=settings.project)[0],
+            job=job,
+            name=settings.name or job.name,
+            owner=user,
+            settings=settings.model_dump(),
+            init_digest=init_digest,
+            run_count=len(plan.runs),
+        )
+        message = first_message(coordinator)
+        JobRun.objects.bulk_create(
+            JobRun(
+                experiment=experiment,
+                number=number,
+                settings=run.settings.model_dump(),
+                params=run.params,
+                queued=coordinator is None,
+                owner=coordinator,
+                message=message,
+            )
+            for number, run in enumerate(plan.runs, start=1)
+        )
+    return experiment
+
+
+def first_message(coordinator: Coordinator | None) -> str:
+    return "" if coordinator or Coordinator.scheduler_is_up() else NO_SCHEDULER
+
+
+def secrets_for(settings: Settings, *, queued: bool) -> dict[str, str]:
+    """The values that `env` names, from this process's environment."""
+    for name in settings.env:
+        if queued and name not in django_settings.ROUNDHOUSE_ALLOWED_ENV:
+            raise BadInput(f"The server may not pass {name}. Add it to its ROUNDHOUSE_ALLOWED_ENV.", "env")
+        if name not in os.environ:
+            where = "the server's environment" if queued else "this shell"
+            raise BadInput(f"env names {name}, which is not set. Export it in {where}.", "env")
+    return {name: os.environ[name] for name in settings.env}
+
+
+def _keep_starting_weights(source: str, *, files: bool) -> str:
+    with store.draft() as draft:
+        if ID.fullmatch(source):
+            try:
+                export_model(JobRun.find(source), draft)
+            except BadInput as error:
+                raise BadInput(f"init-from: {error}", "init_from") from None
+        elif not files:
+            raise BadInput("Over the web, init-from takes the id of a run, such as 7.2.", "init_from")
+        else:
+            try:
+                shutil.copyfile(Path(source).expanduser(), draft)
+                safe_open(draft, framework="numpy")
+            except OSError as error:
+                raise BadInput(f"init-from cannot read {source}: {error.strerror}.", "init_from") from None
+            except SafetensorError:
+                advice = "Save the weights with safetensors.torch.save_model."
+                raise BadInput(f"{source} is not a safetensors file. {advice}", "init_from") from None
+        return store.keep(draft)

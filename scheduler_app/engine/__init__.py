@@ -1,0 +1,1 @@
+"""The round loop, merging, dealing data and checkpoints. No Django, SSH or provider."""

@@ -1,0 +1,85 @@
+"""What the engine needs from the world around it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from scheduler_app.engine.events import Kind, RoundRecord
+from scheduler_app.engine.machines import Environment, Usage
+
+
+class Stream(Protocol):
+    """The standard input and output of one process on a node."""
+
+    async def read(self, limit: int) -> bytes:
+        """Up to `limit` bytes, as soon as there are any. Empty once the process or its link is gone."""
+
+    async def write(self, data: bytes | memoryview) -> None:
+        """Waits while the other side is behind. Raises OSError once it is gone."""
+
+    async def close(self) -> str:
+        """Closes the process's input, which ends it. Never raises, and waits a few seconds at most.
+
+        Returns what is known of how it ended by itself (exit status, the end of its standard error,
+        a dropped connection), or "".
+        """
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A worker program that has started and waits for its first frame."""
+
+    stream: Stream
+    node: str
+    seat: str  # a newer worker given the same seat on a machine ends the older one
+    gpus: list[str]  # UUIDs
+    threads: int | None  # None takes every core
+
+
+class Placer(Protocol):
+    async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
+        """Starts the worker program for `rank`, again after each loss. Raises NodeError or RunFailed.
+
+        `status` tells the user what is taking the time.
+        """
+
+
+class WorkerRecord(Protocol):
+    """The record of one start of one rank."""
+
+    def placed(self, placement: Placement) -> None: ...
+    def progressed(self, state: str, message: str = "") -> None: ...
+    def ready(self, pid: int, environment: Environment) -> None: ...
+    def printed(self, text: str) -> None: ...
+    def sampled(self, usage: Usage) -> None: ...
+    def ended(
+        self, state: str, reason: str = "", message: str = "", exit_code: int | None = None
+    ) -> None: ...
+
+
+class Recorder(Protocol):
+    """Calls return at once, and are stored in their order."""
+
+    def state(self, state: str, message: str = "") -> None: ...
+    def worker(self, rank: int) -> WorkerRecord: ...
+    def round(self, record: RoundRecord) -> None: ...
+    def metrics(self, round: int, samples: int, values: dict[str, float]) -> None: ...
+    def result(self, values: dict[str, float]) -> None: ...
+    def rewind(self, rounds: int, evaluated: int) -> None:
+        """Keeps the first `rounds` rounds, and the evaluations of the first `evaluated`."""
+
+    def event(
+        self,
+        kind: Kind,
+        *,
+        time: float | None = None,
+        round: int | None = None,
+        rank: int | None = None,
+        duration: float | None = None,
+        bytes: int | None = None,
+        error: str = "",
+        **data: Any,
+    ) -> None: ...
+
+    async def commit_checkpoints(self, pointers: list[dict[str, Any]]) -> None:
+        """Stores everything so far and then the pointers, or raises if the run has another owner."""

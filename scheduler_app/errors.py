@@ -1,0 +1,33 @@
+"""Errors whose text is meant for the user: each names the cause and, where there is one, the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RoundhouseError(Exception):
+    pass
+
+
+class BadInput(RoundhouseError):
+    """Refused before anything started. `field` names the setting at fault, or `params.NAME`."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class NodeError(RoundhouseError):
+    """A machine could not be reached or used."""
+
+
+class RunFailed(RoundhouseError):
+    """Ends a run as FAILED, for one of the reasons that a run records."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,77 @@
+import os
+import socket
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import psutil
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+
+@cache
+def this_host() -> str:
+    """Names the set of processes whose ids this one can look up: containers may share a host name."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
+def process_start(pid: int) -> str | None:
+    """Tells a process from a later one with its id. None if it is gone."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if psutil.LINUX:  # clock ticks since boot, which setting the clock does not move
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        return str(process.create_time())
+    except (psutil.Error, OSError):
+        return None
+
+
+def lease_end() -> datetime:
+    return timezone.now() + timedelta(seconds=settings.ROUNDHOUSE_LEASE_SECONDS)
+
+
+class Coordinator(models.Model):
+    """A process that runs round loops. Its one lease covers all the runs that it owns."""
+
+    host = models.CharField(max_length=300)
+    pid = models.PositiveIntegerField()
+    process_start = models.CharField(max_length=40)
+    takes_queue = models.BooleanField(help_text="A scheduler, as opposed to one `train` command.")
+    lease_until = models.DateTimeField(default=lease_end)
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host.split()[0]}"
+
+    @classmethod
+    def for_this_process(cls, *, takes_queue: bool) -> Self:
+        pid = os.getpid()
+        return cls.objects.create(
+            host=this_host(), pid=pid, process_start=process_start(pid) or "", takes_queue=takes_queue
+        )
+
+    @classmethod
+    def scheduler_is_up(cls) -> bool:
+        return any(not each.is_gone() for each in cls.objects.filter(takes_queue=True))
+
+    @property
+    def lease_expired(self) -> bool:
+        return self.lease_until < timezone.now()
+
+    def is_gone(self) -> bool:
+        if self.host != this_host():
+            return self.lease_expired
+        if process_start(self.pid) != self.process_start:
+            return True
+        # It was suspended. Another scheduler can take a scheduler's place, but a `train` is waited for.
+        return self.lease_expired and self.takes_queue and self.pid != os.getpid()
+
+    def renew(self) -> None:
+        self.lease_until = lease_end()
+        self.save()

@@ -1,0 +1,45 @@
+from functools import cached_property
+from pathlib import Path
+
+from django.conf import settings
+from django.db import models
+
+from scheduler_app.spec.outline import Outline
+
+
+def stored_file(digest: str) -> Path:
+    """Where a job's bundle or a file of starting weights is kept, by its SHA-256."""
+    return Path(settings.ROUNDHOUSE_HOME, "files", digest)
+
+
+class Project(models.Model):
+    name = models.CharField(max_length=100, unique=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Job(models.Model):
+    """An immutable snapshot of code."""
+
+    FORMAT = 1  # of the bundle and of `declared`
+
+    name = models.CharField(max_length=255)
+    digest = models.CharField(max_length=64, db_index=True)
+    format = models.PositiveSmallIntegerField(default=FORMAT)
+    entry = models.CharField(max_length=255)
+    declared = models.JSONField(default=dict)
+    commit = models.CharField(max_length=80, blank=True)
+    branch = models.CharField(max_length=255, blank=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.digest[:8]}"
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline.model_validate(self.declared)
+
+    @property
+    def bundle(self) -> Path:
+        return stored_file(self.digest)

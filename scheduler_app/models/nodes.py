@@ -1,0 +1,53 @@
+from django.db import models
+
+from scheduler_app.engine.machines import Facts
+from scheduler_app.models.runs import JobRun
+
+
+class Node(models.Model):
+    """A machine: this one, one of the inventory, or a rented one."""
+
+    class Backend(models.TextChoices):
+        LOCAL = "local"
+        INVENTORY = "inventory"
+        VAST = "vast"
+
+    name = models.CharField(max_length=255, unique=True)
+    backend = models.CharField(max_length=10, choices=Backend, default=Backend.INVENTORY)
+    enabled = models.BooleanField(default=True, help_text="A disabled node gets no new workers.")
+    slots = models.PositiveIntegerField(default=1, help_text="How many workers it may hold at once.")
+
+    facts = models.JSONField(default=dict, blank=True)  # from the last check that succeeded
+    problem = models.TextField(blank=True)  # why the last check failed
+    checked_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def known(self) -> Facts | None:
+        return Facts.model_validate(self.facts) if self.facts else None
+
+
+class Seat(models.Model):
+    """The slot and resources that one rank of a live run holds on a node."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="seats")
+    rank = models.PositiveIntegerField()
+    node = models.ForeignKey(Node, models.PROTECT, related_name="seats")
+    slot = models.PositiveIntegerField()
+    cpus = models.FloatField(default=0.0)
+    mem = models.FloatField(default=0.0)  # GiB
+    gpus = models.JSONField(default=list)  # UUIDs
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["node", "slot"], name="slot_once"),
+            models.UniqueConstraint(fields=["run", "rank"], name="rank_seated_once"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.node} slot {self.slot}"

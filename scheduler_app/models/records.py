@@ -1,0 +1,154 @@
+"""What happened in a run and what was measured. A `time` is seconds since the epoch."""
+
+from django.db import models
+from django.utils import timezone
+
+from scheduler_app.models.nodes import Node
+from scheduler_app.models.runs import JobRun
+from scheduler_app.models.states import State
+
+
+class Worker(models.Model):
+    """One start of one rank on one node."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="workers")
+    rank = models.PositiveIntegerField()
+    attempt = models.PositiveIntegerField(default=1)
+    node = models.ForeignKey(Node, models.SET_NULL, null=True, blank=True, related_name="workers")
+    node_name = models.CharField(max_length=255, blank=True)  # outlives the node
+    pid = models.PositiveBigIntegerField(null=True, blank=True)
+    gpus = models.JSONField(default=list)  # UUIDs; the request is in the run's settings
+    environment = models.JSONField(default=dict)  # engine.machines.Environment
+    usage = models.JSONField(default=dict)  # the latest engine.machines.Usage
+    state = models.CharField(max_length=10, choices=State, default=State.STARTING)
+    reason = models.CharField(max_length=20, blank=True)
+    message = models.TextField(blank=True)
+    exit_code = models.IntegerField(null=True, blank=True)  # negative for a signal
+    started_at = models.DateTimeField(default=timezone.now)
+    ended_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["rank", "id"]
+
+    def __str__(self) -> str:
+        return self.label
+
+    @property
+    def label(self) -> str:
+        return f"{self.run.label}.{self.rank}"
+
+
+class Output(models.Model):
+    """A piece of what a worker printed, not cut at line ends. Ids rise within a run."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="output")
+    worker = models.ForeignKey(Worker, models.CASCADE, related_name="output")
+    time = models.FloatField()
+    text = models.TextField()
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Round(models.Model):
+    """A merged round."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="rounds", db_index=False)
+    number = models.PositiveIntegerField()
+    workers = models.PositiveIntegerField()
+    survivors = models.PositiveIntegerField()
+    samples = models.PositiveBigIntegerField()
+    steps = models.PositiveBigIntegerField()  # of all survivors together
+    started_at = models.FloatField()
+    seconds = models.FloatField()
+    pushed_bytes = models.PositiveBigIntegerField()
+    pulled_bytes = models.PositiveBigIntegerField()
+    weight_norm = models.FloatField()
+    delta_norm = models.FloatField()
+    loss = models.FloatField()
+    # The first two are means over the survivors. What the three leave of `seconds` went to waiting.
+    train_seconds = models.FloatField()
+    transfer_seconds = models.FloatField()
+    merge_seconds = models.FloatField()
+    recover_seconds = models.FloatField()  # before `started_at`: failed tries, and waiting for workers
+    slowest_rank = models.PositiveIntegerField()
+
+    class Meta:
+        ordering = ["number"]
+        constraints = [models.UniqueConstraint(fields=["run", "number"], name="round_once")]
+
+    def __str__(self) -> str:
+        return f"round {self.number}"
+
+
+class Event(models.Model):
+    """`seq` counts from 1 within a run, with no gaps. engine.events.Kind describes `data`."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="events", db_index=False)
+    seq = models.PositiveBigIntegerField()
+    kind = models.CharField(max_length=20)
+    time = models.FloatField()
+    round = models.PositiveIntegerField(null=True, blank=True)
+    rank = models.PositiveIntegerField(null=True, blank=True)
+    duration = models.FloatField(null=True, blank=True)
+    bytes = models.PositiveBigIntegerField(null=True, blank=True)
+    error = models.TextField(blank=True)
+    data = models.JSONField(default=dict)
+    superseded = models.BooleanField(default=False)  # its round was run again after a rewind
+
+    class Meta:
+        ordering = ["seq"]
+        constraints = [models.UniqueConstraint(fields=["run", "seq"], name="event_once")]
+        indexes = [models.Index(fields=["run", "round"], name="event_by_round")]
+
+    def __str__(self) -> str:
+        return f"{self.seq} {self.kind}"
+
+
+class Metric(models.Model):
+    """Names begin with `train/` (loss, lr, the rest of the loss dict) or `eval/`."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="metrics", db_index=False)
+    name = models.CharField(max_length=210)
+    round = models.PositiveIntegerField()
+    samples = models.PositiveBigIntegerField()  # merged so far
+    time = models.FloatField()
+    value = models.FloatField(null=True, blank=True)  # null is NaN, which SQLite cannot store
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "name", "round"], name="metric_once")]
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value}"
+
+
+class MetricSummary(models.Model):
+    """Lets lists sort by a metric without reading its history. Only finite values count."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="summaries", db_index=False)
+    name = models.CharField(max_length=210, db_index=True)
+    last = models.FloatField(null=True, blank=True)
+    lowest = models.FloatField(null=True, blank=True)
+    highest = models.FloatField(null=True, blank=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "name"], name="summary_once")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class ResourceSample(models.Model):
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="samples")
+    worker = models.ForeignKey(Worker, models.CASCADE, related_name="samples")
+    time = models.FloatField()
+    usage = models.JSONField()  # engine.machines.Usage
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return f"sample at {self.time}"

@@ -1,0 +1,166 @@
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from django.conf import settings as django_settings
+from django.db import models
+from django.utils import timezone
+
+from scheduler_app.engine.events import Kind, strict_json
+from scheduler_app.errors import BadInput
+from scheduler_app.models.coordinators import Coordinator
+from scheduler_app.models.jobs import Job, Project
+from scheduler_app.models.states import ENDED, LIVE, Reason, State, state_of_set
+from scheduler_app.spec.settings import Settings
+
+ID = re.compile(r"(\d{1,18})(?:\.(\d{1,9}))?", re.ASCII)
+
+
+class UnknownId(BadInput):
+    def __init__(self, label: str) -> None:
+        super().__init__(f"There is no experiment or run {label}. `status --all` lists them.")
+
+
+class Experiment(models.Model):
+    """One submission. Its state and times follow from those of its runs."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="experiments")
+    job = models.ForeignKey(Job, models.PROTECT, related_name="experiments")
+    name = models.CharField(max_length=255)
+    owner = models.ForeignKey(django_settings.AUTH_USER_MODEL, models.SET_NULL, null=True, blank=True)
+    settings = models.JSONField()
+    init_digest = models.CharField(max_length=64, blank=True)
+    run_count = models.PositiveIntegerField(default=1)
+    state = models.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True, blank=True)
+    ended_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["-id"]
+        permissions = [("run_local", "Can run jobs on the server itself")]
+
+    def __str__(self) -> str:
+        return str(self.pk)
+
+    @classmethod
+    def find(cls, label: str) -> Self:
+        """The experiment of an id such as 7 or 7.2."""
+        match = ID.fullmatch(label.strip())
+        found = cls.objects.filter(pk=match[1]).first() if match else None
+        if not match or not found or not 1 <= int(match[2] or 1) <= found.run_count:
+            raise UnknownId(label)
+        return found
+
+    @property
+    def spec(self) -> Settings:
+        return Settings.model_validate(self.settings)
+
+    @property
+    def is_set(self) -> bool:
+        return self.run_count > 1
+
+    def follow_runs(self) -> None:
+        self.state = state_of_set(set(self.runs.order_by().values_list("state", flat=True).distinct()))
+        if self.state in LIVE:
+            self.started_at = self.started_at or timezone.now()
+        self.ended_at = (self.ended_at or timezone.now()) if self.state in ENDED else None
+        self.save(update_fields=["state", "started_at", "ended_at"])
+
+
+class JobRun(models.Model):
+    """One training."""
+
+    experiment = models.ForeignKey(Experiment, models.CASCADE, related_name="runs")
+    number = models.PositiveIntegerField()
+    settings = models.JSONField()
+    params = models.JSONField(default=dict)
+
+    state = models.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
+    reason = models.CharField(max_length=20, choices=Reason, blank=True)
+    message = models.TextField(blank=True)
+    result = models.JSONField(default=dict)  # the latest evaluation, as strict JSON
+    rounds_done = models.PositiveIntegerField(default=0)
+    cost_usd = models.FloatField(default=0.0)
+    environment = models.JSONField(default=dict)
+    started_at = models.DateTimeField(null=True, blank=True)
+    ended_at = models.DateTimeField(null=True, blank=True)
+
+    queued = models.BooleanField(default=True)  # any scheduler may take it; otherwise only its owner
+    owner = models.ForeignKey(Coordinator, models.SET_NULL, null=True, blank=True, related_name="runs")
+    attempt = models.PositiveIntegerField(default=0)
+    stop_requested = models.BooleanField(default=False)
+    last_seq = models.PositiveBigIntegerField(default=0)
+    # Newest first: {"file", "rounds", "best" (a file or null), "frozen" (a file or null)}.
+    checkpoints = models.JSONField(default=list)
+
+    class Meta:
+        ordering = ["experiment_id", "number"]
+        constraints = [models.UniqueConstraint(fields=["experiment", "number"], name="run_number")]
+
+    def __str__(self) -> str:
+        return self.label
+
+    @classmethod
+    def named(cls, label: str) -> models.QuerySet["JobRun"]:
+        """The run 7.2, or all the runs of 7."""
+        runs = Experiment.find(label).runs.all()
+        _, _, number = label.strip().partition(".")
+        return runs.filter(number=int(number)) if number else runs
+
+    @classmethod
+    def find(cls, label: str) -> "JobRun":
+        """The run 7.2, or the only run of 7."""
+        first, *others = cls.named(label)[:2]
+        if others:
+            raise BadInput(
+                f"{label} is a set of {first.experiment.run_count} runs. Name one, such as {first}."
+            )
+        return first
+
+    @property
+    def label(self) -> str:
+        return f"{self.experiment_id}.{self.number}"
+
+    @property
+    def spec(self) -> Settings:
+        return Settings.model_validate(self.settings)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    @property
+    def folder(self) -> Path:
+        return Path(django_settings.ROUNDHOUSE_HOME, "runs", self.label)
+
+    @property
+    def files_folder(self) -> Path:
+        """What the job wrote to `output_dir`."""
+        return self.folder / "files"
+
+    def change_state(self, state: str, message: str = "", reason: str = "") -> None:
+        """Saves the run with its new state and an event. The caller's transaction holds its row."""
+        self.state, self.message, self.reason = state, message, reason
+        if state in LIVE:
+            self.started_at = self.started_at or timezone.now()
+        self.ended_at = timezone.now() if self.ended else None
+        self.append_event(Kind.STATE, state=state, reason=reason or None, message=message)
+        self.experiment.follow_runs()
+
+    def append_event(self, kind: Kind, **data: Any) -> None:
+        """Saves the run with one more event. The caller's transaction holds its row."""
+        self.last_seq += 1
+        self.save()
+        self.events.create(
+            seq=self.last_seq, kind=kind, time=timezone.now().timestamp(), data=strict_json(data)
+        )
+
+    def let_go(self, state: str, message: str = "", reason: str = "") -> None:
+        """Leaves the run ended or PENDING, with no owner, seats or live workers."""
+        self.owner, self.stop_requested = None, False
+        self.seats.all().delete()
+        self.workers.exclude(state__in=ENDED).update(
+            state=State.KILLED, reason=Reason.INTERRUPTED, ended_at=timezone.now()
+        )
+        self.change_state(state, message, reason)

@@ -1,0 +1,1 @@
+"""Getting and reaching machines. Knows no models."""

@@ -1,0 +1,1 @@
+"""What a user asks for: a job, its settings, and the runs that they expand to."""

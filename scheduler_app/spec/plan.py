@@ -1,0 +1,147 @@
+"""Turns a job's outline and the settings given for it into the runs of one experiment."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
+
+MAX_RUNS = 10_000
+SWEEPABLE = [
+    name
+    for name in Settings.model_fields
+    if Settings.group_of(name) in ("Training", "Method") and name != "init_from"
+]
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    settings: Settings  # its `params` holds only the values that were given
+    params: dict[str, Any]  # every parameter of the job, and whatever was swept
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    runs: list[PlannedRun]
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later settings win over earlier ones; `params` and `sweep` do so name by name."""
+    merged: dict[str, Any] = {}
+    for layer in map(with_plain_names, layers):
+        for key in ("params", "sweep"):
+            if not isinstance(layer.get(key) or {}, dict):
+                raise BadInput(f"{key} must map names to values.", key)
+        # A single value given later also replaces an earlier sweep of the same name.
+        fixed = {*layer, *(layer.get("params") or {})}
+        sweep = {name: values for name, values in merged.get("sweep", {}).items() if name not in fixed}
+        params = merged.get("params", {}) | (layer.get("params") or {})
+        merged |= layer | {"params": params, "sweep": sweep | (layer.get("sweep") or {})}
+    return merged
+
+
+def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
+    settings = Settings.parse(layered(outline.settings, given))
+    if settings.best and "evaluate" not in outline.functions:
+        raise BadInput("best needs figures to compare. Add evaluate(model, device) to the job.", "best")
+    compress = settings.compress
+    if compress == "auto":
+        compress = "none" if settings.backend == "local" else "int8"
+    sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
+    _check_size(math.prod(map(len, sweep.values())))
+    params = _read_params(outline, settings.params)
+    settings = settings.model_copy(update={"compress": compress, "sweep": sweep, "params": params})
+    combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
+    return Plan(settings, [_plan_run(outline, settings, swept) for swept in combinations])
+
+
+def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> PlannedRun:
+    own = {parameter.name for parameter in outline.parameters}
+    params = base.params | _read_params(outline, {name: swept[name] for name in swept if name in own})
+    changed = {name: value for name, value in swept.items() if name not in own}
+    if changed.get("compress") == "auto":
+        raise BadInput("A sweep of compress takes none, int8 and int4. Leave out auto.", "sweep")
+    settings = Settings.parse(dict(base) | changed | {"params": params, "sweep": {}})
+
+    shown = {}
+    for parameter in outline.parameters:
+        name = parameter.name
+        if parameter.required and name not in params:
+            raise BadInput(
+                f"The job's {name} has no default. Set it: --param {name}=VALUE.", f"params.{name}"
+            )
+        if name in params or not parameter.computed:
+            shown[name] = params.get(name, parameter.default)
+    return PlannedRun(settings, shown | {name: getattr(settings, name) for name in changed})
+
+
+def _read_params(outline: Outline, given: Mapping[str, Any]) -> dict[str, Any]:
+    known = {parameter.name: parameter for parameter in outline.parameters}
+    for name in given:
+        if name in known:
+            continue
+        if plain_name(name) in Settings.model_fields:
+            hint = f" It is a setting: use --{plain_name(name).replace('_', '-')}."
+        else:
+            hint = suggestion(name, known) or f" It has: {', '.join(known) or 'none'}."
+        raise BadInput(f"The job has no parameter called {name}.{hint}", "params")
+    return {name: known[name].read(value) for name, value in given.items()}
+
+
+def _swept_name(outline: Outline, name: str) -> str:
+    own = [parameter.name for parameter in outline.parameters]
+    if name in own:
+        return name
+    if plain_name(name) in SWEEPABLE:
+        return plain_name(name)
+    hint = "" if plain_name(name) in Settings.model_fields else suggestion(name, [*own, *SWEEPABLE])
+    raise BadInput(f"{name} cannot be swept: it is no parameter or training setting.{hint}", "sweep")
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    if isinstance(given, dict):
+        return _range(name, given.get("range", given))
+    values = _split(given) if isinstance(given, str) else given if isinstance(given, list) else [given]
+    if not values or "" in values:
+        raise BadInput(f"The sweep of {name} has an empty value. Write it as {name}=a,b,c.", "sweep")
+    return values
+
+
+def _split(text: str) -> list[str]:
+    """Splits at the commas that no bracket encloses."""
+    values, depth = [""], 0
+    for character in text:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += character
+    return [value.strip() for value in values]
+
+
+def _range(name: str, given: Any) -> list[Any]:
+    try:
+        # Decimal keeps 0.1 + 0.2 from missing a max of 0.3.
+        low, high, step = (Decimal(str(given[key])) for key in ("min", "max", "step"))
+        valid = len(given) == 3 and step > 0 and low <= high and all(map(math.isfinite, (low, high, step)))
+    except (KeyError, TypeError, InvalidOperation):
+        valid = False
+    if not valid:
+        raise BadInput(f"The range of {name} needs a min, a max no lower, and a step above 0.", "sweep")
+    count = int(min((high - low) / step, Decimal(MAX_RUNS))) + 1
+    _check_size(count)
+    number = int if low == int(low) and step == int(step) else float
+    return [number(low + index * step) for index in range(count)]
+
+
+def _check_size(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise BadInput(
+            f"The sweep is over the limit of {MAX_RUNS:,} runs in a set. Try fewer values.", "sweep"
+        )

@@ -1,0 +1,127 @@
+"""The one model behind the flags, the form, the API and YAML."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from scheduler_app.errors import BadInput, suggestion
+
+MAX_WORKERS = 256
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Positive = Annotated[float, Field(gt=0)]
+Label = Annotated[str, Field(min_length=1, max_length=100)]
+
+
+def setting(default: Any, group: str, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group}, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+    nodes: int = setting(2, "Training", "Workers that train side by side", ge=1, le=MAX_WORKERS)
+    rounds: Count = setting(10, "Training", "Times that the workers' weights are merged")
+    local_steps: Count = setting(50, "Training", "Optimizer steps by each worker in a round")
+    lr: float = setting(0.01, "Training", "Learning rate", ge=0)
+    batch_size: Count = setting(32, "Training", "Samples in one worker's batch")
+    seed: int = setting(0, "Training", "Seeds the weights, the shuffle and dropout", ge=0, lt=2**63)
+    accumulate: Count = setting(1, "Training", "Batches per optimizer step")
+    init_from: str | None = setting(None, "Training", "Starting weights: a run's id or a safetensors file")
+
+    params: dict[str, Any] = setting({}, "Job", "Values for the job's own parameters")
+    sweep: dict[str, Any] = setting({}, "Job", "Values to try; every combination becomes a run")
+    concurrency: Count = setting(1, "Job", "Runs of a sweep that may train at once")
+    project: Label = setting("default", "Job", "A name that groups experiments")
+    name: Label | None = setting(None, "Job", "A name for this experiment; the job's by default")
+    env: list[str] = setting([], "Job", "Environment variables to pass to the job as secrets")
+
+    backend: Literal["local", "inventory", "vast"] = setting("local", "Machines", "Where the workers run")
+    cpus: Positive | None = setting(None, "Machines", "Cores for each worker")
+    mem: Positive | None = setting(None, "Machines", "Memory for each worker, in GiB")
+    gpus: int | None = setting(None, "Machines", "GPUs for each worker; a free one by default", ge=0, le=1)
+
+    eval_every: Count | None = setting(None, "Evaluation", "Rounds between evaluations; about 20 a run")
+    best: str | None = setting(None, "Evaluation", "Also keep the best model by METRIC:max or METRIC:min")
+    patience: Count | None = setting(None, "Evaluation", "Finish after so many evaluations without gain")
+
+    strategy: Literal["average", "diloco"] = setting("average", "Method", "How updates are merged")
+    outer_lr: Positive = setting(0.7, "Method", "DiLoCo's outer learning rate")
+    outer_momentum: float = setting(0.9, "Method", "DiLoCo's outer momentum", ge=0, lt=1)
+    outer_warmup: int = setting(4, "Method", "Rounds of plain averaging before DiLoCo starts", ge=0)
+    compress: Literal["auto", "none", "int8", "int4"] = setting(
+        "auto", "Method", "How weights travel; auto is none on this machine and int8 elsewhere"
+    )
+    round_seconds: Positive | None = setting(None, "Method", "Train by the clock instead of local steps")
+    precision: Literal["fp32", "bf16"] = setting("fp32", "Method", "bf16 trains under autocast")
+    loader_workers: int = setting(0, "Method", "Processes that load each worker's data", ge=0, le=256)
+    compile: bool = setting(False, "Method", "Run the model through torch.compile")
+
+    min_nodes: Count = setting(1, "Failures", "Fewest updates that make a round")
+    max_restarts: int = setting(3, "Failures", "Failures in a row after which a worker is given up", ge=0)
+    stall_timeout: Positive = setting(600.0, "Failures", "Seconds that one step may take")
+    round_timeout: Positive | None = setting(None, "Failures", "Seconds that one round may take")
+    setup_timeout: Positive = setting(3600.0, "Failures", "Seconds for building, loading or evaluating")
+
+    @field_validator("env")
+    @classmethod
+    def _names_only(cls, names: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in names):
+            raise ValueError("give only the variable's name, and export its value in your shell")
+        return names
+
+    @field_validator("best")
+    @classmethod
+    def _metric_and_direction(cls, best: str | None) -> str | None:
+        if best is not None and not re.fullmatch(r".+:(max|min)", best):
+            raise ValueError("write it as METRIC:max or METRIC:min, such as accuracy:max")
+        return best
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_nodes > self.nodes:
+            raise BadInput(
+                f"min-nodes is {self.min_nodes}, above nodes ({self.nodes}). Lower it.", "min_nodes"
+            )
+        if self.patience and not self.best:
+            raise BadInput("patience needs a metric to watch. Set best, such as accuracy:max.", "patience")
+        if self.round_timeout and self.round_seconds and self.round_timeout <= self.round_seconds:
+            raise BadInput("round-timeout must be longer than round-seconds. Raise it.", "round_timeout")
+        return self
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Validates settings as a user wrote them, and refuses the first fault in plain words."""
+        try:
+            return cls.model_validate(with_plain_names(given))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            field = str(fault["loc"][0])
+            flag = field.replace("_", "-")
+            if fault["type"] == "extra_forbidden":
+                hint = suggestion(flag, (name.replace("_", "-") for name in cls.model_fields))
+                raise BadInput(f"There is no setting called {flag}.{hint}", field) from None
+            # A wrong `env` may well be the secret itself.
+            value = "that" if field == "env" else repr(fault["input"])[:80].strip("'")
+            advice = fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+            raise BadInput(f"{flag} cannot be {value}: {advice}.", field) from None
+
+    @classmethod
+    def group_of(cls, field: str) -> str:
+        extra = cls.model_fields[field].json_schema_extra
+        assert isinstance(extra, dict)
+        return str(extra["group"])
+
+
+def plain_name(name: object) -> str:
+    return str(name).strip().lower().replace("-", "_")
+
+
+def with_plain_names(given: Mapping[str, Any]) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for name, value in given.items():
+        if plain_name(name) in plain:
+            raise BadInput(f"{name} is given twice, in two spellings. Remove one.", plain_name(name))
+        plain[plain_name(name)] = value
+    return plain

@@ -1,0 +1,29 @@
+"""The functions that a job may define, and the arguments that they may ask for by name."""
+
+FUNCTIONS: dict[str, tuple[str, ...]] = {
+    "make_model": (),
+    "make_data": (),
+    "compute_loss": ("model", "batch"),
+    "make_optimizer": ("model",),
+    "lr_scale": ("progress",),
+    "collate": ("samples",),
+    "before_step": ("model",),
+    "after_step": ("model",),
+    "evaluate": ("model",),
+    "prepare": (),
+}
+COMMON_ARGUMENTS = (
+    "rank",
+    "world_size",
+    "device",
+    "seed",
+    "lr",
+    "batch_size",
+    "epoch",
+    "start_step",
+    "cache_dir",
+    "output_dir",
+)
+MAX_METRIC_NAMES = 1000
+MAX_OUTPUT_DIR_BYTES = 1 << 30
+MAX_OUTPUT_DIR_FILES = 20_000

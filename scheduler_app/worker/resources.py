@@ -1,0 +1,99 @@
+"""What this machine has and what a worker uses of it, within a container's limits."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+import time
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from scheduler_app.worker.gpus import read_gpus, usable_gpus
+
+try:
+    import psutil
+except ImportError:
+    psutil = None  # type: ignore[assignment]
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def machine_facts() -> dict[str, Any]:
+    return {
+        "hostname": platform.node(),
+        "python": platform.python_version(),
+        "python_path": sys.executable,
+        "torch": installed_version("torch"),
+        "cpus": cpus(),
+        "memory": memory()[0],
+        "gpus": usable_gpus(),
+    }
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def cpus() -> float:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _cgroup("cpu.max") or _cgroup("cpu/cpu.cfs_quota_us") + _cgroup("cpu/cpu.cfs_period_us")
+    return min(cores, int(quota[0]) / int(quota[1])) if len(quota) == 2 and quota[0].isdigit() else cores
+
+
+def memory() -> tuple[int, int | None]:
+    """Total and free bytes."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = psutil.virtual_memory().available if psutil else None
+    limit = _cgroup("memory.max") or _cgroup("memory/memory.limit_in_bytes")
+    if limit and limit[0].isdigit() and int(limit[0]) < total:
+        total = int(limit[0])
+        used = _cgroup("memory.current") or _cgroup("memory/memory.usage_in_bytes")
+        words = _cgroup("memory.stat") or _cgroup("memory/memory.stat")
+        droppable = int(dict(zip(words[::2], words[1::2], strict=False)).get("inactive_file", 0))
+        free = min(total, max(0, total - int(used[0]) + droppable)) if used else None
+    return total, free
+
+
+def _cgroup(name: str) -> list[str]:
+    try:
+        return (CGROUP / name).read_text().split()
+    except OSError:
+        return []
+
+
+class Sampler:
+    """Samples a process with its children, and the GPUs given to it."""
+
+    def __init__(self, pid: int, gpus: list[str]) -> None:
+        self.pid, self.gpus = pid, gpus
+        self.cpu_seconds: dict[int, float] = {}
+        self.sampled_at: float | None = None
+
+    def sample(self) -> dict[str, Any]:
+        total, free = memory()
+        usage = {"cpus": cpus(), "memory_total": total, "memory_free": free, **self._processes()}
+        gpus = read_gpus([self.pid, *self.cpu_seconds]) if self.gpus else []
+        return usage | {"gpus": [gpu for gpu in gpus if gpu["uuid"] in self.gpus]}
+
+    def _processes(self) -> dict[str, Any]:
+        if not psutil:
+            return {}
+        before, since = self.cpu_seconds, self.sampled_at
+        self.cpu_seconds, self.sampled_at = {}, time.monotonic()
+        rss = vms = 0
+        with suppress(psutil.Error):
+            root = psutil.Process(self.pid)
+            for process in (root, *root.children(recursive=True)):
+                with suppress(psutil.Error):
+                    held = process.memory_info()
+                    self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
+                    rss, vms = rss + held.rss, vms + held.vms
+        spent = sum(max(0, seconds - before.get(pid, 0)) for pid, seconds in self.cpu_seconds.items())
+        cpu = None if since is None else spent / (self.sampled_at - since)
+        return {"cpu": cpu, "rss": rss, "vms": vms, "per_core": psutil.cpu_percent(percpu=True)}

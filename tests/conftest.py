@@ -1,0 +1,70 @@
+import textwrap
+
+import pytest
+
+from scheduler_app import actions
+from tests.support import start_command
+
+TINY_JOB = """
+import torch
+from torch import nn
+
+def make_model(hidden=8):
+    return nn.Sequential(nn.Linear(4, hidden), nn.Tanh(), nn.Linear(hidden, 3))
+
+def make_data():
+    inputs = torch.randn(256, 4, generator=torch.Generator().manual_seed(1))
+    return torch.utils.data.TensorDataset(inputs, inputs[:, :3].argmax(1))
+
+def evaluate(model, device):
+    inputs, targets = make_data().tensors
+    return {"accuracy": (model(inputs.to(device)).argmax(1).cpu() == targets).float().mean()}
+"""
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings():
+    """Keeps the database in the data folder, where the commands that tests start look for it."""
+
+
+@pytest.fixture
+def write_job(tmp_path):
+    """Writes a tiny classifier job. `source` comes after it, so its functions replace the job's."""
+
+    def write(source="", name="tiny.py"):
+        path = tmp_path / name
+        path.write_text(TINY_JOB + textwrap.dedent(source))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def train(transactional_db, write_job):
+    """Really trains the tiny job, in this process with local workers, and returns its first run."""
+    from scheduler_app.models import Coordinator
+    from scheduler_app.runner.headless import run_to_end
+
+    def run(source="", **settings):
+        coordinator = Coordinator.for_this_process(takes_queue=False)
+        given = {"rounds": 3, "local_steps": 2} | settings
+        experiment = actions.submit(actions.snapshot(write_job(source)), given, coordinator=coordinator)
+        run_to_end(coordinator)
+        return experiment.runs.first()
+
+    return run
+
+
+@pytest.fixture
+def spawn(transactional_db):
+    """Starts `manage.py` commands, and ends those that outlive the test."""
+    processes = []
+
+    def start(*arguments, **options):
+        processes.append(start_command(*arguments, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()

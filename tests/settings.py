@@ -1,0 +1,15 @@
+"""Each test process gets a data folder of its own, which the commands that it starts share."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+os.environ["ROUNDHOUSE_HOME"] = tempfile.mkdtemp(prefix="roundhouse-test-")
+atexit.register(shutil.rmtree, os.environ["ROUNDHOUSE_HOME"], ignore_errors=True)
+
+from dashboard.settings import *  # noqa: E402, F403
+from dashboard.settings import DATABASES  # noqa: E402
+
+DATABASES["default"]["TEST"] = {"NAME": str(DATABASES["default"]["NAME"])}
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

@@ -1,0 +1,61 @@
+"""Helpers that tests of every layer share."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PATIENCE = 120
+
+
+def need(program):
+    """The path of a system program. Without it a test skips, except in CI, where it fails."""
+    path = shutil.which(program, path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} is not installed")
+    return path
+
+
+def until(condition, timeout=PATIENCE):
+    """Waits for `condition()` to be true, and returns its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
+        time.sleep(0.05)
+    return value
+
+
+async def eventually(condition, timeout=PATIENCE):
+    return await asyncio.to_thread(until, condition, timeout)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def start_command(*arguments, env=None, **options):
+    """Starts `manage.py` on this test's data folder and database."""
+    return subprocess.Popen(
+        [sys.executable, ROOT / "manage.py", *map(str, arguments)],
+        env=os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"} | (env or {}),
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options,
+    )
+
+
+def run_command(*arguments, **options):
+    with start_command(*arguments, **options) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
