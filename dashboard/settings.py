@@ -1,6 +1,7 @@
 """Django settings. Everything an operator may change comes from the environment."""
 
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import environ
 import platformdirs
@@ -9,11 +10,16 @@ from dashboard.home import generated_once, open_home
 
 env = environ.Env()
 
+
+def _names(variable: str) -> list[str]:
+    return [name.strip() for name in env.list(variable, default=[]) if name.strip()]
+
+
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
 # Tells this installation's workers and rentals from those of another that uses the same machines.
 ROUNDHOUSE_INSTALLATION = generated_once(ROUNDHOUSE_HOME / "installation", size=6)
 ROUNDHOUSE_EXAMPLES = Path(__file__).resolve().parent.parent / "jobs"
-ROUNDHOUSE_ALLOWED_ENV = [name.strip() for name in env.list("ROUNDHOUSE_ALLOWED_ENV", default=[])]
+ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
 ROUNDHOUSE_LEASE_SECONDS = env.float("ROUNDHOUSE_LEASE_SECONDS", 20.0)
 ROUNDHOUSE_LINK_TIMEOUT = env.float("ROUNDHOUSE_LINK_TIMEOUT", 60.0)
 ROUNDHOUSE_NODE_WAIT = env.float("ROUNDHOUSE_NODE_WAIT", 60.0)
@@ -23,6 +29,7 @@ DEBUG = False
 
 INSTALLED_APPS = [
     "dashboard",
+    "dashboard.accounts",
     "scheduler_app",
     "django.contrib.admin",
     "django.contrib.auth",
@@ -48,3 +55,67 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 CHANNEL_LAYERS = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 TIME_ZONE = "UTC"
 STATIC_URL = "/static/"
+
+ROOT_URLCONF = "dashboard.urls"
+ASGI_APPLICATION = "dashboard.asgi.application"
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "dashboard.accounts.middleware.ContentSecurityPolicyMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "dashboard.accounts.middleware.BearerTokenMiddleware",
+    # Ahead of the CSRF check, which would parse a stranger's upload.
+    "dashboard.accounts.middleware.SignInRequiredMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+
+# Where people reach the dashboard, if not on loopback: https://train.example.org
+ROUNDHOUSE_URL = env.str("ROUNDHOUSE_URL", "").rstrip("/")
+ROUNDHOUSE_BEHIND_PROXY = env.bool("ROUNDHOUSE_BEHIND_PROXY", False)
+_public = urlsplit(ROUNDHOUSE_URL)
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_names("ROUNDHOUSE_ALLOWED_HOSTS")]
+CSRF_TRUSTED_ORIGINS = _names("ROUNDHOUSE_TRUSTED_ORIGINS")
+if _public.hostname:
+    ALLOWED_HOSTS.append(f"[{_public.hostname}]" if ":" in _public.hostname else _public.hostname)
+    CSRF_TRUSTED_ORIGINS.append(f"{_public.scheme}://{_public.netloc}")
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https") if ROUNDHOUSE_BEHIND_PROXY else None
+# Plotly needs its inline styles, and data: and blob: images for its PNG export.
+CONTENT_SECURITY_POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
+    "object-src 'none'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
+
+AUTHENTICATION_BACKENDS = ["dashboard.accounts.backends.RoleBackend"]
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{rule}Validator"}
+    for rule in ("UserAttributeSimilarity", "MinimumLength", "CommonPassword", "NumericPassword")
+]
+LOGIN_URL = LOGOUT_REDIRECT_URL = "accounts:login"
+LOGIN_REDIRECT_URL = "/"
+
+# With DEBUG off, Django's own configuration shows errors nowhere.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": env.str("ROUNDHOUSE_LOG_LEVEL", "WARNING").upper()},
+    "loggers": {"django": {"handlers": [], "level": "NOTSET"}, "django.request": {"level": "ERROR"}},
+}

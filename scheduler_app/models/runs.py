@@ -38,7 +38,10 @@ class Experiment(models.Model):
 
     class Meta:
         ordering = ["-id"]
-        permissions = [("run_local", "Can run jobs on the server itself")]
+        permissions = [
+            ("run_local", "Can run jobs on the server itself"),
+            ("rent_machines", "Can rent machines"),
+        ]
 
     def __str__(self) -> str:
         return str(self.pk)
