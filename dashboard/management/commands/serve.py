@@ -1,0 +1,38 @@
+from argparse import ArgumentParser
+from functools import partial
+from typing import Any
+
+from scheduler_app.errors import BadInput
+from scheduler_app.management.base import RoundhouseCommand
+
+EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Command(RoundhouseCommand):
+    help = "Serve the dashboard and run the scheduler."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--host", default="127.0.0.1", help="The address to listen on (127.0.0.1)")
+        parser.add_argument("--port", type=int, default=8000, help="The port (8000); 0 picks a free one")
+        parser.add_argument("--no-scheduler", action="store_true", help="Leave runs to a separate scheduler")
+
+    def handle(self, *, host: str, port: int, no_scheduler: bool, **options: Any) -> None:
+        if not 0 <= port <= 65535:
+            raise BadInput(f"--port cannot be {port}. Give a number from 0 to 65535.")
+
+        from dashboard.accounts.links import sign_in_path
+        from dashboard.asgi import application
+        from dashboard.server import WebServer
+        from scheduler_app import consumers
+
+        def announce(port: int) -> None:
+            reachable = EVERY_ADDRESS.get(host, host)
+            origin = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+            self.stdout.write(
+                f"Sign in to Roundhouse with this link, which works once:\n\n  {origin}{sign_in_path()}\n\n"
+            )
+            self.stdout.write("Ctrl-C checkpoints the runs and stops the server.")
+            self.stdout.flush()
+
+        scheduler = None if no_scheduler else partial(consumers.host, application)
+        WebServer(application, host, port).serve(announce, scheduler)
