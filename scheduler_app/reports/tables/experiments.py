@@ -1,0 +1,159 @@
+"""The list of experiments, and the runs of one set."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from django.db.models import Count, Q
+
+from scheduler_app.models import ENDED, Experiment, JobRun, MetricSummary
+from scheduler_app.reports.formats import age, moment, number, one_line, pairs
+from scheduler_app.reports.tables.listing import STATISTICS, Listing, find_experiments, find_runs, over_runs
+from scheduler_app.reports.tables.table import (
+    BLANK,
+    Cell,
+    Column,
+    Row,
+    Table,
+    hung,
+    id_cell,
+    state_cell,
+    text_cell,
+    value_cell,
+)
+
+HUNG_RUNS = 20  # of each set; its own table has them all
+OUTCOME = [Column("PARAMS", wide=True), Column("RESULT", wide=True)]
+NO_MATCH = "Nothing matches these filters."
+
+
+def experiments_table(listing: Listing, *, long: bool = False, users: bool = False) -> Table:
+    """`long` adds PARAMS and RESULT, and hangs each set's runs under it."""
+    experiments, paging = find_experiments(listing)
+    metric = listing.shown_metric()
+    columns = [
+        Column("ID", "id"),
+        *([Column("USER", "user")] if users else []),
+        Column("PROJECT", "project", wide=True),
+        Column("STATE", "state"),
+        Column("AGE", "age", numeric=True),
+        Column("TYPE", "type"),
+        Column("NAME", "name", wide=True),
+        Column("PROGRESS", numeric=True),
+        *(OUTCOME if long else []),
+        *_metric_columns(metric),
+    ]
+    runs = defaultdict(list)
+    for run in JobRun.objects.filter(experiment__in=experiments, number__lte=HUNG_RUNS if long else 1):
+        runs[run.experiment_id].append(run)
+    sets = [experiment for experiment in experiments if experiment.is_set]
+    ended = _ended_runs(sets)
+    of_runs = _figures(metric, listing, "run", [run for each in runs.values() for run in each])
+    of_sets = _figures(metric, listing, "run__experiment", sets)
+
+    def cells(named: dict[str, Cell]) -> list[Cell]:
+        return [named.get(column.name, BLANK) for column in columns]
+
+    rows = []
+    for experiment in experiments:
+        own = [_run_cells(run) | of_runs.get(run.pk, {}) for run in runs[experiment.pk]]
+        if not experiment.is_set:
+            rows += [Row(cells(each | _experiment_cells(experiment))) for each in own]
+            continue
+        summary = _set_cells(experiment, ended.get(experiment.pk, 0)) | of_sets.get(experiment.pk, {})
+        rows.append(Row(cells(_experiment_cells(experiment) | summary)))
+        if long and (rest := experiment.run_count - len(own)):
+            own.append({"ID": Cell(f"{rest:,} more", id=str(experiment))})
+        rows += hung([cells(each) for each in own]) if long else []
+    empty = "No experiments yet." if listing.ended else "Nothing is running or waiting."
+    return Table(columns, rows, NO_MATCH if listing.is_filtered else empty, paging)
+
+
+def set_table(experiment: Experiment, listing: Listing) -> Table:
+    runs, paging = find_runs(experiment, listing)
+    metric = listing.shown_metric()
+    columns = [
+        Column("EXP ID", "id"),
+        Column("STATE", "state"),
+        Column("AGE", "age", numeric=True),
+        *OUTCOME,
+        Column("PROGRESS", "progress", numeric=True),
+        *_metric_columns(metric),
+    ]
+    figures = _figures(metric, listing, "run", runs)
+    named = (_run_cells(run) | {"EXP ID": id_cell(run.label)} | figures.get(run.pk, {}) for run in runs)
+    rows = [Row([cells.get(column.name, BLANK) for column in columns]) for cells in named]
+    return Table(columns, rows, NO_MATCH, paging)
+
+
+def set_heading(experiment: Experiment, tensorboard: str | None = None) -> dict[str, Cell]:
+    """What stands above an experiment's table. `tensorboard` is the URL of its helper, if one is up."""
+    cells = _experiment_cells(experiment)
+    return {
+        "ID": cells["ID"],
+        "Name": cells["NAME"],
+        "Type": cells["TYPE"],
+        "State": cells["STATE"],
+        "Project": cells["PROJECT"],
+        "Started": value_cell(experiment.started_at, moment),
+        "Finished": value_cell(experiment.ended_at, moment),
+        "TensorBoard": text_cell(tensorboard or "OFFLINE"),
+    }
+
+
+def _experiment_cells(experiment: Experiment) -> dict[str, Cell]:
+    return {
+        "ID": id_cell(str(experiment)),
+        "USER": text_cell(experiment.owner.get_username() if experiment.owner else None),
+        "PROJECT": text_cell(experiment.project.name),
+        "STATE": state_cell(experiment.state),
+        "AGE": value_cell(experiment.created_at, age),
+        "TYPE": text_cell("Set" if experiment.is_set else "Experiment"),
+        "NAME": text_cell(experiment.name),
+    }
+
+
+def _set_cells(experiment: Experiment, ended: int) -> dict[str, Cell]:
+    sweep = experiment.settings.get("sweep", {})
+    swept = ", ".join(f"{one_line(name)}={_some(values)}" for name, values in sorted(sweep.items()))
+    return {"PROGRESS": Cell(f"{ended:,}/{experiment.run_count:,} runs", ended), "PARAMS": Cell(swept, sweep)}
+
+
+def _some(values: list[Any]) -> str:
+    return f"[{', '.join(map(number, values if len(values) <= 4 else [*values[:2], '…', values[-1]]))}]"
+
+
+def _run_cells(run: JobRun) -> dict[str, Cell]:
+    return {
+        "ID": id_cell(run.label),
+        "STATE": state_cell(run.state),
+        "AGE": value_cell(run.started_at, age),
+        "TYPE": text_cell("Experiment"),
+        "PROGRESS": Cell(f"{run.rounds_done:,}/{run.settings['rounds']:,}", run.rounds_done),
+        "PARAMS": value_cell(run.params, pairs),
+        "RESULT": value_cell(run.result, pairs),
+    }
+
+
+def _ended_runs(sets: list[Experiment]) -> dict[int, int]:
+    runs = JobRun.objects.filter(experiment__in=sets).order_by().values_list("experiment")
+    return dict(runs.annotate(ended=Count("pk", filter=Q(state__in=ENDED))))
+
+
+def _metric_columns(metric: str) -> list[Column]:
+    return [Column(each.upper(), f"{each}:{metric}", numeric=True) for each in STATISTICS] if metric else []
+
+
+def _figures(
+    metric: str, listing: Listing, of: str, owners: Iterable[JobRun | Experiment]
+) -> dict[int, dict[str, Cell]]:
+    """The metric's cells for each run, or for each set."""
+    if not metric:
+        return {}
+    summaries = MetricSummary.objects.filter(name=metric, **{f"{of}__in": owners}).values_list(of)
+    descending = listing.sort != f"last:{listing.sort.partition(':')[2]}"
+    rows = summaries.annotate(**{f"any_{each}": over_runs(each, descending) for each in STATISTICS})
+    return {
+        pk: {name.upper(): value_cell(value, number) for name, value in zip(STATISTICS, values, strict=True)}
+        for pk, *values in rows
+    }

@@ -1,0 +1,59 @@
+"""The machines, with what our workers use of each."""
+
+from collections import defaultdict
+
+from django.db.models import Count, QuerySet
+
+from scheduler_app.models import LIVE, Node, State, Worker
+from scheduler_app.reports.formats import UNKNOWN, gib, gist, one_line, symbol
+from scheduler_app.reports.tables.resources import cores, ratio, total
+from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell
+
+COLUMNS = [
+    Column("NODE", wide=True),
+    Column("STATE"),
+    *(Column(name, numeric=True) for name in ("CPU", "MEM", "GPU", "GPU MEM", "PRICE", "SLOTS")),
+    Column("NOTE", wide=True),
+]
+
+
+def nodes_table(nodes: QuerySet[Node] | None = None) -> Table:
+    nodes = Node.objects.all() if nodes is None else nodes
+    workers = defaultdict(list)
+    for worker in Worker.objects.filter(state__in=LIVE, run__state__in=LIVE, node__in=nodes):
+        workers[worker.node_id].append(worker)
+    seated = dict(nodes.order_by().values_list("pk").annotate(Count("seats")))
+    rows = [Row(_cells(node, workers[node.pk], seated.get(node.pk, 0))) for node in nodes]
+    return Table(COLUMNS, rows, 'No machines yet. Add one with: nodes add "ssh user@host"')
+
+
+def _cells(node: Node, workers: list[Worker], seats: int) -> list[Cell]:
+    usages = [worker.usage for worker in workers]
+    gpus = node.facts.get("gpus", [])
+    used_gpus = [gpu for usage in usages for gpu in usage.get("gpus", [])]
+    idle = 0 if node.facts and not workers else None
+    taken = max(seats, len(workers))
+    models = ", ".join(sorted({one_line(gpu["name"]) for gpu in gpus}))
+    return [
+        text_cell(node.name),
+        _state(node, taken),
+        ratio(total(usages, "cpu") if workers else idle, node.facts.get("cpus"), cores),
+        ratio(total(usages, "rss") if workers else idle, node.facts.get("memory"), gib),
+        Cell(f"{sum(len(worker.gpus) for worker in workers)}/{len(gpus)}" if gpus else UNKNOWN, len(gpus)),
+        ratio(total(used_gpus, "memory_used") or (0 if gpus else None), total(gpus, "memory_total"), gib),
+        Cell(UNKNOWN),
+        Cell(str(taken) if node.backend == Node.Backend.LOCAL else f"{taken}/{node.slots}", taken),
+        Cell(gist(node.problem) or models, node.problem or models),
+    ]
+
+
+def _state(node: Node, taken: int) -> Cell:
+    if taken:
+        name, like = "BUSY", State.RUNNING
+    elif not node.enabled:
+        name, like = "DISABLED", State.CREATED
+    elif node.problem:
+        name, like = "UNREACHABLE", State.FAILED
+    else:
+        name, like = ("READY", State.FINISHED) if node.facts else ("UNCHECKED", State.CREATED)
+    return Cell(f"{symbol(like)} {name}", name, state=str(like))

@@ -1,0 +1,88 @@
+"""The tables of one run: its workers and its rounds."""
+
+from collections.abc import Iterable, Sequence
+
+from scheduler_app.models import JobRun, Round, Worker
+from scheduler_app.reports.formats import UNKNOWN, duration, gist, moment, number, size
+from scheduler_app.reports.tables.table import (
+    BLANK,
+    Cell,
+    Column,
+    Row,
+    Table,
+    id_cell,
+    state_cell,
+    text_cell,
+    value_cell,
+)
+
+WORKER_COLUMNS = [
+    *map(Column, ("JOB ID", "STATE", "STARTED", "FINISHED", "REASON")),
+    Column("MESSAGE", wide=True),
+    *(Column(name, numeric=True) for name in ("EXIT CODE", "GPU", "CPU", "MEM")),
+]
+SUMMARY_COLUMNS = [
+    Column("Round"),
+    *(
+        Column(name, numeric=True)
+        for name in ("Workers", "Time", "Pushed", "Pulled", "|W|", "Δ norm", "Loss")
+    ),
+]
+
+
+def workers_table(run: JobRun) -> Table:
+    rows = [Row(_worker_cells(run, worker)) for worker in run.workers.all()]
+    return Table(
+        WORKER_COLUMNS, rows, "No worker was started." if run.ended else "No worker has started yet."
+    )
+
+
+def _worker_cells(run: JobRun, worker: Worker) -> list[Cell]:
+    gpus = run.settings["gpus"]
+    return [
+        id_cell(f"{run.label}.{worker.rank}", run.label),
+        state_cell(worker.state),
+        value_cell(worker.started_at, moment),
+        value_cell(worker.ended_at, moment),
+        text_cell(worker.reason),
+        Cell(gist(worker.message) or UNKNOWN, worker.message),
+        value_cell(worker.exit_code, number),
+        value_cell(len(worker.gpus) if gpus is None else gpus, number),
+        value_cell(run.settings["cpus"], number),
+        value_cell(run.settings["mem"], number),
+    ]
+
+
+def summary_table(run: JobRun, most: int | None = None) -> Table:
+    """A row per round, or for `most` of them evenly spread, and then the total of all."""
+    rounds = list(run.rounds.all())
+    rows = [Row(_round_cells(each)) for each in _spread(rounds, most)]
+    total = [
+        Cell("total", "total"),
+        BLANK,
+        value_cell(sum(each.seconds for each in rounds), duration),
+        value_cell(sum(each.pushed_bytes for each in rounds), size),
+        value_cell(sum(each.pulled_bytes for each in rounds), size),
+        *[BLANK] * 3,
+    ]
+    return Table(SUMMARY_COLUMNS, [*rows, Row(total)] if rows else [], "No round has been merged.")
+
+
+def _spread(rounds: Sequence[Round], most: int | None) -> Iterable[Round]:
+    if most is None or len(rounds) <= most:
+        return rounds
+    return (rounds[index * (len(rounds) - 1) // (most - 1)] for index in range(most))
+
+
+def _round_cells(merged: Round) -> list[Cell]:
+    lost = "FAILED" if merged.survivors < merged.workers else None
+    return [
+        value_cell(merged.number, str),
+        Cell(f"{merged.survivors}/{merged.workers}", merged.survivors, state=lost),
+        value_cell(merged.seconds, duration),
+        value_cell(merged.pushed_bytes, size),
+        value_cell(merged.pulled_bytes, size),
+        value_cell(merged.weight_norm, number),
+        value_cell(merged.delta_norm, number),
+        value_cell(merged.loss, number),
+    ]

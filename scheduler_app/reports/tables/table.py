@@ -1,0 +1,103 @@
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from scheduler_app.engine.events import strict_json
+from scheduler_app.reports.formats import UNKNOWN, one_line, plain, state_text
+
+FORMULA = re.compile(r"\s*[=+\-@]|\t")
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str  # one line, free of control codes, but not yet escaped for HTML
+    value: Any = None  # what `text` stands for, unrounded and whole
+    id: str | None = None  # of the experiment (7) or run (7.2) to link to
+    state: str | None = None  # the State to colour it by
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    sort: str | None = None  # the `Listing.sort` that orders by it; with "-" before it, descending
+    numeric: bool = False
+    wide: bool = False  # free text, which a narrow view may wrap or shorten
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[Cell]
+    branch: str = ""  # "├╴" or "╰╴" where it hangs under an earlier row
+
+
+@dataclass(frozen=True)
+class Paging:
+    number: int  # from 1
+    size: int
+    total: int  # on all pages
+
+    @property
+    def pages(self) -> int:
+        return max(1, math.ceil(self.total / self.size))
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    rows: list[Row] = field(default_factory=list)
+    empty: str = ""  # what to say when there are no rows
+    paging: Paging | None = None
+
+
+BLANK = Cell("")
+
+
+def text_cell(text: str | None) -> Cell:
+    return Cell(one_line(text or "") or UNKNOWN, text or None)
+
+
+def value_cell(value: Any, write: Callable[[Any], str]) -> Cell:
+    return Cell(write(value), value)
+
+
+def id_cell(label: str, link: str | None = None) -> Cell:
+    return Cell(label, label, id=link or label)
+
+
+def state_cell(state: str) -> Cell:
+    return Cell(state_text(state), str(state), state=str(state))
+
+
+def hung(children: list[list[Cell]]) -> list[Row]:
+    return [Row(cells, "╰╴" if cells is children[-1] else "├╴") for cells in children]
+
+
+def to_csv(table: Table) -> str:
+    rows = ([_exported(cell) for cell in row.cells] for row in table.rows)
+    return "".join(csv_lines([[column.name for column in table.columns], *rows]))
+
+
+def csv_lines(rows: Iterable[Iterable[Any]]) -> Iterator[str]:
+    """CSV in which no text can become a spreadsheet's formula. Numbers stay numbers."""
+    for row in rows:
+        line = io.StringIO()
+        csv.writer(line).writerow(map(_inert, row))
+        yield line.getvalue()
+
+
+def _exported(cell: Cell) -> Any:
+    return cell.text if isinstance(cell.value, dict | list) else cell.value
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if not isinstance(value, str):
+        return strict_json(value)
+    text = plain(value)
+    return f"'{text}" if FORMULA.match(text) else text
