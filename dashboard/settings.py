@@ -31,7 +31,7 @@ INSTALLED_APPS = [
     "dashboard",
     "dashboard.accounts",
     "scheduler_app",
-    "django.contrib.admin",
+    "dashboard.accounts.site.SiteConfig",  # django.contrib.admin
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.messages",

@@ -27,5 +27,4 @@ class TokenForm(forms.ModelForm):
     class Meta:
         model = Token
         fields = ["name"]
-        labels = {"name": "What is it for?"}
-        widgets = {"name": forms.TextInput({"placeholder": "nightly CI"})}
+        widgets = {"name": forms.TextInput({"placeholder": "What is it for?"})}

@@ -25,8 +25,11 @@ class Role(models.TextChoices):
     STAFF = "staff"
 
 
-def role_of(user: Visitor) -> Role:
-    return Role.STAFF if user.is_staff else Role.MEMBER if can_submit(user) else Role.VIEWER
+def assigned(user: User) -> dict[str, Any]:
+    """The arguments that `assign` was given, also for a user who is switched off."""
+    held = {f"scheduler_app.{permission.codename}" for permission in user.user_permissions.all()}
+    role = Role.STAFF if user.is_staff else Role.MEMBER if SUBMIT in held else Role.VIEWER
+    return {"role": role, "run_local": RUN_LOCAL in held, "rent": RENT in held}
 
 
 def assign(user: User, role: str, *, run_local: bool = False, rent: bool = False) -> None:
@@ -36,7 +39,6 @@ def assign(user: User, role: str, *, run_local: bool = False, rent: bool = False
     user.save()
     wanted = {SUBMIT: True, RUN_LOCAL: run_local, RENT: rent} if role == Role.MEMBER else {}
     names = [permission.partition(".")[2] for permission, held in wanted.items() if held]
-    user.groups.clear()
     user.user_permissions.set(
         Permission.objects.filter(content_type__app_label="scheduler_app", codename__in=names)
     )

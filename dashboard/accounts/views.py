@@ -56,8 +56,10 @@ def password(request: HttpRequest) -> HttpResponse:
     old_one_needed = user.has_usable_password() and not request.session.get(CAME_BY_LINK)
     form_class = PasswordChangeForm if old_one_needed else SetPasswordForm
     form = form_class(user, request.POST if request.method == "POST" else None)
+    form.fields["new_password1"].help_text = "At least 8 characters, and not a common password."
+    form.fields["new_password2"].help_text = ""
     if not form.is_valid():
-        return render(request, "accounts/password.html", {"form": form, "role": rules.role_of(user)})
+        return render(request, "accounts/password.html", {"form": form, "role": rules.assigned(user)["role"]})
     form.save()
     auth.update_session_auth_hash(request, user)
     request.session.pop(CAME_BY_LINK, None)
@@ -73,7 +75,12 @@ def tokens(request: HttpRequest) -> HttpResponse:
     if form.is_valid():
         # Shown in this reply, not after a redirect, which would have to store it.
         secret, form = Token.issue(user, form.cleaned_data["name"]), TokenForm()
-    context = {"form": form, "secret": secret, "tokens": user.tokens.all(), "role": rules.role_of(user)}
+    context = {
+        "form": form,
+        "secret": secret,
+        "tokens": user.tokens.all(),
+        "role": rules.assigned(user)["role"],
+    }
     return render(request, "accounts/tokens.html", context)
 
 

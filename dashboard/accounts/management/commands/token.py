@@ -1,0 +1,35 @@
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.management.base import CommandParser
+
+from dashboard.accounts import links
+from dashboard.accounts.models import Token
+from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.management.base import RoundhouseCommand
+
+
+class Command(RoundhouseCommand):
+    help = "Print a new API token. List and revoke tokens at /accounts/tokens/."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--user", help="whom it acts as (default: the first staff user, made if need be)")
+        parser.add_argument("--name", default="command line", help="what it is for")
+        parser.add_argument("--link", action="store_true", help="print a one-time sign-in link instead")
+
+    def handle(self, *, user: str | None, name: str, link: bool, **options: Any) -> str:
+        if not 0 < len(name) <= 100 or not name.isprintable():
+            raise BadInput("--name takes 1 to 100 printable characters.")
+        holder = links.first_staff_user() if user is None else _find(user)
+        if link:
+            return (settings.ROUNDHOUSE_URL or "http://127.0.0.1:8000") + links.sign_in_path(holder)
+        return Token.issue(holder, name)
+
+
+def _find(username: str) -> User:
+    active = {user.username: user for user in User.objects.filter(is_active=True)}
+    if username not in active:
+        hint = suggestion(username, active) or " Add one in the admin, or leave out --user."
+        raise BadInput(f"There is no active user called {username!r}.{hint}")
+    return active[username]
