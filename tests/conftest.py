@@ -5,6 +5,8 @@ import pytest
 from scheduler_app import actions
 from tests.support import start_command
 
+pytest_plugins = ["tests.sshd"]
+
 TINY_JOB = """
 import torch
 from torch import nn

@@ -16,6 +16,18 @@ class Node(models.Model):
     backend = models.CharField(max_length=10, choices=Backend, default=Backend.INVENTORY)
     enabled = models.BooleanField(default=True, help_text="A disabled node gets no new workers.")
     slots = models.PositiveIntegerField(default=1, help_text="How many workers it may hold at once.")
+    slots_follow_gpus = models.BooleanField(default=False)  # each check sets one slot per GPU
+
+    ssh = models.TextField("ssh line", blank=True)
+    python = models.CharField(
+        max_length=1000, blank=True, help_text="Its path on the node. Leave empty to have one found."
+    )
+    folder = models.CharField(
+        max_length=1000,
+        blank=True,
+        help_text="Where it caches code, environments and data. ~/.cache/roundhouse if empty.",
+    )
+    host_keys = models.JSONField(default=dict, blank=True)  # its own and its jump hosts', by address
 
     facts = models.JSONField(default=dict, blank=True)  # from the last check that succeeded
     problem = models.TextField(blank=True)  # why the last check failed

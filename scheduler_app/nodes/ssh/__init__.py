@@ -1,0 +1,6 @@
+"""Reaching a machine over SSH. `line`, `listing` and `loopback` do not import asyncssh."""
+
+import warnings
+
+# Importing asyncssh makes cryptography warn about DSA, which the user can do nothing about.
+warnings.filterwarnings("ignore", module=r"asyncssh\.crypto")
