@@ -1,0 +1,58 @@
+"""Jobs coming in and models going out, for the pages and the API alike."""
+
+import asyncio
+import filecmp
+import re
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.core.files.uploadedfile import UploadedFile
+from django.http import FileResponse
+from django.utils.text import slugify
+
+from scheduler_app import actions
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Job, JobRun
+from scheduler_app.spec.bundle import MAX_BYTES
+
+
+def snapshot_upload(upload: UploadedFile) -> Job:
+    if (upload.size or 0) > MAX_BYTES:
+        raise BadInput("The job is over the limit of 2 GiB. Let prepare() download large data.", "job")
+    given = Path(upload.name or "job.py")
+    stem = re.sub(r"[^\w-]+", "_", given.stem)[:50]
+    suffix = re.sub(r"[^.a-z0-9]", "", given.suffix.lower())[:10]
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "upload", stem + suffix)  # a job.py is named after its folder
+        path.parent.mkdir()
+        with path.open("wb") as file:
+            file.writelines(upload.chunks())
+        # An example uploaded as it is lacks the data files beside it, which this server has too.
+        same = (each for each in actions.examples().values() if filecmp.cmp(each, path, shallow=False))
+        return actions.snapshot(next(same, path))
+
+
+class Download(FileResponse):
+    """Under ASGI, Django's own would read the whole file into memory first."""
+
+    block_size = 1 << 20
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        blocks: Any = iter(self)
+        while block := await asyncio.to_thread(next, blocks, b""):
+            yield block
+
+
+def model_download(run: JobRun, *, best: bool = False) -> Download:
+    with tempfile.TemporaryDirectory(dir=settings.ROUNDHOUSE_HOME, prefix="export-") as scratch:
+        path = Path(scratch, "model.safetensors")
+        notes = actions.export_model(run, path, best=best)
+        file = path.open("rb")  # stays readable after its folder is gone
+    name = f"{slugify(run.experiment.name) or 'model'}-{run}{'-best' if best else ''}.safetensors"
+    response = Download(file, as_attachment=True, filename=name)
+    if notes:
+        response["Roundhouse-Note"] = re.sub(r"[^ -~]", "?", " ".join(notes))[:2000]
+    return response
