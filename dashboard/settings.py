@@ -1,5 +1,7 @@
 """Django settings. Everything an operator may change comes from the environment."""
 
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,6 +15,20 @@ env = environ.Env()
 
 def _names(variable: str) -> list[str]:
     return [name.strip() for name in env.list(variable, default=[]) if name.strip()]
+
+
+def _mail_server(url: str) -> dict[str, object]:
+    """Django's EMAIL_ settings."""
+    usual_ports = {"smtp": 25, "smtp+tls": 587, "smtp+ssl": 465}
+    try:
+        port = usual_ports[urlsplit(url).scheme]
+        server = env.email_url_config(url)
+    except (KeyError, ValueError):
+        sys.exit(
+            "Write ROUNDHOUSE_EMAIL_URL as smtp+tls://user:password@host:587 (or smtp, or smtp+ssl), "
+            "with any @, / or # in the password percent-encoded."
+        )
+    return server | {"EMAIL_PORT": server["EMAIL_PORT"] or port}
 
 
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
@@ -55,6 +71,8 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 CHANNEL_LAYERS = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 TIME_ZONE = "UTC"
 STATIC_URL = "/static/"
+# Swagger UI. With ninja among the apps, every command would wait for its import.
+STATICFILES_DIRS = [Path(str(getattr(find_spec("ninja"), "origin", ""))).with_name("static")]
 
 ROOT_URLCONF = "dashboard.urls"
 ASGI_APPLICATION = "dashboard.asgi.application"
@@ -110,6 +128,21 @@ AUTH_PASSWORD_VALIDATORS = [
 LOGIN_URL = LOGOUT_REDIRECT_URL = "accounts:login"
 LOGIN_REDIRECT_URL = "/"
 
+ROUNDHOUSE_NOTIFY_ON = [each.upper() for each in _names("ROUNDHOUSE_NOTIFY_ON")] or [
+    "FINISHED",
+    "FAILED",
+    "KILLED",
+]
+ROUNDHOUSE_NOTIFY_EMAIL = _names("ROUNDHOUSE_NOTIFY_EMAIL")
+ROUNDHOUSE_NOTIFY_WEBHOOK = env.str("ROUNDHOUSE_NOTIFY_WEBHOOK", "")
+ROUNDHOUSE_WEBHOOK_SECRET = env.str("ROUNDHOUSE_WEBHOOK_SECRET", "")
+ROUNDHOUSE_NOTIFY_TIMEOUT = EMAIL_TIMEOUT = 10
+ROUNDHOUSE_EMAIL_URL = env.str("ROUNDHOUSE_EMAIL_URL", "")
+DEFAULT_FROM_EMAIL = env.str("ROUNDHOUSE_EMAIL_FROM", "") or f"roundhouse@{_public.hostname or 'localhost'}"
+globals().update(_mail_server(ROUNDHOUSE_EMAIL_URL or "smtp://localhost"))
+if _unknown := set(ROUNDHOUSE_NOTIFY_ON) - {"FINISHED", "FAILED", "KILLED"}:
+    sys.exit(f"ROUNDHOUSE_NOTIFY_ON cannot name {min(_unknown)}. Choose from FINISHED, FAILED and KILLED.")
+
 # With DEBUG off, Django's own configuration shows errors nowhere.
 LOGGING = {
     "version": 1,
@@ -117,5 +150,9 @@ LOGGING = {
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["stderr"], "level": env.str("ROUNDHOUSE_LOG_LEVEL", "WARNING").upper()},
-    "loggers": {"django": {"handlers": [], "level": "NOTSET"}, "django.request": {"level": "ERROR"}},
+    "loggers": {
+        "django": {"handlers": [], "level": "NOTSET"},
+        "django.request": {"level": "ERROR"},
+        "httpx": {"level": "WARNING"},  # it logs URLs, and a webhook's is a secret
+    },
 }

@@ -1,6 +1,8 @@
+from scheduler_app.models.boards import Board
 from scheduler_app.models.coordinators import Coordinator
 from scheduler_app.models.jobs import Job, Project
 from scheduler_app.models.nodes import Node, Seat
+from scheduler_app.models.notices import Ending, Message
 from scheduler_app.models.records import Event, Metric, MetricSummary, Output, ResourceSample, Round, Worker
 from scheduler_app.models.runs import Experiment, JobRun
 from scheduler_app.models.states import ENDED, LIVE, Reason, State
@@ -8,11 +10,14 @@ from scheduler_app.models.states import ENDED, LIVE, Reason, State
 __all__ = [
     "ENDED",
     "LIVE",
+    "Board",
     "Coordinator",
+    "Ending",
     "Event",
     "Experiment",
     "Job",
     "JobRun",
+    "Message",
     "Metric",
     "MetricSummary",
     "Node",

@@ -150,6 +150,8 @@ class JobRun(models.Model):
         self.ended_at = timezone.now() if self.ended else None
         self.append_event(Kind.STATE, state=state, reason=reason or None, message=message)
         self.experiment.follow_runs()
+        if self.ended:
+            self.endings.create(state=state, reason=reason, message=message)
 
     def append_event(self, kind: Kind, **data: Any) -> None:
         """Saves the run with one more event. The caller's transaction holds its row."""

@@ -1,0 +1,44 @@
+from typing import Any
+
+from django.db.models import Count
+from django.http import HttpRequest
+from ninja import Query, Router
+
+from dashboard.api import schemas
+from dashboard.api.schemas import or_refusal
+from scheduler_app.models import Node
+from scheduler_app.reports.ray_train import train_runs
+from scheduler_app.reports.tables import nodes_table
+
+router = Router()
+
+
+@router.get("/nodes", response=or_refusal(schemas.Nodes))
+def nodes(request: HttpRequest) -> Any:
+    """The machines. How to reach them is only in the admin."""
+    states = {row.cells[0].value: row.cells[1].value for row in nodes_table().rows}
+    found = Node.objects.filter(name__in=states).annotate(taken=Count("seats")).order_by("name")
+    return {
+        "nodes": [
+            {
+                "name": node.name,
+                "backend": node.backend,
+                "state": states[node.name],
+                "enabled": node.enabled,
+                "slots": node.slots,
+                "slots_taken": node.taken,
+                "facts": node.known,
+                "problem": node.problem,
+                "checked_at": node.checked_at and node.checked_at.timestamp(),
+            }
+            for node in found
+        ]
+    }
+
+
+@router.get("/train/v2/runs", response=or_refusal(dict[str, Any]))
+def ray_train_runs(
+    request: HttpRequest, offset: int = Query(0, ge=0, lt=2**31), limit: int = Query(1000, ge=1, le=10_000)
+) -> Any:
+    """Runs, newest first, as Ray Train's `TrainRunsResponse`."""
+    return train_runs(offset=offset, limit=limit)

@@ -1,0 +1,118 @@
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from ninja import Query, Router, Status
+
+from dashboard.accounts import rules
+from dashboard.accounts.views import signed_in_user
+from dashboard.api import bodies, schemas
+from dashboard.api.schemas import or_refusal
+from dashboard.transfers import snapshot_upload
+from scheduler_app import actions
+from scheduler_app.actions.control import CHANGEABLE_ON_RESUME
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Experiment, JobRun
+from scheduler_app.reports.document import experiment_document, experiment_heading
+from scheduler_app.reports.tables import Listing, find_experiments
+from scheduler_app.spec.settings import Settings
+
+router = Router()
+
+SETTINGS = Settings.model_json_schema()["properties"]
+EXAMPLE = """curl -F job=@job.py -F 'settings={"rounds": 20}'"""
+
+
+def _takes(media_type: str, properties: dict[str, Any], example: Any = None) -> dict[str, Any]:
+    """Documents a body that the view reads itself, so that `Settings` alone judges it."""
+    schema = {"type": "object", "properties": properties} | ({"example": example} if example else {})
+    return {"requestBody": {"content": {media_type: {"schema": schema}}}}
+
+
+@router.post(
+    "",
+    response=or_refusal(schemas.Experiment, 201),
+    openapi_extra=_takes(
+        "multipart/form-data",
+        {
+            "job": {"type": "string", "format": "binary", "description": "A .py file, or a zip with job.py"},
+            "settings": {"type": "object", "properties": SETTINGS, "example": {"nodes": 2, "rounds": 20}},
+        },
+    ),
+)
+def submit(request: HttpRequest, response: HttpResponse) -> Any:
+    """Queues a job. `settings` has the names of the command line's flags."""
+    user = signed_in_user(request)
+    rules.check_member(user)
+    if "job" not in request.FILES:
+        raise BadInput(f"Send the job as a file in a multipart body: {EXAMPLE}", "job")
+    if stray := sorted({*request.POST, *request.FILES} - {"job", "settings"}):
+        raise BadInput(f"The body has a part called {stray[0]}. Put it inside settings: {EXAMPLE}", stray[0])
+    as_file = request.FILES.get("settings")
+    text = as_file.read(bodies.MAX_BYTES + 1) if as_file else request.POST.get("settings", "")
+    given = bodies.settings_from(text)
+    job = snapshot_upload(request.FILES.getlist("job")[-1])
+    rules.check_submit(user, job, given)
+    experiment = actions.submit(job, given, user=user)
+    response["Location"] = f"{request.path}/{experiment}"
+    return Status(201, experiment_document(experiment))
+
+
+@router.get("", response=or_refusal(schemas.ExperimentPage))
+def list_experiments(
+    request: HttpRequest,
+    project: str = "",
+    state: str = "",
+    user: str = "",
+    text: str = "",
+    sort: str = Query("", description="Such as `age`, or `-highest:eval/accuracy`"),
+    page: int = Query(1, ge=1),
+    per_page: int = Query(50, ge=1, le=1000),
+) -> Any:
+    """Newest first."""
+    filters = {"project": project, "state": state, "user": user, "text": text}
+    listing = Listing.parse(filters | {"sort": sort, "page": page, "per_page": per_page})
+    found, paging = find_experiments(listing)
+    # Past the end a page shows its last rows again, on which a program's loop would never stop.
+    headings = [experiment_heading(each) for each in found] if page <= paging.pages else []
+    return {"experiments": headings, "page": page, "pages": paging.pages, "total": paging.total}
+
+
+@router.get("/{id}", response=or_refusal(schemas.Experiment))
+def get_experiment(request: HttpRequest, id: str) -> Any:
+    return experiment_document(Experiment.find(id))
+
+
+@router.delete("/{id}", response=or_refusal(None, 204))
+def delete(request: HttpRequest, id: str) -> Any:
+    """Deletes an experiment that is not running, with its files."""
+    experiment = Experiment.find(id)
+    rules.check_change(request.user, experiment)
+    if "." in id and experiment.is_set:
+        raise BadInput(f"{id} is one run of a set. Only the whole set, {experiment}, can be deleted.")
+    actions.delete(experiment)
+    return Status(204, None)
+
+
+@router.post("/{id}/stop", response=or_refusal(schemas.Experiment))
+def stop(request: HttpRequest, id: str) -> Any:
+    """Stops all runs of `7`, or only `7.2`. A live run checkpoints first, and ends a little later."""
+    experiment = Experiment.find(id)
+    rules.check_change(request.user, experiment)
+    actions.stop(JobRun.named(id))
+    return experiment_document(experiment)
+
+
+@router.post(
+    "/{id}/resume",
+    response=or_refusal(schemas.Experiment),
+    openapi_extra=_takes(
+        "application/json", {name: SETTINGS[name] for name in CHANGEABLE_ON_RESUME}, {"rounds": 40}
+    ),
+)
+def resume(request: HttpRequest, id: str) -> Any:
+    """Queues the runs of `7`, or only `7.2`, to go on from their checkpoints. `rounds` is the new total."""
+    experiment = Experiment.find(id)
+    rules.check_resume(request.user, experiment)
+    is_form = request.content_type == "multipart/form-data"
+    actions.resume(JobRun.named(id), request.POST.dict() if is_form else bodies.settings_from(request.body))
+    return experiment_document(experiment)

@@ -1,0 +1,131 @@
+"""The replies, as the OpenAPI document describes them. Further keys pass through."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from scheduler_app.engine.machines import Facts
+from scheduler_app.models import Reason, State
+
+Figure = float | Literal["NaN", "Infinity", "-Infinity"]
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Refusal(Reply):
+    detail: str
+    field: str | None = Field(None, description="The setting or argument at fault")
+
+
+def or_refusal(reply: Any, status: int = 200) -> dict[Any, Any]:
+    return {status: reply, frozenset({400, 401, 403, 404}): Refusal}
+
+
+class Round(Reply):
+    number: int
+    workers: int
+    survivors: int
+    samples: int
+    started_at: float
+    seconds: float
+    pushed_bytes: int
+    pulled_bytes: int
+    weight_norm: Figure
+    delta_norm: Figure
+    loss: Figure
+
+
+class Run(Reply):
+    id: str = Field(examples=["7.1"])
+    state: State
+    reason: Reason | None
+    message: str
+    params: dict[str, Any]
+    result: dict[str, Figure]
+    cost_usd: float
+    rounds: list[Round]
+
+
+class Heading(Reply):
+    id: str = Field(examples=["7"])
+    state: State
+    name: str
+    project: str
+    user: str | None
+    run_count: int
+    created_at: float
+
+
+class Experiment(Heading):
+    settings: dict[str, Any]
+    runs: list[Run]
+
+
+class ExperimentPage(Reply):
+    experiments: list[Heading]
+    page: int
+    pages: int
+    total: int
+
+
+class Event(Reply):
+    seq: int
+    kind: str
+    time: float = Field(description="When it ended")
+    round: int | None
+    rank: int | None
+    duration: float | None
+    bytes: int | None
+    error: str
+    data: dict[str, Any]
+    superseded: bool = Field(description="Its round was run again after a rewind")
+
+
+class Point(Reply):
+    name: str
+    round: int
+    samples: int
+    time: float
+    value: Figure
+
+
+class Printed(Reply):
+    rank: int
+    time: float
+    text: str
+
+
+class Stretch(Reply):
+    state: State = Field(description="Of the run. Once it has ended and `more` is false, that was all")
+    cursor: int | str = Field(description="Pass it as `after` to get what follows")
+    more: bool = Field(description="Whether more is stored already")
+
+
+class Events(Stretch):
+    events: list[Event]
+
+
+class Metrics(Stretch):
+    metrics: list[Point]
+
+
+class Output(Stretch):
+    output: list[Printed]
+
+
+class Node(Reply):
+    name: str
+    backend: str
+    state: str
+    enabled: bool
+    slots: int
+    slots_taken: int
+    facts: Facts | None = Field(description="From the last check that succeeded")
+    problem: str = Field(description="Why the last check failed")
+    checked_at: float | None
+
+
+class Nodes(Reply):
+    nodes: list[Node]

@@ -1,0 +1,79 @@
+"""Starts and stops TensorBoard for an experiment: the `tensorboard` command, as a child of the server."""
+
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from django.conf import settings
+from django.contrib import messages
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.views.decorators.http import require_POST
+
+from dashboard.accounts import rules
+from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.models import Board, Experiment
+from scheduler_app.reports.event_files import check_tensorboard
+from scheduler_app.reports.formats import gist
+
+MOST_BOARDS = 4
+START_SECONDS = 120
+STARTING = threading.Lock()
+
+
+@require_POST
+def switch(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
+    try:
+        experiment = Experiment.find(label)
+    except BadInput as error:
+        raise Http404(str(error)) from None
+    rules.check_change(request.user, experiment)
+    try:
+        if on:
+            start(experiment)
+        else:
+            Board.objects.filter(experiment=experiment).delete()
+    except RoundhouseError as error:
+        messages.error(request, str(error))
+    return redirect(f"/experiments/{experiment}/")
+
+
+def start(experiment: Experiment) -> None:
+    check_tensorboard()
+    with STARTING:
+        if Board.url_of(experiment):
+            return
+        if len(others := Board.serving()) >= MOST_BOARDS:
+            named = ", ".join(str(board.experiment_id) for board in others)
+            raise BadInput(f"TensorBoard is already serving experiments {named}. Stop one of those first.")
+        _spawn(experiment)
+
+
+def _spawn(experiment: Experiment) -> None:
+    program = [sys.executable, "-c", "from dashboard.manage import main; main()"]
+    ours = {"DJANGO_SETTINGS_MODULE": "dashboard.settings", "ROUNDHOUSE_HOME": str(settings.ROUNDHOUSE_HOME)}
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        helper = subprocess.Popen(
+            [*program, "tensorboard", str(experiment), "--until-stdin-closes"],
+            cwd=Path(__file__).parent.parent,
+            env=os.environ | ours,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+        )
+        assert helper.stdout
+        if not (select.select([helper.stdout], [], [], START_SECONDS)[0] and helper.stdout.readline()):
+            helper.kill()
+            helper.communicate()
+            errors.seek(0)
+            raise RoundhouseError(f"TensorBoard did not start: {gist(errors.read())[-500:] or 'no answer'}")
+    threading.Thread(target=_hold_input_open, args=[helper], name=f"board-{experiment}", daemon=True).start()
+
+
+def _hold_input_open(helper: subprocess.Popen[bytes]) -> None:
+    with helper:
+        helper.wait()

@@ -1,0 +1,69 @@
+"""Hands one message to the mail server or the webhook."""
+
+import hmac
+import html
+import json
+import smtplib
+from collections.abc import Callable
+
+from django.conf import settings
+from django.core.mail import EmailMessage
+
+from scheduler_app.errors import RoundhouseError
+from scheduler_app.models import Message
+from scheduler_app.reports.formats import one_line
+
+
+class Undelivered(RoundhouseError):
+    pass
+
+
+class Unreachable(Undelivered):
+    """No other message would get through now either."""
+
+
+def channels_set_up() -> list[str]:
+    wanted = {
+        Message.Channel.EMAIL: settings.ROUNDHOUSE_EMAIL_URL or settings.ROUNDHOUSE_NOTIFY_EMAIL,
+        Message.Channel.WEBHOOK: settings.ROUNDHOUSE_NOTIFY_WEBHOOK,
+    }
+    return [channel for channel, address in wanted.items() if address]
+
+
+def send_email(message: Message) -> None:
+    headers = {"Message-ID": f"<{message.key}@roundhouse>", "Auto-Submitted": "auto-generated"}
+    mail = EmailMessage(
+        f"[Roundhouse] {message.subject}", message.body, to=[message.recipient], headers=headers
+    )
+    try:
+        mail.send()
+    except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError, ValueError) as error:
+        raise Undelivered(f"The mail to {message.recipient} was refused: {one_line(str(error))}") from None
+    except OSError as error:
+        server = f"{settings.EMAIL_HOST}:{settings.EMAIL_PORT}"
+        raise Unreachable(f"{server} failed: {one_line(str(error))}. Check ROUNDHOUSE_EMAIL_URL.") from None
+
+
+def call_webhook(message: Message) -> None:
+    import httpx  # slow to import, and most installations have no hook
+
+    # Chat services show `text`, and would read <...> in it as a link or a mention.
+    text = html.escape(f"{message.subject}\n{message.body}", quote=False)
+    body = json.dumps(message.data | {"id": str(message.key), "text": text}).encode()
+    headers = {"Content-Type": "application/json"}
+    if secret := settings.ROUNDHOUSE_WEBHOOK_SECRET:
+        headers["Roundhouse-Signature"] = "sha256=" + hmac.new(secret.encode(), body, "sha256").hexdigest()
+    url, timeout = settings.ROUNDHOUSE_NOTIFY_WEBHOOK, settings.ROUNDHOUSE_NOTIFY_TIMEOUT
+    advice = "Check ROUNDHOUSE_NOTIFY_WEBHOOK."
+    try:
+        with httpx.stream("POST", url, content=body, headers=headers, timeout=timeout) as reply:
+            if not reply.is_success:
+                raise Undelivered(f"The webhook answered {reply.status_code}. {advice}")
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:  # whose text may hold the URL
+        raise Unreachable(f"The webhook failed with {type(error).__name__}. {advice}") from None
+
+
+SENDERS: dict[str, Callable[[Message], None]] = {
+    Message.Channel.EMAIL: send_email,
+    Message.Channel.WEBHOOK: call_webhook,
+}

@@ -1,0 +1,138 @@
+"""Few messages for many runs: one when an experiment ends, and one for a set's first failure."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+
+from scheduler_app.models import ENDED, Ending, Experiment, JobRun, State
+from scheduler_app.notify.channels import channels_set_up
+from scheduler_app.notify.outbox import post
+from scheduler_app.reports.document import experiment_heading
+from scheduler_app.reports.formats import counted, duration, gist, one_line, pairs, plain
+
+STALE = timedelta(days=7)
+MOST_AT_ONCE = 5  # more messages than this become one digest
+LISTED = 20  # runs in a message, or experiments in a digest
+MESSAGE_END = 3000  # characters; a traceback ends with what matters
+
+
+@dataclass(frozen=True)
+class News:
+    subject: str
+    body: str
+    data: dict[str, Any]
+    owner_address: str
+
+
+def announce_endings() -> None:
+    if not Ending.objects.exists():
+        return
+    ended = Ending.objects.filter(run__experiment__state__in=ENDED)
+    if (stale := ended.filter(run__experiment__ended_at__lt=timezone.now() - STALE)).exists():
+        stale.delete()
+    warned = Ending.objects.filter(told=True).values("run__experiment")
+    failures = Ending.objects.filter(state=State.FAILED).exclude(run__experiment__in=warned)
+    if not channels_set_up() or not (due := ended | failures).exists():
+        return
+    with transaction.atomic():
+        experiments = Experiment.objects.filter(pk__in=due.values("run__experiment")).select_for_update()
+        news = [told for experiment in experiments.order_by("pk") if (told := _take_news(experiment))]
+        if len(news) > MOST_AT_ONCE:
+            _post_digest(news)
+        else:
+            for each in news:
+                post(each.subject, each.body, each.data, also_to=[each.owner_address])
+
+
+def _take_news(experiment: Experiment) -> News | None:
+    endings = Ending.objects.filter(run__experiment=experiment)
+    wanted = settings.ROUNDHOUSE_NOTIFY_ON
+    if experiment.state in ENDED:
+        states = set(endings.values_list("state", flat=True))
+        endings.delete()
+        return _ended(experiment) if states.intersection(wanted) else None
+    first = endings.filter(state=State.FAILED).earliest("pk")
+    endings.filter(pk=first.pk).update(told=True)
+    return _first_failure(experiment, first) if State.FAILED in wanted else None
+
+
+def _ended(experiment: Experiment) -> News:
+    counts = Counter(experiment.runs.values_list("state", flat=True))
+    runs = list(experiment.runs.order_by("state", "number")[:LISTED])  # FAILED sorts first
+    if experiment.is_set:
+        outcome = "ended: " + ", ".join(f"{counts[state]:,} {state}" for state in ENDED if counts[state])
+        lines = [_line(run) for run in runs]
+        if experiment.run_count > LISTED:
+            lines.append(f"and {experiment.run_count - LISTED:,} more")
+    else:
+        outcome, lines = _outcome(runs[0]), _details(runs[0])
+    return _news(experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, counts=dict(counts))
+
+
+def _first_failure(experiment: Experiment, ending: Ending) -> News:
+    run = ending.run  # as it was then: it may have been resumed since
+    run.state, run.reason, run.message = ending.state, ending.reason, ending.message
+    lines = _details(run)
+    if experiment.is_set:
+        lines += ["", "The set goes on. The next message comes when all of it has ended."]
+    return _news(experiment, "run.failed", f"{run} {_outcome(run)}", lines, [run])
+
+
+def _news(
+    experiment: Experiment, event: str, headline: str, lines: list[str], runs: list[JobRun], **more: Any
+) -> News:
+    url = f"{settings.ROUNDHOUSE_URL}/experiments/{experiment}/" if settings.ROUNDHOUSE_URL else None
+    body = "\n".join([*lines, "", url or f"For more: roundhouse status {experiment}"])
+    documents = [_document(run) for run in runs]
+    data = {"event": event, "url": url, "experiment": experiment_heading(experiment), "runs": documents}
+    owner = experiment.owner
+    address = owner.email if owner and owner.is_active else ""
+    return News(f"{one_line(experiment.name)} {headline}", body, data | more, address)
+
+
+def _post_digest(news: list[News]) -> None:
+    lines = [each.subject for each in reversed(news[-LISTED:])]
+    if len(news) > LISTED:
+        lines.append(f"and {len(news) - LISTED:,} earlier ones")
+    data = {"event": "digest", "count": len(news), "items": [each.data for each in news[-LISTED:]]}
+    owners = [each.owner_address for each in news]
+    post(f"News of {counted(len(news), 'experiment')}", "\n".join(lines), data, also_to=owners)
+
+
+def _outcome(run: JobRun) -> str:
+    return f"{run.state} ({run.reason})" if run.reason else run.state
+
+
+def _line(run: JobRun) -> str:
+    ending = pairs(run.result) if run.state == State.FINISHED else gist(run.message)
+    return "  ".join(filter(None, [run.label, _outcome(run), pairs(run.params)[:200], ending[:200]]))
+
+
+def _details(run: JobRun) -> list[str]:
+    took = (run.ended_at - run.started_at).total_seconds() if run.started_at and run.ended_at else None
+    facts = {
+        "Rounds": f"{run.rounds_done} of {run.settings['rounds']}",
+        "Time": took and duration(took),
+        "Params": pairs(run.params)[:500],
+        "Result": pairs(run.result)[:500],
+        "Cost": run.cost_usd and f"${run.cost_usd:.2f}",
+    }
+    lines = [f"{name}: {value}" for name, value in facts.items() if value]
+    return [*lines, "", plain(run.message)[-MESSAGE_END:].rstrip()] if run.message else lines
+
+
+def _document(run: JobRun) -> dict[str, Any]:
+    return {
+        "id": run.label,
+        "state": run.state,
+        "reason": run.reason or None,
+        "message": run.message[-MESSAGE_END:],
+        "params": run.params,
+        "result": run.result,
+        "cost_usd": run.cost_usd,
+    }

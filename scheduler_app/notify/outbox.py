@@ -1,0 +1,53 @@
+"""Keeps each message until its channel has taken it: at least once, never waiting inside a transaction."""
+
+import logging
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.utils import timezone
+
+from scheduler_app.models import Message
+from scheduler_app.notify.channels import SENDERS, Undelivered, Unreachable, channels_set_up
+
+logger = logging.getLogger(__name__)
+
+FIRST_WAIT, LONGEST_WAIT = 15, 3600  # seconds; each failure doubles it
+CLAIM = timedelta(minutes=2)  # after which another process takes over from a sender that died
+
+
+def post(subject: str, body: str, data: dict[str, Any], *, also_to: Iterable[str] = ()) -> None:
+    """`data` is for the webhook. `also_to` adds e-mail addresses to the operator's."""
+    addresses = dict.fromkeys([*settings.ROUNDHOUSE_NOTIFY_EMAIL, *filter(None, also_to)])
+    Message.objects.bulk_create(
+        Message(channel=channel, recipient=recipient, subject=subject, body=body, data=data)
+        for channel in channels_set_up()
+        # A row each, so that one refused address holds up no other.
+        for recipient in (addresses if channel == Message.Channel.EMAIL else [""])
+    )
+
+
+def deliver_due() -> None:
+    for channel in channels_set_up():
+        due = Message.objects.filter(channel=channel, next_try_at__lte=timezone.now())
+        for message in due.order_by("tries", "id")[:100]:
+            if not due.filter(pk=message.pk).update(next_try_at=timezone.now() + CLAIM):
+                continue
+            try:
+                SENDERS[channel](message)
+            except Undelivered as error:
+                _put_off(message, str(error))
+                if isinstance(error, Unreachable):  # the rest would each wait for the same timeout
+                    break
+            else:
+                message.delete()
+
+
+def _put_off(message: Message, problem: str) -> None:
+    wait = min(FIRST_WAIT * 2 ** min(message.tries, 20), LONGEST_WAIT)
+    if problem != message.problem:
+        logger.warning("Could not send %r, which stays in the outbox. %s", message.subject, problem)
+    Message.objects.filter(pk=message.pk).update(
+        tries=message.tries + 1, problem=problem, next_try_at=timezone.now() + timedelta(seconds=wait)
+    )
