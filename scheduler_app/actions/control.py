@@ -14,7 +14,7 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, JobRun, Reason, State
 from scheduler_app.spec.settings import Settings, with_plain_names
 
-CHANGEABLE_ON_RESUME = ("rounds", "nodes")
+CHANGEABLE_ON_RESUME = ("rounds", "nodes", "budget", "max_price")
 STOPPED = "Stopped on request."
 
 

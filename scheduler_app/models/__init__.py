@@ -4,6 +4,7 @@ from scheduler_app.models.jobs import Job, Project
 from scheduler_app.models.nodes import Node, Seat
 from scheduler_app.models.notices import Ending, Message
 from scheduler_app.models.records import Event, Metric, MetricSummary, Output, ResourceSample, Round, Worker
+from scheduler_app.models.rentals import Rental
 from scheduler_app.models.runs import Experiment, JobRun
 from scheduler_app.models.states import ENDED, LIVE, Reason, State
 
@@ -24,6 +25,7 @@ __all__ = [
     "Output",
     "Project",
     "Reason",
+    "Rental",
     "ResourceSample",
     "Round",
     "Seat",

@@ -4,7 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from scheduler_app.errors import BadInput, suggestion
 
@@ -12,6 +20,15 @@ MAX_WORKERS = 256
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
 Label = Annotated[str, Field(min_length=1, max_length=100)]
+DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
+
+
+def _bare_amount(given: Any) -> Any:
+    written = re.fullmatch(r"(?:US)?\$?\s*([\d.]+)\s*(?:\$|USD)?(?:/h(?:r|our)?)?", str(given).strip(), re.I)
+    return written[1] if written else given
+
+
+Dollars = Annotated[float, Field(gt=0), BeforeValidator(_bare_amount)]
 
 
 def setting(default: Any, group: str, description: str, **limits: Any) -> Any:
@@ -64,11 +81,37 @@ class Settings(BaseModel):
     round_timeout: Positive | None = setting(None, "Failures", "Seconds that one round may take")
     setup_timeout: Positive = setting(3600.0, "Failures", "Seconds for building, loading or evaluating")
 
+    budget: Dollars | None = setting(None, "Renting", "Most that the experiment may cost, in USD")
+    max_price: Dollars | None = setting(None, "Renting", "Most USD an hour for one machine and its disk")
+    gpu_type: Label | None = setting(None, "Renting", "Such as RTX_4090; several with commas")
+    gpu_count: int = setting(1, "Renting", "GPUs in each machine, with a worker on each", ge=1, le=16)
+    gpu_memory: Positive | None = setting(None, "Renting", "Least memory of each GPU, in GB")
+    interruptible: bool = setting(False, "Renting", "Bid for cheaper machines, which can be outbid")
+    min_reliability: float = setting(0.98, "Renting", "Least reliability of a host, 0 to 1", ge=0, le=1)
+    min_bandwidth: float = setting(100.0, "Renting", "Least megabits a second, up and down", ge=0)
+    min_cuda: float = setting(12.8, "Renting", "Least CUDA version that the driver supports", ge=0)
+    country: Label | None = setting(None, "Renting", "Two-letter codes, such as US,CA")
+    image: str = setting(DEFAULT_IMAGE, "Renting", "Docker image", pattern=r"^\S{1,255}$")
+    disk: float = setting(32.0, "Renting", "GB of disk on each machine", ge=8)
+    traffic: float = setting(10.0, "Renting", "Expected GB an hour each way, for ranking offers", ge=0)
+    orphan_timeout: Positive = setting(
+        900.0, "Renting", "Seconds without its coordinator after which a machine destroys itself", le=10**6
+    )
+
+    @field_validator("country")
+    @classmethod
+    def _country_codes(cls, codes: str | None) -> str | None:
+        if codes is not None and not re.fullmatch(r"[A-Za-z]{2}([\s,]+[A-Za-z]{2})*", codes):
+            raise ValueError("give two-letter codes, such as US,CA")
+        return codes and ",".join(re.findall(r"\w+", codes.upper().replace("UK", "GB")))
+
     @field_validator("env")
     @classmethod
     def _names_only(cls, names: list[str]) -> list[str]:
         if not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in names):
             raise ValueError("give only the variable's name, and export its value in your shell")
+        if "VAST_API_KEY" in names:
+            raise ValueError("the vast.ai key is never sent to a node, whose owner could spend your credit")
         return names
 
     @field_validator("best")
@@ -84,6 +127,8 @@ class Settings(BaseModel):
             raise BadInput(
                 f"min-nodes is {self.min_nodes}, above nodes ({self.nodes}). Lower it.", "min_nodes"
             )
+        if self.backend == "vast" and self.budget is None:
+            raise BadInput("Renting needs a budget. Set one in USD, such as --budget 5.", "budget")
         if self.patience and not self.best:
             raise BadInput("patience needs a metric to watch. Set best, such as accuracy:max.", "patience")
         if self.round_timeout and self.round_seconds and self.round_timeout <= self.round_seconds:

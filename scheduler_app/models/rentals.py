@@ -1,0 +1,120 @@
+"""Rented machines. A time is seconds since the epoch, and a price is USD."""
+
+import secrets
+import time
+from typing import Self
+
+from django.conf import settings
+from django.db import models
+
+from scheduler_app.models.coordinators import Coordinator
+from scheduler_app.models.nodes import Node
+from scheduler_app.models.runs import Experiment, JobRun
+from scheduler_app.models.states import LIVE
+
+
+def label_prefix() -> str:
+    return f"roundhouse-{settings.ROUNDHOUSE_INSTALLATION}-"
+
+
+def new_label() -> str:
+    return label_prefix() + secrets.token_hex(6)
+
+
+class Phase(models.TextChoices):
+    ASKING = "ASKING"  # recorded, and perhaps created
+    LOADING = "LOADING"
+    READY = "READY"
+    RELEASING = "RELEASING"  # to be destroyed, and billing until the service confirms that it is
+    GONE = "GONE"
+    STRAY = "STRAY"  # has this installation's label but was not rented here; only reported
+
+
+WANTED = (Phase.ASKING, Phase.LOADING, Phase.READY)
+HELD = models.Q(berth__isnull=False, run__state__in=LIVE, run__attempt=models.F("attempt"))
+
+
+class RentalQuerySet(models.QuerySet["Rental"]):
+    def open(self) -> Self:
+        return self.exclude(phase=Phase.GONE)
+
+    def wanted(self) -> Self:
+        return self.filter(phase__in=WANTED)
+
+    def held(self) -> Self:
+        """Those that a run is using."""
+        return self.wanted().filter(HELD)
+
+    def idle(self) -> Self:
+        """Those between two runs, or left by a coordinator that is gone."""
+        return self.wanted().exclude(pk__in=self.model.objects.held())
+
+    def release(self, reason: str, *, blamed: bool = False) -> int:
+        """Commits the intent to destroy them, which any reconciler then carries out."""
+        chosen = self.model.objects.filter(pk__in=list(self.open().values_list("pk", flat=True)))
+        return (
+            chosen.open()
+            .exclude(phase=Phase.RELEASING)
+            .update(phase=Phase.RELEASING, reason=reason, blamed=blamed, berth=None)
+        )
+
+
+class Rental(models.Model):
+    label = models.CharField(max_length=256, unique=True, default=new_label)
+    # A listing says nothing about what another service or account holds.
+    service = models.CharField(max_length=300)
+    account = models.CharField(max_length=40)
+    phase = models.CharField(max_length=10, choices=Phase, default=Phase.ASKING, db_index=True)
+    reason = models.TextField(blank=True)  # why it was given up
+    blamed = models.BooleanField(default=False)  # its machine is avoided for a while
+    problem = models.TextField(blank=True)  # why it could not be listed or destroyed
+
+    experiment = models.ForeignKey(Experiment, models.SET_NULL, null=True, blank=True, related_name="rentals")
+    # The run that holds it, or last did, pays for it.
+    run = models.ForeignKey(JobRun, models.SET_NULL, null=True, blank=True, related_name="rentals")
+    attempt = models.PositiveIntegerField(default=0)
+    berth = models.PositiveIntegerField(null=True, blank=True)  # which of the run's machines it is
+    keeper = models.ForeignKey(Coordinator, models.SET_NULL, null=True, blank=True)  # feeds its watchdog
+    node = models.OneToOneField(Node, models.SET_NULL, null=True, blank=True, related_name="rental")
+
+    offer_id = models.BigIntegerField(null=True, blank=True)
+    machine_id = models.BigIntegerField(null=True, blank=True)
+    description = models.CharField(max_length=300, blank=True)
+    instance_id = models.BigIntegerField(null=True, blank=True)
+    listed = models.JSONField(default=dict, blank=True)  # the latest nodes.vast.instances.Instance
+
+    hourly = models.FloatField(default=0.0)  # while it runs, with its disk
+    disk_hourly = models.FloatField(default=0.0)
+    down_price = models.FloatField(default=0.0)  # per GB
+    up_price = models.FloatField(default=0.0)
+    bytes_down = models.PositiveBigIntegerField(default=0)  # its own counters, as last read
+    bytes_up = models.PositiveBigIntegerField(default=0)
+    traffic_hourly = models.FloatField(default=0.0)  # between the last two readings
+    cost_usd = models.FloatField(default=0.0)
+
+    orphan_timeout = models.FloatField(default=0.0)
+    asked_at = models.FloatField(default=time.time)
+    answered_at = models.FloatField(null=True, blank=True)  # when the create ended, with or without a reply
+    kept_at = models.FloatField(default=time.time)  # when a coordinator last wanted it
+    fed_at = models.FloatField(null=True, blank=True)
+    metered_at = models.FloatField(default=time.time)
+    destroyed_at = models.FloatField(null=True, blank=True)  # when the service accepted the destroy
+
+    objects = RentalQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return f"vast-{self.pk}"
+
+    @property
+    def status_text(self) -> str:
+        """In the provider's own words."""
+        return ": ".join(filter(None, [self.listed.get("actual_status"), self.listed.get("status_msg")]))
+
+    def charge(self, usd: float) -> None:
+        """Adds to its cost and to its run's. The caller's transaction holds its row."""
+        self.cost_usd += usd
+        Rental.objects.filter(pk=self.pk).update(cost_usd=self.cost_usd)
+        JobRun.objects.filter(rentals=self).update(cost_usd=models.F("cost_usd") + usd)
