@@ -3,10 +3,15 @@
 import os
 import sys
 
+from scheduler_app.management.overview import overview
+
 NEEDS_NO_DATABASE = {"", "help", "--help", "-h", "check", "init", "makemigrations", "migrate"}
 
 
 def main() -> None:
+    if sys.argv[1:] in ([], ["help"], ["--help"], ["-h"]):
+        print(overview())
+        return
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
     try:
         import django

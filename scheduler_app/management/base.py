@@ -1,17 +1,94 @@
-from typing import Any
+"""What all our commands share: short help, plain errors and exit statuses."""
 
-from django.core.management.base import BaseCommand, CommandError
+import argparse
+import io
+import json
+import os
+import sys
+from typing import Any, NoReturn
 
-from scheduler_app.errors import BadInput, RoundhouseError
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+
+from scheduler_app.errors import BadInput, RoundhouseError, suggestion
+from scheduler_app.management.overview import typed
+from scheduler_app.management.terminal.screen import Screen
+from scheduler_app.reports.formats import plain
+
+NOT_FINISHED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+
+
+class Parser(CommandParser):
+    def error(self, message: str) -> NoReturn:
+        hint = ""
+        if message.startswith("unrecognized arguments: --"):
+            flag = message.split()[2].partition("=")[0].removeprefix("--")
+            shown = [action for action in self._actions if action.help != argparse.SUPPRESS]
+            flags = [each.lstrip("-") for action in shown for each in action.option_strings if len(each) > 2]
+            hint = suggestion(flag, flags).replace("mean ", "mean --")
+            hint += f" A parameter of the job is set with --param {flag}=VALUE." if "param" in flags else ""
+        raise CommandError(f"{message}.{hint} See `{self.prog} --help`.", returncode=BAD_INPUT)
 
 
 class RoundhouseCommand(BaseCommand):
-    """Turns our errors into a message and an exit status: 2 for bad input, 1 for the rest."""
+    """Turns our errors into a message and an exit status: 2 for bad input, 1 for the rest.
+
+    `screen` is standard output and `aside` standard error.
+    """
 
     requires_system_checks: list[str] = []
+    usage: str | None = None  # in place of a list of every flag
+
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
+        parser = Parser(
+            prog=typed(subcommand),
+            usage=self.usage and f"%(prog)s {self.usage}",
+            description=self.help,
+            allow_abbrev=False,
+            formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32),
+            **kwargs,
+        )
+        # Django's own options still work, but stay out of the help.
+        for flag in ("--settings", "--pythonpath"):
+            parser.add_argument(flag, help=argparse.SUPPRESS)
+        for flag in ("--traceback", "--no-color", "--force-color"):
+            parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+        parser.add_argument("--verbosity", type=int, default=1, help=argparse.SUPPRESS)
+        self.add_arguments(parser)
+        return parser
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="replace")
+        try:
+            options = vars(self.create_parser(argv[0], argv[1]).parse_args(argv[2:]))
+            self.execute(*options.pop("args", ()), **options)
+            sys.stdout.flush()
+        except CommandError as error:
+            if "--traceback" in argv:
+                raise
+            Screen(sys.stderr).show([[("Error: ", "bold red"), (plain(str(error)), "")]])
+            if "--json" in argv and error.returncode == BAD_INPUT:
+                print(json.dumps({"error": str(error)}))
+            sys.exit(error.returncode)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+        except BrokenPipeError:
+            # Otherwise Python's last flush fails again, and says so.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(BROKEN_PIPE)
 
     def execute(self, *args: Any, **options: Any) -> Any:
+        colour = not options.get("no_color")
+        self.screen = Screen(options.get("stdout") or sys.stdout, colour=colour)
+        self.aside = Screen(options.get("stderr") or sys.stderr, colour=colour)
         try:
             return super().execute(*args, **options)
         except RoundhouseError as error:
-            raise CommandError(str(error), returncode=2 if isinstance(error, BadInput) else 1) from None
+            status = BAD_INPUT if isinstance(error, BadInput) else NOT_FINISHED
+            raise CommandError(str(error), returncode=status) from None
+
+    def print_json(self, document: Any) -> None:
+        self.screen.write(
+            json.dumps(document, allow_nan=False, indent=2 if self.screen.width else None) + "\n"
+        )

@@ -1,6 +1,6 @@
 """Every table, as plain data that the terminal, the pages and CSV files are made from."""
 
-from scheduler_app.reports.tables.experiments import experiments_table, set_heading, set_table
+from scheduler_app.reports.tables.experiments import experiments_table, run_heading, set_heading, set_table
 from scheduler_app.reports.tables.listing import Listing, find_experiments, metric_names
 from scheduler_app.reports.tables.nodes import nodes_table
 from scheduler_app.reports.tables.resources import gpus_table, monitor_table
@@ -21,6 +21,7 @@ __all__ = [
     "metric_names",
     "monitor_table",
     "nodes_table",
+    "run_heading",
     "set_heading",
     "set_table",
     "summary_table",

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from django.db.models import Count, Q
 
-from scheduler_app.models import ENDED, Experiment, JobRun, MetricSummary
+from scheduler_app.models import ENDED, Board, Experiment, JobRun, MetricSummary
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
 from scheduler_app.reports.tables.listing import STATISTICS, Listing, find_experiments, find_runs, over_runs
 from scheduler_app.reports.tables.table import (
@@ -86,8 +87,8 @@ def set_table(experiment: Experiment, listing: Listing) -> Table:
     return Table(columns, rows, NO_MATCH, paging)
 
 
-def set_heading(experiment: Experiment, tensorboard: str | None = None) -> dict[str, Cell]:
-    """What stands above an experiment's table. `tensorboard` is the URL of its helper, if one is up."""
+def set_heading(experiment: Experiment) -> dict[str, Cell]:
+    """What stands above an experiment's table."""
     cells = _experiment_cells(experiment)
     return {
         "ID": cells["ID"],
@@ -97,7 +98,24 @@ def set_heading(experiment: Experiment, tensorboard: str | None = None) -> dict[
         "Project": cells["PROJECT"],
         "Started": value_cell(experiment.started_at, moment),
         "Finished": value_cell(experiment.ended_at, moment),
-        "TensorBoard": text_cell(tensorboard or "OFFLINE"),
+        "TensorBoard": text_cell(Board.url_of(experiment) or "OFFLINE"),
+    }
+
+
+def run_heading(run: JobRun) -> dict[str, Cell]:
+    cells = _run_cells(run)
+    state = cells["STATE"]
+    return set_heading(run.experiment) | {
+        "ID": cells["ID"],
+        "Type": cells["TYPE"],
+        "State": replace(state, text=f"{state.text} ({run.reason})") if run.reason else state,
+        "Started": value_cell(run.started_at, moment),
+        "Finished": value_cell(run.ended_at, moment),
+        "Rounds": cells["PROGRESS"],
+        **({"Attempts": value_cell(run.attempt, str)} if run.attempt > 1 else {}),
+        **({"Cost": value_cell(run.cost_usd, "${:.2f}".format)} if run.cost_usd else {}),
+        "Params": text_cell(cells["PARAMS"].text),
+        "Result": text_cell(cells["RESULT"].text),
     }
 
 

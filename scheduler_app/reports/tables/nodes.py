@@ -23,11 +23,14 @@ def nodes_table(nodes: QuerySet[Node] | None = None) -> Table:
     for worker in Worker.objects.filter(state__in=LIVE, run__state__in=LIVE, node__in=nodes):
         workers[worker.node_id].append(worker)
     seated = dict(nodes.order_by().values_list("pk").annotate(Count("seats")))
-    rows = [Row(_cells(node, workers[node.pk], seated.get(node.pk, 0))) for node in nodes]
+    rows = [
+        Row(_cells(node, workers[node.pk], seated.get(node.pk, 0))) for node in nodes.select_related("rental")
+    ]
     return Table(COLUMNS, rows, 'No machines yet. Add one with: nodes add "ssh user@host"')
 
 
 def _cells(node: Node, workers: list[Worker], seats: int) -> list[Cell]:
+    rental = getattr(node, "rental", None)
     usages = [worker.usage for worker in workers]
     gpus = node.facts.get("gpus", [])
     used_gpus = [gpu for usage in usages for gpu in usage.get("gpus", [])]
@@ -41,7 +44,7 @@ def _cells(node: Node, workers: list[Worker], seats: int) -> list[Cell]:
         ratio(total(usages, "rss") if workers else idle, node.facts.get("memory"), gib),
         Cell(f"{sum(len(worker.gpus) for worker in workers)}/{len(gpus)}" if gpus else UNKNOWN, len(gpus)),
         ratio(total(used_gpus, "memory_used") or (0 if gpus else None), total(gpus, "memory_total"), gib),
-        Cell(UNKNOWN),
+        Cell(f"${rental.hourly:.3f}/h", rental.hourly) if rental else Cell(UNKNOWN),
         Cell(str(taken) if node.backend == Node.Backend.LOCAL else f"{taken}/{node.slots}", taken),
         Cell(gist(node.problem) or models, node.problem or models),
     ]

@@ -1,0 +1,37 @@
+import sys
+from argparse import ArgumentParser
+from typing import Any
+
+from scheduler_app import actions
+from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.models import Experiment
+from scheduler_app.reports.formats import counted, one_line
+
+
+class Command(RoundhouseCommand):
+    help = "Delete an experiment for good, with its records, checkpoints and files."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id", metavar="ID", help="An experiment, such as 7")
+        parser.add_argument("-y", "--yes", action="store_true", help="Do not ask first")
+
+    def handle(self, id: str, yes: bool, **options: Any) -> None:
+        experiment = Experiment.find(id)
+        if "." in id and experiment.is_set:
+            raise BadInput(f"{id} is one run of a set, and a set is deleted whole: delete {experiment}")
+        what = (
+            f"experiment {experiment} ({one_line(experiment.name)}, {counted(experiment.run_count, 'run')})"
+        )
+        if not yes:
+            confirm(f"Delete {what} and its checkpoints?")
+        actions.delete(experiment)
+        self.screen.say(f"Deleted {what}.")
+
+
+def confirm(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise BadInput(f"{question} There is no terminal to answer from, so add --yes.")
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise RoundhouseError("Nothing was deleted.")

@@ -1,0 +1,50 @@
+import shutil
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from scheduler_app import actions
+from scheduler_app.errors import BadInput
+from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.targets import writable, writing
+from scheduler_app.models import JobRun
+from scheduler_app.reports.formats import counted, size
+
+
+class Command(RoundhouseCommand):
+    help = "Save a run's model as safetensors, from its latest checkpoint. The run may still be training."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id", metavar="ID", help="A run, such as 7.2, or an experiment with one run")
+        parser.add_argument("file", metavar="FILE", nargs="?", help="Such as model.safetensors")
+        parser.add_argument(
+            "--best", action="store_true", help="The best model by the `best` setting, not the latest"
+        )
+        parser.add_argument(
+            "--files", metavar="DIR", type=Path, help="Also copy what the job wrote to its output_dir"
+        )
+
+    def handle(self, id: str, file: str | None, best: bool, files: Path | None, **options: Any) -> None:
+        run = JobRun.find(id)
+        if file is None and (best or not files):
+            raise BadInput(f"Name the file to write: export {id} model.safetensors")
+        if files and files.exists() and not files.is_dir():
+            raise BadInput(f"--files takes a folder, and {files} is a file.")
+        if file is not None:
+            target = writable(file)
+            with writing(target):
+                remarks = actions.export_model(run, target, best=best)
+            self.screen.say("\n".join([f"Saved {target} ({size(target.stat().st_size)}).", *remarks]))
+        if files:
+            self.copy_files(run, files)
+
+    def copy_files(self, run: JobRun, folder: Path) -> None:
+        count = sum(path.is_file() for path in run.files_folder.rglob("*"))
+        if not count:
+            self.screen.say(
+                f"Run {run} has brought back no files. A job writes them to its output_dir argument."
+            )
+            return
+        with writing(folder):
+            shutil.copytree(run.files_folder, folder, dirs_exist_ok=True)
+        self.screen.say(f"Copied {counted(count, 'file')} to {folder}.")

@@ -1,0 +1,71 @@
+from argparse import ArgumentParser
+from collections.abc import Iterable
+from typing import Any
+
+from scheduler_app import actions
+from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.targets import writable, writing
+from scheduler_app.management.terminal.screen import Line, text_of
+from scheduler_app.management.terminal.summary import summary_lines
+from scheduler_app.models import JobRun
+from scheduler_app.reports.gantt import gantt
+from scheduler_app.reports.log import log_lines
+
+GANTT_WIDTH = 100  # where there is no terminal to fit
+STYLES = {
+    "heading": "bold",
+    "push": "#3b82f6",
+    "train": "#22c55e",
+    "pull": "#f97316",
+    "aggregate": "#8b5cf6",
+    "dead": "#ef4444",
+}
+
+
+class Command(RoundhouseCommand):
+    help = "A run's timeline: the event log, a Gantt chart, a summary by round, or one HTML file."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id", metavar="ID", help="A run, such as 7.2, or an experiment with one run")
+        parser.add_argument(
+            "--format",
+            type=str.lower,
+            choices=["log", "gantt", "summary", "html"],
+            help="summary by default, or html for FILE.html",
+        )
+        parser.add_argument(
+            "--output", metavar="FILE", help="Write it here; from a terminal, html goes to run-ID.html"
+        )
+
+    def handle(self, id: str, format: str | None, output: str | None, **options: Any) -> None:
+        actions.release_abandoned()
+        run = JobRun.find(id)
+        format = format or ("html" if (output or "").lower().endswith(".html") else "summary")
+        if format == "html" and output is None and self.screen.width:
+            output = f"run-{run}.html"
+        if output is None and format == "html":
+            self.screen.write(html(run))
+        elif output is None:
+            self.screen.show(lines(run, format, self.screen.width))
+        else:
+            target = writable(output)
+            text = html(run) if format == "html" else "".join(text_of(lines(run, format, None)))
+            with writing(target):
+                target.write_text(text, encoding="utf-8")
+            self.screen.say(f"Wrote {target}.")
+
+
+def html(run: JobRun) -> str:
+    from scheduler_app.reports.html import render_html  # the other formats need no Plotly
+
+    return render_html(run)
+
+
+def lines(run: JobRun, format: str, width: int | None) -> Iterable[Line]:
+    if format == "log":
+        return ([(line, "")] for line in log_lines(run))
+    if format == "gantt":
+        return (
+            [(text, STYLES.get(kind, "")) for text, kind in line] for line in gantt(run, width or GANTT_WIDTH)
+        )
+    return summary_lines(run, width)

@@ -1,0 +1,54 @@
+"""The first help that anyone sees. It imports no command, so it answers at once."""
+
+import sys
+from pathlib import Path
+
+COMMANDS = {
+    "Train": {
+        "init": "Write a starter job",
+        "train": "Train a job or a YAML experiment, here and now",
+        "stop": "Stop a run or a set, with a checkpoint",
+        "resume": "Continue a run, or extend a finished one",
+        "export": "Save a run's model and files",
+        "delete": "Delete an experiment with its files",
+    },
+    "Watch": {
+        "status": "List experiments, or show one",
+        "logs": "A run's events and its workers' output",
+        "monitor": "CPU, memory and GPUs of live workers",
+        "report": "A run's log, Gantt chart, summary or HTML page",
+        "tensorboard": "Serve TensorBoard for an experiment",
+    },
+    "Machines": {
+        "nodes": "Add, check, list and remove machines",
+        "offers": "Search vast.ai",
+    },
+    "Server": {
+        "serve": "The dashboard and the scheduler",
+        "scheduler": "The scheduler alone",
+        "token": "Print a new API token",
+    },
+}
+
+
+def overview() -> str:
+    lines = ["Roundhouse trains one PyTorch model over cheap, unreliable machines.", ""]
+    for group, commands in COMMANDS.items():
+        lines += [f"{group}:", *(f"  {name:<13}{purpose}" for name, purpose in commands.items()), ""]
+    hints = {
+        "Start with": "train mnist",
+        "A command's flags": "COMMAND --help",
+        "Django's commands": "help --commands",
+    }
+    return "\n".join(
+        [*lines, *(f"{purpose + ':':<19}{typed(command)}" for purpose, command in hints.items())]
+    )
+
+
+def typed(command: str) -> str:
+    """A command as this user would type it."""
+    return (
+        f"python {sys.argv[0]} {command}"
+        if Path(sys.argv[0]).name == "manage.py"
+        else f"roundhouse {command}"
+    )

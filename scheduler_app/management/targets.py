@@ -1,0 +1,39 @@
+"""Files that a command is asked to write."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from scheduler_app.errors import BadInput, RoundhouseError
+
+INPUT_SUFFIXES = (".py", ".yaml", ".yml", ".zip")
+
+
+def writable(name: str) -> Path:
+    """Refuses a file that could not be written, before any work goes into it. Leaves nothing behind."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if path.is_dir() or name.endswith("/"):
+            raise BadInput(f"{name or '.'} is a folder. Name a file in it.")
+        if not path.parent.is_dir():
+            raise BadInput(f"Cannot write {name}: there is no folder {path.parent}. Make it first.")
+        if path.suffix.lower() in INPUT_SUFFIXES and path.exists():
+            raise BadInput(
+                f"{name} looks like a job or its settings, and would be overwritten. Choose another name."
+            )
+        if path.exists() and not os.access(path, os.W_OK):
+            raise BadInput(f"Cannot write {name}: it is read-only. Choose another name.")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise BadInput(f"Cannot write {name}: {error.strerror}. Choose another place.") from None
+    return path
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RoundhouseError(f"Cannot write {path}: {error.strerror or error}.") from None

@@ -1,0 +1,1 @@
+"""Draws the reports in a terminal."""

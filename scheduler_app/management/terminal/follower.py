@@ -1,0 +1,98 @@
+"""The live log that `train`, `resume` and `logs -f` share. It knows runs only through the database."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from django.db import connection
+from django.db.models import Max, QuerySet
+from rich.live import Live
+
+from scheduler_app.management.terminal.progress import MOST_BARS, bars
+from scheduler_app.management.terminal.screen import Line, Screen
+from scheduler_app.management.terminal.tail import Tail, Wanted
+from scheduler_app.models import ENDED, LIVE, JobRun, State
+from scheduler_app.reports.formats import pairs
+
+POLL_SECONDS = 0.15
+
+
+class Follower:
+    def __init__(self, runs: QuerySet[JobRun], screen: Screen, wanted: Wanted) -> None:
+        self.runs, self.screen, self.wanted = runs, screen, wanted
+        self.total = runs.count()
+        self.tails: dict[int, Tail] = {}
+
+    def skip_the_past(self) -> None:
+        for run in self.runs.filter(last_seq__gt=0).annotate(printed=Max("output", default=0)):
+            self.tails[run.pk] = Tail(run, self.wanted, seq=run.last_seq, output_id=run.printed)
+
+    def catch_up(self) -> None:
+        for pk, state, last_seq in list(
+            self.runs.filter(last_seq__gt=0).values_list("pk", "state", "last_seq")
+        ):
+            if pk in self.tails and self.tails[pk].seq == last_seq and state not in LIVE:
+                continue
+            for run in self.runs.filter(pk=pk):
+                if pk not in self.tails:
+                    self.tails[pk] = Tail(run, self.wanted)
+                    self.screen.show(
+                        self._labelled(run, iter([[(pairs(run.params), "bold")]] if self.total > 1 else []))
+                    )
+                self.screen.show(self._labelled(run, self.tails[pk].read(run)))
+
+    def print_all(self) -> None:
+        """What is there now, lines that are still being written included."""
+        self.catch_up()
+        for tail in self.tails.values():
+            self.screen.show(self._labelled(tail.run, tail.rest()))
+
+    def follow(self, is_over: Callable[[], bool]) -> None:
+        """`is_over` also does the waiting between polls."""
+        live = Live(
+            console=self.screen.console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        if self.screen.width:
+            live.start()
+        try:
+            while True:
+                self.catch_up()
+                if self.screen.width:
+                    self._draw(live)
+                if is_over():
+                    break
+        finally:
+            live.stop()
+        self.print_all()
+
+    @contextmanager
+    def alongside(self) -> Iterator[None]:
+        """Follows in a thread, so that a slow terminal never holds up training."""
+        over = threading.Event()
+
+        def follow() -> None:
+            try:
+                self.follow(lambda: over.wait(POLL_SECONDS))
+            finally:
+                connection.close()
+
+        with ThreadPoolExecutor(1, "follower") as thread:
+            following = thread.submit(follow)
+            try:
+                yield
+            finally:
+                over.set()
+        if error := following.exception():  # the model and the summary matter more
+            self.screen.say(f"The live log broke off: {error!r}", "yellow")
+
+    def _draw(self, live: Live) -> None:
+        shown = self.runs.filter(state__in=LIVE)[:MOST_BARS] or self.runs.filter(state=State.PENDING)[:1]
+        live.update(bars(list(shown), self.runs.filter(state__in=ENDED).count(), self.total), refresh=True)
+
+    def _labelled(self, run: JobRun, lines: Iterator[Line]) -> Iterator[Line]:
+        return ([(f"{run} ", "magenta"), *line] for line in lines) if self.total > 1 else lines

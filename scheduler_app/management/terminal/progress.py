@@ -1,0 +1,48 @@
+"""The progress bars under a live log."""
+
+from datetime import timedelta
+
+from rich.console import RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from scheduler_app.management.terminal.screen import state_style
+from scheduler_app.models import JobRun, State
+from scheduler_app.reports.breakdown import seconds_left
+from scheduler_app.reports.formats import gist, number, symbol
+
+MOST_BARS = 8
+
+
+def bars(live: list[JobRun], ended: int, total: int) -> RenderableType:
+    grid = Table.grid(
+        *(Column(no_wrap=True) for _ in range(3)), Column(no_wrap=True, ratio=1), padding=(0, 1), expand=True
+    )
+    for run in live[:MOST_BARS]:
+        rounds = run.settings["rounds"]
+        grid.add_row(
+            Text(f"{symbol(run.state)} {run}", state_style(run.state)),
+            ProgressBar(rounds, run.rounds_done, width=24),
+            Text(f"{run.rounds_done:,}/{rounds:,} rounds"),
+            Text(_outlook(run), "dim"),
+        )
+    if total > 1:
+        grid.add_row(
+            Text("all", "bold"), ProgressBar(total, ended, width=24), Text(f"{ended:,}/{total:,} runs")
+        )
+    return grid
+
+
+def _outlook(run: JobRun) -> str:
+    if run.stop_requested:
+        return "stopping"
+    if run.state != State.RUNNING or run.message:
+        return gist(run.message) or run.state.lower()
+    left, latest = seconds_left(run), run.rounds.last()
+    figures = [
+        "" if left is None else f"{timedelta(seconds=round(left))} left",
+        f"loss={number(latest.loss)}" if latest else "",
+        f"${run.cost_usd:.2f}" if run.cost_usd else "",
+    ]
+    return "  ".join(filter(None, figures))

@@ -1,0 +1,144 @@
+"""How a run or a set stands or ended, and what to type next."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from django.db.models import F, QuerySet
+
+from scheduler_app.management.overview import typed
+from scheduler_app.management.terminal.screen import Line, state_style
+from scheduler_app.management.terminal.tables import table_lines
+from scheduler_app.models import Experiment, JobRun, Reason, State
+from scheduler_app.reports.breakdown import breakdown
+from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, state_text
+from scheduler_app.reports.tables import Listing, set_table, summary_table
+from scheduler_app.reports.tiles import tiles
+
+MOST_ROWS = 20
+MOST_FAILURES = 3
+
+
+def ending_lines(runs: QuerySet[JobRun], width: int | None) -> Iterator[Line]:
+    """What closes a live log."""
+    first, *others = runs.all()[:2]
+    yield []
+    if others:
+        yield from _set_lines(Experiment.objects.get(pk=first.experiment_id), width)
+    else:
+        yield from summary_lines(first, width, MOST_ROWS)
+
+
+def summary_lines(run: JobRun, width: int | None, most: int | None = None) -> Iterator[Line]:
+    if run.rounds.exists():
+        yield from table_lines(summary_table(run, most), width)
+        yield []
+        yield from _flowed([f"{tile.label}: {tile.text}" for tile in tiles(run)], "   ", width)
+        yield from breakdown_lines(run, width)
+        yield []
+    reason = f" ({run.reason})" if run.reason else ""
+    outcome = [pairs(run.result), f"${run.cost_usd:.2f}" if run.cost_usd else ""]
+    yield [
+        (f"{state_text(run.state)}{reason}", state_style(run.state)),
+        ("  ".join([f" run {run}", *filter(None, outcome)]), ""),
+    ]
+    yield from message_lines(run)
+
+
+def breakdown_lines(run: JobRun, width: int | None) -> Iterator[Line]:
+    if not (found := breakdown(run)):
+        return
+    shares = [f"{percent(each.share)} {each.label}" for each in found.shares if each.share >= 0.005]
+    yield from _flowed([f"Time: {shares[0]}", *shares[1:]], ", ", width)
+    speed = [f"Speed: {found.samples_per_second:,.{0 if found.samples_per_second >= 100 else 2}f} samples/s"]
+    speed += [] if found.seconds_left is None else [f"{duration(found.seconds_left)} left"]
+    speed += [f"slowest is {found.slowest}"] if found.slowest else []
+    yield from _flowed(speed, ", ", width)
+    yield from _flowed(found.advice.split(), " ", width)
+
+
+def message_lines(run: JobRun) -> Iterator[Line]:
+    return ([(line, "red" if run.state == State.FAILED else "")] for line in plain(run.message).splitlines())
+
+
+def next_lines(runs: QuerySet[JobRun], *, exported: bool) -> Iterator[Line]:
+    first, *others = runs.all()[:2]
+    steps = _steps_for_set(runs, first.experiment) if others else _steps_for_run(first, exported)
+    room = max(len(purpose) for purpose, _ in steps) + 2
+    yield []
+    for purpose, command in steps:
+        yield [(f"{purpose}:".ljust(room), "dim"), (typed(command), "")]
+
+
+def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
+    label = run.label if run.experiment.is_set else str(run.experiment_id)
+    steps = []
+    # A resume runs the same code with the same settings, which would fail in the same way.
+    if run.reason in (Reason.JOB_ERROR, Reason.DIVERGED):
+        steps.append(("Read the whole log", f"logs {label}"))
+    elif run.state != State.FINISHED:
+        steps.append(("Continue", f"resume {label}"))
+    if run.checkpoints and not exported:
+        steps.append(("Save the model", f"export {label} model.safetensors"))
+    if run.checkpoints and run.checkpoints[0]["best"]:
+        steps.append(("Save the best model", f"export {label} best.safetensors --best"))
+    if run.state == State.FINISHED:
+        steps.append(("Train for longer", f"resume {label} --rounds {run.settings['rounds'] * 2}"))
+    if run.rounds_done:
+        steps.append(("See every round", f"report {label} --format html"))
+    return steps
+
+
+def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple[str, str]]:
+    steps = []
+    if runs.exclude(state=State.FINISHED).exclude(reason__in=(Reason.JOB_ERROR, Reason.DIVERGED)).exists():
+        steps.append(("Continue", f"resume {experiment}"))
+    if finished := _best_run(experiment) or runs.filter(state=State.FINISHED).first():
+        steps.append(("Save a model", f"export {finished} model.safetensors"))
+    return [*steps, ("List the runs", f"status {experiment}")]
+
+
+def _set_lines(experiment: Experiment, width: int | None) -> Iterator[Line]:
+    table = set_table(experiment, Listing(per_page=MOST_ROWS * 5))
+    yield from table_lines(table, width)
+    if rest := experiment.run_count - len(table.rows):
+        yield [(f"and {rest:,} more", "dim")]
+    failures = defaultdict(list)
+    for run in experiment.runs.filter(state=State.FAILED):
+        failures[run.reason, gist(run.message).replace(run.label, "")].append(run)
+    for first, *alike in list(failures.values())[:MOST_FAILURES]:
+        yield []
+        yield [
+            (f"{state_text(first.state)} ({first.reason})", "red"),
+            (f" run {first}" + (f" and {len(alike):,} more" if alike else ""), ""),
+        ]
+        yield from message_lines(first)
+    if best := _best_run(experiment):
+        metric = experiment.settings["best"].rpartition(":")[0]
+        yield []
+        yield [
+            (f"Best by {metric}: ", "bold"),
+            (f"run {best}, {number(best.figure)}, with {pairs(best.params)}", ""),
+        ]  # type: ignore[attr-defined]
+
+
+def _best_run(experiment: Experiment) -> JobRun | None:
+    metric, _, direction = (experiment.settings["best"] or "").rpartition(":")
+    statistic = "summaries__highest" if direction == "max" else "summaries__lowest"
+    runs = experiment.runs.filter(summaries__name=f"eval/{metric}").annotate(figure=F(statistic))
+    return (
+        runs.filter(figure__isnull=False)
+        .order_by("-figure" if direction == "max" else "figure", "number")
+        .first()
+    )
+
+
+def _flowed(items: list[str], separator: str, width: int | None) -> Iterator[Line]:
+    """Breaks lines between items only."""
+    line = items[0]
+    for item in items[1:]:
+        if width and len(line + separator + item) >= width:
+            yield [((line + separator).rstrip(), "")]
+            line = item
+        else:
+            line += separator + item
+    yield [(line, "")]

@@ -1,0 +1,114 @@
+"""What `train` and `resume` share: own some runs, follow them to the end, and save their models."""
+
+import signal
+import sys
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from django.db.models import QuerySet
+
+from scheduler_app import actions
+from scheduler_app.actions.control import release
+from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.management.base import INTERRUPTED, NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.overview import typed
+from scheduler_app.management.targets import writable, writing
+from scheduler_app.management.terminal.follower import Follower
+from scheduler_app.management.terminal.summary import ending_lines, next_lines
+from scheduler_app.management.terminal.tail import Wanted
+from scheduler_app.models import Coordinator, Experiment, JobRun, State
+from scheduler_app.reports.document import experiment_document
+from scheduler_app.reports.formats import counted, gist, size
+
+
+class TrainingCommand(RoundhouseCommand):
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "--output", metavar="FILE", help="Save the model as safetensors; a set saves one per run"
+        )
+        parser.add_argument(
+            "--json", action="store_true", help="Print one JSON document; the log goes to stderr"
+        )
+        parser.add_argument("--detach", action="store_true", help="Queue it for a scheduler, and return")
+
+    @contextmanager
+    def coordinating(self, options: dict[str, Any]) -> Iterator[Coordinator | None]:
+        """Checks the options above. Gives the owner for the runs, or None if they are to be queued."""
+        if options["detach"] and options["output"] is not None:
+            raise BadInput("With --detach nobody is here to write --output. Use `export` when it has ended.")
+        self.output = None if options["output"] is None else writable(options["output"])
+        self.json = options["json"]
+        self.log = self.aside if self.json else self.screen
+        self.screen.outlive_reader()  # `| head` must not cost the run
+        self.aside.outlive_reader()
+        coordinator = None if options["detach"] else Coordinator.for_this_process(takes_queue=False)
+        try:
+            yield coordinator
+        finally:
+            if coordinator:
+                release(coordinator, "The command that ran it has ended.")
+
+    def follower(self, runs: QuerySet[JobRun]) -> Follower:
+        return Follower(runs, self.log, Wanted())
+
+    def see_through(self, follower: Follower, coordinator: Coordinator | None) -> None:
+        runs = follower.runs
+        experiment = Experiment.objects.get(pk=runs[0].experiment_id)
+        self._introduce(experiment, runs)
+        if coordinator is None:
+            self._leave_queued(experiment, runs)
+            return
+        interrupted = self._run(follower, coordinator)
+        self.log.show(ending_lines(runs, self.log.width))
+        finished = runs.filter(state=State.FINISHED)
+        saved = (
+            [self._save(run, self.output, many=follower.total > 1) for run in finished] if self.output else []
+        )
+        self.log.show(next_lines(runs, exported=any(saved)))
+        if self.json:
+            self.print_json(experiment_document(experiment))
+        if interrupted or finished.count() < runs.count() or not all(saved):
+            sys.exit(INTERRUPTED if interrupted else NOT_FINISHED)
+
+    def _introduce(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:
+        if (count := runs.count()) > 1:
+            plan = f"{counted(count, 'run')}, {min(count, experiment.settings['concurrency'])} at a time"
+        else:
+            spec = runs[0].spec
+            length = f"{spec.round_seconds:g}s" if spec.round_seconds else counted(spec.local_steps, "step")
+            workers = counted(spec.nodes, f"{spec.backend} worker")
+            plan = f"{counted(spec.rounds, 'round')} of {length} on {workers}"
+        self.log.show([[(f"Experiment {experiment}", "bold"), (f" ({gist(experiment.name)}): {plan}", "")]])
+
+    def _leave_queued(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:
+        waiting = runs.filter(state=State.PENDING).exclude(message="").first()
+        self.log.say(f"Queued. {waiting.message}" if waiting else "Queued.")
+        self.log.show([[("Follow it: ", "dim"), (typed(f"logs {experiment} -f"), "")]])
+        if self.json:
+            self.print_json(experiment_document(experiment))
+
+    def _run(self, follower: Follower, coordinator: Coordinator) -> bool:
+        """Whether Ctrl-C ended it."""
+        with follower.alongside():
+            try:
+                from scheduler_app.runner.headless import run_to_end  # takes seconds, so bad input goes first
+
+                return run_to_end(coordinator) == signal.SIGINT
+            except KeyboardInterrupt:
+                actions.stop(follower.runs.filter(owner=coordinator))
+                release(coordinator, "Interrupted.")
+                return True
+
+    def _save(self, run: JobRun, output: Path, *, many: bool) -> bool:
+        target = output.with_name(f"{output.stem}-{run}{output.suffix}") if many else output
+        try:
+            with writing(target):
+                remarks = actions.export_model(run, target)
+        except RoundhouseError as error:
+            self.aside.say(f"The model of run {run} was not saved. {error}", "red")
+            return False
+        self.log.say("\n".join([f"Saved {target} ({size(target.stat().st_size)}).", *remarks]))
+        return True

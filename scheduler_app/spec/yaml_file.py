@@ -1,0 +1,167 @@
+"""An experiment in a YAML file: `job:`, any settings, `params:` and `sweep:`."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from scheduler_app.errors import BadInput
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.settings import Settings, plain_name
+from scheduler_app.spec.yaml_tree import Item, LineError, read_tree
+
+RUN_ID = re.compile(r"\d+(\.\d+)?")
+WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99})", re.ASCII)
+FRACTION = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?", re.ASCII)
+DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+LEADING_ZERO = re.compile(r"0\d+")
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+class ExperimentFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries = self._named(read_tree(path), "the file", plain_name)
+        self.lines = {name: item.line for name, item in self.entries.items()}  # by the field of a BadInput
+        if "job" not in self.entries:
+            raise BadInput(f"{path} names no job. Add a line such as `job: my_job.py`.")
+
+    def job(self, examples: Mapping[str, Path]) -> Path:
+        """Beside this file, or else the example of that name."""
+        item = self.entries["job"]
+        if not isinstance(item.value, str):
+            raise self._refusal(item, "job takes the path of a job, such as my_job.py.")
+        path = self._beside(item.value)
+        return path if os.path.lexists(path) else examples.get(item.value, path)
+
+    def settings(self, outline: Outline) -> dict[str, Any]:
+        """As flags would give them: text, which each setting or parameter then reads by its own type."""
+        types = {parameter.name: parameter.type for parameter in outline.parameters}
+        by_plain_name = {plain_name(name): name for name in types}
+
+        def spelled(name: str) -> str:
+            return name if name in types else by_plain_name.get(plain_name(name), plain_name(name))
+
+        given: dict[str, Any] = {}
+        for key, item in self.entries.items():
+            if key in ("params", "sweep"):
+                named = self._named(item, key, spelled)
+                self.lines |= {f"{key}.{name}": each.line for name, each in named.items()}
+                read = self._value if key == "params" else self._swept
+                given[key] = {name: read(each, types.get(name)) for name, each in named.items()}
+            elif key != "job":
+                given[key] = self._setting(key, item)
+        return given
+
+    @contextmanager
+    def naming_lines(self, except_for: Mapping[str, Any]) -> Iterator[None]:
+        """Adds the file and line to a refusal of anything in this file that the flags did not replace."""
+        try:
+            yield
+        except LineError:
+            raise
+        except BadInput as error:
+            if line := self._line_of(error, except_for):
+                raise LineError(self.path, line, str(error), error.field) from None
+            raise
+
+    def _line_of(self, error: BadInput, flags: Mapping[str, Any]) -> int | None:
+        field = error.field or ""
+        section, _, name = field.partition(".")
+        if field in ("params", "sweep"):  # the first name that the message mentions is at fault
+            known = [key.partition(".")[2] for key in self.lines if key.startswith(f"{field}.")]
+            known += flags.get(field, {})
+            name = next((word for word in re.findall(r"[\w-]+", str(error)) if word in known), "")
+        name = name or field
+        if name in flags or any(name in flags.get(each, {}) for each in ("params", "sweep")):
+            return None
+        places = [f"params.{name}"] if field == "params" else [f"sweep.{name}", f"{section}.{name}", field]
+        return next((self.lines[place] for place in places if place in self.lines), None)
+
+    def _named(self, item: Item, what: str, spelled: Callable[[str], str]) -> dict[str, Item]:
+        if item.value is None:
+            return {}
+        if not isinstance(item.value, dict):
+            raise self._refusal(
+                item, f"{what} must hold lines such as `name: value`, with a space after the colon."
+            )
+        named: dict[str, Item] = {}
+        for key, each in item.value.items():
+            name = spelled(key.strip())
+            if name in named:
+                raise self._refusal(each, f"{key} is also on line {named[name].line}. Remove one.")
+            named[name] = each
+        return named
+
+    def _setting(self, name: str, item: Item) -> Any:
+        field = Settings.model_fields.get(name)
+        if field and isinstance(field.default, list) and not isinstance(item.value, dict):
+            items = item.value if isinstance(item.value, list) else [item] if item.value else []
+            return [self._value(each, "str") for each in items]
+        if field and isinstance(item.value, list):
+            raise self._refusal(item, f"{name} takes one value. To try several, put it under `sweep:`.")
+        if name == "init_from" and isinstance(item.value, str) and not RUN_ID.fullmatch(item.value):
+            return str(self._beside(item.value))
+        return self._value(item, "str" if name in ("name", "project") else None)
+
+    def _swept(self, item: Item, type: str | None) -> Any:
+        if isinstance(item.value, dict):
+            bounds = self._named(item, "a range", plain_name)
+            bounds = (
+                self._named(bounds["range"], "a range", plain_name) if list(bounds) == ["range"] else bounds
+            )
+            return {"range": {name: self._value(each, None) for name, each in bounds.items()}}
+        if not isinstance(item.value, list):
+            return self._value(item, type) if item.value and not item.quoted else [self._value(item, type)]
+        for each in item.value:
+            if (
+                type != "str"
+                and isinstance(each.value, str)
+                and not each.quoted
+                and LEADING_ZERO.fullmatch(each.value)
+            ):
+                raise self._refusal(each, f"{each.value} is ambiguous. Write fractions with a point: 0.01.")
+        return [self._value(each, type) for each in item.value]
+
+    def _value(self, item: Item, type: str | None) -> Any:
+        if not isinstance(item.value, str):
+            return _nested(item)
+        if item.quoted:
+            return repr(item.value) if type == "literal" else item.value
+        if type != "str" and DECIMAL_COMMA.fullmatch(item.value):
+            fraction = item.value.replace(",", ".")
+            raise self._refusal(
+                item,
+                f"{item.value} is ambiguous. Write {fraction}, a whole number with no comma, or a [list].",
+            )
+        return item.value
+
+    def _beside(self, name: str) -> Path:
+        path = self.path.parent / os.path.expanduser(name.strip())  # noqa: PTH111 (never raises)
+        return path if os.path.lexists(path) else Path(str(path).replace("\\", "/"))
+
+    def _refusal(self, item: Item, cause: str) -> LineError:
+        return LineError(self.path, item.line, cause)
+
+
+def _nested(item: Item) -> Any:
+    """Inside a list or a mapping there is no declared type, so a value's form decides."""
+    value = item.value
+    if isinstance(value, list):
+        return [_nested(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _nested(each) for key, each in value.items()}
+    if value is None or item.quoted:
+        return value
+    if WHOLE.fullmatch(value):
+        return int(value)
+    return (
+        float(value)
+        if FRACTION.fullmatch(value)
+        else {"true": True, "false": False}.get(value.lower(), value)
+    )
