@@ -1,6 +1,8 @@
 """The ssh command line, as people paste it."""
 
+import base64
 import getopt
+import hashlib
 import re
 import shlex
 from dataclasses import dataclass, replace
@@ -92,6 +94,12 @@ class SshLine:
 
 def place(host: str, port: int) -> str:
     return host if port == 22 else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def fingerprint(public_key: str) -> str:
+    """As `ssh-keygen -l` shows it."""
+    digest = hashlib.sha256(base64.b64decode(public_key.split()[1])).digest()
+    return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
 
 
 def absolute(path: str) -> str:

@@ -42,7 +42,7 @@ class Entry:
 def read_listing(data: bytes) -> list[Entry]:
     """Every entry, or BadInput that names the first line at fault."""
     text = unicodedata.normalize("NFC", _decode(data)).replace("\r\n", "\n").replace("\r", "\n")
-    text = re.sub("[\ufeff\u200b\x1a]", "", text)
+    text = re.sub("[\ufeff\u200b\x1a]", "", text).replace("\xa0", " ")
     entries = _table(text) or list(_lines(text))
     if not entries:
         raise BadInput("It lists no machine. Give an ssh line on each line, or a table with a host column.")

@@ -12,6 +12,7 @@ import asyncssh
 
 from scheduler_app.errors import NodeError
 from scheduler_app.nodes.ssh.keys import Keyring, keyring
+from scheduler_app.nodes.ssh.line import fingerprint
 from scheduler_app.nodes.ssh.route import Hop
 
 LOGIN_SECONDS = 30.0
@@ -152,7 +153,7 @@ def _explained(error: Exception, hop: Hop, client: _Client, ring: Keyring) -> No
 
 
 def _changed(hop: Hop, client: _Client) -> HostKeyChanged:
-    was, now = (asyncssh.import_public_key(key or "").get_fingerprint() for key in (client.pin, client.shown))
+    was, now = fingerprint(client.pin or ""), fingerprint(client.shown)
     return HostKeyChanged(
         f"The host key of {hop} has changed from {was} to {now}, so nothing was sent to it. If the machine "
         "was reinstalled, run `nodes check NAME --forget-host-key`; otherwise someone may be posing as it."

@@ -1,0 +1,5 @@
+"""The inventory, and a read-only view of the records."""
+
+from scheduler_app.admin import nodes, outbox, records
+
+__all__ = ["nodes", "outbox", "records"]

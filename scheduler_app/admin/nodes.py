@@ -1,0 +1,133 @@
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from django import forms
+from django.contrib import admin, messages
+from django.db import transaction
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.template.defaultfilters import pluralize
+from django.utils.html import format_html_join
+
+from scheduler_app import actions
+from scheduler_app.actions import inventory
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Node
+from scheduler_app.nodes.ssh.line import SshLine, fingerprint
+from scheduler_app.reports.machines import describe
+from scheduler_app.spec.settings import MAX_WORKERS
+
+
+class NodeForm(forms.ModelForm):
+    ssh = forms.CharField(
+        label="SSH line",
+        widget=forms.TextInput({"size": 80, "placeholder": "ssh -p 2222 root@host", "autofocus": True}),
+        help_text="The line that logs in from the server, or a name from its ~/.ssh/config.",
+    )
+    name = forms.CharField(required=False, max_length=255, help_text="Its address if empty.")
+    slots = forms.IntegerField(
+        required=False,
+        min_value=1,
+        max_value=MAX_WORKERS,
+        help_text="How many workers it may hold at once. If empty, one for each GPU, or 1.",
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.instance.slots_follow_gpus or not self.instance.pk:
+            self.initial["slots"] = None
+
+    def clean_ssh(self) -> str:
+        try:
+            return str(SshLine.parse(self.cleaned_data["ssh"]))
+        except BadInput as error:
+            raise forms.ValidationError(str(error)) from None
+
+    def clean(self) -> Any:
+        given = self.cleaned_data
+        if "ssh" in given and given.get("name") == "":
+            line = SshLine.parse(given["ssh"])
+            others = Node.objects.exclude(pk=self.instance.pk).exclude(ssh="")
+            if twin := next((node for node in others if SshLine.parse(node.ssh).same_login(line)), None):
+                raise forms.ValidationError(f"That login is {twin} already. To add it twice, give a name.")
+            given["name"] = self.instance.name or inventory.free_name(line)
+        self.instance.slots_follow_gpus = given.get("slots") is None
+        given["slots"] = given.get("slots") or self.instance.slots
+        return super().clean()
+
+
+@admin.register(Node)
+class NodeAdmin(admin.ModelAdmin):
+    form = NodeForm
+    list_display = ["name", "backend", "enabled", "workers", "last_check", "checked_at"]
+    list_filter = ["backend", "enabled"]
+    search_fields = ["name", "ssh"]
+    actions = ["check_nodes", "disable", "enable", "forget_host_keys"]
+    readonly_fields = ["last_check", "checked_at", "pinned_keys"]
+
+    def get_fields(self, request: HttpRequest, obj: Node | None = None) -> Any:
+        if obj and obj.backend != Node.Backend.INVENTORY:
+            return ["backend", "enabled", *self.readonly_fields]
+        return ["ssh", "name", "slots", "python", "folder", "enabled", *(self.readonly_fields if obj else [])]
+
+    def has_change_permission(self, request: HttpRequest, obj: Node | None = None) -> bool:
+        return _is_users_own(obj) and super().has_change_permission(request, obj)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Node | None = None) -> bool:
+        """A node in use is protected by its seats."""
+        return _is_users_own(obj) and super().has_delete_permission(request, obj)
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict | None = None) -> HttpResponse:
+        actions.release_abandoned()
+        return super().changelist_view(request, extra_context)
+
+    def save_model(self, request: HttpRequest, node: Node, form: Any, change: bool) -> None:
+        node.save()
+        if {"ssh", "python", "slots"} & set(form.changed_data):
+            # Not inside the view's transaction, which would hold up every run while a host is silent.
+            transaction.on_commit(lambda: self._check(request, [node]))
+
+    @admin.display
+    def workers(self, node: Node) -> str:
+        taken = node.seats.count()
+        return str(taken) if node.backend == Node.Backend.LOCAL else f"{taken} of {node.slots}"
+
+    @admin.display
+    def last_check(self, node: Node) -> str:
+        return f"✗ {node.problem}" if node.problem else f"✓ {describe(node.known)}" if node.known else "-"
+
+    @admin.display(description="Host keys")
+    def pinned_keys(self, node: Node) -> str:
+        pins = ((name, fingerprint(key)) for name, key in node.host_keys.items())
+        return format_html_join("", "<div>{} <code>{}</code></div>", pins) or "Pinned at the next login."
+
+    @admin.action(description="Check selected nodes", permissions=["change"])
+    def check_nodes(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
+        self._check(request, list(nodes))
+
+    @admin.action(description="Disable selected nodes", permissions=["change"])
+    def disable(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
+        count = nodes.filter(backend=Node.Backend.INVENTORY).update(enabled=False)
+        self.message_user(request, f"Disabled {count} node{pluralize(count)}. Running workers go on.")
+
+    @admin.action(description="Enable selected nodes", permissions=["change"])
+    def enable(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
+        count = nodes.filter(backend=Node.Backend.INVENTORY).update(enabled=True)
+        self.message_user(request, f"Enabled {count} node{pluralize(count)}.")
+
+    @admin.action(description="Forget the host keys of selected nodes", permissions=["change"])
+    def forget_host_keys(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
+        inventory.forget_host_keys(chosen := list(nodes))
+        self._check(request, chosen)
+
+    def _check(self, request: HttpRequest, nodes: list[Node]) -> None:
+        async_to_sync(inventory.check_all)(nodes)
+        for node in nodes:
+            text = node.problem or describe(node.known)
+            self.message_user(
+                request, f"{node}: {text}", messages.ERROR if node.problem else messages.SUCCESS
+            )
+
+
+def _is_users_own(node: Node | None) -> bool:
+    return node is None or node.backend == Node.Backend.INVENTORY

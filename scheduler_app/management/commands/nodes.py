@@ -1,0 +1,115 @@
+import asyncio
+import sys
+from argparse import ArgumentParser
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scheduler_app import actions
+from scheduler_app.actions import inventory
+from scheduler_app.errors import BadInput
+from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.terminal.tables import table_lines
+from scheduler_app.models import Node
+from scheduler_app.nodes.ssh.line import SshLine, absolute
+from scheduler_app.nodes.ssh.listing import MAX_BYTES, Entry, read_listing
+from scheduler_app.reports import tables
+from scheduler_app.reports.formats import counted, one_line
+from scheduler_app.reports.machines import describe
+
+
+class Command(RoundhouseCommand):
+    help = "The inventory: your own machines, and the rented ones."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        verbs = parser.add_subparsers(dest="verb", metavar="COMMAND", prog=parser.prog)
+
+        def verb(name: str, help: str) -> ArgumentParser:
+            return verbs.add_parser(name, help=help, description=help)
+
+        add = verb("add", "Add a machine, or update one, and check it")
+        add.add_argument("line", help='In quotes: "ssh -p 2222 root@host", or a name from ~/.ssh/config')
+        add.add_argument("--key", metavar="FILE", help="Private key; otherwise as ssh would choose")
+        add.add_argument("--python", metavar="PATH", default="", help="On the node; otherwise one is found")
+        add.add_argument("--slots", metavar="N", type=int, help="Workers at once (one per GPU, or 1)")
+        add.add_argument("--name", default="", help="What to call it (its address)")
+        add.add_argument("--folder", metavar="PATH", default="", help="For its caches (~/.cache/roundhouse)")
+
+        verb("list", "Show the machines").add_argument("--csv", action="store_true", help="Print CSV")
+
+        check = verb("check", "Connect, and show what each has or why it cannot be used")
+        check.add_argument("names", metavar="NAME", nargs="*", help="All enabled machines by default")
+        check.add_argument("--forget-host-key", action="store_true", help="Trust the keys now shown")
+
+        listing = verb("import", "Add and check the machines in a file")
+        listing.add_argument("file", help="ssh lines, or a CSV file with a host column; - for stdin")
+        listing.add_argument("--no-check", action="store_true", help="Leave the checks until first use")
+
+        verb("remove", "Take machines out of the inventory").add_argument("names", metavar="NAME", nargs="+")
+
+    def handle(self, verb: str | None, **options: Any) -> None:
+        actions.release_abandoned()
+        getattr(self, f"do_{verb or 'list'}")(**options)
+
+    def do_add(
+        self, line: str, key: str | None, python: str, slots: int | None, name: str, folder: str, **_: Any
+    ) -> None:
+        login = SshLine.parse(line)
+        if key:
+            if not Path(key).expanduser().is_file():
+                raise BadInput(f"There is no key file {key}. Give the path of a private key.")
+            login = replace(login, keys=(absolute(key), *login.keys))
+        [node] = inventory.add([Entry(login, name.strip(), python, folder, slots)])
+        if self.check_nodes([node]):
+            self.screen.say(f"Added, with {counted(node.slots, 'slot')}. Train with --backend inventory.")
+        else:
+            self.screen.say(f"It stays listed. Fix that and add it again, or run `nodes remove {node}`.")
+            sys.exit(NOT_FINISHED)
+
+    def do_list(self, csv: bool = False, **_: Any) -> None:
+        table = tables.nodes_table()
+        if csv:
+            self.screen.write(tables.to_csv(table))
+        else:
+            self.screen.show(table_lines(table, self.screen.width))
+
+    def do_check(self, names: list[str], forget_host_key: bool, **_: Any) -> None:
+        if forget_host_key and not names:
+            raise BadInput("Name the node whose host key is to be forgotten.")
+        nodes = list(map(inventory.find, names)) or list(Node.objects.filter(enabled=True).exclude(ssh=""))
+        if not nodes:
+            raise BadInput('There is no machine to check. Add one with: nodes add "ssh user@host"')
+        if forget_host_key:
+            inventory.forget_host_keys(nodes)
+        if not self.check_nodes(nodes):
+            sys.exit(NOT_FINISHED)
+
+    def do_import(self, file: str, no_check: bool, **_: Any) -> None:
+        try:
+            with sys.stdin.buffer if file == "-" else Path(file).open("rb") as source:
+                nodes = inventory.add(read_listing(source.read(MAX_BYTES + 1)))
+        except OSError as error:
+            raise BadInput(f"Cannot read {file}: {error.strerror}.") from None
+        except BadInput as error:
+            raise BadInput(f"Nothing was imported from {file}. {error}") from None
+        self.screen.say(f"Imported {counted(len(nodes), 'node')}.")
+        if no_check:
+            self.screen.say(
+                "\n".join(f"{node}: {node.ssh} ({counted(node.slots, 'slot')})" for node in nodes)
+            )
+        elif not self.check_nodes(nodes):
+            sys.exit(NOT_FINISHED)
+
+    def do_remove(self, names: list[str], **_: Any) -> None:
+        for node in list(map(inventory.find, names)):
+            inventory.remove(node)
+            self.screen.say(f"Removed {node}.")
+
+    def check_nodes(self, nodes: list[Node]) -> bool:
+        """Whether all of them can be used."""
+        asyncio.run(inventory.check_all(nodes))
+        for node in nodes:
+            mark = ("✗ ", "red") if node.problem else ("✓ ", "green")
+            text = one_line(node.problem) or describe(node.known)
+            self.screen.show([[mark, (node.name, "bold"), (f": {text}", "")]])
+        return not any(node.problem for node in nodes)
