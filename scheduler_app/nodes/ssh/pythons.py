@@ -1,6 +1,5 @@
 """Finds the Python to train with. A remote command gets none of the set-up of an interactive login."""
 
-import asyncio
 import re
 import shlex
 from typing import NamedTuple
@@ -8,11 +7,10 @@ from typing import NamedTuple
 import asyncssh
 
 from scheduler_app.errors import NodeError
+from scheduler_app.nodes.ssh.scripts import run_script
 
 OLDEST_PYTHON = (3, 10)
 OLDEST_TORCH = (2, 3)
-SEARCH_SECONDS = 60.0
-OUTPUT_LIMIT = 1 << 20
 USUAL_PLACES = """
     "$VIRTUAL_ENV/bin/python" "$CONDA_PREFIX/bin/python" /venv/main/bin/python /opt/conda/bin/python
     python3 python ~/.venv/bin/python ~/venv/bin/python /opt/venv/bin/python /opt/pytorch/bin/python
@@ -50,7 +48,7 @@ async def find_python(connection: asyncssh.SSHClientConnection, name: str, given
     """`given` if it will do. Otherwise the first that has torch, or failing that the first."""
     places = shell_path(given) if given else " ".join(USUAL_PLACES.split())
     script = f'for python in {places}; do "$python" -c {shlex.quote(DESCRIBE)} </dev/null 2>/dev/null; done'
-    output = await _run(connection, name, f"{script}; echo roundhouse-searched\n")
+    output = await run_script(connection, name, f"{script}; echo roundhouse-searched\n")
     if "roundhouse-searched" not in output:
         said = f" It said: {output.strip()[-300:]}" if output.strip() else ""
         raise NodeError(f"{name} lets us log in but runs no commands. Check the account and its shell.{said}")
@@ -68,21 +66,3 @@ async def find_python(connection: asyncssh.SSHClientConnection, name: str, given
     else:
         cause = f"{name} has no Python at {given}." if given else f"Found no Python on {name}."
     raise NodeError(f"{cause} Install one there, or give its path with --python.")
-
-
-async def _run(connection: asyncssh.SSHClientConnection, name: str, script: str) -> str:
-    output = b""
-    try:
-        async with asyncio.timeout(SEARCH_SECONDS):
-            # On standard input the script needs no quoting for the login shell, which may be csh or fish.
-            process = await connection.create_process(
-                "sh", input=script.encode(), stderr=asyncssh.STDOUT, encoding=None
-            )
-            while data := await process.stdout.read(OUTPUT_LIMIT):
-                output = (output + data)[-OUTPUT_LIMIT:]
-    except TimeoutError:
-        raise NodeError(
-            f"{name} lets us log in, but a command did not end within {SEARCH_SECONDS:g} s. "
-            "Check that its shell's start-up files wait for nothing."
-        ) from None
-    return output.decode(errors="replace")

@@ -1,0 +1,1 @@
+"""Renting from vast.ai. Only `client` imports httpx."""

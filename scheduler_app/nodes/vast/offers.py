@@ -1,0 +1,209 @@
+"""Finds the offers that meet a run's settings, cheapest first by all that they will cost."""
+
+import math
+import re
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from scheduler_app.errors import suggestion
+from scheduler_app.nodes.vast.errors import NoOffers, QuotaExceeded
+from scheduler_app.nodes.vast.rows import HOURS_IN_MONTH, Offer
+from scheduler_app.spec.settings import Settings
+
+if TYPE_CHECKING:
+    from scheduler_app.nodes.vast.client import Client
+
+CACHE_SECONDS = 60.0
+LIMIT = 256
+IMAGE_GB = 5.0  # about the default image; its download is billed as traffic
+RANKING_HOURS = 2.0  # over which that download is spread
+BID_MARGIN = 1.1  # the least bid is outbid by the next one
+LEAST_DURATION = 86400
+OLDEST_GPU = 700  # compute capability 7.0, the oldest in current builds of torch
+FILTERS = (
+    "max_price",
+    "gpu_type",
+    "gpu_memory",
+    "country",
+    "min_reliability",
+    "min_bandwidth",
+    "min_cuda",
+    "disk",
+)
+
+_cache: dict[str, tuple[float, list[Offer]]] = {}
+_quota_ends: dict[str, float] = {}
+
+
+@dataclass(frozen=True)
+class Priced:
+    """An offer with its prices for one run, in USD."""
+
+    offer: Offer
+    hourly: float  # with the disk; what max-price limits
+    disk_hourly: float
+    bid: float | None
+    all_in: float  # an hour, with the expected traffic
+
+    @property
+    def image_cost(self) -> float:
+        return IMAGE_GB * self.offer.inet_down_cost
+
+
+async def find_offers(client: "Client", wanted: Settings, *, at_least: int = 1) -> list[Priced]:
+    """Raises NoOffers, which says what to loosen, unless there are `at_least` so many."""
+    offers = await _search(client, query_for(wanted))
+    # The service's filters are checked again: what it ignored would be paid for.
+    matching = [priced for offer in offers if not _failed(priced := price(offer, wanted), wanted)]
+    ranked = sorted(matching, key=lambda each: (each.all_in, -each.offer.reliability))
+    if len(ranked) < at_least:
+        raise NoOffers(await _why_too_few(client, wanted, len(ranked), at_least))
+    return ranked
+
+
+def price(offer: Offer, wanted: Settings) -> Priced:
+    disk = wanted.disk * offer.storage_cost / HOURS_IN_MONTH
+    hourly, bid = offer.dph_total, None
+    if wanted.interruptible:
+        least = max(offer.min_bid or offer.dph_total - disk, 0.001)
+        most = (wanted.max_price or math.inf) - disk
+        bid = max(least, math.floor(min(least * BID_MARGIN, most) * 1e4) / 1e4)
+        hourly = bid + disk
+    traffic = wanted.traffic * (offer.inet_up_cost + offer.inet_down_cost)
+    return Priced(
+        offer, hourly, disk, bid, hourly + traffic + IMAGE_GB * offer.inet_down_cost / RANKING_HOURS
+    )
+
+
+def gpu_names(wanted: Settings) -> list[str]:
+    return [_as_listed(name) for name in (wanted.gpu_type or "").split(",") if name.strip()]
+
+
+def _as_listed(name: str) -> str:
+    """rtx_4090, RTX4090 and 4090 are all RTX 4090. A word with capitals is taken as written."""
+    name = re.sub(r"[\s_-]+", " ", name).strip()
+    name = re.sub(r"^(nvidia )?(geforce )?", "", name, flags=re.I)
+    name = re.sub(r"^rtx ?|^(?=[2-5]0[5-9]0)", "RTX ", name, flags=re.I)
+    words = re.sub(r" ?ti\b", " Ti", name, flags=re.I).replace("tesla", "Tesla").split()
+    return " ".join(word.upper() if word.islower() else word for word in words)
+
+
+def query_for(wanted: Settings) -> dict[str, Any]:
+    filters = {
+        "gpu_name": {"in": gpu_names(wanted)} if wanted.gpu_type else None,
+        "gpu_ram": {"gte": _megabytes(wanted.gpu_memory)} if wanted.gpu_memory else None,
+        "dph_total": {"lte": wanted.max_price} if wanted.max_price else None,
+        "geolocation": {"in": wanted.country.split(",")} if wanted.country else None,
+        "cpu_cores_effective": {"gte": wanted.cpus * wanted.gpu_count} if wanted.cpus else None,
+        "cpu_ram": {"gte": wanted.mem * 1024 * wanted.gpu_count} if wanted.mem else None,
+        "reliability": {"gte": wanted.min_reliability},
+        "inet_up": {"gte": wanted.min_bandwidth},
+        "inet_down": {"gte": wanted.min_bandwidth},
+        "cuda_max_good": {"gte": wanted.min_cuda},
+        "disk_space": {"gte": wanted.disk},
+    }
+    return _any_offer(wanted) | {field: test for field, test in filters.items() if test}
+
+
+def _any_offer(wanted: Settings) -> dict[str, Any]:
+    return {
+        "verified": {"eq": True},
+        "external": {"eq": False},
+        "rentable": {"eq": True},
+        "rented": {"eq": False},
+        "num_gpus": {"eq": wanted.gpu_count},
+        "compute_cap": {"gte": OLDEST_GPU},
+        "direct_port_count": {"gte": 1},
+        "duration": {"gte": LEAST_DURATION},
+        "type": "bid" if wanted.interruptible else "on-demand",
+        "allocated_storage": wanted.disk,
+        "order": [["dph_total", "asc"]],
+        "limit": LIMIT,
+    }
+
+
+def _megabytes(gigabytes: float) -> float:
+    return gigabytes * 1000  # not 1024: a 24 GB card reads 24564
+
+
+def _failed(priced: Priced, wanted: Settings) -> list[str]:
+    """The settings that it does not meet."""
+    offer = priced.offer
+    met = {
+        "gpu_count": offer.num_gpus == wanted.gpu_count,
+        "max_price": priced.hourly <= (wanted.max_price or math.inf) + 1e-9,
+        "gpu_type": not wanted.gpu_type or offer.gpu_name in gpu_names(wanted),
+        "gpu_memory": offer.gpu_ram >= _megabytes(wanted.gpu_memory or 0),
+        "country": not wanted.country or offer.country in wanted.country.split(","),
+        "min_reliability": offer.reliability >= wanted.min_reliability,
+        "min_bandwidth": min(offer.inet_up, offer.inet_down) >= wanted.min_bandwidth,
+        "min_cuda": offer.cuda_max_good >= wanted.min_cuda,
+        "disk": offer.disk_space >= wanted.disk,
+    }
+    return [name for name, holds in met.items() if not holds]
+
+
+async def _search(client: "Client", query: dict[str, Any]) -> list[Offer]:
+    """Cached, as searches have a daily quota. Once that is used up, an old answer has to do."""
+    name, now = f"{client.url} {query}", time.time()
+    searched_at, offers = _cache.get(name, (-math.inf, []))
+    if now - searched_at < CACHE_SECONDS * client.pace:
+        return offers
+    try:
+        if now < _quota_ends.get(client.url, 0):
+            raise QuotaExceeded
+        offers = await client.search(query)
+    except QuotaExceeded:
+        _quota_ends[client.url] = (now // 86400 + 1) * 86400
+        if offers:
+            return offers
+        raise
+    _cache.pop(name, None)
+    _cache[name] = now, offers
+    for oldest in list(_cache)[:-64]:
+        _cache.pop(oldest, None)
+    return offers
+
+
+async def _why_too_few(client: "Client", wanted: Settings, found: int, needed: int) -> str:
+    """Looks at the market without the filters, to find the one that is in the way."""
+    problem = f"Only {found} of the {needed} machines are on offer." if found else "No offer matches."
+    market = _any_offer(wanted)
+    try:
+        offers = (
+            await _search(client, market | {"gpu_name": {"in": gpu_names(wanted)}}) if wanted.gpu_type else []
+        )
+        if not offers:
+            offers = await _search(client, market)
+            if offers and wanted.gpu_type:
+                known = list(dict.fromkeys(offer.gpu_name for offer in offers))
+                hint = suggestion(gpu_names(wanted)[0], known) or f" On offer: {', '.join(known[:8])}."
+                return (
+                    f"{problem} Change gpu-type: no machine has {wanted.gpu_count} × {wanted.gpu_type}.{hint}"
+                )
+    except QuotaExceeded:
+        return f"{problem} Raise max-price or loosen another filter."
+    if not offers:
+        return f"{problem} Change gpu-count: no machine with {wanted.gpu_count} is on offer."
+
+    priced = [price(offer, wanted) for offer in offers]
+    faults = [(each, _failed(each, wanted)) for each in priced]
+    for name in FILTERS:
+        freed = [each for each, failed in faults if failed == [name]]
+        if len(freed) < needed - found:
+            continue
+        if name == "max_price":
+            enough = sorted(each.hourly for each in freed)[needed - found - 1]
+            return f"{problem} Raise max-price to {math.ceil(enough * 100) / 100:.2f}."
+        return f"{problem} Loosen {_flag(name)}: {len(freed)} more would match without it."
+    fixes = [f"lower nodes to {found * wanted.gpu_count}"] if found else []
+    if nearest := min((failed for _, failed in faults if failed), key=len, default=None):
+        fixes.append(f"loosen {' and '.join(map(_flag, nearest))}")
+    if wanted.cpus or wanted.mem:
+        fixes.append("ask for less cpus or mem")
+    return f"{problem} To go on, {' or '.join(fixes) or 'try again later'}."
+
+
+def _flag(name: str) -> str:
+    return name.replace("_", "-")

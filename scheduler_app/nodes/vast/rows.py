@@ -1,0 +1,132 @@
+"""What the service says of an account, an offer and an instance. Its secrets are left out."""
+
+import re
+from contextlib import suppress
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from scheduler_app.engine.machines import Amount, Whole, storable
+
+HOURS_IN_MONTH = 720
+HALTED = ("stopped", "exited", "frozen")
+BAD_IMAGE = re.compile(
+    r"pull access denied|manifest (unknown|for .* not found)|invalid reference format", re.I
+)
+BAD_HOST = re.compile(
+    r"OCI runtime create failed|error response from daemon|docker daemon|failed to pull|error pulling"
+    r"|unauthorized|no space left|unexpected EOF",
+    re.I,
+)
+
+
+def _or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+Lenient = WrapValidator(_or_none)  # one odd field must not hide a machine that is billing
+Text = Annotated[str, AfterValidator(lambda text: storable(" ".join(text.split()))[:500])]
+MaybeText = Annotated[Text | None, Lenient]
+MaybeAmount = Annotated[Amount | None, Lenient]
+
+
+class Row(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Account(Row):
+    id: Whole
+    credit: Annotated[float | None, Lenient] = None
+
+
+class Offer(Row):
+    id: Whole
+    machine_id: Whole
+    gpu_name: Text
+    num_gpus: Whole
+    gpu_ram: Amount  # MB
+    dph_total: Amount  # USD an hour, with the disk that was searched for
+    storage_cost: Amount  # USD per GB-month
+    min_bid: MaybeAmount = None
+    inet_up: Amount  # megabits a second
+    inet_down: Amount
+    inet_up_cost: Amount  # USD per GB
+    inet_down_cost: Amount
+    reliability: Amount
+    cuda_max_good: Amount
+    disk_space: Amount
+    geolocation: MaybeText = None
+
+    @property
+    def country(self) -> str:
+        return (self.geolocation or "").rpartition(",")[2].strip()
+
+    @property
+    def gpus(self) -> str:
+        return self.gpu_name if self.num_gpus == 1 else f"{self.num_gpus} × {self.gpu_name}"
+
+
+class Instance(Row):
+    id: Whole
+    label: MaybeText = None
+    machine_id: Annotated[Whole | None, Lenient] = None
+    gpu_name: MaybeText = None
+    actual_status: MaybeText = None
+    intended_status: MaybeText = None
+    cur_state: MaybeText = None
+    next_state: MaybeText = None
+    status_msg: MaybeText = None
+    is_bid: Annotated[bool | None, Lenient] = None
+    dph_total: MaybeAmount = None
+    public_ipaddr: MaybeText = None
+    ports: Annotated[dict[str, Any] | None, Lenient] = None
+    ssh_host: MaybeText = None
+    ssh_port: Annotated[Whole | None, Lenient] = None
+    image_runtype: MaybeText = None
+    ssh_user: MaybeText = None  # only the stand-in sends this, as it may not be root
+
+    @property
+    def running(self) -> bool:
+        return self.actual_status == "running"
+
+    @property
+    def bills_gpu(self) -> bool:
+        return self.actual_status not in (None, "created", "loading", "stopped", "exited", "offline")
+
+    @property
+    def image_is_missing(self) -> bool:
+        return not self.running and bool(BAD_IMAGE.search(self.status_msg or ""))
+
+    def addresses(self) -> list[tuple[str, int]]:
+        """Direct, then through the proxy, which is slow."""
+        found: list[tuple[str | None, int]] = []
+        with suppress(LookupError, TypeError, ValueError):
+            found.append((self.public_ipaddr, int((self.ports or {})["22/tcp"][0]["HostPort"])))
+        if self.ssh_port:
+            found.append((self.ssh_host, self.ssh_port + ("jupyter" in (self.image_runtype or ""))))
+        return [
+            (host, port)
+            for host, port in found
+            if host and re.fullmatch(r"\w[\w.:-]*", host) and 0 < port < 65536
+        ]
+
+    def hopeless(self) -> str | None:
+        """Why it will not run (again) by itself, or not soon enough to be worth its disk."""
+        status, said = self.actual_status, f" ({self.status_msg})" if self.status_msg else ""
+        if status in HALTED or self.cur_state == self.next_state == self.intended_status == "stopped":
+            return "it was outbid" if self.is_bid else f"it was stopped{said}"
+        if status in ("offline", "unknown"):
+            return "its host went offline"
+        if status == "error" or self.image_is_missing or (not self.running and BAD_HOST.search(said)):
+            return f"it cannot start{said}"
+        return None

@@ -1,0 +1,63 @@
+import math
+import threading
+from collections import Counter
+from enum import StrEnum, auto
+
+
+class Fault(StrEnum):
+    # A create
+    OFFER_GONE = auto()  # 400, as seen live
+    OFFER_GONE_404 = auto()  # as documented
+    OFFER_GONE_410 = auto()
+    BID_TOO_LOW = auto()  # success is false, and a stopped instance exists
+    NO_CREDIT = auto()
+    SPEND_LIMIT = auto()
+    BAD_INPUT = auto()
+    CREATE_REPLY_LOST = auto()  # made, and the connection drops
+    CREATE_502 = auto()  # made, and a gateway answers in HTML
+    CREATE_LOST = auto()  # not made, and the connection drops
+    # The next instance
+    NEVER_BOOTS = auto()
+    BOOT_ERROR = auto()
+    MISSING_IMAGE = auto()
+    PRICE_RISES = auto()
+    LATE_LISTING = auto()
+    LATE_PORTS = auto()
+    DEAD_DIRECT_PORT = auto()
+    LATE_KEY = auto()
+    KEY_REFUSED = auto()
+    BROKEN_GPU = auto()
+    OUTBID = auto()  # these four strike a while after it boots
+    OFFLINE = auto()
+    EXITS = auto()
+    KEY_WIPED = auto()
+    # Other requests
+    DESTROY_FAILS = auto()
+    DESTROY_IGNORED = auto()  # says success, and goes on billing
+    LIST_FAILS = auto()
+    LIST_PARTIAL = auto()
+    RATE_LIMITED = auto()  # in each of the three forms in turn
+    SEARCH_QUOTA = auto()
+
+
+class Faults:
+    """Each strikes the next so many requests or instances that it applies to."""
+
+    def __init__(self) -> None:
+        self.fired: Counter[Fault] = Counter()
+        self._left: dict[Fault, float] = {}
+        self._lock = threading.Lock()
+
+    def arm(self, fault: Fault, times: float = 1) -> None:
+        self._left[fault] = times
+
+    def always(self, fault: Fault) -> None:
+        self.arm(fault, math.inf)
+
+    def strikes(self, fault: Fault) -> bool:
+        with self._lock:
+            if self._left.get(fault, 0) < 1:
+                return False
+            self._left[fault] -= 1
+            self.fired[fault] += 1
+            return True
