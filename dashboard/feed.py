@@ -23,7 +23,7 @@ from django.db import DatabaseError
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
-from scheduler_app.reports.log import event_line
+from scheduler_app.reports.log import event_line, start_of
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +47,11 @@ class Batch(NamedTuple):
 
 def read_batch(run_id: int, after: int, until: int | None = None) -> Batch | None:
     """The next events, or None if there are none yet. Raises DoesNotExist once the run is deleted."""
-    run = JobRun.objects.select_related("experiment").get(pk=run_id)
+    run = JobRun.objects.get(pk=run_id)
     last = min(run.last_seq, after + BATCH_EVENTS, run.last_seq if until is None else until)
     if last <= after:
         return None
-    start = (run.started_at or run.experiment.created_at).timestamp()
+    start = start_of(run)
     events = [
         {field: getattr(event, field) for field in FIELDS} | {"line": event_line(event, start)}
         for event in run.events.filter(seq__gt=after, seq__lte=last)

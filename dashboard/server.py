@@ -7,6 +7,7 @@ from typing import Any
 
 # Daphne chooses Twisted's reactor, so it is imported first.
 from daphne.server import Server  # isort: split
+
 from twisted.internet import reactor
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure

@@ -2,9 +2,42 @@ from django.contrib import admin
 from django.urls import include, path
 
 from dashboard import boards
-from dashboard.views import health
+from dashboard.views import compare, control, downloads, experiments, figures, health, nodes, runs, submit
+
+run_patterns = [
+    path("", runs.run_page, name="run"),
+    path("events/", runs.events, name="run-events"),
+    path("output/", runs.output, name="run-output"),
+    path("timeline/", figures.timeline, name="run-timeline"),
+    path("resources/<slug:key>/", figures.resource, name="run-resource"),
+    path("stop/", control.stop, name="run-stop"),
+    path("resume/", control.resume, name="run-resume"),
+    path("model/", downloads.model, name="run-model"),
+    path("report.html", downloads.report, name="run-report"),
+    path("metrics.csv", downloads.metrics, name="run-metrics"),
+    path("rounds.csv", downloads.rounds, name="run-rounds"),
+    path("workers.csv", downloads.workers, name="run-workers"),
+    path("events.log", downloads.event_log, name="run-log"),
+    path("output.log", downloads.output_log, name="run-output-log"),
+    path("files.zip", downloads.all_files, name="run-files"),
+    path("files/<path:name>", downloads.one_file, name="run-file"),
+]
+experiment_patterns = [
+    path("", experiments.experiment_page, name="experiment"),
+    path("parallel/", figures.parallel, name="experiment-parallel"),
+    path("stop/", control.stop, name="experiment-stop"),
+    path("resume/", control.resume, name="experiment-resume"),
+    path("delete/", control.delete, name="experiment-delete"),
+]
 
 urlpatterns = [
+    path("", experiments.home, name="home"),
+    path("submit/", submit.submit_page, name="submit"),
+    path("experiments/<str:label>/", include(experiment_patterns)),
+    path("runs/<str:label>/", include(run_patterns)),
+    path("compare/", compare.compare_page, name="compare"),
+    path("compare/curve/", figures.curve, name="curve"),
+    path("nodes/", nodes.nodes_page, name="nodes"),
     path("healthz", health.healthz, name="healthz"),
     path("accounts/", include("dashboard.accounts.urls")),
     path("api/", include("dashboard.api.urls")),

@@ -1,0 +1,212 @@
+"""The submit form, made from `Settings` and a job's own parameters.
+
+Every field is plain text that those two judge, so the form accepts and refuses what the command line does.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args, get_origin
+
+from django import forms
+from pydantic import ValidationError
+
+from scheduler_app.errors import BadInput
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.parameters import Parameter
+from scheduler_app.spec.plan import SWEEPABLE, layered
+from scheduler_app.spec.settings import Settings, plain_name
+
+PARAMETERS, SWEEP, DETAILS = "Job parameters", "Sweep", "Name and secrets"
+ALWAYS_OPEN = (PARAMETERS, "Training", "Machines", SWEEP)
+NUMBER = r"\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)\s*"
+RANGE = re.compile(rf"{NUMBER}\.\.{NUMBER}by{NUMBER}")
+HELP = {
+    "sweep": "One name on each line, with a list (lr = 0.1, 0.01) or a range (seed = 1..5 by 1). "
+    "Every combination becomes a run.",
+    "init_from": "Starting weights: the id of a run, such as 7.2",
+    "env": "Names of the server's environment variables to pass to the job, with commas between",
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    fields: list[forms.BoundField]
+    open: bool
+
+
+class SubmitForm(forms.Form):
+    def __init__(
+        self, outline: Outline, backends: Sequence[str], earlier: Mapping[str, Any] | None, data: Any = None
+    ) -> None:
+        """`earlier` holds the settings of a run to start from, instead of the job's defaults."""
+        self.parameters = {f"params.{each.name}": each for each in outline.parameters}
+        self.own_sweep = layered(outline.settings)["sweep"]
+        defaults = {name: field.default for name, field in Settings.model_fields.items()}
+        defaults |= layered(outline.settings)
+        start = defaults | _as_asked(earlier) if earlier else defaults
+        self.earlier_sweep = start["sweep"]
+        self.defaults = self._texts(defaults)
+        initial = self._texts(start)
+        if initial["backend"] not in backends:
+            initial["backend"] = backends[0]
+        sent = None if data is None else initial | {name: data[name] for name in initial if name in data}
+        super().__init__(sent, initial=initial, label_suffix="")
+
+        for name, parameter in self.parameters.items():
+            self.fields[name] = _parameter_field(parameter, initial[name])
+        for name in (each for each in Settings.model_fields if each != "params"):
+            self.fields[name] = _setting_field(name, backends)
+
+    @property
+    def groups(self) -> list[Group]:
+        grouped: dict[str, list[forms.BoundField]] = {title: [] for title in ALWAYS_OPEN}
+        for field in self:
+            grouped.setdefault(_group_of(field.name), []).append(field)
+        grouped[DETAILS] = grouped.pop(DETAILS)
+        return [
+            Group(title, fields, title in ALWAYS_OPEN or any(map(self._needs_a_look, fields)))
+            for title, fields in grouped.items()
+            if fields
+        ]
+
+    @property
+    def sweepable(self) -> list[str]:
+        return [*(each.name for each in self.parameters.values()), *SWEEPABLE]
+
+    def given(self) -> dict[str, Any]:
+        """Only what differs from the job's defaults: one that the job computes must stay its own."""
+        sweep = self.cleaned_data.get("sweep", {})
+        # The job's own sweep of a name gives way only to a value for that name.
+        fixed = {plain_name(name) for name in self.own_sweep} - {plain_name(name) for name in sweep}
+        given: dict[str, Any] = {"params": {}, "sweep": sweep}
+        for name, text in self.cleaned_data.items():
+            parameter = self.parameters.get(name)
+            text = text if name == "sweep" else text.replace("\r\n", "\n")
+            unchanged = text == self.defaults[name] and plain_name(name.removeprefix("params.")) not in fixed
+            if name == "sweep" or unchanged:
+                continue
+            if parameter:
+                given["params"] |= {parameter.name: text} if text or parameter.type == "str" else {}
+            elif name == "env":
+                given[name] = re.findall(r"[^\s,]+", text)
+            elif text or Settings.model_fields[name].default is None:
+                given[name] = text or None
+        return given
+
+    def refuse(self, error: BadInput) -> None:
+        self.add_error(error.field if error.field in self.fields else None, str(error))
+
+    def clean_sweep(self) -> dict[str, Any]:
+        unchanged = {_sweep_line(name, values): (name, values) for name, values in self.earlier_sweep.items()}
+        lines = filter(None, map(str.strip, self.cleaned_data["sweep"].splitlines()))
+        entries = [unchanged.get(line) or _read_sweep_line(line) for line in lines]
+        if len(dict(entries)) < len(entries):
+            raise forms.ValidationError("A name is swept on two lines. Put its values on one.")
+        return dict(entries)
+
+    def clean(self) -> None:
+        """Finds the faults of all single fields at once; submitting finds those between them."""
+        given = self.given()
+        params = given.pop("params")
+        try:
+            Settings.model_validate(given)
+        except ValidationError as error:
+            for name in {str(fault["loc"][0]) for fault in error.errors()}:
+                self._check(Settings.parse, {name: given[name]})
+        except BadInput:
+            pass  # between fields, and perhaps mended by the job's own settings
+        for name, text in params.items():
+            self._check(self.parameters[f"params.{name}"].read, text)
+
+    def _check(self, read: Any, value: Any) -> None:
+        try:
+            read(value)
+        except BadInput as error:
+            self.refuse(error)
+
+    def _needs_a_look(self, field: forms.BoundField) -> bool:
+        return bool(field.errors) or field.value() != self.defaults[field.name]
+
+    def _texts(self, settings: Mapping[str, Any]) -> dict[str, str]:
+        texts = {name: _text(settings[name]) for name in Settings.model_fields if name != "params"}
+        texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
+        for name, parameter in self.parameters.items():
+            value = settings["params"].get(parameter.name, parameter.default)
+            texts[name] = repr(value) if parameter.type == "literal" and value is not None else _text(value)
+        return texts
+
+
+def _as_asked(earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """A run stores what `auto` came to, which would be wrong after a change of backend."""
+    automatic = earlier["compress"] == ("none" if earlier["backend"] == "local" else "int8")
+    return {**earlier, "compress": "auto" if automatic else earlier["compress"]}
+
+
+def _group_of(name: str) -> str:
+    if name.startswith("params."):
+        return PARAMETERS
+    if name in ("sweep", "concurrency"):
+        return SWEEP
+    return DETAILS if Settings.group_of(name) == "Job" else Settings.group_of(name)
+
+
+def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
+    described = Settings.model_fields[name]
+    choices = get_args(described.annotation) if get_origin(described.annotation) is Literal else ()
+    choices = ("false", "true") if described.annotation is bool else choices
+    widget: forms.Widget = forms.TextInput({"spellcheck": "false"})
+    if name == "sweep":
+        widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "lr = 0.1, 0.03, 0.01"})
+    elif choices:
+        widget = _select(backends if name == "backend" else choices)
+    help_text = HELP.get(name, described.description or "")
+    return forms.CharField(required=False, label=name.replace("_", "-"), help_text=help_text, widget=widget)
+
+
+def _parameter_field(parameter: Parameter, text: str) -> forms.Field:
+    attributes = {
+        "spellcheck": "false",
+        "placeholder": parameter.computed or ("" if parameter.required else "None"),
+    }
+    widget: forms.Widget = forms.TextInput(
+        attributes if parameter.default is None else {"spellcheck": "false"}
+    )
+    if parameter.type == "bool":
+        widget = _select(["", "false", "true"] if parameter.default is None else ["false", "true"])
+    elif "\n" in text:
+        widget = forms.Textarea({"rows": 3})
+    kinds = {"int": "A whole number", "float": "A number", "str": "Text", "literal": "Any Python literal"}
+    help_text = kinds.get(parameter.type, "True or false") + ", required" * parameter.required
+    return forms.CharField(
+        required=False,
+        strip=parameter.type != "str",
+        label=parameter.name,
+        help_text=help_text,
+        widget=widget,
+    )
+
+
+def _select(choices: Sequence[str]) -> forms.Select:
+    return forms.Select(choices=[(choice, choice) for choice in choices])
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _sweep_line(name: str, values: Any) -> str:
+    if isinstance(values, dict) and isinstance(span := values.get("range", values), dict):
+        return f"{name} = {span.get('min')}..{span.get('max')} by {span.get('step')}"
+    return f"{name} = {_text(values)}".strip()
+
+
+def _read_sweep_line(line: str) -> tuple[str, Any]:
+    name, equals, values = (part.strip() for part in line.partition("="))
+    span = RANGE.fullmatch(values)
+    if not (name and equals) or (not span and re.fullmatch(rf"{NUMBER}\.\.{NUMBER}", values)):
+        raise forms.ValidationError(f"Cannot read “{line:.60}”. Write lr = 0.1, 0.01 or seed = 1..5 by 1.")
+    return name, {"range": dict(zip(("min", "max", "step"), span.groups(), strict=True))} if span else values

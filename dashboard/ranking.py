@@ -1,0 +1,51 @@
+"""Which runs of a set did best."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from django.db.models import QuerySet
+
+from scheduler_app.models import Experiment, JobRun, MetricSummary
+from scheduler_app.reports.tables import metric_names
+
+LOWER_IS_BETTER = re.compile(
+    r"loss|err|perplexity|entropy|bits|(?<![a-z])(ppl|bp[bc]|nll|r?mse|mae|mape|[wc]er|fid)(?![a-z])", re.I
+)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    experiment: Experiment
+    metric: str
+    statistic: str  # last, lowest or highest
+    descending: bool
+
+    @classmethod
+    def of(cls, experiment: Experiment, metric: str = "") -> Self:
+        """By `metric`, or else by the one that `best` names, the first evaluation or the loss."""
+        watched, _, direction = (experiment.settings["best"] or "").rpartition(":")
+        watched = watched and f"eval/{watched.removeprefix('eval/')}"
+        evaluations = (name for name in metric_names(experiment) if name.startswith("eval/"))
+        metric = metric or watched or next(evaluations, "train/loss")
+        if metric == watched:  # that model was kept, so its figure counts and not the last
+            return cls(experiment, metric, "highest" if direction == "max" else "lowest", direction == "max")
+        return cls(experiment, metric, "last", not LOWER_IS_BETTER.search(metric))
+
+    def __str__(self) -> str:
+        final = " final" if self.statistic == "last" else ""
+        return f"{'highest' if self.descending else 'lowest'}{final} {self.metric}"
+
+    def top(self, count: int) -> list[tuple[JobRun, float]]:
+        summaries: QuerySet[MetricSummary] = MetricSummary.objects.filter(
+            run__experiment=self.experiment, name=self.metric, **{f"{self.statistic}__isnull": False}
+        )
+        order = f"-{self.statistic}" if self.descending else self.statistic
+        scores = dict(summaries.order_by(order, "run_id").values_list("run_id", self.statistic)[:count])
+        runs = JobRun.objects.in_bulk(scores)
+        return [(runs[pk], score) for pk, score in scores.items() if pk in runs]
+
+    @cached_property
+    def best(self) -> tuple[JobRun, float] | None:
+        return next(iter(self.top(1)), None)

@@ -1,0 +1,119 @@
+"""The shared formats as filters, and tables as HTML."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from html import escape
+from typing import Any
+from urllib.parse import urlencode
+
+from django import template
+from django.utils.safestring import SafeString, mark_safe
+
+from scheduler_app.reports import formats
+from scheduler_app.reports.tables import Cell, Column, Row, Table
+
+register = template.Library()
+for write in (formats.size, formats.duration, formats.age, formats.number, formats.pairs, formats.percent):
+    register.filter(write)
+for write in (formats.plain, formats.one_line, formats.gist, formats.counted):
+    register.filter(write)
+
+KEY = re.compile(r"(^|, )([\w./-]+=)")
+
+
+@register.filter
+def badge(state: str) -> SafeString:
+    return mark_safe(_badge(state, formats.state_text(state)))
+
+
+@register.filter
+def moment(when: datetime | None) -> SafeString:
+    """Shown in the browser's own time zone."""
+    if when is None:
+        return mark_safe(formats.UNKNOWN)
+    return mark_safe(f'<local-time when="{when.isoformat()}">{formats.moment(when)}</local-time>')
+
+
+@register.simple_tag(takes_context=True)
+def show_table(
+    context: Any, table: Table, name: str, pick: bool = False, colours: Mapping[str, str] | None = None
+) -> SafeString:
+    """Written in Python, since a template takes ten times as long over a page's thousands of cells.
+
+    `pick` adds a checkbox to each row, for the form that compares runs. `colours` marks rows by their id.
+    """
+    if not table.rows:
+        return mark_safe(f'<p class="nothing">{escape(table.empty)}</p>')
+    query = context["request"].GET.dict()
+    head = "".join(_heading(column, query) for column in table.columns)
+    families: list[list[Row]] = []
+    for row in table.rows:
+        if not row.branch:
+            families.append([])
+        families[-1].append(row)
+    bodies = "".join(_family(rows, table.columns, pick, colours or {}) for rows in families)
+    return mark_safe(
+        f'<div class="scroll" tabindex="0" role="region" aria-label="{escape(name)}">'
+        f"<table><thead><tr>{head}</tr></thead>{bodies}</table></div>"
+    )
+
+
+def _heading(column: Column, query: dict[str, str]) -> str:
+    name, style = escape(column.name), ' class="numeric"' * column.numeric
+    if not column.sort:
+        return f"<th{style}>{name}</th>"
+    order = {column.sort: "ascending", f"-{column.sort}": "descending"}.get(query.get("sort", ""))
+    descend = order == "ascending" or (not order and column.sort.startswith(("last:", "highest:")))
+    link = urlencode(query | {"sort": "-" * descend + column.sort, "page": 1})
+    style += f' aria-sort="{order}"' if order else ""
+    return f'<th{style}><a href="?{escape(link)}">{name}</a></th>'
+
+
+def _family(rows: list[Row], columns: list[Column], pick: bool, colours: Mapping[str, str]) -> str:
+    """A row and those that hang under it."""
+    lines = []
+    for row in rows:
+        first, *others = row.cells
+        label = escape(first.text)
+        lead = [
+            _pick(label, possible=first.id == first.text) if pick else "",
+            f'<span class="branch">{row.branch}</span>' if row.branch else "",
+            f'<span class="swatch" style="background:{colours[label]}"></span>' if label in colours else "",
+            _content(first),
+            _fold(label) if len(rows) > 1 and not row.branch else "",
+        ]
+        contents = zip(columns, ["".join(lead), *map(_content, others)], strict=True)
+        cells = "".join(f"<td{_style(column)}>{content}</td>" for column, content in contents)
+        lines.append(f'<tr data-key="{label}" class="{"hung" if row.branch else ""}">{cells}</tr>')
+    return f'<tbody data-key="{escape(rows[0].cells[0].text)}">{"".join(lines)}</tbody>'
+
+
+def _pick(label: str, *, possible: bool) -> str:
+    box = f'type="checkbox" form="compare" name="runs" value="{label}" aria-label="Compare {label}"'
+    return f"<input {box}{'' if possible else ' disabled'}>"
+
+
+def _style(column: Column) -> str:
+    return ' class="wide"' if column.wide else ' class="numeric"' if column.numeric else ""
+
+
+def _fold(label: str) -> str:
+    return f'<input type="checkbox" class="fold" checked aria-label="Show the rows under {label}">'
+
+
+def _content(cell: Cell) -> str:
+    if isinstance(cell.value, datetime) and cell.text == formats.moment(cell.value):
+        return moment(cell.value)
+    if cell.state:
+        return _badge(cell.state, cell.text)
+    text = escape(cell.text if len(cell.text) <= 400 else cell.text[:400] + "…")
+    if cell.id:
+        return f'<a href="/runs/{escape(cell.id)}/">{text}</a>'
+    if isinstance(cell.value, dict):
+        text = KEY.sub(r'\1<span class="muted">\2</span>', text)
+    return f'<div title="{escape(cell.text[:2000])}">{text}</div>' if len(cell.text) > 60 else text
+
+
+def _badge(state: str, text: str) -> str:
+    return f'<span class="badge" data-state="{escape(state)}">{escape(text)}</span>'

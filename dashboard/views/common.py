@@ -1,0 +1,48 @@
+"""What the views share: finding things by id, refusing bad input, and tables as CSV."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.http import Http404, HttpRequest, HttpResponse
+from django.http.response import HttpResponseBase
+from django.shortcuts import render
+from django.utils.http import content_disposition_header
+from django.views.decorators.cache import never_cache
+
+from scheduler_app.errors import BadInput
+from scheduler_app.models.runs import UnknownId
+from scheduler_app.reports.tables import Table, to_csv
+
+View = Callable[..., HttpResponseBase]
+
+
+def explains_refusals(view: View) -> View:
+    """An unknown id is a 404, and other bad input a 400 that says what is wrong."""
+
+    @wraps(view)
+    def explained(request: HttpRequest, **arguments: Any) -> HttpResponseBase:
+        try:
+            return view(request, **arguments)
+        except UnknownId as error:
+            raise Http404(str(error).partition(" `")[0]) from None
+        except BadInput as error:
+            return render(request, "400.html", {"problem": error}, status=400)
+
+    return never_cache(explained)
+
+
+def whole_number(request: HttpRequest, name: str) -> int | None:
+    text = request.GET.get(name, "")
+    if text and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise BadInput(f"{name} cannot be {text:.40}: it takes a whole number.")
+    return int(text) if text else None
+
+
+def wants_csv(request: HttpRequest) -> bool:
+    return "csv" in request.GET
+
+
+def csv_download(table: Table, name: str) -> HttpResponse:
+    headers = {"Content-Disposition": content_disposition_header(True, f"{name}.csv")}
+    return HttpResponse(to_csv(table), content_type="text/csv; charset=utf-8", headers=headers)

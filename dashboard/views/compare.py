@@ -1,0 +1,119 @@
+"""Several runs side by side."""
+
+import re
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from dashboard.ranking import Ranking
+from dashboard.views.common import csv_download, explains_refusals, wants_csv
+from dashboard.views.downloads import metrics_download
+from scheduler_app import actions
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Experiment, JobRun, MetricSummary
+from scheduler_app.reports.figures.curves import X_AXES, curve_names
+from scheduler_app.reports.figures.style import colour
+from scheduler_app.reports.formats import number
+from scheduler_app.reports.tables import Cell, Column, Row, Table
+from scheduler_app.reports.tables.table import id_cell, state_cell, text_cell, value_cell
+
+MOST_RUNS = 30
+OFFERED_RUNS = 15
+RESULT_COLUMNS = 12
+NOT_COMPARED = ("params", "sweep", "name", "project", "concurrency")
+
+
+@explains_refusals
+def compare_page(request: HttpRequest) -> HttpResponse:
+    actions.release_abandoned()
+    context: dict[str, Any] = {"asked": ", ".join(_labels(request)), "axes": X_AXES, "most": MOST_RUNS}
+    try:
+        runs, left_out = chosen_runs(request)
+    except BadInput as error:
+        runs, context["problem"] = [], str(error).partition(" `")[0]
+    if not runs:
+        context["recent"] = JobRun.objects.select_related("experiment").order_by("-pk")[:OFFERED_RUNS]
+        return render(request, "compare.html", context, status=400 if "problem" in context else 200)
+
+    curves = curve_names(runs)
+    differing = _differences(runs)
+    table = _table(runs, differing, curves[:RESULT_COLUMNS])
+    if request.GET.get("csv") == "metrics":
+        return metrics_download(runs, "compared-metrics.csv")
+    if wants_csv(request):
+        return csv_download(table, "compared")
+    of_one_set = len(runs) > 1 and len({run.experiment_id for run in runs}) == 1
+    context |= {
+        "runs": runs,
+        "labels": ",".join(run.label for run in runs),
+        "left_out": left_out,
+        "x": chosen_axis(request),
+        "table": table,
+        "colours": {run.label: colour(index) for index, run in enumerate(runs)},
+        "alike": len(runs) > 1 and not differing,
+        "curves": curves,
+        "version": sum(run.last_seq for run in runs),
+        "ranking": Ranking.of(runs[0].experiment) if of_one_set else None,
+    }
+    return render(request, "compare.html", context)
+
+
+def chosen_runs(request: HttpRequest) -> tuple[list[JobRun], bool]:
+    """The runs that `runs=` names, and whether some were left out. Of a large set, the best are taken."""
+    labels = _labels(request)
+    runs: list[JobRun] = []
+    for label in labels[: MOST_RUNS + 1]:
+        named = list(JobRun.named(label)[: MOST_RUNS + 1])
+        if len(named) > MOST_RUNS:
+            runs += [run for run, _ in Ranking.of(Experiment.find(label)).top(MOST_RUNS)]
+        runs += named
+    runs = list(dict.fromkeys(runs))
+    return runs[:MOST_RUNS], len(runs) > MOST_RUNS or len(labels) > MOST_RUNS + 1
+
+
+def chosen_axis(request: HttpRequest) -> str:
+    x = request.GET.get("x") or "round"
+    if x not in X_AXES:
+        raise BadInput(f"x cannot be {x:.40}. Choose from {', '.join(X_AXES)}.")
+    return x
+
+
+def _labels(request: HttpRequest) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"[^\s,]+", ",".join(request.GET.getlist("runs")))))
+
+
+def _differences(runs: list[JobRun]) -> dict[str, list[Any]]:
+    """Each setting or parameter on which the runs differ, with its value in each."""
+    described = [
+        {"job": str(run.experiment.job)}
+        | {name: value for name, value in run.settings.items() if name not in NOT_COMPARED}
+        | run.params
+        for run in runs
+    ]
+    names = dict.fromkeys(name for each in described for name in each)
+    columns = {name: [each.get(name) for each in described] for name in names}
+    return {name: values for name, values in columns.items() if any(each != values[0] for each in values)}
+
+
+def _table(runs: list[JobRun], differing: dict[str, list[Any]], metrics: list[str]) -> Table:
+    summaries = MetricSummary.objects.filter(run__in=runs, name__in=metrics)
+    last = {(run, name): value for run, name, value in summaries.values_list("run", "name", "last")}
+    columns = [
+        Column("RUN"),
+        Column("NAME", wide=True),
+        Column("STATE"),
+        *(Column(name) for name in differing),
+        *(Column(name, numeric=True) for name in metrics),
+    ]
+
+    def cells(place: int, run: JobRun) -> list[Cell]:
+        return [
+            id_cell(run.label),
+            text_cell(run.experiment.name),
+            state_cell(run.state),
+            *(value_cell(values[place], number) for values in differing.values()),
+            *(value_cell(last.get((run.pk, name)), number) for name in metrics),
+        ]
+
+    return Table(columns, [Row(cells(place, run)) for place, run in enumerate(runs)])

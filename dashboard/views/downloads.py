@@ -1,0 +1,134 @@
+"""What a run leaves behind, as files."""
+
+import math
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+from django.conf import settings
+from django.contrib import messages
+from django.http import Http404, HttpRequest, HttpResponse
+
+from dashboard.transfers import Download, model_download
+from dashboard.views.common import csv_download, explains_refusals, whole_number
+from scheduler_app.models import JobRun, Metric
+from scheduler_app.reports.formats import plain
+from scheduler_app.reports.html import render_html
+from scheduler_app.reports.log import log_lines
+from scheduler_app.reports.tables import csv_lines, summary_table, workers_table
+
+
+@explains_refusals
+def model(request: HttpRequest, label: str) -> Download:
+    response = model_download(JobRun.find(label), best="best" in request.GET)
+    if note := response.get("Roundhouse-Note"):
+        messages.warning(request, note)
+    return response
+
+
+@explains_refusals
+def report(request: HttpRequest, label: str) -> Download:
+    run = JobRun.find(label)
+    return _text_download([render_html(run)], f"run-{run}.html")
+
+
+@explains_refusals
+def metrics(request: HttpRequest, label: str) -> Download:
+    run = JobRun.find(label)
+    return metrics_download([run], f"run-{run}-metrics.csv")
+
+
+@explains_refusals
+def rounds(request: HttpRequest, label: str) -> HttpResponse:
+    run = JobRun.find(label)
+    return csv_download(summary_table(run), f"run-{run}-rounds")
+
+
+@explains_refusals
+def workers(request: HttpRequest, label: str) -> HttpResponse:
+    run = JobRun.find(label)
+    return csv_download(workers_table(run), f"run-{run}-workers")
+
+
+@explains_refusals
+def event_log(request: HttpRequest, label: str) -> Download:
+    run = JobRun.find(label)
+    return _text_download((f"{line}\n" for line in log_lines(run)), f"run-{run}-events.log")
+
+
+@explains_refusals
+def output_log(request: HttpRequest, label: str) -> Download:
+    run, rank = JobRun.find(label), whole_number(request, "rank")
+
+    def pieces() -> Iterator[str]:
+        for worker in run.workers.all() if rank is None else run.workers.filter(rank=rank):
+            yield plain(f"──── worker {worker.label} on {worker.node_name}, attempt {worker.attempt} ────\n")
+            yield from map(plain, worker.output.values_list("text", flat=True).iterator(100))
+            yield "\n"
+
+    return _text_download(pieces(), f"run-{run}-output.log")
+
+
+@explains_refusals
+def one_file(request: HttpRequest, label: str, name: str) -> Download:
+    run = JobRun.find(label)
+    path = dict(output_files(run)).get(name)
+    if path is None:
+        raise Http404(f"Run {run} has no such file.")
+    # A job wrote it, so no browser may take it for a page of ours.
+    return Download(
+        path.open("rb"),
+        as_attachment=True,
+        filename=plain(path.name),
+        content_type="application/octet-stream",
+    )
+
+
+@explains_refusals
+def all_files(request: HttpRequest, label: str) -> Download:
+    run = JobRun.find(label)
+    file = _scratch()
+    with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+        for name, path in output_files(run):
+            archive.write(path, name)
+    return _download(file, f"run-{run}-files.zip")
+
+
+def output_files(run: JobRun) -> Iterator[tuple[str, Path]]:
+    """What the job wrote to `output_dir`, by name."""
+    for parent, folders, names in os.walk(run.files_folder):
+        folders.sort()
+        paths = (Path(parent, name) for name in sorted(names))
+        for path in (each for each in paths if each.is_file() and not each.is_symlink()):
+            yield path.relative_to(run.files_folder).as_posix(), path
+
+
+def metrics_download(runs: Sequence[JobRun], name: str) -> Download:
+    labels = {run.pk: run.label for run in runs}
+    points = Metric.objects.filter(run__in=runs).order_by("run_id", "name", "round")
+    columns = ("run", "name", "round", "samples", "time", "value")
+    rows = (
+        (labels[run], *middle, math.nan if value is None else value)
+        for run, *middle, value in points.values_list(*columns).iterator()
+    )
+    return _text_download(csv_lines(chain([columns], rows)), name)
+
+
+def _text_download(pieces: Iterable[str], name: str) -> Download:
+    """By way of a file, so that a long run needs no memory and a slow client holds no query open."""
+    file = _scratch()
+    file.writelines(piece.encode(errors="replace") for piece in pieces)
+    return _download(file, name)
+
+
+def _scratch() -> IO[bytes]:
+    return tempfile.TemporaryFile(dir=settings.ROUNDHOUSE_HOME)
+
+
+def _download(file: IO[bytes], name: str) -> Download:
+    file.seek(0)
+    return Download(file, as_attachment=True, filename=name)

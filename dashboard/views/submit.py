@@ -1,0 +1,85 @@
+"""Submitting takes two steps: choose a job, then fill in the form made for it."""
+
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.db.models import Max
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+
+from dashboard.accounts import rules
+from dashboard.accounts.views import signed_in_user
+from dashboard.forms import SubmitForm
+from dashboard.transfers import snapshot_upload
+from dashboard.views.common import explains_refusals, whole_number
+from scheduler_app import actions, consumers
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Experiment, Job, JobRun
+from scheduler_app.spec.outline import read_outline
+
+RECENT_JOBS = 6
+
+
+@explains_refusals
+def submit_page(request: HttpRequest) -> HttpResponse:
+    """`?job=3` is the form for a stored job; `?from=7` or `?from=7.2` fills it in as that one was."""
+    rules.check_member(request.user)
+    if label := request.GET.get("from"):
+        experiment = Experiment.find(label)
+        return _configure(
+            request, experiment.job, (JobRun.find(label) if "." in label else experiment).settings
+        )
+    if (pk := whole_number(request, "job")) is not None:
+        if not (job := Job.objects.filter(pk=pk).first()):
+            raise Http404("That job is not stored here.")
+        return _configure(request, job)
+    if request.method != "POST":
+        return _choices(request)
+    try:
+        job = _chosen_job(request)
+        return (
+            _start(request, job, {}) if "start" in request.POST else redirect(f"{request.path}?job={job.pk}")
+        )
+    except BadInput as error:
+        return _choices(request, error)
+
+
+def _choices(request: HttpRequest, problem: BadInput | None = None) -> HttpResponse:
+    examples = {
+        name: read_outline(path.name, {path.name: path.read_bytes()}.get).summary
+        for name, path in actions.examples().items()
+    }
+    own = Job.objects.filter(experiments__owner=signed_in_user(request))
+    recent = own.annotate(used_at=Max("experiments__created_at")).order_by("-used_at")[:RECENT_JOBS]
+    context = {"examples": examples, "recent": recent, "problem": problem}
+    return render(request, "submit/choose.html", context, status=400 if problem else 200)
+
+
+def _chosen_job(request: HttpRequest) -> Job:
+    if example := actions.examples().get(request.POST.get("example", "")):
+        return actions.snapshot(example)
+    if "job" not in request.FILES:
+        raise BadInput("Choose an example, or upload a .py file or a zip with job.py in it.")
+    return snapshot_upload(request.FILES.getlist("job")[-1])
+
+
+def _configure(request: HttpRequest, job: Job, earlier: dict[str, Any] | None = None) -> HttpResponse:
+    data = request.POST if request.method == "POST" else None
+    form = SubmitForm(job.outline, rules.allowed_backends(request.user), earlier, data)
+    status = 400 if form.is_bound else 200
+    if form.is_valid():
+        try:
+            return _start(request, job, form.given())
+        except BadInput as error:
+            form.refuse(error)
+        except PermissionDenied as error:
+            form.add_error("backend", str(error))
+            status = 403
+    return render(request, "submit/form.html", {"job": job, "form": form}, status=status)
+
+
+def _start(request: HttpRequest, job: Job, given: dict[str, Any]) -> HttpResponse:
+    rules.check_submit(request.user, job, given)
+    experiment = actions.submit(job, given, user=signed_in_user(request))
+    consumers.nudge()
+    return redirect("experiment", experiment) if experiment.is_set else redirect("run", f"{experiment}.1")

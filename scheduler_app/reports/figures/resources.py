@@ -1,0 +1,75 @@
+"""What each worker has used over time."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from django.db.models import F, FloatField, IntegerField, Max, Min
+from django.db.models.fields.json import KT
+from django.db.models.functions import Cast
+
+from scheduler_app.models import JobRun
+from scheduler_app.reports.figures.curves import FEW_POINTS
+from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure
+from scheduler_app.reports.formats import GIB
+from scheduler_app.reports.log import start_of
+
+STRETCHES = 500
+
+
+class Resource(NamedTuple):
+    title: str
+    path: str  # in a sample's usage
+    unit: float = 1
+
+
+RESOURCES = {
+    "cpu": Resource("CPU (cores)", "cpu"),
+    "memory": Resource("Memory (GiB)", "rss", GIB),
+    "gpu": Resource("GPU use (%)", "gpus__0__utilization"),
+    "gpu-memory": Resource("GPU memory (GiB)", "gpus__0__memory_used", GIB),
+    "gpu-power": Resource("GPU power (W)", "gpus__0__power"),
+    "gpu-temperature": Resource("GPU temperature (°C)", "gpus__0__temperature"),
+}
+
+
+def resource_figure(run: JobRun, key: str) -> Figure:
+    """The highest value in each stretch of time, so that no peak is lost."""
+    resource = RESOURCES[key]
+    times = run.samples.values_list("time", flat=True)
+    first, last = times.first(), times.last()
+    if first is None or last is None:
+        return blank("No samples")
+    stretch = Cast((F("time") - first) / max(0.001, (last - first) / STRETCHES), output_field=IntegerField())
+    peaks = (
+        run.samples.exclude(**{f"usage__{resource.path}": None})
+        .values(rank=F("worker__rank"), stretch=stretch)
+        .annotate(at=Min("time"), peak=Max(Cast(KT(f"usage__{resource.path}"), FloatField())))
+        .order_by("rank", "stretch")
+    )
+    origin = start_of(run)
+    points = defaultdict(list)
+    for row in peaks:
+        if row["peak"] is not None:
+            points[row["rank"]].append((round(row["at"] - origin, 2), round(row["peak"] / resource.unit, 4)))
+    if not points:
+        return blank("Not reported")
+    traces = [
+        {
+            "type": "scatter",
+            "name": f"worker {rank}",
+            "x": [at for at, _ in own],
+            "y": [value for _, value in own],
+            "mode": "lines+markers" if len(own) <= FEW_POINTS else "lines",
+            "line": {"color": colour(rank), "width": 1.5},
+            "marker": {"size": 4},
+        }
+        for rank, own in points.items()
+    ]
+    few = len(traces) <= 8
+    return figure(
+        traces,
+        xaxis=axis("seconds", showgrid=False, exponentformat="none"),
+        yaxis=axis(rangemode="tozero"),
+        hovermode="x unified" if few else "closest",
+        showlegend=few,
+    )

@@ -1,0 +1,71 @@
+"""What every figure shares. Backgrounds are clear and lines grey, so one figure suits both themes."""
+
+import html
+from typing import Any
+
+from scheduler_app.reports.formats import one_line
+
+Figure = dict[str, Any]
+
+PALETTE = [
+    *("#3b82f6", "#f97316", "#10b981", "#e8488a", "#8b5cf6"),
+    *("#d4a106", "#06b6d4", "#ef4444", "#7aa816", "#8492a6"),
+]
+GREY, GRID, CLEAR = "#8492a6", "rgba(132,146,166,0.18)", "rgba(0,0,0,0)"
+CONFIG = {
+    "displaylogo": False,
+    "showSendToCloud": False,
+    "showTips": False,
+    "modeBarButtonsToRemove": ["select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"],
+}
+
+
+def literal(text: str, most: int = 160) -> str:
+    """Other people's text, shortened, and escaped so that Plotly reads no tag in it."""
+    text = one_line(text)
+    return html.escape(text if len(text) <= most else text[: most - 1] + "…", quote=False)
+
+
+def colour(index: int) -> str:
+    return PALETTE[index % len(PALETTE)]
+
+
+def axis(title: str = "", **more: Any) -> dict[str, Any]:
+    return {
+        "title": {"text": title, "standoff": 6},
+        "gridcolor": GRID,
+        "zeroline": False,
+        "automargin": True,
+        "ticklabelstandoff": 5,
+        "exponentformat": "e",
+    } | more
+
+
+def note(text: str, **place: Any) -> dict[str, Any]:
+    """Text on the figure, in its middle unless `place` says otherwise."""
+    return {"text": text, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5} | place
+
+
+def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
+    common = {
+        "paper_bgcolor": CLEAR,
+        "plot_bgcolor": CLEAR,
+        "font": {"family": "Inter, system-ui, sans-serif", "size": 11, "color": GREY},
+        "margin": {"l": 44, "r": 12, "t": 14, "b": 36},
+        "hoverlabel": {
+            "bgcolor": "#0f172a",
+            "bordercolor": "#475569",
+            "font": {"color": "#f1f5f9", "size": 12},
+            "align": "left",
+            "namelength": -1,
+        },
+        "modebar": {"bgcolor": CLEAR, "color": GREY, "activecolor": PALETTE[0]},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "showlegend": False,
+    }
+    return {"data": data, "layout": common | layout, "config": CONFIG}
+
+
+def blank(why: str) -> Figure:
+    hidden = {"visible": False, "fixedrange": True}
+    return figure([], xaxis=hidden, yaxis=hidden, annotations=[note(why, font={"size": 13})])

@@ -1,0 +1,241 @@
+"""What the scheduler and each worker did in a stretch of rounds."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scheduler_app.engine.events import Kind
+from scheduler_app.models import LIVE, Event, JobRun, State
+from scheduler_app.reports.figures.style import GREY, Figure, axis, blank, figure, literal, note
+from scheduler_app.reports.formats import duration, gist, number, pairs, size
+from scheduler_app.reports.log import start_of
+
+# In the order of drawing, so that short spans lie on top of long ones.
+COLOURS = {
+    "train": "#22c55e",
+    "evaluate": "#06b6d4",
+    "push": "#3b82f6",
+    "pull": "#f97316",
+    "aggregate": "#8b5cf6",
+    "failed": "#ef4444",
+}
+LEGEND = ("push", "train", "pull", "aggregate", "evaluate", "failed")
+MOST_WORKER_ROUNDS = 1500
+HEADINGS, SCHEDULER = -2, -1  # lanes above those of the ranks
+
+
+@dataclass(frozen=True)
+class Span:
+    kind: str
+    lane: int
+    start: float
+    end: float
+    hover: str
+    open: bool = False  # still going on
+
+
+def newest_round(run: JobRun) -> int | None:
+    rounds = run.events.filter(round__isnull=False, superseded=False, kind=Kind.ROUND_START)
+    return rounds.order_by("-round").values_list("round", flat=True).first()
+
+
+def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure:
+    """`count` rounds from `first`, or the newest. `layout.meta` says which were drawn."""
+    newest = newest_round(run)
+    if newest is None:
+        return blank("No round was started" if run.ended else "Waiting for the first round")
+    count = max(1, min(count, MOST_WORKER_ROUNDS // run.settings["nodes"]))
+    first = max(0, min(newest if first is None else first, newest - count + 1))
+    last = min(newest, first + count - 1)
+    events = _events(run, first, last)
+    now = time.time() if run.state == State.RUNNING and last == newest else None
+    spans = [*_headings(events, now), *_finished(events), *_training(events, now)]
+    spans, pauses = _without_pauses(spans, events, start_of(run))
+
+    ranks = range(max(run.settings["nodes"], *(span.lane + 1 for span in spans)))
+    lanes = {SCHEDULER: "scheduler"} | {rank: f"worker {rank}" for rank in ranks}
+    by_kind = defaultdict(list)
+    for span in spans:
+        by_kind[span.kind].append(span)
+    bars = [_bars(kind, by_kind[kind]) for kind in COLOURS if by_kind[kind]]
+    return figure(
+        [_heading_bars(by_kind["round"]), *bars, _crosses(by_kind["failed"])],
+        height=110 + (len(lanes) + 1) * (34 if len(lanes) <= 9 else 18),
+        barmode="overlay",
+        hovermode="closest",
+        showlegend=True,
+        uniformtext={"mode": "hide", "minsize": 10},  # a heading shows once its round is wide enough
+        margin={"l": 70, "r": 12, "t": 30, "b": 40},
+        xaxis=axis("seconds since the start", exponentformat="none"),
+        yaxis=axis(
+            tickvals=list(lanes),
+            ticktext=list(lanes.values()),
+            range=[len(ranks) - 0.5, HEADINGS - 0.5],
+            fixedrange=True,
+            showgrid=False,
+        ),
+        shapes=[_pause_line(at) for at, _ in pauses],
+        annotations=[
+            note(f"paused for {duration(length)}", xref="x", x=at, y=1, yanchor="bottom")
+            for at, length in pauses
+        ],
+        meta={"first": first, "last": last, "newest": newest},
+    )
+
+
+def _events(run: JobRun, first: int, last: int) -> list[Event]:
+    """By sequence number, since a worker lost between rounds belongs to none."""
+    events = run.events.filter(superseded=False)
+    starts = events.filter(kind=Kind.ROUND_START, round__range=(first, last + 1))
+    begun = dict(starts.order_by("-round", "-seq").values_list("round", "seq"))
+    end = begun.get(last + 1)
+    return list(events.filter(seq__gte=min(begun.values(), default=0), **({"seq__lt": end} if end else {})))
+
+
+def _headings(events: list[Event], now: float | None) -> list[Span]:
+    spans: list[Span] = []
+    for event in events:
+        data = event.data
+        if event.kind == Kind.ROUND_START:
+            spans.append(Span("round", HEADINGS, event.time, event.time, f"round {event.round}", open=True))
+        elif event.kind == Kind.ROUND_END and spans:
+            survived = f"[{data.get('survivors', 0)}/{data.get('workers', 0)}]"
+            heading = f"round {event.round} {survived} {event.duration or 0:.2f}s"
+            spans[-1] = Span("round", HEADINGS, spans[-1].start, event.time, heading)
+        elif event.round is not None and spans and spans[-1].open:
+            spans[-1] = replace(spans[-1], end=max(spans[-1].end, event.time))
+    if now and spans and spans[-1].open:
+        spans[-1] = replace(spans[-1], end=now)
+    return spans
+
+
+def _finished(events: list[Event]) -> list[Span]:
+    spans = []
+    for event in events:
+        kind = "failed" if event.error or event.kind == Kind.LOST else event.kind
+        if kind not in COLOURS:
+            continue
+        length = 0 if event.kind == Kind.ROUND_END else event.duration or 0
+        lane = SCHEDULER if event.rank is None else event.rank
+        spans.append(Span(kind, lane, event.time - length, event.time, _hover(event)))
+        if kind in (Kind.PUSH, Kind.PULL):
+            spans.append(replace(spans[-1], lane=SCHEDULER))
+    return spans
+
+
+def _training(events: list[Event], now: float | None) -> list[Span]:
+    """An event marks the end of a span, so a worker whose last one is a push is training now."""
+    if now is None:
+        return []
+    latest: dict[int, Event] = {}
+    for event in events:
+        if event.kind in (Kind.ROUND_START, Kind.ROUND_END):
+            latest.clear()
+        elif event.rank is not None and event.kind != Kind.EVALUATE:
+            latest[event.rank] = event
+    return [
+        Span("train", rank, event.time, now, f"training for {duration(now - event.time)}", open=True)
+        for rank, event in latest.items()
+        if event.kind == Kind.PUSH and not event.error
+    ]
+
+
+def _without_pauses(
+    spans: list[Span], events: list[Event], origin: float
+) -> tuple[list[Span], list[tuple[float, float]]]:
+    """Counts from `origin`, and cuts out the time between attempts, which would dwarf the rounds."""
+    cuts: list[tuple[float, float]] = []
+    stopped = None
+    for event in events:
+        if event.kind == Kind.STATE and event.data.get("state") not in LIVE:
+            stopped = event.time
+        elif event.kind == Kind.ROUND_START and stopped:
+            began = max((span.end for span in spans if span.end <= stopped), default=stopped)
+            cuts.append((began, event.time - began))
+            stopped = None
+
+    def shown(moment: float) -> float:
+        cut = sum(min(length, moment - began) for began, length in cuts if began < moment)
+        return round(moment - origin - cut, 5)
+
+    moved = [replace(span, start=shown(span.start), end=shown(span.end)) for span in spans]
+    return moved, [(shown(began), length) for began, length in cuts]
+
+
+def _hover(event: Event) -> str:
+    data = event.data
+    title = [f"<b>{literal(event.kind)}</b>"]
+    title += [f"round {event.round}"] * (event.round is not None)
+    title += [f"worker {event.rank}"] * (event.rank is not None)
+    amounts = [duration(event.duration)] * (event.duration is not None)
+    amounts += [size(event.bytes)] * (event.bytes is not None)
+    named = {"steps": "steps", "loss": "loss", "weight_norm": "|W|", "delta_norm": "Δ"}
+    lines = [
+        " · ".join(amounts),
+        " · ".join(f"{name} {number(data[key])}" for key, name in named.items() if key in data),
+        pairs(data.get("metrics", {})),
+        gist(event.error),
+        str(data.get("output") or "").rstrip().rpartition("\n")[2],
+    ]
+    return "<br>".join([" · ".join(title), *(literal(line, 110) for line in lines if line)])
+
+
+def _placed(spans: list[Span]) -> dict[str, Any]:
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "y": [span.lane for span in spans],
+        "base": [span.start for span in spans],
+        "x": [round(span.end - span.start, 5) for span in spans],
+        "hovertext": [span.hover for span in spans],
+        "hoverinfo": "text",
+    }
+
+
+def _bars(kind: str, spans: list[Span]) -> dict[str, Any]:
+    marker = {
+        "color": COLOURS[kind],
+        "opacity": [0.45 if span.open else 1 for span in spans],
+        "line": {"color": COLOURS[kind], "width": 1.5},  # the outline shows a span of any length
+    }
+    # Evaluation may overlap the next round's training, so it is a strip beneath.
+    shape = {"width": 0.12, "offset": 0.33} if kind == "evaluate" else {"width": 0.56}
+    return _placed(spans) | shape | {"name": kind, "legendrank": LEGEND.index(kind), "marker": marker}
+
+
+def _heading_bars(spans: list[Span]) -> dict[str, Any]:
+    return _placed(spans) | {
+        "name": "rounds",
+        "showlegend": False,
+        "width": 0.8,
+        "marker": {"color": "rgba(132,146,166,0.16)", "line": {"color": "rgba(132,146,166,0.4)", "width": 1}},
+        "text": [span.hover for span in spans],
+        "textposition": "inside",
+        "textangle": 0,
+        "insidetextanchor": "middle",
+        "textfont": {"size": 10, "color": GREY},
+    }
+
+
+def _crosses(spans: list[Span]) -> dict[str, Any]:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "showlegend": False,
+        "x": [span.end for span in spans],
+        "y": [span.lane for span in spans],
+        "hovertext": [span.hover for span in spans],
+        "hoverinfo": "text",
+        "marker": {
+            "symbol": "x",
+            "size": 12,
+            "color": COLOURS["failed"],
+            "line": {"color": "#fff", "width": 1},
+        },
+    }
+
+
+def _pause_line(at: float) -> dict[str, Any]:
+    line = {"color": GREY, "dash": "dot", "width": 1}
+    return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}

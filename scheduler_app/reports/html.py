@@ -1,0 +1,59 @@
+"""A run's report as one HTML file that opens offline."""
+
+from django.template.loader import render_to_string
+
+from scheduler_app.models import JobRun
+from scheduler_app.reports.breakdown import breakdown
+from scheduler_app.reports.figures import plotly_script
+from scheduler_app.reports.figures.curves import curve_figure, curve_names
+from scheduler_app.reports.figures.style import Figure
+from scheduler_app.reports.figures.timeline import timeline_figure
+from scheduler_app.reports.formats import moment, one_line, pairs, plain, state_text
+from scheduler_app.reports.log import event_line, start_of
+from scheduler_app.reports.tiles import tiles
+
+MOST_ROUNDS, ROUNDS_IN_VIEW = 500, 8
+MOST_CURVES = 60
+MOST_EVENTS = 20_000
+
+
+def render_html(run: JobRun) -> str:
+    names = curve_names([run])
+    timeline = _scrolling(timeline_figure(run, MOST_ROUNDS))
+    skipped = max(0, run.last_seq - MOST_EVENTS)
+    start = start_of(run)
+    facts = {
+        "Project": one_line(run.experiment.project.name),
+        "Started": moment(run.started_at),
+        "Ended": moment(run.ended_at),
+        "Parameters": pairs(run.params),
+        "Result": pairs(run.result),
+    }
+    context = {
+        "run": run,
+        "name": one_line(run.experiment.name),
+        "state": state_text(run.state),
+        "message": plain(run.message),
+        "facts": [(label, text) for label, text in facts.items() if text],
+        "tiles": tiles(run),
+        "breakdown": breakdown(run),
+        "rounds": timeline["layout"].get("meta"),
+        "curves": [one_line(name) for name in names[:MOST_CURVES]],
+        "curves_left_out": len(names[MOST_CURVES:]),
+        "figures": [timeline, *(curve_figure([run], name) for name in names[:MOST_CURVES])],
+        "events_left_out": skipped,
+        "log": "\n".join(event_line(event, start) for event in run.events.filter(seq__gt=skipped)),
+        "plotly": plotly_script().read_text(encoding="utf-8").replace("</script", r"<\/script"),
+    }
+    return render_to_string("report.html", context)
+
+
+def _scrolling(timeline: Figure) -> Figure:
+    """A file cannot ask for more rounds, so it holds many and opens on the last few."""
+    headings = timeline["data"][0] if timeline["data"] else {"base": []}
+    if len(headings["base"]) > ROUNDS_IN_VIEW:
+        end = headings["base"][-1] + headings["x"][-1]
+        in_view = [headings["base"][-ROUNDS_IN_VIEW], end]
+        timeline["layout"]["xaxis"] |= {"range": in_view, "rangeslider": {"thickness": 0.14}}
+        timeline["layout"]["height"] += 70
+    return timeline
