@@ -83,15 +83,9 @@ def release_abandoned() -> None:
     with transaction.atomic():
         for coordinator in Coordinator.objects.filter(pk__in=gone).select_for_update():
             if coordinator.is_gone():
-                release(coordinator, f"Its coordinator ({coordinator}) is gone.")
-
-
-@transaction.atomic
-def release(coordinator: Coordinator, why: str) -> None:
-    """Takes all its runs from a coordinator and forgets it."""
-    for run in JobRun.objects.filter(owner=coordinator).select_for_update():
-        hand_back(run, why)
-    Coordinator.objects.filter(pk=coordinator.pk).delete()
+                for run in coordinator.runs.select_for_update():
+                    hand_back(run, f"Its coordinator ({coordinator}) is gone.")
+                coordinator.delete()
 
 
 def hand_back(run: JobRun, why: str) -> None:

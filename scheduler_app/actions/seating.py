@@ -80,7 +80,12 @@ def seat(run: JobRun) -> str | None:
     wanted = run.spec
     if wanted.backend not in SEATED_BACKENDS:
         return None
-    seats = _arrange(_rooms(wanted), wanted)
+    if wanted.backend == Node.Backend.LOCAL and not Node.objects.filter(name=_local_name()).exists():
+        refresh_local_node()  # it was submitted on another host
+    rooms = _rooms(wanted)
+    if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
+        return f"Waiting for the first check of {unchecked[0]}."
+    seats = _arrange(rooms, wanted)
     if len(seats) < wanted.nodes:
         return (
             f"Waiting for room for {_workers(wanted.nodes)}{_each(wanted)}; there is room for {len(seats)}."

@@ -1,11 +1,162 @@
 """This machine."""
 
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+from typing import IO, Any
 
+from scheduler_app import worker
 from scheduler_app.engine.machines import Facts
+from scheduler_app.engine.ports import Stream
+from scheduler_app.errors import NodeError
+from scheduler_app.wire.frames import CHUNK
 from scheduler_app.worker.resources import machine_facts
+
+# All that a local worker sees of the coordinator's environment, beside what `env` names.
+PASSED_VARIABLES = frozenset(
+    [
+        "PATH",
+        "HOME",
+        "USER",
+        "LOGNAME",
+        "LANG",
+        "LANGUAGE",
+        "TZ",
+        "TMPDIR",
+        "LD_LIBRARY_PATH",
+        "DYLD_LIBRARY_PATH",
+        "CC",
+        "CXX",
+        "CUDA_HOME",
+        "XDG_CACHE_HOME",
+        "XDG_CONFIG_HOME",
+        "SSL_CERT_FILE",
+        "SSL_CERT_DIR",
+        "REQUESTS_CA_BUNDLE",
+        "CURL_CA_BUNDLE",
+        "HTTP_PROXY",
+        "HTTPS_PROXY",
+        "NO_PROXY",
+        "http_proxy",
+        "https_proxy",
+        "no_proxy",
+        "TORCH_HOME",
+        "HF_HOME",
+        "HF_ENDPOINT",
+    ]
+)
+PASSED_PREFIXES = ("LC_", "PIP_", "HF_HUB_", "OPENBLAS_", "PYTORCH_")
+EXIT_SECONDS = 6
 
 
 @cache
 def local_facts() -> Facts:
     return Facts.model_validate(machine_facts())
+
+
+@dataclass
+class LocalMachine:
+    home: str
+    name: str = "local"
+
+    async def run_python(self, code: str, *arguments: str) -> Stream:
+        try:
+            ours, theirs = socket.socketpair()
+            with suppress(OSError):
+                ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * CHUNK)
+            stream = LocalStream(ours, tempfile.TemporaryFile())  # noqa: SIM115
+            with theirs:
+                await asyncio.to_thread(_start, [code, *arguments], theirs, stream.errors)
+        except OSError as error:
+            raise NodeError(f"This machine cannot start another process: {error}.") from None
+        return stream
+
+    async def close(self) -> None:
+        pass
+
+
+class LocalStream:
+    def __init__(self, connection: socket.socket, errors: IO[bytes]) -> None:
+        connection.setblocking(False)
+        self.connection, self.errors = connection, errors
+
+    async def read(self, limit: int) -> bytes:
+        try:
+            return await asyncio.get_running_loop().sock_recv(self.connection, limit)
+        except OSError:
+            return b""
+
+    async def write(self, data: bytes | memoryview) -> None:
+        await asyncio.get_running_loop().sock_sendall(self.connection, data)
+
+    async def close(self) -> str:
+        if self.errors.closed:
+            return ""
+        with self.connection, self.errors:
+            with suppress(OSError):  # a timeout is one too
+                self.connection.shutdown(socket.SHUT_WR)
+                async with asyncio.timeout(EXIT_SECONDS):
+                    while await self.read(CHUNK):
+                        pass
+            self.errors.seek(max(0, self.errors.seek(0, os.SEEK_END) - 2000))
+            return self.errors.read().decode(errors="replace").strip()
+
+
+class ForkServer:
+    """Lives until this process ends, or until the environment that workers should get has changed."""
+
+    current: "ForkServer | None" = None
+    lock = threading.Lock()
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.variables = variables
+        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            script = Path(worker.__file__).with_name("forkserver.py")
+            self.process = _python(
+                ["-P", str(script)],
+                variables,
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    @classmethod
+    def get(cls, variables: dict[str, str]) -> "ForkServer":
+        with cls.lock:
+            if (
+                not cls.current
+                or cls.current.variables != variables
+                or cls.current.process.poll() is not None
+            ):
+                cls.current = cls(variables)
+            return cls.current
+
+
+def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> None:
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name in PASSED_VARIABLES or name.startswith(PASSED_PREFIXES)
+    } | {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+    if sys.platform == "linux":  # elsewhere a process that has imported torch cannot fork safely
+        request = json.dumps(arguments).encode()
+        socket.send_fds(ForkServer.get(variables).requests, [request], [stream.fileno(), errors.fileno()])
+    else:
+        _python(["-c", *arguments], variables, stdin=stream, stdout=stream, stderr=errors)
+
+
+def _python(arguments: list[str], variables: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
+    # A session of its own keeps Ctrl-C from reaching it before the run has been checkpointed.
+    return subprocess.Popen(
+        [sys.executable, *arguments], env=variables, start_new_session=True, cwd="/", **streams
+    )

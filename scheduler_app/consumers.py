@@ -1,0 +1,61 @@
+"""The Channels consumer that claims queued runs and runs their round loops."""
+
+import asyncio
+import contextvars
+from contextlib import suppress
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from channels.consumer import AsyncConsumer
+from channels.layers import get_channel_layer
+from channels.worker import Worker
+
+from scheduler_app.models import Coordinator
+from scheduler_app.runner.database import db
+from scheduler_app.runner.scheduler import Scheduler
+
+CHANNEL = "scheduler"
+WAKE = {"type": "scheduler.wake"}
+
+
+class SchedulerConsumer(AsyncConsumer):
+    """Channels may replace an instance at any time, so the scheduler belongs to the class."""
+
+    running: tuple[Scheduler, asyncio.Task[None]] | None = None
+
+    async def scheduler_wake(self, message: dict[str, Any]) -> None:
+        (await self.start()).wake()
+
+    @classmethod
+    async def start(cls) -> Scheduler:
+        if cls.running is None:
+            scheduler = Scheduler(await db(Coordinator.for_this_process, takes_queue=True))
+            # Handlers take turns, so the runs get a task of their own, tied to no request's context.
+            cls.running = scheduler, asyncio.create_task(scheduler.run(), context=contextvars.Context())
+        return cls.running[0]
+
+    @classmethod
+    async def shut_down(cls) -> None:
+        if cls.running:
+            (scheduler, task), cls.running = cls.running, None
+            scheduler.shut_down()
+            await asyncio.shield(task)
+
+
+async def host(application: Any) -> None:
+    """Runs the consumer until cancelled. Its runs then checkpoint and go back to the queue."""
+    await SchedulerConsumer.start()
+    try:
+        while True:
+            # The scheduler also polls the database, so a channel layer that is down only slows it.
+            with suppress(Exception):
+                await Worker(application, [CHANNEL], get_channel_layer()).arun()
+            await asyncio.sleep(1)
+    finally:
+        await SchedulerConsumer.shut_down()
+
+
+def nudge() -> None:
+    """Saves a new run the wait for the scheduler's next look at the queue."""
+    with suppress(Exception):  # a full channel or an absent layer only means that wait
+        async_to_sync(get_channel_layer().send)(CHANNEL, WAKE)

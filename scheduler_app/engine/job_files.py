@@ -1,0 +1,53 @@
+"""Brings back what a worker wrote to `output_dir`, and lets it write nowhere else."""
+
+import asyncio
+import tempfile
+from pathlib import Path, PurePosixPath
+
+from scheduler_app.engine import messages
+from scheduler_app.engine.masking import Masker
+from scheduler_app.engine.member import Member
+from scheduler_app.wire.contract import MAX_OUTPUT_DIR_BYTES, MAX_OUTPUT_DIR_FILES
+from scheduler_app.wire.frames import ProtocolError
+
+
+async def fetch_files(member: Member, folder: Path) -> list[str]:
+    """Returns warnings about files that could not be kept."""
+    link = member.link
+    await link.send("send_files")
+    reply = await member.expect(messages.Files)
+    if reply.size != sum(reply.files.values()) or reply.size > MAX_OUTPUT_DIR_BYTES:
+        raise ProtocolError("files of the wrong size")
+    masker, warnings = Masker(member.assignment.secrets.values()), []
+    kept = await asyncio.to_thread(_sizes, folder)
+    total = sum(kept.values())
+    for name, size in reply.files.items():
+        relative = PurePosixPath(masker.whole(name))
+        if relative.is_absolute() or ".." in relative.parts or not 0 < len(relative.parts) <= 32:
+            raise ProtocolError("a file outside output_dir")
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".file-") as scratch:
+            partial, target = Path(scratch, "partial"), folder / relative
+            with partial.open("wb") as file:
+                async for chunk in link.data(size):
+                    await asyncio.to_thread(file.write, masker.feed(bytes(chunk)))
+                file.write(masker.flush())
+            growth = size - kept.get(target, 0)
+            if total + growth > MAX_OUTPUT_DIR_BYTES or (
+                target not in kept and len(kept) >= MAX_OUTPUT_DIR_FILES
+            ):
+                warnings.append(
+                    f"The run's files are at the limit of 1 GiB or {MAX_OUTPUT_DIR_FILES:,} files."
+                )
+                continue
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                partial.replace(target)
+            except OSError as error:
+                warnings.append(f"{relative} from output_dir could not be kept: {error.strerror}.")
+            else:
+                kept[target], total = size, total + growth
+    return warnings
+
+
+def _sizes(folder: Path) -> dict[Path, int]:
+    return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,35 @@
+"""Keeps the values of `env` out of everything that is stored."""
+
+import re
+from collections.abc import Iterable
+
+
+class Masker:
+    """Stars out secrets in a stream of bytes, also where one spans two chunks. Lengths stay the same."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        # A traceback shows a value as repr writes it.
+        forms = {form for secret in secrets for form in (secret, secret.strip(), repr(secret)[1:-1]) if form}
+        self.secrets = sorted((form.encode(errors="replace") for form in forms), key=len, reverse=True)
+        self.pattern = re.compile(b"|".join(map(re.escape, self.secrets)))
+        self.held = b""
+
+    def whole(self, text: str) -> str:
+        return self._mask(text.encode()).decode() if self.secrets else text
+
+    def feed(self, chunk: bytes) -> bytes:
+        """What is safe to pass on. An end that may be the start of a secret waits for more."""
+        if not self.secrets:
+            return chunk
+        masked = self._mask(self.held + chunk)
+        ends = range(max(0, len(masked) - len(self.secrets[0]) + 1), len(masked))
+        cut = next((at for at in ends if any(s.startswith(masked[at:]) for s in self.secrets)), len(masked))
+        self.held = masked[cut:]
+        return masked[:cut]
+
+    def flush(self) -> bytes:
+        held, self.held = self.held, b""
+        return held
+
+    def _mask(self, data: bytes) -> bytes:
+        return self.pattern.sub(lambda match: b"*" * len(match[0]), data)

@@ -1,0 +1,34 @@
+"""The engine's front door.
+
+This module does not import torch, so workers start up while the coordinator is still doing that.
+"""
+
+import asyncio
+import importlib
+
+from scheduler_app.engine.assignment import Assignment
+from scheduler_app.engine.clock import AwakeClock
+from scheduler_app.engine.crew import Crew
+from scheduler_app.engine.ports import Placer, Recorder
+from scheduler_app.engine.tasks import alongside, uninterrupted
+
+
+async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> str:
+    """Returns a closing message or raises RunFailed. Even if cancelled, it checkpoints and ends workers."""
+    clock = AwakeClock()
+    crew = Crew(assignment, placer, recorder, clock)
+    ending = "KILLED"
+    try:
+        ranks = range(assignment.settings.nodes)
+        message = await alongside(_conduct(crew), clock.keep_running(), *map(crew.keep, ranks))
+        ending = "FINISHED"
+        return message
+    finally:
+        await uninterrupted(crew.dismiss_all(ending))
+
+
+async def _conduct(crew: Crew) -> str:
+    await asyncio.to_thread(importlib.import_module, "scheduler_app.engine.attempt")
+    from scheduler_app.engine.attempt import conduct
+
+    return await conduct(crew)

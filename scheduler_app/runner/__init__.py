@@ -1,0 +1,1 @@
+"""One run from claim to end: its lease, its nodes, the engine, and recording."""

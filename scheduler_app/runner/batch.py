@@ -1,0 +1,89 @@
+"""What a run reported between two writes, and how it is stored."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db.models import Max, Min, Q
+
+from scheduler_app.engine.events import Kind
+from scheduler_app.models import Event, JobRun, Metric, MetricSummary, Round
+from scheduler_app.runner.worker_records import StoredWorker, WorkerChanges
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Batch:
+    rewind: tuple[int, int] | None = None  # comes before any round of its attempt
+    events: list[Row] = field(default_factory=list)
+    rounds: list[Row] = field(default_factory=list)
+    metrics: list[Row] = field(default_factory=list)
+    workers: list[tuple[StoredWorker, WorkerChanges]] = field(default_factory=list)
+    run: Row = field(default_factory=dict)  # fields of the run itself
+    ends_at_seq: int | None = None  # known once writing it has been tried
+
+    def write(self, run: JobRun) -> None:
+        """Needs a transaction that holds the run's row."""
+        if self.rewind:
+            _rewind(run, *self.rewind)
+        for worker, changes in self.workers:
+            worker.write(run, changes)
+        Event.objects.bulk_create(
+            Event(run_id=run.pk, seq=seq, **row)
+            for seq, row in enumerate(self.events, start=run.last_seq + 1)
+        )
+        Round.objects.bulk_create(Round(run_id=run.pk, **row) for row in self.rounds)
+        if self.metrics:
+            _add_metrics(run, self.metrics)
+
+        state_before = run.state
+        run.last_seq += len(self.events)
+        for name, value in self.run.items():
+            setattr(run, name, value)
+        run.save(update_fields=["last_seq", "environment", *self.run])
+        if run.state != state_before:
+            run.experiment.follow_runs()
+
+
+def _add_metrics(run: JobRun, rows: list[Row]) -> None:
+    Metric.objects.bulk_create(
+        Metric(run_id=run.pk, **row | {"value": None if math.isnan(row["value"]) else row["value"]})
+        for row in rows
+    )
+    known = {each.name: each for each in run.summaries.all()}
+    for row in rows:
+        summary = known.setdefault(row["name"], MetricSummary(run_id=run.pk, name=row["name"]))
+        value = summary.last = row["value"] if math.isfinite(row["value"]) else None
+        if value is not None:
+            summary.lowest = value if summary.lowest is None else min(summary.lowest, value)
+            summary.highest = value if summary.highest is None else max(summary.highest, value)
+    changed = [known[name] for name in {row["name"] for row in rows}]
+    for summary in changed:
+        summary.pk = None
+    MetricSummary.objects.bulk_create(
+        changed,
+        update_conflicts=True,
+        unique_fields=["run", "name"],
+        update_fields=["last", "lowest", "highest"],
+    )
+
+
+def _rewind(run: JobRun, rounds: int, evaluated: int) -> None:
+    run.rounds.filter(number__gte=rounds).delete()
+    redone = Q(round__gte=rounds) | Q(round__gte=evaluated, kind=Kind.EVALUATE)
+    run.events.filter(redone).exclude(kind=Kind.REWIND).update(superseded=True)
+    removed, _ = run.metrics.filter(
+        Q(round__gte=rounds) | Q(round__gte=evaluated, name__startswith="eval/")
+    ).delete()
+    if not removed:
+        return
+    for summary in run.summaries.all():
+        history = run.metrics.filter(name=summary.name)
+        if (latest := history.order_by("round").last()) is None:
+            summary.delete()
+            continue
+        finite = history.filter(value__gt=-math.inf, value__lt=math.inf)
+        summary.lowest, summary.highest = finite.aggregate(low=Min("value"), high=Max("value")).values()
+        summary.last = latest.value if latest.value is not None and math.isfinite(latest.value) else None
+        summary.save()

@@ -1,0 +1,53 @@
+"""Which waiting run may start now."""
+
+from django.db import transaction
+from django.db.models import Min, Q, QuerySet
+
+from scheduler_app.actions import seating
+from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State
+from scheduler_app.runner.database import Lease
+
+
+def waiting_for(coordinator: Coordinator) -> QuerySet[JobRun]:
+    mine = Q(owner=None, queued=True) if coordinator.takes_queue else Q(owner=coordinator)
+    return JobRun.objects.filter(mine, state=State.PENDING)
+
+
+def unchecked_nodes(coordinator: Coordinator) -> list[Node]:
+    """What these have is unknown, and a waiting run may need to know."""
+    if not waiting_for(coordinator).filter(settings__backend=Node.Backend.INVENTORY).exists():
+        return []
+    return list(Node.objects.filter(backend=Node.Backend.INVENTORY, enabled=True, checked_at=None))
+
+
+def claim_next(coordinator: Coordinator) -> Lease | None:
+    """Claims the oldest run that there is room for. Those passed over say what they wait for."""
+    firsts = (
+        waiting_for(coordinator).values("experiment_id").annotate(first=Min("id")).order_by("experiment_id")
+    )
+    for row in list(firsts):
+        if lease := _claim(coordinator, row["experiment_id"], row["first"]):
+            return lease
+    return None
+
+
+@transaction.atomic
+def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease | None:
+    waiting = waiting_for(coordinator).filter(experiment_id=experiment_id)
+    run = waiting.filter(pk=run_id).select_for_update().first()
+    # Holding the experiment keeps two schedulers from each starting its last allowed run.
+    experiment = Experiment.objects.filter(pk=experiment_id).select_for_update().first()
+    if run is None or experiment is None:
+        return None
+    concurrency = run.spec.concurrency
+    if experiment.runs.filter(state__in=LIVE).count() >= concurrency:
+        obstacle: str | None = f"Waiting for its turn: concurrency is {concurrency}."
+    else:
+        obstacle = seating.seat(run)
+    if obstacle:
+        if run.message != obstacle:
+            waiting.update(message=obstacle)
+        return None
+    run.owner, run.attempt = coordinator, run.attempt + 1
+    run.change_state(State.STARTING)
+    return Lease(run.pk, coordinator.pk, run.attempt)

@@ -1,0 +1,62 @@
+"""The runner's own database thread, and the check that makes a write the owner's."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+from django.db import Error, connection, transaction
+from django.db.models import QuerySet
+
+from scheduler_app.models import JobRun
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Not Channels' sync thread: every websocket message waits for that one.
+_thread = ThreadPoolExecutor(1, thread_name_prefix="runner-database")
+
+
+async def db(work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def run() -> Result:
+        try:
+            return work(*args, **kwargs)
+        except Error:
+            connection.close()  # the next call connects afresh
+            raise
+
+    return await asyncio.get_running_loop().run_in_executor(_thread, run)
+
+
+class LeaseLost(Exception):
+    """The run has another owner now, or none."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    """One claim of one run."""
+
+    run_id: int
+    owner_id: int
+    attempt: int
+
+    def rows(self) -> QuerySet[JobRun]:
+        return JobRun.objects.filter(pk=self.run_id, owner_id=self.owner_id, attempt=self.attempt)
+
+    @contextmanager
+    def writing(self, *, durable: bool = False) -> Iterator[JobRun]:
+        """A transaction that holds the run's row, or LeaseLost. A `durable` one survives a power cut."""
+        # Ordinarily SQLite may lose its last commits to a power cut, which spares it a flush for each.
+        flushing = durable and connection.vendor == "sqlite"
+        if flushing:
+            connection.cursor().execute("PRAGMA synchronous=FULL")
+        try:
+            with transaction.atomic():
+                if (run := self.rows().select_for_update().first()) is None:
+                    raise LeaseLost
+                yield run
+        finally:
+            if flushing:
+                connection.cursor().execute("PRAGMA synchronous=NORMAL")

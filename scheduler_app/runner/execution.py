@@ -1,0 +1,104 @@
+"""One claimed run, from its first worker to its stored end."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from django.conf import settings
+
+from scheduler_app.actions.control import STOPPED
+from scheduler_app.actions.submission import secrets_for
+from scheduler_app.engine.assignment import Assignment
+from scheduler_app.engine.tasks import alongside, uninterrupted
+from scheduler_app.engine.training import train
+from scheduler_app.errors import RoundhouseError, RunFailed
+from scheduler_app.models import JobRun, Reason, State
+from scheduler_app.models.jobs import stored_file
+from scheduler_app.runner.database import Lease, LeaseLost, db
+from scheduler_app.runner.fleet import Fleet, fleet_for
+from scheduler_app.runner.recording import DatabaseRecorder
+
+Ending = Callable[[JobRun], None]
+logger = logging.getLogger(__name__)
+
+
+class Interrupted(Exception):
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+
+
+def stopped(run: JobRun) -> None:
+    run.let_go(State.KILLED, STOPPED)
+
+
+class Execution:
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.recorder = DatabaseRecorder(lease)
+        self._interruption: Ending = stopped
+
+    def interrupt(self, ending: Ending) -> None:
+        """The run checkpoints, ends its workers, and is then left as `ending` says."""
+        if not self.recorder.stop_requested.is_set():
+            self._interruption = ending
+            self.recorder.stop_requested.set()
+
+    async def run(self) -> None:
+        with suppress(LeaseLost):  # its new owner carries on
+            await self.recorder.finish(await self._outcome())
+
+    async def _outcome(self) -> Ending:
+        try:
+            message = await alongside(self._train(), self.recorder.keep_flushing())
+        except Interrupted as interrupted:
+            return interrupted.ending
+        except LeaseLost:
+            raise
+        except RunFailed as failure:
+            reason, message = failure.reason, str(failure)
+        except RoundhouseError as error:
+            reason, message = Reason.SYSTEM_ERROR, str(error)
+        except Exception as error:
+            logger.exception("Run %s failed inside Roundhouse.", self.lease.run_id)
+            reason, message = (
+                Reason.SYSTEM_ERROR,
+                f"A fault in Roundhouse: {error!r}. The run can be resumed.",
+            )
+        else:
+            return lambda run: run.let_go(State.FINISHED, message)
+        return lambda run: run.let_go(State.FAILED, message, reason)
+
+    async def _train(self) -> str:
+        assignment, fleet = await db(self._prepare)
+        try:
+            return await alongside(train(assignment, fleet, self.recorder), fleet.watch(), self._await_stop())
+        finally:
+            await uninterrupted(fleet.close())
+
+    async def _await_stop(self) -> None:
+        await self.recorder.stop_requested.wait()
+        raise Interrupted(self._interruption)
+
+    def _prepare(self) -> tuple[Assignment, Fleet]:
+        run = JobRun.objects.select_related("experiment__job", "experiment__project").get(
+            pk=self.lease.run_id
+        )
+        experiment, job = run.experiment, run.experiment.job
+        owner = hashlib.sha256(f"{experiment.project.name}/{job.name}".encode()).hexdigest()[:8]
+        assignment = Assignment(
+            settings=run.spec,
+            attempt=self.lease.attempt,
+            folder=run.folder,
+            checkpoints=run.checkpoints,
+            bundle=job.bundle,
+            entry=job.entry,
+            outline=job.outline,
+            cache_name=f"{re.sub(r'[^A-Za-z0-9_]', '-', job.name)[:40]}-{owner}",
+            starting_weights=stored_file(experiment.init_digest) if experiment.init_digest else None,
+            secrets=secrets_for(run.spec, queued=run.queued),
+            link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
+            node_wait=settings.ROUNDHOUSE_NODE_WAIT,
+        )
+        return assignment, fleet_for(run, self.lease, self.recorder)

@@ -1,0 +1,128 @@
+"""Stores what the engine reports, in batches, for as long as this process owns the run."""
+
+import asyncio
+import logging
+import time as clock
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.db import InterfaceError, OperationalError
+
+from scheduler_app.engine.events import Kind, RoundRecord, strict_json
+from scheduler_app.errors import RunFailed
+from scheduler_app.models import JobRun, State
+from scheduler_app.runner.batch import Batch
+from scheduler_app.runner.database import Lease, LeaseLost, db
+from scheduler_app.runner.worker_records import StoredWorker
+
+BATCH_SECONDS = 0.1
+DATABASE_PATIENCE = 120.0
+Result = TypeVar("Result")
+logger = logging.getLogger(__name__)
+
+
+class DatabaseRecorder:
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.stop_requested = asyncio.Event()
+        self._batch = Batch()
+        self._workers: list[StoredWorker] = []
+        self._state: tuple[str, str] = (State.STARTING, "")
+        self._unwritten: deque[Batch] = deque()  # only the database thread takes from it
+
+    def state(self, state: str, message: str = "") -> None:
+        if (state, message) != self._state:
+            self._state = (state, message)
+            self._batch.run |= {"state": state, "message": message}
+            self.event(Kind.STATE, state=state, reason=None, message=message)
+
+    def worker(self, rank: int) -> StoredWorker:
+        self._workers.append(StoredWorker(rank))
+        return self._workers[-1]
+
+    def round(self, record: RoundRecord) -> None:
+        self._batch.rounds.append(vars(record))
+        self._batch.run["rounds_done"] = record.number + 1
+
+    def metrics(self, round: int, samples: int, values: dict[str, float]) -> None:
+        when = {"round": round, "samples": samples, "time": clock.time()}
+        self._batch.metrics += ({"name": name, "value": value, **when} for name, value in values.items())
+
+    def result(self, values: dict[str, float]) -> None:
+        self._batch.run["result"] = strict_json(values)
+
+    def rewind(self, rounds: int, evaluated: int) -> None:
+        if self.lease.attempt > 1:
+            self._batch.rewind = (rounds, evaluated)
+            self._batch.run |= {"rounds_done": rounds, "result": {}}
+            self.event(Kind.REWIND, round=rounds)
+
+    def event(
+        self,
+        kind: Kind,
+        *,
+        time: float | None = None,
+        round: int | None = None,
+        rank: int | None = None,
+        duration: float | None = None,
+        bytes: int | None = None,
+        error: str = "",
+        **data: Any,
+    ) -> None:
+        row = {"kind": kind, "time": time or clock.time(), "round": round, "rank": rank, "duration": duration}
+        self._batch.events.append(row | {"bytes": bytes, "error": error, "data": strict_json(data)})
+
+    async def commit_checkpoints(self, pointers: list[dict[str, Any]]) -> None:
+        self._batch.run["checkpoints"] = pointers
+        await self.flush()
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await self.flush()
+            await asyncio.sleep(BATCH_SECONDS)
+
+    async def flush(self) -> None:
+        """Raises LeaseLost. A database that is restarting is waited for, and nothing is dropped meanwhile."""
+        batch, self._batch = self._batch, Batch()
+        batch.workers = [(worker, changes) for worker in self._workers if (changes := worker.take())]
+        self._workers = [worker for worker in self._workers if not worker.has_ended]
+        if batch != Batch():
+            self._unwritten.append(batch)
+        if await _patiently(self._write):
+            self.stop_requested.set()
+
+    async def finish(self, end: Callable[[JobRun], None]) -> None:
+        def write() -> None:
+            with self.lease.writing(durable=True) as run:
+                end(run)
+
+        await self.flush()
+        await _patiently(write)
+
+    def _write(self) -> bool:
+        while self._unwritten:
+            batch = self._unwritten[0]
+            with self.lease.writing(durable="checkpoints" in batch.run) as run:
+                # A commit may have gone through although the connection broke before it said so.
+                if batch.ends_at_seq != run.last_seq or not batch.events:
+                    batch.ends_at_seq = run.last_seq + len(batch.events)
+                    batch.write(run)
+            self._unwritten.popleft()
+        if (stop_requested := self.lease.rows().values_list("stop_requested", flat=True).first()) is None:
+            raise LeaseLost
+        return stop_requested
+
+
+async def _patiently(work: Callable[[], Result]) -> Result:
+    deadline = clock.monotonic() + DATABASE_PATIENCE
+    while True:
+        try:
+            return await db(work)
+        except (OperationalError, InterfaceError) as error:
+            if clock.monotonic() > deadline or "full" in str(error):
+                raise RunFailed(
+                    "system_error", f"The database failed: {error}. Mend that, then resume."
+                ) from None
+            logger.warning("The database failed (%s). Trying again.", error)
+            await asyncio.sleep(1)

@@ -1,0 +1,124 @@
+"""Claims runs and sees each to its end. `serve`, `scheduler` and `train` all host this."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from django.conf import settings
+from django.db import Error, transaction
+
+from scheduler_app import actions
+from scheduler_app.actions import inventory
+from scheduler_app.actions.control import hand_back
+from scheduler_app.errors import RoundhouseError
+from scheduler_app.models import LIVE, Coordinator, JobRun
+from scheduler_app.runner import claims
+from scheduler_app.runner.database import Lease, db
+from scheduler_app.runner.execution import Ending, Execution
+
+POLL_SECONDS = 0.5
+SHUT_DOWN = "Its coordinator was shut down."
+logger = logging.getLogger(__name__)
+
+# Each runs after recovery, then again after so many seconds, and once more on the way out.
+CHORES: list[tuple[Callable[[], Awaitable[None]], float]] = []
+
+
+def handed_back(run: JobRun) -> None:
+    hand_back(run, SHUT_DOWN)
+
+
+class Scheduler:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator = coordinator
+        self.executions: dict[Execution, asyncio.Task[None]] = {}
+        self._woken = asyncio.Event()
+        self._ending: Ending | None = None
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def shut_down(self, ending: Ending = handed_back) -> None:
+        """Makes `run` return, once every run has checkpointed and been left as `ending` says."""
+        self._ending = self._ending or ending
+        for execution in self.executions:
+            execution.interrupt(self._ending)
+        self.wake()
+
+    async def run(self) -> None:
+        """Until shut down or, for a `train`, until its own runs have ended."""
+        await _logged(db(actions.release_abandoned))
+        renewal = (lambda: db(self.coordinator.renew), settings.ROUNDHOUSE_LEASE_SECONDS / 10)
+        chores = [(self._check_new_nodes, POLL_SECONDS), *CHORES]
+        tasks = [asyncio.create_task(_repeat(*chore), name="chore") for chore in (renewal, *chores)]
+        try:
+            while self.executions or not self._ending:
+                self._woken.clear()
+                await _logged(self._look_for_work())
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await self._woken.wait()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await _logged(db(self._leave))
+        await asyncio.gather(*(_logged(chore()) for chore, _ in CHORES))
+
+    async def _look_for_work(self) -> None:
+        if self._ending:
+            return
+        await db(actions.release_abandoned)
+        await db(self._release_forgotten, [execution.lease.run_id for execution in self.executions])
+        while not self._ending and (lease := await db(claims.claim_next, self.coordinator)):
+            self._start(lease)
+        if not (self.coordinator.takes_queue or self.executions or await db(self.coordinator.runs.exists)):
+            self.shut_down()
+
+    async def _check_new_nodes(self) -> None:
+        await asyncio.gather(*map(inventory.check, await db(claims.unchecked_nodes, self.coordinator)))
+
+    def _start(self, lease: Lease) -> None:
+        execution = Execution(lease)
+        self.executions[execution] = asyncio.create_task(
+            self._see_through(execution), name=f"run-{lease.run_id}"
+        )
+        if self._ending:
+            execution.interrupt(self._ending)
+
+    async def _see_through(self, execution: Execution) -> None:
+        await _logged(execution.run())
+        del self.executions[execution]
+        self.wake()
+
+    def _release_forgotten(self, executing: list[int]) -> None:
+        """A run whose end could not be stored is still marked as ours."""
+        forgotten = self.coordinator.runs.filter(state__in=LIVE).exclude(pk__in=executing)
+        if forgotten.exists():
+            with transaction.atomic():
+                for run in forgotten.select_for_update():
+                    hand_back(run, "The database failed while it ran.")
+
+    @transaction.atomic
+    def _leave(self) -> None:
+        assert self._ending
+        for run in self.coordinator.runs.select_for_update():
+            self._ending(run)
+        Coordinator.objects.filter(pk=self.coordinator.pk).delete()
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        await _logged(chore())
+        await asyncio.sleep(seconds)
+
+
+async def _logged(work: Awaitable[object]) -> None:
+    """One failure must not end the other runs, and the next try may well succeed."""
+    try:
+        await work
+    except (Error, RoundhouseError) as error:
+        logger.warning("%s", error)
+    except Exception:
+        logger.exception("The scheduler met a fault, and goes on.")

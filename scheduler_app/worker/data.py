@@ -1,0 +1,182 @@
+"""Where a round's batches come from: a Dataset that the coordinator deals out, or the job's own iterable."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from scheduler_app.worker.job import Job, JobError, derive_seed, seed_everything
+from scheduler_app.worker.shuffle import Shuffle
+
+INDICES_AT_ONCE = 1 << 14
+END = object()
+
+
+def open_data(
+    job: Job, settings: dict[str, Any], on_progress: Callable[[], None]
+) -> DealtData | StreamedData:
+    seed_everything(settings["seed"])
+    data = job.call("make_data")
+    is_map = isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+    if is_map and not isinstance(data, IterableDataset | list | tuple):
+        return DealtData(job, data, settings)
+    if not isinstance(data, Iterable):
+        raise JobError(
+            f"make_data returned {type(data).__name__}. Return a Dataset or an iterable of batches."
+        )
+    return StreamedData(job, data, settings["seed"], on_progress)
+
+
+class DealtData:
+    cursor = (0, 0)
+
+    def __init__(self, job: Job, dataset: Any, settings: dict[str, Any]) -> None:
+        self.job, self.batch_size, self.seed = job, settings["batch_size"], settings["seed"]
+        self.size: int | None = len(dataset)
+        self.shuffle = Shuffle(len(dataset), self.seed)
+        self.ranges: list[list[int]] = []
+        self.fetch = Fetch(job, dataset)
+        self.loader = None
+        if settings["loader_workers"]:
+            self.loader = DataLoader(
+                self.fetch,
+                batch_size=None,
+                sampler=self,
+                collate_fn=_unchanged,
+                num_workers=settings["loader_workers"],
+                persistent_workers=True,
+                pin_memory=job.context["device"].type == "cuda",
+                generator=torch.Generator(),  # or starting it would draw from the round's own seed
+            )
+
+    def batches(self, lease: dict[str, Any]) -> Iterator[Any]:
+        self.ranges = lease["ranges"] if self.size else []
+        made = (
+            (self.fetch.batch(indices) for _, indices in self) if self.loader is None else iter(self.loader)
+        )
+        for position in self._positions():
+            self.job.context["epoch"] = position // self.shuffle.size
+            yield next(made)
+
+    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+        """A seed and the indices for each batch of the lease."""
+        indices = (
+            index
+            for start, stop in self.ranges
+            for block in range(start, stop, INDICES_AT_ONCE)
+            for index in self.shuffle.indices(block, min(stop, block + INDICES_AT_ONCE))
+        )
+        for position in self._positions():
+            yield self.seed + position, list(islice(indices, self.batch_size))
+
+    def _positions(self) -> Iterator[int]:
+        return (position for start, stop in self.ranges for position in range(start, stop, self.batch_size))
+
+
+class Fetch(Dataset[Any]):
+    def __init__(self, job: Job, dataset: Any) -> None:
+        self.job, self.dataset = job, dataset
+
+    def __getitem__(self, request: tuple[int, list[int]]) -> Any:
+        """In a loader process, which outlives rounds and so is seeded for each batch."""
+        seed_everything(derive_seed("batch", request[0]))
+        return self.batch(request[1])
+
+    def batch(self, indices: list[int]) -> Any:
+        if type(self.dataset) is TensorDataset and not self.job.has("collate"):
+            rows = torch.tensor(indices)
+            return [tensor[rows] for tensor in self.dataset.tensors]
+        many = getattr(self.dataset, "__getitems__", None)
+        samples = many(indices) if many else [self.dataset[index] for index in indices]
+        return (
+            self.job.call("collate", samples=samples) if self.job.has("collate") else default_collate(samples)
+        )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class StreamedData:
+    size = None
+
+    def __init__(self, job: Job, first: Iterable[Any], seed: int, on_progress: Callable[[], None]) -> None:
+        self.job, self.seed, self.on_progress = job, seed, on_progress
+        self.unused: Iterable[Any] | None = first  # made for epoch 0, step 0
+        self.iterator: Iterator[Any] = iter(())
+        self.cursor = (-1, 0)  # the epoch, and the batches taken from it
+
+    def batches(self, lease: dict[str, Any]) -> Iterator[Any]:
+        """Winds to the lease's cursor at once, before the round is seeded."""
+        if self.cursor != tuple(lease["cursor"]):
+            self._open(*lease["cursor"])
+        return self._endless()
+
+    def _endless(self) -> Iterator[Any]:
+        while True:
+            epoch, step = self.cursor
+            if (batch := next(self.iterator, END)) is not END:
+                self.cursor = (epoch, step + 1)
+                yield batch
+            elif step:
+                self._open(epoch + 1, 0)
+            else:
+                return
+
+    def _open(self, epoch: int, step: int) -> None:
+        skips_itself = self.job.takes("make_data", "start_step")
+        self.job.context.update(epoch=epoch, start_step=step if skips_itself else 0)
+        with _own_randomness():
+            data, self.unused = self.unused, None
+            if data is None or (epoch, self.job.context["start_step"]) != (0, 0):
+                seed_everything(self.seed)  # as at first: synthetic data and random splits stay the same
+                data = self.job.call("make_data")
+            # A DataLoader draws its order with its first batch, so that is taken under the epoch's seed.
+            seed_everything(derive_seed(self.seed, "epoch", epoch, self.job.context["rank"]))
+            iterator = iter(data)
+            self.iterator = iterator if skips_itself and step else chain(list(islice(iterator, 1)), iterator)
+            if not skips_itself:
+                for _ in islice(self.iterator, step):
+                    self.on_progress()
+        self.cursor = (epoch, step)
+
+
+@contextmanager
+def _own_randomness() -> Iterator[None]:
+    """Leaves the generators at a seed that follows from where they were."""
+    resume_with = random.getrandbits(63)
+    yield
+    seed_everything(resume_with)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, torch.Tensor):
+        if device.type == "cuda" and batch.device.type == "cpu":
+            return batch.pin_memory().to(device, non_blocking=True)
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        moved = {key: to_device(value, device) for key, value in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return moved
+        batch = copy.copy(batch)  # keeps its class, such as a tokenizer's BatchEncoding
+        batch.update(moved)
+        return batch
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch.to(device) if callable(getattr(batch, "to", None)) else batch
+
+
+def sample_count(batch: Any) -> int | None:
+    """The length of the first tensor."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim else 1
+    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next((count for count in map(sample_count, items) if count is not None), None)

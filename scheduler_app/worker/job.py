@@ -1,0 +1,114 @@
+"""The user's job file: importing it, calling its functions, and describing its failures."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import inspect
+import os
+import random
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS
+from scheduler_app.worker.processes import locked
+
+OUR_CODE = str(Path(__file__).parents[1])
+
+
+class JobError(Exception):
+    """The job broke the contract. The text says how to mend it."""
+
+
+class Job:
+    def __init__(self, setup: dict[str, Any], context: dict[str, Any]) -> None:
+        self.setup = setup
+        self.context = context  # the common arguments; `epoch` and `start_step` change as it trains
+        module = _import(Path(setup["folder"]), setup["job"]["entry"])
+        self.functions = {name: found for name in FUNCTIONS if callable(found := getattr(module, name, None))}
+        self.signatures = {
+            name: inspect.signature(found).parameters for name, found in self.functions.items()
+        }
+        self.parameters = {name: self._parameters_for(name) for name in self.functions}
+        self.common = {
+            name: [each for each in COMMON_ARGUMENTS if each in signature]
+            for name, signature in self.signatures.items()
+        }
+
+    def has(self, function: str) -> bool:
+        return function in self.functions
+
+    def takes(self, function: str, argument: str) -> bool:
+        return argument in self.signatures.get(function, ())
+
+    def call(self, function: str, **own: Any) -> Any:
+        own = {name: value for name, value in own.items() if name in self.signatures[function]}
+        common = {name: self.context[name] for name in self.common[function]}
+        return self.functions[function](**self.parameters[function], **common, **own)
+
+    def prepare(self) -> None:
+        """Runs `prepare` unless this code, with these parameters, has done so on this node."""
+        cache = Path(self.setup["cache_dir"])
+        identity = repr((self.setup["job"]["digest"], self.parameters["prepare"]))
+        done = cache / f".prepared-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        with locked(cache):
+            if not done.exists():
+                self.call("prepare")
+                done.touch()
+
+    def _parameters_for(self, function: str) -> dict[str, Any]:
+        given, defaults = self.setup["settings"]["params"], self.setup["job"]["defaults"]
+        values = {}
+        for name, declared in self.signatures[function].items():
+            if name in FUNCTIONS[function] or name in COMMON_ARGUMENTS:
+                continue
+            if name in given:
+                as_tuple = isinstance(declared.default, tuple) and isinstance(given[name], list)
+                values[name] = tuple(given[name]) if as_tuple else given[name]
+            elif declared.default is declared.empty and name in defaults:
+                values[name] = self._default_elsewhere(name, defaults[name])
+        return values
+
+    def _default_elsewhere(self, name: str, fallback: Any) -> Any:
+        """A function that gives a parameter no default shares that of the first one that does."""
+        declared = (signature[name] for signature in self.signatures.values() if name in signature)
+        return next((each.default for each in declared if each.default is not each.empty), fallback)
+
+
+def _import(folder: Path, entry: str) -> Any:
+    os.chdir(folder)
+    sys.path.insert(1, str(folder))
+    name = Path(entry).stem
+    name = name if name.isidentifier() and name not in sys.modules else "roundhouse_job"
+    spec = importlib.util.spec_from_file_location(name, folder / entry)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+
+
+def describe(error: BaseException, folder: str) -> dict[str, str]:
+    """The traceback without our frames, and a signature that is equal for the same fault on other workers."""
+    if isinstance(error, JobError):
+        return {"text": str(error), "signature": str(error)[:40]}
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in report.stack if not frame.filename.startswith((OUR_CODE, "<frozen"))]
+    report.stack = traceback.StackSummary.from_list(theirs or report.stack)
+    lines = [f"{frame.name}:{frame.lineno}" for frame in theirs if frame.filename.startswith(folder)]
+    text = "".join(report.format()).replace(folder + os.sep, "").rstrip()
+    return {"text": text[-20_000:], "signature": " ".join([type(error).__name__, *lines[-1:]])}

@@ -1,0 +1,83 @@
+"""Making sure that nothing a job started outlives its worker."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+PR_SET_CHILD_SUBREAPER = 36
+GRACE = 5.0
+
+
+def adopt_orphans() -> None:
+    """Keeps even a daemonized grandchild among this process's descendants."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    deadline = time.monotonic() + GRACE
+    while (pids := _descendants()) and time.monotonic() < deadline:
+        for pid in pids:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def exit_with_descendants() -> NoReturn:
+    kill_descendants()
+    if sys.platform != "linux":  # there is no /proc to find them in, but most are in our group
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
+def _descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for stat in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            state, parent = (stat / "stat").read_bytes().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                children.setdefault(int(parent), []).append(int(stat.name))
+    found = [os.getpid()]
+    for pid in found:
+        found += children.pop(pid, [])
+    return found[1:]
+
+
+def take_seat(path: Path) -> None:
+    """Holds the lock on `path` until this process ends, having ended the worker that held it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    seat = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    began = time.monotonic()
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.pwrite(seat, b"%12d" % os.getpid(), 0)
+            return
+        waited = time.monotonic() - began
+        if waited > 0.2:  # by then the holder has written its id, or has left by itself
+            with suppress(OSError, ValueError):
+                holder = int(os.pread(seat, 12, 0))
+                os.kill(holder, signal.SIGTERM if waited < GRACE else signal.SIGKILL)
+                os.kill(holder, signal.SIGCONT)
+        time.sleep(0.02)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """One worker of this node at a time."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:  # a forked child may still hold the file
+            fcntl.flock(lock, fcntl.LOCK_UN)
