@@ -11,7 +11,6 @@ from typing import Any
 from django.db.models import QuerySet
 
 from scheduler_app import actions
-from scheduler_app.actions.control import release
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import INTERRUPTED, NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.overview import typed
@@ -48,8 +47,8 @@ class TrainingCommand(RoundhouseCommand):
         try:
             yield coordinator
         finally:
-            if coordinator:
-                release(coordinator, "The command that ran it has ended.")
+            if coordinator:  # with runs left, it is released once this process is gone
+                Coordinator.objects.filter(pk=coordinator.pk, runs=None).delete()
 
     def follower(self, runs: QuerySet[JobRun]) -> Follower:
         return Follower(runs, self.log, Wanted())
@@ -99,7 +98,6 @@ class TrainingCommand(RoundhouseCommand):
                 return run_to_end(coordinator) == signal.SIGINT
             except KeyboardInterrupt:
                 actions.stop(follower.runs.filter(owner=coordinator))
-                release(coordinator, "Interrupted.")
                 return True
 
     def _save(self, run: JobRun, output: Path, *, many: bool) -> bool:
