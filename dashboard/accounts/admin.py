@@ -40,7 +40,7 @@ class RoleForm(forms.ModelForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.instance.pk:
-            self.initial |= rules.assigned(self.instance)
+            self.initial.update(rules.assigned(self.instance))
 
     def clean(self) -> Any:
         chosen = self.cleaned_data
@@ -103,7 +103,8 @@ class PersonAdmin(UserAdmin):
 class TokenAdmin(admin.ModelAdmin):
     """For seeing and revoking. People make their own."""
 
-    list_display = fields = ["name", "user", "beginning", "created_at", "used_at"]
+    list_display = ["name", "user", "beginning", "created_at", "used_at"]
+    exclude = ["digest"]
     search_fields = ["name", "user__username", "beginning"]
 
     def has_add_permission(self, request: HttpRequest) -> bool:

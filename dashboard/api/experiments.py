@@ -8,7 +8,7 @@ from dashboard.accounts.views import signed_in_user
 from dashboard.api import bodies, schemas
 from dashboard.api.schemas import or_refusal
 from dashboard.transfers import snapshot_upload
-from scheduler_app import actions
+from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
@@ -53,6 +53,7 @@ def submit(request: HttpRequest, response: HttpResponse) -> Any:
     job = snapshot_upload(request.FILES.getlist("job")[-1])
     rules.check_submit(user, job, given)
     experiment = actions.submit(job, given, user=user)
+    consumers.nudge()
     response["Location"] = f"{request.path}/{experiment}"
     return Status(201, experiment_document(experiment))
 
@@ -115,4 +116,5 @@ def resume(request: HttpRequest, id: str) -> Any:
     rules.check_resume(request.user, experiment)
     is_form = request.content_type == "multipart/form-data"
     actions.resume(JobRun.named(id), request.POST.dict() if is_form else bodies.settings_from(request.body))
+    consumers.nudge()
     return experiment_document(experiment)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from django.conf import settings
 from django.db import Error, transaction
 
-from scheduler_app import actions
+from scheduler_app import actions, notify
 from scheduler_app.actions import inventory
 from scheduler_app.actions.control import hand_back
 from scheduler_app.errors import RoundhouseError
@@ -22,7 +22,7 @@ SHUT_DOWN = "Its coordinator was shut down."
 logger = logging.getLogger(__name__)
 
 # Each runs after recovery, then again after so many seconds, and once more on the way out.
-CHORES: list[tuple[Callable[[], Awaitable[None]], float]] = []
+CHORES: list[tuple[Callable[[], Awaitable[None]], float]] = [(notify.chore, 2.0)]
 
 
 def handed_back(run: JobRun) -> None:
