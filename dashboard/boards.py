@@ -10,11 +10,12 @@ from pathlib import Path
 
 from django.conf import settings
 from django.contrib import messages
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
+from dashboard.views.common import explains_refusals
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import Board, Experiment
 from scheduler_app.reports.event_files import check_tensorboard
@@ -26,11 +27,9 @@ STARTING = threading.Lock()
 
 
 @require_POST
+@explains_refusals
 def switch(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
-    try:
-        experiment = Experiment.find(label)
-    except BadInput as error:
-        raise Http404(str(error)) from None
+    experiment = Experiment.find(label)
     rules.check_change(request.user, experiment)
     try:
         if on:
@@ -39,7 +38,7 @@ def switch(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
             Board.objects.filter(experiment=experiment).delete()
     except RoundhouseError as error:
         messages.error(request, str(error))
-    return redirect(f"/experiments/{experiment}/")
+    return redirect("run" if "." in label else "experiment", label)
 
 
 def start(experiment: Experiment) -> None:

@@ -28,6 +28,8 @@ experiment_patterns = [
     path("stop/", control.stop, name="experiment-stop"),
     path("resume/", control.resume, name="experiment-resume"),
     path("delete/", control.delete, name="experiment-delete"),
+    path("tensorboard/start/", boards.switch, {"on": True}, name="start-board"),
+    path("tensorboard/stop/", boards.switch, {"on": False}, name="stop-board"),
 ]
 
 urlpatterns = [
@@ -41,7 +43,5 @@ urlpatterns = [
     path("healthz", health.healthz, name="healthz"),
     path("accounts/", include("dashboard.accounts.urls")),
     path("api/", include("dashboard.api.urls")),
-    path("experiments/<str:label>/tensorboard/start/", boards.switch, {"on": True}, name="start-board"),
-    path("experiments/<str:label>/tensorboard/stop/", boards.switch, {"on": False}, name="stop-board"),
     path("admin/", admin.site.urls),
 ]
