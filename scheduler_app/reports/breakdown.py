@@ -114,9 +114,10 @@ def advice(
         faster = spent.recover / (spent.total - spent.recover)
         return f"{fact}: with no lost workers the run would be {faster:.0%} faster."
     if worst.key == "wait" and slowest and not round_seconds:
-        gain, length = spent.wait / spent.train, (spent.train + spent.wait) / max(1, rounds)
+        gain = spent.wait / spent.train
+        length = float(f"{(spent.train + spent.wait) / max(1, rounds):.2g}")
         return (
-            f"{fact}, most often {slowest}: round-seconds {length:.2g} would let the others "
+            f"{fact}, most often {slowest}: round-seconds {length:g} would let the others "
             f"train meanwhile, for up to {gain:.0%} more training in the same time."
         )
     # Longer rounds stretch the training, and with fixed steps the wait for the slowest too.

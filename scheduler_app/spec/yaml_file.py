@@ -107,7 +107,7 @@ class ExperimentFile:
             raise self._refusal(item, f"{name} takes one value. To try several, put it under `sweep:`.")
         if name == "init_from" and isinstance(item.value, str) and not RUN_ID.fullmatch(item.value):
             return str(self._beside(item.value))
-        return self._value(item, "str" if name in ("name", "project") else None)
+        return self._value(item, "str" if name in ("name", "project", "gpu_type") else None)
 
     def _swept(self, item: Item, type: str | None) -> Any:
         if isinstance(item.value, dict):

@@ -5,6 +5,7 @@ YAML's own guesses are not used: they make `7.10` the number 7.1, `1e-3` text, `
 
 import codecs
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,14 @@ class _Composer(yaml.BaseLoader):
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        start = self.get_mark()
+        with suppress(ValueError, OverflowError):
+            token = super().scan_flow_scalar(style)
+            if b"\0" not in token.value.encode():
+                return token
+        raise _Refusal(problem="a backslash here makes no character. Use single quotes.", problem_mark=start)
 
 
 def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> LineError:

@@ -59,6 +59,7 @@ class Tail:
         self.seq, self.output_id = seq, output_id
         self.start: float | None = None
         self.thinner = Thinner()
+        self.has_thinned = False
         self.unfinished: dict[int, tuple[Output, str]] = {}  # by worker: the line's first piece, and its text
 
     def read(self, run: JobRun) -> Iterator[Line]:
@@ -96,6 +97,9 @@ class Tail:
         if event.error and event.rank is not None:
             yield from self.rest(event.rank)
         if self.wanted.thinned and not self.thinner.keeps(event, self.run.settings["rounds"] - 1):
+            if not self.has_thinned:
+                yield [(f"Rounds are fast, so only some are shown. `logs {self.run}` has them all.", "dim")]
+            self.has_thinned = True
             return
         time, _, text = event_line(event, self.start or 0).partition("] ")
         if event.kind == Kind.ROUND_END and not self.thinner.in_full:

@@ -1,7 +1,7 @@
 """The list of experiments, and the runs of one set."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -98,7 +98,7 @@ def set_heading(experiment: Experiment) -> dict[str, Cell]:
         "Project": cells["PROJECT"],
         "Started": value_cell(experiment.started_at, moment),
         "Finished": value_cell(experiment.ended_at, moment),
-        "TensorBoard": text_cell(Board.url_of(experiment) or "OFFLINE"),
+        "TensorBoard": text_cell(f"SERVING {url}" if (url := Board.url_of(experiment)) else "OFFLINE"),
     }
 
 
@@ -163,7 +163,7 @@ def _metric_columns(metric: str) -> list[Column]:
 
 
 def _figures(
-    metric: str, listing: Listing, of: str, owners: Iterable[JobRun | Experiment]
+    metric: str, listing: Listing, of: str, owners: Sequence[JobRun | Experiment]
 ) -> dict[int, dict[str, Cell]]:
     """The metric's cells for each run, or for each set."""
     if not metric:
@@ -171,7 +171,8 @@ def _figures(
     summaries = MetricSummary.objects.filter(name=metric, **{f"{of}__in": owners}).values_list(of)
     descending = listing.sort != f"last:{listing.sort.partition(':')[2]}"
     rows = summaries.annotate(**{f"any_{each}": over_runs(each, descending) for each in STATISTICS})
+    figures = {owner.pk: [None] * len(STATISTICS) for owner in owners} | {pk: values for pk, *values in rows}
     return {
         pk: {name.upper(): value_cell(value, number) for name, value in zip(STATISTICS, values, strict=True)}
-        for pk, *values in rows
+        for pk, values in figures.items()
     }

@@ -81,7 +81,7 @@ def find_experiments(listing: Listing) -> tuple[list[Experiment], Paging]:
     for word in listing.text.split()[:20]:
         named = Q(name__icontains=word) | Q(project__name__icontains=word) | Q(job__name__icontains=word)
         if match := ID.fullmatch(word):
-            named |= Q(pk=match[1]) if not match[2] else Q()
+            named |= Q(pk=match[1], run_count__gte=match[2] or 1) if int(match[2] or 1) else Q()
         found = found.filter(
             named | Exists(JobRun.objects.filter(_mentions(word), experiment=OuterRef("pk")))
         )

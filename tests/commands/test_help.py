@@ -1,0 +1,36 @@
+import re
+
+from django.core.management import get_commands
+
+from scheduler_app.management.overview import COMMANDS
+from scheduler_app.spec.settings import Settings
+from tests.support import ROOT, run_command
+
+FLAGS = [name.replace("_", "-").replace("params", "param") for name in Settings.model_fields]
+
+
+def test_train_has_a_flag_for_every_setting_under_its_group(command):
+    text = command("train", "--help").out
+    for name, flag in zip(Settings.model_fields, FLAGS, strict=True):
+        section = text.partition(f"\n{Settings.group_of(name)}:\n")[2].partition("\n\n")[0]
+        assert re.search(rf"--{flag}[ ,]", section), flag
+    assert "--pythonpath" not in text
+
+
+def test_the_first_help_lists_exactly_our_commands():
+    ours = {name for name, app in get_commands().items() if app.startswith(("dashboard", "scheduler_app"))}
+    assert {name for group in COMMANDS.values() for name in group} == ours
+    assert "changepassword" not in run_command("--help").stdout
+
+
+def test_the_docs_have_every_setting_and_variable():
+    page = (ROOT / "docs/settings.md").read_text()
+    source = (ROOT / "dashboard/settings.py").read_text()
+    variables = re.findall(r'\(\s*"((?:ROUNDHOUSE|VAST)_\w+)"', source)
+    assert variables
+    assert [name for name in [*FLAGS, *variables] if not re.search(rf"`{name}[` ]", page)] == []
+
+
+def test_the_docs_have_every_command():
+    page = (ROOT / "docs/commands.md").read_text()
+    assert [name for group in COMMANDS.values() for name in group if f"`{name}" not in page] == []

@@ -1,0 +1,132 @@
+import math
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from scheduler_app.errors import BadInput
+from scheduler_app.models import MetricSummary
+from scheduler_app.reports.tables import Listing, experiments_table, metric_names, set_table
+from scheduler_app.reports.tables.experiments import HUNG_RUNS
+from tests.reports.stored import store, texts
+
+pytestmark = pytest.mark.django_db
+
+
+def names(**listing):
+    return [row["NAME"] for row in texts(experiments_table(Listing.parse(listing)))]
+
+
+def measure(experiment, *figures):
+    """Gives each run a (last, lowest, highest), or no summary for None."""
+    for run, values in zip(experiment.runs.all(), figures, strict=True):
+        run.summaries.create(name="train/loss", last=99, lowest=99, highest=99)
+        if values:
+            run.summaries.create(
+                name="eval/f1", **dict(zip(("last", "lowest", "highest"), values, strict=True))
+            )
+    return experiment
+
+
+def test_filters(django_user_model):
+    ada = django_user_model.objects.create(username="ada")
+    first = store(
+        name="resnet", project="vision", owner=ada, state="RUNNING", params={"lr": 0.1, "act": "gelu"}
+    )
+    store(name="gpt", project="text", state="FAILED", message="CUDA out of memory", params={"lr": 0.15})
+    store({"params": {"lr": 0.2}}, {"params": {"lr": 0.1}}, name="grid", project="vision")
+    assert names() == ["grid", "gpt", "resnet"]
+    assert names(ended=False) == ["resnet"]
+    assert names(ended=False, state="failed") == ["gpt"]
+    assert names(project="vision") == ["grid", "resnet"]
+    assert names(user="ada") == ["resnet"]
+    assert names(text="cuda MEMORY") == ["gpt"]
+    assert names(text="lr=0.1") == ["grid", "resnet"]
+    assert names(text="act=gelu vision") == ["resnet"]
+    assert names(text=f"{first}.1") == ["resnet"]
+    assert names(text="%") == []
+    assert names(sort="name") == ["gpt", "grid", "resnet"]
+    assert names(sort="-age") == ["resnet", "gpt", "grid"]
+
+
+@pytest.mark.parametrize(
+    ("sort", "order"),
+    [("last", "513"), ("-last", "315"), ("lowest", "351"), ("-highest", "531"), ("highest", "135")],
+)
+def test_runs_sort_by_a_metric_with_missing_and_nan_last(sort, order):
+    nan = (None, None, None)
+    experiment = measure(store(*[{}] * 5), (0.5, 0.4, 0.6), None, (0.7, -1, 0.7), nan, (0.2, 0.1, 0.9))
+    table = set_table(experiment, Listing(sort=f"{sort}:f1"))
+    assert "".join(row["EXP ID"][-1] for row in texts(table)) == order + "24"
+    assert [row["HIGHEST"] for row in texts(table)][3:] == ["-", "-"]
+
+
+def test_a_set_sorts_by_its_foremost_run():
+    measure(store(name="none"), None)
+    measure(store({}, {}, name="set"), (0.1, 0.1, 0.3), (0.9, 0.2, 0.95))
+    measure(store(name="single"), (0.5, 0.0, 0.99))
+    assert names(sort="-last:eval/f1") == names(sort="last:eval/f1") == ["set", "single", "none"]
+    assert names(sort="-highest:f1") == names(sort="lowest:f1") == ["single", "set", "none"]
+    assert texts(experiments_table(Listing(sort="last:f1")))[0]["LAST"] == "0.1"
+    assert texts(experiments_table(Listing(sort="-last:f1")))[0]["LAST"] == "0.9"
+    assert metric_names() == ["eval/f1", "train/loss"]
+
+
+def test_the_tree_hangs_a_sets_runs_under_it():
+    result = {"f1": 0.123456, "loss": "NaN"}
+    small = store(
+        {"params": {"b": 1, "a": 0.5}, "result": result},
+        {"state": "PENDING"},
+        settings={"sweep": {"b": [1, 2]}},
+    )
+    large = store(*[{}] * (HUNG_RUNS + 5))
+    table = experiments_table(Listing(), long=True)
+    ids = [row.branch + row.cells[0].text for row in table.rows]
+    assert ids[:2] == [f"{large}", f"├╴{large}.1"]
+    assert ids[-4:] == ["╰╴5 more", f"{small}", f"├╴{small}.1", f"╰╴{small}.2"]
+    whole, run, _ = texts(table)[-3:]
+    assert (whole["TYPE"], whole["PROGRESS"], whole["PARAMS"]) == ("Set", "1/2 runs", "b=[1, 2]")
+    assert (run["PARAMS"], run["RESULT"]) == ("a=0.5, b=1", "f1=0.12346, loss=NaN")
+
+
+def test_pages_cover_every_row_once_and_a_page_past_the_end_is_the_last():
+    experiment = store(*[{}] * 7)
+    pages = [set_table(experiment, Listing(per_page=3, page=page, sort="state")) for page in (1, 2, 10**30)]
+    assert [row["EXP ID"] for page in pages for row in texts(page)] == [
+        f"{experiment}.{n}" for n in range(1, 8)
+    ]
+    assert (pages[2].paging.number, pages[2].paging.pages, pages[2].paging.total) == (3, math.ceil(7 / 3), 7)
+
+
+@pytest.mark.parametrize(
+    ("listing", "message"),
+    [
+        ({"state": "done"}, "state cannot be 'DONE'"),
+        ({"page": "0"}, "page cannot be '0'"),
+        ({"sort": "owner__password"}, "Cannot sort by owner__password"),
+        ({"sort": "last:f2"}, "Did you mean eval/f1"),
+    ],
+)
+def test_a_bad_listing_is_refused(listing, message):
+    measure(store(), (1, 1, 1))
+    with pytest.raises(BadInput, match=message):
+        names(**listing)
+
+
+def test_the_number_of_queries_does_not_grow_and_no_history_is_read():
+    def queries(experiment):
+        listing = Listing(sort="-highest:eval/f1", text="job")
+        with CaptureQueriesContext(connection) as captured:
+            assert experiments_table(listing, long=True, users=True).rows
+            assert set_table(experiment, Listing(sort=listing.sort)).rows
+        assert not any('"scheduler_app_metric"' in query["sql"] for query in captured)
+        return len(captured)
+
+    few = queries(measure(store({}, {}), (1, 1, 1), None))
+    for _ in range(30):
+        store(), store({}, {})
+    large = store(*[{}] * 1000)
+    MetricSummary.objects.bulk_create(
+        MetricSummary(run=run, name="eval/f1", highest=run.pk) for run in large.runs.all()
+    )
+    assert queries(large) == few
