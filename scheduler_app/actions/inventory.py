@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from channels.db import database_sync_to_async
 from django.conf import settings
@@ -18,6 +19,9 @@ from scheduler_app.nodes.machine import Machine
 from scheduler_app.nodes.ssh.line import SshLine
 from scheduler_app.nodes.ssh.listing import Entry
 from scheduler_app.spec.settings import MAX_WORKERS
+
+if TYPE_CHECKING:
+    from scheduler_app.nodes.ssh.machine import SshMachine
 
 CHECKS_AT_ONCE = 32
 in_database = partial(database_sync_to_async, thread_sensitive=False)
@@ -49,12 +53,18 @@ def machine_for(node: Node) -> Machine:
 
         return LocalMachine(home=str(settings.ROUNDHOUSE_HOME / "node"))
 
+    if node.backend == Node.Backend.VAST and not node.ssh:
+        raise NodeError(f"{node} has not come up yet.")
+    return ssh_machine(node, SshLine.parse(node.ssh))
+
+
+def ssh_machine(node: Node, line: SshLine) -> "SshMachine":
     from scheduler_app.nodes.ssh.machine import SshMachine
     from scheduler_app.nodes.ssh.route import resolve
 
     return SshMachine(
         node.name,
-        partial(resolve, SshLine.parse(node.ssh)),
+        partial(resolve, line),
         PinnedKeys(node),
         python=node.python,
         home=node.folder,

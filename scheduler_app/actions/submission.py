@@ -9,7 +9,7 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from safetensors import SafetensorError, safe_open
 
-from scheduler_app.actions import seating, store
+from scheduler_app.actions import renting, seating, store
 from scheduler_app.actions.exports import export_model
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
@@ -36,7 +36,10 @@ def submit(
     settings = plan.settings
     if coordinator or user:  # of a detached run, only the scheduler that takes it can tell
         secrets_for(settings, queued=coordinator is None)
-    seating.check_possible(max((run.settings for run in plan.runs), key=lambda each: each.nodes))
+    largest = max((run.settings for run in plan.runs), key=lambda each: each.nodes)
+    seating.check_possible(largest)
+    if coordinator or user:
+        renting.check_possible(largest)
     init_digest = _keep_starting_weights(settings.init_from, files=user is None) if settings.init_from else ""
 
     with transaction.atomic():

@@ -7,10 +7,9 @@ from typing import Self
 from django.conf import settings
 from django.db import models
 
-from scheduler_app.models.coordinators import Coordinator
 from scheduler_app.models.nodes import Node
 from scheduler_app.models.runs import Experiment, JobRun
-from scheduler_app.models.states import LIVE
+from scheduler_app.models.states import LIVE, State
 
 
 def label_prefix() -> str:
@@ -49,6 +48,14 @@ class RentalQuerySet(models.QuerySet["Rental"]):
         """Those between two runs, or left by a coordinator that is gone."""
         return self.wanted().exclude(pk__in=self.model.objects.held())
 
+    def unaccounted(self) -> Self:
+        """Those that may be billing although no run is using them or about to."""
+        between_runs = self.wanted().filter(
+            experiment__runs__state=State.PENDING, experiment__runs__owner__isnull=False
+        )
+        in_a_live_set = self.wanted().filter(experiment__state__in=LIVE)
+        return self.open().exclude(pk__in=between_runs).exclude(pk__in=in_a_live_set)
+
     def release(self, reason: str, *, blamed: bool = False) -> int:
         """Commits the intent to destroy them, which any reconciler then carries out."""
         chosen = self.model.objects.filter(pk__in=list(self.open().values_list("pk", flat=True)))
@@ -74,7 +81,6 @@ class Rental(models.Model):
     run = models.ForeignKey(JobRun, models.SET_NULL, null=True, blank=True, related_name="rentals")
     attempt = models.PositiveIntegerField(default=0)
     berth = models.PositiveIntegerField(null=True, blank=True)  # which of the run's machines it is
-    keeper = models.ForeignKey(Coordinator, models.SET_NULL, null=True, blank=True)  # feeds its watchdog
     node = models.OneToOneField(Node, models.SET_NULL, null=True, blank=True, related_name="rental")
 
     offer_id = models.BigIntegerField(null=True, blank=True)
@@ -106,7 +112,7 @@ class Rental(models.Model):
         ordering = ["id"]
 
     def __str__(self) -> str:
-        return f"vast-{self.pk}"
+        return f"vast-{self.label[-6:]}"
 
     @property
     def status_text(self) -> str:

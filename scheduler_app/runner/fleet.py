@@ -78,4 +78,8 @@ class SeatedFleet:
 
 def fleet_for(run: JobRun, lease: Lease, recorder: Recorder) -> Fleet:
     """In the database thread."""
+    if run.spec.backend == Node.Backend.VAST:
+        from scheduler_app.runner.renting.fleet import RentedFleet  # imports asyncssh and httpx
+
+        return RentedFleet(run, lease, recorder)
     return SeatedFleet(run, lease)

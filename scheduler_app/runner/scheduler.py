@@ -16,13 +16,14 @@ from scheduler_app.models import LIVE, Coordinator, JobRun
 from scheduler_app.runner import claims
 from scheduler_app.runner.database import Lease, db
 from scheduler_app.runner.execution import Ending, Execution
+from scheduler_app.runner.renting.reconciler import reconcile
 
 POLL_SECONDS = 0.5
 SHUT_DOWN = "Its coordinator was shut down."
 logger = logging.getLogger(__name__)
 
 # Each runs after recovery, then again after so many seconds, and once more on the way out.
-CHORES: list[tuple[Callable[[], Awaitable[None]], float]] = [(notify.chore, 2.0)]
+CHORES: list[tuple[Callable[[], Awaitable[None]], float]] = [(notify.chore, 2.0), (reconcile, 1.0)]
 
 
 def handed_back(run: JobRun) -> None:

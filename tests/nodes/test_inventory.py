@@ -9,7 +9,7 @@ from django.core.management import CommandError, call_command
 
 from scheduler_app import actions
 from scheduler_app.models import Node, Seat
-from scheduler_app.nodes.ssh.loopback import write_key
+from scheduler_app.nodes.ssh.keys import write_key
 from tests.support import run_command
 
 pytestmark = pytest.mark.django_db(transaction=True)

@@ -1,4 +1,4 @@
-"""Reaching a machine over SSH. `line`, `listing` and `loopback` do not import asyncssh."""
+"""Reaching a machine over SSH. `line` and `listing` do not import asyncssh."""
 
 import warnings
 

@@ -31,6 +31,15 @@ class Keyring:
         return " ".join([cause, *self.unusable, fix])
 
 
+def write_key(path: Path) -> str:
+    """Makes a key pair at `path` and then `path`.pub, and returns the public line."""
+    key = asyncssh.generate_private_key("ssh-ed25519")
+    path.touch(mode=0o600)
+    key.write_private_key(path)
+    key.write_public_key(f"{path}.pub")
+    return key.export_public_key().decode().strip()
+
+
 @asynccontextmanager
 async def keyring(hop: Hop) -> AsyncIterator[Keyring]:
     """The agent signs only while this is open."""

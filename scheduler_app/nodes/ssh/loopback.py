@@ -14,27 +14,12 @@ from pathlib import Path
 from typing import Self
 
 import psutil
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from scheduler_app.errors import RoundhouseError
+from scheduler_app.nodes.ssh.keys import write_key
 
 START_SECONDS = 60.0
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-
-
-def write_key(path: Path) -> str:
-    """Makes a key pair at `path` and `path`.pub, and returns the public line."""
-    key = Ed25519PrivateKey.generate()
-    public = key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
-    path.touch(mode=0o600)
-    path.write_bytes(
-        key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-        )
-    )
-    Path(f"{path}.pub").write_bytes(public + b"\n")
-    return public.decode()
 
 
 def find_sshd() -> str:

@@ -11,7 +11,7 @@ from scheduler_app.errors import NodeError
 from scheduler_app.nodes.ssh.login import LOGIN_SECONDS, HostKeys, log_in
 from scheduler_app.nodes.ssh.pythons import find_python, shell_path
 from scheduler_app.nodes.ssh.route import Hop
-from scheduler_app.nodes.ssh.scripts import run_script
+from scheduler_app.nodes.ssh.scripts import SCRIPT_SECONDS, run_script
 from scheduler_app.nodes.ssh.stream import SshStream
 
 DEFAULT_HOME = "~/.cache/roundhouse"
@@ -49,9 +49,9 @@ class SshMachine:
         self._streams.add(stream)
         return stream
 
-    async def run_script(self, script: str) -> str:
+    async def run_script(self, script: str, seconds: float = SCRIPT_SECONDS) -> str:
         async with self._connection() as (connection, _):
-            return await run_script(connection, self.name, script)
+            return await run_script(connection, self.name, script, seconds)
 
     async def close(self) -> None:
         await asyncio.gather(*(stream.close() for stream in list(self._streams)))

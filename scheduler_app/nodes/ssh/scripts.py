@@ -8,11 +8,13 @@ SCRIPT_SECONDS = 60.0
 OUTPUT_LIMIT = 1 << 20
 
 
-async def run_script(connection: asyncssh.SSHClientConnection, name: str, script: str) -> str:
+async def run_script(
+    connection: asyncssh.SSHClientConnection, name: str, script: str, seconds: float = SCRIPT_SECONDS
+) -> str:
     """Runs a short sh script, and returns the end of what it and the login printed."""
     output = b""
     try:
-        async with asyncio.timeout(SCRIPT_SECONDS):
+        async with asyncio.timeout(seconds):
             # On standard input the script needs no quoting for the login shell, which may be csh or fish.
             process = await connection.create_process(
                 "sh", input=script.encode(), stderr=asyncssh.STDOUT, encoding=None
@@ -21,7 +23,7 @@ async def run_script(connection: asyncssh.SSHClientConnection, name: str, script
                 output = (output + data)[-OUTPUT_LIMIT:]
     except TimeoutError:
         raise NodeError(
-            f"{name} lets us log in, but a command did not end within {SCRIPT_SECONDS:g} s. "
+            f"{name} lets us log in, but a command did not end within {seconds:g} s. "
             "Check that its shell's start-up files wait for nothing."
         ) from None
     return output.decode(errors="replace")

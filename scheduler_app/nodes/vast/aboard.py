@@ -3,7 +3,7 @@
 import math
 import shlex
 
-MARKER = "roundhouse-says"
+MARKER, WORKS = "roundhouse-says", "works"
 # `ROUNDHOUSE_NET_DEV` and `ROUNDHOUSE_CHECK_DEVICE` are set by the stand-in, which has neither a
 # network interface nor a GPU of its own.
 FEED = f"""
@@ -38,21 +38,25 @@ u.urlopen(u.Request(sys.argv[1], None, {"Authorization": sys.argv[2]}, method="D
 """
 
 GPU_CHECK = f"""
-import os, sys
+import importlib.util, os, subprocess, sys
+device = os.environ.get("ROUNDHOUSE_CHECK_DEVICE", "cuda:" + sys.argv[1])
 try:
-    import torch
-except ImportError:
-    verdict = "unchecked"
-else:
-    try:
-        for index in range(int(sys.argv[1])):
-            ones = torch.ones(64, 64, device=os.environ.get("ROUNDHOUSE_CHECK_DEVICE", "cuda:%d" % index))
-            assert (ones @ ones).sum().item() == 64**3, "it multiplies wrongly"
-        verdict = "works"
-    except Exception as error:
-        verdict = "torch %s: %s" % (torch.__version__, " ".join(str(error).split())[:300])
-print("\\n{MARKER}", verdict)
+    if importlib.util.find_spec("torch"):
+        import torch
+        ones = torch.ones(64, 64, device=device)
+        assert (ones @ ones).sum().item() == 64**3, "it multiplies wrongly"
+    if device != "cpu":
+        subprocess.run(["nvidia-smi", "-i", sys.argv[1]], check=True, capture_output=True)
+    verdict = "{WORKS}"
+except Exception as error:
+    verdict = " ".join(str(error).split())[:300]
+print("{MARKER}", verdict)
 """
+
+
+def gpu_check(python: str, index: int) -> str:
+    """A script that says WORKS, or what is wrong with that GPU."""
+    return shlex.join([python, "-c", GPU_CHECK, str(index)]) + "\n"
 
 
 def watchdog(url: str, timeout: float) -> str:
@@ -73,10 +77,10 @@ def _pause(timeout: float) -> int:
     return min(10, math.ceil(timeout / 20))
 
 
-def said(output: str) -> str:
-    """What one of the programs above printed, without what the login did."""
+def said(output: str) -> str | None:
+    """What one of the programs above printed, without what the login did. None if it did not get that far."""
     _, marker, text = output.rpartition(MARKER)
-    return text.strip() if marker else ""
+    return text.strip() if marker else None
 
 
 def traffic(net_dev: str) -> tuple[int, int] | None:

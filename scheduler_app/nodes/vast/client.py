@@ -33,6 +33,7 @@ TIMEOUT = httpx.Timeout(30.0, connect=10.0)
 PAGE = 25
 RUNTYPE = "ssh_direc ssh_proxy"  # the official client's spelling
 
+_accounts: dict[tuple[str, str], str] = {}
 _free_at: dict[tuple[str, str], float] = {}
 _free_at_lock = threading.Lock()
 
@@ -53,6 +54,11 @@ class Client:
             return Account.model_validate(await self._call("account", "GET", "/api/v0/users/current/"))
         except ValidationError:
             raise Unavailable("vast.ai did not say whose account this is.") from None
+
+    async def account_id(self) -> str:
+        if (self.url, self._key) not in _accounts:
+            _accounts[self.url, self._key] = str((await self.account()).id)
+        return _accounts[self.url, self._key]
 
     async def search(self, query: dict[str, Any]) -> list[Offer]:
         rows = (await self._call("search", "POST", "/api/v0/bundles/", json=query)).get("offers")
@@ -175,9 +181,7 @@ class Client:
                 "console; a scoped key needs misc, user_read, instance_read and instance_write."
             )
         if code == "insufficient_credit":
-            return NoCredit(
-                "The vast.ai account has too little credit. Add some under Billing in its console."
-            )
+            return NoCredit()
         # A bare 404 proves nothing: a bad key gives one too.
         if code == "not_found" or any(name in code + text for name in ("no_such_ask", "no_such_instance")):
             return NotFound(f"vast.ai no longer has it: {said}.")

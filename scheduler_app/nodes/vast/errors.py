@@ -10,11 +10,14 @@ class AccountError(VastError):
 
 
 class NoCredit(VastError):
-    pass
+    def __init__(self) -> None:
+        super().__init__("The vast.ai account has too little credit. Add some under Billing in its console.")
 
 
 class NoOffers(VastError):
-    pass
+    def __init__(self, message: str, setting: str) -> None:
+        super().__init__(message)
+        self.setting = setting  # the one to loosen
 
 
 class QuotaExceeded(VastError):

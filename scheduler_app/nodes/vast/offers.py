@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -51,15 +52,34 @@ class Priced:
         return IMAGE_GB * self.offer.inet_down_cost
 
 
-async def find_offers(client: "Client", wanted: Settings, *, at_least: int = 1) -> list[Priced]:
-    """Raises NoOffers, which says what to loosen, unless there are `at_least` so many."""
-    offers = await _search(client, query_for(wanted))
+async def find_offers(
+    client: "Client",
+    wanted: Settings,
+    *,
+    at_least: int = 1,
+    avoid: Container[int] = (),
+    taken: Container[int] = (),
+) -> list[Priced]:
+    """Without the machines to `avoid` and the offers already `taken`. Raises NoOffers if there are too few."""
+
+    async def search(query: dict[str, Any]) -> list[Priced]:
+        offers = await _search(client, query)
+        return [
+            price(each, wanted) for each in offers if each.machine_id not in avoid and each.id not in taken
+        ]
+
     # The service's filters are checked again: what it ignored would be paid for.
-    matching = [priced for offer in offers if not _failed(priced := price(offer, wanted), wanted)]
-    ranked = sorted(matching, key=lambda each: (each.all_in, -each.offer.reliability))
-    if len(ranked) < at_least:
-        raise NoOffers(await _why_too_few(client, wanted, len(ranked), at_least))
-    return ranked
+    matching = [each for each in await search(query_for(wanted)) if not _failed(each, wanted)]
+    if len(matching) < at_least:
+        problem = (
+            f"Only {len(matching)} of {at_least} machines are on offer." if matching else "No offer matches."
+        )
+        try:
+            setting, advice = await _what_to_loosen(search, wanted, len(matching), at_least)
+        except QuotaExceeded:
+            setting, advice = "max_price", "Raise max-price or loosen another filter."
+        raise NoOffers(f"{problem} {advice}", setting)
+    return sorted(matching, key=lambda each: (each.all_in, -each.offer.reliability))
 
 
 def price(offer: Offer, wanted: Settings) -> Priced:
@@ -166,43 +186,34 @@ async def _search(client: "Client", query: dict[str, Any]) -> list[Offer]:
     return offers
 
 
-async def _why_too_few(client: "Client", wanted: Settings, found: int, needed: int) -> str:
-    """Looks at the market without the filters, to find the one that is in the way."""
-    problem = f"Only {found} of the {needed} machines are on offer." if found else "No offer matches."
-    market = _any_offer(wanted)
-    try:
-        offers = (
-            await _search(client, market | {"gpu_name": {"in": gpu_names(wanted)}}) if wanted.gpu_type else []
+async def _what_to_loosen(
+    search: Callable[[dict[str, Any]], Awaitable[list[Priced]]], wanted: Settings, found: int, needed: int
+) -> tuple[str, str]:
+    """Looks at the market without the filters, to find the setting that is in the way."""
+    names = gpu_names(wanted)
+    market = await search(_any_offer(wanted) | ({"gpu_name": {"in": names}} if names else {}))
+    if not market:
+        others = await search(_any_offer(wanted)) if names else []
+        if not (known := list(dict.fromkeys(each.offer.gpu_name for each in others))):
+            return "gpu_count", f"Change gpu-count: no machine with {wanted.gpu_count} is free."
+        hint = suggestion(names[0], known) or f" Others are {', '.join(known[:8])}."
+        return (
+            "gpu_type",
+            f"Change gpu-type: no free machine has {wanted.gpu_count} × {' or '.join(names)}.{hint}",
         )
-        if not offers:
-            offers = await _search(client, market)
-            if offers and wanted.gpu_type:
-                known = list(dict.fromkeys(offer.gpu_name for offer in offers))
-                hint = suggestion(gpu_names(wanted)[0], known) or f" On offer: {', '.join(known[:8])}."
-                return (
-                    f"{problem} Change gpu-type: no machine has {wanted.gpu_count} × {wanted.gpu_type}.{hint}"
-                )
-    except QuotaExceeded:
-        return f"{problem} Raise max-price or loosen another filter."
-    if not offers:
-        return f"{problem} Change gpu-count: no machine with {wanted.gpu_count} is on offer."
 
-    priced = [price(offer, wanted) for offer in offers]
-    faults = [(each, _failed(each, wanted)) for each in priced]
+    faults = [(each, _failed(each, wanted)) for each in market]
     for name in FILTERS:
-        freed = [each for each, failed in faults if failed == [name]]
-        if len(freed) < needed - found:
-            continue
-        if name == "max_price":
-            enough = sorted(each.hourly for each in freed)[needed - found - 1]
-            return f"{problem} Raise max-price to {math.ceil(enough * 100) / 100:.2f}."
-        return f"{problem} Loosen {_flag(name)}: {len(freed)} more would match without it."
+        freed = sorted(each.hourly for each, failed in faults if failed == [name])
+        if len(freed) >= needed - found:
+            if name == "max_price":
+                return name, f"Raise max-price to {math.ceil(freed[needed - found - 1] * 100) / 100:.2f}."
+            return name, f"Loosen {_flag(name)}: {len(freed)} more would match without it."
+    nearest = min((failed for _, failed in faults if failed), key=len, default=[])
     fixes = [f"lower nodes to {found * wanted.gpu_count}"] if found else []
-    if nearest := min((failed for _, failed in faults if failed), key=len, default=None):
-        fixes.append(f"loosen {' and '.join(map(_flag, nearest))}")
-    if wanted.cpus or wanted.mem:
-        fixes.append("ask for less cpus or mem")
-    return f"{problem} To go on, {' or '.join(fixes) or 'try again later'}."
+    fixes += [f"loosen {' and '.join(map(_flag, nearest))}"] if nearest else []
+    fixes += ["ask for less cpus or mem"] if wanted.cpus or wanted.mem else []
+    return "nodes" if found or not nearest else nearest[0], f"To go on, {' or '.join(fixes) or 'try later'}."
 
 
 def _flag(name: str) -> str:

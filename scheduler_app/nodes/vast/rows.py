@@ -1,7 +1,6 @@
 """What the service says of an account, an offer and an instance. Its secrets are left out."""
 
 import re
-from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import (
@@ -14,6 +13,8 @@ from pydantic import (
 )
 
 from scheduler_app.engine.machines import Amount, Whole, storable
+
+Address = tuple[str, int]
 
 HOURS_IN_MONTH = 720
 HALTED = ("stopped", "exited", "frozen")
@@ -38,6 +39,10 @@ Lenient = WrapValidator(_or_none)  # one odd field must not hide a machine that 
 Text = Annotated[str, AfterValidator(lambda text: storable(" ".join(text.split()))[:500])]
 MaybeText = Annotated[Text | None, Lenient]
 MaybeAmount = Annotated[Amount | None, Lenient]
+
+
+def _address(host: str | None, port: int) -> Address | None:
+    return (host, port) if host and re.fullmatch(r"\w[\w.:-]*", host) and 0 < port < 65536 else None
 
 
 class Row(BaseModel):
@@ -100,25 +105,28 @@ class Instance(Row):
         return self.actual_status == "running"
 
     @property
+    def loading(self) -> bool:
+        return self.actual_status in (None, "created", "loading")
+
+    @property
     def bills_gpu(self) -> bool:
-        return self.actual_status not in (None, "created", "loading", "stopped", "exited", "offline")
+        return not self.loading and self.actual_status not in ("stopped", "exited", "offline")
 
     @property
     def image_is_missing(self) -> bool:
         return not self.running and bool(BAD_IMAGE.search(self.status_msg or ""))
 
-    def addresses(self) -> list[tuple[str, int]]:
-        """Direct, then through the proxy, which is slow."""
-        found: list[tuple[str | None, int]] = []
-        with suppress(LookupError, TypeError, ValueError):
-            found.append((self.public_ipaddr, int((self.ports or {})["22/tcp"][0]["HostPort"])))
-        if self.ssh_port:
-            found.append((self.ssh_host, self.ssh_port + ("jupyter" in (self.image_runtype or ""))))
-        return [
-            (host, port)
-            for host, port in found
-            if host and re.fullmatch(r"\w[\w.:-]*", host) and 0 < port < 65536
-        ]
+    @property
+    def direct(self) -> Address | None:
+        try:
+            return _address(self.public_ipaddr, int((self.ports or {})["22/tcp"][0]["HostPort"]))
+        except (LookupError, TypeError, ValueError):
+            return None
+
+    @property
+    def proxy(self) -> Address | None:
+        shift = "jupyter" in (self.image_runtype or "")
+        return _address(self.ssh_host, self.ssh_port + shift) if self.ssh_port else None
 
     def hopeless(self) -> str | None:
         """Why it will not run (again) by itself, or not soon enough to be worth its disk."""

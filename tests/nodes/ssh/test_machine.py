@@ -11,8 +11,8 @@ import pytest
 
 from scheduler_app.errors import NodeError
 from scheduler_app.nodes.ssh import login, pythons
+from scheduler_app.nodes.ssh.keys import write_key
 from scheduler_app.nodes.ssh.line import SshLine
-from scheduler_app.nodes.ssh.loopback import write_key
 from scheduler_app.nodes.ssh.machine import SshMachine
 from scheduler_app.nodes.ssh.route import resolve
 from tests.support import need, until

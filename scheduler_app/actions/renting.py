@@ -1,0 +1,138 @@
+"""What renting would cost, and whether it can begin."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from django.conf import settings as django_settings
+
+from scheduler_app.errors import BadInput
+from scheduler_app.models import Rental
+from scheduler_app.nodes.vast.aboard import watchdog_delay
+from scheduler_app.nodes.vast.errors import NoCredit, NoOffers, VastError
+from scheduler_app.nodes.vast.offers import Priced, find_offers
+from scheduler_app.spec.settings import Settings
+
+if TYPE_CHECKING:
+    from scheduler_app.nodes.vast.client import Client
+
+TEARDOWN_SECONDS = 120.0
+DESTROY_SECONDS = 3.1  # for each machine, by the service's rate limit
+USEFUL_SECONDS = 300.0  # a machine is rented only if the budget runs it so long
+AVOID_SECONDS = 3 * 86400
+STAY_ON = (
+    "The coordinator must stay on: without it, running machines destroy themselves after "
+    "orphan-timeout, but a stopped or outbid one bills for its disk until the coordinator is back."
+)
+
+
+def vast_client() -> "Client":
+    from scheduler_app.nodes.vast.client import Client  # httpx is slow to import
+
+    return Client(django_settings.VAST_URL, django_settings.ROUNDHOUSE_VAST_PACE)
+
+
+def paced(seconds: float) -> float:
+    return seconds * django_settings.ROUNDHOUSE_VAST_PACE
+
+
+def machines_for(wanted: Settings) -> int:
+    return math.ceil(wanted.nodes / wanted.gpu_count)
+
+
+def teardown_seconds(machines: int) -> float:
+    return paced(TEARDOWN_SECONDS + DESTROY_SECONDS * machines)
+
+
+def dollars(amount: float) -> str:
+    """Rounded up, as advice."""
+    return f"{math.ceil(amount * 100) / 100:.2f}"
+
+
+@dataclass(frozen=True)
+class Quote:
+    """For renting `chosen`, in USD."""
+
+    wanted: Settings
+    chosen: list[Priced]
+
+    @property
+    def hourly(self) -> float:
+        return sum(each.hourly for each in self.chosen)
+
+    @property
+    def all_in(self) -> float:
+        return sum(each.all_in for each in self.chosen)
+
+    @property
+    def held_back(self) -> float:
+        seconds = watchdog_delay(self.wanted.orphan_timeout) + teardown_seconds(machines_for(self.wanted))
+        return self.hourly * seconds / 3600
+
+    @property
+    def least_budget(self) -> float:
+        images = sum(each.image_cost for each in self.chosen)
+        return self.held_back + images + self.hourly * paced(USEFUL_SECONDS) / 3600
+
+    def __str__(self) -> str:
+        count, models = len(self.chosen), " and ".join(dict.fromkeys(each.offer.gpus for each in self.chosen))
+        text = (
+            f"{count} machine{'s' * (count > 1)} with {models}: ${self.hourly:.2f} an hour in all, "
+            f"about ${self.all_in:.2f} with traffic."
+        )
+        if (budget := self.wanted.budget) is None:
+            return text
+        if budget < self.least_budget:
+            return (
+                f"{text} That needs a budget of at least {dollars(self.least_budget)}, "
+                f"as ${self.held_back:.2f} is held back for teardown and orphan-timeout."
+            )
+        hours = (budget - self.held_back) / self.all_in
+        lasts = f"{hours:.1f} hours" if hours >= 1 else f"{math.ceil(hours * 60)} min"
+        return (
+            f"{text} ${budget:.2f} lasts about {lasts}, "
+            f"with ${self.held_back:.2f} held back for teardown and orphan-timeout."
+        )
+
+
+def search(wanted: Settings) -> tuple[list[Priced], Quote]:
+    """The offers, best first, and the quote for as many as `wanted` needs. Raises BadInput."""
+    count = machines_for(wanted)
+    try:
+        offers = asyncio.run(find_offers(vast_client(), wanted, at_least=count, avoid=avoided_machines()))
+    except VastError as error:
+        raise BadInput(str(error), error.setting if isinstance(error, NoOffers) else "backend") from None
+    return offers, Quote(wanted, offers[:count])
+
+
+def avoided_machines() -> set[int]:
+    """Those that lately let a run down."""
+    lately = Rental.objects.filter(
+        service=django_settings.VAST_URL, metered_at__gt=time.time() - AVOID_SECONDS
+    )
+    return set(lately.filter(blamed=True).values_list("machine_id", flat=True))
+
+
+def check_possible(wanted: Settings) -> None:
+    """Refuses a new experiment that could not rent its machines."""
+    if wanted.backend != "vast":
+        return
+    try:
+        credit = asyncio.run(vast_client().account()).credit
+    except VastError as error:
+        raise BadInput(str(error), "backend") from None
+    if credit is not None and credit <= 0:
+        raise BadInput(str(NoCredit()), "backend")
+    _, quote = search(wanted)
+    if (wanted.budget or 0) < quote.least_budget:
+        raise BadInput(f"budget is too low for {quote}", "budget")
+
+
+def find_rental(name: str) -> Rental:
+    """By its node's name or its instance's id."""
+    for rental in Rental.objects.open():
+        if name in (str(rental), str(rental.instance_id)):
+            return rental
+    raise BadInput(f"There is no rented machine called {name}. `nodes list` shows them.")

@@ -1,0 +1,150 @@
+"""One attempt's reads and writes of its rentals. Each write is fenced by the run's lease.
+
+All of it runs in the database thread.
+"""
+
+import time
+
+from django.conf import settings
+from django.db.models import Q
+
+from scheduler_app.actions.renting import Quote, dollars, machines_for
+from scheduler_app.errors import NodeError, RunFailed
+from scheduler_app.models import ENDED, LIVE, JobRun, Node, Reason, Rental, Worker
+from scheduler_app.models.rentals import Phase, RentalQuerySet
+from scheduler_app.nodes.vast.errors import Unavailable
+from scheduler_app.nodes.vast.offers import Priced
+from scheduler_app.runner.database import Lease
+from scheduler_app.runner.renting import money
+
+TAKEN_SECONDS = 600  # for which an offer that could not be had is passed over
+
+
+class Ledger:
+    def __init__(self, run: JobRun, lease: Lease) -> None:
+        self.lease, self.wanted = lease, run.spec
+        self.label, self.experiment_id = run.label, run.experiment_id
+        self.berths = machines_for(self.wanted)
+
+    def mine(self) -> RentalQuerySet:
+        return Rental.objects.filter(run_id=self.lease.run_id, attempt=self.lease.attempt)
+
+    def held(self) -> list[Rental]:
+        return list(self.mine().wanted().select_related("node"))
+
+    def at(self, berth: int) -> Rental | None:
+        return self.mine().wanted().select_related("node").filter(berth=berth).first()
+
+    def get(self, rental: Rental) -> Rental:
+        return Rental.objects.select_related("node").get(pk=rental.pk)
+
+    def adopt(self) -> list[Rental]:
+        """Takes over what an earlier run or attempt of the experiment left."""
+        with self.lease.writing() as run:
+            idle = Rental.objects.idle().filter(experiment_id=self.experiment_id, service=settings.VAST_URL)
+            best = idle.order_by("-phase", "berth")  # READY, LOADING, ASKING
+            if self.wanted.max_price:
+                best = best.filter(hourly__lte=self.wanted.max_price + money.PRICE_TOLERANCE)
+            adopted = list(best.select_for_update()[: self.berths])
+            for berth, rental in enumerate(adopted):
+                rental.run, rental.attempt, rental.berth = run, run.attempt, berth
+                rental.answered_at = rental.answered_at or time.time()
+                rental.kept_at = time.time()
+                rental.save()
+            if run.experiment.runs.filter(state__in=LIVE).count() >= self.wanted.concurrency:
+                idle.release("no run needs it any more")
+        return adopted
+
+    def taken_offers(self) -> set[int]:
+        refused = Q(listed={}, asked_at__gt=time.time() - TAKEN_SECONDS)
+        taken = Rental.objects.filter(refused | ~Q(phase=Phase.GONE), service=settings.VAST_URL)
+        return set(taken.values_list("offer_id", flat=True))
+
+    def intend(self, berth: int, quote: Quote, account: str) -> Rental:
+        """Records the first of a quote's machines, if the budget pays for them all, before it is asked for."""
+        choice: Priced = quote.chosen[0]
+        offer = choice.offer
+        with self.lease.writing(durable=True) as run:
+            if run.stop_requested:
+                raise NodeError("The run is being stopped.")
+            if (short := quote.least_budget - money.headroom(self.experiment_id)) > 0:
+                if run.experiment.rentals.filter(phase=Phase.RELEASING).exists():
+                    raise Unavailable("The budget allows no other machine until the released ones are gone.")
+                enough = dollars(money.budget(self.experiment_id) + short)
+                raise self.out_of_budget(f"Renting needs a total of at least {enough}. ")
+            rental = Rental(
+                service=settings.VAST_URL,
+                account=account,
+                experiment_id=self.experiment_id,
+                run=run,
+                attempt=run.attempt,
+                berth=berth,
+                offer_id=offer.id,
+                machine_id=offer.machine_id,
+                description=" in ".join(filter(None, [offer.gpus, offer.country]))[:300],
+                hourly=choice.hourly,
+                disk_hourly=choice.disk_hourly,
+                down_price=offer.inet_down_cost,
+                up_price=offer.inet_up_cost,
+                orphan_timeout=self.wanted.orphan_timeout,
+            )
+            rental.node = Node.objects.create(
+                name=str(rental), backend=Node.Backend.VAST, slots=offer.num_gpus
+            )
+            rental.save()
+        return rental
+
+    def release(self, rental: Rental, reason: str, *, blamed: bool) -> None:
+        with self.lease.writing(durable=True):
+            self.mine().filter(pk=rental.pk).release(reason, blamed=blamed)
+
+    def mark_ready(self, rental: Rental) -> None:
+        with self.lease.writing():
+            self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY)
+
+    def keep(self) -> None:
+        """Marks its rentals as still wanted or, when the budget says so, releases them and ends the run."""
+        with self.lease.writing():
+            if not self.mine().wanted().update(kept_at=time.time()) or money.headroom(self.experiment_id) > 0:
+                return
+            for rentals in (self.mine(), Rental.objects.idle().filter(experiment_id=self.experiment_id)):
+                rentals.release("the budget is used up")
+        raise self.out_of_budget()
+
+    def out_of_budget(self, need: str = "") -> RunFailed:
+        spent, budget = money.spent(self.experiment_id), money.budget(self.experiment_id)
+        return RunFailed(
+            Reason.BUDGET,
+            f"${spent:.2f} of the ${budget:.2f} budget is spent, and the rest is too little to go on with, given "
+            f"what is held back for teardown and orphan-timeout. {need}"
+            f"Continue with a higher total: `resume {self.label} --budget USD`.",
+        )
+
+    def berths_with_workers(self) -> set[int]:
+        live = Worker.objects.filter(run_id=self.lease.run_id).exclude(state__in=ENDED)
+        return {rank // self.wanted.gpu_count for rank in live.values_list("rank", flat=True)}
+
+    def image_has_run(self) -> bool:
+        return Rental.objects.filter(experiment_id=self.experiment_id, fed_at__isnull=False).exists()
+
+
+# What the service answered is recorded whoever owns the run by then.
+
+
+def record_answer(rental: Rental, instance_id: int | None) -> None:
+    row = Rental.objects.filter(pk=rental.pk)
+    row.update(answered_at=time.time())
+    if instance_id:
+        row.update(instance_id=instance_id)
+        row.filter(phase=Phase.ASKING).update(phase=Phase.LOADING)
+        row.filter(phase=Phase.GONE).update(phase=Phase.RELEASING)
+
+
+def record_refusal(rental: Rental, reason: str | None) -> None:
+    """Nothing was created. Without a `reason` the offer was not at fault, and no trace is kept."""
+    Node.objects.filter(rental=rental).delete()
+    row = Rental.objects.filter(pk=rental.pk)
+    if reason:
+        row.update(phase=Phase.GONE, reason=reason, berth=None)
+    else:
+        row.delete()
