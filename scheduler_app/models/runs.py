@@ -100,6 +100,7 @@ class JobRun(models.Model):
     class Meta:
         ordering = ["experiment_id", "number"]
         constraints = [models.UniqueConstraint(fields=["experiment", "number"], name="run_number")]
+        indexes = [models.Index(fields=["experiment", "state"], name="run_by_state")]
 
     def __str__(self) -> str:
         return self.label
