@@ -105,6 +105,17 @@ class Settings(BaseModel):
             raise ValueError("give two-letter codes, such as US,CA")
         return codes and ",".join(re.findall(r"\w+", codes.upper().replace("UK", "GB")))
 
+    @field_validator("mem", mode="before")
+    @classmethod
+    def _in_gib(cls, given: Any) -> Any:
+        written = re.fullmatch(r"(\d+\.?\d*)\s*([MGT])i?B?", str(given).strip(), re.I)
+        return float(written[1]) * 1024.0 ** ("MGT".index(written[2].upper()) - 1) if written else given
+
+    @field_validator("backend", "strategy", "compress", "precision", mode="before")
+    @classmethod
+    def _any_case(cls, given: Any) -> Any:
+        return given.strip().lower() if isinstance(given, str) else given
+
     @field_validator("env")
     @classmethod
     def _names_only(cls, names: list[str]) -> list[str]:
