@@ -3,6 +3,7 @@ import textwrap
 import pytest
 
 from scheduler_app import actions
+from tests.serving import Server
 from tests.support import start_command
 
 pytest_plugins = ["tests.sshd"]
@@ -70,3 +71,9 @@ def spawn(transactional_db):
     for process in processes:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture
+def serve(spawn):
+    """Starts a real `serve` on a free port, and returns once it listens."""
+    return lambda *arguments: Server.of(spawn("serve", "--port", 0, *arguments))
