@@ -63,6 +63,9 @@ class Settings(BaseModel):
     best: str | None = setting(None, "Evaluation", "Also keep the best model by METRIC:max or METRIC:min")
     patience: Count | None = setting(None, "Evaluation", "Finish after so many evaluations without gain")
 
+    find_max_batch: bool = setting(False, "Evaluation", "Also measure the largest batch that fits")
+    profile: bool = setting(False, "Evaluation", "Record a torch profiler trace of a few steps")
+
     strategy: Literal["average", "diloco"] = setting("average", "Method", "How updates are merged")
     outer_lr: Positive = setting(0.7, "Method", "DiLoCo's outer learning rate")
     outer_momentum: float = setting(0.9, "Method", "DiLoCo's outer momentum", ge=0, lt=1)
