@@ -2,7 +2,18 @@ from django.contrib import admin
 from django.urls import include, path
 
 from dashboard import boards
-from dashboard.views import compare, control, downloads, experiments, figures, health, nodes, runs, submit
+from dashboard.views import (
+    compare,
+    control,
+    downloads,
+    experiments,
+    figures,
+    health,
+    nodes,
+    offers,
+    runs,
+    submit,
+)
 
 run_patterns = [
     path("", runs.run_page, name="run"),
@@ -35,6 +46,7 @@ experiment_patterns = [
 urlpatterns = [
     path("", experiments.home, name="home"),
     path("submit/", submit.submit_page, name="submit"),
+    path("submit/offers/", offers.offers, name="offers"),
     path("experiments/<str:label>/", include(experiment_patterns)),
     path("runs/<str:label>/", include(run_patterns)),
     path("compare/", compare.compare_page, name="compare"),

@@ -6,7 +6,7 @@ from scheduler_app import actions
 from tests.serving import Server
 from tests.support import start_command
 
-pytest_plugins = ["tests.sshd"]
+pytest_plugins = ["tests.sshd", "tests.vast"]
 
 TINY_JOB = """
 import torch

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from django.conf import settings as django_settings
 
 from scheduler_app.errors import BadInput
-from scheduler_app.models import Rental
+from scheduler_app.models import Node, Rental
+from scheduler_app.models.rentals import Phase
 from scheduler_app.nodes.vast.aboard import watchdog_delay
 from scheduler_app.nodes.vast.errors import NoCredit, NoOffers, VastError
 from scheduler_app.nodes.vast.offers import Priced, find_offers
@@ -22,6 +23,11 @@ TEARDOWN_SECONDS = 120.0
 DESTROY_SECONDS = 3.1  # for each machine, by the service's rate limit
 USEFUL_SECONDS = 300.0  # a machine is rented only if the budget runs it so long
 AVOID_SECONDS = 3 * 86400
+# The settings that a search and its quote depend on.
+FILTERS = ["nodes", "cpus", "mem"]
+FILTERS += [
+    name for name in Settings.model_fields if Settings.group_of(name) == "Renting" and name != "image"
+]
 STAY_ON = (
     "The coordinator must stay on: without it, running machines destroy themselves after "
     "orphan-timeout, but a stopped or outbid one bills for its disk until the coordinator is back."
@@ -136,3 +142,10 @@ def find_rental(name: str) -> Rental:
         if name in (str(rental), str(rental.instance_id)):
             return rental
     raise BadInput(f"There is no rented machine called {name}. `nodes list` shows them.")
+
+
+def forget(rentals: list[Rental]) -> None:
+    """Should a listing ever show one again, it is destroyed then."""
+    Node.objects.filter(rental__in=rentals).delete()
+    chosen = Rental.objects.filter(pk__in=[rental.pk for rental in rentals])
+    chosen.update(phase=Phase.GONE, reason="it was forgotten by hand", problem="", berth=None)

@@ -88,6 +88,13 @@ class RoundhouseCommand(BaseCommand):
             status = BAD_INPUT if isinstance(error, BadInput) else NOT_FINISHED
             raise CommandError(str(error), returncode=status) from None
 
+    def warn_of_billing(self) -> None:
+        from scheduler_app.reports.costs import still_billing
+
+        if warnings := still_billing():
+            advice = f"May still be billing; `{typed('nodes release --all')}` destroys all of ours:"
+            self.aside.say("\n  ".join([advice, *warnings]), "bold red")
+
     def print_json(self, document: Any) -> None:
         self.screen.write(
             json.dumps(document, allow_nan=False, indent=2 if self.screen.width else None) + "\n"

@@ -67,6 +67,7 @@ class TrainingCommand(RoundhouseCommand):
             [self._save(run, self.output, many=follower.total > 1) for run in finished] if self.output else []
         )
         self.log.show(next_lines(runs, exported=any(saved)))
+        self.warn_of_billing()
         if self.json:
             self.print_json(experiment_document(experiment))
         if interrupted or finished.count() < runs.count() or not all(saved):

@@ -29,6 +29,7 @@ class Phase(models.TextChoices):
     STRAY = "STRAY"  # has this installation's label but was not rented here; only reported
 
 
+BY_HAND = "it was released by hand"
 WANTED = (Phase.ASKING, Phase.LOADING, Phase.READY)
 HELD = models.Q(berth__isnull=False, run__state__in=LIVE, run__attempt=models.F("attempt"))
 

@@ -36,3 +36,4 @@ class Command(RoundhouseCommand):
 
         scheduler = None if no_scheduler else partial(consumers.host, application)
         WebServer(application, host, port).serve(announce, scheduler)
+        self.warn_of_billing()

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app import actions
-from scheduler_app.actions import inventory
-from scheduler_app.errors import BadInput
+from scheduler_app.actions import inventory, renting
+from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.terminal.tables import table_lines
-from scheduler_app.models import Node
+from scheduler_app.models import Node, Rental
 from scheduler_app.nodes.ssh.line import SshLine, absolute
 from scheduler_app.nodes.ssh.listing import MAX_BYTES, Entry, read_listing
 from scheduler_app.reports import tables
 from scheduler_app.reports.formats import counted, one_line
 from scheduler_app.reports.machines import describe
+from scheduler_app.reports.tables.renting import rentals_table
 
 
 class Command(RoundhouseCommand):
@@ -47,6 +48,19 @@ class Command(RoundhouseCommand):
 
         verb("remove", "Take machines out of the inventory").add_argument("names", metavar="NAME", nargs="+")
 
+        release = verb("release", "Destroy rented machines")
+        release.add_argument(
+            "names", metavar="NAME", nargs="*", help="Or an instance's id; a run replaces it"
+        )
+        release.add_argument(
+            "--all",
+            action="store_true",
+            help="Stop the renting runs, and destroy all with this installation's label",
+        )
+        release.add_argument(
+            "--forget", action="store_true", help="Only mark it as gone, for an account that is out of reach"
+        )
+
     def handle(self, verb: str | None, **options: Any) -> None:
         actions.release_abandoned()
         getattr(self, f"do_{verb or 'list'}")(**options)
@@ -72,6 +86,9 @@ class Command(RoundhouseCommand):
             self.screen.write(tables.to_csv(table))
         else:
             self.screen.show(table_lines(table, self.screen.width))
+            if rentals := Rental.objects.open():
+                self.screen.show([[], *table_lines(rentals_table(rentals), self.screen.width)])
+        self.warn_of_billing()
 
     def do_check(self, names: list[str], forget_host_key: bool, **_: Any) -> None:
         if forget_host_key and not names:
@@ -104,6 +121,35 @@ class Command(RoundhouseCommand):
         for node in list(map(inventory.find, names)):
             inventory.remove(node)
             self.screen.say(f"Removed {node}.")
+
+    def do_release(self, names: list[str], all: bool, forget: bool, **_: Any) -> None:
+        if all == bool(names) or (all and forget):
+            raise BadInput("Name the machines to release, or give --all alone. `nodes list` shows them.")
+        rentals = list(map(renting.find_rental, names))
+        if forget:
+            renting.forget(rentals)
+            self.screen.say(
+                "Marked as gone, and not destroyed. Check in vast.ai's console that nothing is left."
+            )
+            return
+
+        from scheduler_app.runner.renting import panic
+
+        if all:
+            stopped, rentals, listing = asyncio.run(panic.release_everything())
+            if stopped:
+                self.screen.say(f"Stopped {counted(stopped, 'run')}, which would have rented again.")
+        else:
+            listing = asyncio.run(panic.release(rentals))
+        left = Rental.objects.open().filter(pk__in=[rental.pk for rental in rentals]).count()
+        self.screen.say(f"Confirmed gone: {len(rentals) - left} of {counted(len(rentals), 'machine')}.")
+        if others := [str(instance.id) for instance in listing.others]:
+            self.screen.say(f"Left alone, as not this installation's: {', '.join(others)}.")
+        self.warn_of_billing()
+        if listing.problem:
+            raise RoundhouseError(f"What the account holds is unknown. {listing.problem}")
+        if left:
+            sys.exit(NOT_FINISHED)
 
     def check_nodes(self, nodes: list[Node]) -> bool:
         """Whether all of them can be used."""

@@ -14,6 +14,7 @@ class Command(RoundhouseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         asyncio.run(self.schedule())
+        self.warn_of_billing()
 
     async def schedule(self) -> None:
         task = asyncio.create_task(host(ChannelNameRouter({CHANNEL: SchedulerConsumer.as_asgi()})))

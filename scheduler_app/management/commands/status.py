@@ -46,6 +46,7 @@ class Command(RoundhouseCommand):
 
     def handle(self, id: str | None, **options: Any) -> None:
         actions.release_abandoned()
+        self.warn_of_billing()
         self.csv = options["csv"]
         listing = self.listing(options, ended=options["all"] or id is not None)
         if id is None:

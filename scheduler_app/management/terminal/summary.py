@@ -76,7 +76,7 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     if run.reason in (Reason.JOB_ERROR, Reason.DIVERGED):
         steps.append(("Read the whole log", f"logs {label}"))
     elif run.state != State.FINISHED:
-        steps.append(("Continue", f"resume {label}"))
+        steps.append(("Continue", f"resume {label}" + " --budget USD" * (run.reason == Reason.BUDGET)))
     if run.checkpoints and not exported:
         steps.append(("Save the model", f"export {label} model.safetensors"))
     if run.checkpoints and run.checkpoints[0]["best"]:

@@ -60,7 +60,7 @@ async def find_offers(
     avoid: Container[int] = (),
     taken: Container[int] = (),
 ) -> list[Priced]:
-    """Without the machines to `avoid` and the offers already `taken`. Raises NoOffers if there are too few."""
+    """Without the machines to `avoid` and the offers already `taken`. Raises NoOffers if too few."""
 
     async def search(query: dict[str, Any]) -> list[Priced]:
         offers = await _search(client, query)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from django.db.models import Count, Q
+from django.db.models import Count, Sum
 
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, MetricSummary
+from scheduler_app.reports.costs import experiment_cost, usd
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
 from scheduler_app.reports.tables.listing import STATISTICS, Listing, find_experiments, find_runs, over_runs
 from scheduler_app.reports.tables.table import (
@@ -25,12 +26,14 @@ from scheduler_app.reports.tables.table import (
 
 HUNG_RUNS = 20  # of each set; its own table has them all
 OUTCOME = [Column("PARAMS", wide=True), Column("RESULT", wide=True)]
+COST = [Column("COST", numeric=True)]
 NO_MATCH = "Nothing matches these filters."
 
 
 def experiments_table(listing: Listing, *, long: bool = False, users: bool = False) -> Table:
     """`long` adds PARAMS and RESULT, and hangs each set's runs under it."""
     experiments, paging = find_experiments(listing)
+    costs = _costs([each for each in experiments if each.settings["backend"] == "vast"])
     metric = listing.shown_metric()
     columns = [
         Column("ID", "id"),
@@ -41,6 +44,7 @@ def experiments_table(listing: Listing, *, long: bool = False, users: bool = Fal
         Column("TYPE", "type"),
         Column("NAME", "name", wide=True),
         Column("PROGRESS", numeric=True),
+        *(COST if costs else []),
         *(OUTCOME if long else []),
         *_metric_columns(metric),
     ]
@@ -62,6 +66,7 @@ def experiments_table(listing: Listing, *, long: bool = False, users: bool = Fal
             rows += [Row(cells(each | _experiment_cells(experiment))) for each in own]
             continue
         summary = _set_cells(experiment, ended.get(experiment.pk, 0)) | of_sets.get(experiment.pk, {})
+        summary |= costs.get(experiment.pk, {})
         rows.append(Row(cells(_experiment_cells(experiment) | summary)))
         if long and (rest := experiment.run_count - len(own)):
             own.append({"ID": Cell(f"{rest:,} more", id=str(experiment))})
@@ -79,6 +84,7 @@ def set_table(experiment: Experiment, listing: Listing) -> Table:
         Column("AGE", "age", numeric=True),
         *OUTCOME,
         Column("PROGRESS", "progress", numeric=True),
+        *(COST if experiment.settings["backend"] == "vast" else []),
         *_metric_columns(metric),
     ]
     figures = _figures(metric, listing, "run", runs)
@@ -98,6 +104,7 @@ def set_heading(experiment: Experiment) -> dict[str, Cell]:
         "Project": cells["PROJECT"],
         "Started": value_cell(experiment.started_at, moment),
         "Finished": value_cell(experiment.ended_at, moment),
+        **({"Budget": text_cell(str(cost))} if (cost := experiment_cost(experiment)) else {}),
         "TensorBoard": text_cell(f"SERVING {url}" if (url := Board.url_of(experiment)) else "OFFLINE"),
     }
 
@@ -150,12 +157,18 @@ def _run_cells(run: JobRun) -> dict[str, Cell]:
         "PROGRESS": Cell(f"{run.rounds_done:,}/{run.settings['rounds']:,}", run.rounds_done),
         "PARAMS": value_cell(run.params, pairs),
         "RESULT": value_cell(run.result, pairs),
+        "COST": value_cell(run.cost_usd, usd) if run.cost_usd else BLANK,
     }
 
 
+def _costs(renting: list[Experiment]) -> dict[int, dict[str, Cell]]:
+    sums = JobRun.objects.filter(experiment__in=renting).order_by().values_list("experiment")
+    return {pk: {"COST": value_cell(total, usd)} for pk, total in sums.annotate(Sum("cost_usd"))}
+
+
 def _ended_runs(sets: list[Experiment]) -> dict[int, int]:
-    runs = JobRun.objects.filter(experiment__in=sets).order_by().values_list("experiment")
-    return dict(runs.annotate(ended=Count("pk", filter=Q(state__in=ENDED))))
+    runs = JobRun.objects.filter(experiment__in=sets, state__in=ENDED).order_by().values_list("experiment")
+    return dict(runs.annotate(Count("pk")))
 
 
 def _metric_columns(metric: str) -> list[Column]:

@@ -6,11 +6,12 @@ from django.db.models import Count, QuerySet
 
 from scheduler_app.models import LIVE, Node, State, Worker
 from scheduler_app.reports.formats import UNKNOWN, gib, gist, one_line, symbol
+from scheduler_app.reports.tables.renting import phase_cell, rental_note
 from scheduler_app.reports.tables.resources import cores, ratio, total
 from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell
 
 COLUMNS = [
-    Column("NODE", wide=True),
+    Column("NODE"),
     Column("STATE"),
     *(Column(name, numeric=True) for name in ("CPU", "MEM", "GPU", "GPU MEM", "PRICE", "SLOTS")),
     Column("NOTE", wide=True),
@@ -37,9 +38,10 @@ def _cells(node: Node, workers: list[Worker], seats: int) -> list[Cell]:
     idle = 0 if node.facts and not workers else None
     taken = max(seats, len(workers))
     models = ", ".join(sorted({one_line(gpu["name"]) for gpu in gpus}))
+    models = (rental and rental_note(rental)) or models
     return [
         text_cell(node.name),
-        _state(node, taken),
+        phase_cell(rental) if rental and not taken else _state(node, taken),
         ratio(total(usages, "cpu") if workers else idle, node.facts.get("cpus"), cores),
         ratio(total(usages, "rss") if workers else idle, node.facts.get("memory"), gib),
         Cell(f"{sum(len(worker.gpus) for worker in workers)}/{len(gpus)}" if gpus else UNKNOWN, len(gpus)),

@@ -32,7 +32,7 @@ LAST_READING_SECONDS = 3.0
 
 
 class RentedFleet:
-    """It only records what is to be destroyed. The reconciler does that, and keeps the rest for the next run."""
+    """Only records what is to be destroyed. The reconciler does that, and keeps the rest for a next run."""
 
     def __init__(self, run: JobRun, lease: Lease, recorder: Recorder) -> None:
         self.ledger, self.wanted, self.recorder = Ledger(run, lease), run.spec, recorder

@@ -61,7 +61,7 @@ class Ledger:
         return set(taken.values_list("offer_id", flat=True))
 
     def intend(self, berth: int, quote: Quote, account: str) -> Rental:
-        """Records the first of a quote's machines, if the budget pays for them all, before it is asked for."""
+        """Records a quote's first machine before it is asked for, if the budget pays for them all."""
         choice: Priced = quote.chosen[0]
         offer = choice.offer
         with self.lease.writing(durable=True) as run:
@@ -115,8 +115,8 @@ class Ledger:
         spent, budget = money.spent(self.experiment_id), money.budget(self.experiment_id)
         return RunFailed(
             Reason.BUDGET,
-            f"${spent:.2f} of the ${budget:.2f} budget is spent, and the rest is too little to go on with, given "
-            f"what is held back for teardown and orphan-timeout. {need}"
+            f"${spent:.2f} of the ${budget:.2f} budget is spent, and the rest is too little to go on "
+            f"with, given what is held back for teardown and orphan-timeout. {need}"
             f"Continue with a higher total: `resume {self.label} --budget USD`.",
         )
 

@@ -1,0 +1,31 @@
+"""Costs, and the warning about machines that may still be billing."""
+
+from typing import Any
+
+from django import template
+
+from scheduler_app.models import Experiment, Rental
+from scheduler_app.reports import costs
+from scheduler_app.reports.tables import Table
+from scheduler_app.reports.tables.renting import rentals_table
+
+SHOWN_RENTALS = 100
+register = template.Library()
+register.filter(costs.usd)
+register.simple_tag(costs.experiment_cost)
+
+
+@register.inclusion_tag("renting/banner.html", takes_context=True)
+def still_billing(context: Any) -> dict[str, Any]:
+    user = context.get("user")
+    return {"warnings": costs.still_billing() if user and user.is_authenticated else []}
+
+
+@register.simple_tag
+def rented(experiment: Experiment | None = None) -> Table | None:
+    """An experiment's machines, newest first, or all that are not gone."""
+    rentals = Rental.objects.filter(experiment=experiment) if experiment else Rental.objects.open()
+    if experiment and experiment.settings["backend"] != "vast":
+        return None
+    shown = list(rentals.order_by("-id")[:SHOWN_RENTALS])
+    return rentals_table(shown) if shown else None

@@ -1,0 +1,40 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from scheduler_app.actions import renting
+from scheduler_app.errors import BadInput
+from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.flags import add_setting_flags, given_settings
+from scheduler_app.management.terminal.tables import table_lines
+from scheduler_app.reports.formats import one_line
+from scheduler_app.reports.tables import to_csv
+from scheduler_app.reports.tables.renting import offers_table
+from scheduler_app.spec.settings import Settings
+
+
+class Command(RoundhouseCommand):
+    help = (
+        "Search vast.ai, and show what `train --backend vast` would rent with the same flags. Rents nothing."
+    )
+    usage = "[--nodes N] [--gpu-type NAME] [--max-price USD] [more filters] [--limit N] [--csv]"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--limit", metavar="N", type=int, default=15, help="Offers to show (15)")
+        parser.add_argument("--csv", action="store_true", help="Print the table as CSV")
+        add_setting_flags(parser, renting.FILTERS)
+
+    def handle(self, limit: int, csv: bool, **options: Any) -> None:
+        if limit < 1:
+            raise BadInput(f"limit cannot be {limit}: it must be 1 or more.")
+        wanted = Settings.parse(given_settings(options))
+        offers, quote = renting.search(wanted)
+        table = offers_table(offers[:limit])
+        if csv:
+            self.screen.write(to_csv(table))
+            return
+        self.screen.show([*table_lines(table, self.screen.width), []])
+        self.screen.say(
+            f"$/H includes {wanted.disk:g} GB of disk; ALL-IN adds {wanted.traffic:g} GB each way.", "dim"
+        )
+        self.screen.say(one_line(f"A run would rent {quote}"), "bold")
+        self.screen.say(renting.STAY_ON)

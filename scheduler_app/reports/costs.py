@@ -1,0 +1,80 @@
+"""What renting has cost and will cost, and what may be billing unattended."""
+
+from dataclasses import dataclass
+
+from django.db.models import Avg, F, Sum
+
+from scheduler_app.models import LIVE, Experiment, Rental, State
+from scheduler_app.models.rentals import Phase, RentalQuerySet
+from scheduler_app.reports.breakdown import seconds_left
+from scheduler_app.reports.formats import one_line
+
+
+def usd(amount: float) -> str:
+    return f"${amount:.3f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of a whole experiment, in USD."""
+
+    spent: float
+    budget: float
+    hourly: float
+    projected: float | None  # None unless it is live and has a pace
+
+    def __str__(self) -> str:
+        parts = [f"{usd(self.spent)} of {usd(self.budget)}"]
+        parts += [f"{usd(self.hourly)}/h"] if self.hourly else []
+        if self.projected is not None:
+            parts.append(
+                f"about {usd(self.projected)} in all{' (over budget)' * (self.projected > self.budget)}"
+            )
+        return ", ".join(parts)
+
+
+def experiment_cost(experiment: Experiment) -> Cost | None:
+    """None unless it rents."""
+    if experiment.settings["backend"] != "vast":
+        return None
+    rentals = Rental.objects.filter(experiment=experiment)
+    spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"]
+    return Cost(
+        spent, experiment.settings["budget"], _hourly(rentals.wanted()), _projected(experiment, spent)
+    )
+
+
+def _projected(experiment: Experiment, spent: float) -> float | None:
+    """Live runs go on at their pace, and each waiting one costs what the others do."""
+    totals = []
+    for run in experiment.runs.filter(state__in=LIVE):
+        if (seconds := seconds_left(run)) is not None:
+            to_come = _hourly(Rental.objects.held().filter(run=run)) * seconds / 3600
+            totals.append(run.cost_usd + to_come)
+            spent += to_come
+    if not totals:
+        return None
+    typical = experiment.runs.filter(state=State.FINISHED).aggregate(usd=Avg("cost_usd"))["usd"]
+    return spent + experiment.runs.filter(state=State.PENDING).count() * (
+        typical or sum(totals) / len(totals)
+    )
+
+
+def _hourly(rentals: RentalQuerySet) -> float:
+    return float(rentals.aggregate(usd=Sum(F("hourly") + F("traffic_hourly"), default=0.0))["usd"])
+
+
+def still_billing() -> list[str]:
+    """A sentence for each machine that no run is using and that the service has not confirmed to be gone."""
+    return [one_line(_why_billing(rental)) for rental in Rental.objects.unaccounted()]
+
+
+def _why_billing(rental: Rental) -> str:
+    known_as = f"instance {rental.instance_id}" if rental.instance_id else f"label {rental.label}"
+    if rental.phase == Phase.STRAY:
+        why = "It has this installation's label but no record here, so it is left alone."
+    elif rental.phase == Phase.RELEASING:
+        why = "It is being destroyed, and vast.ai has not confirmed that yet."
+    else:
+        why = "No coordinator is looking after it."
+    return f"{rental} ({known_as}, up to ${rental.hourly:.3f}/h): {why} {rental.problem}"

@@ -1,0 +1,58 @@
+"""A stand-in for vast.ai, which this process and the commands that it starts are pointed at."""
+
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+from scheduler_app.nodes.vast import offers
+from scheduler_app.nodes.vast.standin import StandIn
+from tests.support import PATIENCE, need
+
+PACE = 0.04
+# `gpus=0` spares each machine the seconds that importing torch for the GPU check takes.
+RENTING = {"backend": "vast", "budget": 50, "gpus": 0, "cpus": 1}
+
+
+@pytest.fixture
+def start_vast(tmp_path, ssh_folder, settings, monkeypatch):
+    """Starts a stand-in with StandIn's options."""
+    need("sshd")
+    monkeypatch.setattr(offers, "_cache", {})
+    monkeypatch.setattr(offers, "_quota_ends", {})
+    with ExitStack() as running:
+
+        def start(**options):
+            standin = running.enter_context(StandIn(tmp_path / "vast", **{"pace": PACE} | options))
+            settings.VAST_URL, settings.ROUNDHOUSE_VAST_PACE = standin.url, standin.pace
+            monkeypatch.setenv("VAST_URL", standin.url)
+            monkeypatch.setenv("VAST_API_KEY", standin.key)
+            monkeypatch.setenv("ROUNDHOUSE_VAST_PACE", str(standin.pace))
+            return standin
+
+        yield start
+
+
+@pytest.fixture
+def vast(start_vast):
+    return start_vast()
+
+
+def sent(standin, route):
+    """The requests that were not turned away as too frequent."""
+    return [each for each in list(standin.requests) if each.route == route and each.status != 429]
+
+
+class Hold:
+    """As a stand-in's `before` or `after`, keeps the first request of a route there until let go."""
+
+    def __init__(self, route):
+        self.route, self.reached, self._go = route, threading.Event(), threading.Event()
+
+    def __call__(self, request):
+        if request.route == self.route and not self.reached.is_set():
+            self.reached.set()
+            self._go.wait(PATIENCE)
+
+    def let_go(self):
+        self._go.set()
