@@ -1,0 +1,1 @@
+"""Measurements of the real product. `python -m benchmarks --help` says how to run them."""

@@ -1,0 +1,25 @@
+"""Runs the benchmarks of speed one after another, which takes about 20 minutes. Keep the machine quiet.
+
+Each also runs alone, as `python -m benchmarks.rounds --help` shows. `benchmarks.churn` takes 12 minutes
+more, and `benchmarks.plot` draws the results. The exit status is 1 if a target is missed, and 2 if a
+measurement failed.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.support.report import parser_for
+
+NAMES = ("footprint", "scaling", "responsiveness", "unequal", "slow_link", "rounds", "quality")
+
+parser = parser_for(__doc__)
+parser.add_argument("--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds")
+options = parser.parse_args()
+shared = ["--smoke"] * options.smoke + (["--results", options.results] if options.results else [])
+own = {"rounds": ["--flower-python", options.flower_python]}
+statuses = [
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *shared, *own.get(name, [])]).returncode
+    for name in NAMES
+]
+sys.exit(max(map(abs, statuses)))

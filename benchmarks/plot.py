@@ -1,0 +1,104 @@
+"""Draws docs/images/performance.svg from the results of `rounds` and `slow_link`."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from benchmarks.support.report import RESULTS
+from benchmarks.support.workloads import ROOT
+
+WIDTH, HEIGHT, MARGIN = 440, 170, 20  # of one panel
+OURS, THEIRS, INK, RULE = "#2563eb", "#8b95a5", "#1f2937", "#e5e7eb"
+LINES = {"none": ("fp32", THEIRS), "int4": ("int4", OURS)}
+
+
+def text(x: float, y: float, words: str, anchor: str = "start", fill: str = INK, weight: int = 400) -> str:
+    style = f'text-anchor="{anchor}" fill="{fill}" font-weight="{weight}"'
+    return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(words)}</text>'
+
+
+def duration(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def bars(title: str, timings: dict[str, dict[str, Any]], figure: str) -> Iterator[str]:
+    yield text(0, 14, title, weight=600)
+    left, longest = 150, max(timing[figure] for timing in timings.values())
+    for index, (method, timing) in enumerate(timings.items()):
+        top, length = 32 + 30 * index, (WIDTH - left - 70) * timing[figure] / longest
+        fill = OURS if method.startswith("Roundhouse") else THEIRS
+        yield text(left - 8, top + 15, method, "end")
+        yield f'<rect x="{left}" y="{top}" width="{length:.1f}" height="20" rx="2" fill="{fill}"/>'
+        yield text(left + length + 6, top + 15, duration(timing[figure]))
+
+
+def curves(result: dict[str, Any]) -> Iterator[str]:
+    rate = next(row["value"] for row in result["rows"] if row["what"] == "Link")
+    yield text(0, 14, f"Training loss over a link of {rate:.0f} Mbit/s", weight=600)
+    points = [point for name in LINES for point in result["details"][name]]
+    last, losses = max(at for at, _ in points), [loss for _, loss in points]
+    low, high = math.floor(2 * min(losses)) / 2, math.floor(2 * max(losses) + 1) / 2
+
+    def x(seconds: float) -> float:
+        return 32 + (WIDTH - 100) * seconds / last
+
+    def y(loss: float) -> float:
+        return 32 + 110 * (high - loss) / (high - low)
+
+    for loss in (low, (low + high) / 2, high):
+        yield f'<path d="M{x(0):.1f} {y(loss):.1f}H{x(last):.1f}" stroke="{RULE}"/>'
+        yield text(x(0) - 6, y(loss) + 4, f"{loss:g}", "end")
+    for seconds in range(0, int(last) + 1, max(1, int(last) // 4)):
+        yield text(x(seconds), y(low) + 18, f"{seconds} s", "middle")
+    for index, (name, (label, colour)) in enumerate(LINES.items()):
+        line = " ".join(f"{x(at):.1f},{y(loss):.1f}" for at, loss in result["details"][name])
+        yield f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>'
+        yield text(x(last), 50 + 16 * index, label, "end", colour, 600)
+
+
+def drawing(rounds: dict[str, Any], slow_link: dict[str, Any]) -> Iterator[str]:
+    small, large = rounds["details"]["small"], rounds["details"]["large"]
+    panels = [
+        bars("Time per round, 0.4 MB model", small, "round"),
+        bars("Time per round, 100 MB model", large, "round"),
+        bars("Command start to end of first round, 0.4 MB model", small, "start"),
+        curves(slow_link),
+    ]
+    width, height = 2 * (WIDTH + MARGIN), 2 * (HEIGHT + MARGIN) + 20
+    font = 'font-family="system-ui, sans-serif" font-size="13"'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {font}>'
+    yield "<title>Roundhouse against Flower and gloo, and int4 against fp32 on a slow link</title>"
+    yield '<rect width="100%" height="100%" rx="6" fill="white"/>'
+    for index, panel in enumerate(panels):
+        yield f'<g transform="translate({MARGIN + index % 2 * WIDTH} {MARGIN + index // 2 * HEIGHT})">'
+        yield from panel
+        yield "</g>"
+    machine = rounds["machine"]
+    note = f"Lower is better. 2 workers on {machine['cores']} cores ({machine['cpu']}), "
+    note += f"torch {machine['torch']}, Flower {rounds['details']['flower']} with start_server."
+    smoke = rounds["smoke"] or slow_link["smoke"]
+    yield text(MARGIN, height - MARGIN, "A smoke run, whose figures mean nothing." if smoke else note)
+    yield "</svg>"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR")
+    parser.add_argument("--output", type=Path, default=ROOT / "docs/images/performance.svg", metavar="FILE")
+    options = parser.parse_args()
+    files = [options.results / f"{name}.json" for name in ("rounds", "slow_link")]
+    for file in files:
+        if not file.exists():
+            sys.exit(f"There is no {file}. Run benchmarks.{file.stem} first.")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text("\n".join(drawing(*(json.loads(file.read_text()) for file in files))) + "\n")
+    print(f"Wrote {options.output}.")
+
+
+if __name__ == "__main__":
+    main()
