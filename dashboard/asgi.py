@@ -1,17 +1,20 @@
+"""The ASGI application. Django is set up part way, since the later imports need it."""
+
+# ruff: noqa: E402
 import os
 
 from django.core.asgi import get_asgi_application
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
-pages = get_asgi_application()  # sets Django up, which the imports below need
+pages = get_asgi_application()
 
-from channels.routing import ChannelNameRouter, ProtocolTypeRouter, URLRouter  # noqa: E402
-from django.urls import re_path  # noqa: E402
+from channels.routing import ChannelNameRouter, ProtocolTypeRouter, URLRouter
+from django.urls import re_path
 
-from dashboard.accounts.sockets import guard  # noqa: E402
-from dashboard.assets import with_static_files  # noqa: E402
-from dashboard.feed import RunFeed, refuse  # noqa: E402
-from scheduler_app.consumers import CHANNEL, SchedulerConsumer  # noqa: E402
+from dashboard.accounts.sockets import guard
+from dashboard.assets import with_static_files
+from dashboard.feed import RunFeed, refuse
+from scheduler_app.consumers import CHANNEL, SchedulerConsumer
 
 websocket_urlpatterns = [re_path(r"^ws/runs/(?P<label>[0-9.]+)/$", RunFeed.as_asgi())]
 

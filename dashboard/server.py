@@ -1,23 +1,24 @@
-"""Daphne, with back-pressure and a task that lives as long as the server."""
+"""Daphne, with back-pressure, a task that lives as long as the server, and an orderly end."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 # Daphne chooses Twisted's reactor, so it is imported first.
 from daphne.server import Server  # isort: split
 
-from twisted.internet import reactor
 from twisted.internet.defer import Deferred
+from twisted.internet.error import ReactorNotRunning
 from twisted.python.failure import Failure
 
 from scheduler_app.errors import RoundhouseError
 
 logger = logging.getLogger(__name__)
 
-SHUTDOWN_SECONDS = 30
-Background = Callable[[], Coroutine[Any, Any, None]]
+CHECKPOINT_SECONDS, HANG_UP_SECONDS = 30, 5
+Scheduler = Callable[[], Coroutine[Any, Any, None]]
 
 
 class WebServer(Server):
@@ -26,37 +27,28 @@ class WebServer(Server):
         super().__init__(application, [f"tcp:{port}:interface={interface}"], websocket_timeout=-1)
         self.address = f"{host}:{port}"
         self.problem: str | None = None
+        self.scheduling: asyncio.Task[None] | None = None
 
-    def serve(self, on_listening: Callable[[int], None], background: Background | None) -> None:
-        """Blocks until SIGINT or SIGTERM, then cancels `background` and lets it clean up."""
+    def serve(self, on_listening: Callable[[int], None], scheduler: Scheduler | None) -> None:
+        """Blocks until SIGINT or SIGTERM, then cancels `scheduler` and lets it clean up."""
+
+        async def start() -> None:
+            # Announced from inside the loop, since only then does a signal end the server in good order.
+            on_listening(self.listener.getHost().port)
+            if scheduler:
+                await scheduler()
 
         def ready() -> None:
-            on_listening(self.listening_addresses[0][1])
-            if background:
-                self._keep_running(background)
+            self.scheduling = asyncio.get_event_loop().create_task(start(), name="scheduler")
+            self.scheduling.add_done_callback(self._stop_if_crashed)
 
         self.ready_callable = ready
         self.run()
         if self.problem:
             raise RoundhouseError(self.problem)
 
-    def _keep_running(self, background: Background) -> None:
-        loop = asyncio.get_event_loop()
-        task = loop.create_task(background(), name="scheduler")
-
-        def ended(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()):
-                logger.error("The scheduler crashed", exc_info=error)
-                self.problem = f"The scheduler crashed: {error!r}. Start again to continue its runs."
-                if reactor.running:  # type: ignore[attr-defined]
-                    self.stop()
-
-        def cancel() -> Deferred[Any]:
-            task.cancel()
-            return Deferred.fromFuture(loop.create_task(asyncio.wait([task], timeout=SHUTDOWN_SECONDS)))
-
-        task.add_done_callback(ended)
-        reactor.addSystemEventTrigger("before", "shutdown", cancel)  # type: ignore[attr-defined]
+    def listen_success(self, listener: Any) -> None:
+        self.listener = listener
 
     def listen_error(self, failure: Failure) -> None:
         cause = getattr(getattr(failure.value, "socketError", None), "strerror", failure.getErrorMessage())
@@ -72,8 +64,29 @@ class WebServer(Server):
             pause = min(pause * 1.5, 0.25)
         await super().handle_reply(protocol, message)
 
-    def kill_all_applications(self) -> Deferred[Any]:
-        # Daphne's own raises KeyError for a kept-alive connection whose request has ended.
-        tasks = [each.get("application_instance") for each in self.connections.values()]
-        cancelled = [task for task in tasks if task and task.cancel()]
-        return Deferred.fromFuture(asyncio.gather(*cancelled, return_exceptions=True))
+    def kill_all_applications(self) -> Deferred[None]:
+        """Daphne calls this at shutdown. Its own cancels requests mid-way, which logs errors."""
+        return Deferred.fromFuture(asyncio.get_event_loop().create_task(self._shut_down()))
+
+    async def _shut_down(self) -> None:
+        if self.scheduling and self.scheduling.cancel():
+            await asyncio.wait([self.scheduling], timeout=CHECKPOINT_SECONDS)
+        self.listener.stopListening()
+        # Browsers keep asking over connections that are already open, so this looks again until none does.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HANG_UP_SECONDS):
+                while answering := self._answering():
+                    for protocol in (each for each in answering if each.transport):
+                        protocol.transport.abortConnection()
+                    await asyncio.sleep(0.05)
+
+    def _answering(self) -> list[Any]:
+        tasks = {protocol: each.get("application_instance") for protocol, each in self.connections.items()}
+        return [protocol for protocol, task in tasks.items() if task and not task.done()]
+
+    def _stop_if_crashed(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("The scheduler crashed", exc_info=error)
+            self.problem = f"The scheduler crashed: {error!r}. Start again to continue its runs."
+            with suppress(ReactorNotRunning):
+                self.stop()

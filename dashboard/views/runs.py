@@ -116,5 +116,6 @@ def _settings(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
             groups.setdefault(Settings.group_of(name), {})[name.replace("_", "-")] = run.settings[name]
     job = run.experiment.job
     code = {"job": job.entry, "hash": job.digest[:12], "commit": job.commit[:12], "branch": job.branch}
-    groups["Code"] = {name: value for name, value in (code | run.environment).items() if value}
+    for title, values in {"Code": code, "Environment": run.environment}.items():
+        groups[title] = {name.replace("_", " "): value for name, value in values.items() if value}
     return {title: list(values.items()) for title, values in groups.items() if values}

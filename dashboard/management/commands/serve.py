@@ -2,6 +2,8 @@ from argparse import ArgumentParser
 from functools import partial
 from typing import Any
 
+from django.conf import settings
+
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
 
@@ -25,13 +27,17 @@ class Command(RoundhouseCommand):
         from dashboard.server import WebServer
         from scheduler_app import consumers
 
+        reachable = EVERY_ADDRESS.get(host, host)
+        reachable = f"[{reachable}]" if ":" in reachable else reachable
+        settings.ALLOWED_HOSTS.append(reachable)
+        path = sign_in_path()
+
         def announce(port: int) -> None:
-            reachable = EVERY_ADDRESS.get(host, host)
-            origin = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+            origin = settings.ROUNDHOUSE_URL or f"http://{reachable}:{port}"
             self.stdout.write(
-                f"Sign in to Roundhouse with this link, which works once:\n\n  {origin}{sign_in_path()}\n\n"
+                f"Roundhouse is listening on {host}, port {port}. Sign in with this link, which works once:"
+                f"\n\n  {origin}{path}\n\nCtrl-C checkpoints the runs and stops the server."
             )
-            self.stdout.write("Ctrl-C checkpoints the runs and stops the server.")
             self.stdout.flush()
 
         scheduler = None if no_scheduler else partial(consumers.host, application)

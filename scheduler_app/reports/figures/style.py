@@ -32,7 +32,7 @@ def colour(index: int) -> str:
 
 def axis(title: str = "", **more: Any) -> dict[str, Any]:
     return {
-        "title": {"text": title, "standoff": 6},
+        "title": {"text": title, "standoff": 6, "font": {"size": 11}},
         "gridcolor": GRID,
         "zeroline": False,
         "automargin": True,

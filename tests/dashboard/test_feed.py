@@ -1,0 +1,109 @@
+"""The live feed of a real server, read by an ordinary websocket client that never sends anything."""
+
+import json
+import socket
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from django.db import transaction
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from dashboard.accounts.models import Token
+from dashboard.feed import NO_SUCH_RUN
+from scheduler_app import actions
+from scheduler_app.models import Event, JobRun
+from tests.dashboard.people import person
+from tests.reports.stored import store_run
+from tests.support import PATIENCE, until
+
+
+@pytest.fixture
+def server(serve):
+    return serve("--no-scheduler")
+
+
+@pytest.fixture
+def follow(server):
+    headers = {"Authorization": f"Bearer {Token.issue(person('viewer', 'viewer'), 'test')}"}
+    with ExitStack() as sockets:
+
+        def open_feed(run, after=0, **options):
+            usual = {"max_size": None, "ping_interval": None, "proxy": None, "close_timeout": 0.1}
+            feed = connect(
+                server.feed(run, after), additional_headers=headers, open_timeout=PATIENCE, **usual, **options
+            )
+            return sockets.enter_context(feed)
+
+        yield open_feed
+
+
+@transaction.atomic
+def add_notes(run, count, text=""):
+    numbers = range(run.last_seq + 1, run.last_seq + count + 1)
+    Event.objects.bulk_create(
+        Event(run=run, seq=seq, kind="note", time=0, data={"text": text}) for seq in numbers
+    )
+    run.last_seq += count
+    run.save()
+
+
+def read(feed, last):
+    numbers = []
+    while last not in numbers[-1:]:
+        numbers += [event["seq"] for event in json.loads(feed.recv(PATIENCE))["events"]]
+    return numbers
+
+
+def test_clients_that_join_at_any_cursor_get_every_later_event_once(follow):
+    run = store_run()
+    add_notes(run, 2500)
+    feeds = {after: follow(run, after) for after in (0, 1234, 2500, 2505)}
+    for _ in range(30):
+        add_notes(run, 7)
+        feeds[run.last_seq - 3] = follow(run, run.last_seq - 3)
+    for after, feed in feeds.items():
+        assert read(feed, run.last_seq) == list(range(after + 1, run.last_seq + 1))
+
+
+def test_a_headless_run_is_live_and_a_reconnect_misses_nothing(follow, spawn, write_job):
+    spawn("train", write_job(), "--rounds", 30, "--local-steps", 2, "--json")
+    run = until(JobRun.objects.first)
+    events = []
+    while not any(event["data"].get("state") == "FINISHED" for event in events):
+        with follow(run, len(events)) as feed:
+            events += json.loads(feed.recv(PATIENCE), parse_constant=pytest.fail)["events"]
+    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
+    assert [event["round"] for event in events if event["kind"] == "round_end"] == list(range(30))
+    assert "FINISHED" in events[-1]["line"]
+
+
+def test_a_client_that_stops_reading_costs_little_memory_and_loses_nothing(server, follow):
+    run = store_run()
+    link = socket.create_connection(("127.0.0.1", server.port))
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    stalled, reading = follow(run, sock=link, max_queue=1), follow(run)
+
+    def memory_after(batches):
+        for _ in range(batches):
+            add_notes(run, 100, "x" * 5000)  # a megabyte, with the lines of the log
+            read(reading, run.last_seq)
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    warmed_up = memory_after(30)
+    assert memory_after(60) - warmed_up < 30 << 20
+    assert read(stalled, run.last_seq) == list(range(1, run.last_seq + 1))
+
+
+def test_a_bad_address_is_refused_and_a_deleted_run_closes_its_feed(server, follow):
+    run = store_run()
+    for label, after in (("999999.1", 0), (run, "x"), (run, -1), ("x", 0)):
+        with pytest.raises(InvalidStatus):
+            follow(label, after)
+    feed = follow(run)
+    actions.delete(run.experiment)
+    with pytest.raises(ConnectionClosed) as closed:
+        feed.recv(PATIENCE)
+    assert closed.value.rcvd.code == NO_SUCH_RUN
+    assert server.stop() == (0, "")
