@@ -1,18 +1,14 @@
 """Which runs of a set did best."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 from django.db.models import QuerySet
 
+from scheduler_app.history.metrics import LOWER_IS_BETTER
 from scheduler_app.models import Experiment, JobRun, MetricSummary
 from scheduler_app.reports.tables import metric_names
-
-LOWER_IS_BETTER = re.compile(
-    r"loss|err|perplexity|entropy|bits|(?<![a-z])(ppl|bp[bc]|nll|r?mse|mae|mape|[wc]er|fid)(?![a-z])", re.I
-)
 
 
 @dataclass(frozen=True)

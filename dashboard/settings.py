@@ -145,6 +145,14 @@ globals().update(_mail_server(ROUNDHOUSE_EMAIL_URL or "smtp://localhost"))
 if _unknown := set(ROUNDHOUSE_NOTIFY_ON) - {"FINISHED", "FAILED", "KILLED"}:
     sys.exit(f"ROUNDHOUSE_NOTIFY_ON cannot name {min(_unknown)}. Choose from FINISHED, FAILED and KILLED.")
 
+ROUNDHOUSE_SUBMIT_RULE = "dashboard.accounts.rules.check_submit"  # for schedules, which know no dashboard
+try:
+    ROUNDHOUSE_REGRESSION_THRESHOLD = float(env.str("ROUNDHOUSE_REGRESSION_THRESHOLD", "").rstrip("% ") or 5)
+except ValueError:
+    ROUNDHOUSE_REGRESSION_THRESHOLD = 0
+if not 0.01 <= ROUNDHOUSE_REGRESSION_THRESHOLD <= 1000:
+    sys.exit("Write ROUNDHOUSE_REGRESSION_THRESHOLD as a percentage from 0.01 to 1000, such as 5.")
+
 # With DEBUG off, Django's own configuration shows errors nowhere.
 LOGGING = {
     "version": 1,

@@ -9,9 +9,11 @@ from dashboard.views import (
     experiments,
     figures,
     health,
+    history,
     nodes,
     offers,
     runs,
+    schedules,
     submit,
 )
 
@@ -39,8 +41,20 @@ experiment_patterns = [
     path("stop/", control.stop, name="experiment-stop"),
     path("resume/", control.resume, name="experiment-resume"),
     path("delete/", control.delete, name="experiment-delete"),
+    path("schedule/", schedules.schedule_page, name="schedule"),
+    path("schedule/remove/", schedules.unschedule, name="unschedule"),
     path("tensorboard/start/", boards.switch, {"on": True}, name="start-board"),
     path("tensorboard/stop/", boards.switch, {"on": False}, name="stop-board"),
+]
+history_patterns = [
+    path("", history.history_page, name="history"),
+    path("<int:series>/", history.series_page, name="series"),
+    path("<int:series>/chart/", history.chart, name="series-chart"),
+    path("<int:series>/check/", history.set_check, name="series-check"),
+    path("results/<int:result>/pin/", history.pin, {"on": True}, name="pin"),
+    path("results/<int:result>/unpin/", history.pin, {"on": False}, name="unpin"),
+    path("results/<int:result>/dismiss/", history.dismiss, name="dismiss"),
+    path("logs/<int:case>/<slug:kind>/", history.log, name="case-log"),
 ]
 
 urlpatterns = [
@@ -52,6 +66,7 @@ urlpatterns = [
     path("compare/", compare.compare_page, name="compare"),
     path("compare/curve/", figures.curve, name="curve"),
     path("nodes/", nodes.nodes_page, name="nodes"),
+    path("history/", include(history_patterns)),
     path("healthz", health.healthz, name="healthz"),
     path("accounts/", include("dashboard.accounts.urls")),
     path("api/", include("dashboard.api.urls")),

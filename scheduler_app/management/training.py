@@ -13,6 +13,7 @@ from django.db.models import QuerySet
 from scheduler_app import actions
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import INTERRUPTED, NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.checking import check_runs
 from scheduler_app.management.overview import typed
 from scheduler_app.management.targets import writable, writing
 from scheduler_app.management.terminal.follower import Follower
@@ -32,12 +33,16 @@ class TrainingCommand(RoundhouseCommand):
             "--json", action="store_true", help="Print one JSON document; the log goes to stderr"
         )
         parser.add_argument("--detach", action="store_true", help="Queue it for a scheduler, and return")
+        parser.add_argument("--check", action="store_true", help="Exit 1 on a regression against its history")
 
     @contextmanager
     def coordinating(self, options: dict[str, Any]) -> Iterator[Coordinator | None]:
         """Checks the options above. Gives the owner for the runs, or None if they are to be queued."""
         if options["detach"] and options["output"] is not None:
             raise BadInput("With --detach nobody is here to write --output. Use `export` when it has ended.")
+        if options["detach"] and options["check"]:
+            raise BadInput("With --detach nobody waits for the result that --check needs. Leave one out.")
+        self.checking = options["check"]
         self.output = None if options["output"] is None else writable(options["output"])
         self.json = options["json"]
         self.log = self.aside if self.json else self.screen
@@ -68,9 +73,10 @@ class TrainingCommand(RoundhouseCommand):
         )
         self.log.show(next_lines(runs, exported=any(saved)))
         self.warn_of_billing()
+        checked = {"regressions": check_runs(runs, self.log)} if self.checking else {}
         if self.json:
-            self.print_json(experiment_document(experiment))
-        if interrupted or finished.count() < runs.count() or not all(saved):
+            self.print_json(experiment_document(experiment) | checked)
+        if interrupted or finished.count() < runs.count() or not all(saved) or checked.get("regressions"):
             sys.exit(INTERRUPTED if interrupted else NOT_FINISHED)
 
     def _introduce(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:

@@ -1,5 +1,6 @@
 from scheduler_app.models.boards import Board
 from scheduler_app.models.coordinators import Coordinator
+from scheduler_app.models.history import Batch, Case, Result, Schedule, Series
 from scheduler_app.models.jobs import Job, Project
 from scheduler_app.models.nodes import Node, Seat
 from scheduler_app.models.notices import Ending, Message
@@ -11,7 +12,9 @@ from scheduler_app.models.states import ENDED, LIVE, Reason, State
 __all__ = [
     "ENDED",
     "LIVE",
+    "Batch",
     "Board",
+    "Case",
     "Coordinator",
     "Ending",
     "Event",
@@ -27,8 +30,11 @@ __all__ = [
     "Reason",
     "Rental",
     "ResourceSample",
+    "Result",
     "Round",
+    "Schedule",
     "Seat",
+    "Series",
     "State",
     "Worker",
 ]

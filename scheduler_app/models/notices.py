@@ -30,6 +30,7 @@ class Message(models.Model):
     recipient = models.CharField(max_length=254, blank=True)  # a hook's URL is a secret, and is not stored
     subject = models.TextField()
     body = models.TextField()
+    html = models.TextField(blank=True)  # the same for a mail program that shows it
     data = models.JSONField(default=dict)
     created_at = models.DateTimeField(default=timezone.now)
     tries = models.PositiveIntegerField(default=0)

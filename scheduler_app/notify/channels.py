@@ -7,7 +7,7 @@ import smtplib
 from collections.abc import Callable
 
 from django.conf import settings
-from django.core.mail import EmailMessage
+from django.core.mail import EmailMultiAlternatives
 
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.models import Message
@@ -32,9 +32,11 @@ def channels_set_up() -> list[str]:
 
 def send_email(message: Message) -> None:
     headers = {"Message-ID": f"<{message.key}@roundhouse>", "Auto-Submitted": "auto-generated"}
-    mail = EmailMessage(
+    mail = EmailMultiAlternatives(
         f"[Roundhouse] {message.subject}", message.body, to=[message.recipient], headers=headers
     )
+    if message.html:
+        mail.attach_alternative(message.html, "text/html")
     try:
         mail.send()
     except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError, ValueError) as error:

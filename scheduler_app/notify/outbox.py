@@ -17,11 +17,13 @@ FIRST_WAIT, LONGEST_WAIT = 15, 3600  # seconds; each failure doubles it
 CLAIM = timedelta(minutes=2)  # after which another process takes over from a sender that died
 
 
-def post(subject: str, body: str, data: dict[str, Any], *, also_to: Iterable[str] = ()) -> None:
+def post(
+    subject: str, body: str, data: dict[str, Any], *, html: str = "", also_to: Iterable[str] = ()
+) -> None:
     """`data` is for the webhook. `also_to` adds e-mail addresses to the operator's."""
     addresses = dict.fromkeys([*settings.ROUNDHOUSE_NOTIFY_EMAIL, *filter(None, also_to)])
     Message.objects.bulk_create(
-        Message(channel=channel, recipient=recipient, subject=subject, body=body, data=data)
+        Message(channel=channel, recipient=recipient, subject=subject, body=body, html=html, data=data)
         for channel in channels_set_up()
         # A row each, so that one refused address holds up no other.
         for recipient in (addresses if channel == Message.Channel.EMAIL else [""])

@@ -12,6 +12,7 @@ from scheduler_app import actions, notify
 from scheduler_app.actions import inventory
 from scheduler_app.actions.control import hand_back
 from scheduler_app.errors import RoundhouseError
+from scheduler_app.history.chores import fire_schedules, record_results
 from scheduler_app.models import LIVE, Coordinator, JobRun
 from scheduler_app.runner import claims
 from scheduler_app.runner.database import Lease, db
@@ -23,7 +24,12 @@ SHUT_DOWN = "Its coordinator was shut down."
 logger = logging.getLogger(__name__)
 
 # Each runs after recovery, then again after so many seconds, and once more on the way out.
-CHORES: list[tuple[Callable[[], Awaitable[None]], float]] = [(notify.chore, 2.0), (reconcile, 1.0)]
+CHORES: list[tuple[Callable[[], Awaitable[None]], float]] = [
+    (notify.chore, 2.0),
+    (reconcile, 1.0),
+    (record_results, 2.0),
+    (fire_schedules, 2.0),
+]
 
 
 def handed_back(run: JobRun) -> None:

@@ -13,7 +13,7 @@ from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
 
 class Command(TrainingCommand):
     help = "Train a job here and now. Flags win over a YAML file, and that over the job's own header."
-    usage = "JOB_OR_YAML [settings] [--output FILE] [--json] [--detach]"
+    usage = "JOB_OR_YAML [settings] [--output FILE] [--json] [--detach] [--check]"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(

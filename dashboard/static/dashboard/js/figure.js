@@ -96,7 +96,9 @@ class LiveFigure extends HTMLElement {
 
   #listen() {
     this.#plot.on("plotly_click", ({ points: [point] }) => {
-      if (point.customdata) location.assign(`/runs/${point.customdata}/`);
+      // A path, or the id of a run.
+      const target = String(point.customdata ?? "");
+      if (target) location.assign(target.startsWith("/") ? target : `/runs/${target}/`);
     });
     this.#plot.on("plotly_relayout", (change) => {
       if ("xaxis.range[0]" in change) this.dispatchEvent(new Event("zoomed"));

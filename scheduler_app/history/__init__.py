@@ -1,0 +1,1 @@
+"""Results over time: recording runs and imported logs, checking them, and submitting on a schedule."""

@@ -1,0 +1,119 @@
+"""Whether a value is worse than those before it. Changes, thresholds and noise are shares: 0.05 is 5%."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import NormalDist, fmean, median
+from typing import NamedTuple
+
+RECENT = 5  # values in the mean
+NOISE_WINDOW = 40
+SIGMAS = 2.55
+OUTLIER = 6  # times the median distance, which is four standard deviations
+CLEAR = 0.1  # a change that is not taken for noise without more values to say so
+STEADY = 0.022  # noise that the usual threshold of 5% all but covers
+TYPICAL, TYPICAL_WEIGHT = 0.034, 8  # the noise assumed of a noisy series, and how many values that counts as
+
+
+class Value(NamedTuple):
+    value: float
+    uncertainty: float = 0.0  # the standard error of this one measurement
+    regression: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: float
+    change: float
+    threshold: float
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """A comparison is None where its base is zero."""
+
+    mean: Comparison | None
+    standard: Comparison | None  # with the best value, or with the pinned one
+    regression: bool
+    improvement: bool
+
+
+def judge(
+    new: Value,
+    earlier: Sequence[Value],
+    *,
+    higher_is_better: bool,
+    threshold: float,
+    pinned: int | None = None,
+) -> Judgement:
+    """`earlier` is oldest first and not empty. A `pinned` index replaces the best, and starts the mean."""
+    sign = 1 if higher_is_better else -1
+    noise = _noise(earlier[-NOISE_WINDOW:])
+
+    recent = earlier[max(pinned or 0, len(earlier) - RECENT) :]
+    error_of_mean = math.hypot(*(each.uncertainty for each in recent)) / len(recent)
+    mean = Value(fmean(each.value for each in recent), error_of_mean)
+    to_mean = _compare(new, mean, max(threshold, SIGMAS * noise * math.sqrt(1 + 1 / len(recent))))
+
+    if pinned is None:
+        # The best of many noisy values was lucky, by about this many standard deviations.
+        luck = NormalDist().inv_cdf((len(earlier) - 0.375) / (len(earlier) + 0.25))
+        standard = max(earlier) if higher_is_better else min(earlier)
+    else:
+        luck, standard = 0.0, earlier[pinned]
+    to_standard = _compare(new, standard, max(threshold, (SIGMAS * math.sqrt(2) + luck) * noise))
+
+    regression = any(-sign * each.change >= each.threshold for each in (to_mean, to_standard) if each)
+    improvement = not regression and to_mean is not None and sign * to_mean.change >= to_mean.threshold
+    return Judgement(to_mean, to_standard, regression, improvement)
+
+
+def _noise(earlier: Sequence[Value]) -> float:
+    values = [each.value for each in earlier]
+    start = len(values)
+    while start and earlier[start - 1].regression:
+        start -= 1
+    before, since = values[:start], values[start:]
+    # A clear regression that still lasts must not come to pass for noise.
+    if before and since and abs(fmean(since) - fmean(before)) >= CLEAR * abs(fmean(before)):
+        return max(_spread(before), _spread(since))
+    return _spread(values)
+
+
+def _spread(values: list[float]) -> float:
+    """The standard deviation as a share of the level, leaving out outliers, jumps and drift."""
+    if not (middle := median(values)):
+        return 0.0
+    offsets = _usual([(value - middle) / abs(middle) for value in values])
+    noise = _deviation(offsets)
+    steps = [b - a for a, b in pairwise(offsets)]
+    if len(steps) < 2:
+        noise = noise if all(abs(step) < CLEAR for step in steps) else 0.0
+    # A jump or a drift spreads the values, but not the steps from one to the next.
+    elif (by_steps := _deviation(_usual(steps)) / math.sqrt(2)) < noise / 2:
+        noise = by_steps
+    if noise <= STEADY:
+        return noise
+    # A few values say that a series is noisy, but not yet how noisy.
+    weight = len(offsets) / (len(offsets) + TYPICAL_WEIGHT)
+    return math.sqrt(weight * noise**2 + (1 - weight) * TYPICAL**2)
+
+
+def _usual(offsets: list[float]) -> list[float]:
+    limit = max(OUTLIER * median(map(abs, offsets)), 2 * TYPICAL)
+    return [offset for offset in offsets if abs(offset) <= limit]
+
+
+def _deviation(values: list[float]) -> float:
+    """As `statistics.stdev`, which is exact and therefore slow."""
+    mean = fmean(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1))
+
+
+def _compare(new: Value, base: Value, threshold: float) -> Comparison | None:
+    change = (new.value - base.value) / abs(base.value) if base.value else math.inf
+    if not math.isfinite(change):
+        return None
+    threshold = max(threshold, SIGMAS * math.hypot(new.uncertainty, base.uncertainty))
+    return Comparison(base.value, round(change, 4), max(round(threshold, 4), 0.0001))

@@ -1,0 +1,158 @@
+"""Imports a folder of benchmark logs as one batch."""
+
+import codecs
+import os
+import shutil
+import stat
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+
+from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.history.index_files import Unreadable, lines_of, read_index
+from scheduler_app.history.log_folders import LogFolder, find_folders
+from scheduler_app.history.recording import Entry, key_of, record
+from scheduler_app.history.versions import place_of
+from scheduler_app.models.history import Batch, Case, Result, Series
+from scheduler_app.reports.formats import one_line
+
+AT_ONCE = 500  # files in a transaction: a run that is training waits for each
+READ_BYTES = 16 << 20  # from the end of a file, where its results are
+SETTINGS = ("cuda", "cudnn", "implement_type")  # the benchmark system runs each version under several
+
+
+@dataclass
+class Imported:
+    results: list[Result] = field(default_factory=list)  # the new ones
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # a file and why
+    known: int = 0  # files that had been imported before
+    # Theirs too: running a failed check again must not make it pass.
+    regressions: list[Result] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Found:
+    entry: Entry
+    logs: dict[str, Path]
+
+
+def import_logs(folder: Path, given: Mapping[str, str]) -> Imported:
+    """`given` may hold framework, commit, branch, cuda, cudnn, image, implement_type and device_type."""
+    root = Path(os.path.realpath(folder))
+    if not root.is_dir():
+        wrong = "is a file" if root.exists() else "does not exist"
+        raise BadInput(f"{folder} {wrong}. Name the folder that holds index/.")
+    facts = {name: one_line(text)[:255] for name, text in given.items() if one_line(text)}
+    folders = find_folders(root)
+    if not any(next(each.files(), None) for each in folders):
+        raise BadInput(f"There are no index files in {folder}. Name the folder that holds index/.")
+    folders.sort(key=lambda each: place_of(each.named_facts.get("framework", "")))
+
+    # Importing again after a crash goes on with the same batch, whose message has not been sent.
+    title = one_line(" ".join([root.name, facts.get("framework", "")]))
+    batch, _ = Batch.objects.update_or_create(
+        key=key_of("import", str(root), facts), defaults={"title": title, "importing": True}
+    )
+    imported = Imported()
+    try:
+        batch.folder.mkdir(parents=True, exist_ok=True)
+        found = _read_all(batch, root, folders, facts, imported)
+        while some := list(islice(found, AT_ONCE)):
+            _store(batch, some, imported)
+    except OSError as error:
+        raise RoundhouseError(
+            f"Cannot keep the logs in {batch.folder}: {error.strerror}. Mend that, then import again."
+        ) from None
+    finally:
+        Batch.objects.filter(pk=batch.pk).update(importing=False)
+    if not batch.cases.exists():
+        forget(batch)
+    return imported
+
+
+def forget(batch: Batch) -> None:
+    """Deletes it with its results and logs, and the series that it leaves empty."""
+    series = list(Result.objects.filter(case__batch=batch).values_list("series", flat=True).distinct())
+    batch.delete()
+    Series.objects.filter(pk__in=series, results=None).delete()
+    shutil.rmtree(batch.folder, ignore_errors=True)
+
+
+def _read_all(
+    batch: Batch, root: Path, folders: list[LogFolder], facts: dict[str, str], imported: Imported
+) -> Iterator[Found]:
+    for folder in folders:
+        own = {name: one_line(text) for name, text in folder.named_facts.items()} | facts
+        for path in folder.files():
+            name = one_line(path.relative_to(root if len(folders) > 1 else folder.index).as_posix())
+            try:
+                yield _read(batch, folder, path, name, own)
+            except Unreadable as error:
+                imported.skipped.append((name, str(error)))
+            except OSError as error:
+                imported.skipped.append((name, f"It cannot be read: {error.strerror}."))
+
+
+def _read(batch: Batch, folder: LogFolder, path: Path, name: str, facts: dict[str, str]) -> Found:
+    status = path.stat()
+    if not folder.holds(path):
+        raise Unreadable("It is a link to a file outside the batch. Copy that file in.")
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise Unreadable("It is not a plain file.")
+    lines = lines_of(_end_of(path, status.st_size))
+    index = read_index(path.name, lines)
+
+    named = {"training": path.name} | index.logs
+    logs = {"index": path} | {kind: log for kind in named if (log := folder.log(kind, named[kind]))}
+    case = Case(
+        key=key_of("file", path.relative_to(folder.index).as_posix(), lines, facts),
+        batch=batch,
+        name=name,
+        branch=facts.get("branch", ""),
+        environment={key: text for key, text in facts.items() if key not in ("branch", "device_type")},
+        logs={kind: one_line(log.name) for kind, log in logs.items()},
+        measured_at=datetime.fromtimestamp(status.st_mtime, UTC),
+    )
+    settings = {key: facts[key] for key in SETTINGS if key in facts}
+    if index.multi_process and not index.machine_type.endswith(("MULTI_PROCESS", "ONE_GPU")):
+        settings["run_mode"] = "mp"
+    subject = {"project": "", "job": index.model, "machine_type": index.machine_type}
+    subject["device_type"] = facts.get("device_type", "")
+    measurements = [replace(each, settings=settings) for each in index.measurements]
+    return Found(Entry(case, subject, measurements, place_of(facts.get("framework", ""))), logs)
+
+
+def _end_of(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        if size <= READ_BYTES:
+            return file.read()
+        mark = file.read(2)
+        file.seek((size - READ_BYTES) // 2 * 2)
+        return (mark if mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else b"") + file.read(READ_BYTES)
+
+
+def _store(batch: Batch, found: list[Found], imported: Imported) -> None:
+    by_key = {each.entry.case.key: each for each in found}
+    stored = Case.objects.filter(key__in=by_key)
+    known = set(stored.values_list("key", flat=True))
+    new = [each for key, each in by_key.items() if key not in known]
+    for each in new:
+        _keep_logs(each, imported)
+    imported.known += len(found) - len(new)
+    imported.results += record(batch, [each.entry for each in new])
+    imported.regressions += Result.objects.alerts().filter(case__in=stored).in_full().order_by("id")
+
+
+def _keep_logs(found: Found, imported: Imported) -> None:
+    case = found.entry.case
+    for kind, path in found.logs.items():
+        try:
+            source = path.open("rb")
+        except OSError as error:
+            name = case.logs.pop(kind)
+            imported.skipped.append((name, f"This {kind} log cannot be read: {error.strerror}."))
+            continue
+        with source, case.log(kind).open("wb") as copy:
+            shutil.copyfileobj(source, copy)

@@ -1,0 +1,215 @@
+"""Reads one index file of PaddlePaddle's benchmark system: the console output of one case.
+
+Generation 1 has no JSON, and is known by its file name. Generation 2 has marker lines and then JSON with a
+text `index`. Generation 3 has a number there, and its result inside the JSON.
+"""
+
+import codecs
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler_app.errors import RoundhouseError
+from scheduler_app.history.metrics import Measurement, speed_direction
+from scheduler_app.models.history import Better
+from scheduler_app.reports.formats import ESCAPES, one_line
+
+NAME = re.compile(r"(.+)_(speed|mem|maxbs)_(\d{1,4})gpus?(\d+p)?(?:\.log|\.txt)?", re.I | re.A)
+NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.I | re.A)
+MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_SIZE) ?= ?(\S*)")
+AVERAGE = re.compile(r"\b(Avg|FPS): ?(\S+) ?([^\s,]*)")
+RECORD = re.compile(r'\{.*"(index|speed_unit)" ?:|\{"(log_file|model_name)"')
+PEAK = re.compile(r"(?:\bMax ?=|\bmaxbs is|\bmaxbs running) ?(\S*)$")
+CRASH = re.compile(r"error|exit|fail|kill|abort|signal|fault", re.I)
+
+MACHINES = {1: "ONE_GPU", 4: "FOUR_GPU", 8: "MULTI_GPU", 16: "16_THREADS", 24: "24_THREADS"}
+KINDS = {"1": "speed", "2": "mem", "3": "profiler", "6": "maxbs"}
+FPS_MODELS = ("deeplab_v3+", "cyclegan", "mask_rcnn", "se-resnext50", "yolov3")  # the others report `Avg:`
+PROFILER_CHECKED = ("Framework_Total", "GpuMemcpy_Total")
+PROFILER_PARTS = (
+    *PROFILER_CHECKED,
+    *("Framework_Ratio", "ComputationTime_Total", "GpuMemcpy_Ratio"),
+    *("GpuMemcpyAsync_Total", "GpuMemcpySync_Total"),
+)
+LOG_KEYS = {"training": "log_file", "profiled": "log_with_profiler", "profiler": "profiler_path"}
+
+
+class Unreadable(RoundhouseError):
+    """Says why a file is skipped."""
+
+
+@dataclass(frozen=True)
+class IndexFile:
+    model: str
+    machine_type: str
+    measurements: list[Measurement]
+    multi_process: bool = False
+    logs: dict[str, str] = field(default_factory=dict)  # base names, by kind
+
+
+def lines_of(content: bytes) -> list[str]:
+    """The same lines whatever the encoding, the line ends, the colours and the spacing."""
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    if text.count("\0") + text.count("\ufffd") > len(text) / 10:
+        raise Unreadable("It is not text. If it is compressed, unpack it.")
+    lines = (" ".join(line.split()) for line in ESCAPES.sub("", text).replace("\0", "").splitlines())
+    return list(filter(None, lines))
+
+
+def read_index(name: str, lines: list[str]) -> IndexFile:
+    if not lines:
+        raise Unreadable("It is empty.")
+    markers = dict(found.groups() for line in lines if "=" in line and (found := MARKER.search(line)))
+    if record := next((line for line in reversed(lines) if RECORD.search(line)), None):
+        return _with_record(name, lines, markers, _parse_record(record))
+    if markers or lines[-1].startswith('{"'):
+        raise Unreadable("It does not end with a JSON record that has an index. It may be cut short.")
+    return _first_generation(name, lines[-10:])
+
+
+def _first_generation(name: str, last: list[str]) -> IndexFile:
+    if not (named := NAME.fullmatch(name)):
+        raise Unreadable("It has no JSON record, and its name is not like MODEL_speed_1gpus.")
+    model, kind, multi_process = _label(named[1]), named[2].lower(), bool(named[4])
+    if kind == "speed":
+        averages = _averages(last)
+        wanted = "FPS" if model.lower() in FPS_MODELS or "Avg" not in averages else "Avg"
+        written, unit = averages.get(wanted, (None, ""))
+        measurement = _speed(_number(written, f"{wanted}:"), unit)
+    else:
+        marked = [found[1] for line in last if (found := PEAK.search(line))]
+        word = marked[-1] if marked else "" if CRASH.search(last[-1]) else last[-1].split()[-1]
+        value = _number(word, "The last word") if word[:1].isdigit() and marked else _whole(word)
+        measurement = _memory(value) if kind == "mem" else _max_batch(value)
+    return IndexFile(model, _machine_type(int(named[3]), multi_process), [measurement], multi_process)
+
+
+def _parse_record(line: str) -> dict[str, Any]:
+    try:
+        record, _ = json.JSONDecoder().raw_decode(line, line.index("{"))
+    except (ValueError, RecursionError):
+        raise Unreadable("Its JSON record is broken or cut short.") from None
+    if "index" not in record:
+        raise Unreadable("Its JSON record has no index, so it is of none of the three generations.")
+    return record
+
+
+def _with_record(name: str, lines: list[str], markers: dict[str, str], record: dict[str, Any]) -> IndexFile:
+    named = NAME.fullmatch(name)
+    model = record.get("model_name") or (named and named[1])
+    cards = _whole(str(record.get("gpu_num") or (named and named[3])))
+    if not isinstance(model, str) or not _label(model):
+        raise Unreadable("Its JSON record has no model_name.")
+    if not cards:
+        raise Unreadable("Its JSON record has no whole number as gpu_num.")
+    multi_process = record["run_mode"] == "mp" if record.get("run_mode") else bool(named and named[4])
+    paths = {kind: record.get(key) for kind, key in LOG_KEYS.items()}
+    logs = {kind: re.split(r"[/\\]", path)[-1] for kind, path in paths.items() if isinstance(path, str)}
+    measurements = _measurements(lines, markers, record)
+    return IndexFile(_label(model), _machine_type(cards, multi_process), measurements, multi_process, logs)
+
+
+def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, Any]) -> list[Measurement]:
+    index = str(record["index"]).lower()
+    kind, third = KINDS.get(index, index), index in KINDS
+    flagged = str(record.get("JOB_FAIL_FLAG") or 0).lower() not in ("0", "0.0", "false")
+    failure = "Its JOB_FAIL_FLAG is set." if flagged else ""
+
+    def value_of(marker: str, *, in_record: bool = False) -> float | None:
+        if flagged:
+            return None
+        if in_record and "FINAL_RESULT" in record:
+            return _number(record["FINAL_RESULT"], "FINAL_RESULT")
+        return _number(markers.get(marker), marker)
+
+    if kind == "mem":
+        return [_memory(value_of("MAX_GPU_MEMORY_USE", in_record=third), failure)]
+    if kind == "maxbs":
+        return [_max_batch(value_of("MAX_BATCH_SIZE"), failure)]
+    if kind == "profiler":
+        return _profiler(record.get("FINAL_RESULT"), failure)
+    if kind != "speed":
+        raise Unreadable(f"Its index is {one_line(index):.40}, and not 1, 2, 3, 6, speed, mem or maxbs.")
+
+    unit = record.get("UNIT") if isinstance(record.get("UNIT"), str) else ""
+    unit = one_line(unit or "") or _averages(lines).get("FPS", (None, ""))[1]
+    speed = _speed(value_of("FINAL_RESULT", in_record=third), unit, failure)
+    if speed.value is None:  # what a crashed case used says nothing
+        return [speed]
+    # These are a bonus, and one that is garbled must not cost the speed.
+    extras = {name: float(text) for name, text in markers.items() if NUMBER.fullmatch(text)}
+    memory = _memory(extras.get("MAX_GPU_MEMORY_USE"))
+    uses = [
+        Measurement(metric, extras[marker], "%", Better.HIGHER, checked=False)
+        for metric, marker in (("cpu_use", "AVG_CPU_USE"), ("gpu_use", "AVG_GPU_USE"))
+        if 0 <= extras.get(marker, -1) < math.inf
+    ]
+    return [speed, *([memory] if third and memory.value else []), *uses]
+
+
+def _profiler(summary: Any, failure: str) -> list[Measurement]:
+    if summary and not isinstance(summary, dict) and not failure:
+        raise Unreadable("Its index is 3, but its FINAL_RESULT is not a profiler summary.")
+    parts = (
+        {} if failure or not summary else {name: _number(summary.get(name), name) for name in PROFILER_PARTS}
+    )
+    measurements = [
+        Measurement(
+            f"profiler/{name}",
+            value,
+            "%" if name.endswith("Ratio") else "",
+            Better.LOWER,
+            checked=name in PROFILER_CHECKED,
+        )
+        for name, value in parts.items()
+        if value is not None and 0 < value < math.inf
+    ]
+    return measurements or [_positive(f"profiler/{PROFILER_CHECKED[0]}", None, "", Better.LOWER, failure)]
+
+
+def _speed(value: float | None, unit: str, failure: str = "") -> Measurement:
+    return _positive("speed", value, one_line(unit)[:40], speed_direction(unit), failure)
+
+
+def _memory(value: float | None, failure: str = "") -> Measurement:
+    return _positive("memory", value, "MiB", Better.LOWER, failure)
+
+
+def _max_batch(value: float | None, failure: str = "") -> Measurement:
+    return _positive("max_batch", value, "count", Better.HIGHER, failure)
+
+
+def _positive(metric: str, value: float | None, unit: str, better: Better, failure: str) -> Measurement:
+    if value is not None and 0 < value < math.inf:
+        return Measurement(metric, value, unit, better)
+    failure = failure or ("It reports no value." if value is None else f"It reports {value:g}.")
+    return Measurement(metric, None, unit, better, failure=failure)
+
+
+def _averages(lines: list[str]) -> dict[str, tuple[str, str]]:
+    """The last value and unit after `Avg:` and after `FPS:`, which are those without the warm-up."""
+    matches = (AVERAGE.search(line) for line in lines if "Avg:" in line or "FPS:" in line)
+    return {found[1]: (found[2].rstrip(","), found[3]) for found in matches if found}
+
+
+def _number(written: Any, where: str) -> float | None:
+    if written is None or not (text := str(written).strip()):
+        return None
+    if not NUMBER.fullmatch(text):
+        raise Unreadable(f"{where} is {one_line(text):.40}, which is not a number like 1210.5.")
+    return float(text)
+
+
+def _whole(word: str) -> int | None:
+    return int(word) if word.isascii() and word.isdigit() and len(word) < 16 else None
+
+
+def _machine_type(cards: int, multi_process: bool) -> str:
+    return "MULTI_GPU_MULTI_PROCESS" if cards == 8 and multi_process else MACHINES.get(cards, f"{cards}_GPUS")
+
+
+def _label(text: str) -> str:
+    return one_line(text)[:255]

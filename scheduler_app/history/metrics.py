@@ -1,0 +1,52 @@
+"""What is measured, which way is better, and how a value is written."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler_app.models.history import Better
+from scheduler_app.reports.formats import number
+
+LOWER_IS_BETTER = re.compile(
+    r"loss|err|perplexity|entropy|bits|(?<![a-z])(ppl|bp[bc]|nll|r?mse|mae|mape|[wc]er|fid)(?![a-z])", re.I
+)
+HIGHER_IS_BETTER = re.compile(
+    r"accura|precision|recall|score|reward|bleu|rouge|likelihood"
+    r"|(?<![a-z])(acc|auc|auroc|f1|m?ap|m?iou|dice|psnr|ssim|ndcg|mrr|r2|top_?\d)(?![a-z])",
+    re.I,
+)
+TIME_PER_WORK = re.compile(r"([mnuµ]?s|(milli)?sec(ond)?s?|min(ute)?s?|h|hrs?|hours?)\s*(/|per\b|$)", re.I)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    metric: str
+    value: float | None  # None where it failed
+    unit: str
+    better: str  # empty if unknown
+    checked: bool = True
+    uncertainty: float = 0.0
+    failure: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # those that affect it
+
+
+def speed_direction(unit: str) -> Better:
+    """A time, such as s/epoch, should fall; a rate should rise."""
+    return Better.LOWER if TIME_PER_WORK.match(unit) else Better.HIGHER
+
+
+def evaluation_direction(name: str, best: str | None) -> str:
+    """As the `best` setting says, or else as the name suggests."""
+    watched, _, direction = (best or "").rpartition(":")
+    if watched == name:
+        return Better.HIGHER if direction == "max" else Better.LOWER
+    if LOWER_IS_BETTER.search(name):
+        return Better.LOWER
+    return Better.HIGHER if HIGHER_IS_BETTER.search(name) else ""
+
+
+def amount(value: float | None, unit: str = "") -> str:
+    if value is None:
+        return "failed"
+    written = f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else number(float(value))
+    return written if unit in ("", "count") else f"{written} {unit}"

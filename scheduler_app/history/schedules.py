@@ -1,0 +1,127 @@
+"""Submits an experiment again at the times of a cron expression."""
+
+from datetime import UTC, datetime
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from django.conf import settings
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
+from django.db.models import Q, Sum
+from django.utils import timezone
+from django.utils.module_loading import import_string
+
+from scheduler_app import actions
+from scheduler_app.actions.submission import secrets_for
+from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.models import ENDED, Experiment, JobRun
+from scheduler_app.models.history import Schedule
+from scheduler_app.models.runs import ID
+from scheduler_app.notify import post
+from scheduler_app.reports.formats import one_line
+
+EXAMPLE = "such as 0 3 * * 1 for Mondays at 03:00"
+
+
+def next_time(cron: str, time_zone: str, after: datetime) -> datetime:
+    from croniter import CroniterBadDateError, croniter  # slow to import, and the admin loads this module
+
+    try:
+        zone = ZoneInfo(time_zone)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        advice = "Write it as UTC or Europe/Berlin."
+        raise BadInput(f"There is no time zone called {time_zone}. {advice}", "time_zone") from None
+    if len(cron.split()) != 5 and not cron.startswith("@"):
+        raise BadInput(f"A cron expression has five parts, {EXAMPLE}.", "cron")
+    # By the clock on the wall, so that a time which the autumn repeats comes once.
+    try:
+        times = croniter(cron, after.astimezone(zone).replace(tzinfo=None))
+        while (found := times.get_next(datetime).replace(tzinfo=zone).astimezone(UTC)) <= after:
+            pass
+    except CroniterBadDateError:
+        raise BadInput(f"{cron} names a day that never comes. Check the day and the month.", "cron") from None
+    except ValueError:
+        raise BadInput(f"{cron} is not a cron expression. Write one {EXAMPLE}.", "cron") from None
+    return found
+
+
+def prepare(schedule: Schedule) -> None:
+    """Sets the next time of a new or changed schedule, or refuses what could never be submitted."""
+    schedule.next_at = next_time(schedule.cron, schedule.time_zone, timezone.now())
+    schedule.problem = ""
+    if not schedule.enabled:
+        return
+    spec = schedule.experiment.spec
+    _check_owner(schedule, schedule.experiment.settings)
+    secrets_for(spec, queued=True)
+    if spec.init_from and not ID.fullmatch(spec.init_from):
+        raise BadInput("A schedule cannot read init-from from a file. Start from the id of a run.")
+    each = schedule.budget or spec.budget
+    if each and schedule.total_budget and schedule.total_budget < each:
+        raise BadInput(f"That is below the ${each:.2f} for one submission. Raise it.", "total_budget")
+
+
+def spent(schedule: Schedule) -> float:
+    """A deleted experiment counts with its whole budget."""
+    runs = JobRun.objects.filter(experiment__in=schedule.submissions.values("experiment"))
+    deleted = schedule.submissions.filter(experiment=None).aggregate(usd=Sum("budget"))["usd"]
+    return (runs.aggregate(usd=Sum("cost_usd"))["usd"] or 0.0) + (deleted or 0.0)
+
+
+def fire_due(now: datetime) -> None:
+    due = Schedule.objects.filter(enabled=True, next_at__lte=now)
+    for pk in list(due.order_by("next_at").values_list("pk", flat=True)):
+        # The submission and the next time are stored together, so neither a crash nor a rival repeats it.
+        with transaction.atomic():
+            if schedule := due.filter(pk=pk).select_for_update().first():
+                schedule.problem = _fire(schedule)
+                schedule.next_at = next_time(schedule.cron, schedule.time_zone, now)
+                schedule.save(update_fields=["problem", "next_at"])
+
+
+def _fire(schedule: Schedule) -> str:
+    """Why nothing was submitted, if nothing was."""
+    its_own = Q(pk=schedule.experiment_id) | Q(pk__in=schedule.submissions.values("experiment"))
+    if going := Experiment.objects.filter(its_own).exclude(state__in=ENDED).first():
+        problem = f"Experiment {going} had not ended."
+    else:
+        try:
+            _submit(schedule)
+            return ""
+        except (RoundhouseError, PermissionDenied) as error:
+            problem = one_line(str(error))
+    if problem != schedule.problem:
+        _tell(schedule, problem)
+    return problem
+
+
+def _submit(schedule: Schedule) -> None:
+    given = dict(schedule.experiment.settings)
+    budget = given["budget"] = schedule.budget or given.get("budget")
+    # A run cut short by what is left would be money spent on no result.
+    if budget and schedule.total_budget and (used := spent(schedule)) + budget > schedule.total_budget + 1e-9:
+        raise BadInput(
+            f"It has spent ${used:.2f} of its total budget of ${schedule.total_budget:.2f}, "
+            f"which leaves less than the ${budget:.2f} for one submission. Raise the total."
+        )
+    _check_owner(schedule, given)
+    experiment = actions.submit(schedule.experiment.job, given, user=schedule.owner)
+    schedule.submissions.create(experiment=experiment, budget=budget or 0.0)
+
+
+def _check_owner(schedule: Schedule, given: dict[str, Any]) -> None:
+    owner = schedule.owner
+    if not owner.is_active:
+        raise PermissionDenied(f"The account of its owner, {owner.get_username()}, is switched off.")
+    import_string(settings.ROUNDHOUSE_SUBMIT_RULE)(owner, schedule.experiment.job, given)
+
+
+def _tell(schedule: Schedule, problem: str) -> None:
+    experiment, owner = schedule.experiment, schedule.owner
+    url = f"{settings.ROUNDHOUSE_URL}/experiments/{experiment}/" if settings.ROUNDHOUSE_URL else None
+    post(
+        f"The schedule of {one_line(experiment.name)} {experiment} submitted nothing",
+        "\n\n".join(filter(None, [problem, "It tries again at its next time.", url])),
+        {"event": "schedule.skipped", "experiment": str(experiment), "reason": problem, "url": url},
+        also_to=[owner.email] if owner.is_active else [],
+    )

@@ -1,0 +1,78 @@
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from scheduler_app import notify
+from scheduler_app.history import news
+from scheduler_app.history.importing import Imported, import_logs
+from scheduler_app.history.log_folders import IMPLEMENT_TYPES
+from scheduler_app.history.wording import regression_document, result_document, tally
+from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.terminal.screen import Screen
+from scheduler_app.management.terminal.verdicts import verdict_lines
+from scheduler_app.models.history import Verdict
+from scheduler_app.reports.formats import counted
+
+FACTS = {
+    "framework": ("--framework-version", "V", "Orders the results; read from a name like log_1.8.0"),
+    "commit": ("--commit", "C", "The framework's commit"),
+    "branch": ("--branch", "B", "A side branch never enters the main one's baseline"),
+    "cuda": ("--cuda", "X", "The CUDA version"),
+    "cudnn": ("--cudnn", "Y", "The cuDNN version"),
+    "device_type": ("--device-type", "D", "Such as V100"),
+    "implement_type": ("--implement-type", "T", ", ".join(IMPLEMENT_TYPES) + "; read from the folder's name"),
+    "image": ("--image", "I", "The Docker image"),
+}
+
+
+class Command(RoundhouseCommand):
+    help = "Import PaddlePaddle benchmark logs into the history, and check them for regressions."
+    usage = "DIR [facts] [--check] [--json]"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "folder", metavar="DIR", type=Path, help="The folder that holds index/, or a folder of those"
+        )
+        parser.add_argument("--check", action="store_true", help="Exit 1 on a regression")
+        parser.add_argument("--json", action="store_true", help="Print one JSON document")
+        facts = parser.add_argument_group("facts about the batch")
+        for name, (flag, metavar, text) in FACTS.items():
+            facts.add_argument(flag, dest=name, metavar=metavar, default="", help=text)
+
+    def handle(self, folder: Path, **options: Any) -> None:
+        imported = import_logs(folder, {name: options[name] for name in FACTS})
+        news.announce()
+        try:
+            if options["json"]:
+                self.print_json(document(imported))
+            else:
+                summarise(imported, self.screen)
+        finally:
+            notify.send_news()
+        if options["check"] and imported.regressions:
+            sys.exit(NOT_FINISHED)
+
+
+def document(imported: Imported) -> dict[str, Any]:
+    return {
+        "results": [result_document(each) for each in imported.results],
+        "skipped": [{"file": name, "reason": reason} for name, reason in imported.skipped],
+        "regressions": [regression_document(each) for each in imported.regressions],
+        "already_imported": imported.known,
+    }
+
+
+def summarise(imported: Imported, screen: Screen) -> None:
+    screen.show([("Skipped: ", "yellow"), (f"{name}: {reason}", "")] for name, reason in imported.skipped)
+    others = [each for each in imported.results if each.verdict != Verdict.REGRESSION]
+    screen.show(verdict_lines([*others, *imported.regressions]))
+    counts = {
+        "failed": sum(each.verdict == Verdict.FAILED for each in imported.results),
+        "skipped": len(imported.skipped),
+        "imported before": imported.known,
+    }
+    files = counted(len({each.case_id for each in imported.results}), "file")
+    notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    screen.say(f"Imported {files}" + (f" ({notes})." if notes else "."))
+    screen.say(tally(imported.results, len(imported.regressions)))
