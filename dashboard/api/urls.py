@@ -7,6 +7,7 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
 from django.urls import path, re_path
 from django.views.decorators.csrf import csrf_exempt
+from django.views.generic import RedirectView
 from ninja import NinjaAPI
 from ninja.errors import HttpError, ValidationError
 from ninja.openapi.docs import DocsBase
@@ -86,4 +87,8 @@ def unknown(request: HttpRequest) -> HttpResponse:
     return refusal(404, "The API has no such path. Paths end without a slash, and /api/docs lists them.")
 
 
-urlpatterns = [path("", api.urls), re_path("", unknown)]
+urlpatterns = [
+    path("", RedirectView.as_view(pattern_name="api:openapi-view")),
+    path("", api.urls),
+    re_path("", unknown),
+]

@@ -154,9 +154,9 @@ def test_a_viewer_or_another_member_looks_and_changes_nothing(world, role, sign_
 
 
 def test_the_same_walk_by_the_owner_does_change_things(world):
-    theirs = list(Experiment.objects.values_list("pk", flat=True))
+    waiting = Experiment.objects.get(state=State.PENDING)
     owner = with_session(User.objects.get(username="owner"))
     for _ in walk(owner, world, skip=("/accounts/logout/", "/admin/", "/api/", "/experiments/")):
         pass
-    assert not Experiment.objects.filter(pk__in=theirs, state=State.PENDING).exists()
+    assert waiting.runs.filter(endings__state=State.KILLED).distinct().count() == 2
     assert not Token.objects.exists()

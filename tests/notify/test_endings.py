@@ -1,14 +1,16 @@
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import User
+from django.db import connection
 from django.utils import timezone
 
 from scheduler_app import actions
 from scheduler_app.models import Coordinator, Ending, Experiment, JobRun, Message, Reason, State
-from scheduler_app.notify import send_news
+from scheduler_app.notify import post, send_news
 from tests.dashboard.people import queue
-from tests.support import run_command
+from tests.support import run_command, until
 
 pytestmark = pytest.mark.django_db
 TRACEBACK = 'Traceback (most recent call last):\n  File "tiny.py", line 3\n\x1b[31mValueError: no data'
@@ -31,6 +33,23 @@ def test_train_sends_its_news_before_it_exits(transactional_db, write_job, mail_
     assert "Rounds: 2 of 2" in mail.get_content() and "Result: accuracy=" in mail.get_content()
     assert call["url"] == f"https://train.example.org/experiments/{run.experiment}/"
     assert (call["event"], call["runs"][0]["result"]) == ("experiment.ended", run.result)
+
+
+def test_a_run_trains_while_the_hook_hangs(train, hook):
+    def answer_once_finished():
+        until(lambda: hook.calls and JobRun.objects.filter(state=State.FINISHED).exists())
+        still_unanswered = Message.objects.filter(subject="earlier", tries=0).exists()
+        hook.may_answer.set()
+        connection.close()
+        return still_unanswered
+
+    hook.may_answer.clear()
+    post("earlier", "", {"event": "earlier"})
+    with ThreadPoolExecutor() as threads:
+        watcher = threads.submit(answer_once_finished)
+        train(nodes=1)
+        assert watcher.result()
+    assert [call["event"] for call in hook.calls] == ["earlier", "experiment.ended"]
 
 
 def test_a_failure_reaches_the_owner_too_as_plain_text(write_job, mail_server):
