@@ -17,11 +17,13 @@ COMMANDS = {
         "logs": "A run's events and its workers' output",
         "monitor": "CPU, memory and GPUs of live workers",
         "report": "A run's log, Gantt chart, summary or HTML page",
+        "import_logs": "Add benchmark logs to the history, and check them",
         "tensorboard": "Serve TensorBoard for an experiment",
     },
     "Machines": {
         "nodes": "Add, check, list and remove machines",
         "offers": "Search vast.ai",
+        "standin": "Rehearse renting for free, on this machine",
     },
     "Server": {
         "serve": "The dashboard and the scheduler",

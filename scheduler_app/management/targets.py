@@ -23,8 +23,8 @@ def writable(name: str) -> Path:
             raise BadInput(
                 f"{name} looks like a job or its settings, and would be overwritten. Choose another name."
             )
-        if path.exists() and not os.access(path, os.W_OK):
-            raise BadInput(f"Cannot write {name}: it is read-only. Choose another name.")
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise BadInput(f"Cannot write {name}: it is read-only, or no ordinary file. Choose another name.")
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise BadInput(f"Cannot write {name}: {error.strerror}. Choose another place.") from None

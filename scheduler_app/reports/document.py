@@ -28,7 +28,7 @@ def experiment_document(experiment: Experiment) -> dict[str, Any]:
     runs = list(experiment.runs.all())
     rounds = defaultdict(list)
     for row in Round.objects.filter(run__experiment=experiment).values("run_id", *ROUND_KEYS):
-        rounds[row["run_id"]].append({key: row[key] for key in ROUND_KEYS})  # type: ignore[literal-required]
+        rounds[row["run_id"]].append({key: row[key] for key in ROUND_KEYS})
     job = experiment.job
     return strict_json(
         experiment_heading(experiment)

@@ -2,7 +2,10 @@
 
 import csv
 import io
+import os
+import pty
 import subprocess
+from contextlib import suppress
 
 import pytest
 from rich.cells import cell_len
@@ -67,12 +70,14 @@ def test_a_pipe_gets_every_row_whole(command):
     assert all(line.endswith("text=" + "x" * 300) for line in lines[1:])
 
 
-def test_in_a_terminal_a_table_fits_and_loses_no_parameter(db):
+@pytest.mark.parametrize("width", [70, 80, 100, 200])
+def test_in_a_terminal_a_table_fits_and_breaks_no_figure(db, width):
     params = {f"name{index}": index for index in range(9)}
-    store(name="模型" * 40, params=params, result={"accuracy": 0.9})
-    lines = list(text_of(table_lines(experiments_table(Listing(), long=True), 100)))
-    assert max(cell_len(line.rstrip()) for line in lines) <= 100
+    store(name="模型" * 40, params=params, result={"accuracy": 0.91234})
+    lines = list(text_of(table_lines(experiments_table(Listing(), long=True), width)))
+    assert max(cell_len(line.rstrip()) for line in lines) <= width
     assert all(f"{name}={value}" in "".join(lines) for name, value in params.items())
+    assert "accuracy=0.91234" in "".join(lines)
 
 
 @pytest.mark.parametrize(
@@ -182,11 +187,41 @@ def test_a_detached_run_waits_and_can_be_stopped_and_deleted(command, write_job)
     spec = Experiment.objects.get().spec
     assert (spec.local_steps, spec.mem, spec.compile) == (3, 0.5, True)
     label = done.document["id"]
+    assert "Waiting for a scheduler" in command("logs", label).out
     assert "Stopped 1 run" in command("stop", label).out
     assert command("status", label, "--json").document["state"] == "KILLED"
     assert "already ended" in command("stop", label).out
     assert command("delete", label, "--yes").status == 0
     assert not Experiment.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "before", "after"),
+    [(["logs", "-f"], "0:00:09 left", "2/10 rounds"), (["monitor"], "-/- |3.0", "1.5/8.0 |3.0")],
+)
+def test_a_terminal_is_kept_up_to_date_until_the_run_ends(spawn, arguments, before, after):
+    run = store_run(state="RUNNING", settings={"cpus": 3})
+    add_round(run)
+    run.workers.create(rank=0, state="RUNNING")
+    ours, theirs = pty.openpty()
+    process = spawn(*arguments, run, stdout=theirs, env={"TERM": "xterm", "COLUMNS": "100"})
+    os.close(theirs)
+    with os.fdopen(ours, "rb", buffering=0) as terminal:
+
+        def await_words(words):
+            seen = b""
+            while words.encode() not in seen:
+                seen += terminal.read(4096)
+
+        await_words(before)
+        add_round(run)
+        run.workers.update(usage={"cpu": 1.5, "cpus": 8})
+        await_words(after)
+        run.let_go("KILLED")
+        await_words("KILLED")
+        with suppress(OSError):  # how Linux says that the other end has closed
+            terminal.read()
+    assert process.wait() == 0
 
 
 @pytest.mark.parametrize("name", ["status", "logs", "stop"])

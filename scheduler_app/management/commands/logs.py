@@ -12,7 +12,6 @@ from scheduler_app.management.terminal.follower import POLL_SECONDS, Follower
 from scheduler_app.management.terminal.summary import ending_lines, message_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import ENDED, JobRun, State, Worker
-from scheduler_app.reports.formats import gist
 
 WORKER_ID = re.compile(r"(\d+\.\d+)\.(\d{1,9})", re.ASCII)
 
@@ -42,12 +41,11 @@ class Command(RoundhouseCommand):
         follower = Follower(
             runs, self.screen, Wanted(events=not no_events, thinned=follow and whole, rank=rank)
         )
-        if not runs.filter(last_seq__gt=0).exists():
-            self.aside.say(f"{id} has not started. {gist(runs[0].message)}".strip())
         if follow:
             follower.follow(lambda: all_ended(runs))
         else:
             follower.print_all()
+            follower.explain_wait()
         if whole and follow:
             self.screen.show([*ending_lines(runs, self.screen.width), *next_lines(runs, exported=False)])
         elif whole:

@@ -13,7 +13,7 @@ from scheduler_app.management.terminal.progress import MOST_BARS, bars
 from scheduler_app.management.terminal.screen import Line, Screen
 from scheduler_app.management.terminal.tail import Tail, Wanted
 from scheduler_app.models import ENDED, LIVE, JobRun, State
-from scheduler_app.reports.formats import pairs
+from scheduler_app.reports.formats import gist, pairs
 
 POLL_SECONDS = 0.15
 
@@ -23,6 +23,7 @@ class Follower:
         self.runs, self.screen, self.wanted = runs, screen, wanted
         self.total = runs.count()
         self.tails: dict[int, Tail] = {}
+        self.obstacle = ""
 
     def skip_the_past(self) -> None:
         for run in self.runs.filter(last_seq__gt=0).annotate(printed=Max("output", default=0)):
@@ -41,6 +42,14 @@ class Follower:
                         self._labelled(run, iter([[(pairs(run.params), "bold")]] if self.total > 1 else []))
                     )
                 self.screen.show(self._labelled(run, self.tails[pk].read(run)))
+
+    def explain_wait(self) -> None:
+        """Waiting makes no events, so without this the log would only fall silent."""
+        stuck = self.runs.filter(state=State.PENDING, experiment__state=State.PENDING)
+        obstacle = gist(stuck.values_list("message", flat=True).first() or "")
+        if obstacle and obstacle != self.obstacle:
+            self.screen.say(obstacle, "yellow")
+            self.obstacle = obstacle
 
     def print_all(self) -> None:
         """What is there now, lines that are still being written included."""
@@ -62,6 +71,7 @@ class Follower:
         try:
             while True:
                 self.catch_up()
+                self.explain_wait()
                 if self.screen.width:
                     self._draw(live)
                 if is_over():

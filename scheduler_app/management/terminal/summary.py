@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
-from scheduler_app.models import Experiment, JobRun, Reason, State
+from scheduler_app.models import Experiment, JobRun, MetricSummary, Reason, State
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, state_text
 from scheduler_app.reports.tables import Listing, set_table, summary_table
@@ -92,7 +92,9 @@ def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple
     steps = []
     if runs.exclude(state=State.FINISHED).exclude(reason__in=(Reason.JOB_ERROR, Reason.DIVERGED)).exists():
         steps.append(("Continue", f"resume {experiment}"))
-    if finished := _best_run(experiment) or runs.filter(state=State.FINISHED).first():
+    if best := _best(experiment):
+        steps.append(("Save the best model", f"export {best[0]} model.safetensors --best"))
+    elif finished := runs.filter(state=State.FINISHED).first():
         steps.append(("Save a model", f"export {finished} model.safetensors"))
     return [*steps, ("List the runs", f"status {experiment}")]
 
@@ -112,24 +114,19 @@ def _set_lines(experiment: Experiment, width: int | None) -> Iterator[Line]:
             (f" run {first}" + (f" and {len(alike):,} more" if alike else ""), ""),
         ]
         yield from message_lines(first)
-    if best := _best_run(experiment):
-        metric = experiment.settings["best"].rpartition(":")[0]
+    if best := _best(experiment):
+        run, metric, value = best
         yield []
-        yield [
-            (f"Best by {metric}: ", "bold"),
-            (f"run {best}, {number(best.figure)}, with {pairs(best.params)}", ""),
-        ]  # type: ignore[attr-defined]
+        yield [(f"Best by {metric}: ", "bold"), (f"run {run}, {number(value)}, with {pairs(run.params)}", "")]
 
 
-def _best_run(experiment: Experiment) -> JobRun | None:
+def _best(experiment: Experiment) -> tuple[JobRun, str, float] | None:
+    """The run that did best by the `best` setting, with the metric and its value."""
     metric, _, direction = (experiment.settings["best"] or "").rpartition(":")
-    statistic = "summaries__highest" if direction == "max" else "summaries__lowest"
-    runs = experiment.runs.filter(summaries__name=f"eval/{metric}").annotate(figure=F(statistic))
-    return (
-        runs.filter(figure__isnull=False)
-        .order_by("-figure" if direction == "max" else "figure", "number")
-        .first()
-    )
+    statistic, sign = ("highest", "-") if direction == "max" else ("lowest", "")
+    summaries = MetricSummary.objects.filter(run__experiment=experiment, name=f"eval/{metric}")
+    best = summaries.exclude(**{statistic: None}).order_by(sign + statistic, "run").first()
+    return (best.run, metric, getattr(best, statistic)) if best else None
 
 
 def _flowed(items: list[str], separator: str, width: int | None) -> Iterator[Line]:

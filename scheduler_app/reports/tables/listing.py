@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from django.db.models import Exists, F, FilteredRelation, Max, Min, OuterRef, Q, QuerySet
+from django.db.models import F, FilteredRelation, Max, Min, Q, QuerySet
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from scheduler_app.engine.machines import Name
@@ -82,9 +82,7 @@ def find_experiments(listing: Listing) -> tuple[list[Experiment], Paging]:
         named = Q(name__icontains=word) | Q(project__name__icontains=word) | Q(job__name__icontains=word)
         if match := ID.fullmatch(word):
             named |= Q(pk=match[1], run_count__gte=match[2] or 1) if int(match[2] or 1) else Q()
-        found = found.filter(
-            named | Exists(JobRun.objects.filter(_mentions(word), experiment=OuterRef("pk")))
-        )
+        found = found.filter(named | Q(pk__in=JobRun.objects.filter(_mentions(word)).values("experiment")))
     ids, paging = _page(found, listing, EXPERIMENT_ORDERS, "runs__summaries", newest_first=True)
     experiments = Experiment.objects.select_related("project", "owner").in_bulk(ids)
     return [experiments[pk] for pk in ids if pk in experiments], paging
@@ -117,9 +115,7 @@ def _mentions(word: str) -> Q:
 def _page(
     found: QuerySet[Any], listing: Listing, orders: dict[str, str], summaries: str, *, newest_first: bool
 ) -> tuple[list[int], Paging]:
-    paging = Paging(listing.page, listing.per_page, found.count())
-    paging = Paging(min(paging.number, paging.pages), paging.size, paging.total)
-    descending = listing.sort.startswith("-")
+    unsorted, descending = found, listing.sort.startswith("-")
     key, _, metric = listing.sort.removeprefix("-").partition(":")
     order = []
     if key in STATISTICS and metric:
@@ -136,6 +132,11 @@ def _page(
         choices = ", ".join([*orders, *(f"{each}:METRIC" for each in STATISTICS)])
         raise BadInput(f"Cannot sort by {listing.sort}. Choose from {choices}.", "sort")
     ids = found.order_by(*order, "-pk" if newest_first else "number").values_list("pk", flat=True)
+    total = (
+        len(ids) if listing.text else unsorted.count()
+    )  # a search reads every row, so it does so only once
+    paging = Paging(listing.page, listing.per_page, total)
+    paging = Paging(min(paging.number, paging.pages), paging.size, total)
     return list(ids[(paging.number - 1) * paging.size : paging.number * paging.size]), paging
 
 

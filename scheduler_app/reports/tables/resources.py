@@ -72,9 +72,11 @@ def _live(runs: QuerySet[JobRun] | None) -> dict[JobRun, list[Worker]]:
 
 
 def _not_running(runs: QuerySet[JobRun] | None) -> str:
-    first, *others = ([] if runs is None else list(runs[:2])) or [None]
+    named = [] if runs is None else list(runs[:2])
     return (
-        f"Run {first} is not running: it is {first.state}." if first and not others else "Nothing is running."
+        f"Run {named[0]} is not running: it is {named[0].state}."
+        if len(named) == 1
+        else "Nothing is running."
     )
 
 
