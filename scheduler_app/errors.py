@@ -27,6 +27,14 @@ class RunFailed(RoundhouseError):
         super().__init__(message)
         self.reason = reason
 
+    @classmethod
+    def full_disk(cls, folder: object, cause: object) -> "RunFailed":
+        return cls(
+            "system_error",
+            f"Cannot write to {folder}: {cause}. Earlier checkpoints are unharmed. "
+            "Make room on that disk, then resume the run.",
+        )
+
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)

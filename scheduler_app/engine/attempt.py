@@ -6,12 +6,13 @@ from contextlib import suppress
 import torch
 
 from scheduler_app.engine.beginning import first_weights
-from scheduler_app.engine.checkpoints import Checkpoints, disk_failure, restore
+from scheduler_app.engine.checkpoints import Checkpoints, restore
 from scheduler_app.engine.crew import Crew
 from scheduler_app.engine.loop import Loop
 from scheduler_app.engine.member import Member
 from scheduler_app.engine.roster import Lost
 from scheduler_app.engine.tasks import alongside, uninterrupted
+from scheduler_app.errors import RunFailed
 
 # Merging is bound by memory, and more threads would only take cores from local workers.
 torch.set_num_threads(1)
@@ -28,7 +29,7 @@ async def conduct(crew: Crew) -> str:
         finally:
             await uninterrupted(loop.checkpoints.save())
     except OSError as error:
-        raise disk_failure(folder, error) from None
+        raise RunFailed.full_disk(folder, error.strerror or error) from None
 
 
 async def _begin(crew: Crew) -> Loop:

@@ -100,7 +100,7 @@ class Checkpoints:
             pointer = await asyncio.to_thread(self._write_files, latest, best, frozen)
         except OSError as error:
             self._latest, self._best, self._frozen = self._latest or latest, self._best or best, frozen
-            raise disk_failure(self.folder, error) from None
+            raise RunFailed.full_disk(self.folder, error.strerror or error) from None
         pointers = [pointer, *self.pointers][:KEPT]
         await self.recorder.commit_checkpoints(pointers)
         self.pointers, self._writing_since, self._write_seconds = pointers, None, time.monotonic() - began
@@ -109,7 +109,7 @@ class Checkpoints:
     def _write_files(self, latest: Snapshot, best: Snapshot | None, frozen: dict[str, Tensor]) -> Pointer:
         prefix = f"attempt-{self.attempt}/{next(self._numbers)}"
         (self.folder / prefix).parent.mkdir(exist_ok=True)
-        pointer = self.pointers[0].copy() if self.pointers else {"best": None, "frozen": None}
+        pointer: Pointer = self.pointers[0].copy() if self.pointers else {"best": None, "frozen": None}
         if frozen:
             pointer["frozen"] = f"{prefix}-frozen.safetensors"
             files.save(self.folder / pointer["frozen"], frozen)
@@ -129,11 +129,3 @@ class Checkpoints:
                 for path in set(folder.iterdir()) - kept:
                     path.unlink()
                 folder.rmdir()
-
-
-def disk_failure(folder: Path, error: OSError) -> RunFailed:
-    return RunFailed(
-        "system_error",
-        f"Cannot write to {folder}: {error.strerror or error}. Earlier checkpoints are unharmed. "
-        "Make room on that disk, then resume the run.",
-    )

@@ -1,7 +1,6 @@
 """Keeps a worker alive for every rank, and tells the round loop who is ready."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from scheduler_app.engine.assignment import Assignment
@@ -60,7 +59,8 @@ class Crew:
         def stragglers() -> set[int]:
             return set(range(self.settings.nodes)) - self._members.keys() - self.roster.losses.keys()
 
-        await self._until(lambda: not stragglers() or self.clock.now() > deadline)
+        while stragglers() and self.clock.now() < deadline:
+            await self._change()
         for rank in sorted(stragglers()):
             self.warn(
                 f"Worker {rank} is not ready after {self.assignment.node_wait:g} s more. It may join later."
@@ -70,7 +70,7 @@ class Crew:
         return await self.at_least(self.settings.min_nodes)
 
     async def at_least(self, count: int) -> list[Member]:
-        """Waits `node_wait` for that many workers, and beyond it for those that are being set up."""
+        """Waits for that many workers, until `node_wait` after the last one was being set up."""
         if len(self.ready) >= count:
             return self.ready
         wait = self.assignment.node_wait
@@ -79,9 +79,10 @@ class Crew:
             self.recorder.state(
                 "RUNNING", f"Waiting up to {wait:g} s for workers: {len(self.ready)} of {count}."
             )
-        await self._until(
-            lambda: len(self.ready) >= count or (self.clock.now() > deadline and not self._starting)
-        )
+        while len(self.ready) < count and self.clock.now() < deadline:
+            if self._starting:
+                deadline = self.clock.now() + wait
+            await self._change()
         if len(self.ready) < count:
             raise self.roster.too_few(f"Workers after waiting {wait:g} s: {len(self.ready)}")
         if self._started:
@@ -94,6 +95,7 @@ class Crew:
             self.recorder.event(Kind.NOTE, text=text, warning=True)
 
     async def _serve(self, rank: int) -> Lost:
+        is_first = rank == 0 and rank not in self._all and not self.assignment.checkpoints
         member = self._all[rank] = Member(
             rank,
             self.assignment,
@@ -106,7 +108,7 @@ class Crew:
         if rank not in self.roster.losses or self.roster.losses[rank].reason != "unreachable":
             self._starting.add(rank)
         try:
-            await member.start(self.placer)
+            await member.start(self.placer, measures=is_first)
         except Lost as loss:
             return loss
         finally:
@@ -138,9 +140,8 @@ class Crew:
         else:
             self.recorder.state("STARTING")
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._changed.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(0.25):
-                    await self._changed.wait()
+    async def _change(self) -> None:
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.25):
+                await self._changed.wait()

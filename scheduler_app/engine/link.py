@@ -62,7 +62,7 @@ class Link:
         """Sends the first frame, which must come before any ping."""
         first = frames.message_frame("setup", **setup, link_timeout=self.link_timeout)
         self._tasks = [
-            asyncio.create_task(work, name=f"link/{work.__name__}")
+            asyncio.create_task(work, name="link")
             for work in (self._listen(), self._ping(first), self._watch())
         ]
 

@@ -7,6 +7,7 @@ import statistics
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from scheduler_app.engine import evaluation
 from scheduler_app.engine.broadcast import Broadcast
@@ -128,7 +129,7 @@ class Loop:
             if turn.member.alive:
                 self.crew.roster.merged(turn.rank)
         self._warn_of_oddities(survivors, merged)
-        norms = {"weight_norm": merged.weight_norm, "delta_norm": merged.delta_norm}
+        norms: dict[str, Any] = {"weight_norm": merged.weight_norm, "delta_norm": merged.delta_norm}
         duration = ended - merging_at
         self.recorder.event(
             Kind.AGGREGATE, round=round.number, duration=duration, workers=len(survivors), **norms

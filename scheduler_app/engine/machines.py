@@ -68,3 +68,4 @@ class Environment(Untrusted):
     device: Name  # cpu, cuda or mps
     device_name: Name
     threads: Whole
+    max_batch: Whole | None = None  # only where it was asked for

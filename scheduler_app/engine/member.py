@@ -13,6 +13,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.engine.link import Aside, Limit, Link
 from scheduler_app.engine.ports import Placement, Placer, Recorder
 from scheduler_app.engine.roster import Lost
+from scheduler_app.engine.rounds import stray
 from scheduler_app.errors import NodeError
 from scheduler_app.wire.frames import CHUNK, ProtocolError
 
@@ -57,8 +58,8 @@ class Member:
         seconds = self.assignment.settings.setup_timeout
         return Limit(seconds, "setup_timeout", f"still {doing} after {seconds:g} s (setup-timeout)")
 
-    async def start(self, placer: Placer) -> None:
-        """Raises Lost."""
+    async def start(self, placer: Placer, *, measures: bool) -> None:
+        """Raises Lost. One worker of a run `measures` what find-max-batch and profile ask for."""
         limit = self.setup_limit("building or loading")
         try:
             async with asyncio.timeout(limit.seconds):
@@ -68,7 +69,7 @@ class Member:
             self._lost(loss)
             raise loss from None
         self.record.placed(placement)
-        self._open(placement)
+        self._open(placement, measures)
 
         sent = 0
         async with self.link.exchange(limit):
@@ -95,7 +96,9 @@ class Member:
         """The next reply, after rejecting any update that does not carry `ticket`."""
         for _stray in range(MAX_STRAY_UPDATES):
             reply = await self.link.receive()
-            if not isinstance(reply, messages.Update) or reply.ticket == ticket:
+            if not isinstance(reply, messages.Update) or not (
+                why := stray(reply.ticket, ticket, self.answered)
+            ):
                 if not isinstance(reply, kind):
                     raise ProtocolError(f"{reply.type} when it was asked for something else")
                 return reply
@@ -103,7 +106,7 @@ class Member:
                 raise ProtocolError("a stale and misshapen update")
             async for _ in self.link.data(reply.size):
                 pass
-            error = f"update rejected: {'duplicate' if reply.ticket == self.answered else 'stale'}"
+            error = f"update rejected: {why}"
             self.recorder.event(
                 Kind.PULL, round=self.activity[1], rank=self.rank, bytes=reply.size, error=error
             )
@@ -113,7 +116,7 @@ class Member:
         if self.linked:
             await self.link.close()
 
-    def _open(self, placement: Placement) -> None:
+    def _open(self, placement: Placement, measures: bool) -> None:
         job = self.assignment
         self.link = Link(
             placement.stream,
@@ -126,6 +129,7 @@ class Member:
         self.linked = True
         self.link.open(
             rank=self.rank,
+            measures=measures,
             seat=placement.seat,
             gpus=placement.gpus,
             threads=placement.threads,

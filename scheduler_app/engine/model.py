@@ -63,10 +63,9 @@ def checked_layout(specs: list[TensorSpec]) -> Layout:
         4 * spec.count if spec.role == TRAINABLE else spec.nbytes for spec in specs if spec.role != FROZEN
     )
     if COPIES_HELD * size > (memory := psutil.virtual_memory().total):
-        raise RunFailed(
-            "system_error",
-            f"Merging this model takes {COPIES_HELD * size / 2**30:.1f} GiB, and the coordinator has "
-            f"{memory / 2**30:.1f}. Freeze part of the model, or coordinate from a larger machine.",
+        raise ProtocolError(
+            f"a model that takes {COPIES_HELD * size / 2**30:.1f} GiB to merge, and the coordinator has "
+            f"{memory / 2**30:.1f}. Freeze part of it, or coordinate from a larger machine"
         )
     return Layout(specs)
 

@@ -2,7 +2,7 @@
 
 from scheduler_app.errors import RunFailed
 
-LONGEST_BACK_OFF = 60.0
+LONGEST_BACK_OFF = 30.0
 RETRY_SECONDS = 2.0
 DIVERGED = "Training diverged: no update was finite. The last good model is kept. Try a lower lr."
 
@@ -47,7 +47,7 @@ class Roster:
         if self.failures[rank] > self.max_restarts:
             self.given_up.add(rank)
             return None
-        return min(0.5 * 4 ** min(self.failures[rank] - 1, 4), LONGEST_BACK_OFF)
+        return min(0.5 * 4 ** min(self.failures[rank] - 1, 3), LONGEST_BACK_OFF)
 
     def verdict(self) -> RunFailed | None:
         """Why the run cannot go on, if so."""

@@ -101,6 +101,13 @@ class Round:
         return self.progress.model_copy(update=changes)
 
 
+def stray(ticket: str, awaited: str | None, answered: str) -> str | None:
+    """Why an update is refused, given the ticket that its worker owes and the last that it answered."""
+    if ticket == awaited:
+        return None
+    return "duplicate" if ticket == answered else "stale"
+
+
 def length(ranges: list[Range]) -> int:
     return sum(stop - start for start, stop in ranges)
 

@@ -9,8 +9,8 @@ async def alongside(main: Coroutine[Any, Any, Result], *helpers: Coroutine[Any, 
     """Runs `helpers` for as long as `main` takes. The first error ends them all, and is raised bare."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(helper, name=helper.__qualname__) for helper in helpers]
-            work = group.create_task(main, name=main.__qualname__)
+            tasks = [group.create_task(helper, name=_name(helper)) for helper in helpers]
+            work = group.create_task(main, name=_name(main))
             await asyncio.wait([work])  # awaiting it directly would pass a cancellation on twice
             for task in tasks:
                 task.cancel()
@@ -24,9 +24,13 @@ async def alongside(main: Coroutine[Any, Any, Result], *helpers: Coroutine[Any, 
 
 async def uninterrupted(cleanup: Coroutine[Any, Any, None]) -> None:
     """Sees `cleanup` through. A cancellation meanwhile takes effect afterwards."""
-    task = asyncio.create_task(cleanup, name=cleanup.__qualname__)
+    task = asyncio.create_task(cleanup, name=_name(cleanup))
     try:
         await asyncio.shield(task)
     except asyncio.CancelledError:
         await task
         raise
+
+
+def _name(coroutine: object) -> str:
+    return getattr(coroutine, "__qualname__", "task")

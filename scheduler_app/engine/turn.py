@@ -36,8 +36,10 @@ class Turn:
         except Lost:
             self.round.lose(self.rank)
             return
+        pulling_since = self.member.activity[2]
+        self.member.doing(Kind.LOST)  # its update counts even if it dies now
         self.norm = await compute(self.spool.layout, norm_of, self.spool, before)
-        self._judge()
+        self._judge(pulling_since)
 
     def _limits(self) -> list[Limit]:
         stall, late = self.settings.stall_timeout, self.settings.round_timeout
@@ -103,7 +105,7 @@ class Turn:
         self.pulled = self.update.size
         self.member.answered = self.update.ticket
 
-    def _judge(self) -> None:
+    def _judge(self, pulling_since: float) -> None:
         update, error = self.update, ""
         if update.samples and not math.isfinite(self.norm + update.metrics.get("loss", math.nan)):
             self.round.reject_not_finite(self.rank)
@@ -115,10 +117,9 @@ class Turn:
             error = "" if update.samples else "update rejected: no samples"
         if update.steps and update.seconds > 1e-6:
             self.member.steps_per_second = min(update.steps / update.seconds, 1e6)
-        self.transfer_seconds += self._record(Kind.PULL, bytes=self.pulled, error=error)
-        self.member.doing(Kind.LOST)
+        self.transfer_seconds += self._record(Kind.PULL, pulling_since, bytes=self.pulled, error=error)
 
-    def _record(self, kind: Kind, **fields: Any) -> float:
-        duration = max(0.0, time.time() - self.member.activity[2])
+    def _record(self, kind: Kind, since: float | None = None, **fields: Any) -> float:
+        duration = max(0.0, time.time() - (since or self.member.activity[2]))
         self.member.recorder.event(kind, round=self.round.number, rank=self.rank, duration=duration, **fields)
         return duration

@@ -16,6 +16,7 @@ from scheduler_app.engine.training import train
 from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.jobs import stored_file
+from scheduler_app.runner import reserve
 from scheduler_app.runner.database import Lease, LeaseLost, db
 from scheduler_app.runner.fleet import Fleet, fleet_for
 from scheduler_app.runner.recording import DatabaseRecorder
@@ -82,6 +83,7 @@ class Execution:
         raise Interrupted(self._interruption)
 
     def _prepare(self) -> tuple[Assignment, Fleet]:
+        reserve.hold()
         run = JobRun.objects.select_related("experiment__job", "experiment__project").get(
             pk=self.lease.run_id
         )

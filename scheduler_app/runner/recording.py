@@ -7,11 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from django.conf import settings
 from django.db import InterfaceError, OperationalError
 
 from scheduler_app.engine.events import Kind, RoundRecord, strict_json
 from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
+from scheduler_app.runner import reserve
 from scheduler_app.runner.batch import Batch
 from scheduler_app.runner.database import Lease, LeaseLost, db
 from scheduler_app.runner.worker_records import StoredWorker
@@ -27,6 +29,7 @@ class DatabaseRecorder:
         self.lease = lease
         self.stop_requested = asyncio.Event()
         self._batch = Batch()
+        self._disk_was_full = False
         self._workers: list[StoredWorker] = []
         self._state: tuple[str, str] = (State.STARTING, "")
         self._unwritten: deque[Batch] = deque()  # only the database thread takes from it
@@ -80,6 +83,8 @@ class DatabaseRecorder:
     async def keep_flushing(self) -> None:
         while True:
             await self.flush()
+            if self._disk_was_full:
+                raise RunFailed.full_disk(settings.ROUNDHOUSE_HOME, "the disk is full")
             await asyncio.sleep(BATCH_SECONDS)
 
     async def flush(self) -> None:
@@ -89,7 +94,7 @@ class DatabaseRecorder:
         self._workers = [worker for worker in self._workers if not worker.has_ended]
         if batch != Batch():
             self._unwritten.append(batch)
-        if await _patiently(self._write):
+        if await self._patiently(self._write):
             self.stop_requested.set()
 
     async def finish(self, end: Callable[[JobRun], None]) -> None:
@@ -98,7 +103,7 @@ class DatabaseRecorder:
                 end(run)
 
         await self.flush()
-        await _patiently(write)
+        await self._patiently(write)
 
     def _write(self) -> bool:
         while self._unwritten:
@@ -113,16 +118,19 @@ class DatabaseRecorder:
             raise LeaseLost
         return stop_requested
 
-
-async def _patiently(work: Callable[[], Result]) -> Result:
-    deadline = clock.monotonic() + DATABASE_PATIENCE
-    while True:
-        try:
-            return await db(work)
-        except (OperationalError, InterfaceError) as error:
-            if clock.monotonic() > deadline or "full" in str(error):
-                raise RunFailed(
-                    "system_error", f"The database failed: {error}. Mend that, then resume."
-                ) from None
-            logger.warning("The database failed (%s). Trying again.", error)
-            await asyncio.sleep(1)
+    async def _patiently(self, work: Callable[[], Result]) -> Result:
+        deadline = clock.monotonic() + DATABASE_PATIENCE
+        while True:
+            try:
+                return await db(work)
+            except (OperationalError, InterfaceError) as error:
+                if reserve.disk_is_full():
+                    self._disk_was_full = True
+                    if reserve.spend():
+                        continue
+                if clock.monotonic() > deadline:
+                    raise RunFailed(
+                        "system_error", f"The database failed: {error}. Mend that, then resume."
+                    ) from None
+                logger.warning("The database failed (%s). Trying again.", error)
+                await asyncio.sleep(1)

@@ -89,7 +89,8 @@ class StoredWorker:
         elif fields:
             Worker.objects.filter(pk=stored.pk).update(**fields)
         if "environment" in fields and (self.rank == 0 or not run.environment):
-            run.environment = fields["environment"]
+            measured = {"max_batch": run.environment["max_batch"]} if run.environment.get("max_batch") else {}
+            run.environment = fields["environment"] | measured
         ResourceSample.objects.bulk_create(
             ResourceSample(run=run, worker_id=stored.pk, time=at, usage=usage)
             for at, usage in changes.samples

@@ -102,7 +102,7 @@ def seed_everything(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
-def describe(error: BaseException, folder: str) -> dict[str, str]:
+def describe(error: BaseException, folder: str) -> dict[str, Any]:
     """The traceback without our frames, and a signature that is equal for the same fault on other workers."""
     if isinstance(error, JobError):
         return {"text": str(error), "signature": str(error)[:40]}

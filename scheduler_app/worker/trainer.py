@@ -6,7 +6,8 @@ import math
 import os
 import platform
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from scheduler_app.wire.codec import Codec
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.data import open_data
 from scheduler_app.worker.job import Job, JobError, derive_seed, describe, seed_everything
+from scheduler_app.worker.measuring import LARGEST_TRIED, largest_batch, release_memory, traced
 from scheduler_app.worker.outputs import Outputs
 from scheduler_app.worker.replica import Replica
 from scheduler_app.worker.resources import cpu_name, cpus
@@ -57,10 +59,14 @@ class Trainer:
             )
 
         self.job = self._load_job(setup)
+        self.data = open_data(self.job, settings, self._report_progress)
+        max_batch = self._find_max_batch() if setup["measures"] and settings["find_max_batch"] else None
+        self.traced_round = (
+            min(1, settings["rounds"] - 1) if setup["measures"] and settings["profile"] else None
+        )
         self.model = self._make_model(setup["init_file"])
         self.replica = Replica(self.model, self.device, Codec(settings["compress"]))
         self.stepper = Stepper(self.job, self.model, settings)
-        self.data = open_data(self.job, settings, self._report_progress)
         self.outputs = Outputs(Path(setup["output_dir"]))
         if self.data.size is None and settings["nodes"] > 1 and not self.job.takes("make_data", "rank"):
             channel.send(
@@ -71,11 +77,12 @@ class Trainer:
         channel.send(
             "ready",
             pid=os.getpid(),
-            environment=_environment(self.device),
+            environment=_environment(self.device) | {"max_batch": max_batch},
             tensors=[asdict(spec) for spec in self.replica.layout.specs],
             dataset_size=self.data.size,
             evaluates=self.job.has("evaluate"),
-            writes_files=any(self.job.takes(function, "output_dir") for function in self.job.functions),
+            writes_files=settings["profile"]
+            or any(self.job.takes(function, "output_dir") for function in self.job.functions),
         )
 
     def send_weights(self, request: dict[str, Any]) -> None:
@@ -94,9 +101,13 @@ class Trainer:
         self.reported_at = time.monotonic()
         batches = self.data.batches(request["lease"])
         seed_everything(derive_seed(self.settings["seed"], request["round"], self.rank))
-        began = time.monotonic()
-        summary = self.stepper.train_round(request["round"], batches, self._report_progress).summary()
-        seconds = time.monotonic() - began
+        with ExitStack() as tracing:
+            on_step: Callable[[], None] = self._report_progress
+            if request["round"] == self.traced_round:
+                on_step = tracing.enter_context(traced(self.outputs.folder, on_step))
+            began = time.monotonic()
+            summary = self.stepper.train_round(request["round"], batches, on_step).summary()
+            seconds = time.monotonic() - began
         self.replica.check_frozen(now=request["evaluation_follows"])
         buffers, size, data = self.replica.update()
         identity = {"ticket": request["ticket"], "digest": digest, "cursor": self.data.cursor}
@@ -145,6 +156,24 @@ class Trainer:
         if init_file:
             load_starting_weights(model, Path(init_file))
         return model.to(self.device)
+
+    def _find_max_batch(self) -> int | None:
+        self.channel.send("status", state="STARTING", text="Finding the largest batch that fits")
+        plain = self.settings | {"accumulate": 1, "local_steps": 2, "round_seconds": None, "compile": False}
+        lease = {"ranges": [[0, self.settings["batch_size"]]], "cursor": (0, 0)}
+        try:
+            batch = next(self.data.batches(lease), None)
+            found = largest_batch(
+                Stepper(self.job, self._make_model(None), plain), batch, self.settings["mem"]
+            )
+        except Exception as error:  # a job may well insist on its own batch size
+            self.channel.send("warning", text=f"The largest batch could not be measured: {error}")
+            return None
+        finally:
+            release_memory()
+        if found == LARGEST_TRIED:
+            self.channel.send("warning", text=f"A batch of {found:,} fits, and no larger one is tried.")
+        return found
 
     def _report_progress(self) -> None:
         if (now := time.monotonic()) - self.reported_at > PROGRESS_SECONDS:

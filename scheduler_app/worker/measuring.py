@@ -1,0 +1,103 @@
+"""Measurements that a run makes on request: the largest batch that fits, and a profiler trace."""
+
+from __future__ import annotations
+
+import gc
+import resource
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scheduler_app.worker.data import sample_count
+from scheduler_app.worker.job import JobError
+from scheduler_app.worker.resources import memory
+from scheduler_app.worker.steps import Stepper
+
+LARGEST_TRIED = 1 << 16
+TRACED_STEPS = 5
+TRACE_FILE = "profiler-trace.json"
+
+
+def largest_batch(stepper: Stepper, batch: Any, mem: float | None) -> int:
+    """Trains `stepper`'s model, which is spoiled by it, on `batch` repeated to ever larger sizes."""
+    if not (count := sample_count(batch)):
+        raise JobError("there is no batch of tensors to enlarge")
+    fitting, failing = 0, LARGEST_TRIED + 1
+    with _memory_capped(stepper.device, mem):
+        size = min(count, LARGEST_TRIED)
+        while failing - fitting > 1:
+            fitting, failing = (size, failing) if _fits(stepper, batch, count, size) else (fitting, size)
+            size = min(2 * size, LARGEST_TRIED) if failing > LARGEST_TRIED else (fitting + failing) // 2
+    return fitting
+
+
+def _fits(stepper: Stepper, batch: Any, count: int, size: int) -> bool:
+    try:
+        # The optimizer's state appears in the first step, so only the second meets the peak.
+        stepper.train_round(0, iter([_resized(batch, count, size)] * 2), lambda: None).summary()
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not any(word in str(error) for word in ("memory", "alloc")):
+            raise
+    else:
+        return True
+    stepper.optimizer.zero_grad()
+    release_memory()
+    return False
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def _resized(batch: Any, count: int, size: int) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return batch[torch.arange(size) % count] if batch.shape[:1] == (count,) else batch
+    if isinstance(batch, Mapping):
+        return {key: _resized(value, count, size) for key, value in batch.items()}
+    return [_resized(item, count, size) for item in batch] if isinstance(batch, list | tuple) else batch
+
+
+@contextmanager
+def _memory_capped(device: torch.device, mem: float | None) -> Iterator[None]:
+    """A GPU refuses what does not fit. A host would rather kill something, so it is given a limit."""
+    if device.type != "cpu":
+        yield
+        return
+    if sys.platform != "linux":
+        raise JobError("on a CPU it needs Linux")
+    total, free = memory()
+    held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    # Half of the total, where that is free, gives the same figure from one run to the next.
+    allowed = int(mem * 2**30) if mem else min(total // 2, free or total)
+    resource.setrlimit(resource.RLIMIT_DATA, (held + allowed, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@contextmanager
+def traced(folder: Path, on_step: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    """Profiles the first few steps. Yields what to call after each in place of `on_step`."""
+    steps = 0
+
+    def after_step() -> None:
+        nonlocal steps
+        steps += 1
+        if steps == TRACED_STEPS:
+            profiler.stop()
+        on_step()
+
+    profiler = torch.profiler.profile(record_shapes=True)
+    profiler.start()
+    yield after_step
+    if steps < TRACED_STEPS:
+        profiler.stop()
+    profiler.export_chrome_trace(str(folder / TRACE_FILE))

@@ -1,0 +1,251 @@
+"""What a job may define and ask for, and the settings around evaluation."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from scheduler_app import actions
+from scheduler_app.engine.masking import Masker
+from scheduler_app.errors import BadInput
+from scheduler_app.worker.resources import cpus
+from tests.training import (
+    exported,
+    exported_bytes,
+    in_background,
+    journal,
+    printed,
+    resume,
+    source,
+    tools,
+    warnings,
+)
+
+
+def test_functions_get_what_they_declare_by_name(train, tmp_path):
+    code = """
+        def make_optimizer(model, lr=0.5, betas=(1, 2), shape=(3,), label="a", depth=2**2):
+            note(lr=lr, betas=repr(betas), shape=repr(shape), label=label, depth=depth)
+            return torch.optim.SGD(model.parameters(), lr=lr)
+
+        def evaluate(model, rank, world_size, device, seed, batch_size, hidden, depth, cache_dir, output_dir):
+            assert cache_dir.is_dir() and output_dir.is_dir() and Path("tiny.py").exists()
+            assert not model.training and not torch.is_grad_enabled() and device.type
+            return dict(rank=rank, world=world_size, seed=seed, batch=batch_size, hidden=hidden, depth=depth)
+    """
+    run = train(source(tools(tmp_path), code), seed=7, params={"betas": "3, 4", "label": "007"})
+
+    assert (
+        journal(tmp_path) == [{"lr": 0.5, "betas": "(3, 4)", "shape": "(3,)", "label": "007", "depth": 4}] * 2
+    )
+    assert run.result == {"rank": 0, "world": 2, "seed": 7, "batch": 32, "hidden": 8, "depth": 4}
+
+
+def test_modules_and_included_files_travel_with_the_job(train, tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "__init__.py").write_text("from .score import evaluate")
+    (tmp_path / "parts" / "score.py").write_text(
+        "def evaluate(times=2): return {'n': times * int(open('n.txt').read())}"
+    )
+    (tmp_path / "n.txt").write_text("21")
+    code = '# /// script\n# [tool.roundhouse]\n# include = ["*.txt"]\n# ///\nfrom parts import evaluate'
+
+    assert train(code, params={"times": 3}).result == {"n": 63}
+
+
+def test_prepare_runs_once_per_node_and_its_cache_outlives_an_edit(train, tmp_path):
+    code = """
+        def prepare(cache_dir):
+            note(found=(cache_dir / "data").exists())
+            (cache_dir / "data").touch()
+    """
+    first = train(source(tools(tmp_path), code), nodes=3, project=tmp_path.name)
+    train(source(tools(tmp_path), code), project=tmp_path.name)
+    train(source(tools(tmp_path), code, "# edited"), project=tmp_path.name)
+
+    assert journal(tmp_path) == [{"found": False}, {"found": True}]
+    assert first.events.filter(kind="state", data__state="BUILDING").exists()
+
+
+def test_output_dir_comes_back_from_every_worker(train):
+    code = """
+        def after_step(output_dir, rank):
+            (output_dir / "logs").mkdir(exist_ok=True)
+            with open(output_dir / "logs" / f"{rank}.txt", "a") as log:
+                log.write("x")
+
+        def evaluate(output_dir):
+            (output_dir / "large.bin").write_bytes(bytes(range(256)) * 10_000)
+            return {}
+    """
+    run = train(code)
+
+    assert [path.read_text() for path in sorted(run.files_folder.glob("logs/*"))] == ["x" * 6] * 2
+    assert (run.files_folder / "large.bin").read_bytes() == bytes(range(256)) * 10_000
+
+
+def test_an_output_dir_over_the_limit_is_named_and_the_run_goes_on(train):
+    run = train("def evaluate(output_dir): open(output_dir / 'big', 'w').truncate(2**30 + 1); return {}")
+
+    assert run.state == "FINISHED"
+    assert "limit of 1 GiB" in warnings(run)[0]
+
+
+def test_a_secret_reaches_the_job_and_is_stored_nowhere(train, monkeypatch, settings):
+    secret = "hf_" + os.urandom(12).hex()
+    monkeypatch.setenv("MY_TOKEN", secret)
+    monkeypatch.setenv("NOT_PASSED", "private")
+    code = """
+        import os, time
+
+        def evaluate(output_dir):
+            token = os.environ["MY_TOKEN"]
+            assert not {"NOT_PASSED", "ROUNDHOUSE_HOME", "VAST_API_KEY"} & os.environ.keys()
+            print("token", token[:9], end="")
+            time.sleep(0.2)  # so that the rest travels in another frame
+            print(token[9:], "!")
+            (output_dir / f"{token}.txt").write_text(f"key={token}")
+            return {token: len(token)}
+
+        def lr_scale(progress):
+            return 1 if progress < 0.5 else {}[os.environ["MY_TOKEN"]]
+    """
+    run = train(code, rounds=2, env=["MY_TOKEN"])
+
+    stars = "*" * len(secret)
+    assert run.result == {stars: len(secret)}
+    assert printed(run) == f"token {stars} !\n"
+    assert run.message.endswith(f"KeyError: '{stars}'")
+    assert (run.files_folder / f"{stars}.txt").read_text() == f"key={stars}"
+    files = [path for path in settings.ROUNDHOUSE_HOME.rglob("*") if path.is_file()]
+    # Closing a database file in this process would drop SQLite's locks on it, so another one reads.
+    assert any(path.name.endswith("sqlite3") for path in files)
+    assert subprocess.run(["grep", "-rlF", secret, settings.ROUNDHOUSE_HOME], check=False).returncode == 1
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_a_secret_is_masked_wherever_the_chunks_are_cut(size):
+    masker, text = Masker(["abcab", "xyz"]), b"ab abcab xy xyz abca"
+    chunks = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
+
+    assert b"".join([*chunks, masker.flush()]) == b"ab ***** xy *** abca"
+
+
+SCRIPTED_SCORES = """
+    scores = iter([1.0, 3.0, float("nan"), 2.0, 3.0, 9.0])
+
+    def evaluate():
+        return {"score": next(scores), "nothing": None}
+"""
+
+
+def test_best_keeps_that_model_and_patience_ends_the_run(train):
+    run = train(SCRIPTED_SCORES, rounds=20, eval_every=2, best="score:max", patience=3)
+
+    assert (run.state, run.rounds_done, run.result) == ("FINISHED", 10, {"score": 3.0})
+    assert "patience" in run.message
+    assert exported_bytes(run, best=True) == exported_bytes(train(rounds=4)) != exported_bytes(run)
+    scores = run.metrics.filter(name="eval/score").order_by("round").values_list("round", "value")
+    assert list(scores) == [(1, 1.0), (3, 3.0), (5, None), (7, 2.0), (9, 3.0)]
+    assert run.summaries.filter(name="eval/score").values_list("last", "lowest", "highest").get() == (3, 1, 3)
+    assert resume(run, rounds=21).rounds_done > 10
+
+
+def test_evaluation_follows_eval_every_and_the_last_round(train):
+    run = train("def evaluate(): return {'a': float('nan'), 'b': float('-inf')}", rounds=7, eval_every=3)
+
+    assert [event.round for event in run.events.filter(kind="evaluate")] == [2, 5, 6]
+    assert run.result == {"a": "NaN", "b": "-Infinity"}
+
+
+def test_init_from_takes_a_run_or_a_file_and_also_sets_frozen_weights(train, tmp_path):
+    first = train()
+    save_file(exported(first), tmp_path / "start.safetensors")
+    freezing = (
+        "plain = make_model\ndef make_model(): model = plain(); model[0].requires_grad_(False); return model"
+    )
+
+    for start, code in ((first.label, ""), (str(tmp_path / "start.safetensors"), freezing)):
+        run = train(code, init_from=start, lr=0, seed=3)
+        torch.testing.assert_close(exported(run), exported(first), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("code", "settings", "words"),
+    [
+        ("def make_model(): return 3", {}, "make_model returned int"),
+        ("def make_model(): return nn.Tanh()", {}, "nothing to train"),
+        ("def make_model(): return nn.LazyLinear(3)", {}, "weight has no shape yet"),
+        ("def make_data(): return None", {}, "make_data returned NoneType"),
+        ("def make_optimizer(model): return (1, 2)", {}, "make_optimizer returned tuple"),
+        ("def compute_loss(model, batch): return model(batch[0])", {}, "must return a scalar"),
+        ("def make_data(rank): return [torch.zeros(2, 4)]", {}, "Add compute_loss"),
+        ("def evaluate(): return 0.9", {}, "evaluate returned float"),
+        ("def evaluate(): return {'a': [1, 2]}", {}, "a in evaluate's dict is not one number"),
+        ("def evaluate(): return {str(n): n for n in range(1001)}", {}, "limit of 1,000 metric names"),
+        ("import sys; sys.exit(4)", {}, "SystemExit: 4"),
+        ("import no_such_module", {}, "No module named 'no_such_module'"),
+        ("", {"best": "acc:max"}, "best watches acc, but evaluate returns accuracy"),
+        ("def make_model(rank): return nn.Linear(4, 3 + rank)", {}, "must build the same model"),
+    ],
+)
+def test_a_job_that_breaks_the_contract_is_told_how(train, code, settings, words):
+    run = train(code, **settings)
+
+    assert (run.state, run.reason) == ("FAILED", "job_error")
+    assert words in run.message
+
+
+def test_init_from_names_what_does_not_fit(train, tmp_path):
+    run = train(init_from=train().label, params={"hidden": 9})
+    assert run.reason == "job_error"
+    assert "as (8,), the model as (9,)" in run.message
+
+    (tmp_path / "model.pt").write_bytes(b"PK" * 20)
+    with pytest.raises(BadInput, match="not a safetensors file"):
+        train(init_from=str(tmp_path / "model.pt"))
+
+
+def test_local_workers_share_the_cores_out(train):
+    assert {worker.environment["threads"] for worker in train(nodes=2).workers.all()} == {max(1, cpus() // 2)}
+
+
+def test_the_largest_batch_is_found_without_touching_the_training(train):
+    code = """
+        def compute_loss(model, batch):
+            torch.empty(len(batch[0]), 1 << 20, dtype=torch.uint8)  # 1 MiB for each sample
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+    """
+    run = train(code, find_max_batch=True, mem=0.5)
+
+    assert 400 < run.environment["max_batch"] <= 540
+    assert exported_bytes(run) == exported_bytes(train(code))
+
+
+def test_profile_brings_back_a_trace_of_a_few_steps(train):
+    run = train(profile=True, local_steps=20)
+
+    trace = json.loads((run.files_folder / "profiler-trace.json").read_text())
+    assert sum(event["name"] == "Optimizer.step#SGD.step" for event in trace["traceEvents"]) == 5
+
+
+def test_mnist_reaches_its_accuracy_with_its_own_defaults(transactional_db):
+    with in_background(actions.examples()["mnist"]) as run:
+        pass
+
+    assert run.result["accuracy"] >= 0.92
+
+
+def test_char_gpt_learns_a_text_of_the_users_and_exports_tied_weights(transactional_db, tmp_path):
+    (tmp_path / "text.txt").write_text("to be or not to be, " * 300)
+    params = {"text": str(tmp_path / "text.txt"), "width": 32, "layers": 1, "context": 16}
+    with in_background(
+        actions.examples()["char_gpt"], rounds=5, local_steps=20, lr=0.01, params=params
+    ) as run:
+        pass
+
+    assert run.result["loss"] < 0.5  # knowing only how common each letter is gives 1.8
+    assert torch.equal(exported(run)["head.weight"], exported(run)["tokens.weight"])

@@ -1,0 +1,80 @@
+import pytest
+
+from scheduler_app.errors import BadInput, RunFailed
+from scheduler_app.models import Experiment, JobRun, Rental
+from scheduler_app.nodes.vast.rows import Instance
+from scheduler_app.nodes.vast.standin import Fault
+from scheduler_app.runner.database import db
+from scheduler_app.runner.renting import money
+from tests.runner.renting.conftest import Attempt, cancel, nothing_open, reconcile_until, rentals
+from tests.support import eventually
+
+pytestmark = pytest.mark.django_db(transaction=True)
+HOUR = 3600
+WATCHDOG = 921 / HOUR  # 900 s, and two of its pauses
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "usd"),
+    [
+        ("running", "running", 10 * 1.1),
+        ("loading", "loading", 10 * 0.1),
+        ("loading", "running", 10 * 1.1),
+        ("exited", "exited", 10 * 0.1),
+        ("exited", None, 10 * 0.1),
+        ("running", "exited", WATCHDOG + 10 * 0.1),
+        ("running", None, WATCHDOG * 1.1),
+    ],
+)
+def test_ten_hours_away_are_charged_as_the_worst_that_can_have_happened(before, after, usd):
+    listed = {"id": 1, "actual_status": before}
+    rental = Rental.objects.create(
+        hourly=1.1, disk_hourly=0.1, orphan_timeout=900, metered_at=0, listed=listed
+    )
+    money.meter(rental, after and Instance(id=1, actual_status=after), 10 * HOUR)
+    assert Rental.objects.get().cost_usd == pytest.approx(usd)
+
+
+def test_traffic_is_charged_each_way_and_across_a_restart():
+    rental = Rental.objects.create(down_price=0.01, up_price=0.1)
+    for down, up in ((2e9, 1e9), (3e9, 1e9), (1e9, 0)):
+        money.meter_traffic(rental, down, up, 0)
+    assert rental.cost_usd == pytest.approx(4 * 0.01 + 0.1)
+
+
+def test_what_could_not_be_rented_is_refused_before_anything_is_stored(vast, submit, monkeypatch):
+    with pytest.raises(BadInput, match=r"needs a budget of at least 0\.0\d") as refusal:
+        submit(budget=0.001)
+    assert refusal.value.field == "budget"
+    with pytest.raises(BadInput, match="Raise max-price"):
+        submit(max_price=0.01)
+    vast.faults.always(Fault.SEARCH_QUOTA)
+    with pytest.raises(BadInput, match="quota"):
+        submit(gpu_type="4090")
+    vast.run_out_of_credit()
+    with pytest.raises(BadInput, match="too little credit"):
+        submit()
+    monkeypatch.setenv("VAST_API_KEY", "not-the-key")
+    with pytest.raises(BadInput, match="refused the key"):
+        submit()
+    assert not Experiment.objects.exists() and not JobRun.objects.exists() and not vast.history
+
+
+async def test_a_jobs_own_downloads_count_against_the_budget(vast, submit):
+    async with await db(Attempt, await db(submit, budget=1)) as run:
+        await run.place()
+        vast.instances[0].count("down", 450 * 10**9)  # $0.90
+        with pytest.raises(RunFailed, match=r"\$0\.9\d of the \$1\.00 budget"):
+            await run.watch
+    await reconcile_until(nothing_open)
+    assert 0.9 < vast.spent() <= 1
+
+
+async def test_the_budget_holds_even_if_the_coordinator_vanishes_at_its_very_end(start_vast, submit):
+    vast = start_vast(price_factor=600, pace=0.1)
+    async with await db(Attempt, await db(submit, budget=1000, orphan_timeout=8)) as run:
+        await run.place()
+        await cancel(run.watch)
+        committed = 1000 - await db(money.headroom, run.run.experiment_id)
+        await eventually(lambda: not vast.instances)
+    assert (await rentals())[0].cost_usd < vast.spent() <= committed

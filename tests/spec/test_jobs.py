@@ -1,0 +1,206 @@
+"""Reading a job without running it, and packing it."""
+
+import zipfile
+
+import pytest
+
+from scheduler_app.errors import BadInput
+from scheduler_app.spec import bundle
+from scheduler_app.spec.plan import make_plan
+
+JOB = "def make_model(): ...\ndef make_data(): ...\n"
+RICH = '''
+# /// script
+# dependencies = ["peft >= 0.10"]
+# [tool.roundhouse]
+# local-steps = 7
+# seed = 3
+# ///
+"""Says what it is.
+
+At length.
+"""
+WIDTH = 64
+def make_model(width=WIDTH, dropout: float = 0, name="x", bias=True,
+               sizes=(1, 2), limit: int | None = None): ...
+def make_data(width, rank, batch_size=8, seed=1, samples=10, root=Path("a")): ...
+def compute_loss(model, batch, *, smoothing=0.1): ...
+'''
+
+
+@pytest.fixture
+def pack(tmp_path):
+    def pack(files, target="job/main.py"):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        packed = bundle.pack(tmp_path / target, tmp_path / "bundle")
+        return packed, zipfile.ZipFile(tmp_path / "bundle").namelist()
+
+    return pack
+
+
+@pytest.fixture
+def outline(pack):
+    return pack({"job/main.py": RICH})[0].outline
+
+
+@pytest.mark.parametrize(
+    "saved", [RICH.encode(), b"\xef\xbb\xbf" + RICH.lstrip().replace("\n", "\r\n").encode()]
+)
+def test_parameters_types_and_defaults_come_from_the_syntax_tree(pack, saved):
+    outline = pack({"job/main.py": saved})[0].outline
+
+    assert [(each.name, each.type, each.default) for each in outline.parameters] == [
+        ("width", "int", 64),
+        ("dropout", "float", 0),
+        ("name", "str", "x"),
+        ("bias", "bool", True),
+        ("sizes", "literal", [1, 2]),
+        ("limit", "int", None),
+        ("samples", "int", 10),
+        ("root", "literal", None),
+        ("smoothing", "float", 0.1),
+    ]
+    assert (outline.summary, outline.dependencies) == ("Says what it is.", ["peft>=0.10"])
+
+
+def test_given_settings_win_over_the_header_and_that_over_signatures(outline):
+    plain, given = (make_plan(outline, each).settings for each in ({}, {"Local-Steps": "9", "seed": 0}))
+
+    assert (plain.local_steps, plain.seed, plain.batch_size, plain.lr, plain.compress) == (
+        7,
+        3,
+        8,
+        0.01,
+        "none",
+    )
+    assert (given.local_steps, given.seed) == (9, 0)
+    assert make_plan(outline, {"backend": "inventory"}).settings.compress == "int8"
+
+
+def test_values_are_read_by_their_parameters_type(outline):
+    given = {
+        "width": " 12",
+        "dropout": "1e-3",
+        "name": "1.10",
+        "bias": "false",
+        "sizes": "[3, 'a']",
+        "limit": "5",
+    }
+
+    params = make_plan(outline, {"params": given | {"root": "data/x"}}).runs[0].settings.params
+
+    assert list(params.values()) == [12, 0.001, "1.10", False, [3, "a"], 5, "data/x"]
+
+
+def test_a_sweep_is_the_full_grid_free_of_float_drift(outline):
+    sweep = {"lr": {"range": {"min": 0.1, "max": 0.3, "step": 0.1}}, "sizes": "(1,2),[3]"}
+
+    runs = make_plan(outline, {"sweep": sweep}).runs
+
+    assert [(run.settings.lr, run.params["lr"], run.params["sizes"]) for run in runs] == [
+        (lr, lr, sizes) for lr in (0.1, 0.2, 0.3) for sizes in ([1, 2], [3])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"params": {"widht": 1}}, "no parameter called widht. Did you mean width"),
+        ({"params": {"lr": 1}}, "It is a setting: use --lr"),
+        ({"params": {"width": "1.5"}}, "width cannot be '1.5': it takes a whole number"),
+        ({"params": {"dropout": "nan"}}, "takes a number"),
+        ({"nodes": 0}, "nodes cannot be 0: it must be greater than or equal to 1"),
+        ({"nodes": 257}, "256"),
+        ({"lr": "0,01"}, "lr cannot be 0,01"),
+        ({"ruonds": 1}, "Did you mean rounds"),
+        ({"min_nodes": 3}, "above nodes"),
+        ({"patience": 2}, "Set best"),
+        ({"best": "accuracy"}, "METRIC:max"),
+        ({"best": "accuracy:max"}, "Add evaluate"),
+        ({"env": ["TOKEN=abc"]}, "^env cannot be that: give only the variable's name"),
+        ({"sweep": {"backend": "local"}}, "cannot be swept"),
+        ({"sweep": {"lr": "1,,2"}}, "empty value"),
+        ({"sweep": {"lr": {"range": {"min": 0, "max": 1, "step": 1e-300}}}}, "limit of 10,000 runs"),
+        ({"sweep": {"lr": {"range": {"min": 0, "max": 1, "step": 0}}}}, "a step above 0"),
+        ({"sweep": {"seed": list(range(101)), "width": list(range(100))}}, "limit of 10,000 runs"),
+    ],
+)
+def test_bad_settings_name_the_cause(outline, given, words):
+    with pytest.raises(BadInput, match=words):
+        make_plan(outline, given)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def make_model(:\n", "main.py, line 1: invalid syntax"),
+        ("def make_data(): ...", "has no make_model. Add"),
+        (JOB.encode("utf-16"), "Save it as UTF-8"),
+        (JOB + "def evaluate(rh_step): ...", "reserved"),
+        ("# /// script\n# dependencies = [\n# ///\n" + JOB, "header"),
+        ('# /// script\n# dependencies = ["--index-url x"]\n# ///\n' + JOB, "header"),
+        ('# /// script\n# tool.roundhouse.include = ["../*"]\n# ///\n' + JOB, "inside the job's folder"),
+        ('# /// script\n# tool.roundhouse.include = ["*.csv"]\n# ///\n' + JOB, "no such file"),
+    ],
+)
+def test_bad_jobs_name_the_cause(pack, source, words):
+    with pytest.raises(BadInput, match=words):
+        pack({"job/main.py": source})
+
+
+def test_a_file_takes_along_only_what_it_imports_and_a_folder_all_that_is_not_hidden(pack):
+    files = {
+        "job/job.py": "import a, torch\nfrom lib.net import build as make_model\n"
+        "def make_data(): from lib import b",
+        "job/a.py": "",
+        "job/lib/net.py": "from . import c\ndef build(depth=2): ...",
+        "job/lib/b.py": "",
+        "job/lib/c.py": "",
+        "job/other.py": "",
+        "job/.env": "SECRET=1",
+        "job/venv/pyvenv.cfg": "",
+    }
+    packed, names = pack(files, "job/job.py")
+
+    assert names == ["a.py", "job.py", "lib/b.py", "lib/c.py", "lib/net.py"]
+    assert [parameter.name for parameter in packed.outline.parameters] == ["depth"]
+    assert pack(files, "job")[1] == [*names, "other.py"]
+
+
+def zipped(tmp_path, members):
+    with zipfile.ZipFile(tmp_path / "job.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return {}, "job.zip"
+
+
+def test_a_zip_from_finder_or_explorer_gives_the_same_bundle_as_its_folder(pack, tmp_path):
+    pack({"job/job.py": JOB, "job/data/a.txt": "a"}, "job")
+    of_folder = (tmp_path / "bundle").read_bytes()
+
+    pack(
+        *zipped(
+            tmp_path, {"top\\job.py": JOB, "top\\data\\a.txt": "a", "__MACOSX/._top": "", "top/.DS_Store": ""}
+        )
+    )
+
+    assert (tmp_path / "bundle").read_bytes() == of_folder
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"job.py": JOB, "../escape": ""}, "outside its folder"),
+        ({"main.py": JOB}, "no job.py"),
+        ({"job.py": JOB, "zeros": "0" * 2000}, "limit of 2 GiB"),
+        ({"job.py": JOB, "a": "", "b": "", "c": ""}, "limit of 3 files"),
+    ],
+)
+def test_bad_zips_are_refused(pack, tmp_path, monkeypatch, members, words):
+    monkeypatch.setattr(bundle, "MAX_BYTES", 1000)
+    monkeypatch.setattr(bundle, "MAX_FILES", 3)
+
+    with pytest.raises(BadInput, match=words):
+        pack(*zipped(tmp_path, members))

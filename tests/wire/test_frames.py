@@ -1,0 +1,127 @@
+import asyncio
+import io
+import json
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from scheduler_app.engine import messages
+from scheduler_app.engine.clock import AwakeClock
+from scheduler_app.engine.link import Link
+from scheduler_app.engine.model import checked_layout, specs_of
+from scheduler_app.engine.roster import Lost
+from scheduler_app.wire import frames
+
+PROPERTY = settings(max_examples=300, deadline=None, database=None)
+PAYLOAD = bytes(range(200))
+HEALTHY = b"".join(
+    [
+        frames.message_frame("output", text="é\n"),
+        frames.message_frame("weights", size=200),
+        frames.HEADER.pack(frames.DATA, 150) + PAYLOAD[:150],
+        frames.message_frame("alive"),
+        frames.HEADER.pack(frames.DATA, 50) + PAYLOAD[150:],
+    ]
+)
+
+
+class Recording:
+    """A stream that hands over a few bytes at a time, and ends only once the reader has caught up."""
+
+    def __init__(self, content, step):
+        self.file, self.step, self.largest_request = io.BytesIO(content), step, 0
+
+    async def read(self, limit):
+        self.largest_request = max(self.largest_request, limit)
+        if not (chunk := self.file.read(min(limit, self.step))):
+            for _ in range(10):
+                await asyncio.sleep(0)
+        return chunk
+
+    async def write(self, data):
+        pass
+
+    async def close(self):
+        return ""
+
+
+async def read_weights(stream):
+    link = Link(stream, AwakeClock(), link_timeout=60, secrets=[], on_aside=id, on_loss=id)
+    link.open()
+    try:
+        async with link.exchange():
+            reply = await link.receive()
+            return b"".join([bytes(chunk) async for chunk in link.data(getattr(reply, "size", 0))])
+    except Lost as loss:
+        return loss
+    finally:
+        await link.close()
+
+
+@pytest.mark.parametrize("step", [1, 7, 10_000])
+async def test_data_arrives_whole_however_the_stream_is_cut_up(step):
+    assert await read_weights(Recording(HEALTHY, step)) == PAYLOAD
+
+
+async def test_a_stream_that_ends_at_any_byte_delivers_nothing():
+    for end in range(len(HEALTHY)):
+        assert isinstance(await read_weights(Recording(HEALTHY[:end], 64)), Lost)
+
+
+@seed(0)
+@PROPERTY
+@given(
+    st.lists(st.tuples(st.integers(0, len(HEALTHY)), st.integers(0, 4), st.binary(max_size=4)), max_size=3)
+)
+def test_damaged_bytes_lose_the_worker_at_worst(edits):
+    damaged = bytearray(HEALTHY)
+    for at, removed, added in edits:
+        damaged[at : at + removed] = added
+    stream = Recording(bytes(damaged), 64)
+
+    assert isinstance(asyncio.run(read_weights(stream)), bytes | Lost)
+    assert stream.largest_request <= 16 << 20
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
+ANYTHING = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner)
+)
+TENSOR = {"name": "w", "role": "trainable", "dtype": "float32", "shape": [2, 3], "aliases": [], "digest": ""}
+READY = {
+    "type": "ready",
+    "pid": 1,
+    "environment": {"python": "3", "torch": "2", "device": "cpu", "device_name": "x", "threads": 1},
+    "dataset_size": None,
+    "evaluates": True,
+    "writes_files": False,
+}
+
+
+@seed(0)
+@PROPERTY
+@given(
+    st.sampled_from([*TENSOR, *READY]),
+    ANYTHING | st.lists(st.integers(0, 2**41), max_size=4) | st.sampled_from(["buffer", "int8", "\0\ud800"]),
+)
+def test_a_damaged_description_of_a_model_is_refused_or_harmless(field, value):
+    message = READY | {field: value, "tensors": [TENSOR | {field: value}]}
+    try:
+        layout = checked_layout(specs_of(messages.parse(json.dumps(message).encode()).tensors))
+    except frames.ProtocolError:
+        return
+    assert sum(piece.count for piece in layout.pieces) == layout.count > 0
+    assert b"\0" not in layout.specs[0].name.encode()
+
+
+@seed(0)
+@settings(max_examples=30, deadline=None, database=None)
+@given(st.lists(st.sampled_from([0, 1, 65_535, 65_536, frames.CHUNK, frames.CHUNK + 1]), max_size=20))
+def test_frames_carry_any_parts_in_order_within_the_limit(sizes):
+    parts = [bytes([index]) * size for index, size in enumerate(sizes)]
+
+    sent = [(frames.parse_header(header), bytes(body)) for header, body in frames.data_frames(parts)]
+
+    assert all(header == (frames.DATA, len(body)) for header, body in sent)
+    assert b"".join(body for _, body in sent) == b"".join(parts)
