@@ -75,5 +75,5 @@ def spawn(transactional_db):
 
 @pytest.fixture
 def serve(spawn):
-    """Starts a real `serve` on a free port, and returns once it listens."""
-    return lambda *arguments: Server.of(spawn("serve", "--port", 0, *arguments))
+    """Starts a real `serve` on a free port, and returns once it listens. Its log goes to `capfd`."""
+    return lambda *arguments: Server.of(spawn("serve", "--port", 0, *arguments, stderr=None))

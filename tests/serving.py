@@ -31,7 +31,7 @@ class Server:
         for line in process.stdout:
             if found := re.search(r"http://\S+", line):
                 return cls(process, found[0])
-        raise AssertionError(f"serve ended without a link: {process.stderr and process.stderr.read()}")
+        raise AssertionError("serve ended without printing a link")
 
     @property
     def port(self):
@@ -45,10 +45,9 @@ class Server:
         return f"ws://127.0.0.1:{self.port}/ws/runs/{run}/?after={after}"
 
     def stop(self, how=signal.SIGTERM):
-        """Returns the exit status and what it wrote to standard error."""
+        """Returns the exit status."""
         self.process.send_signal(how)
-        _, errors = self.process.communicate(timeout=PATIENCE)
-        return self.process.returncode, errors
+        return self.process.wait(PATIENCE)
 
 
 @contextmanager
