@@ -1,6 +1,7 @@
 """The live log that `train`, `resume` and `logs -f` share. It knows runs only through the database."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from scheduler_app.models import ENDED, LIVE, JobRun, State
 from scheduler_app.reports.formats import gist, pairs
 
 POLL_SECONDS = 0.15
+BRIEF_WAIT = 3.0  # as between two runs of a set
 
 
 class Follower:
@@ -23,16 +25,16 @@ class Follower:
         self.runs, self.screen, self.wanted = runs, screen, wanted
         self.total = runs.count()
         self.tails: dict[int, Tail] = {}
-        self.obstacle = ""
+        self.obstacle, self.moved_at = "", time.monotonic()
 
     def skip_the_past(self) -> None:
         for run in self.runs.filter(last_seq__gt=0).annotate(printed=Max("output", default=0)):
             self.tails[run.pk] = Tail(run, self.wanted, seq=run.last_seq, output_id=run.printed)
 
     def catch_up(self) -> None:
-        for pk, state, last_seq in list(
-            self.runs.filter(last_seq__gt=0).values_list("pk", "state", "last_seq")
-        ):
+        # Stopping a large set ends thousands of runs that never began.
+        begun = self.runs.filter(attempt__gt=0) if self.total > 1 else self.runs.filter(last_seq__gt=0)
+        for pk, state, last_seq in list(begun.values_list("pk", "state", "last_seq")):
             if pk in self.tails and self.tails[pk].seq == last_seq and state not in LIVE:
                 continue
             for run in self.runs.filter(pk=pk):
@@ -43,11 +45,13 @@ class Follower:
                     )
                 self.screen.show(self._labelled(run, self.tails[pk].read(run)))
 
-    def explain_wait(self) -> None:
+    def explain_wait(self, after: float = 0.0) -> None:
         """Waiting makes no events, so without this the log would only fall silent."""
         stuck = self.runs.filter(state=State.PENDING, experiment__state=State.PENDING)
         obstacle = gist(stuck.values_list("message", flat=True).first() or "")
-        if obstacle and obstacle != self.obstacle:
+        if not obstacle:
+            self.moved_at = time.monotonic()
+        elif obstacle != self.obstacle and time.monotonic() - self.moved_at >= after:
             self.screen.say(obstacle, "yellow")
             self.obstacle = obstacle
 
@@ -71,7 +75,7 @@ class Follower:
         try:
             while True:
                 self.catch_up()
-                self.explain_wait()
+                self.explain_wait(after=BRIEF_WAIT)
                 if self.screen.width:
                     self._draw(live)
                 if is_over():
@@ -102,7 +106,8 @@ class Follower:
 
     def _draw(self, live: Live) -> None:
         shown = self.runs.filter(state__in=LIVE)[:MOST_BARS] or self.runs.filter(state=State.PENDING)[:1]
-        live.update(bars(list(shown), self.runs.filter(state__in=ENDED).count(), self.total), refresh=True)
+        ended = self.runs.filter(state__in=ENDED).count()
+        live.update(bars(list(shown), ended, self.total, self.screen.console.width), refresh=True)
 
     def _labelled(self, run: JobRun, lines: Iterator[Line]) -> Iterator[Line]:
         return ([(f"{run} ", "magenta"), *line] for line in lines) if self.total > 1 else lines

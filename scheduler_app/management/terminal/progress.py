@@ -15,10 +15,11 @@ from scheduler_app.reports.formats import gist, number, symbol
 MOST_BARS = 8
 
 
-def bars(live: list[JobRun], ended: int, total: int) -> RenderableType:
+def bars(live: list[JobRun], ended: int, total: int, width: int) -> RenderableType:
     grid = Table.grid(
         *(Column(no_wrap=True) for _ in range(3)), Column(no_wrap=True, ratio=1), padding=(0, 1), expand=True
     )
+    grid.width = width - 4  # room for the echo of ^C, which would wrap and leave a bar behind
     for run in live[:MOST_BARS]:
         rounds = run.settings["rounds"]
         grid.add_row(
