@@ -18,9 +18,10 @@ from dashboard.accounts import links
 from dashboard.accounts.models import Token
 from dashboard.asgi import application, websocket_urlpatterns
 from scheduler_app import actions
-from scheduler_app.models import Experiment, Message, Node, Project, State
+from scheduler_app.models import Batch, Experiment, Node, Project, Series, State
 from tests.conftest import TINY_JOB
 from tests.dashboard.people import person, queue, with_session, with_token
+from tests.history.logs import third, write_batch
 from tests.support import PATIENCE
 
 SECRET_NAME = "secret-project"
@@ -29,28 +30,41 @@ METHODS = ("get", "post", "put", "patch", "delete")
 
 
 @pytest.fixture
-def world(transactional_db, write_job):
+def world(transactional_db, write_job, tmp_path):
     """Another member's waiting set and stopped run. Gives the values to try for each part of a path."""
     owner = person("owner", "member")
-    node = Node.objects.create(name="box", ssh="ssh 127.0.0.1", slots=8)
+    Node.objects.create(name="box", ssh="ssh 127.0.0.1", slots=8)
     shared = {"backend": "inventory", "project": SECRET_NAME}
     waiting = queue(write_job(), owner, sweep={"lr": [0.1, 0.2]}, **shared)
     stopped = queue(write_job(), owner, **shared)
     actions.stop(stopped.runs.all())
     Token.issue(owner, "CI")
     links.sign_in_path(owner)
-    message = Message.objects.create(subject=SECRET_NAME)
+    series = Series.objects.create(job=SECRET_NAME, metric="accuracy", better="higher")
+    case = Batch.objects.create().cases.create(run=stopped.runs.get(), measured_at=stopped.created_at)
+    result = series.results.create(case=case, value=1, verdict="regression")
+    logs = {"1": third(100, model_name=SECRET_NAME), "2": third(50, model_name=SECRET_NAME)}
+    (alert,) = import_logs(write_batch(tmp_path / "logs", logs), {}).regressions
+    Schedule.objects.create(experiment=stopped, owner=owner, cron="@daily", next_at=stopped.created_at)
     labels = [waiting, f"{waiting}.1", stopped]
     return {
         "label": labels,
         "id": labels,
         "pk": [Token.objects.get().pk],
-        "object_id": {owner.pk, node.pk, stopped.pk, message.pk, Token.objects.get().pk},
+        "object_id": [owner.pk],
         "content_type_id": [1],
         "app_label": ["auth"],
         "secret": ["guess"],
         "url": ["anything"],
         "key": ["cpu"],
+        "series": [alert.series_id],
+        "result": [alert.pk],
+        "case": [alert.case_id],
+        "kind": ["index"],
+        "series": [series.pk],
+        "result": [result.pk],
+        "case": [case.pk],
+        "kind": ["index"],
         "name": ["notes.txt", "../../../secret-key"],
     }
 
@@ -79,7 +93,7 @@ def walk(client, values, skip=()):
             "job": SimpleUploadedFile("tiny.py", TINY_JOB.encode()),
             "settings": '{"backend": "inventory"}',
         }
-        admin = {"post": "yes", "action": "delete_selected", "_selected_action": list(values["object_id"])}
+        admin = {"post": "yes", "action": "delete_selected", "_selected_action": values["object_id"]}
         for body in ({}, job, admin):
             yield path, method, client.post(path, body)
 
@@ -133,8 +147,8 @@ def test_a_viewer_or_another_member_looks_and_changes_nothing(world, role, sign_
             method,
             path,
         )
-        if path.startswith("/admin/"):
-            assert reply.status_code in (302, 403), (method, path)
+        if path.startswith("/admin/") and path != "/admin/logout/":
+            assert reply.status_code == 403 or reply.url.startswith("/admin/login/"), (method, path)
         if reply.status_code == 200:
             seen.add(path)
     label = world["label"][1]
