@@ -31,7 +31,7 @@ POLL_SECONDS = 0.1
 POLLS_PER_OWNER_CHECK = 20
 BATCH_EVENTS = 1000
 KEPT_BATCHES = 20
-BAD_CURSOR, NO_SUCH_RUN = 4400, 4404  # close codes
+BAD_CURSOR, NO_SUCH_RUN, TRY_AGAIN = 4400, 4404, 4500  # close codes
 FIELDS = ("seq", "kind", "time", "round", "rank", "duration", "bytes", "error", "data", "superseded")
 
 # Channels' own thread is shared by every consumer, and one slow call there would delay them all.
@@ -149,7 +149,7 @@ class RunFeed(AsyncWebsocketConsumer):
             await self.close(NO_SUCH_RUN)
         except Exception:
             logger.exception("The live feed of run %s failed", run)
-            await self.close()  # the client comes back with its cursor
+            await self.close(TRY_AGAIN)
 
 
 async def refuse(scope: Any, receive: Any, send: Any) -> None:

@@ -1,6 +1,7 @@
 """Daphne, with back-pressure, a task that lives as long as the server, and an orderly end."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -54,6 +55,10 @@ class WebServer(Server):
         cause = getattr(getattr(failure.value, "socketError", None), "strerror", failure.getErrorMessage())
         self.problem = f"Cannot listen on {self.address}: {cause}. Choose another --port or --host."
         self.stop()
+
+    def create_application(self, protocol: Any, scope: dict[str, Any]) -> Any:
+        # A request that waited on its connection starts inside the one before, and would take its thread.
+        return contextvars.Context().run(super().create_application, protocol, scope)
 
     async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
         """Waits while the socket is full. Daphne alone would buffer all that a slow client has not read."""

@@ -19,6 +19,7 @@ for write in (formats.size, formats.duration, formats.age, formats.number, forma
 for write in (formats.plain, formats.one_line, formats.gist, formats.counted):
     register.filter(write)
 
+SHORT = 24  # characters; longer text may wrap, to two lines
 KEY = re.compile(r"(^|, )([\w./-]+=)")
 
 
@@ -60,7 +61,7 @@ def show_table(
 
 
 def _heading(column: Column, query: dict[str, str]) -> str:
-    name, style = escape(column.name), ' class="numeric"' * column.numeric
+    name, style = escape(column.name), _style(column)
     if not column.sort:
         return f"<th{style}>{name}</th>"
     order = {column.sort: "ascending", f"-{column.sort}": "descending"}.get(query.get("sort", ""))
@@ -95,7 +96,7 @@ def _pick(label: str, *, possible: bool) -> str:
 
 
 def _style(column: Column) -> str:
-    return ' class="wide"' if column.wide else ' class="numeric"' if column.numeric else ""
+    return ' class="numeric"' if column.numeric else ""
 
 
 def _fold(label: str) -> str:
@@ -112,7 +113,9 @@ def _content(cell: Cell) -> str:
         return f'<a href="/runs/{escape(cell.id)}/">{text}</a>'
     if isinstance(cell.value, dict):
         text = KEY.sub(r'\1<span class="muted">\2</span>', text)
-    return f'<div title="{escape(cell.text[:2000])}">{text}</div>' if len(cell.text) > 60 else text
+    if len(cell.text) <= SHORT:
+        return text
+    return f'<div title="{escape(cell.text[:2000])}">{text}</div>'
 
 
 def _badge(state: str, text: str) -> str:

@@ -85,7 +85,7 @@ def test_a_sweep_is_ranked_compared_and_deleted(page, sign_in, write_job):
 
 
 def test_a_run_outlives_a_restart_of_the_server_and_then_stops_and_resumes(
-    page, sign_in, serve, seen, write_job
+    page, sign_in, serve, seen, write_job, capfd
 ):
     server = sign_in()
     upload(page, server, write_job(ENDLESS), rounds="100000", local_steps="25")
@@ -96,7 +96,7 @@ def test_a_run_outlives_a_restart_of_the_server_and_then_stops_and_resumes(
     expect(page.locator("worker-output")).not_to_contain_text("from 0")
 
     seen.outage = True
-    assert server.stop() == (0, "")
+    assert (server.stop(), capfd.readouterr().err) == (0, "")
     expect(page.locator("#connection")).to_be_visible()
     serve("--port", server.port)
     expect(page.locator("#connection")).to_be_hidden()

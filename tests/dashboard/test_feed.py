@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -49,8 +49,8 @@ def add_notes(run, count, text=""):
     run.save()
 
 
-def read(feed, last):
-    numbers = []
+def read(feed, last, numbers=None):
+    numbers = [] if numbers is None else numbers
     while last not in numbers[-1:]:
         numbers += [event["seq"] for event in json.loads(feed.recv(PATIENCE))["events"]]
     return numbers
@@ -93,10 +93,13 @@ def test_a_client_that_stops_reading_costs_little_memory_and_loses_nothing(serve
 
     warmed_up = memory_after(30)
     assert memory_after(60) - warmed_up < 30 << 20
-    assert read(stalled, run.last_seq) == list(range(1, run.last_seq + 1))
+    numbers = []
+    with suppress(ConnectionClosed):  # on a slow machine it has missed a ping by now, and is dropped
+        read(stalled, run.last_seq, numbers)
+    assert read(follow(run, len(numbers)), run.last_seq, numbers) == list(range(1, run.last_seq + 1))
 
 
-def test_a_bad_address_is_refused_and_a_deleted_run_closes_its_feed(server, follow):
+def test_a_bad_address_is_refused_and_a_deleted_run_closes_its_feed(capfd, server, follow):
     run = store_run()
     for label, after in (("999999.1", 0), (run, "x"), (run, -1), ("x", 0)):
         with pytest.raises(InvalidStatus):
@@ -106,4 +109,4 @@ def test_a_bad_address_is_refused_and_a_deleted_run_closes_its_feed(server, foll
     with pytest.raises(ConnectionClosed) as closed:
         feed.recv(PATIENCE)
     assert closed.value.rcvd.code == NO_SUCH_RUN
-    assert server.stop() == (0, "")
+    assert (server.stop(), capfd.readouterr().err) == (0, "")

@@ -9,7 +9,7 @@ import pytest
 from tests.support import PATIENCE, run_command, until
 
 
-def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve):
+def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve, capfd):
     server = serve()
     sockets = psutil.Process(server.process.pid).net_connections()
     assert [each.laddr for each in sockets if each.status == "LISTEN"] == [("127.0.0.1", server.port)]
@@ -21,7 +21,7 @@ def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve):
         files = {*re.findall(r'"(/static/[^"]+)"', "".join(pages)), "/static/plotly.min.js"}
         assert "/static/admin/css/base.css" in files
         assert {client.get(path).status_code for path in files} == {200}
-        assert server.stop(signal.SIGINT) == (0, "")
+        assert (server.stop(signal.SIGINT), capfd.readouterr().err) == (0, "")
 
 
 def test_without_a_scheduler_the_health_check_says_so(serve):

@@ -63,7 +63,7 @@ def test_the_csv_has_the_filtered_rows_and_no_formula(staff):
 def test_a_run_whose_coordinator_is_gone_never_shows_as_running(staff, url):
     gone = Coordinator.for_this_process(takes_queue=False)
     Coordinator.objects.update(process_start="long ago")
-    run = store_run(state="RUNNING", owner=gone, queued=False)
+    run = store({"state": "RUNNING", "owner": gone, "queued": False}).runs.get()
     assert 'data-state="RUNNING"' not in staff.get(url.format(run)).text
 
 

@@ -1,0 +1,43 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.vast import lose_one_to_a_higher_bid, paused_job
+
+
+@pytest.mark.timeout(600)
+def test_rent_three_lose_one_and_finish_from_the_form(vast, sign_in, page, write_job, tmp_path):
+    stranger = vast.rent_by_hand("someone-elses")
+    server = sign_in()
+    page.goto(f"{server.url}/submit/")
+    page.locator("input[name=job]").set_input_files(write_job(paused_job(tmp_path)))
+    page.locator("#upload").evaluate("form => form.requestSubmit()")
+    page.select_option("[name=backend]", "vast")
+    page.select_option("[name=interruptible]", "true")
+    fields = {
+        "nodes": 3,
+        "local_steps": 2,
+        "gpus": 0,
+        "gpu_type": "RTX 4090",
+        "budget": 20,
+        "max_price": "$0.10",
+    }
+    for name, value in fields.items():
+        page.fill(f"[name={name}]", str(value))
+    page.keyboard.press("Tab")
+    expect(page.locator("#offers")).to_contain_text("Raise max-price to 0.18")
+    page.fill("[name=max_price]", "$0.40")
+    page.keyboard.press("Tab")
+    expect(page.locator("#offers")).to_contain_text(re.compile("3 machines with RTX 4090.*must stay on"))
+    assert len(vast.history) == 1
+    page.get_by_role("button", name="Rent for $0.56/h and start").click()
+
+    expect(page.locator("#cost")).to_contain_text(re.compile(r"of \$20\.00, \$0\.\d+/h, about .* in all"))
+    lose_one_to_a_higher_bid(vast, tmp_path)
+    expect(page.locator("#state")).to_contain_text("FINISHED")
+    expect(page.locator("#rentals")).to_contain_text("it was outbid")
+    expect(page.locator("#rentals").get_by_text("GONE")).to_have_count(4)
+    expect(page.locator("#still-billing")).to_have_count(0)
+    assert vast.instances == [stranger]
+    assert vast.key not in page.content()
