@@ -18,10 +18,9 @@ from dashboard.accounts import links
 from dashboard.accounts.models import Token
 from dashboard.asgi import application, websocket_urlpatterns
 from scheduler_app import actions
-from scheduler_app.models import Batch, Experiment, Node, Project, Series, State
+from scheduler_app.models import Batch, Experiment, Node, Project, Schedule, Series, State
 from tests.conftest import TINY_JOB
 from tests.dashboard.people import person, queue, with_session, with_token
-from tests.history.logs import third, write_batch
 from tests.support import PATIENCE
 
 SECRET_NAME = "secret-project"
@@ -30,7 +29,7 @@ METHODS = ("get", "post", "put", "patch", "delete")
 
 
 @pytest.fixture
-def world(transactional_db, write_job, tmp_path):
+def world(transactional_db, write_job):
     """Another member's waiting set and stopped run. Gives the values to try for each part of a path."""
     owner = person("owner", "member")
     Node.objects.create(name="box", ssh="ssh 127.0.0.1", slots=8)
@@ -43,8 +42,6 @@ def world(transactional_db, write_job, tmp_path):
     series = Series.objects.create(job=SECRET_NAME, metric="accuracy", better="higher")
     case = Batch.objects.create().cases.create(run=stopped.runs.get(), measured_at=stopped.created_at)
     result = series.results.create(case=case, value=1, verdict="regression")
-    logs = {"1": third(100, model_name=SECRET_NAME), "2": third(50, model_name=SECRET_NAME)}
-    (alert,) = import_logs(write_batch(tmp_path / "logs", logs), {}).regressions
     Schedule.objects.create(experiment=stopped, owner=owner, cron="@daily", next_at=stopped.created_at)
     labels = [waiting, f"{waiting}.1", stopped]
     return {
@@ -57,10 +54,6 @@ def world(transactional_db, write_job, tmp_path):
         "secret": ["guess"],
         "url": ["anything"],
         "key": ["cpu"],
-        "series": [alert.series_id],
-        "result": [alert.pk],
-        "case": [alert.case_id],
-        "kind": ["index"],
         "series": [series.pk],
         "result": [result.pk],
         "case": [case.pk],
