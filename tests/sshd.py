@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -46,6 +47,17 @@ def start_sshd(tmp_path, ssh_folder):
 @pytest.fixture
 def sshd(start_sshd):
     return start_sshd()
+
+
+@pytest.fixture
+def agent(tmp_path_factory, ssh_folder, monkeypatch):
+    """Adds keys to a real ssh-agent."""
+    path = tmp_path_factory.mktemp("agent") / "socket"
+    with subprocess.Popen([need("ssh-agent"), "-D", "-a", path], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        monkeypatch.setenv("SSH_AUTH_SOCK", str(path))
+        yield lambda key: subprocess.run(["ssh-add", "-q", key], check=True)
+        process.terminate()
 
 
 def add_node(line, **fields):

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from scheduler_app.models import Worker
 from scheduler_app.nodes.vast import offers
 from scheduler_app.nodes.vast.standin import StandIn
-from tests.support import PATIENCE, need
+from tests.support import PATIENCE, need, until
 
 PACE = 0.04
 # `gpus=0` spares each machine the seconds that importing torch for the GPU check takes.
@@ -56,3 +57,27 @@ class Hold:
 
     def let_go(self):
         self._go.set()
+
+
+def paused_job(folder):
+    """Job code that waits at a third of the run for a file, and at two thirds for another."""
+    return f"""
+import os, time
+
+def lr_scale(progress):
+    for share, name in ((0.3, "outbid"), (0.6, "replaced")):
+        while progress >= share and not os.path.exists({str(folder)!r} + "/" + name):
+            time.sleep(0.02)
+    return 1.0
+"""
+
+
+def lose_one_to_a_higher_bid(standin, folder):
+    """Steers a `paused_job` on three machines."""
+    running = Worker.objects.filter(state="RUNNING")
+    until(lambda: running.count() == 3, timeout=2 * PATIENCE)
+    lost = until(running.filter(run__rounds_done__gt=0).first)
+    standin.find(lost.node.rental.instance_id).outbid()
+    (folder / "outbid").touch()
+    until(lambda: running.exclude(pk=lost.pk).count() == 3, timeout=2 * PATIENCE)
+    (folder / "replaced").touch()

@@ -18,19 +18,18 @@ USUAL_PLACES = """
     ~/.conda/envs/*/bin/python /opt/conda/envs/*/bin/python /usr/local/bin/python3 /opt/homebrew/bin/python3
     python3.14 python3.13 python3.12 python3.11 python3.10
 """
-# Any Python can run this, and none has to import torch for it.
-DESCRIBE = """
+# Any Python can run this, and none has to import torch for it. It succeeds if there is no need to look on.
+DESCRIBE = f"""
 import sys
 try:
     from importlib.metadata import version
-    torch = version("torch")
+    torch = tuple(int(part) for part in version("torch").split(".")[:2])
 except Exception:
-    torch = "0.0"
-sys.stdout.write("\\nroundhouse-python %d.%d %s %s\\n" % (sys.version_info[:2] + (torch, sys.executable)))
+    torch = (0, 0)
+sys.stdout.write("\\nroundhouse-python %d.%d %d.%d %s\\n" % (sys.version_info[:2] + torch + (sys.executable,)))
+sys.exit(sys.version_info < {OLDEST_PYTHON} or torch < {OLDEST_TORCH})
 """
-DESCRIPTION = re.compile(
-    r"^roundhouse-python (\d{1,4})\.(\d{1,4}) (\d{1,4})\.(\d{1,4})\S* (.+)$", re.MULTILINE
-)
+DESCRIPTION = re.compile(r"^roundhouse-python (\d{1,4})\.(\d{1,4}) (\d{1,4})\.(\d{1,4}) (.+)$", re.MULTILINE)
 
 
 class Python(NamedTuple):
@@ -47,7 +46,8 @@ def shell_path(path: str) -> str:
 async def find_python(connection: asyncssh.SSHClientConnection, name: str, given: str) -> str:
     """`given` if it will do. Otherwise the first that has torch, or failing that the first."""
     places = shell_path(given) if given else " ".join(USUAL_PLACES.split())
-    script = f'for python in {places}; do "$python" -c {shlex.quote(DESCRIBE)} </dev/null 2>/dev/null; done'
+    describe = f'"$python" -c {shlex.quote(DESCRIBE)} </dev/null 2>/dev/null'
+    script = f"for python in {places}; do {describe} && break; done"
     output = await run_script(connection, name, f"{script}; echo roundhouse-searched\n")
     if "roundhouse-searched" not in output:
         said = f" It said: {output.strip()[-300:]}" if output.strip() else ""

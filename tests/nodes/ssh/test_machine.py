@@ -57,17 +57,6 @@ async def echoed(stream):
     return await stream.read(1) == b"x"
 
 
-@pytest.fixture
-def agent(tmp_path_factory, ssh_folder, monkeypatch):
-    """Adds keys to a real ssh-agent."""
-    path = tmp_path_factory.mktemp("agent") / "socket"
-    with subprocess.Popen([need("ssh-agent"), "-D", "-a", path], stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        monkeypatch.setenv("SSH_AUTH_SOCK", str(path))
-        yield lambda key: subprocess.run(["ssh-add", "-q", key], check=True)
-        process.terminate()
-
-
 async def test_code_and_arguments_arrive_as_text(sshd):
     nasty = "a b; $(touch owned) 'q' \"d\" \\ * ë"
     assert await output(machine(sshd.line), "import sys\nprint(sys.argv[1], end='!')", nasty) == nasty + "!"

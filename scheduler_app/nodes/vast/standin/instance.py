@@ -83,7 +83,7 @@ class Instance:
                 return
             self.sshd = self.sshd or self._first_boot()
             self.sshd.start()
-            self.direct, self.proxy = (Relay(self.sshd.port, self._count) for _ in range(2))
+            self.direct, self.proxy = (Relay(self.sshd.port, self.count) for _ in range(2))
             self.direct.dead = Fault.DEAD_DIRECT_PORT in self.faults
             self._onstart = subprocess.Popen(
                 ["sh", "-c", self.request.get("onstart") or ""],
@@ -201,7 +201,7 @@ class Instance:
         self.sshd = LoopbackSshd(self._folder, login=GREETING, env=env)
         self._pulled = IMAGE_BYTES
         self._write_keys()
-        self._count("down", 0)
+        self.count("down", 0)
         mishaps = {
             Fault.OUTBID: self.outbid,
             Fault.OFFLINE: lambda: self.halt("offline"),
@@ -219,7 +219,7 @@ class Instance:
         if self.sshd and not self.destroyed_by:
             self._replace(self.sshd.authorized_keys, "".join(f"{key}\n" for key in self._keys))
 
-    def _count(self, direction: str, size: int) -> None:
+    def count(self, direction: str, size: int) -> None:
         with self._lock:
             self.traffic[direction] += size
             if not self.destroyed_by:
