@@ -34,7 +34,10 @@ def measure(report: Report, options: Namespace) -> None:
             use, uncompressed[nodes] = gauge.use(), bytes_per_round(training)
             report.add(f"{nodes} workers: idle size", use.idle / MB, "MB")
             report.add(
-                f"{nodes} workers: peak above it", use.memory / workload.model_bytes, "models", at_most(4)
+                f"{nodes} workers: peak above it",
+                (use.peak - use.idle) / workload.model_bytes,
+                "models",
+                at_most(4),
             )
             report.add(f"{nodes} workers: spooled to disk", use.spool / workload.model_bytes, "models")
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.support.report import RESULTS
 from benchmarks.support.workloads import ROOT
 
-WIDTH, HEIGHT, MARGIN = 440, 170, 20  # of one panel
+WIDTH, HEIGHT, MARGIN = 470, 170, 20  # of one panel
 OURS, THEIRS, INK, RULE = "#2563eb", "#8b95a5", "#1f2937", "#e5e7eb"
 LINES = {"none": ("fp32", THEIRS), "int4": ("int4", OURS)}
 
@@ -28,9 +28,9 @@ def duration(seconds: float) -> str:
 
 def bars(title: str, timings: dict[str, dict[str, Any]], figure: str) -> Iterator[str]:
     yield text(0, 14, title, weight=600)
-    left, longest = 150, max(timing[figure] for timing in timings.values())
+    left, longest = 162, max(timing[figure] for timing in timings.values())
     for index, (method, timing) in enumerate(timings.items()):
-        top, length = 32 + 30 * index, (WIDTH - left - 70) * timing[figure] / longest
+        top, length = 32 + 30 * index, (WIDTH - left - 85) * timing[figure] / longest
         fill = OURS if method.startswith("Roundhouse") else THEIRS
         yield text(left - 8, top + 15, method, "end")
         yield f'<rect x="{left}" y="{top}" width="{length:.1f}" height="20" rx="2" fill="{fill}"/>'

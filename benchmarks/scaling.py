@@ -1,7 +1,7 @@
 """How the coordinator's CPU time and memory grow with workers, rounds and the model.
 
-The base is 8 workers, 100 rounds of one step, and 101,770 values. Both figures are above the idle
-state, so the seconds and megabytes of importing torch do not flatter the ratios.
+The base is 8 workers, 100 rounds of one step, and 101,770 values. Time counts from RUNNING, and memory from
+the base's idle size, so that the seconds and megabytes of importing torch do not flatter the ratios.
 """
 
 from argparse import Namespace
@@ -19,7 +19,7 @@ def use_of(bench: Bench, report: Report, name: str, nodes: int, rounds: int, wor
     training.finish()
     use = gauge.use()
     report.add(f"{name}: CPU time", use.cpu, "s")
-    report.add(f"{name}: memory", use.memory / 1e6, "MB")
+    report.add(f"{name}: peak memory", use.peak / 1e6, "MB")
     return use
 
 
@@ -33,10 +33,12 @@ def measure(report: Report, options: Namespace) -> None:
     }
     with open_bench() as bench:
         base = use_of(bench, report, "Base", nodes, rounds, workload)
+        report.add("Base: idle memory", base.idle / 1e6, "MB")
         for name, (factor, shape) in grown.items():
             use = use_of(bench, report, name, *shape)
             report.add(f"{name}: CPU time / base", use.cpu / base.cpu, target=at_most(factor))
-            report.add(f"{name}: memory / base", use.memory / base.memory, target=at_most(factor))
+            growth = (use.peak - base.idle) / (base.peak - base.idle)
+            report.add(f"{name}: memory above idle / base", growth, target=at_most(factor))
 
 
 if __name__ == "__main__":

@@ -28,12 +28,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Use:
-    """Above the coordinator's idle state: torch loaded, and no worker ready yet."""
-
-    idle: int
-    memory: int
+    idle: int  # resident as the run turns RUNNING: torch is loaded, but no weights yet
+    peak: int  # resident, plus what tmpfs grew by
     spool: int
-    cpu: float  # until the end of the last round
+    cpu: float  # from then to the end of the last round
 
 
 class Gauge:
@@ -47,16 +45,18 @@ class Gauge:
     def use(self) -> Use:
         """Waits for the coordinator to end."""
         self.thread.join()
-        first_ready = self.training.rows("event", "kind = 'deploy'")[0]["time"]
-        idle = [sample for sample in self.samples if sample.time < first_ready][-1]
+        running = "kind = 'state' AND json_extract(data, '$.state') = 'RUNNING'"
+        began = self.training.rows("event", running)[0]["time"]
+        idle = [sample for sample in self.samples if sample.time < began][-1]
         busy = self.samples[self.samples.index(idle) :]
         times, cpu = [sample.time for sample in busy], [sample.cpu for sample in busy]
+        cpu_before, cpu_after = numpy.interp([began, self.training.ends()[-1]], times, cpu)
         tmpfs = max(sample.tmpfs for sample in busy) - idle.tmpfs
         return Use(
             idle=idle.resident,
-            memory=max(sample.most_resident for sample in busy) - idle.resident + tmpfs,
+            peak=max(sample.most_resident for sample in busy) + tmpfs,
             spool=max(sample.spool for sample in busy),
-            cpu=float(numpy.interp(self.training.ends()[-1], times, cpu)) - idle.cpu,
+            cpu=float(cpu_after - cpu_before),
         )
 
     def _watch(self) -> None:
@@ -74,7 +74,7 @@ class Gauge:
                 file = descriptor.stat()
                 spool += file.st_size if S_ISREG(file.st_mode) and not file.st_nlink else 0
         return Sample(
-            time=time.time(),
+            time=time.time(),  # last, so that nothing in the sample is newer
             cpu=cpu.user + cpu.system,
             resident=1024 * int(kib["VmRSS"]),
             most_resident=1024 * int(kib["VmHWM"]),

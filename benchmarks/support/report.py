@@ -17,6 +17,7 @@ import psutil
 
 from benchmarks.support.timing import Broken
 from benchmarks.support.workloads import ROOT
+from scheduler_app.engine.events import strict_json
 from scheduler_app.worker.resources import cpu_name
 
 RESULTS = ROOT / "benchmarks" / "results"
@@ -60,7 +61,7 @@ class Row:
 
     def __str__(self) -> str:
         value = f"{self.value:,.0f}" if abs(self.value) >= 1000 else f"{self.value:.4g}"
-        return f"  {self.what:<62}{value:>9} {self.unit:<8}{self.target:<15}{self.verdict}".rstrip()
+        return f"  {self.what:<66}{value:>9} {self.unit:<8}{self.target:<15}{self.verdict}".rstrip()
 
 
 class Report:
@@ -111,7 +112,7 @@ def main(name: str, measure: Callable[[Report, Any], None], parser: argparse.Arg
             "details": report.details,
         }
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
+        (folder / f"{name}.json").write_text(json.dumps(strict_json(document), indent=1) + "\n")
     if not options.smoke and any(row.verdict == "MISSED" for row in report.rows):
         sys.exit(MISSED)
 

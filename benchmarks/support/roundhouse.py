@@ -81,9 +81,9 @@ class Process:
     def __init__(self, command: list[str], env: dict[str, str], log: Path) -> None:
         self.command, self.log, self.began = command, log, time.time()
         with log.open("wb") as file:
-            self.popen = subprocess.Popen(
-                command, env=env, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=file, stderr=file
-            )
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            # Linux shares cores out by session. Our workers have one each, so a peer's must too.
+            self.popen = subprocess.Popen(command, env=env, cwd=ROOT, start_new_session=True, **streams)
 
     def check_alive(self) -> None:
         if self.popen.poll() is not None:
