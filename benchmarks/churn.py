@@ -9,6 +9,7 @@ import random
 import statistics
 import time
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from sqlite3 import Row
@@ -68,7 +69,8 @@ class Churn:
         require(any(supervisor in server.sessions() for server in self.servers), "That is not our worker.")
         killed_at = time.time()
         supervisor.kill()  # first, so that nobody is left to tell the coordinator
-        trainer.kill()
+        with suppress(psutil.NoSuchProcess):  # it follows its supervisor by itself
+            trainer.kill()
 
         lost = f"id = {victim['id']} AND state = 'FAILED'"
         wait_for(training, lambda: training.rows("worker", lost), "the kill to be noticed")
