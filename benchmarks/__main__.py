@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.support.report import parser_for
 
-NAMES = ("footprint", "scaling", "responsiveness", "unequal", "slow_link", "rounds", "quality")
+NAMES = ("footprint", "scaling", "responsiveness", "unequal", "slow_link", "rounds", "quality", "import_logs")
 
 parser = parser_for(__doc__)
 parser.add_argument("--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds")

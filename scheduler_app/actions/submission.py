@@ -1,6 +1,6 @@
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,13 @@ def submit(
     *,
     user: User | None = None,
     coordinator: Coordinator | None = None,
+    together: Callable[[Experiment], None] = lambda experiment: None,
 ) -> Experiment:
     """Stores an experiment, or raises BadInput having stored nothing.
 
     `user` is whoever asked over the web; without one the request may name files on this machine.
     With a `coordinator` the runs are that process's own; otherwise they are queued for a scheduler.
+    `together` runs inside the transaction that stores it.
     """
     plan = make_plan(job.outline, given)
     settings = plan.settings
@@ -65,6 +67,7 @@ def submit(
             )
             for number, run in enumerate(plan.runs, start=1)
         )
+        together(experiment)
     return experiment
 
 

@@ -1,5 +1,6 @@
 """Submits an experiment again at the times of a cron expression."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -68,34 +69,37 @@ def spent(schedule: Schedule) -> float:
     return (runs.aggregate(usd=Sum("cost_usd"))["usd"] or 0.0) + (deleted or 0.0)
 
 
+class Overtaken(Exception):
+    """Another scheduler has dealt with this time, or someone has changed the schedule."""
+
+
 def fire_due(now: datetime) -> None:
-    due = Schedule.objects.filter(enabled=True, next_at__lte=now)
-    for pk in list(due.order_by("next_at").values_list("pk", flat=True)):
-        # The submission and the next time are stored together, so neither a crash nor a rival repeats it.
-        with transaction.atomic():
-            if schedule := due.filter(pk=pk).select_for_update().first():
-                schedule.problem = _fire(schedule)
-                schedule.next_at = next_time(schedule.cron, schedule.time_zone, now)
-                schedule.save(update_fields=["problem", "next_at"])
+    for schedule in Schedule.objects.filter(enabled=True, next_at__lte=now).order_by("next_at"):
+        with suppress(Overtaken, Experiment.DoesNotExist):
+            try:
+                _submit(schedule, now)
+            except (RoundhouseError, PermissionDenied) as error:
+                _skip(schedule, now, one_line(str(error)))
 
 
-def _fire(schedule: Schedule) -> str:
-    """Why nothing was submitted, if nothing was."""
-    its_own = Q(pk=schedule.experiment_id) | Q(pk__in=schedule.submissions.values("experiment"))
-    if going := Experiment.objects.filter(its_own).exclude(state__in=ENDED).first():
-        problem = f"Experiment {going} had not ended."
-    else:
-        try:
-            _submit(schedule)
-            return ""
-        except (RoundhouseError, PermissionDenied) as error:
-            problem = one_line(str(error))
+def _move_on(schedule: Schedule, now: datetime, problem: str = "") -> None:
+    """In the transaction that stores what came of this time, so that no crash or rival repeats it."""
+    unchanged = Schedule.objects.filter(pk=schedule.pk, enabled=True, next_at=schedule.next_at)
+    if not unchanged.update(next_at=next_time(schedule.cron, schedule.time_zone, now), problem=problem):
+        raise Overtaken
+
+
+@transaction.atomic
+def _skip(schedule: Schedule, now: datetime, problem: str) -> None:
+    _move_on(schedule, now, problem)
     if problem != schedule.problem:
         _tell(schedule, problem)
-    return problem
 
 
-def _submit(schedule: Schedule) -> None:
+def _submit(schedule: Schedule, now: datetime) -> None:
+    its_own = Q(pk=schedule.experiment_id) | Q(pk__in=schedule.submissions.values("experiment"))
+    if going := Experiment.objects.filter(its_own).exclude(state__in=ENDED).first():
+        raise BadInput(f"Experiment {going} had not ended.")
     given = dict(schedule.experiment.settings)
     budget = given["budget"] = schedule.budget or given.get("budget")
     # A run cut short by what is left would be money spent on no result.
@@ -105,8 +109,13 @@ def _submit(schedule: Schedule) -> None:
             f"which leaves less than the ${budget:.2f} for one submission. Raise the total."
         )
     _check_owner(schedule, given)
-    experiment = actions.submit(schedule.experiment.job, given, user=schedule.owner)
-    schedule.submissions.create(experiment=experiment, budget=budget or 0.0)
+
+    def note(experiment: Experiment) -> None:
+        _move_on(schedule, now)
+        schedule.submissions.create(experiment=experiment, budget=budget or 0.0)
+
+    # No lock is held around this: it may wait for the provider's offers.
+    actions.submit(schedule.experiment.job, given, user=schedule.owner, together=note)
 
 
 def _check_owner(schedule: Schedule, given: dict[str, Any]) -> None:

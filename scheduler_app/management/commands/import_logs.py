@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app import notify
+from scheduler_app.errors import RoundhouseError
 from scheduler_app.history import news
 from scheduler_app.history.importing import Imported, import_logs
 from scheduler_app.history.log_folders import IMPLEMENT_TYPES
@@ -50,6 +51,8 @@ class Command(RoundhouseCommand):
                 summarise(imported, self.screen)
         finally:
             notify.send_news()
+        if options["check"] and not (imported.results or imported.known):
+            raise RoundhouseError("No file could be read, so nothing was checked.")
         if options["check"] and imported.regressions:
             sys.exit(NOT_FINISHED)
 
