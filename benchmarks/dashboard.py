@@ -99,14 +99,14 @@ def drawing(server, headers, scale):
     tall = data.long_run(1, workers=1, metrics=1, points=100 * rounds)
     with chromium(shutil.which("chromium")) as browser:
         page = signed_in(browser, server)
-        for name, run, most in ((f"{rounds} rounds x 100 metrics", wide, 1500), ("one metric", tall, 1500)):
-            times = []
+        for name, run, most in ((f"{rounds} rounds x 100 metrics", wide, 1500), ("one metric", tall, 1000)):
+            times = []  # the very first also loads Plotly into an empty cache
             for _ in range(5):
                 page.goto("about:blank")
                 page.goto(f"{server.url}/runs/{run}/", wait_until="commit")
                 times.append(page.wait_for_function(ALL_DRAWN).json_value())
             drawn = page.locator("#curves .js-plotly-plot").first.evaluate("plot => plot.data[0].y")
-            report(f"{name}, {100 * rounds} points: first drawing", times[0], "ms")
+            report(f"{name}, {100 * rounds} points: first drawing", times[0], "ms", most)
             report("  median of 5", statistics.median(times), "ms", most)
             report("  points in a curve", len(drawn), most=2000)
             report("  spikes lost", data.SPIKE not in drawn, most=0)

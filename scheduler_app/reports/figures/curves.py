@@ -29,20 +29,24 @@ def curve_figure(runs: Sequence[JobRun], name: str, x: str = "round") -> Figure:
     traces = [_trace(run, name, x, most, colour(index)) for index, run in enumerate(runs)]
     if not any(trace["x"] for trace in traces):
         return blank("No values yet")
-    values = {value for trace in traces for value in trace["y"]}
-    gaps = None in values
-    # Plotly would draw a constant, such as a learning rate of 0.01, on an axis from -1 to 1.
-    flat = {"range": sorted([0, 2 * only])} if len(values) == 1 and (only := values.pop()) else {}
+    gaps = any(None in trace["y"] for trace in traces)
     across = axis(X_AXES[x], showgrid=False, showspikes=True, spikethickness=1, spikecolor="#8492a6")
     if x == "round" and max(trace["x"][-1] for trace in traces if trace["x"]) < 8:
         across["dtick"] = 1
     return figure(
         traces,
         xaxis=across | {"exponentformat": "SI", "minexponent": 4},
-        yaxis=axis(hoverformat=".5~g", **flat),
+        yaxis=axis(hoverformat=".5~g", **_range_if_flat(traces)),
         hovermode="x unified" if len(runs) <= 10 else "closest",
         annotations=[note("gaps are NaN or infinite", x=1, y=1, xanchor="right", yanchor="bottom")] * gaps,
     )
+
+
+def _range_if_flat(traces: list[dict[str, Any]]) -> dict[str, Any]:
+    """Plotly would draw a constant 0.01 on an axis from -1 to 1, or blow its rounding errors up."""
+    values = [value for trace in traces for value in trace["y"] if value is not None]
+    flat = any(values) and math.isclose(min(values), max(values))
+    return {"range": sorted([0, 2 * values[0]])} if flat else {}
 
 
 def _trace(run: JobRun, name: str, x: str, most: int, tint: str) -> dict[str, Any]:

@@ -22,7 +22,8 @@ COLOURS = {
 }
 LEGEND = ("push", "train", "pull", "aggregate", "evaluate", "failed")
 MOST_WORKER_ROUNDS = 1500
-HEADINGS, SCHEDULER = -2, -1  # lanes above those of the ranks
+SCHEDULER = -1  # the lane above those of the ranks
+HEADING_PIXELS = 38
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,11 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
     for span in spans:
         by_kind[span.kind].append(span)
     bars = [_bars(kind, by_kind[kind]) for kind in COLOURS if by_kind[kind]]
+    lane_pixels = 34 if len(lanes) <= 9 else 18
+    heading_lanes = HEADING_PIXELS / lane_pixels
     return figure(
-        [_heading_bars(by_kind["round"]), *bars, _crosses(by_kind["failed"])],
-        height=110 + (len(lanes) + 1) * (34 if len(lanes) <= 9 else 18),
+        [_heading_bars(by_kind["round"], heading_lanes), *bars, _crosses(by_kind["failed"])],
+        height=90 + HEADING_PIXELS + len(lanes) * lane_pixels,
         barmode="overlay",
         hovermode="closest",
         showlegend=True,
@@ -71,7 +74,7 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
         yaxis=axis(
             tickvals=list(lanes),
             ticktext=list(lanes.values()),
-            range=[len(ranks) - 0.5, HEADINGS - 0.5],
+            range=[len(ranks) - 0.5, SCHEDULER - 0.55 - heading_lanes],
             fixedrange=True,
             showgrid=False,
         ),
@@ -98,11 +101,11 @@ def _headings(events: list[Event], now: float | None) -> list[Span]:
     for event in events:
         data = event.data
         if event.kind == Kind.ROUND_START:
-            spans.append(Span("round", HEADINGS, event.time, event.time, f"round {event.round}", open=True))
+            spans.append(Span("round", SCHEDULER, event.time, event.time, f"round {event.round}", open=True))
         elif event.kind == Kind.ROUND_END and spans:
             survived = f"[{data.get('survivors', 0)}/{data.get('workers', 0)}]"
             heading = f"round {event.round} {survived} {event.duration or 0:.2f}s"
-            spans[-1] = Span("round", HEADINGS, spans[-1].start, event.time, heading)
+            spans[-1] = Span("round", SCHEDULER, spans[-1].start, event.time, heading)
         elif event.round is not None and spans and spans[-1].open:
             spans[-1] = replace(spans[-1], end=max(spans[-1].end, event.time))
     if now and spans and spans[-1].open:
@@ -204,13 +207,14 @@ def _bars(kind: str, spans: list[Span]) -> dict[str, Any]:
     return _placed(spans) | shape | {"name": kind, "legendrank": LEGEND.index(kind), "marker": marker}
 
 
-def _heading_bars(spans: list[Span]) -> dict[str, Any]:
+def _heading_bars(spans: list[Span], height: float) -> dict[str, Any]:
     return _placed(spans) | {
         "name": "rounds",
         "showlegend": False,
-        "width": 0.8,
+        "width": height,
+        "offset": -0.5 - height,  # just above the scheduler's lane
         "marker": {"color": "rgba(132,146,166,0.16)", "line": {"color": "rgba(132,146,166,0.4)", "width": 1}},
-        "text": [span.hover for span in spans],
+        "text": [span.hover.replace(" [", " <br>[") for span in spans],
         "textposition": "inside",
         "textangle": 0,
         "insidetextanchor": "middle",

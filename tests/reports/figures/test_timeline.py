@@ -26,7 +26,7 @@ def test_each_span_lies_in_its_lane_in_its_colour_under_its_rounds_heading():
     }
     colours = [drawn[kind]["marker"]["color"] for kind in kinds]
     assert colours == ["#3b82f6", "#22c55e", "#f97316", "#8b5cf6", "#ef4444"]
-    assert drawn["rounds"]["text"] == ["round 0 [1/2] 10.00s"]
+    assert drawn["rounds"]["hovertext"] == ["round 0 [1/2] 10.00s"]
     assert (drawn["train"]["base"], drawn["train"]["x"]) == ([0.01], [9.97])
     assert "&lt;b&gt;killed&lt;/b&gt;" in drawn["failed"]["hovertext"][0]
     assert "2.0KB" in drawn["push"]["hovertext"][0] and "|W| 1 · Δ 0.1" in drawn["aggregate"]["hovertext"][0]
@@ -37,7 +37,7 @@ def test_a_window_holds_just_its_rounds(first, shown):
     run = store_run()
     for number in range(10):
         add_round_events(run, number, at=number, seconds=1)
-    headings = traces(timeline_figure(run, 3, first))["rounds"]["text"]
+    headings = traces(timeline_figure(run, 3, first))["rounds"]["hovertext"]
     assert [int(text.split()[1]) for text in headings] == shown
 
 
