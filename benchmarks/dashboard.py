@@ -171,6 +171,7 @@ async def follow_together(server, headers, run, count):
 
 def signed_in(browser, server):
     page = browser.new_page(viewport={"width": 1440, "height": 900})
+    page.set_default_timeout(300_000)
     page.goto(server.url + sign_in_path())
     return page
 

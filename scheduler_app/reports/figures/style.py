@@ -60,7 +60,7 @@ def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
             "namelength": -1,
         },
         "modebar": {"bgcolor": CLEAR, "color": GREY, "activecolor": PALETTE[0]},
-        "legend": {"orientation": "h", "xref": "container", "x": 0.005, "y": 1, "yanchor": "bottom"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
         "showlegend": False,
     }
     return {"data": data, "layout": common | layout, "config": CONFIG}
