@@ -1,4 +1,4 @@
-"""Runs the benchmarks of speed one after another, which takes about 20 minutes. Keep the machine quiet.
+"""Runs the benchmarks of speed one after another, which takes about 25 minutes. Keep the machine quiet.
 
 Each also runs alone, as `python -m benchmarks.rounds --help` shows. `benchmarks.churn` takes 12 minutes
 more, and `benchmarks.plot` draws the results. The exit status is 1 if a target is missed, and 2 if a
