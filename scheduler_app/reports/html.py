@@ -54,6 +54,8 @@ def _scrolling(timeline: Figure) -> Figure:
     if len(headings["base"]) > ROUNDS_IN_VIEW:
         end = headings["base"][-1] + headings["x"][-1]
         in_view = [headings["base"][-ROUNDS_IN_VIEW], end]
-        timeline["layout"]["xaxis"] |= {"range": in_view, "rangeslider": {"thickness": 0.14}}
-        timeline["layout"]["height"] += 70
+        title = {"text": "seconds since the start (drag for earlier rounds, double-click for all)"}
+        timeline["layout"]["xaxis"]["range"] = in_view
+        timeline["layout"]["xaxis"]["title"] |= title
+        timeline["layout"]["dragmode"] = "pan"
     return timeline
