@@ -125,5 +125,5 @@ def test_versions_sort_as_versions():
         "2.0.post97",
         "2.1-gpu-x",
     ]
-    assert sorted(versions[::-1], key=place_of) == versions
+    assert sorted(set(map(place_of, versions))) == list(map(place_of, versions))
     assert {place_of(each) for each in ("", "develop", "0.0.0", "1a2f3c4")} == {""}
