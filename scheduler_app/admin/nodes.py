@@ -67,7 +67,7 @@ class NodeAdmin(admin.ModelAdmin):
 
     def get_fields(self, request: HttpRequest, obj: Node | None = None) -> Any:
         if obj and obj.backend != Node.Backend.INVENTORY:
-            return ["backend", "enabled", *self.readonly_fields]
+            return ["backend", "ssh", *self.readonly_fields]
         return ["ssh", "name", "slots", "python", "folder", "enabled", *(self.readonly_fields if obj else [])]
 
     def has_change_permission(self, request: HttpRequest, obj: Node | None = None) -> bool:

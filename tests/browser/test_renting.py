@@ -12,7 +12,6 @@ def test_rent_three_lose_one_and_finish_from_the_form(vast, sign_in, page, write
     server = sign_in()
     page.goto(f"{server.url}/submit/")
     page.locator("input[name=job]").set_input_files(write_job(paused_job(tmp_path)))
-    page.locator("#upload").evaluate("form => form.requestSubmit()")
     page.select_option("[name=backend]", "vast")
     page.select_option("[name=interruptible]", "true")
     fields = {

@@ -26,7 +26,8 @@ try:
     torch = tuple(int(part) for part in version("torch").split(".")[:2])
 except Exception:
     torch = (0, 0)
-sys.stdout.write("\\nroundhouse-python %d.%d %d.%d %s\\n" % (sys.version_info[:2] + torch + (sys.executable,)))
+found = sys.version_info[:2] + torch + (sys.executable,)
+sys.stdout.write("\\nroundhouse-python %d.%d %d.%d %s\\n" % found)
 sys.exit(sys.version_info < {OLDEST_PYTHON} or torch < {OLDEST_TORCH})
 """
 DESCRIPTION = re.compile(r"^roundhouse-python (\d{1,4})\.(\d{1,4}) (\d{1,4})\.(\d{1,4}) (.+)$", re.MULTILINE)

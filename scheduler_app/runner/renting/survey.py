@@ -10,7 +10,7 @@ from django.conf import settings
 from django.db import transaction
 
 from scheduler_app.actions.renting import paced, vast_client
-from scheduler_app.models import LIVE, Node, Rental
+from scheduler_app.models import Node, Rental
 from scheduler_app.models.rentals import Phase, label_prefix
 from scheduler_app.nodes.vast.errors import VastError
 from scheduler_app.nodes.vast.rows import Instance
@@ -82,7 +82,7 @@ def _record(account: str, instances: list[Instance], began: float) -> list[Insta
             f"as account {account}. Set VAST_URL and the key as they were."
         )
         rental.save(update_fields=["problem"])
-    Node.objects.filter(rental__phase=Phase.GONE).exclude(rental__experiment__state__in=LIVE).delete()
+    Node.objects.filter(rental__phase=Phase.GONE).delete()
     return [each for each in by_id.values() if each.id not in ours]
 
 

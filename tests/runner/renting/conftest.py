@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from scheduler_app import actions
+from scheduler_app.actions.control import hand_back
 from scheduler_app.models import Coordinator, JobRun, Rental, State
 from scheduler_app.runner.claims import claim_next
 from scheduler_app.runner.database import db
@@ -30,8 +31,13 @@ class Attempt:
         placing.cancel()
         return done.pop().result()
 
+    def abandon(self):
+        """As is done for a coordinator that was killed."""
+        with self.lease.writing() as run:
+            hand_back(run, "Killed.")
+
     async def noted(self, text):
-        await eventually(self.run.events.filter(kind="note", data__text__contains=text).exists)
+        await eventually(self.run.events.filter(kind="note", data__text__icontains=text).exists)
 
     async def __aenter__(self):
         self.watch = asyncio.create_task(self.fleet.watch())

@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from scheduler_app.actions.control import release
 from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import Node, Rental
 from scheduler_app.nodes.vast.standin import Fault
@@ -177,7 +176,7 @@ async def test_an_owner_that_lost_its_lease_neither_rents_nor_releases(vast, sub
     coordinator = await db(submit, nodes=2)
     async with await db(Attempt, coordinator) as run:
         await run.place(0)
-        await db(release, coordinator, "Taken over.")
+        await db(run.abandon)
         with pytest.raises(LeaseLost):
             await run.fleet.place(1, run.statuses.append)
         with pytest.raises(LeaseLost):

@@ -6,7 +6,7 @@ from scheduler_app.nodes.vast.rows import Instance
 from scheduler_app.nodes.vast.standin import Fault
 from scheduler_app.runner.database import db
 from scheduler_app.runner.renting import money
-from tests.runner.renting.conftest import Attempt, cancel, nothing_open, reconcile_until, rentals
+from tests.runner.renting.conftest import Attempt, nothing_open, reconcile_until
 from tests.support import eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -70,11 +70,13 @@ async def test_a_jobs_own_downloads_count_against_the_budget(vast, submit):
     assert 0.9 < vast.spent() <= 1
 
 
-async def test_the_budget_holds_even_if_the_coordinator_vanishes_at_its_very_end(start_vast, submit):
-    vast = start_vast(price_factor=600, pace=0.1)
-    async with await db(Attempt, await db(submit, budget=1000, orphan_timeout=8)) as run:
-        await run.place()
-        await cancel(run.watch)
-        committed = 1000 - await db(money.headroom, run.run.experiment_id)
-        await eventually(lambda: not vast.instances)
-    assert (await rentals())[0].cost_usd < vast.spent() <= committed
+async def test_what_is_held_back_covers_a_coordinator_that_vanishes(start_vast, submit):
+    vast = start_vast(price_factor=600, pace=1)
+    run = await db(Attempt, await db(submit, budget=1000, orphan_timeout=1))
+    rental = await run.fleet.renter.rent(0, run.statuses.append)
+    held_back = 1000 - await db(money.headroom, rental.experiment_id)
+
+    await eventually(lambda: not vast.instances)
+
+    assert held_back == pytest.approx(rental.hourly * (4 + 123.1) / HOUR + 5 * rental.down_price)
+    assert 0 < vast.spent() <= held_back

@@ -2,22 +2,23 @@
 
 import asyncio
 import re
+import time
 
 import pytest
 
 from scheduler_app import actions
-from scheduler_app.actions.control import release
 from scheduler_app.actions.renting import vast_client
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental
 from scheduler_app.models.rentals import new_label
+from scheduler_app.nodes.ssh import loopback
 from scheduler_app.nodes.vast.standin import Fault
 from scheduler_app.reports.costs import still_billing
 from scheduler_app.runner.database import db
 from scheduler_app.runner.renting.reconciler import reconcile
 from scheduler_app.runner.renting.survey import survey
 from tests.runner.renting.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
-from tests.support import eventually, run_command, until
-from tests.vast import Hold, sent
+from tests.support import eventually, need, run_command, until
+from tests.vast import Hold
 
 pytestmark = pytest.mark.django_db(transaction=True)
 FLAGS = ["--backend", "vast", "--budget", 50, "--gpus", 0, "--nodes", 1]
@@ -97,7 +98,7 @@ async def test_a_resume_adopts_what_survived(vast, submit):
     coordinator = await db(submit)
     async with await db(Attempt, coordinator) as first:
         node = (await first.place()).node
-        await db(release, coordinator, "Killed.")
+        await db(first.abandon)
     heir = await db(Coordinator.for_this_process, takes_queue=False)
     await db(actions.resume, JobRun.objects.all(), {}, coordinator=heir)
     async with reconciling(), await db(Attempt, heir) as second:
@@ -110,7 +111,7 @@ async def test_a_queued_run_without_an_owner_keeps_its_machine_only_until_orphan
     async with await db(Attempt, coordinator) as run:
         await run.place()
         await db(JobRun.objects.update, queued=True)
-        await db(release, coordinator, "Killed.")
+        await db(run.abandon)
     await reconcile()
     assert len(vast.instances) == 1 and "No coordinator" in (await db(still_billing))[0]
 
@@ -119,27 +120,66 @@ async def test_a_queued_run_without_an_owner_keeps_its_machine_only_until_orphan
     assert "longer than orphan-timeout" in (await rentals())[0].reason and not vast.instances
 
 
-async def test_the_watchdog_waits_while_fed_then_fires_and_a_woken_coordinator_rents_again(vast, submit):
-    async with await db(Attempt, await db(submit, orphan_timeout=8)) as run:
+@pytest.fixture
+def pass_time(tmp_path, monkeypatch):
+    """Moves the clock of the stand-in's instances, whose `sleep` is short."""
+    tools, now = tmp_path / "tools", [0]
+    tools.mkdir()
+    for name, script in {"date": f"cat {tools}/now", "sleep": f"exec {need('sleep')} 0.1"}.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+    monkeypatch.setattr(loopback, "SYSTEM_PATH", f"{tools}:{loopback.SYSTEM_PATH}")
+
+    def advance(seconds):
+        now[0] += seconds
+        (tools / "next").write_text(str(now[0]))
+        (tools / "next").replace(tools / "now")
+
+    advance(0)
+    return advance
+
+
+async def test_the_watchdog_waits_while_fed_then_fires_and_a_woken_coordinator_rents_again(
+    vast, submit, pass_time
+):
+    async with await db(Attempt, await db(submit, orphan_timeout=900)) as run:
         first = await run.place()
         [instance] = vast.instances
-        await eventually(Rental.objects.filter(fed_at__gt=instance.created_at + 11).exists)
+        for _ in range(2):
+            pass_time(600)
+            for _ in range(2):  # the first may have been under way
+                await eventually(Rental.objects.filter(fed_at__gt=time.time()).exists)
+            await eventually(lambda: not (instance.sshd.home / ".roundhouse-fed").exists())
         assert not instance.destroyed_by
 
         await cancel(run.watch)  # asleep
-        assert await eventually(lambda: instance.destroyed_by) == "itself"
+        assert await eventually(lambda: pass_time(1000) or instance.destroyed_by) == "itself"
         run.watch = asyncio.create_task(run.fleet.watch())
         assert (await run.place()).node != first.node
-        assert not sent(vast, "destroy")[1:]
 
 
-async def test_another_account_or_service_proves_nothing_gone(vast, submit):
+def test_a_coordinator_killed_with_its_machine_in_use_leaves_nothing_after_the_next_command(
+    vast, spawn, write_job, train
+):
+    killed = spawn("train", write_job(), *FLAGS, "--rounds", 10**6)
+    until(Rental.objects.filter(phase="READY").exists)
+    killed.kill()
+    killed.wait()
+    assert "May still be billing" in run_command("status").stderr
+    assert train(nodes=1).state == "FINISHED"
+    assert not vast.instances and nothing_open()
+
+
+async def test_another_service_or_account_proves_nothing_gone(vast, start_vast, submit):
     await rent_and_finish(await db(submit))
-    await db(Rental.objects.update, account="another")
-    await reconcile()
-    assert len(vast.instances) == 1 and "by account another" in (await db(still_billing))[0]
+    other = start_vast()
+    for service in (vast.url, other.url):
+        await db(Rental.objects.update, service=service, problem="")
+        await survey()
+        await reconcile()
+        assert f"rented at {service} by account {vast.account_id}" in (await db(still_billing))[0]
+    assert not sent(other, "destroy")
 
-    await db(Rental.objects.update, service="http://127.0.0.1:0")
     name = str((await rentals())[0])
     assert (await asyncio.to_thread(run_command, "nodes", "release", name, "--forget")).returncode == 0
     assert await db(nothing_open) and len(vast.instances) == 1

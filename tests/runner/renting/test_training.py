@@ -2,18 +2,15 @@
 
 import json
 import re
-import threading
 from pathlib import Path
 
 import pytest
-from django.db import connection
 
-from scheduler_app import actions
-from scheduler_app.models import Coordinator, Experiment, JobRun, Round
+from scheduler_app.models import Experiment, Round
 from scheduler_app.reports.costs import experiment_cost
-from scheduler_app.runner.headless import run_to_end
 from scheduler_app.runner.renting import money
 from tests.support import PATIENCE, until
+from tests.training import in_background, resume
 from tests.vast import RENTING, lose_one_to_a_higher_bid, paused_job
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(600)]
@@ -47,7 +44,6 @@ def test_rent_three_lose_one_replace_it_and_leave_nothing(vast, spawn, write_job
 
 def test_a_set_stops_within_its_shared_budget_and_resumes_with_a_higher_one(start_vast, write_job):
     vast = start_vast(price_factor=200)
-    coordinator = Coordinator.for_this_process(takes_queue=False)
     given = RENTING | {
         "nodes": 1,
         "rounds": 10**6,
@@ -55,31 +51,20 @@ def test_a_set_stops_within_its_shared_budget_and_resumes_with_a_higher_one(star
         "sweep": {"seed": [0, 1]},
         "budget": 1000,
     }
-    experiment = actions.submit(actions.snapshot(write_job()), given, coordinator=coordinator)
-    budget = []
-
-    def leave_a_few_seconds():
-        """Starting takes as long as it takes, so the budget is set once training is under way."""
+    with in_background(write_job(), **given) as run:
+        # Starting takes as long as it takes, so the budget is set once training is under way.
         until(Round.objects.exists)
+        experiment = run.experiment
         assert experiment_cost(experiment).projected > 0
-        budget.append(1000 - money.headroom(experiment.pk) + 0.01)
-        Experiment.objects.update(settings=experiment.settings | {"budget": budget[0]})
-        connection.close()
-
-    (setter := threading.Thread(target=leave_a_few_seconds)).start()
-    run_to_end(coordinator)
-    setter.join()
+        budget = 1000 - money.headroom(experiment.pk) + 0.01
+        Experiment.objects.update(settings=experiment.settings | {"budget": budget})
 
     first, second = experiment.runs.all()
     assert (first.reason, second.reason) == ("budget", "budget") and "--budget" in first.message
     assert first.checkpoints[0]["rounds"] == first.rounds_done > 0 == second.rounds_done
     assert not vast.instances and len(vast.history) == 1
-    assert vast.spent() <= first.cost_usd <= budget[0]
+    assert vast.spent() <= first.cost_usd <= budget
 
-    coordinator = Coordinator.for_this_process(takes_queue=False)
-    changes = {"budget": "$1000", "rounds": first.rounds_done + 2}
-    actions.resume(JobRun.objects.filter(pk=first.pk), changes, coordinator=coordinator)
-    run_to_end(coordinator)
-    resumed = JobRun.objects.get(pk=first.pk)
-    assert (resumed.state, resumed.rounds_done) == ("FINISHED", changes["rounds"])
+    resumed = resume(first, budget="$1000", rounds=first.rounds_done + 2)
+    assert (resumed.state, resumed.rounds_done) == ("FINISHED", first.rounds_done + 2)
     assert resumed.cost_usd > first.cost_usd and not vast.instances
