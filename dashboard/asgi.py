@@ -21,7 +21,7 @@ websocket_urlpatterns = [re_path(r"^ws/runs/(?P<label>[0-9.]+)/$", RunFeed.as_as
 application = ProtocolTypeRouter(
     {
         "http": with_static_files(pages),
-        "websocket": guard(URLRouter([*websocket_urlpatterns, re_path("", refuse)])),
+        "websocket": guard(URLRouter([*websocket_urlpatterns, re_path("", refuse)])),  # type: ignore[arg-type]
         "channel": ChannelNameRouter({CHANNEL: SchedulerConsumer.as_asgi()}),
     }
 )

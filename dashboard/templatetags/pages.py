@@ -14,10 +14,19 @@ from scheduler_app.reports import formats
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 
 register = template.Library()
-for write in (formats.size, formats.duration, formats.age, formats.number, formats.pairs, formats.percent):
-    register.filter(write)
-for write in (formats.plain, formats.one_line, formats.gist, formats.counted):
-    register.filter(write)
+for shared in (
+    "size",
+    "duration",
+    "age",
+    "number",
+    "pairs",
+    "percent",
+    "plain",
+    "one_line",
+    "gist",
+    "counted",
+):
+    register.filter(shared, getattr(formats, shared))
 
 SHORT = 24  # characters; longer text may wrap, to two lines
 KEY = re.compile(r"(^|, )([\w./-]+=)")

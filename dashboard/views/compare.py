@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import render
 
 from dashboard.ranking import Ranking
@@ -25,7 +25,7 @@ NOT_COMPARED = ("params", "sweep", "name", "project", "concurrency")
 
 
 @explains_refusals
-def compare_page(request: HttpRequest) -> HttpResponse:
+def compare_page(request: HttpRequest) -> HttpResponseBase:
     actions.release_abandoned()
     context: dict[str, Any] = {"asked": ", ".join(_labels(request)), "axes": X_AXES, "most": MOST_RUNS}
     try:
