@@ -18,7 +18,7 @@ from scheduler_app.runner.renting.reconciler import reconcile
 from scheduler_app.runner.renting.survey import survey
 from tests.runner.renting.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
 from tests.support import eventually, need, run_command, until
-from tests.vast import Hold
+from tests.vast import Hold, sent
 
 pytestmark = pytest.mark.django_db(transaction=True)
 FLAGS = ["--backend", "vast", "--budget", 50, "--gpus", 0, "--nodes", 1]
