@@ -1,6 +1,6 @@
 """Scheduling an experiment from its page."""
 
-from typing import cast
+from typing import Any, cast
 
 from django.contrib import messages
 from django.contrib.auth.models import User
@@ -33,7 +33,7 @@ def schedule_page(request: HttpRequest, label: str) -> HttpResponse:
             form.save()
             messages.success(request, "Scheduled." if draft.enabled else "The schedule is paused.")
             return redirect("schedule", experiment.pk)
-    context = {
+    context: dict[str, Any] = {
         "experiment": experiment,
         "schedule": saved,
         "form": form,

@@ -105,7 +105,7 @@ def _hover(result: Result, before: Result | None) -> str:
         wording.differences(wording.short_facts(before.case), wording.short_facts(case)) if before else []
     )
     first, *rest = wording.finding(result).split(", ", 1)
-    title = " ".join(filter(None, [first, result.value is not None and result.verdict]))
+    title = first if result.value is None else f"{first} {result.verdict}"
     lines = [*rest, f"{case}, {moment(case.measured_at)}", *changed]
     return "<br>".join([f"<b>{literal(title, 80)}</b>", *(literal(line, 80) for line in lines)])
 

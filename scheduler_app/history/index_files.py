@@ -62,7 +62,7 @@ def lines_of(content: bytes) -> list[str]:
 def read_index(name: str, lines: list[str]) -> IndexFile:
     if not lines:
         raise Unreadable("It is empty.")
-    markers = dict(found.groups() for line in lines if "=" in line and (found := MARKER.search(line)))
+    markers = {found[1]: found[2] for line in lines if "=" in line and (found := MARKER.search(line))}
     if record := next((line for line in reversed(lines) if RECORD.search(line)), None):
         return _with_record(name, lines, markers, _parse_record(record))
     if markers or lines[-1].startswith('{"'):

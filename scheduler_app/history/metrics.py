@@ -48,5 +48,5 @@ def evaluation_direction(name: str, best: str | None) -> str:
 def amount(value: float | None, unit: str = "") -> str:
     if value is None:
         return "failed"
-    written = f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else number(float(value))
+    written = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else number(float(value))
     return written if unit in ("", "count") else f"{written} {unit}"

@@ -133,7 +133,7 @@ def _resources(run: JobRun) -> Iterator[Measurement]:
     samples = run.samples.filter(time__gte=began).values_list("usage", flat=True) if began else None
     seen: dict[str, list[float]] = {"rss": [], "cpu": [], "gpu_memory": [], "gpu": []}
     for usage in samples.iterator() if samples is not None else ():
-        gpu = next(iter(usage.get("gpus", [])), {})
+        gpu = (usage.get("gpus") or [{}])[0]
         held = gpu.get("process_memory") or gpu.get("memory_used")
         values = (usage.get("rss") or None, usage.get("cpu"), held, gpu.get("utilization"))
         for kept, value in zip(seen.values(), values, strict=True):
