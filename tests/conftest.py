@@ -69,8 +69,8 @@ def spawn(transactional_db):
 
     yield start
     for process in processes:
-        process.kill()
-        process.communicate()
+        with process:  # closes its pipes and waits
+            process.kill()
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from scheduler_app.actions import seating
 from scheduler_app.actions.submission import first_message, secrets_for
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
-from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, JobRun, Reason, State
+from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State
+from scheduler_app.models.jobs import stored_file
 from scheduler_app.spec.settings import Settings, with_plain_names
 
 CHANGEABLE_ON_RESUME = ("rounds", "nodes", "budget", "max_price")
@@ -65,14 +66,20 @@ def resume(
 
 
 def delete(experiment: Experiment) -> None:
+    """Also removes its job and starting weights, unless another experiment has them."""
+    digests = (experiment.job.digest, experiment.init_digest)
     release_abandoned()
     with transaction.atomic():
         runs = list(experiment.runs.select_for_update())
         if any(run.state in LIVE for run in runs):
             raise BadInput(f"Experiment {experiment} is still running. Stop it first.")
         experiment.delete()
+        Job.objects.filter(pk=experiment.job_id, experiments=None).delete()
     for run in runs:
         shutil.rmtree(run.folder, ignore_errors=True)
+    for digest in filter(None, digests):
+        if not (Job.objects.filter(digest=digest).exists() or Experiment.objects.filter(init_digest=digest)):
+            stored_file(digest).unlink(missing_ok=True)
 
 
 def release_abandoned() -> None:

@@ -30,7 +30,7 @@ class Replica:
             raise JobError("The model has nothing to train. Give it a parameter that requires a gradient.")
         self.trainable = self._tensors(self.layout.trainable)
         self.pinned = device.type == "cuda"
-        self.base = torch.zeros(self.layout.count, dtype=torch.float32, pin_memory=self.pinned)
+        self.base = torch.zeros(self.layout.count, dtype=torch.float32)
         self.base_parts = self.layout.split(self.base)
         self.base_buffers = [spec.empty() for spec in self.layout.buffers]
         self.staging = torch.empty(CHUNK, dtype=torch.uint8, pin_memory=self.pinned)
@@ -102,7 +102,7 @@ class Replica:
             if piece.within.start == 0:
                 values = self.trainable[piece.tensor].detach().reshape(-1)
             # Measured from the base as the model held it, or a cast's error would pass for learning.
-            start = self.base[piece.flat].to(self.device, non_blocking=self.pinned).to(values.dtype)
+            start = self.base[piece.flat].to(self.device).to(values.dtype)
             change = start.float() - values[piece.within].float()
             if self.codec.lossy:
                 change += self.residual[piece.flat].to(self.device)

@@ -51,7 +51,9 @@ def test_running_statistics_are_merged_so_eval_mode_matches_a_single_process(tra
             torch.nn.functional.cross_entropy(model(inputs), targets).backward()
             optimizer.step()
     assert exported(run)["0.running_mean"].tolist() == pytest.approx([5] * 4, abs=0.2)
-    assert run.result["accuracy"] == pytest.approx(job["evaluate"](model.eval(), "cpu")["accuracy"], abs=0.03)
+    assert run.result["accuracy"] == pytest.approx(
+        job["evaluate"](model.eval(), "cpu")["accuracy"].item(), abs=0.03
+    )
 
 
 BUFFERS = """

@@ -122,6 +122,7 @@ def test_a_set_keeps_to_its_concurrency_and_outlives_a_failed_or_stopped_run(wri
     assert first.experiment.state == "FINISHED"
     folders = [run.folder for run in runs.exclude(number=3)]
     assert all(folder.exists() for folder in folders)
+    folders.append(first.experiment.job.bundle)
     actions.delete(first.experiment)
     assert not JobRun.objects.exists()
     assert not any(folder.exists() for folder in folders)
