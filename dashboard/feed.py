@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.1
 POLLS_PER_OWNER_CHECK = 20
 BATCH_EVENTS = 1000
+BATCH_BYTES = 1 << 19  # many clients refuse a message over 1 MiB
 KEPT_BATCHES = 20
 BAD_CURSOR, NO_SUCH_RUN, TRY_AGAIN = 4400, 4404, 4500  # close codes
 FIELDS = ("seq", "kind", "time", "round", "rank", "duration", "bytes", "error", "data", "superseded")
@@ -45,18 +46,24 @@ class Batch(NamedTuple):
     text: str
 
 
-def read_batch(run_id: int, after: int, until: int | None = None) -> Batch | None:
+def read_batch(
+    run_id: int, after: int, until: int | None = None, full_at: float = BATCH_BYTES
+) -> Batch | None:
     """The next events, or None if there are none yet. Raises DoesNotExist once the run is deleted."""
     run = JobRun.objects.get(pk=run_id)
     last = min(run.last_seq, after + BATCH_EVENTS, run.last_seq if until is None else until)
     if last <= after:
         return None
     start = start_of(run)
-    events = [
-        {field: getattr(event, field) for field in FIELDS} | {"line": event_line(event, start)}
-        for event in run.events.filter(seq__gt=after, seq__lte=last)
-    ]
-    return Batch(after, last, json.dumps({"events": events}, separators=(",", ":")))
+    encoded, size = [], 0
+    for event in run.events.filter(seq__gt=after, seq__lte=last).iterator(100):
+        fields = {field: getattr(event, field) for field in FIELDS} | {"line": event_line(event, start)}
+        encoded.append(json.dumps(fields, separators=(",", ":")))
+        size += len(encoded[-1])
+        if size >= full_at:
+            last = event.seq
+            break
+    return Batch(after, last, '{"events":[' + ",".join(encoded) + "]}")
 
 
 async def query(function: Callable[..., T], *arguments: Any) -> T:
@@ -112,7 +119,7 @@ class Poller:
                 self.cursor = batch.last
                 self.news.set()
                 self.news = asyncio.Event()
-            if not batch or batch.last - batch.after < BATCH_EVENTS:
+            if not batch or (batch.last - batch.after < BATCH_EVENTS and len(batch.text) < BATCH_BYTES):
                 await asyncio.sleep(POLL_SECONDS)
 
 

@@ -19,13 +19,19 @@ from scheduler_app.errors import RoundhouseError
 logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS, HANG_UP_SECONDS = 30, 5
+LARGEST_MESSAGE = 16 << 20  # Daphne's limit of 1 MiB also holds for what we send
 Scheduler = Callable[[], Coroutine[Any, Any, None]]
 
 
 class WebServer(Server):
     def __init__(self, application: Any, host: str, port: int) -> None:
         interface = host.replace(":", r"\:")
-        super().__init__(application, [f"tcp:{port}:interface={interface}"], websocket_timeout=-1)
+        super().__init__(
+            application,
+            [f"tcp:{port}:interface={interface}"],
+            websocket_timeout=-1,
+            websocket_max_message_size=LARGEST_MESSAGE,
+        )
         self.address = f"{host}:{port}"
         self.problem: str | None = None
         self.scheduling: asyncio.Task[None] | None = None

@@ -1,5 +1,6 @@
 """The page of one run, and the text that it asks for as it goes."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -81,7 +82,7 @@ def events(request: HttpRequest, label: str) -> HttpResponse:
     """The events just before `before`, as the live feed would send them."""
     run = JobRun.find(label)
     until = (whole_number(request, "before") or run.last_seq + 1) - 1
-    batch = read_batch(run.pk, max(0, until - FIRST_EVENTS), until)
+    batch = read_batch(run.pk, max(0, until - FIRST_EVENTS), until, full_at=math.inf)
     return HttpResponse(batch.text if batch else '{"events":[]}', content_type="application/json")
 
 

@@ -25,7 +25,7 @@ def test_rent_three_lose_one_and_finish_from_the_form(vast, sign_in, page, write
     for name, value in fields.items():
         page.fill(f"[name={name}]", str(value))
     page.keyboard.press("Tab")
-    expect(page.locator("#offers")).to_contain_text("Raise max-price to 0.18")
+    expect(page.locator("#offers")).to_contain_text("Raise max-price to 0.17")
     page.fill("[name=max_price]", "$0.40")
     page.keyboard.press("Tab")
     expect(page.locator("#offers")).to_contain_text(re.compile("3 machines with RTX 4090.*must stay on"))

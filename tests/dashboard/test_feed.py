@@ -30,7 +30,7 @@ def follow(server):
     with ExitStack() as sockets:
 
         def open_feed(run, after=0, **options):
-            usual = {"max_size": None, "ping_interval": None, "proxy": None, "close_timeout": 0.1}
+            usual = {"ping_interval": None, "proxy": None, "close_timeout": 0.1}
             feed = connect(
                 server.feed(run, after), additional_headers=headers, open_timeout=PATIENCE, **usual, **options
             )
