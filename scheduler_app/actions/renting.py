@@ -113,7 +113,7 @@ def search(wanted: Settings) -> tuple[list[Priced], Quote]:
     return offers, Quote(wanted, offers[:count])
 
 
-def avoided_machines() -> set[int]:
+def avoided_machines() -> set[int | None]:
     """Those that lately let a run down."""
     lately = Rental.objects.filter(
         service=django_settings.VAST_URL, metered_at__gt=time.time() - AVOID_SECONDS

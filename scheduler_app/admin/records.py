@@ -29,7 +29,7 @@ class ExperimentAdmin(ReadOnlyAdmin):
     list_select_related = ["project", "owner"]
     search_fields = ["name"]
 
-    def view_on_site(self, experiment: Experiment) -> str:  # type: ignore[override]
+    def view_on_site(self, experiment: Experiment) -> str:
         return f"/experiments/{experiment}/"
 
 
@@ -39,7 +39,7 @@ class JobRunAdmin(ReadOnlyAdmin):
     list_filter = ["state", "reason"]
     ordering = ["-experiment_id", "number"]
 
-    def view_on_site(self, run: JobRun) -> str:  # type: ignore[override]
+    def view_on_site(self, run: JobRun) -> str:
         return f"/runs/{run}/"
 
 

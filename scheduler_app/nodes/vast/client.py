@@ -75,7 +75,7 @@ class Client:
     ) -> int:
         """The new instance's id. After Unanswered, look for `label` in a listing: never ask again."""
         body = {"client_id": "me", "image": image, "disk": disk, "label": label, "onstart": onstart}
-        terms = {"env": {}, "runtype": RUNTYPE, "price": bid, "cancel_unavail": True}
+        terms: dict[str, Any] = {"env": {}, "runtype": RUNTYPE, "price": bid, "cancel_unavail": True}
         reply = await self._call("create", "PUT", f"/api/v0/asks/{offer_id}/", json=body | terms)
         if not isinstance(instance_id := reply.get("new_contract"), int):
             raise Unanswered("vast.ai did not say which instance it made.")

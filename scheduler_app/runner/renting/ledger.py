@@ -55,7 +55,7 @@ class Ledger:
                 idle.release("no run needs it any more")
         return adopted
 
-    def taken_offers(self) -> set[int]:
+    def taken_offers(self) -> set[int | None]:
         refused = Q(listed={}, asked_at__gt=time.time() - TAKEN_SECONDS)
         taken = Rental.objects.filter(refused | ~Q(phase=Phase.GONE), service=settings.VAST_URL)
         return set(taken.values_list("offer_id", flat=True))
