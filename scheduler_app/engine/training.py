@@ -4,13 +4,13 @@ This module does not import torch, so workers start up while the coordinator is 
 """
 
 import asyncio
-import importlib
 
 from scheduler_app.engine.assignment import Assignment
 from scheduler_app.engine.clock import AwakeClock
 from scheduler_app.engine.crew import Crew
 from scheduler_app.engine.ports import Placer, Recorder
 from scheduler_app.engine.tasks import alongside, uninterrupted
+from scheduler_app.wire.imports import import_quickly
 
 
 async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> str:
@@ -28,7 +28,7 @@ async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> s
 
 
 async def _conduct(crew: Crew) -> str:
-    await asyncio.to_thread(importlib.import_module, "scheduler_app.engine.attempt")
+    await asyncio.to_thread(import_quickly, "scheduler_app.engine.attempt")
     from scheduler_app.engine.attempt import conduct
 
     return await conduct(crew)

@@ -16,10 +16,12 @@ import traceback
 
 def main() -> None:
     requests = socket.socket(fileno=0)
+    gc.disable()  # it would take a good part of the time
     # Making the first optimizer would import this one, which takes as long as torch itself.
     for module in ("torch", "torch._dynamo"):
         importlib.import_module(module)
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         request, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from scheduler_app.wire.frames import CHUNK
+from scheduler_app.wire.imports import import_quickly
 from scheduler_app.worker import processes
 from scheduler_app.worker.channel import Channel
 
@@ -97,7 +98,8 @@ def _train(channel: Channel, setup: dict[str, Any]) -> NoReturn:
         for number in (1, 2)
     )
 
-    from scheduler_app.worker.trainer import serve  # imports torch
+    import_quickly("torch", "torch._dynamo")  # the first optimizer needs the second
+    from scheduler_app.worker.trainer import serve
 
     try:
         serve(channel, setup)
