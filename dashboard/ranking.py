@@ -7,7 +7,7 @@ from typing import Self
 from django.db.models import QuerySet
 
 from scheduler_app.history.metrics import LOWER_IS_BETTER
-from scheduler_app.models import Experiment, JobRun, MetricSummary
+from scheduler_app.models import Experiment, JobRun, MetricSummary, State
 from scheduler_app.reports.tables import metric_names
 
 
@@ -37,6 +37,8 @@ class Ranking:
         summaries: QuerySet[MetricSummary] = MetricSummary.objects.filter(
             run__experiment=self.experiment, name=self.metric, **{f"{self.statistic}__isnull": False}
         )
+        if self.statistic == "last" and self.experiment.runs.filter(state=State.FINISHED).exists():
+            summaries = summaries.exclude(run__state__in=(State.FAILED, State.KILLED))  # theirs is not final
         order = f"-{self.statistic}" if self.descending else self.statistic
         scores = dict(summaries.order_by(order, "run_id").values_list("run_id", self.statistic)[:count])
         runs = JobRun.objects.in_bulk(scores)

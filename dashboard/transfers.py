@@ -19,14 +19,16 @@ from scheduler_app.models import Job, JobRun
 from scheduler_app.spec.bundle import MAX_BYTES
 
 
-def snapshot_upload(upload: UploadedFile) -> Job:
+def snapshot_upload(upload: UploadedFile, username: str) -> Job:
     if (upload.size or 0) > MAX_BYTES:
         raise BadInput("The job is over the limit of 2 GiB. Let prepare() download large data.", "job")
     given = Path(upload.name or "job.py")
     stem = re.sub(r"[^\w-]+", "_", given.stem)[:50]
     suffix = re.sub(r"[^.a-z0-9]", "", given.suffix.lower())[:10]
+    # Jobs of one name share a history and a cache, and everybody has a job.py: it takes its folder's name.
+    own = "job-" + re.sub(r"[^\w-]+", "_", username)[:50]
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "upload", stem + suffix)  # a job.py is named after its folder
+        path = Path(scratch, own, (own if stem + suffix == "job.zip" else stem) + suffix)
         path.parent.mkdir()
         with path.open("wb") as file:
             file.writelines(upload.chunks())

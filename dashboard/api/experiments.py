@@ -50,7 +50,7 @@ def submit(request: HttpRequest, response: HttpResponse) -> Any:
     as_file = request.FILES.get("settings")
     text = as_file.read(bodies.MAX_BYTES + 1) if as_file else request.POST.get("settings", "")
     given = bodies.settings_from(text)
-    job = snapshot_upload(request.FILES.getlist("job")[-1])
+    job = snapshot_upload(request.FILES.getlist("job")[-1], request.user.get_username())
     rules.check_submit(user, job, given)
     experiment = actions.submit(job, given, user=user)
     consumers.nudge()

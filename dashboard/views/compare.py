@@ -44,6 +44,7 @@ def compare_page(request: HttpRequest) -> HttpResponseBase:
     if wants_csv(request):
         return csv_download(table, "compared")
     of_one_set = len(runs) > 1 and len({run.experiment_id for run in runs}) == 1
+    ranking = Ranking.of(runs[0].experiment) if of_one_set else None
     context |= {
         "runs": runs,
         "labels": ",".join(run.label for run in runs),
@@ -54,7 +55,7 @@ def compare_page(request: HttpRequest) -> HttpResponseBase:
         "alike": len(runs) > 1 and not differing,
         "curves": curves,
         "version": sum(run.last_seq for run in runs),
-        "ranking": Ranking.of(runs[0].experiment) if of_one_set else None,
+        "ranking": ranking if ranking and (not ranking.best or ranking.best[0] in runs) else None,
     }
     return render(request, "compare.html", context)
 

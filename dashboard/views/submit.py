@@ -60,7 +60,7 @@ def _chosen_job(request: HttpRequest) -> Job:
         return actions.snapshot(example)
     if "job" not in request.FILES:
         raise BadInput("Choose an example, or upload a .py file or a zip with job.py in it.")
-    return snapshot_upload(request.FILES.getlist("job")[-1])
+    return snapshot_upload(request.FILES.getlist("job")[-1], request.user.get_username())
 
 
 def _configure(request: HttpRequest, job: Job, earlier: dict[str, Any] | None = None) -> HttpResponse:

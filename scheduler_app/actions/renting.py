@@ -30,7 +30,7 @@ FILTERS += [
 ]
 STAY_ON = (
     "The coordinator must stay on: without it, running machines destroy themselves after "
-    "orphan-timeout, but a stopped or outbid one bills for its disk until the coordinator is back."
+    "orphan-timeout, but one that is stopped, outbid or never boots bills for its disk until it is back."
 )
 
 
@@ -145,7 +145,7 @@ def find_rental(name: str) -> Rental:
 
 
 def forget(rentals: list[Rental]) -> None:
-    """Should a listing ever show one again, it is destroyed then."""
+    """Should a listing ever show one again, it is destroyed then, unless it is a stray."""
     Node.objects.filter(rental__in=rentals).delete()
     chosen = Rental.objects.filter(pk__in=[rental.pk for rental in rentals])
     chosen.update(phase=Phase.GONE, reason="it was forgotten by hand", problem="", berth=None)

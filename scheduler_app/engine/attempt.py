@@ -52,6 +52,7 @@ async def _resume(crew: Crew) -> Loop:
         crew.warn(f"{warning} Continuing from the one after {progress.rounds}.")
     crew.recorder.rewind(progress.rounds, progress.evaluated)
     crew.recorder.result(progress.result)
+    crew.cursors = progress.cursors
     await crew.assemble()
     checkpoints = Checkpoints(
         assignment.folder, assignment.attempt, restored.layout, restored.pointers, crew.recorder

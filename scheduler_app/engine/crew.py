@@ -9,6 +9,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.engine.member import Member
 from scheduler_app.engine.ports import Placer, Recorder
 from scheduler_app.engine.roster import Lost, Roster
+from scheduler_app.engine.rounds import Cursor
 
 MAX_WARNINGS = 100
 
@@ -18,6 +19,7 @@ class Crew:
         self.assignment, self.placer, self.recorder, self.clock = assignment, placer, recorder, clock
         self.settings = settings = assignment.settings
         self.roster = Roster(settings.nodes, min_nodes=settings.min_nodes, max_restarts=settings.max_restarts)
+        self.cursors: dict[int, Cursor] = {}  # where a rank's next worker takes its iterable up
         self._all: dict[int, Member] = {}  # each rank's latest
         self._members: dict[int, Member] = {}  # those that have been ready
         self._starting: set[int] = set()
@@ -34,7 +36,7 @@ class Crew:
         """Starts the rank again and again. Raises RunFailed when the run cannot go on."""
         while True:
             loss = await self._serve(rank)
-            delay = self.roster.lost(rank, loss, excused=self._is_excused(loss))
+            delay = self.roster.lost(rank, loss, excused=self._is_excused(loss), urgent=self._is_short())
             self._changed.set()
             if verdict := self.roster.verdict():
                 raise verdict
@@ -108,7 +110,7 @@ class Crew:
         if rank not in self.roster.losses or self.roster.losses[rank].reason != "unreachable":
             self._starting.add(rank)
         try:
-            await member.start(self.placer, measures=is_first)
+            await member.start(self.placer, measures=is_first, cursor=self.cursors.get(rank, (0, 0)))
         except Lost as loss:
             return loss
         finally:
@@ -121,11 +123,14 @@ class Crew:
         return member.link.loss
 
     def _is_excused(self, loss: Lost) -> bool:
-        """Restarts are not used up by our own sleep, nor on an outage that the run is waiting out anyway."""
+        """Restarts are not used up by our own sleep, nor on a node that is away and may come back."""
         now, woke_at = self.clock.now(), self.clock.woke_at
         if woke_at is not None and now - woke_at < self.assignment.link_timeout:
             return loss.reason in ("disconnected", "silent", "unreachable")
-        return loss.reason == "unreachable" and self._started and len(self.ready) < self.settings.min_nodes
+        return loss.reason == "unreachable" and (self._started or bool(self.assignment.checkpoints))
+
+    def _is_short(self) -> bool:
+        return len(self.ready) < self.settings.min_nodes
 
     def _show_status(self, rank: int, state: str, text: str) -> None:
         self._starting.add(rank)

@@ -124,6 +124,7 @@ class Loop:
         # No await from here on: the snapshot and its records advance together.
         self.snapshot = merged.snapshot
         self.checkpoints.offer(self.snapshot)
+        self.crew.cursors = self.snapshot.progress.cursors
         for turn in survivors:
             turn.member.verdict = "merged"
             if turn.member.alive:
@@ -194,6 +195,7 @@ class Loop:
         result: dict[str, float] | None = None
         while result is None:
             members = await self._members(1)
+            members.sort(key=lambda member: self.crew.roster.failures[member.rank])
             with suppress(Lost):  # another worker takes over
                 result = (
                     await evaluation.evaluate_on(members[0], self.snapshot)

@@ -13,11 +13,12 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.engine.link import Aside, Limit, Link
 from scheduler_app.engine.ports import Placement, Placer, Recorder
 from scheduler_app.engine.roster import Lost
-from scheduler_app.engine.rounds import stray
+from scheduler_app.engine.rounds import Cursor, stray
 from scheduler_app.errors import NodeError
 from scheduler_app.wire.frames import CHUNK, ProtocolError
 
 MAX_STRAY_UPDATES = 4
+MAX_STATUSES = 10  # from a node; each becomes an event
 Expected = TypeVar("Expected", bound=messages.Reply)
 
 
@@ -39,6 +40,8 @@ class Member:
         self.on_status, self.on_warning = on_status, on_warning
         self.record = recorder.worker(rank)
         self.linked = False
+        self._statuses = 0
+        self.had_status = False  # work was done for it, such as renting, so retrying is not free
         self.version: int | None = None  # the rounds merged into the base weights that it holds
         self.verdict = "none"  # on its last update; it hears this with its next round
         self.answered = ""  # the ticket of that update
@@ -58,18 +61,21 @@ class Member:
         seconds = self.assignment.settings.setup_timeout
         return Limit(seconds, "setup_timeout", f"still {doing} after {seconds:g} s (setup-timeout)")
 
-    async def start(self, placer: Placer, *, measures: bool) -> None:
+    async def start(self, placer: Placer, *, measures: bool, cursor: Cursor) -> None:
         """Raises Lost. One worker of a run `measures` what find-max-batch and profile ask for."""
         limit = self.setup_limit("building or loading")
         try:
             async with asyncio.timeout(limit.seconds):
                 placement = await placer.place(self.rank, lambda text: self._status("BUILDING", text))
         except (NodeError, TimeoutError) as error:
-            loss = Lost("unreachable", str(error) or f"no machine after {limit.seconds:g} s (setup-timeout)")
+            loss = Lost(
+                "unfit" if self.had_status else "unreachable",
+                str(error) or f"no machine after {limit.seconds:g} s (setup-timeout)",
+            )
             self._lost(loss)
             raise loss from None
         self.record.placed(placement)
-        self._open(placement, measures)
+        self._open(placement, measures=measures, cursor=cursor)
 
         sent = 0
         async with self.link.exchange(limit):
@@ -116,7 +122,7 @@ class Member:
         if self.linked:
             await self.link.close()
 
-    def _open(self, placement: Placement, measures: bool) -> None:
+    def _open(self, placement: Placement, **role: object) -> None:
         job = self.assignment
         self.link = Link(
             placement.stream,
@@ -129,7 +135,7 @@ class Member:
         self.linked = True
         self.link.open(
             rank=self.rank,
-            measures=measures,
+            **role,
             seat=placement.seat,
             gpus=placement.gpus,
             threads=placement.threads,
@@ -159,10 +165,12 @@ class Member:
                 self.record.sampled(message.usage)
             case messages.Caution():
                 self.on_warning(message.text)
-            case messages.Status() if self.activity[0] == Kind.DEPLOY:
+            case messages.Status() if self.activity[0] == Kind.DEPLOY and self._statuses < MAX_STATUSES:
+                self._statuses += 1
                 self._status(message.state, message.text)
 
     def _status(self, state: str, text: str) -> None:
+        self.had_status = True
         self.record.progressed(state, text)
         self.on_status(state, text)
 

@@ -3,8 +3,11 @@
 from scheduler_app.errors import RunFailed
 
 LONGEST_BACK_OFF = 30.0
-RETRY_SECONDS = 2.0
-DIVERGED = "Training diverged: no update was finite. The last good model is kept. Try a lower lr."
+RETRY_SECONDS, LONGEST_RETRY = 2.0, 300.0  # for a loss that is excused
+DIVERGED = (
+    "Training diverged: no update was finite. The last good model is kept. Try a lower lr, and check the "
+    "data for NaN: a rejected update's samples are dealt again."
+)
 
 
 class Lost(Exception):
@@ -26,11 +29,12 @@ class Roster:
     def __init__(self, ranks: int, *, min_nodes: int, max_restarts: int) -> None:
         self.min_nodes, self.max_restarts = min_nodes, max_restarts
         self.failures = dict.fromkeys(range(ranks), 0)  # in a row
+        self.absences = dict.fromkeys(range(ranks), 0)  # excused ones, in a row
         self.losses: dict[int, Lost] = {}  # each rank's latest, until it has an update merged again
         self.given_up: set[int] = set()
 
     def merged(self, rank: int) -> None:
-        self.failures[rank] = 0
+        self.failures[rank] = self.absences[rank] = 0
         self.losses.pop(rank, None)
 
     def spoiled(self, rank: int) -> bool:
@@ -38,12 +42,15 @@ class Roster:
         self.failures[rank] += 1
         return self.failures[rank] > self.max_restarts
 
-    def lost(self, rank: int, loss: Lost, *, excused: bool = False) -> float | None:
+    def lost(self, rank: int, loss: Lost, *, excused: bool = False, urgent: bool = False) -> float | None:
         """Seconds until the rank starts again, or None if it never will."""
         self.losses[rank] = loss
         if excused:
-            return RETRY_SECONDS
-        self.failures[rank] += 1
+            self.absences[rank] += 1
+            return (
+                RETRY_SECONDS if urgent else min(RETRY_SECONDS ** min(self.absences[rank], 9), LONGEST_RETRY)
+            )
+        self.failures[rank] += loss.reason != "not_finite"  # `spoiled` has counted that
         if self.failures[rank] > self.max_restarts:
             self.given_up.add(rank)
             return None

@@ -21,8 +21,9 @@ NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.
 MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_SIZE) ?= ?(\S*)")
 AVERAGE = re.compile(r"\b(Avg|FPS): ?(\S+) ?([^\s,]*)")
 RECORD = re.compile(r'\{.*"(index|speed_unit)" ?:|\{"(log_file|model_name)"')
+CASE_KEY = re.compile(r'"(model_name|log_file|gpu_num)"')
 PEAK = re.compile(r"(?:\bMax ?=|\bmaxbs is|\bmaxbs running) ?(\S*)$")
-CRASH = re.compile(r"error|exit|fail|kill|abort|signal|fault", re.I)
+CRASH = re.compile(r"error|exit|fail|kill|abort|signal|fault|out of memory|\boom\b", re.I)
 
 MACHINES = {1: "ONE_GPU", 4: "FOUR_GPU", 8: "MULTI_GPU", 16: "16_THREADS", 24: "24_THREADS"}
 KINDS = {"1": "speed", "2": "mem", "3": "profiler", "6": "maxbs"}
@@ -63,7 +64,9 @@ def read_index(name: str, lines: list[str]) -> IndexFile:
     if not lines:
         raise Unreadable("It is empty.")
     markers = {found[1]: found[2] for line in lines if "=" in line and (found := MARKER.search(line))}
-    if record := next((line for line in reversed(lines) if RECORD.search(line)), None):
+    records = (line for line in reversed(lines) if RECORD.search(line))
+    # A job may print an "index" of its own.
+    if record := next((line for line in records if line == lines[-1] or CASE_KEY.search(line)), None):
         return _with_record(name, lines, markers, _parse_record(record))
     if markers or lines[-1].startswith('{"'):
         raise Unreadable("It does not end with a JSON record that has an index. It may be cut short.")
@@ -126,7 +129,12 @@ def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, A
         return _number(markers.get(marker), marker)
 
     if kind == "mem":
-        return [_memory(value_of("MAX_GPU_MEMORY_USE", in_record=third), failure)]
+        return [
+            _memory(
+                value_of("MAX_GPU_MEMORY_USE", in_record=third and "MAX_GPU_MEMORY_USE" not in markers),
+                failure,
+            )
+        ]
     if kind == "maxbs":
         return [_max_batch(value_of("MAX_BATCH_SIZE"), failure)]
     if kind == "profiler":

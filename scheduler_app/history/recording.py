@@ -73,7 +73,12 @@ def record(batch: Batch, entries: list[Entry]) -> list[Result]:
 
 
 def _series_for(measured: list[tuple[Entry, Measurement]]) -> list[Series]:
-    wanted = [_describe(entry, measurement) for entry, measurement in measured]
+    # Those with a unit come first, for the crashed cases among them to find.
+    _stored([_describe(entry, measurement) for entry, measurement in measured if measurement.unit])
+    return _stored([_describe(entry, measurement) for entry, measurement in measured])
+
+
+def _stored(wanted: list[Series]) -> list[Series]:
     keys = {series.key for series in wanted}
     Series.objects.bulk_create({series.key: series for series in wanted}.values(), ignore_conflicts=True)
     found = Series.objects.in_bulk(keys, field_name="key")
@@ -84,7 +89,7 @@ def _describe(entry: Entry, measurement: Measurement) -> Series:
     identity = entry.subject | {"metric": measurement.metric, "settings": measurement.settings}
     # A case that crashed may not have said its unit, and belongs with those that did.
     crashed = measurement.value is None and measurement.metric == "speed" and not measurement.unit
-    if crashed and (alike := Series.objects.filter(**identity).last()):
+    if crashed and (alike := Series.objects.filter(**identity).exclude(unit="").last()):
         alike.pk = None
         return alike
     identity |= {"unit": measurement.unit, "better": measurement.better}

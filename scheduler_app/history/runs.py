@@ -72,7 +72,12 @@ def _record(run: JobRun, measurements: list[Measurement]) -> None:
         environment={name: one_line(str(value)) for name, value in environment.items() if value},
         measured_at=run.ended_at or timezone.now(),
     )
-    subject = {"project": experiment.project.name, "job": job.name, **_hardware(run)}
+    # A job.py has no name but its folder's, so the one that it was given counts.
+    subject = {
+        "project": experiment.project.name,
+        "job": experiment.name if job.entry == "job.py" else job.name,
+        **_hardware(run),
+    }
     record(batch, [Entry(case, subject, measurements)])
 
 

@@ -104,6 +104,7 @@ class Rental(models.Model):
     answered_at = models.FloatField(null=True, blank=True)  # when the create ended, with or without a reply
     kept_at = models.FloatField(default=time.time)  # when a coordinator last wanted it
     fed_at = models.FloatField(null=True, blank=True)
+    watched = models.BooleanField(default=False)  # its watchdog was alive, and had its key, at that feeding
     metered_at = models.FloatField(default=time.time)
     destroyed_at = models.FloatField(null=True, blank=True)  # when the service accepted the destroy
 

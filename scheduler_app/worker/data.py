@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -138,10 +139,12 @@ class StreamedData:
             if data is None or (epoch, self.job.context["start_step"]) != (0, 0):
                 seed_everything(self.seed)  # as at first: synthetic data and random splits stay the same
                 data = self.job.call("make_data")
-            # A DataLoader draws its order with its first batch, so that is taken under the epoch's seed.
-            seed_everything(derive_seed(self.seed, "epoch", epoch, self.job.context["rank"]))
+            # An order is drawn with the first batch, so that is taken under the epoch's own seed.
+            # A generator's body starts only then, and may split one shuffle by rank.
+            rank = None if inspect.isgenerator(data) else self.job.context["rank"]
+            seed_everything(derive_seed(self.seed, "epoch", epoch, rank))
             iterator = iter(data)
-            self.iterator = iterator if skips_itself and step else chain(list(islice(iterator, 1)), iterator)
+            self.iterator = chain(list(islice(iterator, 1)), iterator)
             if not skips_itself:
                 for _ in islice(self.iterator, step):
                     self.on_progress()

@@ -17,6 +17,9 @@ class Outputs:
 
     def send(self, channel: Channel) -> None:
         stats = {path: path.stat() for path in sorted(self.folder.rglob("*")) if path.is_file()}
+        for path in [path for path in stats if not str(path).isprintable()]:
+            channel.send("warning", text=f"{path.name!a} is not brought back. Give it a plain name.")
+            del stats[path]
         found = {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
         if (
             len(found) > MAX_OUTPUT_DIR_FILES

@@ -67,6 +67,7 @@ class Trainer:
         self.model = self._make_model(setup["init_file"])
         self.replica = Replica(self.model, self.device, Codec(settings["compress"]))
         self.stepper = Stepper(self.job, self.model, settings)
+        self.data.batches({"ranges": [], "cursor": setup["cursor"]})  # winding forward holds up no round
         self.outputs = Outputs(Path(setup["output_dir"]))
         if self.data.size is None and settings["nodes"] > 1 and not self.job.takes("make_data", "rank"):
             channel.send(

@@ -78,12 +78,14 @@ def test_output_dir_comes_back_from_every_worker(train):
                 log.write("x")
 
         def evaluate(output_dir):
+            (output_dir / "caf\\udce9.txt").touch()
             (output_dir / "large.bin").write_bytes(bytes(range(256)) * 10_000)
             return {}
     """
     run = train(code)
 
     assert [path.read_text() for path in sorted(run.files_folder.glob("logs/*"))] == ["x" * 6] * 2
+    assert (run.workers.count(), "plain name" in warnings(run)[0]) == (2, True)
     assert (run.files_folder / "large.bin").read_bytes() == bytes(range(256)) * 10_000
 
 

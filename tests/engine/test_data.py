@@ -126,6 +126,17 @@ def test_an_iterable_goes_on_across_rounds_epochs_and_restarts(train, tmp_path, 
     assert [entry["at"] for entry in journal(tmp_path)] == [list(divmod(step, 5)) for step in range(12)]
 
 
+def test_a_generator_can_split_one_shuffle_by_rank_and_keeps_it_across_a_restart(train, tmp_path):
+    data = """
+        def make_data(rank, world_size, start_step):
+            for index in torch.randperm(12)[rank::world_size][start_step:]:
+                yield {"at": index[None]}
+    """
+    resume(train(source(tools(tmp_path), ITERABLE, data), rounds=1), rounds=3)
+
+    assert sorted(entry["at"] for entry in journal(tmp_path)) == list(range(12))
+
+
 def test_an_iterable_that_cannot_be_split_gets_one_warning(train):
     run = train(
         "def make_data(): return [(torch.zeros(2, 4), torch.tensor([0, 1]))]\ndef evaluate(): return {}"

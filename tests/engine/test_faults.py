@@ -311,6 +311,19 @@ def test_an_unreachable_node_is_tried_until_the_stated_wait_is_over(train, tmp_p
     assert "no route to host" in run.message
 
 
+def test_machines_that_are_rented_in_vain_use_up_restarts_even_below_min_nodes(train, tmp_path, monkeypatch):
+    async def place(self, rank, status, honest=fleet.SeatedFleet.place):
+        if not (tmp_path / "fault").exists():
+            return await honest(self, rank, status)
+        status("Renting a machine")
+        raise NodeError("it never booted")
+
+    monkeypatch.setattr(fleet.SeatedFleet, "place", place)
+    run = train(source(tools(tmp_path), at_step("os._exit(1)", rank=0)), nodes=1, rounds=4, max_restarts=1)
+
+    assert (run.reason, [worker.reason for worker in run.workers.all()]) == ("nodes_lost", ["died", "unfit"])
+
+
 @pytest.mark.parametrize("function", ["make_model", "make_data", "before_step", "evaluate", "prepare"])
 def test_the_same_exception_everywhere_fails_the_run_at_once_with_the_users_traceback(train, function):
     run = train(f"def {function}(rank):\n    raise KeyError(f'on {{rank}}')", max_restarts=50)

@@ -138,6 +138,25 @@ def test_restarts_back_off_and_a_merged_update_forgives():
     assert roster.verdict() is None
 
 
+def test_a_node_that_is_away_is_tried_ever_more_rarely_and_never_given_up():
+    roster, away = Roster(2, min_nodes=1, max_restarts=0), Lost("unreachable", "refused")
+
+    assert [roster.lost(0, away, excused=True) for _ in range(10)] == [
+        2,
+        4,
+        8,
+        16,
+        32,
+        64,
+        128,
+        256,
+        300,
+        300,
+    ]
+    assert roster.lost(0, away, excused=True, urgent=True) == 2
+    assert not roster.given_up
+
+
 def test_only_the_same_exception_on_every_worker_is_the_jobs_fault_at_once():
     roster = Roster(2, min_nodes=1, max_restarts=3)
     roster.lost(0, Lost("job_error", "KeyError: 0", signature="KeyError f:3"))

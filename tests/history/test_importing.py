@@ -212,3 +212,13 @@ def test_the_command_prints_json_and_its_check_fails_until_the_alert_is_dismisse
 def test_a_check_that_could_read_nothing_does_not_pass(tmp_path):
     done = run_command("import_logs", write_batch(tmp_path, {"a": ""}), "--check")
     assert done.returncode == 1 and "nothing was checked" in done.stderr
+
+
+def test_a_crashed_case_joins_the_series_of_those_imported_with_it(tmp_path):
+    write_batch(tmp_path / "1.0", {"CycleGAN_speed_1gpus": FIRST})
+    write_batch(tmp_path / "1.1", {"CycleGAN_speed_1gpus": "Segmentation fault\n"})
+
+    done = run_command("import_logs", tmp_path)
+
+    assert Result.objects.count() == 2, done.stderr
+    assert Series.objects.get().unit == "examples/s"

@@ -24,6 +24,8 @@ GOOD = [
     ("any", third("0.8", markers="\tFPS: 0.8 steps/s", UNIT=None), {"speed": (0.8, "steps/s")}),
     ("any", third(markers="AVG_GPU_USE=-nan\nMAX_GPU_MEMORY_USE= "), {"speed": (1210.5, "images/s")}),
     ("any", third() + "cleaning up\n", {"speed": (1210.5, "images/s")}),
+    ("any", third(0, markers=PEAK, index=2), {"memory": (7421, "MiB")}),
+    ("BERT_maxbs_1gpus", 'config: {"index": "train.idx"}\nmaxbs is 96\n', {"max_batch": (96, "count")}),
     ("any", third(7421, index=2), {"memory": (7421, "MiB")}),
     ("any", third(0, markers="MAX_BATCH_SIZE=96", index=6), {"max_batch": (96, "count")}),
     (
@@ -129,3 +131,8 @@ UNREADABLE = [
 def test_a_bad_file_says_what_is_wrong(name, content, reason):
     with pytest.raises(Unreadable, match=reason):
         read(name, content)
+
+
+def test_the_size_that_ran_out_of_memory_is_not_the_largest_that_fits():
+    [measurement] = read("BERT_maxbs_1gpus", "out of memory at batch 128\n").measurements
+    assert measurement.value is None

@@ -130,3 +130,11 @@ def test_the_number_of_queries_does_not_grow_and_no_history_is_read():
         MetricSummary(run=run, name="eval/f1", highest=run.pk) for run in large.runs.all()
     )
     assert queries(large) == few
+
+
+def test_a_failed_run_is_found_inside_a_finished_set_and_runs_by_id_or_any_letters():
+    grid = store({"params": {"word": "größe"}}, {"state": "FAILED"}, name="grid")
+
+    assert names(state="FAILED") == names(text="größe") == names(text="word=größe") == ["grid"]
+    found = texts(set_table(grid, Listing.parse({"text": f"{grid}.2"})))
+    assert [row["EXP ID"] for row in found] == [f"{grid}.2"]

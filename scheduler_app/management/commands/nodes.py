@@ -10,7 +10,7 @@ from scheduler_app.actions import inventory, renting
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.terminal.tables import table_lines
-from scheduler_app.models import Node, Rental
+from scheduler_app.models import Node, Rental, Schedule
 from scheduler_app.nodes.ssh.line import SshLine, absolute
 from scheduler_app.nodes.ssh.listing import MAX_BYTES, Entry, read_listing
 from scheduler_app.reports import tables
@@ -129,13 +129,17 @@ class Command(RoundhouseCommand):
         if forget:
             renting.forget(rentals)
             self.screen.say(
-                "Marked as gone, and not destroyed. Check in vast.ai's console that nothing is left."
+                "Marked as gone. One that was rented from here is still destroyed if it is ever listed "
+                "again. Check in vast.ai's console that nothing is left."
             )
             return
 
         from scheduler_app.runner.renting import panic
 
         if all:
+            renting_schedules = Schedule.objects.filter(enabled=True, experiment__settings__backend="vast")
+            if paused := renting_schedules.update(enabled=False):
+                self.screen.say(f"Switched off {counted(paused, 'schedule')}, which would have rented again.")
             stopped, rentals, listing = asyncio.run(panic.release_everything())
             if stopped:
                 self.screen.say(f"Stopped {counted(stopped, 'run')}, which would have rented again.")

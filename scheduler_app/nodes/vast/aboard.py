@@ -4,10 +4,12 @@ import math
 import shlex
 
 MARKER, WORKS = "roundhouse-says", "works"
+WATCHED = "roundhouse-watched"
 # `ROUNDHOUSE_NET_DEV` and `ROUNDHOUSE_CHECK_DEVICE` are set by the stand-in, which has neither a
 # network interface nor a GPU of its own.
 FEED = f"""
 touch ~/.roundhouse-fed || exit
+[ -n "$(find ~/.roundhouse-watching -mmin -3 2>/dev/null)" ] && echo {WATCHED}
 echo {MARKER}
 cat "${{ROUNDHOUSE_NET_DEV:-/proc/net/dev}}"
 """
@@ -30,6 +32,7 @@ u.urlopen(u.Request(sys.argv[1], None, {"Authorization": sys.argv[2]}, method="D
   trap '' HUP
   fed=$(date +%s)
   while :; do
+    if [ -n "$CONTAINER_ID" ] && [ -n "$CONTAINER_API_KEY" ]; then touch .roundhouse-watching; fi
     sleep @PAUSE@
     if rm .roundhouse-fed 2>/dev/null; then fed=$(date +%s); fi
     if [ $(($(date +%s) - fed)) -gt @TIMEOUT@ ]; then destroy; fi

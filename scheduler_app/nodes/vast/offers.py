@@ -160,6 +160,8 @@ def _failed(priced: Priced, wanted: Settings) -> list[str]:
         "min_bandwidth": min(offer.inet_up, offer.inet_down) >= wanted.min_bandwidth,
         "min_cuda": offer.cuda_max_good >= wanted.min_cuda,
         "disk": offer.disk_space >= wanted.disk,
+        "cpus": (offer.cpu_cores_effective or math.inf) >= (wanted.cpus or 0) * wanted.gpu_count,
+        "mem": (offer.cpu_ram or math.inf) >= (wanted.mem or 0) * 1024 * wanted.gpu_count,
     }
     return [name for name, holds in met.items() if not holds]
 

@@ -22,8 +22,8 @@ BAD_IMAGE = re.compile(
     r"pull access denied|manifest (unknown|for .* not found)|invalid reference format", re.I
 )
 BAD_HOST = re.compile(
-    r"OCI runtime create failed|error response from daemon|docker daemon|failed to pull|error pulling"
-    r"|unauthorized|no space left|unexpected EOF",
+    r"OCI runtime create failed|error response from daemon|cannot connect to the docker daemon"
+    r"|failed to pull|error pulling|unauthorized|no space left|unexpected EOF",
     re.I,
 )
 
@@ -70,6 +70,8 @@ class Offer(Row):
     reliability: Amount
     cuda_max_good: Amount
     disk_space: Amount
+    cpu_cores_effective: MaybeAmount = None
+    cpu_ram: MaybeAmount = None  # MB
     geolocation: MaybeText = None
 
     @property

@@ -11,7 +11,7 @@ from scheduler_app.reports.figures.style import GREY, Figure, axis, blank, figur
 from scheduler_app.reports.formats import number
 
 WORST_TO_BEST = ["#a8b3c4", "#8fb3dd", "#62a6f5", "#3b82f6", "#7c5cf6"]
-BEST = "#f97316"
+BEST = "#d946ef"  # no run has this colour in the curves
 MOST_TICKS = 12
 
 Scored = tuple[JobRun, float]

@@ -1,5 +1,6 @@
 """Filtering, sorting and paging of experiments and runs, in a constant number of queries."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -74,6 +75,10 @@ def metric_names(experiment: Experiment | None = None) -> list[str]:
 
 def find_experiments(listing: Listing) -> tuple[list[Experiment], Paging]:
     found = _in_state(Experiment.objects.all(), listing)
+    if listing.state == State.FAILED:  # a failed run does not fail its set, but is looked for here
+        found = Experiment.objects.filter(
+            pk__in=JobRun.objects.filter(state=State.FAILED).values("experiment")
+        )
     if listing.project:
         found = found.filter(project__name=listing.project)
     if listing.user:
@@ -89,7 +94,11 @@ def find_experiments(listing: Listing) -> tuple[list[Experiment], Paging]:
 
 
 def find_runs(experiment: Experiment, listing: Listing) -> tuple[list[JobRun], Paging]:
-    found = _in_state(experiment.runs.all(), listing).filter(*map(_mentions, listing.text.split()[:20]))
+    found = _in_state(experiment.runs.all(), listing)
+    for word in listing.text.split()[:20]:
+        match = ID.fullmatch(word)
+        is_named = Q(experiment=match[1], number=match[2]) if match and match[2] else Q()
+        found = found.filter(_mentions(word) | is_named)
     ids, paging = _page(found, listing, RUN_ORDERS, "summaries", newest_first=False)
     runs = JobRun.objects.in_bulk(ids)
     return [runs[pk] for pk in ids if pk in runs], paging
@@ -104,9 +113,9 @@ def _in_state(found: QuerySet[Any], listing: Listing) -> QuerySet[Any]:
 def _mentions(word: str) -> Q:
     name, equals, value = word.partition("=")
     if not equals:
-        return Q(params__icontains=word) | Q(message__icontains=word)
+        return Q(params__icontains=json.dumps(word)[1:-1]) | Q(message__icontains=word)
     # Parameters are shown as lr=0.1 and stored as {"lr": 0.1}.
-    spellings = (f'"{name}": {value},', f'"{name}": {value}}}', f'"{name}": "{value}"')
+    spellings = (f'"{name}": {value},', f'"{name}": {value}}}', f'"{name}": {json.dumps(value)}')
     return Q(*(("params__icontains", each) for each in spellings), _connector=Q.OR) | Q(
         message__icontains=word
     )

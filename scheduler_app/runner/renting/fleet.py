@@ -42,6 +42,7 @@ class RentedFleet:
         self._machines: dict[int, dict[int, Machine]] = defaultdict(dict)  # by rental, then rank
         self._placed: set[int] = set()
         self._mourned: set[int] = set()
+        self._unwatched: set[int] = set()
         self._used_at: dict[int | None, float] = {}
 
     async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
@@ -131,12 +132,22 @@ class RentedFleet:
             try:
                 if rental := await db(self.ledger.at, berth):
                     await feed(rental)
+                    await self._check_watchdog(rental)
                 told = ""
             except NodeError as error:
                 if rental and rental.phase == Phase.READY and not told:
                     self._note(
                         told := f"A fresh login to {rental} failed. {error} Trying again.", warning=True
                     )
+
+    async def _check_watchdog(self, rental: Rental) -> None:
+        rental = await db(self.ledger.get, rental)
+        if rental.phase == Phase.READY and not rental.watched and rental.pk not in self._unwatched:
+            self._unwatched.add(rental.pk)
+            self._note(
+                f"{rental} shows no working watchdog. If this coordinator vanishes, it will go on billing.",
+                warning=True,
+            )
 
     def _note(self, text: str, *, warning: bool = False) -> None:
         self.recorder.event(Kind.NOTE, text=text, warning=warning)

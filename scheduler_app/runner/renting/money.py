@@ -24,7 +24,8 @@ def meter(rental: Rental, listed: Instance | None, now: float) -> None:
     else:
         running = 0.0 if was_halted or (listed and listed.loading) else bounded
     stored = elapsed if listed or was_halted else bounded
-    image = IMAGE_GB * rental.down_price if listed and not before else 0.0
+    pulls_image = listed and not before and not listed.hopeless()
+    image = IMAGE_GB * rental.down_price if pulls_image else 0.0
     rental.charge(
         (running * (rental.hourly - rental.disk_hourly) + stored * rental.disk_hourly) / 3600 + image
     )

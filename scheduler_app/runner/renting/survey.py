@@ -89,6 +89,8 @@ def _record(account: str, instances: list[Instance], began: float) -> list[Insta
 def _note_present(rental: Rental, listed: Instance, now: float) -> None:
     if rental.phase == Phase.ASKING:
         rental.phase = Phase.LOADING
+    elif rental.phase == Phase.GONE and rental.offer_id is None:  # not rented from here
+        rental.phase = Phase.STRAY
     elif rental.phase == Phase.GONE:
         rental.phase, rental.reason = Phase.RELEASING, "it appeared after it was given up"
     if rental.phase != Phase.RELEASING:  # that one's problem is why it is not destroyed yet

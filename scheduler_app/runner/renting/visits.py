@@ -29,6 +29,7 @@ async def visit(rental: Rental, addresses: list[Address]) -> None:
     for address in addresses:
         assert rental.node
         line = await asyncio.to_thread(_line, rental, address)
+        began = time.time()
         try:
             output = await ssh_machine(rental.node, line).run_script(aboard.FEED)
         except KeyRefused:
@@ -40,7 +41,9 @@ async def visit(rental: Rental, addresses: list[Address]) -> None:
         if (counters := aboard.said(output)) is None:
             raise NodeError(f"Its watchdog cannot be fed: {output.strip()[-200:]}")
         rental.node.ssh = str(line)
-        await db(_record, rental.pk, str(line), aboard.traffic(counters))
+        await db(
+            _record, rental.pk, str(line), aboard.traffic(counters), began, watched=aboard.WATCHED in output
+        )
         return
     raise failure
 
@@ -82,10 +85,14 @@ def _line(rental: Rental, address: Address) -> SshLine:
 
 
 @transaction.atomic
-def _record(rental_id: int, line: str, counters: tuple[int, int] | None) -> None:
+def _record(
+    rental_id: int, line: str, counters: tuple[int, int] | None, began: float, *, watched: bool
+) -> None:
     rental, now = Rental.objects.select_for_update().get(pk=rental_id), time.time()
-    if counters:
+    # Of two visits at once the later reading may be stored first, and the earlier would look like a reboot.
+    if counters and began > (rental.fed_at or 0):
         meter_traffic(rental, *counters, now)
+    rental.watched = watched
     rental.fed_at = now
     rental.save()
     Node.objects.filter(rental=rental).update(ssh=line)

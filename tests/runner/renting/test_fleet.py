@@ -6,6 +6,7 @@ import pytest
 
 from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import Node, Rental
+from scheduler_app.nodes.vast import aboard
 from scheduler_app.nodes.vast.standin import Fault
 from scheduler_app.runner.database import LeaseLost, db
 from scheduler_app.runner.renting import bring_up, fleet
@@ -195,3 +196,11 @@ async def test_a_rental_is_on_record_before_it_is_asked_for_and_a_stop_waits_for
         hold.let_go()
         await asyncio.wait([placing])
         assert (await rentals())[0].instance_id == ours(vast)[0].id
+
+
+async def test_a_machine_without_a_working_watchdog_is_named(vast, attempt, monkeypatch):
+    async with attempt() as run:
+        await run.place()
+        await eventually(Rental.objects.filter(watched=True).exists)
+        monkeypatch.setattr(aboard, "FEED", aboard.FEED.replace("-watching", "-never-written"))
+        await run.noted("no working watchdog")

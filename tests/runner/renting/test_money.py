@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from scheduler_app.errors import BadInput, RunFailed
@@ -5,7 +7,7 @@ from scheduler_app.models import Experiment, JobRun, Rental
 from scheduler_app.nodes.vast.rows import Instance
 from scheduler_app.nodes.vast.standin import Fault
 from scheduler_app.runner.database import db
-from scheduler_app.runner.renting import money
+from scheduler_app.runner.renting import money, visits
 from tests.runner.renting.conftest import Attempt, nothing_open, reconcile_until
 from tests.support import eventually
 
@@ -80,3 +82,20 @@ async def test_what_is_held_back_covers_a_coordinator_that_vanishes(start_vast, 
 
     assert held_back == pytest.approx(rental.hourly * (4 + 123.1) / HOUR + 5 * rental.down_price)
     assert 0 < vast.spent() <= held_back
+
+
+def test_a_reading_that_was_overtaken_is_not_taken_for_a_reboot():
+    rental = Rental.objects.create(down_price=0.01)
+    began = time.time()
+
+    visits._record(rental.pk, "", (20 * 10**9, 0), began, watched=True)
+    visits._record(rental.pk, "", (20 * 10**9 - 500, 0), began, watched=True)
+
+    assert Rental.objects.get().cost_usd == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(("status", "usd"), [("loading", 5 * 0.01), ("stopped", 0)])
+def test_the_image_is_charged_only_to_a_machine_that_pulls_it(status, usd):
+    rental = Rental.objects.create(down_price=0.01, metered_at=0)
+    money.meter(rental, Instance(id=1, actual_status=status), 0)
+    assert rental.cost_usd == pytest.approx(usd)

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from scheduler_app import actions
-from scheduler_app.actions.renting import vast_client
+from scheduler_app.actions.renting import forget, vast_client
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental
-from scheduler_app.models.rentals import new_label
+from scheduler_app.models.rentals import Phase, new_label
 from scheduler_app.nodes.ssh import loopback
 from scheduler_app.nodes.vast.standin import Fault
 from scheduler_app.reports.costs import still_billing
@@ -215,3 +215,15 @@ def test_the_panic_button_does_not_claim_what_it_cannot_know(vast):
     vast.faults.always(Fault.LIST_FAILS)
     done = run_command("nodes", "release", "--all")
     assert done.returncode == 1 and "unknown" in done.stderr
+
+
+async def test_forgetting_a_stray_never_destroys_it(vast):
+    stray = vast.rent_by_hand(new_label())
+    await survey()
+
+    await db(forget, await rentals())
+    await survey()
+    await reconcile()
+
+    assert [rental.phase for rental in await rentals()] == [Phase.STRAY]
+    assert vast.instances == [stray]
