@@ -57,8 +57,8 @@ async def find_offers(
     wanted: Settings,
     *,
     at_least: int = 1,
-    avoid: Container[int] = (),
-    taken: Container[int] = (),
+    avoid: Container[int | None] = (),
+    taken: Container[int | None] = (),
 ) -> list[Priced]:
     """Without the machines to `avoid` and the offers already `taken`. Raises NoOffers if too few."""
 
