@@ -10,7 +10,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -56,6 +56,7 @@ PASSED_VARIABLES = frozenset(
 )
 PASSED_PREFIXES = ("LC_", "PIP_", "HF_HUB_", "OPENBLAS_", "PYTORCH_")
 EXIT_SECONDS = 6
+_one_at_a_time = threading.Lock()
 
 
 @cache
@@ -112,34 +113,26 @@ class LocalStream:
 
 
 class ForkServer:
-    """Lives until this process ends, or until the environment that workers should get has changed."""
-
-    current: "ForkServer | None" = None
-    lock = threading.Lock()
+    """It ends once `requests` is closed, as happens when this process ends."""
 
     def __init__(self, variables: dict[str, str]) -> None:
-        self.variables = variables
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             script = Path(worker.__file__).with_name("forkserver.py")
-            self.process = _python(
-                ["-P", str(script)],
-                variables,
-                stdin=theirs,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            self.process = _python(["-P", str(script)], variables, stdin=theirs, **quiet)
 
-    @classmethod
-    def get(cls, variables: dict[str, str]) -> "ForkServer":
-        with cls.lock:
-            if (
-                not cls.current
-                or cls.current.variables != variables
-                or cls.current.process.poll() is not None
-            ):
-                cls.current = cls(variables)
-            return cls.current
+
+@lru_cache(maxsize=3)
+def _fork_server(variables: frozenset[tuple[str, str]]) -> ForkServer:
+    return ForkServer(dict(variables))
+
+
+def _live_fork_server(variables: dict[str, str]) -> ForkServer:
+    with _one_at_a_time:
+        if _fork_server(key := frozenset(variables.items())).process.poll() is not None:
+            _fork_server.cache_clear()
+        return _fork_server(key)
 
 
 def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> None:
@@ -150,7 +143,7 @@ def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> No
     } | {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
     if sys.platform == "linux":  # elsewhere a process that has imported torch cannot fork safely
         request = json.dumps(arguments).encode()
-        socket.send_fds(ForkServer.get(variables).requests, [request], [stream.fileno(), errors.fileno()])
+        socket.send_fds(_live_fork_server(variables).requests, [request], [stream.fileno(), errors.fileno()])
     else:
         _python(["-c", *arguments], variables, stdin=stream, stdout=stream, stderr=errors)
 

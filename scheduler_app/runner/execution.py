@@ -4,7 +4,6 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
 
 from django.conf import settings
 
@@ -47,8 +46,10 @@ class Execution:
             self.recorder.stop_requested.set()
 
     async def run(self) -> None:
-        with suppress(LeaseLost):  # its new owner carries on
+        try:
             await self.recorder.finish(await self._outcome())
+        except LeaseLost:  # its new owner carries on
+            await db(self._discard_late_checkpoints)
 
     async def _outcome(self) -> Ending:
         try:
@@ -81,6 +82,13 @@ class Execution:
     async def _await_stop(self) -> None:
         await self.recorder.stop_requested.wait()
         raise Interrupted(self._interruption)
+
+    def _discard_late_checkpoints(self) -> None:
+        """Those that this attempt wrote, but could no longer point to."""
+        if run := JobRun.objects.filter(pk=self.lease.run_id).first():
+            kept = {run.folder / str(value) for pointer in run.checkpoints for value in pointer.values()}
+            for path in set(run.folder.glob(f"attempt-{self.lease.attempt}/*")) - kept:
+                path.unlink(missing_ok=True)
 
     def _prepare(self) -> tuple[Assignment, Fleet]:
         reserve.hold()

@@ -59,7 +59,7 @@ class Supervisor:
         self.coordinator, self.home, self.setup = coordinator, home, setup
         self.inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
         self.output_dir = home / "output" / setup["seat"]
-        self.seated = False
+        self.seated = self.leaving = False
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
         # Forked now, while this process has one thread.
@@ -173,7 +173,8 @@ class Supervisor:
         _, status = os.waitpid(self.pid, 0)
         if select.select([self.output], [], [], 0)[0]:
             self._pass_output()
-        self.coordinator.send("exited", code=os.waitstatus_to_exitcode(status))
+        if not self.leaving:  # or our own kill would pass for the job's crash
+            self.coordinator.send("exited", code=os.waitstatus_to_exitcode(status))
 
     def _pass_output(self) -> bool:
         printed = os.read(self.output, frames.CHUNK)
@@ -195,6 +196,7 @@ class Supervisor:
             self._leave()
 
     def _leave(self) -> NoReturn:
+        self.leaving = True
         processes.kill_descendants()
         if self.seated:
             shutil.rmtree(self.output_dir, ignore_errors=True)

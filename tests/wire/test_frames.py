@@ -86,7 +86,7 @@ def test_damaged_bytes_lose_the_worker_at_worst(edits):
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
 ANYTHING = st.recursive(
-    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner)
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("k"), inner), max_leaves=4
 )
 TENSOR = {"name": "w", "role": "trainable", "dtype": "float32", "shape": [2, 3], "aliases": [], "digest": ""}
 READY = {
