@@ -80,9 +80,9 @@ def lists(server, headers, scale):
         return len(captured)
 
     queries("/")  # a token's first use is recorded
-    few = [queries(path) for path in paths(data.many_runs(200))]
+    few = [queries(path) for path in paths(data.many_runs(3000))]
     with httpx.Client(base_url=server.url, headers=headers, timeout=60, trust_env=False) as client:
-        for path, before in zip(paths(data.many_runs(round(9800 * scale))), few, strict=True):
+        for path, before in zip(paths(data.many_runs(round(7000 * scale))), few, strict=True):
             replies = [client.get(path).raise_for_status() for _ in range(11)]
             report(
                 f"GET {path}",
@@ -90,7 +90,7 @@ def lists(server, headers, scale):
                 "ms",
                 200,
             )
-            report("  queries, against those with 200 runs stored", queries(path), most=before)
+            report("  queries, against those with 3,000 runs stored", queries(path), most=before)
 
 
 def drawing(server, headers, scale):

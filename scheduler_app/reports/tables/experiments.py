@@ -24,7 +24,7 @@ from scheduler_app.reports.tables.table import (
     value_cell,
 )
 
-HUNG_RUNS = 20  # of each set; its own table has them all
+HUNG_RUNS = 8  # of each set; its own table has them all
 OUTCOME = [Column("PARAMS", wide=True), Column("RESULT", wide=True)]
 COST = [Column("COST", numeric=True)]
 NO_MATCH = "Nothing matches these filters."

@@ -2,6 +2,7 @@
 import { fetchJson, paced } from "./paced.js";
 
 const RETRY_MS = 3000;
+const PLOTLY_URL = document.querySelector("meta[name=plotly]").content;
 const LOG_ICON = {
   width: 24,
   height: 24,
@@ -13,6 +14,19 @@ const sight = new IntersectionObserver(
   { rootMargin: "100px" },
 );
 const sizes = new ResizeObserver((entries) => entries.forEach((entry) => entry.target.resized()));
+
+let plotlyLoaded;
+
+/** Plotly takes seconds to start on a slow machine, so it does that while the first figures are fetched. */
+function loadPlotly() {
+  return (plotlyLoaded ??= new Promise((resolve) => {
+    const script = document.createElement("script");
+    script.src = PLOTLY_URL;
+    script.onload = () => resolve(true);
+    script.onerror = () => resolve((plotlyLoaded = null));
+    document.head.append(script);
+  }));
+}
 
 class LiveFigure extends HTMLElement {
   static observedAttributes = ["src", "version"];
@@ -43,7 +57,7 @@ class LiveFigure extends HTMLElement {
   disconnectedCallback() {
     sight.unobserve(this);
     sizes.unobserve(this);
-    queueMicrotask(() => this.isConnected || Plotly.purge(this.#plot));
+    queueMicrotask(() => this.isConnected || window.Plotly?.purge(this.#plot));
   }
 
   attributeChangedCallback(name) {
@@ -65,9 +79,9 @@ class LiveFigure extends HTMLElement {
     const url = this.#source ?? this.getAttribute("src");
     const wanted = `${url} ${this.getAttribute("version")}`;
     if (!this.#visible || !url || wanted === this.#drawn) return;
-    const figure = await fetchJson(url);
+    const [figure, loaded] = await Promise.all([fetchJson(url), loadPlotly()]);
     if (!this.isConnected) return;
-    if (!figure) return void setTimeout(this.#update, RETRY_MS);
+    if (!figure || !loaded) return void setTimeout(this.#update, RETRY_MS);
 
     this.#width = this.clientWidth;
     Object.assign(figure.layout, { uirevision: this.view ?? url, width: this.#width });
