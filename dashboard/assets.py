@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.conf import settings
-from django.contrib.staticfiles.finders import get_finders
+from django.contrib.staticfiles.finders import find, get_finders
 from servestatic import ServeStaticASGI, utils
 
 from scheduler_app.reports.figures import plotly_script
@@ -17,4 +17,6 @@ def with_static_files(application: Any) -> Any:
     for finder in get_finders():
         for name, storage in finder.list([]):
             served.add_file_to_dictionary(settings.STATIC_URL + name, storage.path(name))
+    # Browsers ask for this beside a plain file, such as a kept log.
+    served.add_file_to_dictionary("/favicon.ico", str(find("dashboard/logo.svg")))
     return served

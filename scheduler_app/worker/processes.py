@@ -25,7 +25,8 @@ def adopt_orphans() -> None:
 
 def kill_descendants() -> None:
     deadline = time.monotonic() + GRACE
-    while (pids := _descendants()) and time.monotonic() < deadline:
+    # A scan can miss a child that is being adopted at that moment, so finding none is checked again.
+    while (pids := _descendants() or _descendants()) and time.monotonic() < deadline:
         for pid in pids:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -40,16 +41,19 @@ def exit_with_descendants() -> NoReturn:
 
 
 def _descendants() -> list[int]:
+    """The living ones. A zombie whose threads are still ending has not yet given up its children."""
     children: dict[int, list[int]] = {}
+    zombies = set()
     for stat in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, ValueError):
             state, parent = (stat / "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                children.setdefault(int(parent), []).append(int(stat.name))
+            children.setdefault(int(parent), []).append(int(stat.name))
+            if state == b"Z":
+                zombies.add(int(stat.name))
     found = [os.getpid()]
     for pid in found:
         found += children.pop(pid, [])
-    return found[1:]
+    return [pid for pid in found[1:] if pid not in zombies]
 
 
 def take_seat(path: Path) -> None:
