@@ -6,14 +6,17 @@ from django.conf import settings
 from django.contrib.staticfiles.finders import find, get_finders
 from servestatic import ServeStaticASGI, utils
 
-from scheduler_app.reports.figures import plotly_script
+from scheduler_app.reports.figures import PLOTLY_SCRIPT
 
-utils.ASGI_BLOCK_SIZE = 1 << 20  # each block is a trip to a thread, and plotly.js has 600 of the default size
+utils.ASGI_BLOCK_SIZE = 1 << 20  # each block is a trip to a thread, and plotly.js has 150 of the default size
 
 
 def with_static_files(application: Any) -> Any:
-    served = ServeStaticASGI(application, allow_all_origins=False)
-    served.add_file_to_dictionary(f"{settings.STATIC_URL}plotly.min.js", str(plotly_script()))
+    served = ServeStaticASGI(
+        application,
+        allow_all_origins=False,
+        immutable_file_test=lambda path, url: url.endswith(PLOTLY_SCRIPT),  # its name has its version
+    )
     for finder in get_finders():
         for name, storage in finder.list([]):
             served.add_file_to_dictionary(settings.STATIC_URL + name, storage.path(name))

@@ -8,9 +8,11 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django import template
+from django.templatetags.static import static
 from django.utils.safestring import SafeString, mark_safe
 
 from scheduler_app.reports import formats
+from scheduler_app.reports.figures import PLOTLY_SCRIPT
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 
 register = template.Library()
@@ -43,6 +45,11 @@ def moment(when: datetime | None) -> SafeString:
     if when is None:
         return mark_safe(formats.UNKNOWN)
     return mark_safe(f'<local-time when="{when.isoformat()}">{formats.moment(when)}</local-time>')
+
+
+@register.simple_tag
+def plotly_url() -> str:
+    return static(PLOTLY_SCRIPT)
 
 
 @register.simple_tag(takes_context=True)

@@ -4,7 +4,16 @@ from scheduler_app.models.history import Batch, Case, Result, Schedule, Series
 from scheduler_app.models.jobs import Job, Project
 from scheduler_app.models.nodes import Node, Seat
 from scheduler_app.models.notices import Ending, Message
-from scheduler_app.models.records import Event, Metric, MetricSummary, Output, ResourceSample, Round, Worker
+from scheduler_app.models.records import (
+    Event,
+    Metric,
+    MetricSketch,
+    MetricSummary,
+    Output,
+    ResourceSample,
+    Round,
+    Worker,
+)
 from scheduler_app.models.rentals import Rental
 from scheduler_app.models.runs import Experiment, JobRun
 from scheduler_app.models.states import ENDED, LIVE, Reason, State
@@ -23,6 +32,7 @@ __all__ = [
     "JobRun",
     "Message",
     "Metric",
+    "MetricSketch",
     "MetricSummary",
     "Node",
     "Output",

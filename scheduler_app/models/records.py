@@ -133,12 +133,28 @@ class MetricSummary(models.Model):
     last = models.FloatField(null=True, blank=True)
     lowest = models.FloatField(null=True, blank=True)
     highest = models.FloatField(null=True, blank=True)
+    sketched = models.PositiveIntegerField(default=0)  # the rounds before this have their sketches
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["run", "name"], name="summary_once")]
 
     def __str__(self) -> str:
         return self.name
+
+
+class MetricSketch(models.Model):
+    """The points that draw a stretch of a metric's rounds. reports.figures.sketches writes and reads them."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="sketches", db_index=False)
+    name = models.CharField(max_length=210)
+    end = models.PositiveIntegerField()  # the first round after the stretch
+    points = models.BinaryField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "name", "end"], name="sketch_once")]
+
+    def __str__(self) -> str:
+        return f"{self.name} before round {self.end}"
 
 
 class ResourceSample(models.Model):

@@ -1,10 +1,13 @@
 """A run's report as one HTML file that opens offline."""
 
+from pathlib import Path
+
+from django.contrib.staticfiles.finders import find
 from django.template.loader import render_to_string
 
 from scheduler_app.models import JobRun
 from scheduler_app.reports.breakdown import breakdown
-from scheduler_app.reports.figures import plotly_script
+from scheduler_app.reports.figures import PLOTLY_SCRIPT
 from scheduler_app.reports.figures.curves import curve_figure, curve_names
 from scheduler_app.reports.figures.style import Figure
 from scheduler_app.reports.figures.timeline import timeline_figure
@@ -29,6 +32,7 @@ def render_html(run: JobRun) -> str:
         "Parameters": pairs(run.params),
         "Result": pairs(run.result),
     }
+    plotly = Path(str(find(PLOTLY_SCRIPT))).read_text(encoding="utf-8")
     context = {
         "run": run,
         "name": one_line(run.experiment.name),
@@ -43,7 +47,7 @@ def render_html(run: JobRun) -> str:
         "figures": [timeline, *(curve_figure([run], name) for name in names[:MOST_CURVES])],
         "events_left_out": skipped,
         "log": "\n".join(event_line(event, start) for event in run.events.filter(seq__gt=skipped)),
-        "plotly": plotly_script().read_text(encoding="utf-8").replace("</script", r"<\/script"),
+        "plotly": plotly.replace("</script", r"<\/script"),
     }
     return render_to_string("report.html", context)
 

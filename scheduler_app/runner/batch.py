@@ -8,9 +8,11 @@ from django.db.models import Max, Min, Q
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, JobRun, Metric, MetricSummary, Round
+from scheduler_app.reports.figures import sketches
 from scheduler_app.runner.worker_records import StoredWorker, WorkerChanges
 
 Row = dict[str, Any]
+SKETCHES_AT_ONCE = 10  # all of a run's metrics fall due together; the others wait for their next value
 
 
 @dataclass
@@ -58,14 +60,18 @@ def _add_metrics(run: JobRun, rows: list[Row]) -> None:
         if value is not None:
             summary.lowest = value if summary.lowest is None else min(summary.lowest, value)
             summary.highest = value if summary.highest is None else max(summary.highest, value)
-    changed = [known[name] for name in {row["name"] for row in rows}]
+    latest = {row["name"]: row["round"] for row in rows}
+    changed = [known[name] for name in latest]
+    due = [summary for summary in changed if sketches.is_due(summary, latest[summary.name])]
+    for summary in due[:SKETCHES_AT_ONCE]:
+        sketches.add_sketches(summary, latest[summary.name])
     for summary in changed:
         summary.pk = None
     MetricSummary.objects.bulk_create(
         changed,
         update_conflicts=True,
         unique_fields=["run", "name"],
-        update_fields=["last", "lowest", "highest"],
+        update_fields=["last", "lowest", "highest", "sketched"],
     )
 
 
@@ -80,7 +86,9 @@ def _rewind(run: JobRun, rounds: int, evaluated: int) -> None:
         return
     for summary in run.summaries.all():
         history = run.metrics.filter(name=summary.name)
-        if (latest := history.order_by("round").last()) is None:
+        latest = history.order_by("round").last()
+        sketches.drop_sketches(summary, latest.round if latest else 0)
+        if latest is None:
             summary.delete()
             continue
         finite = history.filter(value__gt=-math.inf, value__lt=math.inf)

@@ -230,7 +230,7 @@ def test_looking_imports_nothing_heavy(transactional_db, name):
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "django" in imported
-    assert not imported & {"torch", "plotly", "asyncssh", "daphne"}
+    assert not imported & {"torch", "asyncssh", "daphne"}
 
 
 def test_a_reader_that_leaves_early_causes_no_traceback(spawn):

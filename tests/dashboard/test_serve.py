@@ -6,6 +6,7 @@ import httpx
 import psutil
 import pytest
 
+from scheduler_app.reports.figures import PLOTLY_SCRIPT
 from tests.support import PATIENCE, run_command, until
 
 
@@ -18,7 +19,7 @@ def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve, cap
         assert client.get("/").status_code == 302
         pages = [client.get(path, follow_redirects=True).text for path in (server.link, "/admin/")]
         assert "No experiments yet" in pages[0]
-        files = {*re.findall(r'"(/static/[^"]+)"', "".join(pages)), "/static/plotly.min.js"}
+        files = {*re.findall(r'"(/static/[^"]+)"', "".join(pages)), f"/static/{PLOTLY_SCRIPT}"}
         assert "/static/admin/css/base.css" in files
         assert {client.get(path).status_code for path in files} == {200}
         assert (server.stop(signal.SIGINT), capfd.readouterr().err) == (0, "")

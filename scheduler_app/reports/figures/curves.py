@@ -4,10 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-from django.db import connection
-
 from scheduler_app.models import JobRun, MetricSummary
+from scheduler_app.reports.figures.sketches import curve_points
 from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure, note
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
 from scheduler_app.reports.log import start_of
@@ -50,26 +48,18 @@ def _range_if_flat(traces: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _trace(run: JobRun, name: str, x: str, most: int, tint: str) -> dict[str, Any]:
-    points = _thinned(run, name, x, most)
+    points = curve_points(run, name)
+    points = points[thin(points["value"], most)]
     origin = start_of(run) if x == "time" else 0
-    values = [value if value is not None and math.isfinite(value) else None for _, value in points]
+    values = [value if math.isfinite(value) else None for value in points["value"].tolist()]
     # A value between two gaps has no line to show it.
     marked = len(values) <= FEW_POINTS or None in values
     return {
         "type": "scatter",
         "name": run.label,
-        "x": [round(place - origin, 3) for place, _ in points],
+        "x": (points[x] - origin).round(3).tolist(),
         "y": values,
         "mode": "lines+markers" if marked else "lines",
         "line": {"color": tint, "width": 2 if len(values) < 300 else 1.25},
         "marker": {"size": 5 if len(values) <= FEW_POINTS else 3},
     }
-
-
-def _thinned(run: JobRun, name: str, x: str, most: int) -> list[tuple[float, float | None]]:
-    series = run.metrics.filter(name=name).order_by("round")
-    with connection.cursor() as cursor:  # twice as fast as the ORM's rows
-        cursor.execute(*series.values_list(x, "value").query.sql_with_params())
-        points = cursor.fetchall()
-    values = np.array([value for _, value in points], dtype=float)
-    return [points[place] for place in thin(values, most)]

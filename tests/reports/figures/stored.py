@@ -3,6 +3,7 @@ import math
 from django.db import connection, transaction
 
 from scheduler_app.models import Metric
+from scheduler_app.reports.figures.sketches import add_sketches
 from tests.reports.stored import START
 
 
@@ -20,6 +21,8 @@ def add_series(run, name, values):
         )
     finite = [value for value in values if math.isfinite(value)]
     last = values[-1] if math.isfinite(values[-1]) else None
-    run.summaries.create(
+    summary = run.summaries.create(
         name=name, last=last, lowest=min(finite, default=None), highest=max(finite, default=None)
     )
+    add_sketches(summary, len(values) - 1)
+    summary.save()

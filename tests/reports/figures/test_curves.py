@@ -10,6 +10,7 @@ from scheduler_app.models import Worker
 from scheduler_app.reports.figures.curves import curve_figure
 from scheduler_app.reports.figures.resources import resource_figure
 from scheduler_app.reports.figures.thinning import thin
+from scheduler_app.runner.batch import Batch
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import START, add_event, store_run
 
@@ -68,3 +69,34 @@ def test_resources_over_time_keep_their_peak_and_skip_what_is_unknown(db):
     assert cpu["x"][cpu["y"].index(10.5)] == pytest.approx(2777, abs=10)
     assert set(resource_figure(run, "gpu")["data"][0]["y"]) == {80}
     assert resource_figure(run, "memory")["data"] == resource_figure(run, "gpu-power")["data"] == []
+
+
+def record(run, name, values, **more):
+    rows = [{"name": name, "round": n, "samples": 10 * n, "time": n, "value": v} for n, v in values.items()]
+    Batch(metrics=rows, **more).write(run)
+
+
+def drawn(run, name, x="round"):
+    [trace] = curve_figure([run], name, x)["data"]
+    assert trace["x"] == sorted(set(trace["x"]))
+    return dict(zip(trace["x"], trace["y"], strict=True))
+
+
+@pytest.mark.parametrize("every", [4, 1500])
+def test_a_long_curve_is_drawn_from_its_sketches_also_after_a_rewind(db, every):
+    run, rounds = store_run(), range(0, 15_000, every)
+    values = {number: math.sin(number) for number in rounds} | {3000: 40, 4500: math.nan, 12_000: 50}
+    for first in range(0, len(rounds), 700):
+        record(run, "train/loss", {number: values[number] for number in rounds[first : first + 700]})
+    points = drawn(run, "train/loss")
+    assert (points[3000], points.pop(4500), points[12_000], max(points)) == (40, None, 50, rounds[-1])
+    assert points.items() <= values.items()
+    assert drawn(run, "train/loss", "samples")[30_000] == 40
+
+    record(run, "train/loss", {11_999: -7, 14_000: 0.5}, rewind=(11_999, 11_999))
+    run.metrics.filter(round__lt=13_000).delete()  # so what is drawn of them can only come from sketches
+    points = drawn(run, "train/loss")
+    assert (points[3000], {n: points[n] for n in points if n >= 11_999}) == (40, {11_999: -7, 14_000: 0.5})
+
+    record(run, "train/loss", {0: 1, 9000: 2}, rewind=(0, 0))
+    assert drawn(run, "train/loss") == {0: 1, 9000: 2} and run.sketches.count() == 1
