@@ -16,6 +16,11 @@ class BadInput(RoundhouseError):
         self.field = field
 
 
+class LineError(BadInput):
+    def __init__(self, file: object, line: int, cause: str, field: str | None = None) -> None:
+        super().__init__(f"{file}, line {line}: {cause}", field)
+
+
 class NodeError(RoundhouseError):
     """A machine could not be reached or used."""
 

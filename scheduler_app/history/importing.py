@@ -1,6 +1,5 @@
 """Imports a folder of benchmark logs as one batch."""
 
-import codecs
 import os
 import shutil
 import stat
@@ -17,6 +16,7 @@ from scheduler_app.history.recording import Entry, key_of, record
 from scheduler_app.history.versions import place_of
 from scheduler_app.models.history import Batch, Case, Result, Series
 from scheduler_app.reports.formats import one_line
+from scheduler_app.text import SNIFFED_BYTES, decode_leniently, encoding_of
 
 AT_ONCE = 500  # files in a transaction: a run that is training waits for each
 READ_BYTES = 16 << 20  # from the end of a file, where its results are
@@ -101,8 +101,12 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, facts: dict[st
         raise Unreadable("It is a link to a file outside the batch. Copy that file in.")
     if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         raise Unreadable("It is not a plain file.")
-    lines = lines_of(_end_of(path, status.st_size))
-    index = read_index(path.name, lines)
+    text = _end_of(path, status.st_size)
+    lines = lines_of(text)
+    try:
+        index = read_index(path.name, lines)
+    except Unreadable as error:
+        raise (error.within(text) if status.st_size <= READ_BYTES else error) from None
 
     named = {"training": path.name} | index.logs
     logs = {"index": path} | {kind: log for kind in named if (log := folder.log(kind, named[kind]))}
@@ -124,13 +128,11 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, facts: dict[st
     return Found(Entry(case, subject, measurements, place_of(facts.get("framework", ""))), logs)
 
 
-def _end_of(path: Path, size: int) -> bytes:
+def _end_of(path: Path, size: int) -> str:
     with path.open("rb") as file:
-        if size <= READ_BYTES:
-            return file.read()
-        mark = file.read(2)
-        file.seek((size - READ_BYTES) // 2 * 2)
-        return (mark if mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else b"") + file.read(READ_BYTES)
+        encoding = encoding_of(file.read(SNIFFED_BYTES))
+        file.seek(max(size - READ_BYTES, 0) // 4 * 4)  # between two characters of UTF-16 or UTF-32
+        return decode_leniently(file.read(READ_BYTES + 4), encoding)
 
 
 def _store(batch: Batch, found: list[Found], imported: Imported) -> None:

@@ -4,7 +4,6 @@ Generation 1 has no JSON, and is known by its file name. Generation 2 has marker
 text `index`. Generation 3 has a number there, and its result inside the JSON.
 """
 
-import codecs
 import json
 import math
 import re
@@ -20,7 +19,7 @@ NAME = re.compile(r"(.+)_(speed|mem|maxbs)_(\d{1,4})gpus?(\d+p)?(?:\.log|\.txt)?
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.I | re.A)
 MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_SIZE) ?= ?(\S*)")
 AVERAGE = re.compile(r"\b(Avg|FPS): ?(\S+) ?([^\s,]*)")
-RECORD = re.compile(r'\{.*"(index|speed_unit)" ?:|\{"(log_file|model_name)"')
+RECORD = re.compile(r'^[^{]*\{.*"(index|speed_unit)" ?:|\{"(log_file|model_name)"')
 CASE_KEY = re.compile(r'"(model_name|log_file|gpu_num)"')
 PEAK = re.compile(r"(?:\bMax ?=|\bmaxbs is|\bmaxbs running) ?(\S*)$")
 CRASH = re.compile(r"error|exit|fail|kill|abort|signal|fault|out of memory|\boom\b", re.I)
@@ -38,7 +37,17 @@ LOG_KEYS = {"training": "log_file", "profiled": "log_with_profiler", "profiler":
 
 
 class Unreadable(RoundhouseError):
-    """Says why a file is skipped."""
+    """Says why a file is skipped. `at` is a piece of the line at fault."""
+
+    def __init__(self, cause: str, at: str = "") -> None:
+        super().__init__(cause)
+        self.at = at
+
+    def within(self, text: str) -> "Unreadable":
+        """With the number of the last line of `text` that holds the piece."""
+        lines = map(_plain, ESCAPES.sub("", text).split("\n")) if self.at else ()
+        found = [number for number, line in enumerate(lines, start=1) if self.at in line]
+        return Unreadable(f"Line {found[-1]}: {self}") if found else self
 
 
 @dataclass(frozen=True)
@@ -50,14 +59,15 @@ class IndexFile:
     logs: dict[str, str] = field(default_factory=dict)  # base names, by kind
 
 
-def lines_of(content: bytes) -> list[str]:
-    """The same lines whatever the encoding, the line ends, the colours and the spacing."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+def lines_of(text: str) -> list[str]:
+    """The same lines whatever the colours and the spacing."""
     if text.count("\0") + text.count("\ufffd") > len(text) / 10:
         raise Unreadable("It is not text. If it is compressed, unpack it.")
-    lines = (" ".join(line.split()) for line in ESCAPES.sub("", text).replace("\0", "").splitlines())
-    return list(filter(None, lines))
+    return list(filter(None, map(_plain, ESCAPES.sub("", text).splitlines())))
+
+
+def _plain(line: str) -> str:
+    return " ".join(line.replace("\0", "").split())
 
 
 def read_index(name: str, lines: list[str]) -> IndexFile:
@@ -94,9 +104,9 @@ def _parse_record(line: str) -> dict[str, Any]:
     try:
         record, _ = json.JSONDecoder().raw_decode(line, line.index("{"))
     except (ValueError, RecursionError):
-        raise Unreadable("Its JSON record is broken or cut short.") from None
+        raise Unreadable("Its JSON record is broken or cut short.", line) from None
     if "index" not in record:
-        raise Unreadable("Its JSON record has no index, so it is of none of the three generations.")
+        raise Unreadable("Its JSON record has no index, so it is of none of the three generations.", line)
     return record
 
 
@@ -207,7 +217,7 @@ def _number(written: Any, where: str) -> float | None:
     if written is None or not (text := str(written).strip()):
         return None
     if not NUMBER.fullmatch(text):
-        raise Unreadable(f"{where} is {one_line(text):.40}, which is not a number like 1210.5.")
+        raise Unreadable(f"{where} is {one_line(text):.40}, which is not a number like 1210.5.", text)
     return float(text)
 
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import BadInput, LineError
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings, plain_name
-from scheduler_app.spec.yaml_tree import Item, LineError, read_tree
+from scheduler_app.spec.yaml_tree import Item, read_tree
 
 RUN_ID = re.compile(r"\d+(\.\d+)?")
 WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99})", re.ASCII)

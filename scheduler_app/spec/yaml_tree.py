@@ -3,7 +3,6 @@
 YAML's own guesses are not used: they make `7.10` the number 7.1, `1e-3` text, `no` false and `010` eight.
 """
 
-import codecs
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,24 +11,14 @@ from typing import Any
 
 import yaml
 
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import BadInput, LineError
+from scheduler_app.text import decode, unpasted
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases written out
 TOO_DEEP = f"it is over the limit of {MAX_DEPTH} levels. Nest less, and let no alias hold itself."
 TOO_MANY = f"with its aliases written out it is over the limit of {MAX_VALUES:,} values and 1 MiB. Use fewer."
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-class LineError(BadInput):
-    def __init__(self, path: Path, line: int, cause: str, field: str | None = None) -> None:
-        super().__init__(f"{path}, line {line}: {cause}", field)
 
 
 @dataclass(frozen=True)
@@ -40,7 +29,7 @@ class Item:
 
 
 def read_tree(path: Path) -> Item:
-    text = _decode(path, _read(path))
+    text = _respaced(unpasted(decode(_read(path), path)))
     try:
         documents = [node for node in yaml.compose_all(text, _Composer) if node.value != ""]
     except yaml.MarkedYAMLError as error:
@@ -76,15 +65,7 @@ def _read(path: Path) -> bytes:
     return raw
 
 
-def _decode(path: Path, raw: bytes) -> str:
-    unmarked = "utf-16-be" if raw[:1] == b"\0" else "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if raw.startswith(mark)), unmarked)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise LineError(path, line, f"this is not {encoding.upper()} text. Save the file as UTF-8.") from None
-    text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+def _respaced(text: str) -> str:
     # Text copied from a web page is indented with no-break spaces, and tabs are left at the ends of lines.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=:)[\xa0\t]", lambda spaces: " " * len(spaces[0]), text)
     return "\n".join(line.rstrip() for line in text.split("\n"))

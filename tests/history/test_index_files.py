@@ -1,6 +1,7 @@
 import pytest
 
 from scheduler_app.history.index_files import Unreadable, lines_of, read_index
+from scheduler_app.text import decode_leniently
 from tests.history.logs import FIRST, second, third
 
 USE = "AVG_GPU_USE=91.40\nAVG_CPU_USE=212.75\n"
@@ -44,6 +45,7 @@ SAVED_AS = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
     "trailing blank lines": lambda text: (text + " \n" * 20).encode(),
     "no last line end": lambda text: text.rstrip().encode(),
     "colours": lambda text: "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in text.split("\n")).encode(),
@@ -56,7 +58,7 @@ SAVED_AS = {
 
 
 def read(name, content):
-    return read_index(name, lines_of(content if isinstance(content, bytes) else content.encode()))
+    return read_index(name, lines_of(decode_leniently(content) if isinstance(content, bytes) else content))
 
 
 @pytest.mark.parametrize(("name", "text", "values"), GOOD, ids=range(len(GOOD)))
@@ -131,6 +133,13 @@ UNREADABLE = [
 def test_a_bad_file_says_what_is_wrong(name, content, reason):
     with pytest.raises(Unreadable, match=reason):
         read(name, content)
+
+
+def test_a_garbled_number_is_named_by_its_line():
+    text = FIRST.replace("0.250", "0,250")
+    with pytest.raises(Unreadable) as refusal:
+        read("a_speed_1gpus", text)
+    assert str(refusal.value.within(text)).startswith("Line 12: Avg: is 0,250")
 
 
 def test_the_size_that_ran_out_of_memory_is_not_the_largest_that_fits():

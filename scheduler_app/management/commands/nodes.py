@@ -104,12 +104,15 @@ class Command(RoundhouseCommand):
     def do_import(self, file: str, no_check: bool, **_: Any) -> None:
         try:
             with sys.stdin.buffer if file == "-" else Path(file).open("rb") as source:
-                nodes = inventory.add(read_listing(source.read(MAX_BYTES + 1)))
+                listing = read_listing(source.read(MAX_BYTES + 1), "stdin" if file == "-" else file)
+            nodes = inventory.add(listing.entries)
         except OSError as error:
             raise BadInput(f"Cannot read {file}: {error.strerror}.") from None
         except BadInput as error:
-            raise BadInput(f"Nothing was imported from {file}. {error}") from None
+            raise BadInput(f"Nothing was imported. {error}") from None
         self.screen.say(f"Imported {counted(len(nodes), 'node')}.")
+        if listing.unread:
+            self.screen.say(f"Columns that were not read: {one_line(', '.join(listing.unread))}.")
         if no_check:
             self.screen.say(
                 "\n".join(f"{node}: {node.ssh} ({counted(node.slots, 'slot')})" for node in nodes)

@@ -3,6 +3,7 @@
 import base64
 import getopt
 import hashlib
+import ipaddress
 import re
 import shlex
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ DESTINATION = re.compile(
     r"(?:ssh://)?(?:(?P<user>[^\s:]+)@)?"
     r"(?:(?P<host>\w[\w.-]*|\[[\w:.%]+\])(?::(?P<port>\w+))?|(?P<ipv6>[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*))/?"
 )
+MAX_LENGTH = 4096
+WINDOWS_PATH = re.compile(r"(?:\b[A-Za-z]:|~|%\w+%|\$env:\w+|\$HOME|\.)\\[\w.]\S*")
 TYPOGRAPHY = str.maketrans(
     {"–": "-", "—": "-", "−": "-", "“": '"', "”": '"', "‘": "'", "’": "'", "\xa0": " "}
 )
@@ -43,6 +46,10 @@ class SshLine:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Keeps what says where and how to log in. Forwarded ports and the like are dropped."""
+        if len(text) > MAX_LENGTH:
+            raise BadInput(f"The ssh line is over the limit of {MAX_LENGTH:,} characters. {EXAMPLE}", "ssh")
+        if path := WINDOWS_PATH.search(text):
+            raise BadInput(f"{path[0]} is a Windows path. Give the file's path on this machine.", "ssh")
         try:
             words = shlex.split(re.sub(r"\\\r?\n", " ", text).translate(TYPOGRAPHY), comments=True)
             words = words[1:] if words[:1] == ["$"] else words
@@ -61,6 +68,8 @@ class SshLine:
             )
         line = cls.of_destination(others[0])
         first = dict(reversed(flags))  # as in ssh, the first of two values wins
+        if first.get("-P", "").isdigit():
+            raise BadInput(f"-P names a port only for scp and PuTTY. Write -p {first['-P']}.", "ssh")
         for hop in first["-J"].split(",") if "-J" in first else ():
             cls.of_destination(hop)
         return replace(
@@ -78,6 +87,7 @@ class SshLine:
         match = DESTINATION.fullmatch(text)
         if not match:
             raise BadInput(f"{text!r} is not a host name or an address. {EXAMPLE}", "ssh")
+        _check_address(match["host"] or "")
         port = read_port(match["port"]) if match["port"] else None
         return cls((match["host"] or match["ipv6"]).strip("[]"), match["user"], port)
 
@@ -87,9 +97,9 @@ class SshLine:
 
     def same_login(self, other: "SshLine") -> bool:
         def login(line: SshLine) -> SshLine:
-            return replace(line, host=line.host.lower(), port=line.port or 22, keys=())
+            return replace(line, host="", port=line.port or 22, keys=())
 
-        return login(self) == login(other)
+        return self.host.lower() == other.host.lower() and login(self) == login(other)
 
 
 def place(host: str, port: int) -> str:
@@ -104,6 +114,7 @@ def fingerprint(public_key: str) -> str:
 
 def absolute(path: str) -> str:
     """A scheduler that uses the line later has another working directory."""
+    path = re.sub(r"^\$(HOME|\{HOME\})(?=/)", "~", path)
     return path if path.startswith(("~", "%")) else str(Path(path).absolute())
 
 
@@ -111,6 +122,16 @@ def read_port(text: str) -> int:
     if not re.fullmatch(r"\d{1,5}", text, re.ASCII) or not 0 < int(text) < 65536:
         raise BadInput(f"The port cannot be {text}: it must be a number from 1 to 65535.", "ssh")
     return int(text)
+
+
+def _check_address(host: str) -> None:
+    """The system would take 10.0.0.010 for 10.0.0.8, and a spreadsheet may drop the points."""
+    if re.fullmatch(r"\d+(\.\d+){3}|\d{7,}", host):
+        try:
+            ipaddress.IPv4Address(host)
+        except ValueError:
+            advice = "Write four numbers up to 255, with points and without leading zeros."
+            raise BadInput(f"{host} is not an address. {advice}", "ssh") from None
 
 
 def _option(text: str) -> str:

@@ -11,6 +11,7 @@ import asyncssh
 
 from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.nodes.ssh.line import SshLine, place
+from scheduler_app.text import decode_leniently
 
 MAX_HOPS = 8
 
@@ -67,7 +68,7 @@ def _look_up(line: SshLine) -> Any:
     path = Path(line.config or "~/.ssh/config").expanduser()
     try:
         absent = line.config == "none" or not (line.config or path.exists())
-        text = "" if absent else path.read_text(errors="replace")
+        text = "" if absent else decode_leniently(path.read_bytes())
     except OSError as error:
         raise NodeError(f"Cannot read the SSH configuration {path}: {error.strerror}.") from None
     with tempfile.NamedTemporaryFile("w") as combined:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from scheduler_app.nodes.vast.errors import AccountError
+from scheduler_app.text import decode_leniently
 
 
 def account_key() -> tuple[str, str]:
@@ -20,7 +21,7 @@ def _find() -> tuple[str, str]:
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     for path in (config / "vastai" / "vast_api_key", Path.home() / ".vast_api_key"):
         with suppress(OSError):
-            if key := path.read_text("utf-8-sig", errors="replace").strip():
+            if key := decode_leniently(path.read_bytes()).strip():
                 return key, str(path)
     raise AccountError(
         "There is no vast.ai key. Make one under Keys in vast.ai's console, then export it as VAST_API_KEY "
