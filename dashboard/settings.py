@@ -39,6 +39,7 @@ ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
 ROUNDHOUSE_LEASE_SECONDS = env.float("ROUNDHOUSE_LEASE_SECONDS", 20.0)
 ROUNDHOUSE_LINK_TIMEOUT = env.float("ROUNDHOUSE_LINK_TIMEOUT", 60.0)
 ROUNDHOUSE_NODE_WAIT = env.float("ROUNDHOUSE_NODE_WAIT", 60.0)
+ROUNDHOUSE_RAY_WAIT = env.float("ROUNDHOUSE_RAY_WAIT", 600.0)
 VAST_URL = (env.str("VAST_URL", "").strip() or "https://console.vast.ai").rstrip("/")
 ROUNDHOUSE_VAST_PACE = env.float("ROUNDHOUSE_VAST_PACE", 1.0)  # scales the waits; below 1 for a stand-in
 

@@ -43,10 +43,10 @@ def is_alive(pid):
         return False
 
 
-def start_command(*arguments, env=None, **options):
-    """Starts `manage.py` on this test's data folder and database."""
+def start_command(*arguments, env=None, within=(), **options):
+    """Starts `manage.py` on this test's data folder and database. `within` goes before the command."""
     return subprocess.Popen(
-        [sys.executable, ROOT / "manage.py", *map(str, arguments)],
+        [*within, sys.executable, ROOT / "manage.py", *map(str, arguments)],
         env=os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"} | (env or {}),
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options,
     )

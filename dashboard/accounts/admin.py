@@ -14,7 +14,7 @@ from dashboard.accounts.models import Token
 
 admin.site.unregister([User, Group])
 
-ROLE_FIELDS = ("Role", {"fields": ["role", "run_local", "rent"]})
+ROLE_FIELDS = ("Role", {"fields": ["role", "run_local", "rent", "use_ray"]})
 
 
 class RoleForm(forms.ModelForm):
@@ -34,6 +34,11 @@ class RoleForm(forms.ModelForm):
     )
     rent = forms.BooleanField(
         required=False, label="This member may rent machines", help_text="That spends the server's credit."
+    )
+    use_ray = forms.BooleanField(
+        required=False,
+        label="This member may run jobs on the Ray cluster",
+        help_text="Such a job can take over the cluster and this server, so trust them as you trust staff.",
     )
     editor: Any  # who is filling in the form
 
@@ -87,10 +92,8 @@ class PersonAdmin(UserAdmin):
     @admin.display
     def role(self, user: User) -> str:
         held = rules.assigned(user)
-        extras = [
-            text for name, text in (("run_local", "runs on the server"), ("rent", "rents")) if held[name]
-        ]
-        return ", ".join([held["role"], *extras])
+        extras = {"run_local": "runs on the server", "rent": "rents", "use_ray": "uses Ray"}
+        return ", ".join([held["role"], *(text for name, text in extras.items() if held[name])])
 
     @admin.action(description="Make one-time sign-in links", permissions=["change"])
     def make_links(self, request: HttpRequest, users: QuerySet[User]) -> HttpResponse:

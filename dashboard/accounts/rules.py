@@ -16,7 +16,12 @@ Visitor = User | AnonymousUser
 SUBMIT = "scheduler_app.add_experiment"
 RUN_LOCAL = "scheduler_app.run_local"
 RENT = "scheduler_app.rent_machines"
-GUARDED_BACKENDS = {"local": (RUN_LOCAL, "run jobs on the server itself"), "vast": (RENT, "rent machines")}
+USE_RAY = "scheduler_app.use_ray"
+GUARDED_BACKENDS = {
+    "local": (RUN_LOCAL, "run jobs on the server itself"),
+    "vast": (RENT, "rent machines"),
+    "ray": (USE_RAY, "run jobs on the Ray cluster"),  # from which a job can reach the server
+}
 
 
 class Role(models.TextChoices):
@@ -29,15 +34,17 @@ def assigned(user: User) -> dict[str, Any]:
     """The arguments that `assign` was given, also for a user who is switched off."""
     held = {f"scheduler_app.{permission.codename}" for permission in user.user_permissions.all()}
     role = Role.STAFF if user.is_staff else Role.MEMBER if SUBMIT in held else Role.VIEWER
-    return {"role": role, "run_local": RUN_LOCAL in held, "rent": RENT in held}
+    return {"role": role, "run_local": RUN_LOCAL in held, "rent": RENT in held, "use_ray": USE_RAY in held}
 
 
-def assign(user: User, role: str, *, run_local: bool = False, rent: bool = False) -> None:
+def assign(
+    user: User, role: str, *, run_local: bool = False, rent: bool = False, use_ray: bool = False
+) -> None:
     """Saves `user` with exactly this role."""
     user.is_staff = role == Role.STAFF
     user.is_superuser = user.is_superuser and user.is_staff
     user.save()
-    wanted = {SUBMIT: True, RUN_LOCAL: run_local, RENT: rent} if role == Role.MEMBER else {}
+    wanted = {SUBMIT: True, RUN_LOCAL: run_local, RENT: rent, USE_RAY: use_ray} if role == Role.MEMBER else {}
     names = [permission.partition(".")[2] for permission, held in wanted.items() if held]
     user.user_permissions.set(
         Permission.objects.filter(content_type__app_label="scheduler_app", codename__in=names)

@@ -11,9 +11,10 @@ from safetensors import SafetensorError, safe_open
 
 from scheduler_app.actions import renting, seating, store
 from scheduler_app.actions.exports import export_model
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
 from scheduler_app.models.runs import ID
+from scheduler_app.nodes.ray.address import checked_address
 from scheduler_app.spec.plan import make_plan
 from scheduler_app.spec.settings import Settings
 
@@ -42,6 +43,7 @@ def submit(
     seating.check_possible(largest)
     if coordinator or user:
         renting.check_possible(largest)
+        _check_cluster(settings)
     init_digest = _keep_starting_weights(settings.init_from, files=user is None) if settings.init_from else ""
 
     with transaction.atomic():
@@ -84,6 +86,14 @@ def secrets_for(settings: Settings, *, queued: bool) -> dict[str, str]:
             where = "the server's environment" if queued else "this shell"
             raise BadInput(f"env names {name}, which is not set. Export it in {where}.", "env")
     return {name: os.environ[name] for name in settings.env}
+
+
+def _check_cluster(settings: Settings) -> None:
+    if settings.backend == "ray":
+        try:
+            checked_address()
+        except NodeError as error:
+            raise BadInput(str(error), "backend") from None
 
 
 def _keep_starting_weights(source: str, *, files: bool) -> str:

@@ -41,6 +41,7 @@ class Experiment(models.Model):
         permissions = [
             ("run_local", "Can run jobs on the server itself"),
             ("rent_machines", "Can rent machines"),
+            ("use_ray", "Can run jobs on the Ray cluster"),
         ]
 
     def __str__(self) -> str:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from scheduler_app import worker
 from scheduler_app.engine.machines import Facts
@@ -71,10 +71,7 @@ class LocalMachine:
 
     async def run_python(self, code: str, *arguments: str) -> Stream:
         try:
-            ours, theirs = socket.socketpair()
-            with suppress(OSError):
-                ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * CHUNK)
-            stream = LocalStream(ours, tempfile.TemporaryFile())  # noqa: SIM115
+            stream, theirs = LocalStream.pair()
             with theirs:
                 await asyncio.to_thread(_start, [code, *arguments], theirs, stream.errors)
         except OSError as error:
@@ -89,6 +86,14 @@ class LocalStream:
     def __init__(self, connection: socket.socket, errors: IO[bytes]) -> None:
         connection.setblocking(False)
         self.connection, self.errors = connection, errors
+
+    @classmethod
+    def pair(cls) -> tuple[Self, socket.socket]:
+        """A stream, and the end to give to a process."""
+        ours, theirs = socket.socketpair()
+        with suppress(OSError):
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * CHUNK)
+        return cls(ours, tempfile.TemporaryFile()), theirs
 
     async def read(self, limit: int) -> bytes:
         try:
@@ -111,6 +116,11 @@ class LocalStream:
             self.errors.seek(max(0, self.errors.seek(0, os.SEEK_END) - 2000))
             return self.errors.read().decode(errors="replace").strip()
 
+    def abandon(self) -> None:
+        """Closes it without waiting for the other end."""
+        self.connection.close()
+        self.errors.close()
+
 
 class ForkServer:
     """It ends once `requests` is closed, as happens when this process ends."""
@@ -120,7 +130,7 @@ class ForkServer:
         with theirs:
             script = Path(worker.__file__).with_name("forkserver.py")
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            self.process = _python(["-P", str(script)], variables, stdin=theirs, **quiet)
+            self.process = start_python(["-P", str(script)], variables, stdin=theirs, **quiet)
 
 
 @lru_cache(maxsize=3)
@@ -145,10 +155,10 @@ def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> No
         request = json.dumps(arguments).encode()
         socket.send_fds(_live_fork_server(variables).requests, [request], [stream.fileno(), errors.fileno()])
     else:
-        _python(["-c", *arguments], variables, stdin=stream, stdout=stream, stderr=errors)
+        start_python(["-c", *arguments], variables, stdin=stream, stdout=stream, stderr=errors)
 
 
-def _python(arguments: list[str], variables: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
+def start_python(arguments: list[str], variables: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
     # A session of its own keeps Ctrl-C from reaching it before the run has been checkpointed.
     return subprocess.Popen(
         [sys.executable, *arguments], env=variables, start_new_session=True, cwd="/", **streams

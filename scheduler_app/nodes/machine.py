@@ -2,6 +2,8 @@ from typing import Protocol
 
 from scheduler_app.engine.ports import Stream
 
+DEFAULT_HOME = "~/.cache/roundhouse"
+
 
 class Machine(Protocol):
     """Somewhere that Python can be run. All that a backend has to provide."""

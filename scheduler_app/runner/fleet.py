@@ -15,10 +15,11 @@ from scheduler_app.models import JobRun, Node, Seat
 from scheduler_app.nodes.launch import start_worker
 from scheduler_app.nodes.machine import Machine
 from scheduler_app.runner.database import Lease, db
+from scheduler_app.runner.ray_fleet import RayFleet
 
 
 class Fleet(Placer, Protocol):
-    """A Placement's `node` is the name of a Node."""
+    """A Placement's `node` is the name of a Node, where the backend keeps those."""
 
     async def watch(self) -> None:
         """Runs beside the training, and may raise RunFailed to end it after a checkpoint."""
@@ -82,4 +83,4 @@ def fleet_for(run: JobRun, lease: Lease, recorder: Recorder) -> Fleet:
         from scheduler_app.runner.renting.fleet import RentedFleet  # imports asyncssh and httpx
 
         return RentedFleet(run, lease, recorder)
-    return SeatedFleet(run, lease)
+    return RayFleet(run) if run.spec.backend == "ray" else SeatedFleet(run, lease)

@@ -54,7 +54,9 @@ class Settings(BaseModel):
     name: Label | None = setting(None, "Job", "A name for this experiment; the job's by default")
     env: list[str] = setting([], "Job", "Environment variables to pass to the job as secrets")
 
-    backend: Literal["local", "inventory", "vast"] = setting("local", "Machines", "Where the workers run")
+    backend: Literal["local", "inventory", "vast", "ray"] = setting(
+        "local", "Machines", "Where the workers run"
+    )
     cpus: Positive | None = setting(None, "Machines", "Cores for each worker")
     mem: Positive | None = setting(None, "Machines", "Memory for each worker, in GiB")
     gpus: int | None = setting(None, "Machines", "GPUs for each worker; a free one by default", ge=0, le=1)

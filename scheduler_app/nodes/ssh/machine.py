@@ -8,13 +8,13 @@ from weakref import WeakSet
 import asyncssh
 
 from scheduler_app.errors import NodeError
+from scheduler_app.nodes.machine import DEFAULT_HOME
 from scheduler_app.nodes.ssh.login import LOGIN_SECONDS, HostKeys, log_in
 from scheduler_app.nodes.ssh.pythons import find_python, shell_path
 from scheduler_app.nodes.ssh.route import Hop
 from scheduler_app.nodes.ssh.scripts import SCRIPT_SECONDS, run_script
 from scheduler_app.nodes.ssh.stream import SshStream
 
-DEFAULT_HOME = "~/.cache/roundhouse"
 WINDOW = 16 << 20  # seven times the default's download speed at a 50 ms round trip
 
 

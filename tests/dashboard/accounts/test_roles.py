@@ -19,7 +19,8 @@ pytestmark = pytest.mark.django_db
         ("member", {}, {"inventory"}),
         ("member", {"run_local": True}, {"inventory", "local"}),
         ("member", {"rent": True}, {"inventory", "vast"}),
-        ("staff", {}, {"inventory", "local", "vast"}),
+        ("member", {"use_ray": True}, {"inventory", "ray"}),
+        ("staff", {}, {"inventory", "local", "vast", "ray"}),
     ],
 )
 def test_backends_follow_permissions(role, permissions, backends):
@@ -31,6 +32,7 @@ def test_backends_follow_permissions(role, permissions, backends):
     [
         ("", {}, "on the server itself"),
         ('backend = "vast"', {"budget": 1}, "rent machines"),
+        ('backend = "Ray"', {}, "on the Ray cluster"),
         ('Backend = "vast"', {"budget": 1}, "rent machines"),
         ('backend = "inventory"', {" BACKEND": "local"}, "on the server itself"),
         ('backend = "inventory"', {}, None),

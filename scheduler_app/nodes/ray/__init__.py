@@ -1,0 +1,1 @@
+"""Workers as actors of an existing Ray cluster. Only `driver.py`, a process of its own, imports Ray."""

@@ -1,0 +1,145 @@
+"""The coordinator's side of `driver.py`."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from scheduler_app.errors import NodeError
+from scheduler_app.nodes.local import LocalStream, start_python
+from scheduler_app.nodes.machine import DEFAULT_HOME
+from scheduler_app.nodes.ray.address import checked_address
+
+CONNECT_SECONDS = 120
+EXIT_SECONDS = 6
+
+
+class NoNodeFits(NodeError):
+    pass
+
+
+class Cluster:
+    """One run's connection to Ray, which Ray lists as a job. Its actors end with it."""
+
+    def __init__(self) -> None:
+        self.was_reached = False
+        self._driver: Driver | None = None
+        self._connecting = asyncio.Lock()
+
+    async def open_stream(self) -> LocalStream:
+        """A stream on which the driver waits for a request. Connects first if need be."""
+        async with self._connecting:
+            try:
+                if not (self._driver and self._driver.process.poll() is None):
+                    await self._connect()
+                assert self._driver
+                return self._driver.open_stream()
+            except OSError as error:
+                raise NodeError(f"This machine cannot start or reach its Ray driver: {error}.") from None
+
+    async def close(self) -> None:
+        if driver := self._driver:
+            self._driver = None
+            await asyncio.to_thread(driver.end)
+
+    async def _connect(self) -> None:
+        await self.close()
+        address = await asyncio.to_thread(checked_address)
+        self._driver = driver = await asyncio.to_thread(Driver, address)
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                answer = await _next_message(driver.control)
+                failure = answer.get("failed") if answer else f"Ray ended: {await driver.control.close()}"
+        except TimeoutError:
+            failure = f"no answer in {CONNECT_SECONDS} s. Check that this is the address of a running head."
+        except asyncio.CancelledError:
+            driver.process.kill()
+            await self.close()
+            raise
+        if failure:
+            await self.close()
+            raise NodeError(f"Cannot use the Ray cluster at {address} (RAY_ADDRESS): {failure}")
+        self.was_reached = True
+
+
+class Driver:
+    def __init__(self, address: str) -> None:
+        self.control, theirs = LocalStream.pair()
+        with theirs:
+            self.process = start_python(
+                ["-P", str(Path(__file__).with_name("driver.py")), address],
+                # Under `uv run`, Ray would send the driver's working folder to every node.
+                os.environ | {"RAY_ADDRESS": address, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"},
+                stdin=theirs,
+                stdout=self.control.errors,
+                stderr=self.control.errors,
+            )
+
+    def open_stream(self) -> LocalStream:
+        stream, theirs = LocalStream.pair()
+        with theirs:
+            socket.send_fds(self.control.connection, [b"+"], [theirs.fileno(), stream.errors.fileno()])
+        return stream
+
+    def end(self) -> None:
+        self.control.abandon()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(EXIT_SECONDS)
+        self.process.kill()
+        self.process.wait()
+
+
+@dataclass
+class RayMachine:
+    """Whichever node Ray finds room on. `name`, `node_id` and `gpu_uuids` tell of it once Python runs."""
+
+    cluster: Cluster
+    cpus: float
+    memory: int  # bytes
+    gpus: int | None  # None takes one if the cluster has any
+    patience: float  # seconds for an autoscaler to add a node, while none is large enough
+    on_wait: Callable[[str], None]
+    name: str = "the Ray cluster"
+    home: str = DEFAULT_HOME
+    node_id: str = ""
+    gpu_uuids: list[str] = field(default_factory=list)
+
+    async def run_python(self, code: str, *arguments: str) -> LocalStream:
+        request = {"cpus": self.cpus, "memory": self.memory, "gpus": self.gpus, "patience": self.patience}
+        stream = await self.cluster.open_stream()
+        try:
+            with suppress(OSError):  # reading finds out why
+                await stream.write(json.dumps(request | {"arguments": [code, *arguments]}).encode() + b"\n")
+            while "waiting" in (answer := await _next_message(stream)):
+                self.on_wait(answer["waiting"])
+            if "refused" in answer:
+                raise NoNodeFits(
+                    f"{answer['refused']}, and none was added in {self.patience:g} s (ROUNDHOUSE_RAY_WAIT). "
+                    "Lower cpus, mem or gpus, or add a larger node."
+                )
+            if not answer:
+                raise NodeError(f"Ray started no worker: {await stream.close()}")
+        except BaseException:
+            stream.abandon()  # which withdraws the request
+            raise
+        placed = answer["placed"]
+        self.node_id, self.gpu_uuids = placed["node_id"][:8], placed["gpus"]
+        self.name = f"{placed['host'][:200]} (ray {self.node_id})"
+        return stream
+
+    async def close(self) -> None:
+        """An actor ends with its stream."""
+
+
+async def _next_message(stream: LocalStream) -> dict[str, Any]:
+    """Empty at the stream's end. Byte by byte, as what follows the line is not ours to read."""
+    line = bytearray()
+    while (byte := await stream.read(1)) not in (b"\n", b""):
+        line += byte
+    return json.loads(line) if byte else {}

@@ -1,0 +1,44 @@
+"""The actors of one attempt at a run. Ray keeps the inventory, so its machines have no Node."""
+
+import math
+from collections.abc import Callable
+
+from django.conf import settings
+
+from scheduler_app.engine.ports import Placement
+from scheduler_app.errors import NodeError, RunFailed
+from scheduler_app.models import JobRun, Reason
+from scheduler_app.nodes.launch import start_worker
+from scheduler_app.nodes.ray.machine import Cluster, NoNodeFits, RayMachine
+
+
+class RayFleet:
+    def __init__(self, run: JobRun) -> None:
+        self.label, self.wanted, self.cluster = run.label, run.spec, Cluster()
+        self.has_placed = False
+
+    async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
+        cpus = self.wanted.cpus or max(1, self.wanted.gpus or 0)
+        memory = round((self.wanted.mem or 0) * 2**30)
+        patience = settings.ROUNDHOUSE_RAY_WAIT
+        machine = RayMachine(self.cluster, cpus, memory, self.wanted.gpus, patience, on_wait=status)
+        try:
+            stream = await start_worker(machine)
+        except NoNodeFits as error:
+            if self.has_placed:  # so such a node may come back
+                raise
+            raise RunFailed(Reason.NODES_LOST, str(error)) from None
+        except NodeError as error:
+            if self.cluster.was_reached:  # so it may come back
+                raise
+            raise RunFailed(Reason.SYSTEM_ERROR, str(error)) from None
+        self.has_placed = True
+        # With the node's id, as the nodes of a cluster may share their home folder.
+        seat = f"{settings.ROUNDHOUSE_INSTALLATION}-{machine.node_id}-{self.label}.{rank}"
+        return Placement(stream, machine.name, seat, machine.gpu_uuids, math.ceil(cpus))
+
+    async def watch(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        await self.cluster.close()
