@@ -11,7 +11,7 @@ from scheduler_app.errors import BadInput
 from scheduler_app.history.schedules import fire_due, next_time, spent
 from scheduler_app.models import Experiment, Message, Result, Schedule, State
 from tests.dashboard.people import person, queue
-from tests.support import until
+from tests.support import run_command, until
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -112,6 +112,18 @@ def test_it_has_its_owners_permissions_as_they_are_now(plan, role, active, words
 
 def test_a_paused_schedule_submits_nothing(plan):
     assert fire(plan(enabled=False), MONDAY) is None
+
+
+def test_the_panic_button_switches_off_the_schedules_that_rent(plan, vast, write_job):
+    renting = plan({"backend": "vast", "budget": 10})
+    local = Schedule.objects.create(
+        experiment=queue(write_job(), renting.owner), owner=renting.owner, cron="@daily", next_at=MONDAY
+    )
+    actions.stop(local.experiment.runs.all())
+    done = run_command("nodes", "release", "--all")
+    assert done.returncode == 0 and "Switched off 1 schedule," in done.stdout
+    fire_due(MONDAY)
+    assert (renting.submissions.count(), local.submissions.count()) == (0, 1)
 
 
 def test_a_scheduler_fires_it_and_a_train_does_not(plan, train, spawn):
