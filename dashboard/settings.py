@@ -34,7 +34,9 @@ def _mail_server(url: str) -> dict[str, object]:
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
 # Tells this installation's workers and rentals from those of another that uses the same machines.
 ROUNDHOUSE_INSTALLATION = generated_once(ROUNDHOUSE_HOME / "installation", size=6)
-ROUNDHOUSE_EXAMPLES = Path(__file__).resolve().parent.parent / "jobs"
+_root = Path(__file__).resolve().parent.parent
+_packaged = _root / "scheduler_app" / "examples"  # where a wheel has the checkout's jobs/
+ROUNDHOUSE_EXAMPLES = _packaged if _packaged.is_dir() else _root / "jobs"
 ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
 ROUNDHOUSE_LEASE_SECONDS = env.float("ROUNDHOUSE_LEASE_SECONDS", 20.0)
 ROUNDHOUSE_LINK_TIMEOUT = env.float("ROUNDHOUSE_LINK_TIMEOUT", 60.0)
