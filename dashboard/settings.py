@@ -3,6 +3,7 @@
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import environ
@@ -29,6 +30,37 @@ def _mail_server(url: str) -> dict[str, object]:
             "with any @, / or # in the password percent-encoded."
         )
     return server | {"EMAIL_PORT": server["EMAIL_PORT"] or port}
+
+
+def _service(variable: str, schemes: tuple[str, ...], module: str, example: str) -> str:
+    """The address of one of a team's servers, or ""."""
+    url = env.str(variable, "").strip()
+    try:
+        if url and (urlsplit(url).scheme not in schemes or urlsplit(url).port == 0):
+            raise ValueError
+    except ValueError:
+        sys.exit(
+            f"Write {variable} as {example}, with any @, / or # in the password percent-encoded. "
+            "If it is meant for another program, unset it."
+        )
+    if url and not find_spec(module):
+        sys.exit(
+            f"{variable} needs the extra `scale`. Run `pip install '.[scale]'` in the clone, or unset it."
+        )
+    return url
+
+
+def _postgresql(url: str) -> dict[str, Any]:
+    server = env.db_url_config(url, engine="dashboard.postgresql")
+    # A server that vanishes without a word is then noticed in 15 s, not in a quarter of an hour.
+    impatient = {
+        "connect_timeout": 5,
+        "tcp_user_timeout": 15_000,
+        "keepalives_idle": 5,
+        "keepalives_interval": 3,
+    }
+    options = {"application_name": "roundhouse", **impatient, **server.get("OPTIONS", {})}
+    return server | {"OPTIONS": options, "CONN_MAX_AGE": None}  # or each look of the feed would sign in anew
 
 
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
@@ -60,7 +92,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
 ]
 
-DATABASES = {
+DATABASES: dict[str, dict[str, Any]] = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": ROUNDHOUSE_HOME / "roundhouse.sqlite3",
@@ -72,8 +104,9 @@ DATABASES = {
         },
     }
 }
+DATABASE_PATIENCE = 120.0  # seconds for which work that is under way waits for the database
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-CHANNEL_LAYERS = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
+CHANNEL_LAYERS: dict[str, Any] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 TIME_ZONE = "UTC"
 STATIC_URL = "/static/"
 # Swagger UI. With ninja among the apps, every command would wait for its import.
@@ -94,6 +127,24 @@ MIDDLEWARE = [
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
 ]
+
+DATABASE_URL = _service(
+    "DATABASE_URL", ("postgres", "postgresql"), "psycopg", "postgresql://user:password@host:5432/roundhouse"
+)
+REDIS_URL = _service(
+    "REDIS_URL", ("redis", "rediss", "unix"), "channels_redis", "redis://:password@host:6379/0"
+)
+if DATABASE_URL:
+    DATABASES["default"] = _postgresql(DATABASE_URL)
+    MIDDLEWARE.insert(0, "dashboard.postgresql.middleware.few_at_once")
+if REDIS_URL:
+    # The client's own timeout is no longer than the layer's 5 s wait for a message, and would end each.
+    _redis = {"address": REDIS_URL, "socket_timeout": 15, "max_connections": 1000}
+    CHANNEL_LAYERS["default"] = {
+        "BACKEND": "channels_redis.core.RedisChannelLayer",
+        "CONFIG": {"hosts": [_redis], "prefix": f"roundhouse-{ROUNDHOUSE_INSTALLATION}"},
+    }
+
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
@@ -119,6 +170,11 @@ if _public.hostname:
     CSRF_TRUSTED_ORIGINS.append(f"{_public.scheme}://{_public.netloc}")
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
 SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https") if ROUNDHOUSE_BEHIND_PROXY else None
+if ROUNDHOUSE_BEHIND_PROXY and _public.scheme == "https":
+    SECURE_SSL_REDIRECT, SECURE_SSL_HOST, SECURE_REDIRECT_EXEMPT = True, _public.netloc, ["^healthz$"]
+    SECURE_HSTS_SECONDS = 365 * 86400
+    # HSTS for subdomains, and in browsers' preload lists, is for the owner of the domain to decide.
+    SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 # Plotly needs its inline styles, and data: and blob: images for its PNG export.
 CONTENT_SECURITY_POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,12 +11,14 @@ from channels.consumer import AsyncConsumer
 from channels.layers import get_channel_layer
 from channels.worker import Worker
 
+from scheduler_app.engine.tasks import alongside
 from scheduler_app.models import Coordinator
 from scheduler_app.runner.database import db
 from scheduler_app.runner.scheduler import Scheduler
 
 CHANNEL = "scheduler"
 WAKE = {"type": "scheduler.wake"}
+LAYER_SECONDS = 1.0  # that a request waits for Redis
 
 
 class SchedulerConsumer(AsyncConsumer):
@@ -45,17 +48,35 @@ class SchedulerConsumer(AsyncConsumer):
 async def host(application: Any) -> None:
     """Runs the consumer until cancelled. Its runs then checkpoint and go back to the queue."""
     await SchedulerConsumer.start()
-    try:
+    worker = Worker(application, [CHANNEL], get_channel_layer())
+
+    async def listen() -> None:
         while True:
             # The scheduler also polls the database, so a channel layer that is down only slows it.
             with suppress(Exception):
-                await Worker(application, [CHANNEL], get_channel_layer()).arun()
+                await worker.listener(CHANNEL)
             await asyncio.sleep(1)
+
+    try:
+        await alongside(listen(), worker.application_checker())
     finally:
         await SchedulerConsumer.shut_down()
 
 
 def nudge() -> None:
     """Saves a new run the wait for the scheduler's next look at the queue."""
-    with suppress(Exception):  # a full channel or an absent layer only means that wait
-        async_to_sync(get_channel_layer().send)(CHANNEL, WAKE)
+    _try_layer(lambda layer: layer.send(CHANNEL, WAKE))  # a full channel or no Redis only means that wait
+
+
+def layer_answers() -> bool:
+    return _try_layer(lambda layer: layer.group_discard("nobody", "nothing"))
+
+
+@async_to_sync
+async def _try_layer(request: Callable[[Any], Awaitable[None]]) -> bool:
+    with suppress(Exception):
+        layer = get_channel_layer()  # the first call imports it, which is not Redis's time
+        async with asyncio.timeout(LAYER_SECONDS):
+            await request(layer)
+        return True
+    return False

@@ -1,10 +1,12 @@
+import os
 import textwrap
 
 import pytest
 
 from scheduler_app import actions
+from tests.services import Postgres, Redis
 from tests.serving import Server
-from tests.support import start_command
+from tests.support import need, start_command
 
 pytest_plugins = ["tests.sshd", "tests.vast"]
 
@@ -26,8 +28,29 @@ def evaluate(model, device):
 
 
 @pytest.fixture(scope="session")
-def django_db_modify_db_settings():
-    """Keeps the database in the data folder, where the commands that tests start look for it."""
+def django_db_modify_db_settings(request):
+    """Keeps the database's name, under which the commands that tests start look for it."""
+    if os.environ["DATABASE_URL"]:
+        request.getfixturevalue("postgres")
+        request.getfixturevalue("redis")
+
+
+@pytest.fixture(scope="session")
+def django_db_keepdb():
+    """It goes with its folder. Threads that tests started are still connected to it."""
+    return True
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres(need("pg_ctl"), os.environ["DATABASE_URL"]) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis():
+    with Redis(need("redis-server"), os.environ["REDIS_URL"]) as server:
+        yield server
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -11,14 +10,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.services import find
+
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 120
 
 
 def need(program):
     """The path of a system program. Without it a test skips, except in CI, where it fails."""
-    path = shutil.which(program, path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
-    if path is None:
+    if (path := find(program)) is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} is not installed")
     return path
 

@@ -22,7 +22,7 @@ def unauthorized(message: str) -> JsonResponse:
 class BearerTokenMiddleware(MiddlewareMixin):
     def process_request(self, request: Any) -> HttpResponse | None:
         secret = bearer_secret(request.headers.get("Authorization", ""))
-        if secret is None:
+        if secret is None or request.path == "/healthz":  # it must answer without the database
             return None
         token = Token.accept(secret)
         if token is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +10,7 @@ from channels.db import database_sync_to_async
 from django.conf import settings
 from django.contrib import auth
 from django.contrib.auth.models import User
+from django.db import Error
 from django.http import HttpRequest, parse_cookie
 from django.http.request import split_domain_port, validate_host
 
@@ -64,5 +66,6 @@ def _user_of(headers: dict[str, str]) -> User | None:
 async def _close_when_signed_out(headers: dict[str, str], send: Any) -> None:
     while True:
         await asyncio.sleep(RECHECK_SECONDS)
-        if not await _user_of(headers):
-            return await send({"type": "websocket.close", "code": SIGNED_OUT})
+        with suppress(Error):  # the watch must outlast a restart of the database
+            if not await _user_of(headers):
+                return await send({"type": "websocket.close", "code": SIGNED_OUT})

@@ -29,6 +29,7 @@ COMMANDS = {
         "serve": "The dashboard and the scheduler",
         "scheduler": "The scheduler alone",
         "token": "Print a new API token",
+        "import_sqlite": "Move the records from SQLite to PostgreSQL",
     },
 }
 
@@ -36,7 +37,7 @@ COMMANDS = {
 def overview() -> str:
     lines = ["Roundhouse trains one PyTorch model over cheap, unreliable machines.", ""]
     for group, commands in COMMANDS.items():
-        lines += [f"{group}:", *(f"  {name:<13}{purpose}" for name, purpose in commands.items()), ""]
+        lines += [f"{group}:", *(f"  {name:<15}{purpose}" for name, purpose in commands.items()), ""]
     hints = {
         "Start with": "train mnist",
         "A command's flags": "COMMAND --help",

@@ -1,5 +1,5 @@
 from scheduler_app.models.boards import Board
-from scheduler_app.models.coordinators import Coordinator
+from scheduler_app.models.coordinators import Coordinator, Installation
 from scheduler_app.models.history import Batch, Case, Result, Schedule, Series
 from scheduler_app.models.jobs import Job, Project
 from scheduler_app.models.nodes import Node, Seat
@@ -28,6 +28,7 @@ __all__ = [
     "Ending",
     "Event",
     "Experiment",
+    "Installation",
     "Job",
     "JobRun",
     "Message",

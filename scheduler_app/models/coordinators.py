@@ -1,15 +1,14 @@
 import os
 import socket
 from contextlib import suppress
-from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
 from typing import Self
 
 import psutil
-from django.conf import settings
-from django.db import models
-from django.utils import timezone
+from django.db import models, transaction
+
+from scheduler_app.models.clock import has_run_out, lease_end
 
 
 @cache
@@ -33,8 +32,13 @@ def process_start(pid: int) -> str | None:
         return None
 
 
-def lease_end() -> datetime:
-    return timezone.now() + timedelta(seconds=settings.ROUNDHOUSE_LEASE_SECONDS)
+class Installation(models.Model):
+    """The one row names the data folder that a PostgreSQL database belongs with."""
+
+    name = models.CharField(max_length=64)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Coordinator(models.Model):
@@ -62,7 +66,7 @@ class Coordinator(models.Model):
 
     @property
     def lease_expired(self) -> bool:
-        return self.lease_until < timezone.now()
+        return has_run_out(self.lease_until)
 
     def is_gone(self) -> bool:
         if self.host != this_host():
@@ -72,6 +76,7 @@ class Coordinator(models.Model):
         # It was suspended. Another scheduler can take a scheduler's place, but a `train` is waited for.
         return self.lease_expired and self.takes_queue and self.pid != os.getpid()
 
+    @transaction.atomic  # so that its term begins after any wait for the turn to write
     def renew(self) -> None:
         self.lease_until = lease_end()
         self.save()

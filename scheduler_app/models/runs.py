@@ -95,6 +95,7 @@ class JobRun(models.Model):
     attempt = models.PositiveIntegerField(default=0)
     stop_requested = models.BooleanField(default=False)
     last_seq = models.PositiveBigIntegerField(default=0)
+    last_batch = models.UUIDField(null=True, editable=False)  # tells whether a commit went through
     # Newest first: {"file", "rounds", "best" (a file or null), "frozen" (a file or null)}.
     checkpoints = models.JSONField(default=list)
 

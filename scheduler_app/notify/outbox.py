@@ -6,9 +6,8 @@ from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
-from django.utils import timezone
 
-from scheduler_app.models import Message
+from scheduler_app.models import Message, clock
 from scheduler_app.notify.channels import SENDERS, Undelivered, Unreachable, channels_set_up
 
 logger = logging.getLogger(__name__)
@@ -22,8 +21,9 @@ def post(
 ) -> None:
     """`data` is for the webhook. `also_to` adds e-mail addresses to the operator's."""
     addresses = dict.fromkeys([*settings.ROUNDHOUSE_NOTIFY_EMAIL, *filter(None, also_to)])
+    content = {"subject": subject, "body": body, "html": html, "data": data}
     Message.objects.bulk_create(
-        Message(channel=channel, recipient=recipient, subject=subject, body=body, html=html, data=data)
+        Message(channel=channel, recipient=recipient, next_try_at=clock.now(), **content)
         for channel in channels_set_up()
         # A row each, so that one refused address holds up no other.
         for recipient in (addresses if channel == Message.Channel.EMAIL else [""])
@@ -32,9 +32,9 @@ def post(
 
 def deliver_due() -> None:
     for channel in channels_set_up():
-        due = Message.objects.filter(channel=channel, next_try_at__lte=timezone.now())
+        due = Message.objects.filter(channel=channel, next_try_at__lte=clock.now())
         for message in due.order_by("tries", "id")[:100]:
-            if not due.filter(pk=message.pk).update(next_try_at=timezone.now() + CLAIM):
+            if not due.filter(pk=message.pk).update(next_try_at=clock.now() + CLAIM):
                 continue
             try:
                 SENDERS[channel](message)
@@ -51,5 +51,5 @@ def _put_off(message: Message, problem: str) -> None:
     if problem != message.problem:
         logger.warning("Could not send %r, which stays in the outbox. %s", message.subject, problem)
     Message.objects.filter(pk=message.pk).update(
-        tries=message.tries + 1, problem=problem, next_try_at=timezone.now() + timedelta(seconds=wait)
+        tries=message.tries + 1, problem=problem, next_try_at=clock.now() + timedelta(seconds=wait)
     )

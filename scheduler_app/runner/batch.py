@@ -1,6 +1,7 @@
 """What a run reported between two writes, and how it is stored."""
 
 import math
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +24,7 @@ class Batch:
     metrics: list[Row] = field(default_factory=list)
     workers: list[tuple[StoredWorker, WorkerChanges]] = field(default_factory=list)
     run: Row = field(default_factory=dict)  # fields of the run itself
-    ends_at_seq: int | None = None  # known once writing it has been tried
+    key: uuid.UUID = field(default_factory=uuid.uuid4, compare=False)
 
     def write(self, run: JobRun) -> None:
         """Needs a transaction that holds the run's row."""
@@ -40,12 +41,16 @@ class Batch:
             _add_metrics(run, self.metrics)
 
         state_before = run.state
-        run.last_seq += len(self.events)
+        run.last_seq, run.last_batch = run.last_seq + len(self.events), self.key
         for name, value in self.run.items():
             setattr(run, name, value)
-        run.save(update_fields=["last_seq", "environment", *self.run])
+        run.save(update_fields=["last_seq", "last_batch", "environment", *self.run])
         if run.state != state_before:
             run.experiment.follow_runs()
+
+    def committed(self) -> None:
+        for worker, _ in self.workers:
+            worker.committed()
 
 
 def _add_metrics(run: JobRun, rows: list[Row]) -> None:

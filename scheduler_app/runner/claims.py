@@ -1,7 +1,7 @@
 """Which waiting run may start now."""
 
 from django.db import transaction
-from django.db.models import Min, Q, QuerySet
+from django.db.models import Count, Min, Q, QuerySet
 
 from scheduler_app.actions import seating
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State
@@ -18,6 +18,13 @@ def unchecked_nodes(coordinator: Coordinator) -> list[Node]:
     if not waiting_for(coordinator).filter(settings__backend=Node.Backend.INVENTORY).exists():
         return []
     return list(Node.objects.filter(backend=Node.Backend.INVENTORY, enabled=True, checked_at=None))
+
+
+def is_busier_than_another(coordinator: Coordinator) -> bool:
+    if not coordinator.takes_queue:
+        return False
+    others = Coordinator.objects.filter(takes_queue=True).exclude(pk=coordinator.pk)
+    return others.annotate(load=Count("runs")).filter(load__lt=coordinator.runs.count()).exists()
 
 
 def claim_next(coordinator: Coordinator) -> Lease | None:
@@ -48,6 +55,7 @@ def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease |
         if run.message != obstacle:
             waiting.update(message=obstacle)
         return None
+    coordinator.renew()  # one that was frozen has lost its lease, and its row with it
     run.owner, run.attempt = coordinator, run.attempt + 1
     run.change_state(State.STARTING)
     return Lease(run.pk, coordinator.pk, run.attempt)

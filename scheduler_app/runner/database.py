@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
-from django.db import Error, connection, transaction
+from django.db import Error, OperationalError, connection, transaction
 from django.db.models import QuerySet
 
 from scheduler_app.models import JobRun
@@ -28,6 +28,12 @@ async def db(work: Callable[Arguments, Result], *args: Arguments.args, **kwargs:
             raise
 
     return await asyncio.get_running_loop().run_in_executor(_thread, run)
+
+
+def was_cut_off(error: Exception) -> bool:
+    """PostgreSQL hung up, or kept it waiting for its turn: the work itself was not at fault."""
+    state = getattr(error.__cause__, "sqlstate", "")
+    return isinstance(error, OperationalError) and (state is None or state.startswith(("08", "55P03", "57P")))
 
 
 class LeaseLost(Exception):

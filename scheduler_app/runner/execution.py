@@ -16,7 +16,7 @@ from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.jobs import stored_file
 from scheduler_app.runner import reserve
-from scheduler_app.runner.database import Lease, LeaseLost, db
+from scheduler_app.runner.database import Lease, LeaseLost, db, was_cut_off
 from scheduler_app.runner.fleet import Fleet, fleet_for
 from scheduler_app.runner.recording import DatabaseRecorder
 
@@ -31,6 +31,16 @@ class Interrupted(Exception):
 
 def stopped(run: JobRun) -> None:
     run.let_go(State.KILLED, STOPPED)
+
+
+def start_again(run: JobRun) -> None:
+    """A `train` keeps its run."""
+    if run.stop_requested:
+        return stopped(run)
+    owner = None if run.queued else run.owner
+    run.let_go(State.PENDING, "The database failed while it ran. It goes on from its checkpoint.")
+    run.owner = owner
+    return run.save(update_fields=["owner"])
 
 
 class Execution:
@@ -63,6 +73,9 @@ class Execution:
         except RoundhouseError as error:
             reason, message = Reason.SYSTEM_ERROR, str(error)
         except Exception as error:
+            if was_cut_off(error):
+                logger.warning("The database failed (%s). The run starts again from its checkpoint.", error)
+                return start_again
             logger.exception("Run %s failed inside Roundhouse.", self.lease.run_id)
             reason, message = (
                 Reason.SYSTEM_ERROR,

@@ -19,7 +19,6 @@ from scheduler_app.runner.database import Lease, LeaseLost, db
 from scheduler_app.runner.worker_records import StoredWorker
 
 BATCH_SECONDS = 0.1
-DATABASE_PATIENCE = 120.0
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
@@ -110,16 +109,15 @@ class DatabaseRecorder:
             batch = self._unwritten[0]
             with self.lease.writing(durable="checkpoints" in batch.run) as run:
                 # A commit may have gone through although the connection broke before it said so.
-                if batch.ends_at_seq != run.last_seq or not batch.events:
-                    batch.ends_at_seq = run.last_seq + len(batch.events)
+                if run.last_batch != batch.key:
                     batch.write(run)
-            self._unwritten.popleft()
+            self._unwritten.popleft().committed()
         if (stop_requested := self.lease.rows().values_list("stop_requested", flat=True).first()) is None:
             raise LeaseLost
         return stop_requested
 
     async def _patiently(self, work: Callable[[], Result]) -> Result:
-        deadline = clock.monotonic() + DATABASE_PATIENCE
+        deadline = clock.monotonic() + settings.DATABASE_PATIENCE
         while True:
             try:
                 return await db(work)

@@ -56,7 +56,7 @@ class Scheduler:
     async def run(self) -> None:
         """Until shut down or, for a `train`, until its own runs have ended."""
         await _logged(db(actions.release_abandoned))
-        renewal = (lambda: db(self.coordinator.renew), settings.ROUNDHOUSE_LEASE_SECONDS / 10)
+        renewal = (lambda: db(self.coordinator.renew), min(2.0, settings.ROUNDHOUSE_LEASE_SECONDS / 10))
         chores = [(self._check_new_nodes, POLL_SECONDS), *CHORES]
         tasks = [asyncio.create_task(_repeat(*chore), name="chore") for chore in (renewal, *chores)]
         try:
@@ -80,6 +80,8 @@ class Scheduler:
         await db(self._release_forgotten, [execution.lease.run_id for execution in self.executions])
         while not self._ending and (lease := await db(claims.claim_next, self.coordinator)):
             self._start(lease)
+            if await db(claims.is_busier_than_another, self.coordinator):
+                break  # only until its next look, as the other may have no room
         if not (self.coordinator.takes_queue or self.executions or await db(self.coordinator.runs.exists)):
             self.shut_down()
 

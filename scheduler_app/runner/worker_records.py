@@ -5,7 +5,6 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from scheduler_app.engine.machines import Environment, Usage
@@ -35,7 +34,7 @@ class StoredWorker:
         self._head: list[str] = []
         self._tail: deque[str] = deque()
         self._head_bytes = self._tail_bytes = 0
-        self._stored = Stored()
+        self._stored = self._written = Stored()
 
     def placed(self, placement: Placement) -> None:
         self._fields |= {"node_name": placement.node, "gpus": placement.gpus}
@@ -98,7 +97,10 @@ class StoredWorker:
         _append(run, stored, changes.head)
         if changes.tail:
             stored = _keep_latest(stored, _append(run, stored, changes.tail))
-        transaction.on_commit(lambda: setattr(self, "_stored", stored))
+        self._written = stored
+
+    def committed(self) -> None:
+        self._stored = self._written
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from contextlib import suppress
 
 from django.conf import settings
 from django.db import transaction
-from django.utils import timezone
 
 from scheduler_app.actions.renting import paced, vast_client
 from scheduler_app.errors import NodeError
-from scheduler_app.models import LIVE, JobRun, Rental, State
+from scheduler_app.models import LIVE, JobRun, Rental, State, clock
 from scheduler_app.models.rentals import Phase
 from scheduler_app.nodes.vast.aboard import watchdog_delay
 from scheduler_app.nodes.vast.errors import VastError
@@ -93,7 +92,7 @@ def _why_not_keep(idle: Rental) -> str | None:
 
 def _set_is_under_way(idle: Rental) -> bool:
     runs = JobRun.objects.filter(experiment__rentals=idle, state__in=(State.PENDING, *LIVE))
-    return runs.filter(owner__lease_until__gt=timezone.now()).exists()
+    return runs.filter(owner__lease_until__gt=clock.now()).exists()
 
 
 async def _feed(rental: Rental) -> None:
