@@ -20,7 +20,7 @@ from scheduler_app.models import LIVE, Board, Experiment, JobRun, State
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.figures.resources import RESOURCES
-from scheduler_app.reports.tables import gpus_table, monitor_table, workers_table
+from scheduler_app.reports.tables import gpus_table, monitor_table, processes_table, workers_table
 from scheduler_app.reports.tiles import tiles
 from scheduler_app.spec.settings import Settings
 
@@ -63,6 +63,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "output_version": run.output.values_list("pk", flat=True).last(),
         "ranks": sorted({*range(run.settings["nodes"]), *(worker.rank for worker in workers)}),
         "workers": workers_table(run),
+        "processes": processes_table(run),
         "monitor": monitor_table(itself),
         "gpus": gpus_table(itself),
         "cores": [(node, loads) for node, loads in cores.items() if loads],

@@ -45,7 +45,7 @@ def paced(seconds: float) -> float:
 
 
 def machines_for(wanted: Settings) -> int:
-    return math.ceil(wanted.nodes / wanted.gpu_count)
+    return math.ceil(wanted.nodes / wanted.workers_per_machine)
 
 
 def teardown_seconds(machines: int) -> float:

@@ -152,6 +152,6 @@ def _workers(count: int) -> str:
 
 
 def _each(wanted: Settings) -> str:
-    asked = [(wanted.cpus, "CPUs"), (wanted.mem, "GiB"), (wanted.gpus, "GPU")]
+    asked = [(wanted.cpus, "CPUs"), (wanted.mem, "GiB"), (wanted.gpus, "GPU" if wanted.gpus == 1 else "GPUs")]
     amounts = [f"{amount:g} {unit}" for amount, unit in asked if amount]
     return f" with {' and '.join(amounts)} each" if amounts else ""

@@ -19,7 +19,7 @@ class Crew:
         self.assignment, self.placer, self.recorder, self.clock = assignment, placer, recorder, clock
         self.settings = settings = assignment.settings
         self.roster = Roster(settings.nodes, min_nodes=settings.min_nodes, max_restarts=settings.max_restarts)
-        self.cursors: dict[int, Cursor] = {}  # where a rank's next worker takes its iterable up
+        self.cursors: dict[int, Cursor] = {}  # where each world rank's next process takes its iterable up
         self._all: dict[int, Member] = {}  # each rank's latest
         self._members: dict[int, Member] = {}  # those that have been ready
         self._starting: set[int] = set()
@@ -110,7 +110,7 @@ class Crew:
         if rank not in self.roster.losses or self.roster.losses[rank].reason != "unreachable":
             self._starting.add(rank)
         try:
-            await member.start(self.placer, measures=is_first, cursor=self.cursors.get(rank, (0, 0)))
+            await member.start(self.placer, measures=is_first, cursors=self.cursors)
         except Lost as loss:
             return loss
         finally:

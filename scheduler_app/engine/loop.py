@@ -99,7 +99,7 @@ class Loop:
         if (size := member.ready.dataset_size) is None:
             return 0
         settings = self.settings
-        per_step, steps = settings.batch_size * settings.accumulate, settings.local_steps
+        per_step, steps = settings.batch_size * settings.accumulate * settings.processes, settings.local_steps
         if settings.round_seconds and member.steps_per_second:
             steps = math.ceil(2 * member.steps_per_second * settings.round_seconds)
         elif settings.round_seconds:

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from scheduler_app.wire.contract import MAX_PROCESSES
+
 
 def storable(text: str) -> str:
     """Databases refuse NUL and lone surrogates."""
@@ -45,12 +47,18 @@ class Facts(Untrusted):
     gpus: list[Gpu] = Field([], max_length=64)
 
 
-class Usage(Untrusted):
-    """One resource sample. `cpu` (cores), `rss` and `vms` cover the worker and its children."""
+class ProcessUsage(Untrusted):
+    """Children included."""
 
-    cpu: Amount | None = None
+    cpu: Amount | None = None  # cores
     rss: Whole | None = None
     vms: Whole | None = None
+
+
+class Usage(ProcessUsage):
+    """One resource sample, of the whole worker."""
+
+    processes: list[ProcessUsage] = Field([], max_length=MAX_PROCESSES)  # only where there are several
     cpus: Amount
     per_core: list[Amount] = Field([], max_length=4096)  # percent
     memory_total: Whole | None = None

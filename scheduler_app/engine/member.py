@@ -38,6 +38,8 @@ class Member:
     ) -> None:
         self.rank, self.assignment, self.recorder, self.clock = rank, assignment, recorder, clock
         self.on_status, self.on_warning = on_status, on_warning
+        processes = assignment.settings.processes
+        self.world_ranks = range(rank * processes, (rank + 1) * processes)
         self.record = recorder.worker(rank)
         self.linked = False
         self._statuses = 0
@@ -53,6 +55,9 @@ class Member:
     def alive(self) -> bool:
         return self.linked and not self.link.loss
 
+    def own(self, cursors: dict[int, Cursor]) -> list[Cursor]:
+        return [cursors.get(rank, (0, 0)) for rank in self.world_ranks]
+
     def doing(self, kind: Kind, round: int | None = None) -> None:
         """Names the span that its loss would cut short."""
         self.activity = (kind, round, time.time())
@@ -61,7 +66,7 @@ class Member:
         seconds = self.assignment.settings.setup_timeout
         return Limit(seconds, "setup_timeout", f"still {doing} after {seconds:g} s (setup-timeout)")
 
-    async def start(self, placer: Placer, *, measures: bool, cursor: Cursor) -> None:
+    async def start(self, placer: Placer, *, measures: bool, cursors: dict[int, Cursor]) -> None:
         """Raises Lost. One worker of a run `measures` what find-max-batch and profile ask for."""
         limit = self.setup_limit("building or loading")
         try:
@@ -75,7 +80,7 @@ class Member:
             self._lost(loss)
             raise loss from None
         self.record.placed(placement)
-        self._open(placement, measures=measures, cursor=cursor)
+        self._open(placement, measures=measures, cursors=self.own(cursors))
 
         sent = 0
         async with self.link.exchange(limit):
@@ -87,7 +92,7 @@ class Member:
             if not isinstance(reply, messages.Ready):
                 raise ProtocolError(f"{reply.type} before it was ready")
         self.ready = reply
-        self.record.ready(reply.pid, reply.environment)
+        self.record.ready(reply.pids, reply.environment)
         self.recorder.event(
             Kind.DEPLOY,
             rank=self.rank,
@@ -135,6 +140,7 @@ class Member:
         self.linked = True
         self.link.open(
             rank=self.rank,
+            processes=len(self.world_ranks),
             **role,
             seat=placement.seat,
             gpus=placement.gpus,

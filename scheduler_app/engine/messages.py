@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from scheduler_app.engine.machines import Amount, Environment, Facts, Name, Untrusted, Usage, Whole, storable
-from scheduler_app.wire.contract import MAX_OUTPUT_DIR_FILES
+from scheduler_app.wire.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
 from scheduler_app.wire.frames import ProtocolError, parse_message
 
 Text = Annotated[str, AfterValidator(storable)]
@@ -71,7 +71,7 @@ class Described(Untrusted):
 
 class Ready(Untrusted):
     type: Literal["ready"]
-    pid: Tally
+    pids: list[Tally] = Field(min_length=1, max_length=MAX_PROCESSES)
     environment: Environment
     tensors: list[Described]
     dataset_size: Whole | None
@@ -97,7 +97,8 @@ class Update(Untrusted):
     batches: Tally
     samples: Tally
     seconds: Amount
-    cursor: tuple[Tally, Tally]
+    cursors: list[tuple[Tally, Tally]]  # one for each process
+    peak_memory: Whole
     metrics: Metrics
     buffers: list[Tally]
     size: Whole

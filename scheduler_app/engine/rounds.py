@@ -10,7 +10,7 @@ from enum import Enum, auto
 from pydantic import BaseModel, ConfigDict
 
 Range = tuple[int, int]  # positions in the endless stream of shuffled epochs, end excluded
-Cursor = tuple[int, int]  # where a rank stands in its own iterable: epoch, batches
+Cursor = tuple[int, int]  # where a process stands in its own iterable: epoch, batches
 
 
 class Progress(BaseModel):
@@ -22,7 +22,7 @@ class Progress(BaseModel):
     samples: int = 0
     dealt: int = 0  # every position below has been merged, except those in `returned`
     returned: tuple[Range, ...] = ()
-    cursors: dict[int, Cursor] = {}
+    cursors: dict[int, Cursor] = {}  # by world rank
     evaluated: int = 0  # the rounds done at the last evaluation
     result: dict[str, float] = {}
     best: float | None = None
@@ -36,7 +36,7 @@ class Work:
 
     samples: int
     positions: int  # how much of its lease it used, from the start
-    cursor: Cursor
+    cursors: dict[int, Cursor]
 
 
 class Outcome(Enum):
@@ -91,12 +91,13 @@ class Round:
         unused = list(self._spare)
         for rank, lease in self.leases.items():
             unused += split(lease, self.accepted[rank].positions if rank in self.accepted else 0)[1]
+        moved = {rank: cursor for work in self.accepted.values() for rank, cursor in work.cursors.items()}
         changes = {
             "rounds": self.number + 1,
             "samples": self.progress.samples + sum(work.samples for work in self.accepted.values()),
             "dealt": self._dealt,
             "returned": tuple(joined(unused)),
-            "cursors": self.progress.cursors | {rank: work.cursor for rank, work in self.accepted.items()},
+            "cursors": self.progress.cursors | moved,
         }
         return self.progress.model_copy(update=changes)
 

@@ -62,10 +62,7 @@ class Turn:
                 digest=broadcast.digest,
                 round=round.number,
                 ticket=round.ticket,
-                lease={
-                    "ranges": round.leases[self.rank],
-                    "cursor": round.progress.cursors.get(self.rank, (0, 0)),
-                },
+                lease={"ranges": round.leases[self.rank], "cursors": member.own(round.progress.cursors)},
                 verdict=member.verdict,
                 evaluation_follows=evaluation_follows,
             )
@@ -96,6 +93,8 @@ class Turn:
             raise ProtocolError("a misshapen update, with buffers that the model lacks")
         if update.size != (size := self.spool.weights_size + layout.buffer_bytes(update.buffers)):
             raise ProtocolError(f"a misshapen update of {update.size} bytes instead of {size}")
+        if len(update.cursors) != len(self.member.world_ranks):
+            raise ProtocolError("an update from the wrong number of processes")
         lease = self.round.leases[self.rank]
         if lease and update.batches * self.settings.batch_size > length(lease):
             raise ProtocolError("an update for more data than it was dealt")
@@ -111,10 +110,11 @@ class Turn:
             self.round.reject_not_finite(self.rank)
             self.member.verdict, error = "not finite", "update rejected: not finite"
         else:
-            self.round.accept(
-                self.rank, Work(update.samples, update.batches * self.settings.batch_size, update.cursor)
-            )
+            cursors = dict(zip(self.member.world_ranks, update.cursors, strict=True))
+            positions = update.batches * self.settings.batch_size
+            self.round.accept(self.rank, Work(update.samples, positions, cursors))
             error = "" if update.samples else "update rejected: no samples"
+        self.member.record.peaked(update.peak_memory)
         if update.steps and update.seconds > 1e-6:
             self.member.steps_per_second = min(update.steps / update.seconds, 1e6)
         self.transfer_seconds += self._record(Kind.PULL, pulling_since, bytes=self.pulled, error=error)

@@ -17,6 +17,8 @@ class Worker(models.Model):
     node = models.ForeignKey(Node, models.SET_NULL, null=True, blank=True, related_name="workers")
     node_name = models.CharField(max_length=255, blank=True)  # outlives the node
     pid = models.PositiveBigIntegerField(null=True, blank=True)
+    follower_pids = models.JSONField(default=list)  # where it is several processes
+    peak_memory = models.PositiveBigIntegerField(null=True, blank=True)  # of one process, on its device
     gpus = models.JSONField(default=list)  # UUIDs; the request is in the run's settings
     environment = models.JSONField(default=dict)  # engine.machines.Environment
     usage = models.JSONField(default=dict)  # the latest engine.machines.Usage

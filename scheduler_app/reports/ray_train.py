@@ -1,7 +1,6 @@
 """Runs in the shape of Ray Train's `TrainRunsResponse`, for tools that already read that."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -9,6 +8,7 @@ from django.db.models import Max
 
 from scheduler_app.models import ENDED, JobRun, Reason, State, Worker
 from scheduler_app.nodes.ssh.line import SshLine
+from scheduler_app.reports.processes import Process, processes_of
 
 MAX_DETAIL = 50_000
 MB, GIB = 1 << 20, 1 << 30
@@ -25,7 +25,7 @@ def train_runs(*, offset: int = 0, limit: int = 100) -> dict[str, Any]:
 
 
 def _run(run: JobRun, workers: list[Worker]) -> dict[str, Any]:
-    described = [_worker(run, worker, workers) for worker in workers]
+    described = [_worker(run, process) for process in processes_of(run, workers)]
     return {
         "name": run.experiment.name,
         "id": run.label,
@@ -50,25 +50,28 @@ def _status(run: JobRun) -> str:
     return "ERRORED" if run.reason in (Reason.JOB_ERROR, Reason.DIVERGED) else "ABORTED"
 
 
-def _worker(run: JobRun, worker: Worker, everyone: Sequence[Worker]) -> dict[str, Any]:
-    nodes = list(dict.fromkeys(each.node_name for each in everyone))
+def _worker(run: JobRun, process: Process) -> dict[str, Any]:
+    """What Ray calls a worker is one process."""
+    worker, pid, count = process.worker, process.pid or 0, run.spec.processes
     alive = not run.ended and worker.state not in ENDED
-    usage = worker.usage if alive else {}
-    known_gpus = [*(worker.node.facts.get("gpus", []) if worker.node else []), *worker.usage.get("gpus", [])]
-    asked = {"CPU": run.settings["cpus"], "GPU": len(worker.gpus), "memory": (run.settings["mem"] or 0) * GIB}
+    usage = worker.usage | process.usage if alive and process.usage else {}
+    cpus, mem = ((run.settings[name] or 0) / count for name in ("cpus", "mem"))
+    asked = {"CPU": cpus, "GPU": len(process.gpus), "memory": mem * GIB}
     return {
-        "actor_id": f"{run.label}.{worker.rank}",
-        "world_rank": worker.rank,
-        "local_rank": [each for each in everyone if each.node_name == worker.node_name].index(worker),
-        "node_rank": nodes.index(worker.node_name),
+        "actor_id": f"{run.label}.{worker.rank}" + (f"/{process.world_rank % count}" if count > 1 else ""),
+        "world_rank": process.world_rank,
+        "local_rank": process.local_rank,
+        "node_rank": process.node_rank,
         "node_id": worker.node_name,
         "node_ip": _address(worker),
-        "pid": worker.pid or 0,
-        "gpu_ids": sorted({gpu["index"] for gpu in known_gpus if gpu["uuid"] in worker.gpus}),
+        "pid": pid,
+        "gpu_ids": process.gpu_indices,
         "status": "ALIVE" if alive else "DEAD",
         "resources": {name: float(amount) for name, amount in asked.items() if amount},
         "processStats": _process_stats(usage),
-        "gpus": [_gpu(gpu, worker.pid or 0) for gpu in usage.get("gpus", [])],
+        "gpus": [
+            _gpu(gpu, pid) for gpu in worker.usage.get("gpus", []) if alive and gpu["uuid"] in process.gpus
+        ],
     }
 
 

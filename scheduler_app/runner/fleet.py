@@ -72,8 +72,10 @@ class SeatedFleet:
         """Workers share a machine's cores out instead of fighting for them."""
         if self.settings.cpus:
             return math.ceil(self.settings.cpus)
-        local = node.backend == Node.Backend.LOCAL
-        sharing = min(node.slots, self.settings.nodes * self.runs_at_once) if local else node.slots
+        if node.backend == Node.Backend.LOCAL:
+            sharing = min(node.slots, self.settings.nodes * self.runs_at_once)
+        else:  # a slot is usually one GPU
+            sharing = math.ceil(node.slots / (self.settings.gpus or 1))
         return max(1, int(node.facts.get("cpus", 1) // sharing)) if sharing > 1 else None
 
 

@@ -33,7 +33,7 @@ class StoredWorker:
         self._samples: list[tuple[float, dict[str, Any]]] = []
         self._head: list[str] = []
         self._tail: deque[str] = deque()
-        self._head_bytes = self._tail_bytes = 0
+        self._head_bytes = self._tail_bytes = self._peak_memory = 0
         self._stored = self._written = Stored()
 
     def placed(self, placement: Placement) -> None:
@@ -43,9 +43,13 @@ class StoredWorker:
         if not self.has_ended:
             self._fields |= {"state": state, "message": message}
 
-    def ready(self, pid: int, environment: Environment) -> None:
+    def ready(self, pids: list[int], environment: Environment) -> None:
         self.progressed(State.RUNNING)
-        self._fields |= {"pid": pid, "environment": environment.model_dump()}
+        self._fields |= {"pid": pids[0], "follower_pids": pids[1:], "environment": environment.model_dump()}
+
+    def peaked(self, memory: int) -> None:
+        if memory > self._peak_memory:
+            self._fields["peak_memory"] = self._peak_memory = memory
 
     def ended(self, state: str, reason: str = "", message: str = "", exit_code: int | None = None) -> None:
         if not self.has_ended:

@@ -56,7 +56,9 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
     _check_size(math.prod(map(len, sweep.values())))
     params = _read_params(outline, settings.params)
-    settings = settings.model_copy(update={"compress": compress, "sweep": sweep, "params": params})
+    gpus = 0 if settings.gpus is None and settings.processes > 1 else settings.gpus
+    resolved = {"compress": compress, "gpus": gpus, "sweep": sweep, "params": params}
+    settings = settings.model_copy(update=resolved)
     combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     return Plan(settings, [_plan_run(outline, settings, swept) for swept in combinations])
 

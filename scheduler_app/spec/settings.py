@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.wire.contract import MAX_PROCESSES
 
 MAX_WORKERS = 256
 Count = Annotated[int, Field(ge=1, le=10**9)]
@@ -42,7 +43,7 @@ class Settings(BaseModel):
     rounds: Count = setting(10, "Training", "Times that the workers' weights are merged")
     local_steps: Count = setting(50, "Training", "Optimizer steps by each worker in a round")
     lr: float = setting(0.01, "Training", "Learning rate", ge=0)
-    batch_size: Count = setting(32, "Training", "Samples in one worker's batch")
+    batch_size: Count = setting(32, "Training", "Samples in one process's batch")
     seed: int = setting(0, "Training", "Seeds the weights, the shuffle and dropout", ge=0, lt=2**63)
     accumulate: Count = setting(1, "Training", "Batches per optimizer step")
     init_from: str | None = setting(None, "Training", "Starting weights: a run's id or a safetensors file")
@@ -59,7 +60,10 @@ class Settings(BaseModel):
     )
     cpus: Positive | None = setting(None, "Machines", "Cores for each worker")
     mem: Positive | None = setting(None, "Machines", "Memory for each worker, in GiB")
-    gpus: int | None = setting(None, "Machines", "GPUs for each worker; a free one by default", ge=0, le=1)
+    gpus: int | None = setting(None, "Machines", "GPUs for each worker; a free one by default", ge=0, le=16)
+    procs: int | None = setting(
+        None, "Machines", "Processes in each worker; one for each GPU by default", ge=1, le=MAX_PROCESSES
+    )
 
     eval_every: Count | None = setting(None, "Evaluation", "Rounds between evaluations; about 20 a run")
     best: str | None = setting(None, "Evaluation", "Also keep the best model by METRIC:max or METRIC:min")
@@ -89,7 +93,7 @@ class Settings(BaseModel):
     budget: Dollars | None = setting(None, "Renting", "Most that the experiment may cost, in USD")
     max_price: Dollars | None = setting(None, "Renting", "Most USD an hour for one machine and its disk")
     gpu_type: Label | None = setting(None, "Renting", "Such as RTX_4090; several with commas")
-    gpu_count: int = setting(1, "Renting", "GPUs in each machine, with a worker on each", ge=1, le=16)
+    gpu_count: int = setting(1, "Renting", "GPUs in each machine, which its workers share out", ge=1, le=16)
     gpu_memory: Positive | None = setting(None, "Renting", "Least memory of each GPU, in GB")
     interruptible: bool = setting(False, "Renting", "Bid for cheaper machines, which can be outbid")
     min_reliability: float = setting(0.98, "Renting", "Least reliability of a host, 0 to 1", ge=0, le=1)
@@ -145,11 +149,32 @@ class Settings(BaseModel):
             )
         if self.backend == "vast" and self.budget is None:
             raise BadInput("Renting needs a budget. Set one in USD, such as --budget 5.", "budget")
+        if self.gpus and self.processes not in (1, self.gpus):
+            fix = "Each process takes a GPU, so leave procs out"
+            raise BadInput(f"procs is {self.procs} and gpus is {self.gpus}. {fix}.", "procs")
+        if self.backend == "vast" and self.processes > 1 and self.gpus is None:
+            raise BadInput(f"procs alone trains on CPUs. To rent GPUs, set gpus to {self.procs}.", "procs")
+        if self.backend == "vast" and self.gpus_per_machine % (self.gpus or 1):
+            fix = f"Make it a multiple of gpus ({self.gpus}), or leave it out"
+            raise BadInput(f"gpu-count is {self.gpu_count}, which would leave GPUs idle. {fix}.", "gpu_count")
         if self.patience and not self.best:
             raise BadInput("patience needs a metric to watch. Set best, such as accuracy:max.", "patience")
         if self.round_timeout and self.round_seconds and self.round_timeout <= self.round_seconds:
             raise BadInput("round-timeout must be longer than round-seconds. Raise it.", "round_timeout")
         return self
+
+    @property
+    def processes(self) -> int:
+        """In each worker."""
+        return self.procs or self.gpus or 1
+
+    @property
+    def gpus_per_machine(self) -> int:
+        return max(self.gpu_count, self.gpus or 1)
+
+    @property
+    def workers_per_machine(self) -> int:
+        return self.gpus_per_machine // (self.gpus or 1)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

@@ -24,6 +24,7 @@ COMMON_ARGUMENTS = (
     "cache_dir",
     "output_dir",
 )
+MAX_PROCESSES = 64  # in one worker
 MAX_METRIC_NAMES = 1000
 MAX_OUTPUT_DIR_BYTES = 1 << 30
 MAX_OUTPUT_DIR_FILES = 20_000

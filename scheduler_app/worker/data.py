@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
+from scheduler_app.worker.group import Group
 from scheduler_app.worker.job import Job, JobError, derive_seed, seed_everything
 from scheduler_app.worker.shuffle import Shuffle
 
@@ -21,24 +22,25 @@ END = object()
 
 
 def open_data(
-    job: Job, settings: dict[str, Any], on_progress: Callable[[], None]
+    job: Job, settings: dict[str, Any], group: Group, on_progress: Callable[[], None]
 ) -> DealtData | StreamedData:
     seed_everything(settings["seed"])
     data = job.call("make_data")
     is_map = isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
     if is_map and not isinstance(data, IterableDataset | list | tuple):
-        return DealtData(job, data, settings)
+        return DealtData(job, data, settings, group)
     if not isinstance(data, Iterable):
         raise JobError(
             f"make_data returned {type(data).__name__}. Return a Dataset or an iterable of batches."
         )
-    return StreamedData(job, data, settings["seed"], on_progress)
+    return StreamedData(job, data, settings["seed"], group, on_progress)
 
 
 class DealtData:
     cursor = (0, 0)
 
-    def __init__(self, job: Job, dataset: Any, settings: dict[str, Any]) -> None:
+    def __init__(self, job: Job, dataset: Any, settings: dict[str, Any], group: Group) -> None:
+        self.own_batches = (group.index, None, group.size)  # the processes take turns
         self.job, self.batch_size, self.seed = job, settings["batch_size"], settings["seed"]
         self.size: int | None = len(dataset)
         self.shuffle = Shuffle(len(dataset), self.seed)
@@ -62,20 +64,20 @@ class DealtData:
         made = (
             (self.fetch.batch(indices) for _, indices in self) if self.loader is None else iter(self.loader)
         )
-        for position in self._positions():
+        for position in islice(self._positions(), *self.own_batches):
             self.job.context["epoch"] = position // self.shuffle.size
             yield next(made)
 
     def __iter__(self) -> Iterator[tuple[int, list[int]]]:
-        """A seed and the indices for each batch of the lease."""
+        """A seed and the indices for each of this process's batches of the lease."""
         indices = (
             index
             for start, stop in self.ranges
             for block in range(start, stop, INDICES_AT_ONCE)
             for index in self.shuffle.indices(block, min(stop, block + INDICES_AT_ONCE))
         )
-        for position in self._positions():
-            yield self.seed + position, list(islice(indices, self.batch_size))
+        batches = ((self.seed + start, list(islice(indices, self.batch_size))) for start in self._positions())
+        return islice(batches, *self.own_batches)
 
     def _positions(self) -> Iterator[int]:
         return (position for start, stop in self.ranges for position in range(start, stop, self.batch_size))
@@ -108,16 +110,18 @@ def _unchanged(batch: Any) -> Any:
 class StreamedData:
     size = None
 
-    def __init__(self, job: Job, first: Iterable[Any], seed: int, on_progress: Callable[[], None]) -> None:
-        self.job, self.seed, self.on_progress = job, seed, on_progress
+    def __init__(
+        self, job: Job, first: Iterable[Any], seed: int, group: Group, on_progress: Callable[[], None]
+    ) -> None:
+        self.job, self.seed, self.group, self.on_progress = job, seed, group, on_progress
         self.unused: Iterable[Any] | None = first  # made for epoch 0, step 0
         self.iterator: Iterator[Any] = iter(())
         self.cursor = (-1, 0)  # the epoch, and the batches taken from it
 
     def batches(self, lease: dict[str, Any]) -> Iterator[Any]:
         """Winds to the lease's cursor at once, before the round is seeded."""
-        if self.cursor != tuple(lease["cursor"]):
-            self._open(*lease["cursor"])
+        if self.cursor != (cursor := tuple(lease["cursors"][self.group.index])):
+            self._open(*cursor)
         return self._endless()
 
     def _endless(self) -> Iterator[Any]:
@@ -128,6 +132,11 @@ class StreamedData:
                 yield batch
             elif step:
                 self._open(epoch + 1, 0)
+            elif self.group.size > 1:  # the others would wait for its gradients
+                rank = self.job.context["rank"]
+                raise JobError(
+                    f"make_data has no batch for one process, rank {rank}. Check its split by rank."
+                )
             else:
                 return
 

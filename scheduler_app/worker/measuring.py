@@ -38,7 +38,7 @@ def largest_batch(stepper: Stepper, batch: Any, mem: float | None) -> int:
 def _fits(stepper: Stepper, batch: Any, count: int, size: int) -> bool:
     try:
         # The optimizer's state appears in the first step, so only the second meets the peak.
-        stepper.train_round(0, iter([_resized(batch, count, size)] * 2), lambda: None).summary()
+        stepper.train_round(0, iter([_resized(batch, count, size)] * 2), lambda: None).totals()
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not any(word in str(error) for word in ("memory", "alloc")):
             raise
@@ -47,6 +47,13 @@ def _fits(stepper: Stepper, batch: Any, count: int, size: int) -> bool:
     stepper.optimizer.zero_grad()
     release_memory()
     return False
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on its device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def release_memory() -> None:

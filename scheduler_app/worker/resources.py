@@ -76,22 +76,34 @@ def _cgroup(name: str) -> list[str]:
 
 
 class Sampler:
-    """Samples a process with its children, and the GPUs given to it."""
+    """Samples a worker's processes, each with its children, and the GPUs given to them."""
 
-    def __init__(self, pid: int, gpus: list[str]) -> None:
-        self.pid, self.gpus = pid, gpus
-        self.cpu_seconds: dict[int, float] = {}
-        self.sampled_at: float | None = None
+    def __init__(self, pids: list[int], gpus: list[str]) -> None:
+        self.trees, self.gpus = [ProcessTree(pid) for pid in pids], gpus
 
     def sample(self) -> dict[str, Any]:
         total, free = memory()
         usage = {"cpus": cpus(), "memory_total": total, "memory_free": free, **self._processes()}
-        gpus = read_gpus([self.pid, *self.cpu_seconds]) if self.gpus else []
+        pids = [pid for tree in self.trees for pid in (tree.pid, *tree.cpu_seconds)]
+        gpus = read_gpus(pids) if self.gpus else []
         return usage | {"gpus": [gpu for gpu in gpus if gpu["uuid"] in self.gpus]}
 
     def _processes(self) -> dict[str, Any]:
         if not psutil:
             return {}
+        each = [tree.sample() for tree in self.trees]
+        summed = {key: sum(one[key] for one in each) for key, first in each[0].items() if first is not None}
+        apart = {"processes": each} if len(each) > 1 else {}
+        return summed | apart | {"per_core": psutil.cpu_percent(percpu=True)}
+
+
+class ProcessTree:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.cpu_seconds: dict[int, float] = {}
+        self.sampled_at: float | None = None
+
+    def sample(self) -> dict[str, Any]:
         before, since = self.cpu_seconds, self.sampled_at
         self.cpu_seconds, self.sampled_at = {}, time.monotonic()
         rss = vms = 0
@@ -103,5 +115,4 @@ class Sampler:
                     self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
                     rss, vms = rss + held.rss, vms + held.vms
         spent = sum(max(0, seconds - before.get(pid, 0)) for pid, seconds in self.cpu_seconds.items())
-        cpu = None if since is None else spent / (self.sampled_at - since)
-        return {"cpu": cpu, "rss": rss, "vms": vms, "per_core": psutil.cpu_percent(percpu=True)}
+        return {"cpu": None if since is None else spent / (self.sampled_at - since), "rss": rss, "vms": vms}

@@ -1,4 +1,4 @@
-"""Brings the trainer process up, in the right Python and with the right environment."""
+"""Brings the trainer processes up, in the right Python and with the right environment."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,18 +25,31 @@ SETUP_VARIABLE = "ROUNDHOUSE_TRAINER"
 RESTART = "import sys; sys.path[0] = sys.argv[1]; from scheduler_app.worker import spawn; spawn.restarted()"
 
 
-def fork_trainer(closing: list[int]) -> tuple[int, Channel, int]:
-    """Its process id, a channel to it, and a pipe with all that it prints. It waits for its setup."""
-    ours, theirs = (_roomy(end) for end in socket.socketpair())
+@dataclass(frozen=True)
+class Trainer:
+    pid: int
+    channel: Channel
+
+
+def fork_trainers(count: int, closing: list[int]) -> tuple[list[Trainer], int]:
+    """Each waits for its setup. Also returns a pipe with all that they print."""
     output, printed = os.pipe()
+    trainers: list[Trainer] = []
+    for _ in range(count):
+        trainers.append(_fork(printed, [*closing, output, *(each.channel.reads for each in trainers)]))
+    os.close(printed)
+    return trainers, output
+
+
+def _fork(printed: int, closing: list[int]) -> Trainer:
+    ours, theirs = (_roomy(end) for end in socket.socketpair())
     if pid := os.fork():
         os.close(theirs)
-        os.close(printed)
-        return pid, Channel(ours, ours), output
+        return Trainer(pid, Channel(ours, ours))
     try:
         os.dup2(printed, 1)
         os.dup2(printed, 2)
-        for descriptor in (*closing, ours, output, printed):
+        for descriptor in (*closing, ours, printed):
             os.close(descriptor)
         processes.adopt_orphans()
         _start(Channel(theirs, theirs))
@@ -78,7 +92,7 @@ def _variables(setup: dict[str, Any]) -> dict[str, str]:
         "PATH": os.pathsep.join([str(Path(setup["python"]).parent), os.environ.get("PATH", os.defpath)]),
     }
     if setup["threads"]:
-        variables["OMP_NUM_THREADS"] = str(setup["threads"])
+        variables["OMP_NUM_THREADS"] = str(max(1, setup["threads"] // setup["processes"]))
     # Without nvidia-smi no GPU was given out, and torch may use whichever it finds.
     if setup["gpus"] or setup["settings"]["gpus"] == 0 or shutil.which("nvidia-smi"):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(setup["gpus"])

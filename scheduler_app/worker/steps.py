@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import islice
@@ -13,54 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from scheduler_app.worker.data import sample_count, to_device
+from scheduler_app.worker.group import Group
 from scheduler_app.worker.job import Job, JobError
-
-
-class Tally:
-    """A round's figures. They stay on the device until `summary`."""
-
-    def __init__(self) -> None:
-        self.steps = self.batches = 0
-        self.lr = 0.0
-        self.counts: list[Any] = []
-        self.values: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
-
-    def add(self, figures: Mapping[str, Any], count: Any) -> None:
-        self.batches += 1
-        self.counts.append(count)
-        for name, value in figures.items():
-            if name != "samples":
-                self.values[str(name)].append((value.detach() if isinstance(value, Tensor) else value, count))
-
-    def summary(self) -> dict[str, Any]:
-        metrics = {"lr": float(self.lr)}
-        for name, pairs in self.values.items():
-            values, counts = (_numbers(name, column) for column in zip(*pairs, strict=True))
-            if name == "loss" and values.isfinite().any():  # the job may have skipped those steps itself
-                values, counts = values[values.isfinite()], counts[values.isfinite()]
-            metrics[name] = float((values * counts).sum() / counts.sum())
-        samples = int(_numbers("samples", self.counts).sum()) if self.counts else 0
-        return {"steps": self.steps, "batches": self.batches, "samples": samples, "metrics": metrics}
-
-
-def _numbers(name: str, column: Any) -> Tensor:
-    try:
-        if all(isinstance(value, Tensor) for value in column):
-            return torch.stack(list(column)).reshape(len(column)).cpu().double()
-        return torch.tensor([float(value) for value in column], dtype=torch.float64)
-    except (TypeError, ValueError, RuntimeError):
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # a failed kernel shows only now, and is the real cause
-        raise JobError(
-            f"{name} in compute_loss's dict is not one number. Reduce it, as with .mean()."
-        ) from None
+from scheduler_app.worker.tally import Tally
 
 
 class Stepper:
-    def __init__(self, job: Job, model: nn.Module, settings: dict[str, Any]) -> None:
-        self.job, self.model, self.settings = job, model, settings
+    def __init__(self, job: Job, model: nn.Module, settings: dict[str, Any], group: Group) -> None:
+        self.job, self.model, self.settings, self.group = job, model, settings, group
         self.device: torch.device = job.context["device"]
         self.forward: Any = torch.compile(model) if settings["compile"] else model
+        self.figures = group.averaging_gradients(model, self._figures)
         self.reset_optimizer()
 
     def reset_optimizer(self) -> None:
@@ -80,7 +42,7 @@ class Stepper:
         while share < 1 and self._step(batches, (number + share) / self.settings["rounds"], tally):
             on_progress()
             if seconds := self.settings["round_seconds"]:
-                share = (time.monotonic() - began) / seconds
+                share = self.group.leaders((time.monotonic() - began) / seconds)
                 # Stop at the step that ends nearest to the time allowed.
                 share = 1 if share * (1 + 0.5 / tally.steps) >= 1 else share
             else:
@@ -89,16 +51,19 @@ class Stepper:
 
     def _step(self, batches: Iterator[Any], progress: float, tally: Tally) -> bool:
         self.optimizer.zero_grad()
-        counts = []
-        for batch in islice(batches, self.settings["accumulate"]):
-            loss, count = self._loss(to_device(batch, self.device), tally)
-            counts.append(count)
-            # Batches weigh by their samples, as they would inside one larger batch.
-            (loss if len(counts) == 1 else loss * (count / _at_least_one(counts[0]))).backward()
+        accumulate = self.settings["accumulate"]
+        counts: list[Any] = []
+        for batch in islice(batches, accumulate):
+            with self.group.accumulating(self.figures) if len(counts) + 1 < accumulate else nullcontext():
+                loss, count = self._loss(batch, tally)
+                counts.append(self.group.mean(count))
+                # Batches weigh by their samples, as they would inside one larger batch.
+                is_only = len(counts) == self.group.size == 1
+                (loss if is_only else loss * (count / _not_zero(counts[0]))).backward()
         if not counts:
             return False
         if len(counts) > 1:
-            scale = _at_least_one(counts[0]) / _at_least_one(sum(counts))
+            scale = _not_zero(counts[0]) / _not_zero(sum(counts))
             for group in self.optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
@@ -117,7 +82,7 @@ class Stepper:
         tally.lr = self.optimizer.param_groups[0]["lr"]
         return True
 
-    def _loss(self, batch: Any, tally: Tally) -> tuple[Tensor, Any]:
+    def _figures(self, batch: Any) -> dict[str, Any]:
         bf16 = self.settings["precision"] == "bf16"
         with torch.autocast(self.device.type, torch.bfloat16) if bf16 else nullcontext():
             if self.job.has("compute_loss"):
@@ -126,7 +91,10 @@ class Stepper:
                 result = nn.functional.cross_entropy(self.forward(batch[0]), batch[1])
             else:
                 raise JobError("A batch is not a pair of inputs and targets. Add compute_loss(model, batch).")
-        figures = result if isinstance(result, Mapping) else {"loss": result}
+        return dict(result) if isinstance(result, Mapping) else {"loss": result}
+
+    def _loss(self, batch: Any, tally: Tally) -> tuple[Tensor, Any]:
+        figures = self.figures(batch := to_device(batch, self.device))
         loss = figures.get("loss")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise JobError('compute_loss must return a scalar tensor, or a dict that has one as "loss".')
@@ -139,5 +107,5 @@ class Stepper:
         return loss, count
 
 
-def _at_least_one(count: Any) -> Any:
-    return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
+def _not_zero(count: Any) -> Any:
+    return count + (count == 0)

@@ -1,6 +1,6 @@
 """The worker's first process. It owns the stream to the coordinator, and runs no job code.
 
-The job runs in a child, the trainer. So heartbeats go on while the job holds the GIL, whatever the job
+The job runs in children, the trainers. So heartbeats go on while the job holds the GIL, whatever the job
 prints is kept out of the stream, and someone is left to report a crash and to clean up after it.
 """
 
@@ -29,7 +29,7 @@ from scheduler_app.worker import processes
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.environment import BuildFailed, python_for
 from scheduler_app.worker.resources import Sampler, machine_facts
-from scheduler_app.worker.spawn import fork_trainer
+from scheduler_app.worker.spawn import Trainer, fork_trainers
 
 HEARTBEAT_SECONDS = 0.5
 FIRST_FRAME_SECONDS = 600
@@ -59,11 +59,14 @@ class Supervisor:
         self.coordinator, self.home, self.setup = coordinator, home, setup
         self.inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
         self.output_dir = home / "output" / setup["seat"]
+        self.seat = home / "seats" / setup["seat"]
         self.seated = self.leaving = False
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
         # Forked now, while this process has one thread.
-        self.pid, self.trainer, self.output = fork_trainer(closing=[coordinator.reads, coordinator.writes])
+        self.trainers, self.output = fork_trainers(
+            setup["processes"], [coordinator.reads, coordinator.writes]
+        )
 
     def run(self) -> NoReturn:
         self.coordinator.patience = self.setup["link_timeout"]
@@ -74,7 +77,7 @@ class Supervisor:
         self._leave_after(self._work)
 
     def _work(self) -> None:
-        processes.take_seat(self.home / "seats" / self.setup["seat"])
+        processes.take_seat(self.seat)
         self.seated = True
         try:
             prepared = self._prepare()
@@ -84,7 +87,8 @@ class Supervisor:
         except OSError as error:
             self.coordinator.send("error", text=f"The node could not be prepared: {error}", signature="")
             return
-        self.trainer.send(**self.setup | prepared)
+        for index, trainer in enumerate(self.trainers):
+            trainer.channel.send(**self.setup | prepared, index=index)
         self._in_background(self._pass_down)
         self._in_background(self._sample)
         self._pass_up()
@@ -92,12 +96,14 @@ class Supervisor:
     def _prepare(self) -> dict[str, Any]:
         shutil.rmtree(self.output_dir, ignore_errors=True)
         self.output_dir.mkdir(parents=True)
+        (rendezvous := self.seat.with_name(f"{self.seat.name}.group")).unlink(missing_ok=True)
         job, init = self.setup["job"], self.setup["init"]
         return {
             "folder": str(self._cached(job["digest"], unzip=True)),
             "init_file": init and str(self._cached(init, unzip=False)),
             "cache_dir": str(self.home / "cache" / job["cache"]),
             "output_dir": str(self.output_dir),
+            "rendezvous": str(rendezvous),
             "python": python_for(
                 job["dependencies"],
                 self.home,
@@ -148,7 +154,8 @@ class Supervisor:
             time.sleep(HEARTBEAT_SECONDS)
 
     def _sample(self) -> None:
-        sampler, began = Sampler(self.pid, self.setup["gpus"]), time.monotonic()
+        sampler = Sampler([each.pid for each in self.trainers], self.setup["gpus"])
+        began = time.monotonic()
         sampler.sample()
         while True:
             time.sleep(min(2.0, 0.5 + time.monotonic() - began))
@@ -158,23 +165,31 @@ class Supervisor:
         while True:
             frame = self.inbox.get()
             with suppress(OSError):  # _pass_up reports the trainer's end
-                self.trainer.forward(*frame)
+                self.trainers[0].channel.forward(*frame)
 
     def _pass_up(self) -> None:
-        sources = [self.output, self.trainer.reads]
-        with suppress(EOFError):
-            while True:
-                readable, _, _ = select.select(sources, [], [])
-                # Output goes first: it was printed before the message that waits beside it.
-                if self.output in readable and not self._pass_output():
-                    sources.remove(self.output)
-                if self.trainer.reads in readable:
-                    self.coordinator.forward(*self.trainer.read_frame())
-        _, status = os.waitpid(self.pid, 0)
+        _, status = os.waitpid(self._pass_frames_until_an_end().pid, 0)
         if select.select([self.output], [], [], 0)[0]:
             self._pass_output()
         if not self.leaving:  # or our own kill would pass for the job's crash
             self.coordinator.send("exited", code=os.waitstatus_to_exitcode(status))
+
+    def _pass_frames_until_an_end(self) -> Trainer:
+        sources = [self.output, *(each.channel.reads for each in self.trainers)]
+        while True:
+            readable, _, _ = select.select(sources, [], [])
+            # Output goes first: it was printed before the message that waits beside it.
+            if self.output in readable and not self._pass_output():
+                sources.remove(self.output)
+            waiting = []  # a death goes before the errors that it causes in the others
+            for trainer in self.trainers:
+                if trainer.channel.reads in readable:
+                    try:
+                        waiting.append(trainer.channel.read_frame())
+                    except EOFError:
+                        return trainer
+            for frame in waiting:
+                self.coordinator.forward(*frame)
 
     def _pass_output(self) -> bool:
         printed = os.read(self.output, frames.CHUNK)

@@ -73,7 +73,7 @@ class Run(RuleBasedStateMachine):
         if used < 0:
             self.round.reject_not_finite(rank)
         else:
-            self.round.accept(rank, Work(len(self.used[rank]), len(self.used[rank]), (0, 0)))
+            self.round.accept(rank, Work(len(self.used[rank]), len(self.used[rank]), {}))
 
     @precondition(lambda self: self.round and not self.round.awaited)
     @rule()
@@ -111,9 +111,9 @@ TestRun.settings = settings(max_examples=150, stateful_step_count=60, deadline=N
 
 def test_returned_data_is_dealt_before_fresh_data():
     first = Round(Progress(), "a", {0: 4, 1: 4, 2: 4})
-    first.accept(0, Work(4, 4, (0, 0)))
+    first.accept(0, Work(4, 4, {}))
     first.lose(1)
-    first.accept(2, Work(1, 1, (0, 0)))
+    first.accept(2, Work(1, 1, {}))
 
     assert Round(first.commit(), "b", {0: 5, 2: 5}).leases == {0: [(4, 8), (9, 10)], 2: [(10, 15)]}
 

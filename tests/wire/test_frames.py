@@ -91,7 +91,7 @@ ANYTHING = st.recursive(
 TENSOR = {"name": "w", "role": "trainable", "dtype": "float32", "shape": [2, 3], "aliases": [], "digest": ""}
 READY = {
     "type": "ready",
-    "pid": 1,
+    "pids": [1],
     "environment": {"python": "3", "torch": "2", "device": "cpu", "device_name": "x", "threads": 1},
     "dataset_size": None,
     "evaluates": True,

@@ -96,6 +96,9 @@ class Command(RoundhouseCommand):
                 if lines := list(section):
                     self.screen.show([*lines, []])
         self.show_table(tables.workers_table(run))
+        if not self.csv and (processes := tables.processes_table(run)).rows:
+            self.screen.show([[]])
+            self.show_table(processes)
 
     def show_table(self, table: Table) -> None:
         if self.csv:

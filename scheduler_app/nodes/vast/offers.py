@@ -115,8 +115,8 @@ def query_for(wanted: Settings) -> dict[str, Any]:
         "gpu_ram": {"gte": _megabytes(wanted.gpu_memory)} if wanted.gpu_memory else None,
         "dph_total": {"lte": wanted.max_price} if wanted.max_price else None,
         "geolocation": {"in": wanted.country.split(",")} if wanted.country else None,
-        "cpu_cores_effective": {"gte": wanted.cpus * wanted.gpu_count} if wanted.cpus else None,
-        "cpu_ram": {"gte": wanted.mem * 1024 * wanted.gpu_count} if wanted.mem else None,
+        "cpu_cores_effective": {"gte": wanted.cpus * wanted.workers_per_machine} if wanted.cpus else None,
+        "cpu_ram": {"gte": wanted.mem * 1024 * wanted.workers_per_machine} if wanted.mem else None,
         "reliability": {"gte": wanted.min_reliability},
         "inet_up": {"gte": wanted.min_bandwidth},
         "inet_down": {"gte": wanted.min_bandwidth},
@@ -132,7 +132,7 @@ def _any_offer(wanted: Settings) -> dict[str, Any]:
         "external": {"eq": False},
         "rentable": {"eq": True},
         "rented": {"eq": False},
-        "num_gpus": {"eq": wanted.gpu_count},
+        "num_gpus": {"eq": wanted.gpus_per_machine},
         "compute_cap": {"gte": OLDEST_GPU},
         "direct_port_count": {"gte": 1},
         "duration": {"gte": LEAST_DURATION},
@@ -151,7 +151,7 @@ def _failed(priced: Priced, wanted: Settings) -> list[str]:
     """The settings that it does not meet."""
     offer = priced.offer
     met = {
-        "gpu_count": offer.num_gpus == wanted.gpu_count,
+        "gpu_count": offer.num_gpus == wanted.gpus_per_machine,
         "max_price": priced.hourly <= (wanted.max_price or math.inf) + 1e-9,
         "gpu_type": not wanted.gpu_type or offer.gpu_name in gpu_names(wanted),
         "gpu_memory": offer.gpu_ram >= _megabytes(wanted.gpu_memory or 0),
@@ -160,8 +160,8 @@ def _failed(priced: Priced, wanted: Settings) -> list[str]:
         "min_bandwidth": min(offer.inet_up, offer.inet_down) >= wanted.min_bandwidth,
         "min_cuda": offer.cuda_max_good >= wanted.min_cuda,
         "disk": offer.disk_space >= wanted.disk,
-        "cpus": (offer.cpu_cores_effective or math.inf) >= (wanted.cpus or 0) * wanted.gpu_count,
-        "mem": (offer.cpu_ram or math.inf) >= (wanted.mem or 0) * 1024 * wanted.gpu_count,
+        "cpus": (offer.cpu_cores_effective or math.inf) >= (wanted.cpus or 0) * wanted.workers_per_machine,
+        "mem": (offer.cpu_ram or math.inf) >= (wanted.mem or 0) * 1024 * wanted.workers_per_machine,
     }
     return [name for name, holds in met.items() if not holds]
 
@@ -197,11 +197,11 @@ async def _what_to_loosen(
     if not market:
         others = await search(_any_offer(wanted)) if names else []
         if not (known := list(dict.fromkeys(each.offer.gpu_name for each in others))):
-            return "gpu_count", f"Change gpu-count: no machine with {wanted.gpu_count} is free."
+            return "gpu_count", f"Change gpu-count: no machine with {wanted.gpus_per_machine} is free."
         hint = suggestion(names[0], known) or f" Others are {', '.join(known[:8])}."
         return (
             "gpu_type",
-            f"Change gpu-type: no free machine has {wanted.gpu_count} × {' or '.join(names)}.{hint}",
+            f"Change gpu-type: no free machine has {wanted.gpus_per_machine} × {' or '.join(names)}.{hint}",
         )
 
     faults = [(each, _failed(each, wanted)) for each in market]
@@ -212,7 +212,7 @@ async def _what_to_loosen(
                 return name, f"Raise max-price to {math.ceil(freed[needed - found - 1] * 100) / 100:.2f}."
             return name, f"Loosen {_flag(name)}: {len(freed)} more would match without it."
     nearest = min((failed for _, failed in faults if failed), key=len, default=[])
-    fixes = [f"lower nodes to {found * wanted.gpu_count}"] if found else []
+    fixes = [f"lower nodes to {found * wanted.workers_per_machine}"] if found else []
     fixes += [f"loosen {' and '.join(map(_flag, nearest))}"] if nearest else []
     fixes += ["ask for less cpus or mem"] if wanted.cpus or wanted.mem else []
     return "nodes" if found or not nearest else nearest[0], f"To go on, {' or '.join(fixes) or 'try later'}."

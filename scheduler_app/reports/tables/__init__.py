@@ -4,7 +4,7 @@ from scheduler_app.reports.tables.experiments import experiments_table, run_head
 from scheduler_app.reports.tables.listing import Listing, find_experiments, metric_names
 from scheduler_app.reports.tables.nodes import nodes_table
 from scheduler_app.reports.tables.resources import gpus_table, monitor_table
-from scheduler_app.reports.tables.run import summary_table, workers_table
+from scheduler_app.reports.tables.run import processes_table, summary_table, workers_table
 from scheduler_app.reports.tables.table import Cell, Column, Paging, Row, Table, csv_lines, to_csv
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "metric_names",
     "monitor_table",
     "nodes_table",
+    "processes_table",
     "run_heading",
     "set_heading",
     "set_table",

@@ -1,9 +1,11 @@
-"""The tables of one run: its workers and its rounds."""
+"""The tables of one run: its workers, their processes, and its rounds."""
 
 from collections.abc import Iterable, Sequence
 
-from scheduler_app.models import JobRun, Round, Worker
-from scheduler_app.reports.formats import UNKNOWN, duration, gist, moment, number, size
+from scheduler_app.models import LIVE, JobRun, Round, Worker
+from scheduler_app.reports.formats import UNKNOWN, duration, gib, gist, moment, number, size
+from scheduler_app.reports.processes import Process, processes_of
+from scheduler_app.reports.tables.resources import cores
 from scheduler_app.reports.tables.table import (
     BLANK,
     Cell,
@@ -20,6 +22,13 @@ WORKER_COLUMNS = [
     *map(Column, ("JOB ID", "STATE", "STARTED", "FINISHED", "REASON")),
     Column("MESSAGE", wide=True),
     *(Column(name, numeric=True) for name in ("EXIT CODE", "GPU", "CPU", "MEM")),
+]
+PROCESS_COLUMNS = [
+    *map(Column, ("JOB ID", "STATE", "NODE")),
+    *(
+        Column(name, numeric=True)
+        for name in ("WORLD RANK", "LOCAL RANK", "NODE RANK", "PID", "GPU ID", "CPU", "MEM")
+    ),
 ]
 SUMMARY_COLUMNS = [
     Column("Round"),
@@ -50,6 +59,27 @@ def _worker_cells(run: JobRun, worker: Worker) -> list[Cell]:
         value_cell(len(worker.gpus) if gpus is None else gpus, number),
         value_cell(run.settings["cpus"], number),
         value_cell(run.settings["mem"], number),
+    ]
+
+
+def processes_table(run: JobRun) -> Table:
+    """Has rows only where a worker is several processes."""
+    workers = run.workers.select_related("node") if run.spec.processes > 1 else []
+    return Table(PROCESS_COLUMNS, [Row(_process_cells(run, each)) for each in processes_of(run, workers)])
+
+
+def _process_cells(run: JobRun, process: Process) -> list[Cell]:
+    worker = process.worker
+    usage = process.usage if worker.state in LIVE else {}
+    return [
+        id_cell(f"{run.label}.{worker.rank}", run.label),
+        state_cell(worker.state),
+        text_cell(worker.node_name),
+        *(value_cell(rank, str) for rank in (process.world_rank, process.local_rank, process.node_rank)),
+        Cell(str(process.pid or UNKNOWN), process.pid),
+        text_cell(",".join(map(str, process.gpu_indices))),
+        value_cell(usage.get("cpu"), cores),
+        value_cell(usage.get("rss"), gib),
     ]
 
 

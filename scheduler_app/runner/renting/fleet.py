@@ -1,4 +1,4 @@
-"""The rented machines of one attempt at a run. A berth is a place for one, and holds gpu-count ranks."""
+"""The rented machines of one attempt at a run. A berth is a place for one, with its ranks."""
 
 import asyncio
 import time
@@ -46,15 +46,16 @@ class RentedFleet:
         self._used_at: dict[int | None, float] = {}
 
     async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
-        berth, slot = divmod(rank, self.wanted.gpu_count)
+        berth, slot = divmod(rank, self.wanted.workers_per_machine)
         while True:
             try:
                 async with self._turns[berth]:
                     rental = await db(self.ledger.at, berth) or await self.renter.rent(berth, status)
                     node = await bring_up(self.ledger, rental, status)
-                if self.wanted.gpus != 0 and (rental.phase != Phase.READY or rank in self._placed):
+                if self._gpus_of(slot) and (rental.phase != Phase.READY or rank in self._placed):
                     status(f"{rental}: checking its GPU")
-                    await check_gpu(node, slot)
+                    for index in self._gpus_of(slot):
+                        await check_gpu(node, index)
                 return await self._start(rank, slot, rental, node)
             except Unfit as unfit:
                 await db(self.ledger.release, rental, str(unfit), blamed=True)
@@ -83,10 +84,15 @@ class RentedFleet:
         machine = self._machines[rental.pk][rank] = machine_for(node)
         stream = await start_worker(machine)
         self._placed.add(rank)
-        gpus = [gpu["uuid"] for gpu in node.facts["gpus"][slot : slot + 1] if self.wanted.gpus != 0]
-        share = self.wanted.cpus or (node.facts["cpus"] / node.slots if node.slots > 1 else None)
+        gpus = [gpu["uuid"] for index, gpu in enumerate(node.facts["gpus"]) if index in self._gpus_of(slot)]
+        workers = self.wanted.workers_per_machine
+        share = self.wanted.cpus or (node.facts["cpus"] / workers if workers > 1 else None)
         seat = f"{settings.ROUNDHOUSE_INSTALLATION}-{slot}"
         return Placement(stream, node.name, seat, gpus, max(1, round(share)) if share else None)
+
+    def _gpus_of(self, slot: int) -> range:
+        each = 1 if self.wanted.gpus is None else self.wanted.gpus
+        return range(slot * each, (slot + 1) * each)
 
     async def _mind_budget(self) -> None:
         while True:

@@ -122,7 +122,7 @@ class Ledger:
 
     def berths_with_workers(self) -> set[int]:
         live = Worker.objects.filter(run_id=self.lease.run_id).exclude(state__in=ENDED)
-        return {rank // self.wanted.gpu_count for rank in live.values_list("rank", flat=True)}
+        return {rank // self.wanted.workers_per_machine for rank in live.values_list("rank", flat=True)}
 
     def image_has_run(self) -> bool:
         return Rental.objects.filter(experiment_id=self.experiment_id, fed_at__isnull=False).exists()

@@ -47,7 +47,7 @@ class Renter:
             except Unavailable as error:
                 obstacle, pause = str(error), RETRY_SECONDS
             except (AccountError, NoCredit, NoOffers, QuotaExceeded, RunFailed) as error:
-                if len(await db(self.ledger.held)) * self.wanted.gpu_count < self.wanted.min_nodes:
+                if len(await db(self.ledger.held)) * self.wanted.workers_per_machine < self.wanted.min_nodes:
                     raise _as_failure(error) from None
                 cause = "The budget does not pay for another." if isinstance(error, RunFailed) else error
                 obstacle, pause = f"Going on with fewer machines. {cause}", SHORTAGE_SECONDS

@@ -1,0 +1,109 @@
+"""The processes of one worker, which train as one. The first leads: only it hears from the coordinator."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+Value = TypeVar("Value")
+Forward = Callable[[Any], Any]
+FOREVER = timedelta(days=365)  # the coordinator's timeouts decide when a worker has hung
+
+
+class Group:
+    """A worker of one process, which has nobody to agree with."""
+
+    index, size = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    def leaders(self, value: Value) -> Value:
+        """The value that the leader gives."""
+        return value
+
+    def everyones(self, value: Value) -> list[Value]:
+        """The values that all give, in their order."""
+        return [value]
+
+    def mean(self, count: Any) -> Any:
+        return count
+
+    def follow_leader(self, model: nn.Module) -> None:
+        """Gives every process the leader's trainable weights and buffers."""
+
+    def averaging_gradients(self, model: nn.Module, forward: Forward) -> Forward:
+        return forward
+
+    def accumulating(self, forward: Forward) -> AbstractContextManager[None]:
+        """Encloses a batch whose gradients can wait for the next one's."""
+        return nullcontext()
+
+
+class DistributedGroup(Group):
+    def __init__(self, index: int, size: int, device: torch.device, rendezvous: str) -> None:
+        self.index, self.size, self.device = index, size, device
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # open no port to the network
+            os.environ[variable] = "lo" if sys.platform == "linux" else "lo0"
+        backend = "gloo"
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            backend = "cpu:gloo,cuda:nccl"  # waiting for the next round must not keep a GPU spinning
+        store = dist.FileStore(rendezvous, size)
+        store.set_timeout(FOREVER)
+        dist.init_process_group(backend, store=store, rank=index, world_size=size, timeout=FOREVER)
+
+    def leaders(self, value: Value) -> Value:
+        box = [value]
+        dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
+        return box[0]
+
+    def everyones(self, value: Value) -> list[Value]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def mean(self, count: Any) -> Tensor:
+        total = torch.zeros((), device=self.device) + count  # on the device, so that nothing waits for it
+        dist.all_reduce(total)
+        return total / self.size
+
+    @torch.no_grad()
+    def follow_leader(self, model: nn.Module) -> None:
+        for tensor in {id(each): each for each in model.state_dict(keep_vars=True).values()}.values():
+            if tensor.numel() and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+                whole = tensor.detach().contiguous()
+                dist.broadcast(whole.view(-1).view(torch.uint8), 0)  # not every type can be sent as it is
+                tensor.copy_(whole)
+
+    def averaging_gradients(self, model: nn.Module, forward: Forward) -> Forward:
+        return DistributedDataParallel(
+            Loss(model, forward), broadcast_buffers=False, find_unused_parameters=True
+        )
+
+    def accumulating(self, forward: Forward) -> AbstractContextManager[None]:
+        assert isinstance(forward, DistributedDataParallel)
+        return forward.no_sync()
+
+
+class Loss(nn.Module):
+    """DDP wraps the whole loss, so the job keeps its plain model and may call any part of it."""
+
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
+        super().__init__()
+        self.model, self.forward = model, forward
+
+
+def join_group(setup: dict[str, Any], device: torch.device) -> Group:
+    size = setup["processes"]
+    return Group() if size == 1 else DistributedGroup(setup["index"], size, device, setup["rendezvous"])

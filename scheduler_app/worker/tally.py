@@ -1,0 +1,77 @@
+"""A round's figures: counted on the device, and only fetched when the round ends."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scheduler_app.worker.job import JobError
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Of one process."""
+
+    steps: int
+    batches: int
+    samples: int
+    lr: float
+    sums: dict[str, tuple[float, float]]  # of each figure times its samples, and of those samples
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.lr = 0.0
+        self.counts: list[Any] = []
+        self.values: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+
+    def add(self, figures: Mapping[str, Any], count: Any) -> None:
+        self.counts.append(count)
+        for name, value in figures.items():
+            if name != "samples":
+                self.values[str(name)].append((value.detach() if isinstance(value, Tensor) else value, count))
+
+    def totals(self) -> Totals:
+        sums = {}
+        for name, pairs in self.values.items():
+            values, counts = (_numbers(name, column) for column in zip(*pairs, strict=True))
+            weighed = list(zip(values, counts, strict=True))
+            if name == "loss":  # the job may have skipped those steps itself
+                weighed = [pair for pair in weighed if math.isfinite(pair[0])] or weighed
+            sums[name] = (sum(value * count for value, count in weighed), sum(count for _, count in weighed))
+        samples = int(sum(_numbers("samples", self.counts)))
+        return Totals(self.steps, len(self.counts), samples, float(self.lr), sums)
+
+
+def summarize(totals: Sequence[Totals]) -> dict[str, Any]:
+    """Of a worker, from those of its processes."""
+    metrics = {"lr": totals[0].lr}
+    for name in dict.fromkeys(name for each in totals for name in each.sums):
+        weighed, counts = zip(*(each.sums[name] for each in totals if name in each.sums), strict=True)
+        metrics[name] = sum(weighed) / sum(counts) if sum(counts) else math.nan
+    return {
+        "steps": totals[0].steps,
+        "batches": sum(each.batches for each in totals),
+        "samples": sum(each.samples for each in totals),
+        "metrics": metrics,
+    }
+
+
+def _numbers(name: str, column: Sequence[Any]) -> list[float]:
+    try:
+        if column and all(isinstance(value, Tensor) for value in column):
+            column = torch.stack(list(column)).reshape(len(column)).tolist()
+        return [float(value) for value in column]
+    except (TypeError, ValueError, RuntimeError):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # a failed kernel shows only now, and is the real cause
+        raise JobError(
+            f"{name} in compute_loss's dict is not one number. Reduce it, as with .mean()."
+        ) from None
