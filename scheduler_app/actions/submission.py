@@ -15,7 +15,7 @@ from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
 from scheduler_app.models.runs import ID
 from scheduler_app.nodes.ray.address import checked_address
-from scheduler_app.spec.plan import make_plan
+from scheduler_app.spec.plan import dry_run_of, make_plan
 from scheduler_app.spec.settings import Settings
 
 NO_SCHEDULER = "Waiting for a scheduler. Start one with `serve`."
@@ -27,12 +27,14 @@ def submit(
     *,
     user: User | None = None,
     coordinator: Coordinator | None = None,
+    dry_run: bool = False,
     together: Callable[[Experiment], None] = lambda experiment: None,
 ) -> Experiment:
     """Stores an experiment, or raises BadInput having stored nothing.
 
     `user` is whoever asked over the web; without one the request may name files on this machine.
     With a `coordinator` the runs are that process's own; otherwise they are queued for a scheduler.
+    A `dry_run` is refused for whatever the real one would be.
     `together` runs inside the transaction that stores it.
     """
     plan = make_plan(job.outline, given)
@@ -45,14 +47,19 @@ def submit(
         renting.check_possible(largest)
         _check_cluster(settings)
     init_digest = _keep_starting_weights(settings.init_from, files=user is None) if settings.init_from else ""
+    name, stands_for = settings.name or job.name, {}
+    if dry_run:
+        stands_for = {"settings": plan.runs[0].settings.model_dump(), "runs": len(plan.runs)}
+        name, plan = f"{name} (dry run)", dry_run_of(plan)
 
     with transaction.atomic():
         experiment = Experiment.objects.create(
             project=Project.objects.get_or_create(name=settings.project)[0],
             job=job,
-            name=settings.name or job.name,
+            name=name,
             owner=user,
-            settings=settings.model_dump(),
+            settings=plan.settings.model_dump(),
+            dry_run_of=stands_for,
             init_digest=init_digest,
             run_count=len(plan.runs),
         )

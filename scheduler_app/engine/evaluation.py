@@ -16,12 +16,9 @@ from scheduler_app.errors import RunFailed
 from scheduler_app.spec.settings import Settings
 from scheduler_app.wire.tensors import bytes_of
 
-EVALUATIONS_BY_DEFAULT = 20
-
 
 def is_due(settings: Settings, rounds: int) -> bool:
-    every = settings.eval_every or max(1, round(settings.rounds / EVALUATIONS_BY_DEFAULT))
-    return rounds % every == 0 or rounds >= settings.rounds
+    return rounds % settings.rounds_between_evaluations == 0 or rounds >= settings.rounds
 
 
 def is_out_of_patience(settings: Settings, progress: Progress) -> bool:

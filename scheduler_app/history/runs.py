@@ -35,7 +35,7 @@ AFFECTING = {
 def unrecorded() -> QuerySet[JobRun]:
     """A run that is extended finishes again, in a later attempt."""
     cases = Case.objects.filter(run=OuterRef("pk"), attempt=OuterRef("attempt"))
-    return JobRun.objects.filter(~Exists(cases), state=State.FINISHED)
+    return JobRun.objects.filter(~Exists(cases), state=State.FINISHED, experiment__dry_run_of={})
 
 
 def record_finished(runs: QuerySet[JobRun]) -> None:
@@ -85,9 +85,10 @@ def _hardware(run: JobRun) -> dict[str, str]:
     """Of the last worker of each rank."""
     workers = run.workers.exclude(environment={}).filter(rank__lt=run.spec.nodes)
     environments = dict(workers.values_list("rank", "environment")).values()
-    gpus = sum(each.get("device", "cpu") != "cpu" for each in environments)
+    gpus = sum(each.get("device", "cpu") != "cpu" for each in environments) * (run.spec.gpus or 1)
     devices = sorted({one_line(each.get("device_name", "")) for each in environments})
     machine = counted(run.spec.nodes, "node") + (f", {counted(gpus, 'GPU')}" if gpus else "")
+    machine += f", {run.spec.processes} processes each" if run.spec.processes > 1 else ""
     return {"machine_type": machine, "device_type": " + ".join(devices)[:255]}
 
 

@@ -14,6 +14,7 @@ from scheduler_app import actions
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import INTERRUPTED, NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.checking import check_runs
+from scheduler_app.management.dry_run import report_dry_run
 from scheduler_app.management.overview import typed
 from scheduler_app.management.targets import writable, writing
 from scheduler_app.management.terminal.follower import Follower
@@ -71,11 +72,15 @@ class TrainingCommand(RoundhouseCommand):
         saved = (
             [self._save(run, self.output, many=follower.total > 1) for run in finished] if self.output else []
         )
-        self.log.show(next_lines(runs, exported=any(saved)))
+        measured = {}
+        if not experiment.dry_run_of:
+            self.log.show(next_lines(runs, exported=any(saved)))
+        elif finished:
+            measured = {"dry_run": report_dry_run(finished[0], self.log)}
         self.warn_of_billing()
         checked = {"regressions": check_runs(runs, self.log)} if self.checking else {}
         if self.json:
-            self.print_json(experiment_document(experiment) | checked)
+            self.print_json(experiment_document(experiment) | checked | measured)
         if interrupted or finished.count() < runs.count() or not all(saved) or checked.get("regressions"):
             sys.exit(INTERRUPTED if interrupted else NOT_FINISHED)
 

@@ -31,6 +31,7 @@ class Experiment(models.Model):
     settings = models.JSONField()
     init_digest = models.CharField(max_length=64, blank=True)
     run_count = models.PositiveIntegerField(default=1)
+    dry_run_of = models.JSONField(default=dict)  # for a dry run: the real "settings", and how many "runs"
     state = models.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
     created_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True, blank=True)

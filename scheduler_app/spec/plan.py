@@ -12,6 +12,7 @@ from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
 MAX_RUNS = 10_000
+DRY_ROUNDS, DRY_STEPS = 3, 5
 SWEEPABLE = [
     name
     for name in Settings.model_fields
@@ -61,6 +62,15 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     settings = settings.model_copy(update=resolved)
     combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     return Plan(settings, [_plan_run(outline, settings, swept) for swept in combinations])
+
+
+def dry_run_of(plan: Plan) -> Plan:
+    """A few steps of its first run, on one worker."""
+    run = plan.runs[0]
+    few = {"rounds": DRY_ROUNDS, "eval_every": DRY_ROUNDS, "round_seconds": None, "profile": False}
+    few["local_steps"] = min(run.settings.local_steps, DRY_STEPS)
+    settings = run.settings.model_copy(update=few | {"nodes": 1, "min_nodes": 1})
+    return Plan(settings, [PlannedRun(settings, run.params)])
 
 
 def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> PlannedRun:

@@ -18,6 +18,7 @@ from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.wire.contract import MAX_PROCESSES
 
 MAX_WORKERS = 256
+EVALUATIONS_BY_DEFAULT = 20
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
 Label = Annotated[str, Field(min_length=1, max_length=100)]
@@ -167,6 +168,10 @@ class Settings(BaseModel):
     def processes(self) -> int:
         """In each worker."""
         return self.procs or self.gpus or 1
+
+    @property
+    def rounds_between_evaluations(self) -> int:
+        return self.eval_every or max(1, round(self.rounds / EVALUATIONS_BY_DEFAULT))
 
     @property
     def gpus_per_machine(self) -> int:

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from scheduler_app.nodes.local import local_facts
+from scheduler_app.reports.ray_train import train_runs
 from scheduler_app.worker import gpus, resources
 from tests.support import until
 from tests.training import in_background, journal, source, tools, warnings
@@ -104,3 +105,34 @@ def test_a_worker_gets_one_gpu_and_samples_only_that(nvidia_smi, transactional_d
     assert [(gpu["uuid"], gpu["temperature"]) for gpu in usage["gpus"]] == [("GPU-aaaa", 71)]
     assert len(usage["per_core"]) == os.cpu_count()
     assert "cannot use this node's GPU" in warnings(run)[0]
+
+
+def test_a_worker_with_two_gpus_has_a_sampled_process_on_each(
+    nvidia_smi, transactional_db, write_job, tmp_path
+):
+    code = """
+        def lr_scale(progress, rank):
+            note(rank=rank, pid=os.getpid(), visible=os.environ["CUDA_VISIBLE_DEVICES"])
+            wait_for("go")
+            return 1
+    """
+    job = write_job(source(tools(tmp_path), code))
+    with in_background(job, nodes=1, gpus=2, rounds=1, local_steps=1) as run:
+        until(
+            lambda: (
+                len(journal(tmp_path)) == 2
+                and run.workers.filter(usage__processes__1__rss__gt=0).exclude(pid=None)
+            )
+        )
+        described = train_runs()["train_runs"][0]["workers"]
+        usage = run.workers.get().usage
+        (tmp_path / "go").touch()
+
+    assert {entry["visible"] for entry in journal(tmp_path)} == {"GPU-aaaa,GPU-bbbb"}
+    pids = {entry["rank"]: entry["pid"] for entry in journal(tmp_path)}
+    assert {each["local_rank"]: each["pid"] for each in described} == pids
+    assert [(each["gpu_ids"], each["gpus"][0]["uuid"]) for each in described] == [
+        ([0], "GPU-aaaa"),
+        ([1], "GPU-bbbb"),
+    ]
+    assert usage["rss"] == sum(each["rss"] for each in usage["processes"])

@@ -3,9 +3,10 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app import actions
+from scheduler_app.errors import BadInput
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.training import TrainingCommand
-from scheduler_app.models import Coordinator, Experiment
+from scheduler_app.models import Experiment
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
@@ -13,7 +14,7 @@ from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
 
 class Command(TrainingCommand):
     help = "Train a job here and now. Flags win over a YAML file, and that over the job's own header."
-    usage = "JOB_OR_YAML [settings] [--output FILE] [--json] [--detach] [--check]"
+    usage = "JOB_OR_YAML [settings] [--output FILE] [--json] [--detach] [--dry-run] [--check]"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
@@ -23,18 +24,24 @@ class Command(TrainingCommand):
             help="A job's file, folder or zip, an example's name, or a YAML file",
         )
         super().add_arguments(parser)
+        parser.add_argument(
+            "--dry-run", action="store_true", help="Try a few steps on one worker, and project time and cost"
+        )
         add_setting_flags(parser, Settings.model_fields)
 
-    def handle(self, source: Path, **options: Any) -> None:
+    def handle(self, source: Path, dry_run: bool, **options: Any) -> None:
+        for flag in ("output", "detach", "check"):
+            if dry_run and options[flag]:
+                raise BadInput(f"--{flag} needs a real run. Leave out --{flag} or --dry-run.")
         with self.coordinating(options) as coordinator:
-            experiment = submit(source, given_settings(options), coordinator)
+            experiment = submit(source, given_settings(options), coordinator=coordinator, dry_run=dry_run)
             self.see_through(self.follower(experiment.runs.all()), coordinator)
 
 
-def submit(source: Path, flags: dict[str, Any], coordinator: Coordinator | None) -> Experiment:
+def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
     if not is_yaml(source):
-        return actions.submit(actions.snapshot(source), flags, coordinator=coordinator)
+        return actions.submit(actions.snapshot(source), flags, **how)
     file = ExperimentFile(source)
     with file.naming_lines(except_for=flags):
         job = actions.snapshot(file.job(actions.examples()))
-        return actions.submit(job, layered(file.settings(job.outline), flags), coordinator=coordinator)
+        return actions.submit(job, layered(file.settings(job.outline), flags), **how)

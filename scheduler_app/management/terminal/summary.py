@@ -29,7 +29,7 @@ def ending_lines(runs: QuerySet[JobRun], width: int | None) -> Iterator[Line]:
 
 
 def summary_lines(run: JobRun, width: int | None, most: int | None = None) -> Iterator[Line]:
-    if run.rounds.exists():
+    if run.rounds.exists() and not run.experiment.dry_run_of:
         yield from table_lines(summary_table(run, most), width)
         yield []
         yield from _flowed([f"{tile.label}: {tile.text}" for tile in tiles(run)], "   ", width)

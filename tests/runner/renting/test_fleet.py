@@ -204,3 +204,10 @@ async def test_a_machine_without_a_working_watchdog_is_named(vast, attempt, monk
         await eventually(Rental.objects.filter(watched=True).exists)
         monkeypatch.setattr(aboard, "FEED", aboard.FEED.replace("-watching", "-never-written"))
         await run.noted("no working watchdog")
+
+
+async def test_a_worker_with_two_gpus_rents_a_machine_with_two_for_itself(vast, attempt):
+    async with attempt(nodes=2, gpus=2) as run:
+        placed = await asyncio.gather(*map(run.place, range(2)))
+        assert placed[0].node != placed[1].node
+        await run.noted("2 machines with 2 × ")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -68,3 +69,14 @@ def test_a_set_stops_within_its_shared_budget_and_resumes_with_a_higher_one(star
     resumed = resume(first, budget="$1000", rounds=first.rounds_done + 2)
     assert (resumed.state, resumed.rounds_done) == ("FINISHED", first.rounds_done + 2)
     assert resumed.cost_usd > first.cost_usd and not vast.instances
+
+
+def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn, write_job):
+    flags = "--backend vast --gpu-type RTX_4090 --nodes 3 --budget 20 --rounds 100000000 --dry-run --json"
+    train = spawn("train", write_job(), *flags.split(), stderr=subprocess.PIPE)
+    printed, said = train.communicate(timeout=PATIENCE)
+
+    assert train.returncode == 0, said
+    assert (len(vast.history), vast.instances) == (1, [])
+    assert json.loads(printed)["dry_run"]["best"]["cost_usd"] > 20
+    assert "The budget is too low" in said
