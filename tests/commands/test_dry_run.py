@@ -15,10 +15,10 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 
 def test_a_few_steps_of_the_first_run_are_measured_and_stay_out_of_the_history(command, write_job):
-    flags = "--dry-run --json --nodes 3 --rounds 900 --local-steps 400 --sweep hidden=300,7 --compress int8"
+    flags = "--dry-run --json --nodes 3 --rounds 900 --local-steps 400 --sweep hidden=5000,7 --compress int8"
     done = command("train", write_job(), *flags.split())
 
-    count = sum(each.numel() for each in functions_of()["make_model"](hidden=300).parameters())
+    count = sum(each.numel() for each in functions_of()["make_model"](hidden=5000).parameters())
     assert count != sum(each.numel() for each in fresh_model(functions_of()).parameters())
     measured, best = done.document["dry_run"]["measured"], done.document["dry_run"]["best"]
     assert (done.status, measured["parameters"], best["cost_usd"]) == (0, count, None)
