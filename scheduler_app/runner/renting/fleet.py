@@ -138,7 +138,7 @@ class RentedFleet:
             try:
                 if rental := await db(self.ledger.at, berth):
                     await feed(rental)
-                    await self._check_watchdog(rental)
+                    await self._check_watchdog(berth)
                 told = ""
             except NodeError as error:
                 if rental and rental.phase == Phase.READY and not told:
@@ -146,9 +146,9 @@ class RentedFleet:
                         told := f"A fresh login to {rental} failed. {error} Trying again.", warning=True
                     )
 
-    async def _check_watchdog(self, rental: Rental) -> None:
-        rental = await db(self.ledger.get, rental)
-        if rental.phase == Phase.READY and not rental.watched and rental.pk not in self._unwatched:
+    async def _check_watchdog(self, berth: int) -> None:
+        rental = await db(self.ledger.at, berth)  # a refusal may have erased the one that was there
+        if rental and rental.phase == Phase.READY and not rental.watched and rental.pk not in self._unwatched:
             self._unwatched.add(rental.pk)
             self._note(
                 f"{rental} shows no working watchdog. If this coordinator vanishes, it will go on billing.",

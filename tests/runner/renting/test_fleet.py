@@ -149,12 +149,23 @@ async def test_what_no_other_offer_would_mend_ends_the_run(vast, attempt, fault,
     assert len(sent(vast, "create")) == 1
 
 
-async def test_a_run_with_enough_machines_waits_out_a_shortage(vast, attempt):
+async def test_a_run_with_enough_machines_waits_out_a_shortage(vast, attempt, monkeypatch):
+    async def feed_while_refused(rental):
+        if rental.berth == 1 and not erased.is_set():
+            hold.let_go()
+            await eventually(lambda: not Rental.objects.filter(pk=rental.pk).exists())
+            erased.set()
+        await feed(rental)
+
+    feed, hold, erased = fleet.feed, Hold("create"), asyncio.Event()
+    monkeypatch.setattr(fleet, "feed", feed_while_refused)
     async with attempt(nodes=2) as run:
         await run.place(0)
+        vast.before = hold
         vast.faults.always(Fault.NO_CREDIT)
         second = asyncio.create_task(run.place(1))
         await run.noted("Going on with fewer machines")
+        await erased.wait()
         vast.faults.arm(Fault.NO_CREDIT, 0)
         await second
 
