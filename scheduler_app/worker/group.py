@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -87,9 +88,11 @@ class DistributedGroup(Group):
                 tensor.copy_(whole)
 
     def averaging_gradients(self, model: nn.Module, forward: Forward) -> Forward:
-        return DistributedDataParallel(
-            Loss(model, forward), broadcast_buffers=False, find_unused_parameters=True
-        )
+        with warnings.catch_warnings():  # a node's torch may be too old for the newer name
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            return DistributedDataParallel(
+                Loss(model, forward), broadcast_buffers=False, find_unused_parameters=True
+            )
 
     def accumulating(self, forward: Forward) -> AbstractContextManager[None]:
         assert isinstance(forward, DistributedDataParallel)

@@ -12,7 +12,7 @@ from rich.live import Live
 
 from scheduler_app.management.terminal.progress import MOST_BARS, bars
 from scheduler_app.management.terminal.screen import Line, Screen
-from scheduler_app.management.terminal.tail import Tail, Wanted
+from scheduler_app.management.terminal.tail import BRIEF_EVERY, Tail, Wanted
 from scheduler_app.models import ENDED, LIVE, JobRun, State
 from scheduler_app.reports.formats import gist, pairs
 
@@ -91,7 +91,7 @@ class Follower:
 
         def follow() -> None:
             try:
-                self.follow(lambda: over.wait(POLL_SECONDS))
+                self.follow(lambda: over.wait(self._pause()))
             finally:
                 connection.close()
 
@@ -103,6 +103,11 @@ class Follower:
                 over.set()
         if error := following.exception():  # the model and the summary matter more
             self.screen.say(f"The live log broke off: {error!r}", "yellow")
+
+    def _pause(self) -> float:
+        """Each look takes time from fast rounds, which are shown only so often anyway."""
+        thinning = any(tail.has_thinned and not tail.run.ended for tail in self.tails.values())
+        return BRIEF_EVERY if thinning else POLL_SECONDS
 
     def _draw(self, live: Live) -> None:
         shown = self.runs.filter(state__in=LIVE)[:MOST_BARS] or self.runs.filter(state=State.PENDING)[:1]
