@@ -1,0 +1,50 @@
+"""What any release stored opens, whole, in this version. make.py writes the archives."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load, load_file
+
+from tests.stored.folder import Folder
+
+ARCHIVES = ["1.zip"]
+
+
+def kept(then, now):
+    """`now` without the keys that were added since."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return {key: kept(then[key], now[key]) for key in then if key in now}
+    if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        return list(map(kept, then, now))
+    return now
+
+
+@pytest.fixture(params=ARCHIVES)
+def stored(request, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name(request.param), tmp_path)
+    return tmp_path
+
+
+def test_its_records_models_and_pages_open(stored):
+    expected = json.loads((stored / "expected.json").read_text())
+
+    with Folder(stored / "home").serving(expected["token"]) as web:
+        for route, then in expected["answers"].items():
+            assert kept(then, web.get(f"/api/{route}").json()) == then
+        for index, route in enumerate(expected["models"]):
+            then = load_file(stored / f"{index}.safetensors")
+            torch.testing.assert_close(load(web.get(f"/api/{route}").content), then, rtol=0, atol=0)
+        for page in ("/", "/experiments/1/", "/runs/1.2/", "/runs/2.1/", "/nodes/", "/history/"):
+            assert web.get(page).status_code == 200, page
+
+
+def test_a_run_resumes_as_if_it_had_never_stopped(stored):
+    model = stored / "resumed.safetensors"
+
+    said = Folder(stored / "home").run("resume", "1.2", "--rounds", 6, "--output", model, "--json")
+
+    assert [each["number"] for each in json.loads(said)["runs"][1]["rounds"]] == list(range(6))
+    torch.testing.assert_close(load_file(model), load_file(stored / "after-6-rounds.safetensors"))
