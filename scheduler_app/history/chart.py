@@ -5,7 +5,16 @@ from typing import Any
 
 from scheduler_app.history import wording
 from scheduler_app.models.history import Better, Result, Series, Verdict
-from scheduler_app.reports.figures.style import GREY, PALETTE, Figure, axis, blank, figure, literal
+from scheduler_app.reports.figures.style import (
+    GREY,
+    PALETTE,
+    Figure,
+    axis,
+    blank,
+    figure,
+    literal,
+    range_if_flat,
+)
 from scheduler_app.reports.formats import moment
 
 MOST_POINTS = 500
@@ -48,7 +57,8 @@ def series_figure(series: Series, *, by_time: bool = False) -> Figure:
     return figure(
         traces,
         xaxis=axis(showgrid=False, **({"type": "date"} if by_time else _version_ticks(results))),
-        yaxis=axis(literal(series.unit), exponentformat="SI", minexponent=4, visible=bool(measured)),
+        yaxis=axis(literal(series.unit), exponentformat="SI", minexponent=4, visible=bool(measured))
+        | range_if_flat(traces[:-1]),
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
         hovermode="closest",
         shapes=[_level(value) for value in pinned],

@@ -6,7 +6,7 @@ from typing import Any
 
 from scheduler_app.models import JobRun, MetricSummary
 from scheduler_app.reports.figures.sketches import curve_points
-from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure, note
+from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure, note, range_if_flat
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
 from scheduler_app.reports.log import start_of
 
@@ -34,17 +34,10 @@ def curve_figure(runs: Sequence[JobRun], name: str, x: str = "round") -> Figure:
     return figure(
         traces,
         xaxis=across | {"exponentformat": "SI", "minexponent": 4},
-        yaxis=axis(hoverformat=".5~g", **_range_if_flat(traces)),
+        yaxis=axis(hoverformat=".5~g", **range_if_flat(traces)),
         hovermode="x unified" if len(runs) <= 10 else "closest",
         annotations=[note("gaps are NaN or infinite", x=1, y=1, xanchor="right", yanchor="bottom")] * gaps,
     )
-
-
-def _range_if_flat(traces: list[dict[str, Any]]) -> dict[str, Any]:
-    """Plotly would draw a constant 0.01 on an axis from -1 to 1, or blow its rounding errors up."""
-    values = [value for trace in traces for value in trace["y"] if value is not None]
-    flat = any(values) and math.isclose(min(values), max(values))
-    return {"range": sorted([0, 2 * values[0]])} if flat else {}
 
 
 def _trace(run: JobRun, name: str, x: str, most: int, tint: str) -> dict[str, Any]:

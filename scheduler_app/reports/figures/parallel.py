@@ -47,7 +47,7 @@ def parallel_figure(ranked: Sequence[Scored], names: Sequence[str], metric: str)
         list(lines.values()),
         hovermode="closest",
         dragmode=False,
-        margin={"l": 70, "r": 60, "t": 30, "b": 10},
+        margin={"l": 70, "r": 60, "t": 46, "b": 10},
         xaxis=axis(
             side="top",
             tickvals=list(range(len(titles))),

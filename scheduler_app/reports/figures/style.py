@@ -1,6 +1,7 @@
 """What every figure shares. Backgrounds are clear and lines grey, so one figure suits both themes."""
 
 import html
+import math
 from typing import Any
 
 from scheduler_app.reports.formats import one_line
@@ -12,6 +13,9 @@ PALETTE = [
     *("#d4a106", "#06b6d4", "#ef4444", "#7aa816", "#8492a6"),
 ]
 GREY, GRID, CLEAR = "#8492a6", "rgba(132,146,166,0.18)", "rgba(0,0,0,0)"
+# Room for the usual labels. Plotly widens a margin that is too narrow, but draws everything twice to do it.
+MARGIN = {"l": 62, "r": 12, "t": 20, "b": 48}
+MARGIN_WITH_LEGEND = MARGIN | {"t": 44}
 CONFIG = {
     "displaylogo": False,
     "showSendToCloud": False,
@@ -41,6 +45,13 @@ def axis(title: str = "", **more: Any) -> dict[str, Any]:
     } | more
 
 
+def range_if_flat(traces: list[dict[str, Any]]) -> dict[str, Any]:
+    """Plotly would draw a constant 0.01 on an axis from -1 to 1, or blow its rounding errors up."""
+    values = [value for trace in traces for value in trace["y"] if value is not None]
+    flat = any(values) and math.isclose(min(values), max(values))
+    return {"range": sorted([0, 2 * values[0]])} if flat else {}
+
+
 def note(text: str, **place: Any) -> dict[str, Any]:
     """Text on the figure, in its middle unless `place` says otherwise."""
     return {"text": text, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5} | place
@@ -51,7 +62,7 @@ def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
         "paper_bgcolor": CLEAR,
         "plot_bgcolor": CLEAR,
         "font": {"family": "Inter, system-ui, sans-serif", "size": 11, "color": GREY},
-        "margin": {"l": 44, "r": 12, "t": 14, "b": 36},
+        "margin": MARGIN_WITH_LEGEND if layout.get("showlegend") else MARGIN,
         "hoverlabel": {
             "bgcolor": "#0f172a",
             "bordercolor": "#475569",

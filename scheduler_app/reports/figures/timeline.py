@@ -7,7 +7,16 @@ from typing import Any
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import LIVE, Event, JobRun, State
-from scheduler_app.reports.figures.style import GREY, Figure, axis, blank, figure, literal, note
+from scheduler_app.reports.figures.style import (
+    GREY,
+    MARGIN_WITH_LEGEND,
+    Figure,
+    axis,
+    blank,
+    figure,
+    literal,
+    note,
+)
 from scheduler_app.reports.formats import duration, gist, number, pairs, size
 from scheduler_app.reports.log import start_of
 
@@ -69,7 +78,7 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
         hovermode="closest",
         showlegend=True,
         uniformtext={"mode": "hide", "minsize": 10},  # a heading shows once its round is wide enough
-        margin={"l": 70, "r": 12, "t": 30, "b": 40},
+        margin=MARGIN_WITH_LEGEND | {"l": 90},
         xaxis=axis("seconds since the start", exponentformat="none"),
         yaxis=axis(
             tickvals=list(lanes),

@@ -1,4 +1,4 @@
-// <event-log run after>: follows the run's websocket from a cursor, and tells the page when there is news.
+// <event-log run after known>: follows the run's websocket from a cursor, and tells the page of events past `known`.
 import { atEnd, element } from "./console.js";
 import { refresh, setConnected } from "./live.js";
 import { fetchJson, paced } from "./paced.js";
@@ -35,7 +35,7 @@ class EventLog extends HTMLElement {
       this.cursor = events.at(-1).seq;
       this.#waiting = this.#waiting.concat(events).slice(-KEPT_WHILE_READING);
       this.#append();
-      refresh();
+      if (this.cursor > Number(this.getAttribute("known"))) refresh();
     };
     socket.onclose = ({ code }) => {
       if (FINAL_CLOSE_CODES.includes(code)) return refresh();
@@ -83,7 +83,8 @@ class EventLog extends HTMLElement {
   #block(events) {
     this.#lines += events.length;
     const lines = events.map((event) => {
-      const line = element(event.error ? "failed" : event.data.warning ? "warning" : event.kind, event.line);
+      const failed = event.error || event.data.state === "FAILED";
+      const line = element(failed ? "failed" : event.data.warning ? "warning" : event.kind, event.line);
       line.dataset.seq = event.seq;
       return line;
     });

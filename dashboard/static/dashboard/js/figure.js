@@ -2,7 +2,7 @@
 import { fetchJson, paced } from "./paced.js";
 
 const RETRY_MS = 3000;
-const PLOTLY_URL = document.querySelector("meta[name=plotly]").content;
+const PLOTLY_URL = document.getElementById("plotly").href;
 const LOG_ICON = {
   width: 24,
   height: 24,
@@ -95,6 +95,7 @@ class LiveFigure extends HTMLElement {
 
   #offerLogScale({ layout, config }) {
     layout.yaxis.type = this.#logarithmic ? "log" : "linear";
+    if (this.#logarithmic) delete layout.yaxis.range; // Plotly would read it as powers of ten
     config.modeBarButtonsToAdd = [this.#logButton];
   }
 
