@@ -112,7 +112,8 @@ def _pick(label: str, *, possible: bool) -> str:
 
 
 def _style(column: Column) -> str:
-    return ' class="numeric"' if column.numeric else ""
+    names = ["numeric"] * column.numeric + ["minor"] * column.minor
+    return f' class="{" ".join(names)}"' if names else ""
 
 
 def _fold(label: str) -> str:
@@ -126,7 +127,7 @@ def _content(cell: Cell) -> str:
         return _badge(cell.state, cell.text)
     text = escape(cell.text if len(cell.text) <= 400 else cell.text[:400] + "…")
     if cell.id:
-        return f'<a href="/runs/{escape(cell.id)}/">{text}</a>'
+        text = f'<a href="/runs/{escape(cell.id)}/">{text}</a>'
     if isinstance(cell.value, dict):
         text = KEY.sub(r'\1<span class="muted">\2</span>', text)
     if len(cell.text) <= SHORT:

@@ -1,5 +1,6 @@
 """Results over time: all series, one series, and what people decide about them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from django.contrib import messages
@@ -40,7 +41,9 @@ def history_page(request: HttpRequest) -> HttpResponse:
     context = {
         "chosen": chosen,
         "options": {name: _values_of(field) for name, field in FILTERS.items()},
-        "charts": [(series, series.results.select_related("case").last()) for series in page],
+        "charts": [
+            (series, series.results.select_related("case").last(), _telling(series, page)) for series in page
+        ],
         "paging": _paging(page),
         "alert_count": latest.count(),
         "alerts": [
@@ -154,6 +157,15 @@ def _values_of(field: str) -> list[str]:
     return list(
         Series.objects.exclude(**{field: ""}).order_by(field).values_list(field, flat=True).distinct()
     )
+
+
+def _telling(series: Series, shown: Iterable[Series]) -> dict[str, Any]:
+    """The settings that tell it from the charts of the same name, or else all. A caption has one line."""
+    alike = [each for each in shown if (each.job, each.metric) == (series.job, series.metric)]
+    own = series.settings.items()
+    return {
+        key: value for key, value in own if any(each.settings.get(key) != value for each in alike)
+    } or dict(own)
 
 
 def _paging(page: Page[Any]) -> Paging:

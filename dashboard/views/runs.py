@@ -32,7 +32,7 @@ LISTED_FILES = 100
 
 @dataclass
 class Attempt:
-    started_at: datetime | None
+    started_at: datetime
     state: str
     message: str
     ended_at: datetime | None = None
@@ -98,7 +98,7 @@ def output(request: HttpRequest, label: str) -> HttpResponse:
 
 def _attempts(run: JobRun) -> list[Attempt]:
     if run.attempt <= 1 and run.state != State.PENDING:
-        return [Attempt(run.started_at, run.state, run.message, run.ended_at)] * bool(run.started_at)
+        return []  # the head of the page says it all
     attempts: list[Attempt] = []
     for time, data in run.events.filter(kind=Kind.STATE).values_list("time", "data"):
         when, state = datetime.fromtimestamp(time, UTC), data["state"]

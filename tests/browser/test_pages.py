@@ -96,13 +96,29 @@ def test_the_timeline_follows_until_the_user_goes_back_or_zooms(page, sign_in):
     assert 18 < start < end < 20
 
 
-def test_values_that_are_not_finite_draw_as_gaps(page, sign_in):
+def test_figures_are_drawn_once_with_gaps_and_keep_a_logarithmic_scale(page, sign_in):
     run = store_run()
+    add_rounds(run, range(3))
+    add_series(run, "train/lr", [0.01] * 3)
     add_series(run, "train/loss", [1, 2, math.nan, 3, 4, math.inf, -math.inf, 5, 6])
     page.goto(f"{sign_in('--no-scheduler').url}/runs/{run}/")
     curve(page, "train/loss")
-    expect(page.locator("#curves .js-line")).to_have_count(3)
-    expect(page.locator("#curves")).to_contain_text("gaps are NaN or infinite")
+    loss, lr = (page.locator(f"figure[data-key='train/{name}']") for name in ("loss", "lr"))
+    expect(loss.locator(".js-line")).to_have_count(3)
+    expect(loss).to_contain_text("gaps are NaN or infinite")
+
+    drawn(page, "#timeline")
+    for plot in page.locator("#timeline").or_(loss).locator(".js-plotly-plot").all():
+        asked, used = plot.evaluate("plot => [plot.layout.margin, plot._fullLayout._size]")
+        assert asked.items() <= used.items(), "Plotly draws twice to widen a margin"
+
+    lr.hover()
+    lr.get_by_label("Logarithmic scale").click()
+    run.metrics.create(name="train/lr", round=3, samples=30, time=3, value=0.01)
+    add_rounds(run, [3])
+    expect(lr.locator(".point")).to_have_count(4)
+    low, high = lr.locator(".js-plotly-plot").evaluate("plot => plot._fullLayout.yaxis.range")
+    assert low < math.log10(0.01) < high < 0
 
 
 def test_names_stay_text_and_pages_fit_a_phone(page, sign_in, hostile, tmp_path):
@@ -152,10 +168,19 @@ def test_the_list_is_live_and_keeps_what_the_user_has_ticked_and_typed(page, sig
     page.get_by_label(f"Show the rows under {newer}").press("Space")
     expect(page.locator("tbody tr:visible")).to_have_count(2)
 
+    page.locator("summary", has_text="admin").press("Enter")
+    expect(page.get_by_role("link", name="Admin")).to_be_visible()
+    page.keyboard.press("Shift+Tab")
+    expect(page.get_by_role("link", name="Admin")).to_be_hidden()
+    page.set_viewport_size({"width": 375, "height": 800})
+    expect(page.get_by_role("link", name="apple pie")).to_be_in_viewport()
+
 
 def test_the_theme_follows_the_system_until_one_is_chosen(page, sign_in):
-    sign_in("--no-scheduler")
+    url = sign_in("--no-scheduler").url
     page.emulate_media(color_scheme="dark")
+    page.goto(f"{url}/admin/")  # which stores a theme of its own
+    page.goto(url)
     expect(page.locator("body")).to_have_css("background-color", "rgb(15, 23, 42)")
     page.get_by_label("Switch between light and dark").press("Enter")
     page.reload()

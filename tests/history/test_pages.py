@@ -38,6 +38,18 @@ def test_the_page_filters_by_job_metric_and_hardware(staff, load):
     assert list(map(shown, queries)) == [4, 3, 2, 1, 1, 0, 4]
 
 
+def test_charts_of_one_name_are_captioned_by_what_differs(staff):
+    for lr in (0.1, 0.2):
+        Series.objects.create(job="a", metric="speed", settings={"batch_size": 32, "lr": lr}, key=str(lr))
+    text = staff.get("/history/").text
+    assert "<br>lr=0.1</p>" in text and "<br>lr=0.2</p>" in text
+
+
+def test_a_single_value_is_drawn_on_an_axis_from_zero(staff, load):
+    (result,) = load(100).results
+    assert staff.get(f"/history/{result.series_id}/chart/").json()["layout"]["yaxis"]["range"] == [0, 200]
+
+
 def test_the_chart_has_a_band_marks_differences_and_links(staff, load):
     for speed, commit in ((100, "aaa"), (0, "aaa"), (100, "aaa"), (80, "<b>bbb")):
         (result,) = load(speed, commit=commit).results

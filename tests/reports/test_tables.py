@@ -49,8 +49,10 @@ def test_the_monitor_adds_workers_up_but_counts_each_node_once():
 
 
 def test_the_gpu_table_shows_figures_or_says_why_not():
-    run = store_run(state="RUNNING")
+    run = store_run(state="STARTING")
     runs = JobRun.named(run.label)
+    assert tables.gpus_table(runs).empty == "No GPU figures yet: the workers are starting."
+    runs.update(state="RUNNING")
     working(run, 0, "a")
     assert tables.gpus_table(runs).empty == f"Run {run} uses no GPU."
     working(run, 1, "a", [GPU])

@@ -56,7 +56,7 @@ class Command(RoundhouseCommand):
 
 
 def html(run: JobRun) -> str:
-    from scheduler_app.reports.html import render_html  # the other formats need no Plotly
+    from scheduler_app.reports.html import render_html  # the other formats need no numpy
 
     return render_html(run)
 

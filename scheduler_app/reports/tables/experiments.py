@@ -37,11 +37,11 @@ def experiments_table(listing: Listing, *, long: bool = False, users: bool = Fal
     metric = listing.shown_metric()
     columns = [
         Column("ID", "id"),
-        *([Column("USER", "user")] if users else []),
-        Column("PROJECT", "project", wide=True),
+        *([Column("USER", "user", minor=True)] if users else []),
+        Column("PROJECT", "project", wide=True, minor=True),
         Column("STATE", "state"),
-        Column("AGE", "age", numeric=True),
-        Column("TYPE", "type"),
+        Column("AGE", "age", numeric=True, minor=True),
+        Column("TYPE", "type", minor=True),
         Column("NAME", "name", wide=True),
         Column("PROGRESS", numeric=True),
         *(COST if costs else []),
@@ -81,7 +81,7 @@ def set_table(experiment: Experiment, listing: Listing) -> Table:
     columns = [
         Column("EXP ID", "id"),
         Column("STATE", "state"),
-        Column("AGE", "age", numeric=True),
+        Column("AGE", "age", numeric=True, minor=True),
         *OUTCOME,
         Column("PROGRESS", "progress", numeric=True),
         *(COST if experiment.settings["backend"] == "vast" else []),
@@ -134,7 +134,7 @@ def _experiment_cells(experiment: Experiment) -> dict[str, Cell]:
         "STATE": state_cell(experiment.state),
         "AGE": value_cell(experiment.created_at, age),
         "TYPE": text_cell("Set" if experiment.is_set else "Experiment"),
-        "NAME": text_cell(experiment.name),
+        "NAME": replace(text_cell(experiment.name), id=str(experiment)),
     }
 
 

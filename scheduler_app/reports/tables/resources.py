@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from scheduler_app.models import LIVE, JobRun, Worker
+from scheduler_app.models import LIVE, JobRun, State, Worker
 from scheduler_app.reports.formats import GIB, UNKNOWN, gib, number
 from scheduler_app.reports.tables.table import (
     BLANK,
@@ -22,7 +22,7 @@ from scheduler_app.reports.tables.table import (
 
 MONITOR_COLUMNS = [
     Column("ID"),
-    Column("PROJECT", wide=True),
+    Column("PROJECT", wide=True, minor=True),
     Column("STATE"),
     *(Column(name, numeric=True) for name in ("CPU", "MEM", "GPU", "GPU MEM")),
 ]
@@ -58,6 +58,8 @@ def gpus_table(runs: QuerySet[JobRun] | None = None) -> Table:
         empty = _not_running(runs)
     elif any(worker.gpus for workers in live.values() for worker in workers):
         empty = "No GPU figures yet: nvidia-smi has not answered."
+    elif any(run.state != State.RUNNING and run.settings["gpus"] != 0 for run in live):
+        empty = "No GPU figures yet: the workers are starting."
     else:
         empty = f"Run {next(iter(live))} uses no GPU." if len(live) == 1 else "These runs use no GPU."
     return Table(GPU_COLUMNS, rows, empty)

@@ -27,6 +27,7 @@ class Column:
     sort: str | None = None  # the `Listing.sort` that orders by it; with "-" before it, descending
     numeric: bool = False
     wide: bool = False  # free text, which a narrow view may wrap or shorten
+    minor: bool = False  # left out on a phone
 
 
 @dataclass(frozen=True)

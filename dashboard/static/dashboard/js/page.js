@@ -33,6 +33,8 @@ addEventListener("click", ({ target }) => {
   if (target.matches("[data-closes]")) target.closest("dialog").close();
 });
 
+addEventListener("focusin", ({ target }) => closeMenus(target.closest(".menu")));
+
 addEventListener("keydown", (event) => {
   if (event.key === "Escape") {
     event.target.closest(".menu")?.querySelector("summary").focus();

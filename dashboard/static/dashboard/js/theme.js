@@ -1,7 +1,8 @@
 // Runs before the first paint, so a chosen theme never flashes the other one.
 {
   const root = document.documentElement;
-  if (localStorage.theme) root.dataset.theme = localStorage.theme;
+  // The admin keeps its theme under the same key, and writes "auto" there.
+  if (["light", "dark"].includes(localStorage.theme)) root.dataset.theme = localStorage.theme;
 
   addEventListener("click", ({ target }) => {
     if (target.id !== "theme") return;

@@ -19,6 +19,7 @@ class RunTimeline extends HTMLElement {
     this.count.onchange = () => this.#show(this.#first);
     this.figure.addEventListener("zoomed", () => this.#hold());
     this.figure.addEventListener("drawn", ({ detail }) => this.#drawn(detail));
+    addEventListener("resize", () => this.#show(this.#first, { keepZoom: true }));
     this.#drawn(null);
     this.#show(null);
   }
@@ -49,7 +50,7 @@ class RunTimeline extends HTMLElement {
     this.#part("newer").disabled = !shown || shown.last === shown.newest;
     this.slider.hidden = !shown || this.#length() > shown.newest;
     if (!shown) return;
-    this.#part("shown").textContent = `Rounds ${shown.first}–${shown.last}`;
+    this.#part("shown").textContent = this.#length() > 1 ? `Rounds ${shown.first}–${shown.last}` : `Round ${shown.first}`;
     this.slider.max = shown.newest - this.#length() + 1;
     this.slider.value = this.#first ?? shown.first;
   }
