@@ -1,6 +1,8 @@
 """The data folder, made on first use and private to the user."""
 
+import os
 import secrets
+import sys
 from pathlib import Path
 
 from filelock import FileLock
@@ -8,9 +10,17 @@ from filelock import FileLock
 
 def open_home(path: Path) -> Path:
     home = path.expanduser().resolve()
-    home.mkdir(parents=True, exist_ok=True)
-    if home.stat().st_mode & 0o007:
-        home.chmod(0o700)
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        if home.stat().st_mode & 0o007:
+            home.chmod(0o700)
+        problem = "" if os.access(home, os.R_OK | os.W_OK | os.X_OK) else "you may not write to it"
+    except FileExistsError:
+        problem = "it is a file"
+    except OSError as error:
+        problem = str(error.strerror)
+    if problem:
+        sys.exit(f"Cannot keep data in {home}: {problem}. Set ROUNDHOUSE_HOME to a folder of your own.")
     return home
 
 

@@ -1,6 +1,8 @@
 """Django settings. Everything an operator may change comes from the environment."""
 
+import math
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,15 @@ env = environ.Env()
 
 def _names(variable: str) -> list[str]:
     return [name.strip() for name in env.list(variable, default=[]) if name.strip()]
+
+
+def _number(variable: str, default: float) -> float:
+    """Not `env.float`, which drops letters and so reads 5m as 5."""
+    text = env.str(variable, "").strip()
+    with suppress(ValueError):
+        if 0 <= (number := float(text or default)) < math.inf:
+            return number
+    sys.exit(f"{variable} cannot be {text}. Write a number of 0 or more with no unit, such as {default:g}.")
 
 
 def _mail_server(url: str) -> dict[str, object]:
@@ -70,12 +81,12 @@ _root = Path(__file__).resolve().parent.parent
 _packaged = _root / "scheduler_app" / "examples"  # where a wheel has the checkout's jobs/
 ROUNDHOUSE_EXAMPLES = _packaged if _packaged.is_dir() else _root / "jobs"
 ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
-ROUNDHOUSE_LEASE_SECONDS = env.float("ROUNDHOUSE_LEASE_SECONDS", 20.0)
-ROUNDHOUSE_LINK_TIMEOUT = env.float("ROUNDHOUSE_LINK_TIMEOUT", 60.0)
-ROUNDHOUSE_NODE_WAIT = env.float("ROUNDHOUSE_NODE_WAIT", 60.0)
-ROUNDHOUSE_RAY_WAIT = env.float("ROUNDHOUSE_RAY_WAIT", 600.0)
+ROUNDHOUSE_LEASE_SECONDS = _number("ROUNDHOUSE_LEASE_SECONDS", 20)
+ROUNDHOUSE_LINK_TIMEOUT = _number("ROUNDHOUSE_LINK_TIMEOUT", 60)
+ROUNDHOUSE_NODE_WAIT = _number("ROUNDHOUSE_NODE_WAIT", 60)
+ROUNDHOUSE_RAY_WAIT = _number("ROUNDHOUSE_RAY_WAIT", 600)
 VAST_URL = (env.str("VAST_URL", "").strip() or "https://console.vast.ai").rstrip("/")
-ROUNDHOUSE_VAST_PACE = env.float("ROUNDHOUSE_VAST_PACE", 1.0)  # scales the waits; below 1 for a stand-in
+ROUNDHOUSE_VAST_PACE = _number("ROUNDHOUSE_VAST_PACE", 1)  # scales the waits; below 1 for a stand-in
 
 SECRET_KEY = generated_once(ROUNDHOUSE_HOME / "secret-key", size=32)
 DEBUG = False

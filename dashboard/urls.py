@@ -17,6 +17,8 @@ from dashboard.views import (
     submit,
 )
 
+admin.autodiscover()  # not when the apps load, or every command would wait for it
+
 run_patterns = [
     path("", runs.run_page, name="run"),
     path("events/", runs.events, name="run-events"),

@@ -1,3 +1,4 @@
+import os
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from scheduler_app.actions import store
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Job
 from scheduler_app.spec.bundle import pack
+from scheduler_app.spec.examples import own_or_example
 
 
 def examples() -> dict[str, Path]:
@@ -15,8 +17,13 @@ def examples() -> dict[str, Path]:
 
 def snapshot(source: Path) -> Job:
     """Checks and stores a job: a file, a folder, a zip, or the name of an example."""
-    if not source.exists():
-        source = examples().get(str(source), source)
+    source = own_or_example(source, str(source), examples())
+    if not os.path.exists(source):  # noqa: PTH110  (Path raises on a name that is too long)
+        raise BadInput(
+            f"There is no file {source}. Give the path of a job (a .py file, folder or zip) "
+            f"or the name of an example: {', '.join(examples())}.",
+            "job",
+        )
     with store.draft() as draft:
         try:
             bundle = pack(source, draft)

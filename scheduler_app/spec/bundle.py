@@ -30,9 +30,7 @@ def pack(source: Path, target: Path) -> Bundle:
     if source.is_dir():
         return _pack_folder(source, source.resolve().name, target)
     if not source.is_file():
-        raise BadInput(
-            f"There is no file {source}. Give the path of a job: a .py file, folder or zip.", "job"
-        )
+        raise BadInput(f"{source} is not a file. Give a .py file, or a folder or zip with job.py.", "job")
     if source.suffix.lower() == ".zip":
         with tempfile.TemporaryDirectory() as scratch:
             return _pack_folder(_unzip(source, Path(scratch)), source.stem, target)

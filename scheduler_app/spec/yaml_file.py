@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.errors import BadInput, LineError
+from scheduler_app.spec.examples import own_or_example
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings, plain_name
 from scheduler_app.spec.yaml_tree import Item, read_tree
@@ -36,8 +37,7 @@ class ExperimentFile:
         item = self.entries["job"]
         if not isinstance(item.value, str):
             raise self._refusal(item, "job takes the path of a job, such as my_job.py.")
-        path = self._beside(item.value)
-        return path if os.path.lexists(path) else examples.get(item.value, path)
+        return own_or_example(self._beside(item.value), item.value, examples)
 
     def settings(self, outline: Outline) -> dict[str, Any]:
         """As flags would give them: text, which each setting or parameter then reads by its own type."""

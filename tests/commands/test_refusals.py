@@ -8,6 +8,7 @@ from tests.reports.stored import HARMLESS, HOSTILE, store
     ("arguments", "words"),
     [
         ("missing.py", "There is no file missing.py"),
+        ("jobs/mnist.py", "or the name of an example: char_gpt, finetune_lora, mnist"),
         ("missing.yaml", "Cannot read missing.yaml"),
         ("broken.py", "line 2"),
         ("empty.py", "Add `def make_model():`"),

@@ -1,12 +1,17 @@
-"""Importing torch takes seconds, so only a command that touches weights may do it."""
+"""What a command meets before its own work: imports, the environment and the examples."""
 
 import json
 import subprocess
 import sys
+from importlib import import_module
+
+import pytest
+from django.contrib import admin
 
 from scheduler_app.management.overview import COMMANDS
+from scheduler_app.models import Coordinator, Job
 from tests.history.logs import second
-from tests.support import PATIENCE, ROOT
+from tests.support import PATIENCE, ROOT, run_command
 
 # One process for all, since an import that any of them makes stays in it.
 RUN_EACH = """
@@ -20,7 +25,8 @@ for expected, line in json.load(sys.stdin):
     except SystemExit as exit:
         status = exit.code
     assert status == expected, f"{line} gave {status}"
-    assert not (heavy := {"torch", "ray"} & set(sys.modules)), f"{line} imported {heavy}"
+    heavy = {"torch", "ray", "scheduler_app.admin"} & set(sys.modules)
+    assert not heavy, f"{line} imported {heavy}"
 """
 
 
@@ -59,3 +65,36 @@ def test_commands_that_touch_no_weights_do_not_import_torch(train, vast, tmp_pat
     options = {"cwd": tmp_path, "capture_output": True, "text": True, "timeout": PATIENCE}
     done = subprocess.run([sys.executable, "-c", RUN_EACH], input=json.dumps(lines), **options)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_admin_passes_its_checks_though_it_loads_late():
+    import_module("dashboard.urls")
+    assert admin.site.is_registered(Job)
+    assert admin.site.check(None) == []
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("ROUNDHOUSE_NODE_WAIT", "5m", "ROUNDHOUSE_NODE_WAIT cannot be 5m"),
+        ("ROUNDHOUSE_LEASE_SECONDS", "nan", "ROUNDHOUSE_LEASE_SECONDS cannot be nan"),
+        ("ROUNDHOUSE_HOME", __file__, "it is a file. Set ROUNDHOUSE_HOME"),
+        ("ROUNDHOUSE_HOME", f"{__file__}/below", "Not a directory. Set ROUNDHOUSE_HOME"),
+    ],
+    ids=["a unit", "not a number", "a file", "below a file"],
+)
+def test_an_unusable_variable_is_named(variable, value, words):
+    done = run_command("status", env={variable: value})
+    assert done.returncode == 1
+    assert words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("source", ["mnist", "experiment.yaml"])
+@pytest.mark.parametrize(("held", "entry"), [("digits.csv", "mnist.py"), ("job.py", "job.py")])
+def test_a_folder_hides_an_example_only_if_it_holds_code(command, write_job, tmp_path, source, held, entry):
+    Coordinator.for_this_process(takes_queue=True)
+    (tmp_path / "mnist").mkdir()
+    (tmp_path / "experiment.yaml").write_text("job: mnist")
+    write_job(name=f"mnist/{held}")
+    assert command("train", source, "--detach").status == 0
+    assert Job.objects.get().entry == entry
