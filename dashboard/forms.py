@@ -19,7 +19,7 @@ from scheduler_app.spec.settings import Settings, plain_name
 
 PARAMETERS, SWEEP, DETAILS = "Job parameters", "Sweep", "Name and secrets"
 ALWAYS_OPEN = (PARAMETERS, "Training", "Machines", SWEEP)
-NUMBER = r"\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)\s*"
+NUMBER = r"\s*([-+]?(?:\d*\.)?\d+(?:[eE][-+]?\d+)?)\s*"
 RANGE = re.compile(rf"{NUMBER}\.\.{NUMBER}by{NUMBER}")
 HELP = {
     "sweep": "One name on each line, with a list (lr = 0.1, 0.01) or a range (seed = 1..5 by 1). "

@@ -16,7 +16,7 @@ from django.utils.text import slugify
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Job, JobRun
-from scheduler_app.spec.bundle import MAX_BYTES
+from scheduler_app.spec.archive import MAX_BYTES
 
 
 def snapshot_upload(upload: UploadedFile, username: str) -> Job:

@@ -16,7 +16,7 @@ from scheduler_app.models.history import Better
 from scheduler_app.reports.formats import ESCAPES, one_line
 
 NAME = re.compile(r"(.+)_(speed|mem|maxbs)_(\d{1,4})gpus?(\d+p)?(?:\.log|\.txt)?", re.I | re.A)
-NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.I | re.A)
+NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.I | re.A)
 MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_SIZE) ?= ?(\S*)")
 AVERAGE = re.compile(r"\b(Avg|FPS): ?(\S+) ?([^\s,]*)")
 RECORD = re.compile(r'^[^{]*\{.*"(index|speed_unit)" ?:|\{"(log_file|model_name)"')
@@ -37,17 +37,18 @@ LOG_KEYS = {"training": "log_file", "profiled": "log_with_profiler", "profiler":
 
 
 class Unreadable(RoundhouseError):
-    """Says why a file is skipped. `at` is a piece of the line at fault."""
+    """Says why a file is skipped. `pieces` are of the line at fault."""
 
-    def __init__(self, cause: str, at: str = "") -> None:
+    def __init__(self, cause: str, *pieces: str) -> None:
         super().__init__(cause)
-        self.at = at
+        self.pieces = pieces
 
     def within(self, text: str) -> "Unreadable":
-        """With the number of the last line of `text` that holds the piece."""
-        lines = map(_plain, ESCAPES.sub("", text).split("\n")) if self.at else ()
-        found = [number for number, line in enumerate(lines, start=1) if self.at in line]
-        return Unreadable(f"Line {found[-1]}: {self}") if found else self
+        """With the number of the last of the lines of `text` that hold most pieces."""
+        lines = map(_plain, ESCAPES.sub("", text).split("\n")) if self.pieces else ()
+        held = ((sum(each in line for each in self.pieces), number) for number, line in enumerate(lines, 1))
+        count, number = max(held, default=(0, 0))
+        return Unreadable(f"Line {number}: {self}") if count else self
 
 
 @dataclass(frozen=True)
@@ -217,7 +218,7 @@ def _number(written: Any, where: str) -> float | None:
     if written is None or not (text := str(written).strip()):
         return None
     if not NUMBER.fullmatch(text):
-        raise Unreadable(f"{where} is {one_line(text):.40}, which is not a number like 1210.5.", text)
+        raise Unreadable(f"{where} is {one_line(text):.40}, which is not a number like 1210.5.", where, text)
     return float(text)
 
 

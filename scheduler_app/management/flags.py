@@ -48,13 +48,9 @@ def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if isinstance(Settings.model_fields[name].default, dict):
             given[name] = _assignments(name, given[name])
-    for name, values in given.get("sweep", {}).items():
+    for name in given.get("sweep", {}):
         if plain_name(name) in given or name in given.get("params", {}):
             raise BadInput(f"{name} is both swept and given one value. Remove one of the two.", "sweep")
-        if re.search(r"(^|,)0,0\d+(,|$)", values):
-            raise BadInput(
-                f"--sweep {name}={values} is ambiguous. Write fractions with a point: 0.01.", "sweep"
-            )
     return given
 
 

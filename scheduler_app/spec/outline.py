@@ -1,26 +1,28 @@
 """What a job declares, read from its syntax tree: the coordinator never runs job code."""
 
 import ast
+import difflib
 import re
-import tomllib
 from collections.abc import Callable, Iterator
-from importlib.util import decode_source
-from pathlib import PurePosixPath
+from functools import cache
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BaseModel
 
-from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.errors import BadInput, LineError, suggestion
+from scheduler_app.spec.header import read_header
 from scheduler_app.spec.parameters import SCALARS, Parameter, as_json
-from scheduler_app.spec.settings import with_plain_names
-from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS
+from scheduler_app.spec.source import module_paths, parse, text_of, too_deep
+from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
 
 REQUIRED = {"make_model": "an nn.Module", "make_data": "a Dataset or an iterable of batches"}
 SETTINGS_WITH_SIGNATURE_DEFAULTS = ("lr", "batch_size", "seed")
-HEADER = re.compile(r"^# /// script[ \t]*\n((?:^#(?:| .*)\n)+?)^# ///[ \t]*$", re.MULTILINE)
+UNSTORABLE = dict.fromkeys([0, *range(0xD800, 0xE000)])
+MISSPELT = 0.82  # as alike as collate_fn is to collate
 
 ReadFile = Callable[[str], bytes | None]  # a file of the job, by its path from the job's folder
+Trees = Callable[[str], ast.Module | None]
+Definition = tuple[str, ast.Module, ast.AST]  # a file, its tree, and the statement or value in it
 
 
 class Outline(BaseModel):
@@ -33,100 +35,118 @@ class Outline(BaseModel):
 
 
 def read_outline(entry: str, read: ReadFile) -> Outline:
-    source = read(entry) or b""
-    tree = parse(entry, source)
-    definitions = {name: found for name in FUNCTIONS if (found := _define(name, entry, read))}
-    for name, returns in REQUIRED.items():
-        if name not in definitions:
-            hint = suggestion(name, (node.name for node in tree.body if isinstance(node, ast.FunctionDef)))
-            hint = hint.replace("Did you mean", "Should it replace") if "make" in hint else ""
-            raise BadInput(f"{entry} has no {name}. Add `def {name}():` that returns {returns}.{hint}", "job")
+    try:
+        return _outline(entry, read)
+    except RecursionError:
+        raise too_deep(entry) from None
 
-    declared: dict[str, Parameter] = {}
-    for function, (module, node) in definitions.items():
-        for parameter in _arguments(node, module):
-            if parameter.name.startswith("rh_"):
-                raise BadInput(f"Rename {function}'s {parameter.name}: names with rh_ are reserved.", "job")
-            earlier = declared.get(parameter.name)
-            if parameter.name not in FUNCTIONS[function] and (earlier is None or earlier.required):
-                declared[parameter.name] = parameter
 
-    dependencies, own = _header(entry, decode_source(source))
-    include = own.pop("include", [])
+def _outline(entry: str, read: ReadFile) -> Outline:
+    trees = cache(lambda path: None if (source := read(path)) is None else parse(path, source))
+    if not (tree := trees(entry)):
+        raise BadInput(f"{entry} is over the limit of 1 MiB for a job's main file. Move data out.", "job")
+    definitions = {name: found for name in FUNCTIONS if (found := _define(name, entry, trees, set()))}
+    _check_names(entry, tree, [name for name in FUNCTIONS if name not in definitions])
+    declared = _declared(definitions)
+    header = read_header(entry, text_of(entry, read(entry) or b""))
     signature_defaults = {
         name: declared[name].default
         for name in SETTINGS_WITH_SIGNATURE_DEFAULTS
         if name in declared and declared[name].default is not None
     }
     return Outline(
-        summary=(ast.get_docstring(tree) or "").partition("\n")[0],
+        summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
         functions=list(definitions),
         parameters=[parameter for name, parameter in declared.items() if name not in COMMON_ARGUMENTS],
-        dependencies=dependencies,
-        include=[str(glob) for glob in include] if isinstance(include, list) else [str(include)],
-        settings=signature_defaults | own,
+        dependencies=header.dependencies,
+        include=header.include,
+        settings=signature_defaults | header.settings,
     )
 
 
-def parse(path: str, source: bytes) -> ast.Module:
-    try:
-        return ast.parse(source, path)
-    except SyntaxError as error:
-        if b"\0" in source:
-            raise BadInput(f"{path} is not Python source. Save it as UTF-8 text.", "job") from None
-        line = f"\n    {error.text.strip()}" if error.text else ""
-        raise BadInput(
-            f"{path}, line {error.lineno}: {error.msg}. Mend this syntax error.{line}", "job"
-        ) from None
-    except (ValueError, RecursionError, MemoryError):
-        raise BadInput(f"{path} is not Python source. Save it as UTF-8 text.", "job") from None
+def _check_names(entry: str, tree: ast.Module, absent: list[str]) -> None:
+    own = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name not in FUNCTIONS]
+    for name, returns in REQUIRED.items():
+        if name in absent:
+            hint = suggestion(name, (node.name for node in own if re.search("make|" + name[5:], node.name)))
+            hint = hint.replace("Did you mean", "Should it replace")
+            raise BadInput(f"{entry} has no {name}. Add `def {name}():` that returns {returns}.{hint}", "job")
+    # A misspelt make_optimizer would silently leave the job with SGD.
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for node in own:
+        unused = node.name not in used and not node.name.startswith("_")
+        if unused and (meant := difflib.get_close_matches(node.name.lower(), absent, 1, MISSPELT)):
+            advice = f"Rename it to {meant[0]}, or to _{node.name} to leave it unused."
+            raise LineError(entry, node.lineno, f"nothing would call {node.name}. {advice}", "job")
 
 
-def module_paths(importer: str, module: str | None, level: int) -> list[str]:
-    """The files that importing `module` from the file `importer` may run, outermost first."""
-    folders = PurePosixPath(importer).parts[:-level] if level else ()
-    parts = [*folders, *(module.split(".") if module else ())]
-    stems = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
-    return [path for stem in stems for path in (f"{stem}/__init__.py", f"{stem}.py")]
+def _declared(definitions: dict[str, Definition]) -> dict[str, Parameter]:
+    """Every argument but the functions' own, each with the first default that any function gives it."""
+    declared: dict[str, Parameter] = {}
+    misnamed = []
+    for function, (path, module, node) in definitions.items():
+        if not isinstance(node, ast.FunctionDef | ast.Lambda):
+            continue
+        if node.args.posonlyargs:
+            raise LineError(path, node.lineno, "job functions get arguments by name. Remove the /.", "job")
+        arguments = {each.name: each for each in _arguments(node.args, module)}
+        own = own_arguments(function, {name: each.required for name, each in arguments.items()})
+        for name, parameter in arguments.items():
+            if name.startswith("rh_"):
+                raise LineError(path, node.lineno, f"names with rh_ are reserved. Rename {name}.", "job")
+            if name not in own.values() and (name not in declared or declared[name].required):
+                declared[name] = parameter
+        for ours, theirs in zip(FUNCTIONS[function], arguments, strict=False):
+            if ours not in own and theirs not in (*own.values(), *COMMON_ARGUMENTS):
+                cause = f"{function} gets its arguments by name. Make it take {ours} in place of {theirs}."
+                misnamed.append((theirs, LineError(path, node.lineno, cause, "job")))
+    if refusal := next((refusal for name, refusal in misnamed if declared[name].required), None):
+        raise refusal
+    return declared
 
 
-def _define(name: str, path: str, read: ReadFile, depth: int = 0) -> tuple[ast.Module, ast.AST] | None:
+def _define(name: str, path: str, trees: Trees, asked: set[tuple[str, str]]) -> Definition | None:
     """The statement that gives `name` its value, followed into the job's other modules."""
-    source = read(path)
-    if source is None or depth > 8:
+    followed = bool(asked)
+    if (name, path) in asked or not (tree := trees(path)):
         return None
-    tree = parse(path, source)
+    asked.add((name, path))
     for node in reversed(list(_top_level(tree))):
         if isinstance(node, ast.FunctionDef) and node.name == name:
-            return tree, node
-        if isinstance(node, ast.Assign) and name in map(ast.unparse, node.targets):
-            return tree, node.value
+            return path, tree, node
+        if value := _assigned(node, name):
+            renamed = _define(value.id, path, trees, asked) if isinstance(value, ast.Name) else None
+            return renamed or (path, tree, value)
         if isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 if (alias.asname or alias.name) not in (name, "*"):
                     continue
                 original = name if alias.name == "*" else alias.name
                 for other in module_paths(path, node.module, node.level)[-2:]:
-                    if found := _define(original, other, read, depth + 1):
+                    if found := _define(original, other, trees, asked):
                         return found
-                if alias.name != "*" and (name in REQUIRED or depth):
-                    return tree, node
+                if alias.name != "*" and (name in REQUIRED or followed):
+                    return path, tree, node
     return None
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements that an import runs."""
     for child in ast.iter_child_nodes(node):
         yield child
-        if isinstance(child, ast.If | ast.Try | ast.ExceptHandler | ast.With):
+        script_only = isinstance(child, ast.If) and ast.unparse(child.test) == "__name__ == '__main__'"
+        if isinstance(child, ast.If | ast.Try | ast.ExceptHandler | ast.With) and not script_only:
             yield from _top_level(child)
 
 
-def _arguments(function: ast.AST, module: ast.Module) -> Iterator[Parameter]:
-    if not isinstance(function, ast.FunctionDef | ast.Lambda):
-        return
-    arguments = function.args
-    if arguments.posonlyargs:
-        raise BadInput(f"Remove the / on line {function.lineno}: job functions get arguments by name.", "job")
+def _assigned(node: ast.AST, name: str) -> ast.expr | None:
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return None
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    return node.value if any(isinstance(each, ast.Name) and each.id == name for each in targets) else None
+
+
+def _arguments(arguments: ast.arguments, module: ast.Module) -> Iterator[Parameter]:
     missing: list[ast.expr | None] = [None] * (len(arguments.args) - len(arguments.defaults))
     defaults = [*missing, *arguments.defaults, *arguments.kw_defaults]
     for argument, default in zip([*arguments.args, *arguments.kwonlyargs], defaults, strict=True):
@@ -141,23 +161,8 @@ def _arguments(function: ast.AST, module: ast.Module) -> Iterator[Parameter]:
 
 def _default(expression: ast.expr, module: ast.Module) -> dict[str, Any]:
     source = ast.unparse(expression)
-    constants = [
-        node.value
-        for node in module.body
-        if isinstance(node, ast.Assign) and source in map(ast.unparse, node.targets)
-    ]
+    constants = [value for node in module.body if (value := _assigned(node, source))]
     try:
         return {"default": as_json(ast.literal_eval(constants[0] if len(constants) == 1 else expression))}
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         return {"computed": source}
-
-
-def _header(entry: str, source: str) -> tuple[list[str], dict[str, Any]]:
-    """The dependencies and the [tool.roundhouse] table of a PEP 723 header."""
-    match = HEADER.search(source)
-    try:
-        header = tomllib.loads("\n".join(line[2:] for line in match[1].splitlines())) if match else {}
-        dependencies = [str(Requirement(line)) for line in header.get("dependencies", [])]
-        return dependencies, as_json(with_plain_names(header.get("tool", {}).get("roundhouse", {})))
-    except (InvalidRequirement, ValueError, TypeError, AttributeError) as error:
-        raise BadInput(f"Mend the `# /// script` header of {entry}: {error}", "job") from None

@@ -2,20 +2,35 @@
 
 import ast
 import json
-from typing import Any, Literal
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter
 
 from scheduler_app.errors import BadInput
+
+
+def whole_number(given: Any) -> Any:
+    """Reads 1e5. Refuses 10.000, which pydantic would take for ten, and half of the world for thousands."""
+    text = given.strip() if isinstance(given, str) else ""
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise ValueError("that is ambiguous. Write a whole number with no point")
+    return Decimal(text) if re.fullmatch(r"\d{1,9}(\.\d{1,9})?[eE]\+?0?\d", text) else given
+
 
 ParameterType = Literal["int", "float", "bool", "str", "literal"]
 STRICT_NUMBERS = ConfigDict(allow_inf_nan=False)
 SCALARS: dict[str, tuple[TypeAdapter[Any], str]] = {
-    "int": (TypeAdapter(int), "a whole number (to allow fractions, write its default with a point)"),
+    "int": (
+        TypeAdapter(Annotated[int, BeforeValidator(whole_number)]),
+        "a whole number (to allow fractions, write its default with a point)",
+    ),
     "float": (TypeAdapter(float, config=STRICT_NUMBERS), "a number, such as 0.01"),
     "bool": (TypeAdapter(bool), "true or false"),
     "str": (TypeAdapter(str, config=ConfigDict(coerce_numbers_to_str=True)), "text"),
 }
+DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -30,20 +45,22 @@ class Parameter(BaseModel):
         if self.type == "literal":
             return self._read_literal(value)
         optional = self.default is None and not self.required
-        if optional and (value is None or value == "None"):
+        if optional and (value is None or value in ("None", "none", "null")):
             return None
         adapter, wanted = SCALARS[self.type]
         try:
-            return adapter.validate_python(value)
-        except ValidationError:
+            return as_json(adapter.validate_python(value))
+        except ValueError:
             raise self._refusal(value, wanted) from None
 
     def _read_literal(self, value: Any) -> Any:
         if isinstance(value, str):
+            if DECIMAL_COMMA.fullmatch(value.strip()) and not isinstance(self.default, list):
+                raise self._refusal(value, "a number with a point and no comma, a [list] or 'quoted text'")
             try:
                 value = ast.literal_eval(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return WORDS.get(value.strip().lower(), value)
+            except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+                value = WORDS.get(value.strip().lower(), value)
         try:
             return as_json(value)
         except (TypeError, ValueError):
@@ -54,4 +71,8 @@ class Parameter(BaseModel):
 
 
 def as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, allow_nan=False))
+    """Raises ValueError or TypeError for what a database would not store."""
+    text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+    if "\\u0000" in text.replace("\\\\", ""):
+        raise ValueError("text must hold no NUL character")
+    return json.loads(text.encode())

@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Any
 
 from scheduler_app.errors import BadInput, suggestion
@@ -12,6 +13,8 @@ from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
 MAX_RUNS = 10_000
+MAX_SET_BYTES = 100 << 20
+QUOTED = r"""(?<![\w\\])(['"])(?:\\.|(?!\1)[^\\])*+\1"""
 DRY_ROUNDS, DRY_STEPS = 3, 5
 SWEEPABLE = [
     name
@@ -56,6 +59,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
         compress = "none" if settings.backend == "local" else "int8"
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
     _check_size(math.prod(map(len, sweep.values())))
+    _check_weight(outline, settings, sweep)
     params = _read_params(outline, settings.params)
     gpus = 0 if settings.gpus is None and settings.processes > 1 else settings.gpus
     resolved = {"compress": compress, "gpus": gpus, "sweep": sweep, "params": params}
@@ -119,6 +123,8 @@ def _swept_name(outline: Outline, name: str) -> str:
 def _values(name: str, given: Any) -> list[Any]:
     if isinstance(given, dict):
         return _range(name, given.get("range", given))
+    if isinstance(given, str) and re.search(r"(^|[,;\s])0,0\d+([,;\s]|$)", given):
+        raise BadInput(f"The sweep of {name} is ambiguous. Write fractions with a point: 0.01.", "sweep")
     values = _split(given) if isinstance(given, str) else given if isinstance(given, list) else [given]
     if not values or "" in values:
         raise BadInput(f"The sweep of {name} has an empty value. Write it as {name}=a,b,c.", "sweep")
@@ -126,15 +132,14 @@ def _values(name: str, given: Any) -> list[Any]:
 
 
 def _split(text: str) -> list[str]:
-    """Splits at the commas that no bracket encloses."""
-    values, depth = [""], 0
-    for character in text:
-        depth += (character in "([{") - (character in ")]}")
-        if character == "," and depth == 0:
-            values.append("")
-        else:
-            values[-1] += character
-    return [value.strip() for value in values]
+    """Splits at the commas that no bracket or quote encloses."""
+    values, depth, start = [], 0, 0
+    for found in re.finditer(rf"{QUOTED}|[()\[\]{{}},]", text):
+        depth += (found[0] in "([{") - (found[0] in ")]}")
+        if found[0] == "," and depth == 0:
+            values.append(text[start : found.start()])
+            start = found.end()
+    return [value.strip() for value in (*values, text[start:])]
 
 
 def _range(name: str, given: Any) -> list[Any]:
@@ -142,14 +147,24 @@ def _range(name: str, given: Any) -> list[Any]:
         # Decimal keeps 0.1 + 0.2 from missing a max of 0.3.
         low, high, step = (Decimal(str(given[key])) for key in ("min", "max", "step"))
         valid = len(given) == 3 and step > 0 and low <= high and all(map(math.isfinite, (low, high, step)))
-    except (KeyError, TypeError, InvalidOperation):
+    except (KeyError, TypeError, ArithmeticError):
         valid = False
     if not valid:
         raise BadInput(f"The range of {name} needs a min, a max no lower, and a step above 0.", "sweep")
-    count = int(min((high - low) / step, Decimal(MAX_RUNS))) + 1
+    count = int((high - low) / step) + 1 if high - low < step * MAX_RUNS else MAX_RUNS + 1
     _check_size(count)
     number = int if low == int(low) and step == int(step) else float
     return [number(low + index * step) for index in range(count)]
+
+
+def _check_weight(outline: Outline, settings: Settings, sweep: dict[str, list[Any]]) -> None:
+    """Every run stores its own copy of the values."""
+    longest = [max(map(str, values), key=len) for values in sweep.values()]
+    defaults = {parameter.name: parameter.default for parameter in outline.parameters}
+    each = len(str([settings.model_dump(exclude={"sweep"}), defaults, longest]))
+    if each * math.prod(map(len, sweep.values())) > MAX_SET_BYTES:
+        advice = "Put long values in the job's files."
+        raise BadInput(f"The runs' settings together are over the limit of 100 MiB. {advice}", "sweep")
 
 
 def _check_size(runs: int) -> None:

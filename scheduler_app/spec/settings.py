@@ -10,27 +10,51 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.spec.parameters import as_json, whole_number
 from scheduler_app.wire.contract import MAX_PROCESSES
 
 MAX_WORKERS = 256
 EVALUATIONS_BY_DEFAULT = 20
-Count = Annotated[int, Field(ge=1, le=10**9)]
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 Label = Annotated[str, Field(min_length=1, max_length=100)]
 DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 
 
 def _bare_amount(given: Any) -> Any:
-    written = re.fullmatch(r"(?:US)?\$?\s*([\d.]+)\s*(?:\$|USD)?(?:/h(?:r|our)?)?", str(given).strip(), re.I)
+    text = " ".join(str(given).split())
+    if shell := re.fullmatch(r"\S*sh(\.\d+)", text):
+        raise ValueError(f"your shell replaced the $0. Write 0{shell[1]} without the $")
+    written = re.fullmatch(r"(?:US)?\$? ?([\d.]+) ?(?:\$|USD)?(?: ?/ ?h(?:r|our)?)?", text, re.I)
     return written[1] if written else given
 
 
+def _in_units(**units: float) -> BeforeValidator:
+    """Reads a number with one of `units`, by their sizes, after it."""
+
+    def read(given: Any) -> Any:
+        written = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([a-z%]+)", str(given).strip().lower())
+        return float(written[1]) * units[written[2]] if written and written[2] in units else given
+
+    return BeforeValidator(read)
+
+
+def _sizes(base: int) -> BeforeValidator:
+    ends = ("", "b", "ib")
+    return _in_units(**{unit + end: base**power for power, unit in enumerate("mgt", -1) for end in ends})
+
+
 Dollars = Annotated[float, Field(gt=0), BeforeValidator(_bare_amount)]
+Memory = Annotated[Positive, _sizes(1024)]
+Gigabytes = Annotated[float, _sizes(1000)]
+Seconds = Annotated[Positive, _in_units(s=1, sec=1, m=60, min=60, h=3600)]
+Share = Annotated[float, _in_units(**{"%": 0.01})]
 
 
 def setting(default: Any, group: str, description: str, **limits: Any) -> Any:
@@ -60,7 +84,7 @@ class Settings(BaseModel):
         "local", "Machines", "Where the workers run"
     )
     cpus: Positive | None = setting(None, "Machines", "Cores for each worker")
-    mem: Positive | None = setting(None, "Machines", "Memory for each worker, in GiB")
+    mem: Memory | None = setting(None, "Machines", "Memory for each worker, in GiB")
     gpus: int | None = setting(None, "Machines", "GPUs for each worker; a free one by default", ge=0, le=16)
     procs: int | None = setting(
         None, "Machines", "Processes in each worker; one for each GPU by default", ge=1, le=MAX_PROCESSES
@@ -80,33 +104,38 @@ class Settings(BaseModel):
     compress: Literal["auto", "none", "int8", "int4"] = setting(
         "auto", "Method", "How weights travel; auto is none on this machine and int8 elsewhere"
     )
-    round_seconds: Positive | None = setting(None, "Method", "Train by the clock instead of local steps")
+    round_seconds: Seconds | None = setting(None, "Method", "Train by the clock instead of local steps")
     precision: Literal["fp32", "bf16"] = setting("fp32", "Method", "bf16 trains under autocast")
     loader_workers: int = setting(0, "Method", "Processes that load each worker's data", ge=0, le=256)
     compile: bool = setting(False, "Method", "Run the model through torch.compile")
 
     min_nodes: Count = setting(1, "Failures", "Fewest updates that make a round")
     max_restarts: int = setting(3, "Failures", "Failures in a row after which a worker is given up", ge=0)
-    stall_timeout: Positive = setting(600.0, "Failures", "Seconds that one step may take")
-    round_timeout: Positive | None = setting(None, "Failures", "Seconds that one round may take")
-    setup_timeout: Positive = setting(3600.0, "Failures", "Seconds for building, loading or evaluating")
+    stall_timeout: Seconds = setting(600.0, "Failures", "Seconds that one step may take")
+    round_timeout: Seconds | None = setting(None, "Failures", "Seconds that one round may take")
+    setup_timeout: Seconds = setting(3600.0, "Failures", "Seconds for building, loading or evaluating")
 
     budget: Dollars | None = setting(None, "Renting", "Most that the experiment may cost, in USD")
     max_price: Dollars | None = setting(None, "Renting", "Most USD an hour for one machine and its disk")
     gpu_type: Label | None = setting(None, "Renting", "Such as RTX_4090; several with commas")
     gpu_count: int = setting(1, "Renting", "GPUs in each machine, which its workers share out", ge=1, le=16)
-    gpu_memory: Positive | None = setting(None, "Renting", "Least memory of each GPU, in GB")
+    gpu_memory: Memory | None = setting(None, "Renting", "Least memory of each GPU, in GB")
     interruptible: bool = setting(False, "Renting", "Bid for cheaper machines, which can be outbid")
-    min_reliability: float = setting(0.98, "Renting", "Least reliability of a host, 0 to 1", ge=0, le=1)
+    min_reliability: Share = setting(0.98, "Renting", "Least reliability of a host, 0 to 1", ge=0, le=1)
     min_bandwidth: float = setting(100.0, "Renting", "Least megabits a second, up and down", ge=0)
     min_cuda: float = setting(12.8, "Renting", "Least CUDA version that the driver supports", ge=0)
     country: Label | None = setting(None, "Renting", "Two-letter codes, such as US,CA")
     image: str = setting(DEFAULT_IMAGE, "Renting", "Docker image", pattern=r"^\S{1,255}$")
-    disk: float = setting(32.0, "Renting", "GB of disk on each machine", ge=8)
-    traffic: float = setting(10.0, "Renting", "Expected GB an hour each way, for ranking offers", ge=0)
-    orphan_timeout: Positive = setting(
+    disk: Gigabytes = setting(32.0, "Renting", "GB of disk on each machine", ge=8)
+    traffic: Gigabytes = setting(10.0, "Renting", "Expected GB an hour each way, for ranking offers", ge=0)
+    orphan_timeout: Seconds = setting(
         900.0, "Renting", "Seconds without its coordinator after which a machine destroys itself", le=10**6
     )
+
+    @field_validator("init_from", "project", "name", "best", "gpu_type", "image")
+    @classmethod
+    def _storable(cls, text: str | None) -> Any:
+        return as_json(text)
 
     @field_validator("country")
     @classmethod
@@ -115,16 +144,16 @@ class Settings(BaseModel):
             raise ValueError("give two-letter codes, such as US,CA")
         return codes and ",".join(re.findall(r"\w+", codes.upper().replace("UK", "GB")))
 
-    @field_validator("mem", mode="before")
-    @classmethod
-    def _in_gib(cls, given: Any) -> Any:
-        written = re.fullmatch(r"(\d+\.?\d*)\s*([MGT])i?B?", str(given).strip(), re.I)
-        return float(written[1]) * 1024.0 ** ("MGT".index(written[2].upper()) - 1) if written else given
-
     @field_validator("backend", "strategy", "compress", "precision", mode="before")
     @classmethod
     def _any_case(cls, given: Any) -> Any:
-        return given.strip().lower() if isinstance(given, str) else given
+        word = given.strip().lower() if isinstance(given, str) else None
+        return {"bfloat16": "bf16", "float32": "fp32"}.get(word, word) if word else given
+
+    @field_validator("gpu_type", "country", mode="before")
+    @classmethod
+    def _several(cls, given: Any) -> Any:
+        return ",".join(map(str, given)) if isinstance(given, list) else given
 
     @field_validator("env")
     @classmethod
@@ -138,12 +167,17 @@ class Settings(BaseModel):
     @field_validator("best")
     @classmethod
     def _metric_and_direction(cls, best: str | None) -> str | None:
-        if best is not None and not re.fullmatch(r".+:(max|min)", best):
+        if best is None:
+            return None
+        metric, _, direction = map(str.strip, best.rpartition(":"))
+        if not metric or direction.lower() not in ("max", "min"):
             raise ValueError("write it as METRIC:max or METRIC:min, such as accuracy:max")
-        return best
+        return f"{metric}:{direction.lower()}"
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _consistent(self, info: ValidationInfo) -> Self:
+        if info.context == "partial":
+            return self
         if self.min_nodes > self.nodes:
             raise BadInput(
                 f"min-nodes is {self.min_nodes}, above nodes ({self.nodes}). Lower it.", "min_nodes"
@@ -182,13 +216,16 @@ class Settings(BaseModel):
         return self.gpus_per_machine // (self.gpus or 1)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        """Validates settings as a user wrote them, and refuses the first fault in plain words."""
+    def parse(cls, given: Mapping[str, Any], *, partial: bool = False) -> Self:
+        """Validates settings as a user wrote them, and refuses the first fault in plain words.
+
+        `partial` ones need not fit together, since others may still be laid over them.
+        """
         try:
-            return cls.model_validate(with_plain_names(given))
+            return cls.model_validate(with_plain_names(given), context="partial" if partial else None)
         except ValidationError as error:
             fault = error.errors()[0]
-            field = str(fault["loc"][0])
+            field = str(fault["loc"][0]) if fault["loc"] else "a setting's name"
             flag = field.replace("_", "-")
             if fault["type"] == "extra_forbidden":
                 hint = suggestion(flag, (name.replace("_", "-") for name in cls.model_fields))
@@ -206,7 +243,7 @@ class Settings(BaseModel):
 
 
 def plain_name(name: object) -> str:
-    return str(name).strip().lower().replace("-", "_")
+    return "_".join(str(name).lower().split()).replace("-", "_")
 
 
 def with_plain_names(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from typing import Any
 from scheduler_app.errors import BadInput, LineError
 from scheduler_app.spec.examples import own_or_example
 from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.parameters import DECIMAL_COMMA
 from scheduler_app.spec.settings import Settings, plain_name
 from scheduler_app.spec.yaml_tree import Item, read_tree
 
 RUN_ID = re.compile(r"\d+(\.\d+)?")
 WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99})", re.ASCII)
 FRACTION = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?", re.ASCII)
-DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 LEADING_ZERO = re.compile(r"0\d+")
 
 
@@ -100,14 +100,15 @@ class ExperimentFile:
 
     def _setting(self, name: str, item: Item) -> Any:
         field = Settings.model_fields.get(name)
-        if field and isinstance(field.default, list) and not isinstance(item.value, dict):
+        several = name in ("env", "gpu_type", "country")
+        if field and several and not isinstance(item.value, dict):
             items = item.value if isinstance(item.value, list) else [item] if item.value else []
-            return [self._value(each, "str") for each in items]
+            return [self._value(each, "str") for each in items] or field.default
         if field and isinstance(item.value, list):
             raise self._refusal(item, f"{name} takes one value. To try several, put it under `sweep:`.")
         if name == "init_from" and isinstance(item.value, str) and not RUN_ID.fullmatch(item.value):
             return str(self._beside(item.value))
-        return self._value(item, "str" if name in ("name", "project", "gpu_type") else None)
+        return self._value(item, "str" if name in ("name", "project") else None)
 
     def _swept(self, item: Item, type: str | None) -> Any:
         if isinstance(item.value, dict):

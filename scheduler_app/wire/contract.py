@@ -28,3 +28,14 @@ MAX_PROCESSES = 64  # in one worker
 MAX_METRIC_NAMES = 1000
 MAX_OUTPUT_DIR_BYTES = 1 << 30
 MAX_OUTPUT_DIR_FILES = 20_000
+
+
+def own_arguments(function: str, required: dict[str, bool]) -> dict[str, str]:
+    """What a function calls the arguments that are its alone. `required` has all that it declares, in order.
+
+    A collate function is often a library's, and those call their samples `batch` or `features`.
+    """
+    first = next(iter(required), "")
+    if function == "collate" and "samples" not in required and required.get(first):
+        return {} if first in COMMON_ARGUMENTS else {"samples": first}
+    return {name: name for name in FUNCTIONS[function] if name in required}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -27,7 +28,8 @@ def open_data(
     seed_everything(settings["seed"])
     data = job.call("make_data")
     is_map = isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
-    if is_map and not isinstance(data, IterableDataset | list | tuple):
+    is_batches = isinstance(data, list | tuple) and not job.has("collate")
+    if is_map and not is_batches and not isinstance(data, IterableDataset):
         return DealtData(job, data, settings, group)
     if not isinstance(data, Iterable):
         raise JobError(
@@ -183,12 +185,24 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, list | tuple):
         items = [to_device(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch.to(device) if callable(getattr(batch, "to", None)) else batch
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    if fields := _fields(batch):
+        batch = copy.copy(batch)
+        for name, value in fields.items():
+            object.__setattr__(batch, name, to_device(value, device))  # it may be frozen
+    return batch
+
+
+def _fields(batch: Any) -> dict[str, Any]:
+    is_record = dataclasses.is_dataclass(type(batch))
+    return {each.name: getattr(batch, each.name) for each in dataclasses.fields(batch)} if is_record else {}
 
 
 def sample_count(batch: Any) -> int | None:
     """The length of the first tensor."""
     if isinstance(batch, torch.Tensor):
         return len(batch) if batch.ndim else 1
-    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    named = batch if isinstance(batch, Mapping) else _fields(batch)
+    items = batch if isinstance(batch, list | tuple) else named.values()
     return next((count for count in map(sample_count, items) if count is not None), None)

@@ -93,5 +93,6 @@ def _run(command: list[str], show: Callable[[str], None]) -> bool:
         env=os.environ | {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"},
     ) as process:
         for line in process.stdout or ():
-            show(line)
+            if not line.startswith("Requirement already satisfied"):  # pip says so of dozens
+                show(line)
     return process.returncode == 0

@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS
+from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
 from scheduler_app.worker.processes import locked
 
 OUR_CODE = str(Path(__file__).parents[1])
+LEFT_BEHIND = "If that file is beside the job, list it under `include` in the header, or train the folder."
 
 
 class JobError(Exception):
@@ -33,6 +34,10 @@ class Job:
         self.signatures = {
             name: inspect.signature(found).parameters for name, found in self.functions.items()
         }
+        self.own = {
+            name: own_arguments(name, {key: _is_required(each) for key, each in signature.items()})
+            for name, signature in self.signatures.items()
+        }
         self.parameters = {name: self._parameters_for(name) for name in self.functions}
         self.common = {
             name: [each for each in COMMON_ARGUMENTS if each in signature]
@@ -46,7 +51,7 @@ class Job:
         return argument in self.signatures.get(function, ())
 
     def call(self, function: str, **own: Any) -> Any:
-        own = {name: value for name, value in own.items() if name in self.signatures[function]}
+        own = {theirs: own[ours] for ours, theirs in self.own[function].items()}
         common = {name: self.context[name] for name in self.common[function]}
         return self.functions[function](**self.parameters[function], **common, **own)
 
@@ -64,7 +69,7 @@ class Job:
         given, defaults = self.setup["settings"]["params"], self.setup["job"]["defaults"]
         values = {}
         for name, declared in self.signatures[function].items():
-            if name in FUNCTIONS[function] or name in COMMON_ARGUMENTS:
+            if name in self.own[function].values() or name in COMMON_ARGUMENTS:
                 continue
             if name in given:
                 as_tuple = isinstance(declared.default, tuple) and isinstance(given[name], list)
@@ -77,6 +82,10 @@ class Job:
         """A function that gives a parameter no default shares that of the first one that does."""
         declared = (signature[name] for signature in self.signatures.values() if name in signature)
         return next((each.default for each in declared if each.default is not each.empty), fallback)
+
+
+def _is_required(argument: inspect.Parameter) -> bool:
+    return argument.default is argument.empty and argument.kind is not argument.VAR_KEYWORD
 
 
 def _import(folder: Path, entry: str) -> Any:
@@ -115,4 +124,8 @@ def describe(error: BaseException, folder: str) -> dict[str, Any]:
     report.stack = traceback.StackSummary.from_list(theirs or report.stack)
     lines = [f"{frame.name}:{frame.lineno}" for frame in theirs if frame.filename.startswith(folder)]
     text = "".join(report.format()).replace(folder + os.sep, "").rstrip()
+    if isinstance(error, FileNotFoundError) and Path(folder, str(error.filename or "/")).is_relative_to(
+        folder
+    ):
+        text += f"\n{LEFT_BEHIND}"
     return {"text": text[-20_000:], "signature": " ".join([type(error).__name__, *lines[-1:]])}

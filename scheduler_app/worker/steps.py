@@ -87,10 +87,9 @@ class Stepper:
         with torch.autocast(self.device.type, torch.bfloat16) if bf16 else nullcontext():
             if self.job.has("compute_loss"):
                 result = self.job.call("compute_loss", model=self.forward, batch=batch)
-            elif isinstance(batch, list | tuple) and len(batch) == 2:
-                result = nn.functional.cross_entropy(self.forward(batch[0]), batch[1])
             else:
-                raise JobError("A batch is not a pair of inputs and targets. Add compute_loss(model, batch).")
+                inputs, targets = _pair(batch)
+                result = nn.functional.cross_entropy(self.forward(inputs), targets)
         return dict(result) if isinstance(result, Mapping) else {"loss": result}
 
     def _loss(self, batch: Any, tally: Tally) -> tuple[Tensor, Any]:
@@ -105,6 +104,20 @@ class Stepper:
             )
         tally.add(figures, count)
         return loss, count
+
+
+def _pair(batch: Any) -> Any:
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        example = ", such as `return model(**batch).loss`" if isinstance(batch, Mapping) else ""
+        raise JobError(
+            f"A batch is not a pair of inputs and targets. Add compute_loss(model, batch){example}."
+        )
+    if isinstance(batch[1], int) or getattr(batch[1], "ndim", None) == 0:
+        raise JobError(
+            "make_data gives single samples, but a list or an iterable must hold batches. "
+            "Return a Dataset, or add collate(samples) to have a list dealt out."
+        )
+    return batch
 
 
 def _not_zero(count: Any) -> Any:

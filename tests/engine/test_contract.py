@@ -185,6 +185,8 @@ def test_init_from_takes_a_run_or_a_file_and_also_sets_frozen_weights(train, tmp
         ("def make_optimizer(model): return (1, 2)", {}, "make_optimizer returned tuple"),
         ("def compute_loss(model, batch): return model(batch[0])", {}, "must return a scalar"),
         ("def make_data(rank): return [torch.zeros(2, 4)]", {}, "Add compute_loss"),
+        ("def make_data(): return [(torch.zeros(4), 1)]", {}, "make_data gives single samples"),
+        ("open('data/left.csv')", {}, "list it under `include`"),
         ("def evaluate(): return 0.9", {}, "evaluate returned float"),
         ("def evaluate(): return {'a': [1, 2]}", {}, "a in evaluate's dict is not one number"),
         ("def evaluate(): return {str(n): n for n in range(1001)}", {}, "limit of 1,000 metric names"),

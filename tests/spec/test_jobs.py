@@ -5,10 +5,12 @@ import zipfile
 import pytest
 
 from scheduler_app.errors import BadInput
-from scheduler_app.spec import bundle
+from scheduler_app.spec import archive, bundle
 from scheduler_app.spec.plan import make_plan
+from scheduler_app.spec.settings import Settings, plain_name
 
 JOB = "def make_model(): ...\ndef make_data(): ...\n"
+HEADED = "# /// script\n# [tool.roundhouse]\n# {}\n# ///\n" + JOB
 RICH = '''
 # /// script
 # dependencies = ["peft >= 0.10"]
@@ -46,11 +48,22 @@ def outline(pack):
 
 
 @pytest.mark.parametrize(
-    "saved", [RICH.encode(), b"\xef\xbb\xbf" + RICH.lstrip().replace("\n", "\r\n").encode()]
+    "saved",
+    [
+        RICH.encode(),
+        RICH.lstrip().replace("\n", "\r\n").encode("utf-8-sig"),
+        RICH.encode("utf-16"),
+        ("# coding: cp1252\n# é" + RICH).encode("cp1252"),
+        RICH.replace("# /// script", "#///Script ").replace("# [tool.round", "\n#[Tool.Round").encode(),
+        RICH.replace('["peft >= 0.10"]', '"peft >= 0.10"').replace("WIDTH =", "WIDTH: int =").encode(),
+    ],
+    ids=range(6),
 )
-def test_parameters_types_and_defaults_come_from_the_syntax_tree(pack, saved):
+def test_parameters_types_and_defaults_come_from_the_syntax_tree(pack, tmp_path, saved):
     outline = pack({"job/main.py": saved})[0].outline
 
+    compile(zipfile.ZipFile(tmp_path / "bundle").read("main.py"), "main.py", "exec")
+    assert outline.settings == {"batch_size": 8, "seed": 3, "local_steps": 7}
     assert [(each.name, each.type, each.default) for each in outline.parameters] == [
         ("width", "int", 64),
         ("dropout", "float", 0),
@@ -94,6 +107,37 @@ def test_values_are_read_by_their_parameters_type(outline):
     assert list(params.values()) == [12, 0.001, "1.10", False, [3, "a"], 5, "data/x"]
 
 
+@pytest.mark.parametrize(
+    ("name", "typed", "value"),
+    [
+        ("Local Steps", "1e3", 1000),
+        ("gpu-memory", "24 GB", 24),
+        ("disk", "1TB", 1000),
+        ("round-seconds", "30s", 30),
+        ("stall-timeout", "5 min", 300),
+        ("setup-timeout", "1.5h", 5400),
+        ("min-reliability", "99%", 0.99),
+        ("max-price", "$0.40 / hr", 0.4),
+        ("gpu-type", ["RTX 4090", "A100"], "RTX 4090,A100"),
+        ("best", "top 1: MAX", "top 1:max"),
+        ("precision", "BFloat16", "bf16"),
+    ],
+)
+def test_a_setting_is_read_as_people_type_it(name, typed, value):
+    assert getattr(Settings.parse({name: typed}), plain_name(name)) == value
+
+
+def test_a_helper_with_a_similar_name_and_a_shared_parameter_are_no_mistakes(pack):
+    source = """
+def make_model(warmup=0.1): ...
+def make_data(): return DataLoader([], collate_fn=collate_fn)
+def collate_fn(batch): ...
+def _evaluate(model): ...
+def lr_scale(warmup): ...
+"""
+    assert pack({"job/main.py": source})[0].outline.functions == ["make_model", "make_data", "lr_scale"]
+
+
 def test_a_sweep_is_the_full_grid_free_of_float_drift(outline):
     sweep = {"lr": {"range": {"min": 0.1, "max": 0.3, "step": 0.1}}, "sizes": "(1,2),[3]"}
 
@@ -114,6 +158,13 @@ def test_a_sweep_is_the_full_grid_free_of_float_drift(outline):
         ({"nodes": 0}, "nodes cannot be 0: it must be greater than or equal to 1"),
         ({"nodes": 257}, "256"),
         ({"lr": "0,01"}, "lr cannot be 0,01"),
+        ({"rounds": "10.000"}, "ambiguous"),
+        ({"rounds": "1.25e1"}, "rounds cannot be"),
+        ({"max_price": "-bash.40"}, "Write 0.40 without the"),
+        ({"sweep": {"lr": "0,01 0,1"}}, "ambiguous"),
+        ({"params": {"root": "1,000"}}, "a number with a point and no comma"),
+        ({"params": {"name": "a\udcff"}}, "it takes text"),
+        ({"name": "a\0"}, "no NUL"),
         ({"ruonds": 1}, "Did you mean rounds"),
         ({"min_nodes": 3}, "above nodes"),
         ({"patience": 2}, "Set best"),
@@ -137,7 +188,19 @@ def test_bad_settings_name_the_cause(outline, given, words):
     [
         ("def make_model(:\n", "main.py, line 1: invalid syntax"),
         ("def make_data(): ...", "has no make_model. Add"),
-        (JOB.encode("utf-16"), "Save it as UTF-8"),
+        (b"\x89PNG\0", "Save it as UTF-8"),
+        ((JOB + "# café").encode("cp1252"), "line 3: this is not UTF-8"),
+        ("def make_data(): ...\ndef build_model(): ...", "Should it replace build_model"),
+        ("def make_data(): ...\nif __name__ == '__main__':\n def make_model(): ...", "has no make_model"),
+        (JOB + "def make_optimiser(model): ...", "line 3: .* Rename it to make_optimizer"),
+        (JOB + "def collate_fn(batch): ...", "Rename it to collate,"),
+        (JOB + "def compute_loss(net, batch): ...", "line 3: .* take model in place of net"),
+        ("\n# /// script\n# dependencies = []\n" + JOB, "line 2: this header has no end"),
+        ("\n# /// script\n#\n# rounds = 4\n# ///\n" + JOB, "line 4: .* rounds means nothing here"),
+        (HEADED.format("lr = 0,01"), "line 3: .* numbers like 0.01"),
+        (HEADED.format("lr = 1\n# lr = 2"), "line 4: .* each key once"),
+        (HEADED.format("lr = 1\n# Local-Step = 2"), "line 4: .* Did you mean local-steps"),
+        (HEADED.format("dependencies = []"), "line 3: .* Move dependencies"),
         (JOB + "def evaluate(rh_step): ...", "reserved"),
         ("# /// script\n# dependencies = [\n# ///\n" + JOB, "header"),
         ('# /// script\n# dependencies = ["--index-url x"]\n# ///\n' + JOB, "header"),
@@ -170,19 +233,20 @@ def test_a_file_takes_along_only_what_it_imports_and_a_folder_all_that_is_not_hi
 
 
 def zipped(tmp_path, members):
-    with zipfile.ZipFile(tmp_path / "job.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(tmp_path / "job.zip", "w", zipfile.ZIP_DEFLATED) as file:
         for name, content in members.items():
-            archive.writestr(name, content)
+            file.writestr(name, content)
     return {}, "job.zip"
 
 
 def test_a_zip_from_finder_or_explorer_gives_the_same_bundle_as_its_folder(pack, tmp_path):
     pack({"job/job.py": JOB, "job/data/a.txt": "a"}, "job")
     of_folder = (tmp_path / "bundle").read_bytes()
+    clutter = ["top\\", "__MACOSX/._top", "top/.DS_Store", "desktop.ini", "top/top/data/Thumbs.db"]
 
     pack(
         *zipped(
-            tmp_path, {"top\\job.py": JOB, "top\\data\\a.txt": "a", "__MACOSX/._top": "", "top/.DS_Store": ""}
+            tmp_path, {"top\\top\\job.py": JOB, "top\\top\\data\\a.txt": "a"} | dict.fromkeys(clutter, "")
         )
     )
 
@@ -193,14 +257,14 @@ def test_a_zip_from_finder_or_explorer_gives_the_same_bundle_as_its_folder(pack,
     ("members", "words"),
     [
         ({"job.py": JOB, "../escape": ""}, "outside its folder"),
-        ({"main.py": JOB}, "no job.py"),
+        ({"main.py": JOB}, "no job.py at its top. Give main.py that name"),
         ({"job.py": JOB, "zeros": "0" * 2000}, "limit of 2 GiB"),
         ({"job.py": JOB, "a": "", "b": "", "c": ""}, "limit of 3 files"),
     ],
 )
 def test_bad_zips_are_refused(pack, tmp_path, monkeypatch, members, words):
-    monkeypatch.setattr(bundle, "MAX_BYTES", 1000)
-    monkeypatch.setattr(bundle, "MAX_FILES", 3)
+    monkeypatch.setattr(archive, "MAX_BYTES", 1000)
+    monkeypatch.setattr(archive, "MAX_FILES", 3)
 
     with pytest.raises(BadInput, match=words):
         pack(*zipped(tmp_path, members))

@@ -95,6 +95,11 @@ def test_a_parameters_own_type_decides_what_its_value_means(plan, line, value):
     assert (read, type(read)) == (value, type(value))
 
 
+def test_a_setting_that_takes_several_takes_a_list(plan):
+    read = plan("job: job.py\ngpu_type: [RTX 4090, 3090]\ncountry: [NO, se]\nenv:").settings
+    assert (read.gpu_type, read.country, read.env) == ("RTX 4090,3090", "NO,SE", [])
+
+
 def test_ranges_include_their_max_without_drift(plan):
     runs = plan("job: job.py\nsweep:\n  lr:\n    range: {min: 1e-1, max: 0.3, step: 0.1}").runs
     assert [run.settings.lr for run in runs] == [0.1, 0.2, 0.3]

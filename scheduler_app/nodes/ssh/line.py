@@ -14,9 +14,10 @@ from scheduler_app.errors import BadInput
 
 OPENSSH_FLAGS = "46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
 EXAMPLE = 'Write it as you would for ssh, such as "ssh -p 2222 root@host".'
+IPV6 = r"[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*"
 DESTINATION = re.compile(
     r"(?:ssh://)?(?:(?P<user>[^\s:]+)@)?"
-    r"(?:(?P<host>\w[\w.-]*|\[[\w:.%]+\])(?::(?P<port>\w+))?|(?P<ipv6>[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*))/?"
+    rf"(?:(?P<host>\w[\w.-]*|\[(?:\w[\w.-]*|{IPV6})\])(?::(?P<port>\w+))?|(?P<ipv6>{IPV6}))/?"
 )
 MAX_LENGTH = 4096
 WINDOWS_PATH = re.compile(r"(?:\b[A-Za-z]:|~|%\w+%|\$env:\w+|\$HOME|\.)\\[\w.]\S*")

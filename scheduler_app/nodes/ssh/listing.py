@@ -104,7 +104,7 @@ def _table(text: str, file: str) -> Listing | None:
     entries = []
     for number, cells in rows:
         if (
-            any(cell.strip(":-") for cell in cells)
+            not all(re.fullmatch("(:?-+:?)?", cell) for cell in cells)  # blank, or Markdown's rule
             and not cells[0].startswith("#")
             and _columns(cells) != columns
         ):

@@ -1,0 +1,78 @@
+"""Unpacks a user's zip as Finder, Explorer or `zip` made it, within the limits of a job."""
+
+import io
+import unicodedata
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from scheduler_app.errors import BadInput
+
+MAX_BYTES = 2 << 30
+MAX_FILES = 20_000
+MAX_DEPTH = 100
+MAX_LISTING_BYTES = 16 << 20
+CLUTTER = {"__pycache__", "__MACOSX", "node_modules", "Thumbs.db", "desktop.ini"}
+NAMED_IN_UTF8 = 1 << 11
+
+
+def check_limits(files: int, size: int) -> None:
+    if files > MAX_FILES or size > MAX_BYTES:
+        limit = f"{MAX_FILES:,} files" if files > MAX_FILES else "2 GiB"
+        raise BadInput(f"The job is over the limit of {limit}. Let prepare() download large data.", "job")
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in CLUTTER
+
+
+def unzip(source: Path, folder: Path) -> Path:
+    """Returns the folder that holds more than just another folder."""
+    try:
+        with _Bounded(source) as file, zipfile.ZipFile(file) as archive:
+            for member in _members(archive, source.name):
+                archive.extract(member, folder)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError, ValueError) as error:
+        raise BadInput(f"{source.name} cannot be unpacked ({error}). Zip it anew.", "job") from None
+    while len(top := [path for path in folder.iterdir() if is_visible(path.name)]) == 1 and top[0].is_dir():
+        folder = top[0]
+    return folder
+
+
+class _Bounded(io.FileIO):
+    """zipfile reads the list of members at one go, and keeps ten times its size before we can count them."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > MAX_LISTING_BYTES:
+            check_limits(MAX_FILES + 1, 0)
+        return super().read(size)
+
+
+def _members(archive: zipfile.ZipFile, name: str) -> list[zipfile.ZipInfo]:
+    members = []
+    for member in archive.infolist():
+        member.filename = _name_of(member)
+        path = PurePosixPath(member.filename)
+        if PureWindowsPath(member.filename).anchor or ".." in path.parts:
+            raise BadInput(f"{name} would unpack {path} outside its folder. Zip it anew.", "job")
+        if len(path.parts) > MAX_DEPTH:
+            raise BadInput(f"{name} is over the limit of {MAX_DEPTH} folders deep. Flatten it.", "job")
+        if member.flag_bits & 1:
+            raise BadInput(f"{name} has a password. Zip it anew without one.", "job")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            # zipfile unpacks the others into memory whole, whatever size they declare.
+            raise BadInput(f"{name} is not compressed with Deflate. Zip it anew with that method.", "job")
+        if path.parts and not member.is_dir() and CLUTTER.union([".git"]).isdisjoint(path.parts):
+            members.append(member)
+    check_limits(len(members), sum(member.file_size for member in members))
+    return members
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """Finder writes UTF-8 without saying so, with accents apart from their letters, as no source has them."""
+    name = member.filename
+    if not member.flag_bits & NAMED_IN_UTF8:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return unicodedata.normalize("NFC", name).replace("\\", "/")

@@ -1,0 +1,52 @@
+"""A job's Python files, read within a limit and never run."""
+
+import ast
+from importlib.util import decode_source
+from pathlib import Path, PurePosixPath
+
+from scheduler_app.errors import BadInput, LineError
+from scheduler_app.text import decode, encoding_of
+
+MAX_BYTES = 1 << 20  # a syntax tree takes some hundred times the size of its source
+
+
+def read_source(path: Path) -> bytes | None:
+    """As Python can import it, which it cannot UTF-16. None for what is no file, or too large to parse."""
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        return None
+    raw = path.read_bytes()
+    return raw if encoding_of(raw) == "utf-8" else decode(raw, path.name).encode()
+
+
+def text_of(path: str, source: bytes) -> str:
+    try:
+        return decode_source(source)
+    except (SyntaxError, ValueError, LookupError):
+        decode(source, path)  # names the line, if a stray byte is the cause
+        raise BadInput(f"{path} is not in the coding that it declares. Remove that comment.", "job") from None
+
+
+def parse(path: str, source: bytes) -> ast.Module:
+    if b"\0" in source:
+        raise BadInput(f"{path} is not Python source. Save it as UTF-8 text.", "job")
+    try:
+        return ast.parse(text_of(path, source), path)
+    except SyntaxError as error:
+        shown = f"\n    {error.text.strip():.200}" if error.text else ""
+        raise LineError(
+            path, error.lineno or 1, f"{error.msg}. Mend this syntax error.{shown}", "job"
+        ) from None
+    except (ValueError, RecursionError, MemoryError):
+        raise too_deep(path) from None
+
+
+def too_deep(path: str) -> BadInput:
+    return BadInput(f"{path} is nested too deeply to be read. Break up its longest expression.", "job")
+
+
+def module_paths(importer: str, module: str | None, level: int) -> list[str]:
+    """The files that importing `module` from the file `importer` may run, outermost first."""
+    folders = PurePosixPath(importer).parts[:-level] if level else ()
+    parts = [*folders, *(module.split(".") if module else ())]
+    stems = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return [path for stem in stems for path in (f"{stem}/__init__.py", f"{stem}.py")]

@@ -1,0 +1,3 @@
+from .model import Bag
+
+__all__ = ["Bag"]
