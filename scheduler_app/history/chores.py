@@ -1,12 +1,10 @@
 """What the scheduler does for the history, every few seconds."""
 
-import asyncio
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
 
-from django.db import connection
+from channels.db import database_sync_to_async
 from django.utils import timezone
 
 from scheduler_app import notify
@@ -14,37 +12,26 @@ from scheduler_app.history import news, runs, schedules
 from scheduler_app.models import Coordinator, Message
 from scheduler_app.models.coordinators import this_host
 
-Answer = TypeVar("Answer")
-
 # Not the runner's: reading a long run's samples must not hold up the runs that are training.
-_thread = ThreadPoolExecutor(1, thread_name_prefix="history")
+in_own_thread = partial(
+    database_sync_to_async, thread_sensitive=False, executor=ThreadPoolExecutor(1, "history")
+)
 
 
 async def record_results() -> None:
-    def work() -> bool:
-        runs.record_finished(runs.unrecorded())
-        news.announce()
-        return Message.objects.filter(tries=0).exists()
-
     # On the way out, the outbox may have had its last turn already.
-    if await _in_thread(work):
+    if await in_own_thread(_record_and_find_messages)():
         await notify.chore()
 
 
-async def fire_schedules() -> None:
-    def work() -> None:
-        # A `train` would queue what it never runs, and has not the server's environment.
-        if Coordinator.objects.filter(host=this_host(), pid=os.getpid(), takes_queue=True).exists():
-            schedules.fire_due(timezone.now())
-
-    await _in_thread(work)
+def _record_and_find_messages() -> bool:
+    runs.record_finished(runs.unrecorded())
+    news.announce()
+    return Message.objects.filter(tries=0).exists()
 
 
-async def _in_thread(work: Callable[[], Answer]) -> Answer:
-    def run() -> Answer:
-        try:
-            return work()
-        finally:
-            connection.close()
-
-    return await asyncio.get_running_loop().run_in_executor(_thread, run)
+@in_own_thread
+def fire_schedules() -> None:
+    # A `train` would queue what it never runs, and has not the server's environment.
+    if Coordinator.objects.filter(host=this_host(), pid=os.getpid(), takes_queue=True).exists():
+        schedules.fire_due(timezone.now())

@@ -154,7 +154,7 @@ class JobRun(models.Model):
         self.ended_at = timezone.now() if self.ended else None
         self.append_event(Kind.STATE, state=state, reason=reason or None, message=message)
         self.experiment.follow_runs()
-        if self.ended:
+        if self.ended and not self.experiment.dry_run_of:  # whoever asked for that is watching
             self.endings.create(state=state, reason=reason, message=message)
 
     def append_event(self, kind: Kind, **data: Any) -> None:

@@ -8,10 +8,11 @@ from django.db.models import Max
 
 from scheduler_app.models import ENDED, JobRun, Reason, State, Worker
 from scheduler_app.nodes.ssh.line import SshLine
+from scheduler_app.reports.formats import GIB
 from scheduler_app.reports.processes import Process, processes_of
 
 MAX_DETAIL = 50_000
-MB, GIB = 1 << 20, 1 << 30
+MB = 1 << 20
 
 
 def train_runs(*, offset: int = 0, limit: int = 100) -> dict[str, Any]:

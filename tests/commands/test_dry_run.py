@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from scheduler_app.history.runs import unrecorded
-from scheduler_app.models import Experiment, JobRun
+from scheduler_app.models import Ending, Experiment, JobRun
 from scheduler_app.models.history import Case
 from scheduler_app.nodes.vast.offers import Priced
 from scheduler_app.nodes.vast.rows import Offer
@@ -28,7 +28,7 @@ def test_a_few_steps_of_the_first_run_are_measured_and_stay_out_of_the_history(c
     assert [(each.workers, each.steps) for each in JobRun.objects.get().rounds.all()] == [(1, 5)] * 3
     for words in ("900 rounds on 3 workers", "Transfer share:", "first of the set's 2 runs"):
         assert words in done.err
-    assert not Case.objects.exists() and not unrecorded().exists()
+    assert not (Case.objects.exists() or unrecorded().exists() or Ending.objects.exists())
 
 
 def test_a_typo_in_evaluate_is_found(command, write_job):
