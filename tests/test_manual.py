@@ -1,0 +1,92 @@
+"""The README's commands and the manual's examples, as they are printed there."""
+
+import os
+import re
+import shlex
+
+import pytest
+import safetensors.torch
+from django.core.management import get_commands, load_command_class
+
+from scheduler_app.management.flags import given_settings
+from scheduler_app.models import Experiment
+from scheduler_app.nodes.ssh.listing import read_listing
+from scheduler_app.spec.header import read_header
+from scheduler_app.spec.settings import Settings
+from tests.commands.conftest import command  # noqa: F401 (a fixture)
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = PAGES[0]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text())
+
+
+def commands(page):
+    """The arguments of each of our commands in the page's shell blocks."""
+    shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    lines = re.findall(r"(?m)^(?:\w+=\S+ )*(?:roundhouse|python manage\.py) ([^>|&\n]*)", shell)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_readmes_commands(command, tmp_path, sshd, vast):  # noqa: F811
+    (tmp_path / "jobs").symlink_to(ROOT / "jobs")
+    for words in commands(README):
+        if words[:2] == ["nodes", "add"]:
+            words[2] = sshd.line
+        elif words[0] != "train":
+            continue  # such as `serve`, which never ends
+        elif "vast" in words:
+            words.append("--detach")  # tests/runner/renting trains with these flags
+        else:
+            words += ["--cpus", "1"]  # on a loaded machine, torch's threads wait for each other at every step
+        done = command(*words)
+        assert done.status == 0, (words, done)
+
+    runs = {each.settings["backend"]: each.runs.get() for each in Experiment.objects.all()}
+    assert runs["local"].result["accuracy"] > 0.85 and runs["inventory"].result["accuracy"] > 0.85
+    assert runs["vast"].state in ("CREATED", "PENDING")
+    assert safetensors.torch.load_file(tmp_path / "model.safetensors")
+
+
+def test_the_readmes_scripts_can_be_run():
+    scripts = re.findall(r"scripts/\w+", "".join(blocks(README, "sh")))
+    assert scripts and all(os.access(ROOT / script, os.X_OK) for script in scripts)
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_readmes_job_learns_and_loads_as_the_manual_shows(command, tmp_path):  # noqa: F811
+    [job] = (block for block in blocks(README, "python") if "def make_model" in block)
+    [loading] = (block for block in blocks("docs/jobs.md", "python") if "load_state_dict" in block)
+    (tmp_path / "job.py").write_text(job)
+
+    assert command("train", "job.py", "--lr", 0.1, "--output", "model.safetensors").status == 0
+
+    exec(job + loading, names := {"safetensors": safetensors})
+    inputs, targets = names["make_data"]().tensors
+    assert (names["model"](inputs).argmax(1) == targets).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_every_command_in_the_manual_is_accepted(page):
+    for name, *arguments in commands(page):
+        parser = load_command_class(get_commands()[name], name).create_parser("roundhouse", name)
+        options = vars(parser.parse_args(arguments))
+        if name in ("train", "resume", "offers"):
+            Settings.parse(given_settings(options), partial=name != "train")
+
+
+def test_the_manuals_files_are_read_as_it_says(command, tmp_path):  # noqa: F811
+    (tmp_path / "search.yaml").write_text(blocks("docs/sweeps.md", "yaml")[0])
+    assert command("train", "search.yaml", "--detach").status == 0
+    assert Experiment.objects.get().runs.count() == 12
+
+    header = read_header("job.py", blocks("docs/jobs.md", "python")[0])
+    assert header.dependencies and header.include and header.settings
+
+    [table] = blocks("docs/machines.md", "csv")
+    listing = read_listing(table.encode(), "lab.csv")
+    assert (len(listing.entries), listing.unread) == (table.count("\n") - 1, [])
