@@ -11,7 +11,6 @@ from channels.consumer import AsyncConsumer
 from channels.layers import get_channel_layer
 from channels.worker import Worker
 
-from scheduler_app.engine.tasks import alongside
 from scheduler_app.models import Coordinator
 from scheduler_app.runner.database import db
 from scheduler_app.runner.scheduler import Scheduler
@@ -57,9 +56,12 @@ async def host(application: Any) -> None:
                 await worker.listener(CHANNEL)
             await asyncio.sleep(1)
 
+    listening = asyncio.create_task(listen(), name="channel layer")
     try:
-        await alongside(listen(), worker.application_checker())
+        await worker.application_checker()
     finally:
+        while listening.cancel():  # on Python 3.11, Redis's client can swallow a cancellation
+            await asyncio.wait([listening], timeout=0.1)
         await SchedulerConsumer.shut_down()
 
 

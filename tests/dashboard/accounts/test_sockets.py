@@ -9,6 +9,8 @@ from tests.support import PATIENCE
 
 
 class Greeter(AsyncWebsocketConsumer):
+    channel_layer_alias = None  # as the feed
+
     async def connect(self):
         await self.accept()
         await self.send(self.scope["user"].username)
