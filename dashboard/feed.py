@@ -1,7 +1,8 @@
 """A run's events over a websocket: each exactly once and in order, from any cursor.
 
-One poller per watched run reads the database and encodes each batch once. A client keeps nothing but its
-cursor, and one that falls behind the poller's few batches reads the database for itself.
+One query tells which watched runs have news, and one poller per run reads and encodes each batch once.
+A client keeps nothing but its cursor, and one that falls behind the poller's few batches reads the
+database for itself.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import parse_qs
 
@@ -66,17 +67,22 @@ def read_batch(
     return Batch(after, last, '{"events":[' + ",".join(encoded) + "]}")
 
 
+def last_numbers(run_ids: list[int]) -> dict[int, int]:
+    return dict(JobRun.objects.filter(pk__in=run_ids).order_by().values_list("pk", "last_seq"))
+
+
 async def query(function: Callable[..., T], *arguments: Any) -> T:
     return await DatabaseSyncToAsync(function, thread_sensitive=False, executor=THREADS)(*arguments)
 
 
 class Poller:
     watching: dict[int, "Poller"] = {}
+    lookout: asyncio.Task[None]  # lives while any run is watched
 
     def __init__(self, run: JobRun) -> None:
         self.run_id, self.cursor = run.pk, run.last_seq
         self.batches: deque[Batch] = deque(maxlen=KEPT_BATCHES)
-        self.news = asyncio.Event()
+        self.due, self.news = asyncio.Event(), asyncio.Event()
         self.clients = 0
         self.task = asyncio.create_task(self._poll(), name=f"feed-{run}", context=contextvars.Context())
         self.task.add_done_callback(lambda _: self.news.set())
@@ -85,6 +91,8 @@ class Poller:
     @contextmanager
     def of(cls, run: JobRun) -> Iterator["Poller"]:
         """The run's poller, which lives while it has a client."""
+        if not cls.watching:
+            cls.lookout = asyncio.create_task(cls._look_out(), name="feed", context=contextvars.Context())
         if run.pk not in cls.watching:
             cls.watching[run.pk] = cls(run)
         poller = cls.watching[run.pk]
@@ -95,6 +103,8 @@ class Poller:
             poller.clients -= 1
             if not poller.clients:
                 cls.watching.pop(run.pk).task.cancel()
+            if not cls.watching:
+                cls.lookout.cancel()
 
     async def batch_after(self, cursor: int) -> Batch | None:
         while cursor >= self.cursor:
@@ -105,22 +115,35 @@ class Poller:
         # Reading no further than the poller brings a late client into step with the shared batches.
         return shared or await query(read_batch, self.run_id, cursor, self.cursor)
 
-    async def _poll(self) -> None:
+    @classmethod
+    async def _look_out(cls) -> None:
         for polls in itertools.count():
             try:
                 if polls % POLLS_PER_OWNER_CHECK == 0:
                     await query(actions.release_abandoned)
-                batch = await query(read_batch, self.run_id, self.cursor)
-            except DatabaseError as error:
+                last = await query(last_numbers, list(cls.watching))
+            except Exception as error:  # every feed depends on this loop
                 logger.warning("The live feed could not read the database: %s", error)
-                batch = None
-            if batch:
-                self.batches.append(batch)
-                self.cursor = batch.last
-                self.news.set()
-                self.news = asyncio.Event()
-            if not batch or (batch.last - batch.after < BATCH_EVENTS and len(batch.text) < BATCH_BYTES):
-                await asyncio.sleep(POLL_SECONDS)
+            else:
+                for poller in cls.watching.values():
+                    if last.get(poller.run_id) != poller.cursor:
+                        poller.due.set()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _poll(self) -> None:
+        while await self.due.wait():
+            self.due.clear()
+            with suppress(DatabaseError):  # the lookout reports it, and calls again
+                await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        while batch := await query(read_batch, self.run_id, self.cursor):
+            self.batches.append(batch)
+            self.cursor = batch.last
+            self.news.set()
+            self.news = asyncio.Event()
+            if batch.last - batch.after < BATCH_EVENTS and len(batch.text) < BATCH_BYTES:
+                return
 
 
 class RunFeed(AsyncWebsocketConsumer):

@@ -1,10 +1,12 @@
 """The runner's own database thread, and the check that makes a write the owner's."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ParamSpec, TypeVar
 
 from django.db import Error, OperationalError, connection, transaction
@@ -12,6 +14,7 @@ from django.db.models import QuerySet
 
 from scheduler_app.models import JobRun
 
+SHARED_SECONDS = 0.1
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -51,6 +54,14 @@ class Lease:
     def rows(self) -> QuerySet[JobRun]:
         return JobRun.objects.filter(pk=self.run_id, owner_id=self.owner_id, attempt=self.attempt)
 
+    def stop_requested(self) -> bool:
+        """Raises LeaseLost. Every run keeps asking, so one query answers for all that may simply go on."""
+        if (self.run_id, self.attempt) in _undisturbed(self.owner_id, time.monotonic() // SHARED_SECONDS):
+            return False
+        if (requested := self.rows().values_list("stop_requested", flat=True).first()) is None:
+            raise LeaseLost
+        return requested
+
     @contextmanager
     def writing(self, *, durable: bool = False) -> Iterator[JobRun]:
         """A transaction that holds the run's row, or LeaseLost. A `durable` one survives a power cut."""
@@ -66,3 +77,9 @@ class Lease:
         finally:
             if flushing:
                 connection.cursor().execute("PRAGMA synchronous=NORMAL")
+
+
+@lru_cache(maxsize=1)
+def _undisturbed(owner_id: int, moment: float) -> set[tuple[int, int]]:
+    runs = JobRun.objects.filter(owner_id=owner_id, stop_requested=False)
+    return set(runs.order_by().values_list("pk", "attempt"))

@@ -15,7 +15,7 @@ from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
 from scheduler_app.runner import reserve
 from scheduler_app.runner.batch import Batch
-from scheduler_app.runner.database import Lease, LeaseLost, db
+from scheduler_app.runner.database import Lease, db
 from scheduler_app.runner.worker_records import StoredWorker
 
 BATCH_SECONDS = 0.1
@@ -112,9 +112,7 @@ class DatabaseRecorder:
                 if run.last_batch != batch.key:
                     batch.write(run)
             self._unwritten.popleft().committed()
-        if (stop_requested := self.lease.rows().values_list("stop_requested", flat=True).first()) is None:
-            raise LeaseLost
-        return stop_requested
+        return self.lease.stop_requested()
 
     async def _patiently(self, work: Callable[[], Result]) -> Result:
         deadline = clock.monotonic() + settings.DATABASE_PATIENCE
