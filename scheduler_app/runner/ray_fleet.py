@@ -9,19 +9,16 @@ from scheduler_app.engine.ports import Placement
 from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import JobRun, Reason
 from scheduler_app.nodes.launch import start_worker
-from scheduler_app.nodes.ray.machine import Cluster, NoNodeFits, RayMachine
+from scheduler_app.nodes.ray.machine import Cluster, Needs, NoNodeFits, RayMachine
 
 
 class RayFleet:
     def __init__(self, run: JobRun) -> None:
-        self.label, self.wanted, self.cluster = run.label, run.spec, Cluster()
+        self.label, self.needs, self.cluster = run.label, Needs.of(run.spec), Cluster()
         self.has_placed = False
 
     async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
-        cpus = self.wanted.cpus or max(1, self.wanted.gpus or 0)
-        memory = round((self.wanted.mem or 0) * 2**30)
-        patience = settings.ROUNDHOUSE_RAY_WAIT
-        machine = RayMachine(self.cluster, cpus, memory, self.wanted.gpus, patience, on_wait=status)
+        machine = RayMachine(self.cluster, self.needs, settings.ROUNDHOUSE_RAY_WAIT, on_wait=status)
         try:
             stream = await start_worker(machine)
         except NoNodeFits as error:
@@ -35,7 +32,7 @@ class RayFleet:
         self.has_placed = True
         # With the node's id, as the nodes of a cluster may share their home folder.
         seat = f"{settings.ROUNDHOUSE_INSTALLATION}-{machine.node_id}-{self.label}.{rank}"
-        return Placement(stream, machine.name, seat, machine.gpu_uuids, math.ceil(cpus))
+        return Placement(stream, machine.name, seat, machine.gpu_uuids, math.ceil(self.needs.cpus))
 
     async def watch(self) -> None:
         pass

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import socket
 import sys
@@ -9,6 +10,8 @@ import pytest
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Coordinator, Experiment, State, Worker
+from scheduler_app.nodes.ray.machine import Needs
+from scheduler_app.spec.plan import make_plan
 from tests.ray_cluster import kill_all, ray_cluster, with_descendants
 from tests.support import PATIENCE, is_alive, until
 
@@ -24,6 +27,8 @@ def after_step():
 
 @pytest.fixture
 def cluster():
+    if os.environ["DATABASE_URL"]:
+        pytest.skip("PostgreSQL cannot be reached from Ray's network namespace")
     with ray_cluster() as cluster:
         yield cluster
 
@@ -70,14 +75,14 @@ def test_a_cluster_trains_mnist_through_the_loss_of_a_node_and_of_the_coordinato
     kept, doomed = cluster.add_node("aaaaaaaa", gpu=3), cluster.add_node("bbbbbbbb", gpu=5)
     settings = ["--backend", "ray", "--mem", 1.5, "--rounds", 100_000, "--local-steps", 20]
     train = command("train", mnist, *settings)
-    too_large = command("train", mnist, *settings, "--gpus", 0, "--cpus", 3, ROUNDHOUSE_RAY_WAIT="0")
+    too_large = command("train", mnist, *settings, "--gpus", 3, ROUNDHOUSE_RAY_WAIT="0")
     survivor, lost = until(lambda: worker_on("aaaaaaaa")), until(lambda: worker_on("bbbbbbbb"))
     run = survivor.run
     assert (survivor.gpus, lost.gpus) == (["GPU-number-3"], ["GPU-number-5"])
     assert lost.pid in [process.pid for process in with_descendants(doomed)]
     await_round(survivors=2)
     refusal = outcome(too_large, status=1)["message"]
-    assert refusal.startswith("No Ray node has 3 CPU, 1.5 GiB (the most of each: 1 CPU, 2 GiB, 1 GPU)")
+    assert refusal.startswith("No Ray node has 3 CPU, 1.5 GiB, 3 GPU (the most of each: 1 CPU, 2 GiB, 1 GPU)")
 
     kill_all(doomed)
     await_round(survivors=1)
@@ -109,6 +114,22 @@ def test_a_cluster_trains_mnist_through_the_loss_of_a_node_and_of_the_coordinato
     assert (
         "it runs Ray 2.0.0 on Python 3." in outcome(command("train", mnist, *settings), status=1)["message"]
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "cpus", "gpus"),
+    [
+        ({}, 1, None),
+        ({"gpus": 4}, 4, 4),
+        ({"procs": 3}, 3, 0),  # one GPU would not do for three
+        ({"gpus": 2, "procs": 1}, 1, 2),
+        ({"gpus": 2, "cpus": 12}, 12, 2),
+        ({"procs": 2, "cpus": 0.5}, 0.5, 0),
+    ],
+)
+def test_an_actor_reserves_what_all_its_processes_need(db, write_job, given, cpus, gpus):
+    (run,) = make_plan(actions.snapshot(write_job()).outline, given | {"backend": "ray", "mem": 2}).runs
+    assert Needs.of(run.settings) == Needs(cpus, 2**31, gpus)
 
 
 @pytest.fixture

@@ -183,7 +183,8 @@ def _amounts(resources: dict[str, float]) -> str:
 
 def _gist(error: BaseException) -> str:
     cause = error.cause if isinstance(error, RayTaskError) else error
-    return " ".join(str(cause).split())[:400] or type(cause).__name__
+    text = re.sub(r"Traceback \(most recent call last\):.* \w+Error: ", "", " ".join(str(cause).split()))
+    return text[:400] or type(cause).__name__
 
 
 def _why_not_connected(error: Exception) -> str:

@@ -7,16 +7,20 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from scheduler_app.errors import NodeError
 from scheduler_app.nodes.local import LocalStream, start_python
 from scheduler_app.nodes.machine import DEFAULT_HOME
 from scheduler_app.nodes.ray.address import checked_address
+from scheduler_app.spec.settings import Settings
 
 CONNECT_SECONDS = 120
+CONNECT_TRIES = 3
+# A head starts a server for each ray:// client, which now and then dies as it is forked.
+PASSING_FAILURE = "Initialization failure from server"
 EXIT_SECONDS = 6
 
 
@@ -51,21 +55,28 @@ class Cluster:
     async def _connect(self) -> None:
         await self.close()
         address = await asyncio.to_thread(checked_address)
+        for _ in range(CONNECT_TRIES):
+            if not (failure := await self._start_driver(address)):
+                self.was_reached = True
+                return
+            await self.close()
+            if PASSING_FAILURE not in failure:
+                break
+        raise NodeError(f"Cannot use the Ray cluster at {address} (RAY_ADDRESS): {failure}")
+
+    async def _start_driver(self, address: str) -> str:
+        """Why it did not connect, or nothing."""
         self._driver = driver = await asyncio.to_thread(Driver, address)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 answer = await _next_message(driver.control)
-                failure = answer.get("failed") if answer else f"Ray ended: {await driver.control.close()}"
+                return answer.get("failed", "") if answer else f"Ray ended: {await driver.control.close()}"
         except TimeoutError:
-            failure = f"no answer in {CONNECT_SECONDS} s. Check that this is the address of a running head."
+            return f"no answer in {CONNECT_SECONDS} s. Check that this is the address of a running head."
         except asyncio.CancelledError:
             driver.process.kill()
             await self.close()
             raise
-        if failure:
-            await self.close()
-            raise NodeError(f"Cannot use the Ray cluster at {address} (RAY_ADDRESS): {failure}")
-        self.was_reached = True
 
 
 class Driver:
@@ -95,14 +106,25 @@ class Driver:
         self.process.wait()
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What Ray reserves for one worker. One actor holds it all, so its processes share a node."""
+
+    cpus: float
+    memory: int  # bytes
+    gpus: int | None  # None takes one if the cluster has any
+
+    @classmethod
+    def of(cls, wanted: Settings) -> Self:
+        return cls(wanted.cpus or wanted.processes, round((wanted.mem or 0) * 2**30), wanted.gpus)
+
+
 @dataclass
 class RayMachine:
     """Whichever node Ray finds room on. `name`, `node_id` and `gpu_uuids` tell of it once Python runs."""
 
     cluster: Cluster
-    cpus: float
-    memory: int  # bytes
-    gpus: int | None  # None takes one if the cluster has any
+    needs: Needs
     patience: float  # seconds for an autoscaler to add a node, while none is large enough
     on_wait: Callable[[str], None]
     name: str = "the Ray cluster"
@@ -111,7 +133,7 @@ class RayMachine:
     gpu_uuids: list[str] = field(default_factory=list)
 
     async def run_python(self, code: str, *arguments: str) -> LocalStream:
-        request = {"cpus": self.cpus, "memory": self.memory, "gpus": self.gpus, "patience": self.patience}
+        request = asdict(self.needs) | {"patience": self.patience}
         stream = await self.cluster.open_stream()
         try:
             with suppress(OSError):  # reading finds out why
@@ -121,7 +143,7 @@ class RayMachine:
             if "refused" in answer:
                 raise NoNodeFits(
                     f"{answer['refused']}, and none was added in {self.patience:g} s (ROUNDHOUSE_RAY_WAIT). "
-                    "Lower cpus, mem or gpus, or add a larger node."
+                    "Lower cpus, mem, gpus or procs, or add a larger node."
                 )
             if not answer:
                 raise NodeError(f"Ray started no worker: {await stream.close()}")
