@@ -144,8 +144,9 @@ def feed(server, headers, scale):
             500,
         )
         report("  clients that missed or repeated one", wrong, most=0)
-    times = list(happened.values())
-    report("events written each second", len(times) / (max(times) - min(times)))
+    # An event's time is when it was due, so a writer that falls behind shows here and in the delays.
+    last_heard = min(arrivals[-1][1] for arrivals in by_client)
+    report("events delivered each second", len(happened) / (last_heard - min(happened.values())))
 
 
 async def follow_together(server, headers, run, count):

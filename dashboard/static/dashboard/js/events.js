@@ -11,7 +11,7 @@ class EventLog extends HTMLElement {
   #waiting = [];
   #lines = 0;
   #failures = 0;
-  #append = paced(() => this.#appendWaiting(), 100);
+  #append = paced(() => this.#appendWaiting(), 25);
 
   connectedCallback() {
     if (this.box) return;
