@@ -19,7 +19,6 @@ class RunTimeline extends HTMLElement {
     this.count.onchange = () => this.#show(this.#first);
     this.figure.addEventListener("zoomed", () => this.#hold());
     this.figure.addEventListener("drawn", ({ detail }) => this.#drawn(detail));
-    addEventListener("resize", () => this.#show(this.#first, { keepZoom: true }));
     this.#drawn(null);
     this.#show(null);
   }
