@@ -1,10 +1,12 @@
 """The files of docs/deploy.md, with loopback ports and scratch paths in the place of the real ones."""
 
+import io
 import os
 import re
 import ssl
 import subprocess
 import sys
+import zipfile
 
 import httpx
 import pytest
@@ -98,11 +100,11 @@ def test_behind_nginx_one_signs_in_uploads_and_follows_a_run_past_the_loss_of_a_
         assert client.get(sign_in_path(), follow_redirects=True).url.path == "/"
         assert client.get("/submit/").headers["Strict-Transport-Security"] == "max-age=31536000"
         assert [cookie.secure for cookie in client.cookies.jar] == [True, True]
-        job = {
-            "job": ("large.py", write_job(f"# {'x' * 100}\n" * 12_000).read_bytes())
-        }  # over nginx's default
+        with zipfile.ZipFile(job := io.BytesIO(), "w") as archive:
+            archive.write(write_job(), "job.py")
+            archive.writestr("data.bin", bytes(2 << 20))  # over nginx's default
         form = {"X-CSRFToken": client.cookies["csrftoken"], "Origin": origin}
-        client.post("/api/experiments", files=job, headers=form).raise_for_status()
+        client.post("/api/experiments", files={"job": ("large.zip", job)}, headers=form).raise_for_status()
 
         def follow(after):
             session = {"Cookie": f"sessionid={client.cookies['sessionid']}"}
