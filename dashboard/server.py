@@ -10,6 +10,7 @@ from typing import Any
 # Daphne chooses Twisted's reactor, so it is imported first.
 from daphne.server import Server  # isort: split
 
+from autobahn.exception import Disconnected
 from twisted.internet.defer import Deferred
 from twisted.internet.error import ReactorNotRunning
 from twisted.python.failure import Failure
@@ -73,7 +74,8 @@ class WebServer(Server):
         while getattr(transport, "producerPaused", False) and transport.connected:
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, 0.25)
-        await super().handle_reply(protocol, message)
+        with suppress(Disconnected):  # the client has just hung up, and the consumer is about to hear of it
+            await super().handle_reply(protocol, message)
 
     def kill_all_applications(self) -> Deferred[None]:
         """Daphne calls this at shutdown. Its own cancels requests mid-way, which logs errors."""
