@@ -21,7 +21,7 @@ MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_
 AVERAGE = re.compile(r"\b(Avg|FPS): ?(\S+) ?([^\s,]*)")
 RECORD = re.compile(r'^[^{]*\{.*"(index|speed_unit)" ?:|\{"(log_file|model_name)"')
 CASE_KEY = re.compile(r'"(model_name|log_file|gpu_num)"')
-PEAK = re.compile(r"(?:\bMax ?=|\bmaxbs is|\bmaxbs running) ?(\S*)$")
+PEAK = re.compile(r"(?:\bMax ?=|\bmaxbs is|\bmaxbs running) ?(\S{0,99})$")
 CRASH = re.compile(r"error|exit|fail|kill|abort|signal|fault|out of memory|\boom\b", re.I)
 
 MACHINES = {1: "ONE_GPU", 4: "FOUR_GPU", 8: "MULTI_GPU", 16: "16_THREADS", 24: "24_THREADS"}

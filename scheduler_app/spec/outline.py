@@ -18,6 +18,7 @@ from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS, own_argumen
 REQUIRED = {"make_model": "an nn.Module", "make_data": "a Dataset or an iterable of batches"}
 SETTINGS_WITH_SIGNATURE_DEFAULTS = ("lr", "batch_size", "seed")
 UNSTORABLE = dict.fromkeys([0, *range(0xD800, 0xE000)])
+MAX_SEARCHED_BYTES = 2 << 20
 MISSPELT = 0.82  # as alike as collate_fn is to collate
 
 ReadFile = Callable[[str], bytes | None]  # a file of the job, by its path from the job's folder
@@ -42,7 +43,7 @@ def read_outline(entry: str, read: ReadFile) -> Outline:
 
 
 def _outline(entry: str, read: ReadFile) -> Outline:
-    trees = cache(lambda path: None if (source := read(path)) is None else parse(path, source))
+    trees = _trees(entry, read)
     if not (tree := trees(entry)):
         raise BadInput(f"{entry} is over the limit of 1 MiB for a job's main file. Move data out.", "job")
     definitions = {name: found for name in FUNCTIONS if (found := _define(name, entry, trees, set()))}
@@ -62,6 +63,22 @@ def _outline(entry: str, read: ReadFile) -> Outline:
         include=header.include,
         settings=signature_defaults | header.settings,
     )
+
+
+def _trees(entry: str, read: ReadFile) -> Trees:
+    sizes = []
+
+    @cache
+    def tree(path: str) -> ast.Module | None:
+        if (source := read(path)) is None:
+            return None
+        sizes.append(len(source))
+        if sum(sizes) > MAX_SEARCHED_BYTES:
+            cause = f"The modules that {entry} may take its functions from are over the limit of 2 MiB."
+            raise BadInput(f"{cause} Define the functions in {entry}, and import no *.", "job")
+        return parse(path, source)
+
+    return tree
 
 
 def _check_names(entry: str, tree: ast.Module, absent: list[str]) -> None:

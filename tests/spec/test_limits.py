@@ -1,6 +1,7 @@
 """Every limit on what is submitted, at its real size, against a `train` with little memory and CPU time."""
 
 import json
+import os
 import struct
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import zipfile
 
 import pytest
 
+from tests import services
 from tests.support import ROOT
 
 JOB = "def make_model(extra=None): ...\ndef make_data(): ...\n"
@@ -39,7 +41,9 @@ pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="macOS does not
 
 @pytest.fixture(scope="module")
 def capped_train(tmp_path_factory):
-    environment = {"ROUNDHOUSE_HOME": str(tmp_path_factory.mktemp("home"))}
+    environment = os.environ | services.NONE
+    environment["ROUNDHOUSE_HOME"] = str(tmp_path_factory.mktemp("home"))
+    environment["DJANGO_SETTINGS_MODULE"] = "dashboard.settings"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", CAPPED], cwd=ROOT, env=environment, **pipes) as process:
 
@@ -120,6 +124,13 @@ CASES = {
     "folder of 2 GiB": (sparse("data"), "limit of 2 GiB"),
     "folder of many files": (folder_of_many_files, "limit of 20,000 files"),
     "huge main file": (sparse("job.py"), "limit of 1 MiB for a job's main file"),
+    "huge modules": (
+        zipped(
+            {"job.py": "from m0 import *"}
+            | {f"m{n}.py": f"from m{n + 1} import *#{'-' * 10**6}" for n in range(3)}
+        ),
+        "limit of 2 MiB",
+    ),
     "long expression": (written("job.py", JOB + f"def evaluate(x={'1+' * 900}1): ..."), "nested too deeply"),
     "many headers": (written("job.py", "# /// script\n" * 50_000 + JOB), "line 2: a second header"),
     "zip of 2 GiB": (zip_that_declares((2 << 30) + 1, ""), "limit of 2 GiB"),
