@@ -70,9 +70,10 @@ class Bench:
 
 
 @contextmanager
-def open_bench() -> Iterator[Bench]:
+def open_bench(**env: str) -> Iterator[Bench]:
     with ExitStack() as cleanup:
         bench = Bench(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="roundhouse-"))), cleanup)
+        bench.env |= env
         bench.manage("status")  # makes the database, which only a user's very first command pays for
         yield bench
 
