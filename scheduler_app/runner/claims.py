@@ -1,5 +1,7 @@
 """Which waiting run may start now."""
 
+from collections.abc import Iterator
+
 from django.db import transaction
 from django.db.models import Count, Min, Q, QuerySet
 
@@ -20,7 +22,14 @@ def unchecked_nodes(coordinator: Coordinator) -> list[Node]:
     return list(Node.objects.filter(backend=Node.Backend.INVENTORY, enabled=True, checked_at=None))
 
 
-def is_busier_than_another(coordinator: Coordinator) -> bool:
+def claim_share(coordinator: Coordinator) -> Iterator[Lease]:
+    while lease := claim_next(coordinator):
+        yield lease
+        if _is_busier_than_another(coordinator):
+            return  # only until its next look, as the other may have no room
+
+
+def _is_busier_than_another(coordinator: Coordinator) -> bool:
     if not coordinator.takes_queue:
         return False
     others = Coordinator.objects.filter(takes_queue=True).exclude(pk=coordinator.pk)

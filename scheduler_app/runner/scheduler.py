@@ -78,10 +78,13 @@ class Scheduler:
             return
         await db(actions.release_abandoned)
         await db(self._release_forgotten, [execution.lease.run_id for execution in self.executions])
-        while not self._ending and (lease := await db(claims.claim_next, self.coordinator)):
-            self._start(lease)
-            if await db(claims.is_busier_than_another, self.coordinator):
-                break  # only until its next look, as the other may have no room
+        # In one visit to the database thread: each waits behind the writes of all the live runs.
+        claimed: list[Lease] = []
+        try:
+            await db(claimed.extend, claims.claim_share(self.coordinator))
+        finally:
+            for lease in claimed:
+                self._start(lease)
         if not (self.coordinator.takes_queue or self.executions or await db(self.coordinator.runs.exists)):
             self.shut_down()
 
