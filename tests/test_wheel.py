@@ -65,7 +65,8 @@ def test_the_wheel_trains_an_example_and_serves_its_pages(environment, tmp_path)
     env = {"PATH": os.defpath, "HOME": str(elsewhere), "VAST_URL": os.environ["VAST_URL"]}
     options = {"env": env, "cwd": elsewhere, "text": True, "stdout": subprocess.PIPE}
     version = subprocess.run([folder / "bin/roundhouse", "--version"], **options).stdout
-    assert version == f"Roundhouse {next(metadata.distributions(path=[str(packages)])).version}\n"
+    (installed,) = metadata.distributions(name="roundhouse-train", path=[str(packages)])
+    assert version == f"Roundhouse {installed.version}\n"
     train = [folder / "bin/roundhouse", "train", "mnist", "--json"]
     document = json.loads(subprocess.run(train, check=True, timeout=PATIENCE, **options).stdout)
     assert document["runs"][0]["result"]["accuracy"] > 0.8
