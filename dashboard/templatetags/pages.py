@@ -14,21 +14,12 @@ from django.utils.safestring import SafeString, mark_safe
 from scheduler_app.reports import formats
 from scheduler_app.reports.figures import PLOTLY_SCRIPT
 from scheduler_app.reports.tables import Cell, Column, Row, Table
+from scheduler_app.units import counted
 
 register = template.Library()
-for shared in (
-    "size",
-    "duration",
-    "age",
-    "number",
-    "pairs",
-    "percent",
-    "plain",
-    "one_line",
-    "gist",
-    "counted",
-):
+for shared in ("size", "duration", "age", "number", "pairs", "percent", "plain", "one_line", "gist"):
     register.filter(shared, getattr(formats, shared))
+register.filter(counted)
 
 SHORT = 24  # characters; longer text may wrap, to two lines
 KEY = re.compile(r"(^|, )([\w./-]+=)")

@@ -15,8 +15,8 @@ from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, Experiment, JobRun, State
-from scheduler_app.reports.formats import counted
 from scheduler_app.spec.settings import Settings
+from scheduler_app.units import counted
 
 
 def controls(

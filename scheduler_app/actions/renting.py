@@ -15,6 +15,7 @@ from scheduler_app.nodes.vast.aboard import watchdog_delay
 from scheduler_app.nodes.vast.errors import NoCredit, NoOffers, VastError
 from scheduler_app.nodes.vast.offers import Priced, find_offers
 from scheduler_app.spec.settings import Settings
+from scheduler_app.units import counted
 
 if TYPE_CHECKING:
     from scheduler_app.nodes.vast.client import Client
@@ -85,7 +86,7 @@ class Quote:
     def __str__(self) -> str:
         count, models = len(self.chosen), " and ".join(dict.fromkeys(each.offer.gpus for each in self.chosen))
         text = (
-            f"{count} machine{'s' * (count > 1)} with {models}: ${self.hourly:.2f} an hour in all, "
+            f"{counted(count, 'machine')} with {models}: ${self.hourly:.2f} an hour in all, "
             f"about ${self.all_in:.2f} with traffic."
         )
         if (budget := self.wanted.budget) is None:

@@ -11,9 +11,9 @@ from scheduler_app.models import JobRun, Node, Seat
 from scheduler_app.models.coordinators import this_host
 from scheduler_app.nodes.local import local_facts
 from scheduler_app.spec.settings import MAX_WORKERS, Settings
+from scheduler_app.units import GIB, counted
 
 SEATED_BACKENDS = (Node.Backend.LOCAL, Node.Backend.INVENTORY)
-GIB = 1 << 30
 
 
 @dataclass
@@ -70,7 +70,7 @@ def check_possible(wanted: Settings) -> None:
     fixes += ["use another backend" if local else "add or enable machines (`nodes add`, or the admin)"]
     raise BadInput(
         f"nodes is {wanted.nodes}, but {'this machine' if local else 'the inventory'} has room for "
-        f"{_workers(held)}{_each(wanted)}. To go on, {' or '.join(fixes)}.",
+        f"{counted(held, 'worker')}{_each(wanted)}. To go on, {' or '.join(fixes)}.",
         "nodes",
     )
 
@@ -87,9 +87,8 @@ def seat(run: JobRun) -> str | None:
         return f"Waiting for the first check of {unchecked[0]}."
     seats = _arrange(rooms, wanted)
     if len(seats) < wanted.nodes:
-        return (
-            f"Waiting for room for {_workers(wanted.nodes)}{_each(wanted)}; there is room for {len(seats)}."
-        )
+        needed = counted(wanted.nodes, "worker") + _each(wanted)
+        return f"Waiting for room for {needed}; there is room for {len(seats)}."
     for each in seats:
         each.run = run
     Seat.objects.bulk_create(seats)
@@ -145,10 +144,6 @@ def _best(rooms: list[Room], wanted: Settings) -> Room | None:
         return bool(room.node.problem), gpu_on_offer == (wanted.gpus == 0), len(room.seats)
 
     return min((room for room in rooms if room.fits(wanted)), key=preference, default=None)
-
-
-def _workers(count: int) -> str:
-    return f"{count} worker{'' if count == 1 else 's'}"
 
 
 def _each(wanted: Settings) -> str:

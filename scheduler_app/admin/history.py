@@ -7,7 +7,7 @@ from django.http import HttpRequest
 from scheduler_app.history.importing import forget
 from scheduler_app.history.schedule_form import ScheduleForm
 from scheduler_app.models import Batch, Schedule, Series
-from scheduler_app.reports.formats import counted
+from scheduler_app.units import counted
 
 
 @admin.register(Schedule)

@@ -6,8 +6,8 @@ from scheduler_app.admin.records import ReadOnlyAdmin
 from scheduler_app.models import Rental
 from scheduler_app.models.rentals import BY_HAND
 from scheduler_app.reports.costs import usd
-from scheduler_app.reports.formats import counted
 from scheduler_app.reports.tables.renting import rental_note
+from scheduler_app.units import counted
 
 
 @admin.register(Rental)

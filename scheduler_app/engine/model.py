@@ -13,11 +13,12 @@ from torch import Tensor
 from scheduler_app.engine.messages import Described
 from scheduler_app.engine.rounds import Progress
 from scheduler_app.errors import RunFailed
+from scheduler_app.units import GIB
 from scheduler_app.wire.frames import CHUNK, ProtocolError
 from scheduler_app.wire.layout import FROZEN, PIECE_VALUES, TRAINABLE, Layout, TensorSpec
 from scheduler_app.wire.tensors import DTYPES
 
-MAX_EXPORTED_FROZEN_BYTES = 1 << 30
+MAX_EXPORTED_FROZEN_BYTES = GIB
 COPIES_HELD = 3
 Result = TypeVar("Result")
 
@@ -64,8 +65,8 @@ def checked_layout(specs: list[TensorSpec]) -> Layout:
     )
     if COPIES_HELD * size > (memory := psutil.virtual_memory().total):
         raise ProtocolError(
-            f"a model that takes {COPIES_HELD * size / 2**30:.1f} GiB to merge, and the coordinator has "
-            f"{memory / 2**30:.1f}. Freeze part of it, or coordinate from a larger machine"
+            f"a model that takes {COPIES_HELD * size / GIB:.1f} GiB to merge, and the coordinator has "
+            f"{memory / GIB:.1f}. Freeze part of it, or coordinate from a larger machine"
         )
     return Layout(specs)
 

@@ -17,7 +17,8 @@ from scheduler_app.models.history import Batch, Case, Result, Verdict
 from scheduler_app.notify import post
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.endings import STALE
-from scheduler_app.reports.formats import counted, gist
+from scheduler_app.reports.formats import gist
+from scheduler_app.units import counted
 
 LISTED = 100  # regressions in a message, and as many failures
 ABANDONED = timedelta(hours=1)  # after which an import that has stored nothing more is taken for dead

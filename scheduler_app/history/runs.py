@@ -13,7 +13,8 @@ from scheduler_app.history.metrics import Measurement, evaluation_direction
 from scheduler_app.history.recording import Entry, key_of, record
 from scheduler_app.models import JobRun, State
 from scheduler_app.models.history import Batch, Better, Case
-from scheduler_app.reports.formats import counted, one_line
+from scheduler_app.reports.formats import one_line
+from scheduler_app.units import counted
 
 MIB = 1 << 20
 HICCUP = 0.01  # seconds that any timing may be off by

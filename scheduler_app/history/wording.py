@@ -5,7 +5,8 @@ from typing import Any
 
 from scheduler_app.history.metrics import amount
 from scheduler_app.models.history import Better, Case, Result, Verdict
-from scheduler_app.reports.formats import UNKNOWN, counted, one_line
+from scheduler_app.reports.formats import UNKNOWN, one_line
+from scheduler_app.units import counted
 
 BASES = {"mean": "the recent mean", "best": "the best", "pinned": "the pinned baseline"}
 

@@ -11,9 +11,10 @@ from scheduler_app.management.terminal.tables import field_lines
 from scheduler_app.models import JobRun
 from scheduler_app.nodes.vast.offers import Priced
 from scheduler_app.reports.dry_run import measure, project
-from scheduler_app.reports.formats import counted, duration, one_line, percent, size
+from scheduler_app.reports.formats import duration, one_line, percent, size
 from scheduler_app.reports.tables import Cell
 from scheduler_app.spec.settings import Settings
+from scheduler_app.units import counted
 
 
 def report_dry_run(run: JobRun, screen: Screen) -> dict[str, Any]:

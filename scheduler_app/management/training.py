@@ -22,7 +22,8 @@ from scheduler_app.management.terminal.summary import ending_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
 from scheduler_app.reports.document import experiment_document
-from scheduler_app.reports.formats import counted, gist, size
+from scheduler_app.reports.formats import gist, size
+from scheduler_app.units import counted
 
 
 class TrainingCommand(RoundhouseCommand):

@@ -13,7 +13,8 @@ from scheduler_app.models import ENDED, Ending, Experiment, JobRun, State
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.outbox import post
 from scheduler_app.reports.document import experiment_heading
-from scheduler_app.reports.formats import counted, duration, gist, one_line, pairs, plain
+from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain
+from scheduler_app.units import counted
 
 STALE = timedelta(days=7)
 MOST_AT_ONCE = 5  # more messages than this become one digest

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from django.db.models import Count, Min, Sum
 
 from scheduler_app.models import LIVE, JobRun
-from scheduler_app.reports.formats import counted, duration, one_line
+from scheduler_app.reports.formats import duration, one_line
+from scheduler_app.units import counted
 
 RECENT_ROUNDS = 100
 ACCEPTABLE_SHARE = 0.2  # of the time, for any one thing other than training

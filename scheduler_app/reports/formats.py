@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from scheduler_app.engine.events import strict_json
+from scheduler_app.units import GIB
 
 UNKNOWN = "-"
-GIB = 1 << 30
 SYMBOLS = {"CREATED": "○", "FINISHED": "✓", "FAILED": "✗", "KILLED": "✗"}
 ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Control characters other than tab and line feed, those that reverse the text, and lone surrogates.
@@ -78,10 +78,6 @@ def pairs(values: Mapping[str, Any]) -> str:
 
 def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.0%}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def symbol(state: str) -> str:

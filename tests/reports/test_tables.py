@@ -9,7 +9,7 @@ from scheduler_app.engine.machines import Facts, Gpu, Usage
 from scheduler_app.models import JobRun, Node, Rental
 from scheduler_app.reports import tables
 from scheduler_app.reports.document import experiment_document
-from scheduler_app.reports.formats import GIB
+from scheduler_app.units import GIB
 from tests.reports.stored import START, add_round, store, store_run, texts
 
 pytestmark = pytest.mark.django_db

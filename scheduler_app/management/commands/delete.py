@@ -6,7 +6,8 @@ from scheduler_app import actions
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.models import Experiment
-from scheduler_app.reports.formats import counted, one_line
+from scheduler_app.reports.formats import one_line
+from scheduler_app.units import counted
 
 
 class Command(RoundhouseCommand):

@@ -8,7 +8,8 @@ from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.targets import writable, writing
 from scheduler_app.models import JobRun
-from scheduler_app.reports.formats import counted, size
+from scheduler_app.reports.formats import size
+from scheduler_app.units import counted
 
 
 class Command(RoundhouseCommand):

@@ -13,7 +13,7 @@ from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.verdicts import verdict_lines
 from scheduler_app.models.history import Verdict
-from scheduler_app.reports.formats import counted
+from scheduler_app.units import counted
 
 FACTS = {
     "framework": ("--framework-version", "V", "Orders the results; read from a name like log_1.8.0"),

@@ -14,9 +14,10 @@ from scheduler_app.models import Node, Rental, Schedule
 from scheduler_app.nodes.ssh.line import SshLine, absolute
 from scheduler_app.nodes.ssh.listing import MAX_BYTES, Entry, read_listing
 from scheduler_app.reports import tables
-from scheduler_app.reports.formats import counted, one_line
+from scheduler_app.reports.formats import one_line
 from scheduler_app.reports.machines import describe
 from scheduler_app.reports.tables.renting import rentals_table
+from scheduler_app.units import counted
 
 
 class Command(RoundhouseCommand):

@@ -8,7 +8,7 @@ from typing import Any
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.management.base import RoundhouseCommand, typed
 from scheduler_app.nodes.vast.standin import Fault, StandIn
-from scheduler_app.reports.formats import counted
+from scheduler_app.units import counted
 
 BOOT_SECONDS = 5.0
 

@@ -7,7 +7,7 @@ from scheduler_app.errors import RoundhouseError
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.overview import typed
 from scheduler_app.models import ENDED, JobRun
-from scheduler_app.reports.formats import counted
+from scheduler_app.units import counted
 
 PATIENCE = 60.0
 

@@ -18,7 +18,8 @@ from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.models import Board, Experiment, JobRun
 from scheduler_app.reports.event_files import EventFile, check_tensorboard
-from scheduler_app.reports.formats import counted, pairs
+from scheduler_app.reports.formats import pairs
+from scheduler_app.units import counted
 
 POLL_SECONDS = 1
 

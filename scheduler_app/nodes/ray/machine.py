@@ -16,6 +16,7 @@ from scheduler_app.nodes.local import LocalStream, start_python
 from scheduler_app.nodes.machine import DEFAULT_HOME
 from scheduler_app.nodes.ray.address import checked_address
 from scheduler_app.spec.settings import Settings
+from scheduler_app.units import GIB
 
 CONNECT_SECONDS = 120
 CONNECT_TRIES = 3
@@ -116,7 +117,7 @@ class Needs:
 
     @classmethod
     def of(cls, wanted: Settings) -> Self:
-        return cls(wanted.cpus or wanted.processes, round((wanted.mem or 0) * 2**30), wanted.gpus)
+        return cls(wanted.cpus or wanted.processes, round((wanted.mem or 0) * GIB), wanted.gpus)
 
 
 @dataclass

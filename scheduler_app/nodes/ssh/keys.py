@@ -9,6 +9,7 @@ from pathlib import Path
 import asyncssh
 
 from scheduler_app.nodes.ssh.route import Hop
+from scheduler_app.units import counted
 
 DEFAULT_NAMES = ("id_ed25519", "id_ecdsa", "id_rsa")
 
@@ -76,7 +77,7 @@ def _collect(hop: Hop, held: list[asyncssh.SSHKeyPair]) -> Keyring:
     if held and not hop.keys_only:
         at = len(ring.pairs) if hop.keys else 0
         ring.pairs[at:at] = held
-        ring.offered.append(f"the agent's {len(held)} key{'s' * (len(held) > 1)}")
+        ring.offered.append(f"the agent's {counted(len(held), 'key')}")
     return ring
 
 

@@ -10,8 +10,8 @@ from django.db.models.functions import Cast
 from scheduler_app.models import JobRun
 from scheduler_app.reports.figures.curves import FEW_POINTS
 from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure
-from scheduler_app.reports.formats import GIB
 from scheduler_app.reports.log import start_of
+from scheduler_app.units import GIB
 
 STRETCHES = 500
 

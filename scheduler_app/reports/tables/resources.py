@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from scheduler_app.models import LIVE, JobRun, State, Worker
-from scheduler_app.reports.formats import GIB, UNKNOWN, gib, number
+from scheduler_app.reports.formats import UNKNOWN, gib, number
 from scheduler_app.reports.tables.table import (
     BLANK,
     Cell,
@@ -19,6 +19,7 @@ from scheduler_app.reports.tables.table import (
     state_cell,
     text_cell,
 )
+from scheduler_app.units import GIB
 
 MONITOR_COLUMNS = [
     Column("ID"),
