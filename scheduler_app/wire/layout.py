@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scheduler_app.wire.frames import CHUNK
-from scheduler_app.wire.tensors import DTYPES
+from scheduler_app.wire.tensors import DTYPES, HOST
 
 TRAINABLE, BUFFER, FROZEN = "trainable", "buffer", "frozen"
 PIECE_VALUES = CHUNK // 4
@@ -35,7 +35,7 @@ class TensorSpec:
         return self.count * DTYPES[self.dtype].itemsize
 
     def empty(self) -> Tensor:
-        return torch.empty(self.shape, dtype=DTYPES[self.dtype])
+        return torch.empty(self.shape, dtype=DTYPES[self.dtype], device=HOST)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import hashlib
 import torch
 from torch import Tensor
 
+HOST = torch.device("cpu")  # always named, since a job may set torch's default device
 DTYPES = {
     name: getattr(torch, name)
     for name in (

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
+from scheduler_app.wire.tensors import HOST
 from scheduler_app.worker.group import Group
 from scheduler_app.worker.job import Job, JobError, derive_seed, seed_everything
 from scheduler_app.worker.shuffle import Shuffle
@@ -43,11 +44,11 @@ class DealtData:
 
     def __init__(self, job: Job, dataset: Any, settings: dict[str, Any], group: Group) -> None:
         self.own_batches = (group.index, None, group.size)  # the processes take turns
-        self.job, self.batch_size, self.seed = job, settings["batch_size"], settings["seed"]
+        self.job, self.batch_size = job, settings["batch_size"]
         self.size: int | None = len(dataset)
-        self.shuffle = Shuffle(len(dataset), self.seed)
+        self.shuffle = Shuffle(len(dataset), settings["seed"])
         self.ranges: list[list[int]] = []
-        self.fetch = Fetch(job, dataset)
+        self.fetch = Fetch(job, dataset, self.shuffle)
         self.loader = None
         if settings["loader_workers"]:
             self.loader = DataLoader(
@@ -57,28 +58,30 @@ class DealtData:
                 collate_fn=_unchanged,
                 num_workers=settings["loader_workers"],
                 persistent_workers=True,
+                multiprocessing_context="fork",  # no other kind of process can be handed the job
                 pin_memory=job.context["device"].type == "cuda",
                 generator=torch.Generator(),  # or starting it would draw from the round's own seed
             )
 
     def batches(self, lease: dict[str, Any]) -> Iterator[Any]:
         self.ranges = lease["ranges"] if self.size else []
-        made = (
-            (self.fetch.batch(indices) for _, indices in self) if self.loader is None else iter(self.loader)
-        )
+        made: Iterator[Any] = (self.fetch.batch(indices) for _, indices in self)
+        if self.loader is not None:
+            with HOST:
+                made = iter(self.loader)
         for position in islice(self._positions(), *self.own_batches):
             self.job.context["epoch"] = position // self.shuffle.size
             yield next(made)
 
     def __iter__(self) -> Iterator[tuple[int, list[int]]]:
-        """A seed and the indices for each of this process's batches of the lease."""
+        """The position and the indices for each of this process's batches of the lease."""
         indices = (
             index
             for start, stop in self.ranges
             for block in range(start, stop, INDICES_AT_ONCE)
             for index in self.shuffle.indices(block, min(stop, block + INDICES_AT_ONCE))
         )
-        batches = ((self.seed + start, list(islice(indices, self.batch_size))) for start in self._positions())
+        batches = ((start, list(islice(indices, self.batch_size))) for start in self._positions())
         return islice(batches, *self.own_batches)
 
     def _positions(self) -> Iterator[int]:
@@ -86,17 +89,19 @@ class DealtData:
 
 
 class Fetch(Dataset[Any]):
-    def __init__(self, job: Job, dataset: Any) -> None:
-        self.job, self.dataset = job, dataset
+    def __init__(self, job: Job, dataset: Any, shuffle: Shuffle) -> None:
+        self.job, self.dataset, self.shuffle = job, dataset, shuffle
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Any:
-        """In a loader process, which outlives rounds and so is seeded for each batch."""
-        seed_everything(derive_seed("batch", request[0]))
-        return self.batch(request[1])
+        """In a loader process, which outlives rounds and so is brought up to date for each batch."""
+        position, indices = request
+        self.job.context["epoch"] = position // self.shuffle.size
+        seed_everything(derive_seed("batch", self.shuffle.seed, position))
+        return to_device(self.batch(indices), HOST)  # so that the loader can pin it
 
     def batch(self, indices: list[int]) -> Any:
         if type(self.dataset) is TensorDataset and not self.job.has("collate"):
-            rows = torch.tensor(indices)
+            rows = torch.tensor(indices, device=HOST)
             return [tensor[rows] for tensor in self.dataset.tensors]
         many = getattr(self.dataset, "__getitems__", None)
         samples = many(indices) if many else [self.dataset[index] for index in indices]
@@ -172,6 +177,8 @@ def _own_randomness() -> Iterator[None]:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
+        if batch.layout == torch.strided and not batch.is_nested and 0 in batch.stride():
+            batch = batch.contiguous()  # an expanded tensor cannot be pinned
         if device.type == "cuda" and batch.device.type == "cpu":
             return batch.pin_memory().to(device, non_blocking=True)
         return batch.to(device)
@@ -182,11 +189,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
         batch = copy.copy(batch)  # keeps its class, such as a tokenizer's BatchEncoding
         batch.update(moved)
         return batch
+    if callable(getattr(batch, "to", None)):  # before tuples: a PackedSequence keeps its sizes on the CPU
+        return batch.to(device)
     if isinstance(batch, list | tuple):
         items = [to_device(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if callable(getattr(batch, "to", None)):
-        return batch.to(device)
     if fields := _fields(batch):
         batch = copy.copy(batch)
         for name, value in fields.items():

@@ -64,7 +64,9 @@ def release_memory() -> None:
 
 def _resized(batch: Any, count: int, size: int) -> Any:
     if isinstance(batch, torch.Tensor):
-        return batch[torch.arange(size) % count] if batch.shape[:1] == (count,) else batch
+        return (
+            batch[torch.arange(size, device=batch.device) % count] if batch.shape[:1] == (count,) else batch
+        )
     if isinstance(batch, Mapping):
         return {key: _resized(value, count, size) for key, value in batch.items()}
     return [_resized(item, count, size) for item in batch] if isinstance(batch, list | tuple) else batch

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from scheduler_app.wire.codec import Codec
 from scheduler_app.wire.frames import CHUNK
 from scheduler_app.wire.layout import BUFFER, FROZEN, TRAINABLE, Layout, TensorSpec
-from scheduler_app.wire.tensors import DTYPES, bytes_of, digest_of, same_bytes
+from scheduler_app.wire.tensors import DTYPES, HOST, bytes_of, digest_of, same_bytes
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.job import JobError
 
@@ -30,13 +30,13 @@ class Replica:
             raise JobError("The model has nothing to train. Give it a parameter that requires a gradient.")
         self.trainable = self._tensors(self.layout.trainable)
         self.pinned = device.type == "cuda"
-        self.base = torch.zeros(self.layout.count, dtype=torch.float32)
+        self.base = torch.zeros(self.layout.count, dtype=torch.float32, device=HOST)
         self.base_parts = self.layout.split(self.base)
         self.base_buffers = [spec.empty() for spec in self.layout.buffers]
-        self.staging = torch.empty(CHUNK, dtype=torch.uint8, pin_memory=self.pinned)
+        self.staging = torch.empty(CHUNK, dtype=torch.uint8, device=HOST, pin_memory=self.pinned)
         # What compression has left out so far, and what it will have once the last update is accepted.
         self.residual, self.next_residual = (
-            torch.zeros(self.layout.count if codec.lossy else 0, dtype=torch.float32) for _ in range(2)
+            self.base.new_zeros(self.layout.count if codec.lossy else 0) for _ in range(2)
         )
         self.frozen_check_due = 0.0
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from scheduler_app.wire.tensors import HOST
 from scheduler_app.worker.job import derive_seed
 
 LOW_31_BITS = (1 << 31) - 1
@@ -30,9 +31,10 @@ class Shuffle:
 
     def _at(self, epoch: int, start: int, stop: int) -> Tensor:
         if self.size > SORTED_UP_TO:
-            return self._walk(torch.arange(start, stop), epoch)
+            return self._walk(torch.arange(start, stop, device=HOST), epoch)
         if epoch != self.epoch:
-            self.epoch, self.order = epoch, self._permute(torch.arange(self.size), epoch, 16).argsort()
+            places = torch.arange(self.size, device=HOST)
+            self.epoch, self.order = epoch, self._permute(places, epoch, 16).argsort()
         return self.order[start:stop]
 
     def _walk(self, places: Tensor, epoch: int) -> Tensor:

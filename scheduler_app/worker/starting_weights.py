@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from scheduler_app.wire.tensors import DTYPES, bytes_of
+from scheduler_app.wire.tensors import DTYPES, HOST, bytes_of
 from scheduler_app.worker.job import JobError
 
 NAMES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
@@ -23,7 +23,7 @@ def load_starting_weights(model: nn.Module, path: Path) -> None:
         _check(state, {name: tuple(entry["shape"]) for name, entry in entries.items()})
         start = file.tell()
         for name, entry in entries.items():
-            stored = torch.empty(entry["shape"], dtype=_dtype(name, entry["dtype"]))
+            stored = torch.empty(entry["shape"], dtype=_dtype(name, entry["dtype"]), device=HOST)
             file.seek(start + entry["data_offsets"][0])
             file.readinto(bytes_of(stored))
             state[name].copy_(stored)

@@ -35,6 +35,9 @@ class Tally:
     def add(self, figures: Mapping[str, Any], count: Any) -> None:
         self.counts.append(count)
         for name, value in figures.items():
+            # At once: a round of logits, kept until its end, would fill the device first.
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise _not_one_number(name)
             if name != "samples":
                 self.values[str(name)].append((value.detach() if isinstance(value, Tensor) else value, count))
 
@@ -72,6 +75,10 @@ def _numbers(name: str, column: Sequence[Any]) -> list[float]:
     except (TypeError, ValueError, RuntimeError):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # a failed kernel shows only now, and is the real cause
-        raise JobError(
-            f"{name} in compute_loss's dict is not one number. Reduce it, as with .mean()."
-        ) from None
+        raise _not_one_number(name) from None
+
+
+def _not_one_number(name: str) -> JobError:
+    return JobError(
+        f"{name} in compute_loss's dict is not one number. Leave it out, or reduce it with .mean()."
+    )

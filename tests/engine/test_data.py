@@ -167,3 +167,34 @@ def test_collate_and_a_loss_dict_with_its_own_count_and_figures(train):
 
     assert run.rounds.first().samples == 2 * 5 * (1 + 3)
     assert run.metrics.filter(name="train/rank").first().value == 0.75
+
+
+def test_loader_processes_know_the_epoch_and_start_where_fork_is_not_the_default(train, tmp_path):
+    code = """
+        torch.multiprocessing.set_start_method("spawn", force=True)  # as on macOS
+
+        def collate(samples, epoch):
+            return torch.tensor([epoch]).expand(len(samples))
+
+        def compute_loss(model, batch, epoch):
+            note(epochs=[epoch, int(batch[0])])
+            return model(torch.ones(4)).sum()
+    """
+    train(source(tools(tmp_path), code), nodes=1, batch_size=128, loader_workers=1)
+
+    assert [entry["epochs"] for entry in journal(tmp_path)] == [[step // 2] * 2 for step in range(6)]
+
+
+def test_a_job_may_change_torchs_default_device(train):
+    code = """
+        model, data = make_model(hidden=2048), make_data()
+        torch.set_default_device("meta")  # stands for a GPU
+
+        def make_model(): return model
+        def make_data(): return data
+        def evaluate(): return {}
+    """
+    settings = {"nodes": 1, "compress": "int8", "loader_workers": 1}
+    moved, plain = train(code, **settings), train(code.replace("meta", "cpu"), **settings)
+
+    torch.testing.assert_close(exported(moved), exported(plain), rtol=0, atol=0)
