@@ -102,9 +102,18 @@ class DistributedGroup(Group):
 class Loss(nn.Module):
     """DDP wraps the whole loss, so the job keeps its plain model and may call any part of it."""
 
-    def __init__(self, model: nn.Module, forward: Forward) -> None:
+    def __init__(self, model: nn.Module, figures: Forward) -> None:
         super().__init__()
-        self.model, self.forward = model, forward
+        self.model, self.figures = model, figures
+
+    def forward(self, batch: Any) -> Any:
+        figures = self.figures(batch)
+        loss = figures.get("loss")
+        # A constant skips a batch. But the others wait until a gradient here has reached some parameter.
+        if isinstance(loss, Tensor) and loss.is_leaf and loss.requires_grad:
+            smallest = min((each for each in self.parameters() if each.requires_grad), key=Tensor.numel)
+            figures["loss"] = loss + smallest.flatten()[:0].sum()
+        return figures
 
 
 def join_group(setup: dict[str, Any], device: torch.device) -> Group:

@@ -51,6 +51,17 @@ def test_two_processes_equal_one_on_both_their_unequal_batches(train, accumulate
     assert last.pulled_bytes == last.pushed_bytes == 4 * sum(each.numel() for each in model.parameters())
 
 
+def test_a_process_may_skip_its_batch_with_a_constant_loss(train):
+    skipping = """
+        def compute_loss(model, batch, rank):
+            if rank:
+                return {"loss": torch.tensor(0.0, requires_grad=True), "samples": 0}
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+    """
+    job, settings = source(OWN_BATCHES, skipping), {"nodes": 1, "rounds": 2, "local_steps": 2, "lr": 0.2}
+    torch.testing.assert_close(exported(train(job, procs=2, **settings)), exported(train(job, **settings)))
+
+
 def test_a_dataset_trains_as_it_would_with_twice_the_batch(train):
     grouped = train(nodes=2, procs=2, rounds=3, local_steps=5, batch_size=4, lr=0.2)
     plain = train(nodes=2, rounds=3, local_steps=5, batch_size=8, lr=0.2)
