@@ -85,4 +85,4 @@ def fleet_for(run: JobRun, lease: Lease, recorder: Recorder) -> Fleet:
         from scheduler_app.runner.renting.fleet import RentedFleet  # imports asyncssh and httpx
 
         return RentedFleet(run, lease, recorder)
-    return RayFleet(run) if run.spec.backend == "ray" else SeatedFleet(run, lease)
+    return RayFleet(run, lease.attempt) if run.spec.backend == "ray" else SeatedFleet(run, lease)

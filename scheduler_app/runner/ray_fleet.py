@@ -13,8 +13,9 @@ from scheduler_app.nodes.ray.machine import Cluster, Needs, NoNodeFits, RayMachi
 
 
 class RayFleet:
-    def __init__(self, run: JobRun) -> None:
-        self.label, self.needs, self.cluster = run.label, Needs.of(run.spec), Cluster()
+    def __init__(self, run: JobRun, attempt: int) -> None:
+        self.label, self.needs = run.label, Needs.of(run.spec)
+        self.cluster = Cluster(f"roundhouse-{settings.ROUNDHOUSE_INSTALLATION}-{run.label}", attempt)
         self.has_placed = False
 
     async def place(self, rank: int, status: Callable[[str], None]) -> Placement:

@@ -3,16 +3,19 @@ import os
 import shutil
 import socket
 import sys
+from contextlib import nullcontext
 
 import psutil
 import pytest
+from django.utils import timezone
 
 from scheduler_app import actions
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.models import Coordinator, Experiment, State, Worker
-from scheduler_app.nodes.ray.machine import Needs
+from scheduler_app.nodes.ray.machine import Cluster, Needs
 from scheduler_app.spec.plan import make_plan
 from tests.ray_cluster import kill_all, ray_cluster, with_descendants
+from tests.runner.test_recovery import freeze_outside_a_transaction
 from tests.support import PATIENCE, is_alive, until
 
 # Slow enough to leave the cores to Ray, and with a child that would outlive it.
@@ -23,6 +26,26 @@ subprocess.Popen(["sleep", "600"], start_new_session=True)
 def after_step():
     time.sleep(0.01)
 """
+# All of Ray that a driver uses until it has connected. A real head cannot be made to fail on cue.
+FAILING_RAY = """
+import pathlib, sys, types
+
+remote = lambda **options: lambda actor: actor
+cluster_resources = dict
+util = types.SimpleNamespace(list_named_actors=list)
+GetTimeoutError = RayActorError = RayTaskError = TimeoutError
+sys.modules["ray.exceptions"] = sys.modules[__name__]
+
+def init(address, **options):
+    if failure := min(pathlib.Path(__file__).parent.glob("failure-*"), default=None):
+        text = failure.read_text()
+        failure.unlink()
+        raise ConnectionAbortedError(text)
+"""
+SERVER_DIED = """Initialization failure from server:
+Traceback (most recent call last):
+  File "ray/util/client/server/proxier.py", in Datapath
+RuntimeError: Starting Ray client server failed."""
 
 
 @pytest.fixture
@@ -74,7 +97,7 @@ def test_a_cluster_trains_mnist_through_the_loss_of_a_node_and_of_the_coordinato
     cluster.start_head()
     kept, doomed = cluster.add_node("aaaaaaaa", gpu=3), cluster.add_node("bbbbbbbb", gpu=5)
     settings = ["--backend", "ray", "--mem", 1.5, "--rounds", 100_000, "--local-steps", 20]
-    train = command("train", mnist, *settings)
+    train = command("train", mnist, *settings, ROUNDHOUSE_LINK_TIMEOUT=str(10 * PATIENCE))
     too_large = command("train", mnist, *settings, "--gpus", 3, ROUNDHOUSE_RAY_WAIT="0")
     survivor, lost = until(lambda: worker_on("aaaaaaaa")), until(lambda: worker_on("bbbbbbbb"))
     run = survivor.run
@@ -100,13 +123,22 @@ def test_a_cluster_trains_mnist_through_the_loss_of_a_node_and_of_the_coordinato
     await_round(survivors=2)
     assert worker_on("aaaaaaaa") == survivor
 
-    ours = our_processes() + with_descendants([psutil.Process(train.pid)])
-    assert survivor.pid in [each.pid for each in ours]
+    # Frozen, it fills the cluster, and its successor must make room.
+    in_the_way, newest = our_processes(), run.workers.latest("pk")
+    assert survivor.pid in [each.pid for each in in_the_way]
+    freeze_outside_a_transaction(train)
+    Coordinator.objects.update(lease_until=timezone.now())
+    heir = command("resume", run.label, "--nodes", 1)
+    until(run.workers.filter(pk__gt=newest.pk, state=State.RUNNING).exists)
+    until(lambda: not any(is_alive(each.pid) for each in in_the_way))
+
+    ours = our_processes() + with_descendants([psutil.Process(each.pid) for each in (train, heir)])
     train.kill()
+    heir.kill()
     await_nothing_left(ours)
 
     rounds = max(run.rounds.count() + 2, 20)
-    resumed = outcome(command("resume", run.label, "--rounds", rounds, "--nodes", 1), status=0)
+    resumed = outcome(command("resume", run.label, "--rounds", rounds), status=0)
     assert resumed["result"]["accuracy"] > 0.85
     await_nothing_left([])
 
@@ -130,6 +162,28 @@ def test_a_cluster_trains_mnist_through_the_loss_of_a_node_and_of_the_coordinato
 def test_an_actor_reserves_what_all_its_processes_need(db, write_job, given, cpus, gpus):
     (run,) = make_plan(actions.snapshot(write_job()).outline, given | {"backend": "ray", "mem": 2}).runs
     assert Needs.of(run.settings) == Needs(cpus, 2**31, gpus)
+
+
+@pytest.mark.parametrize(
+    ("failures", "left", "refusal"),
+    [
+        ([SERVER_DIED] * 2, 0, None),
+        ([SERVER_DIED] * 4, 1, "from server: Starting Ray client server failed"),
+        (["The token is wrong"] * 2, 1, "The token is wrong"),
+    ],
+)
+async def test_only_a_client_server_that_died_is_tried_again(tmp_path, monkeypatch, failures, left, refusal):
+    (tmp_path / "ray.py").write_text(FAILING_RAY)
+    for number, failure in enumerate(failures):
+        (tmp_path / f"failure-{number}").write_text(failure)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    cluster = Cluster("tests", attempt=1)
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        monkeypatch.setenv("RAY_ADDRESS", f"ray://127.0.0.1:{head.getsockname()[1]}")
+        with pytest.raises(NodeError, match=refusal) if refusal else nullcontext():
+            (await cluster.open_stream()).abandon()
+        await cluster.close()
+    assert (cluster.was_reached, len(list(tmp_path.glob("failure-*")))) == (not refusal, left)
 
 
 @pytest.fixture

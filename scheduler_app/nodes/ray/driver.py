@@ -21,6 +21,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
@@ -94,8 +95,9 @@ Actor: Any = ray.remote(max_concurrency=2)(RoundhouseWorker)
 class Relay:
     """One stream and its actor, from the request to the end of either."""
 
-    def __init__(self, stream: socket.socket, report: IO[bytes], usual_gpus: int) -> None:
+    def __init__(self, stream: socket.socket, report: IO[bytes], usual_gpus: int, attempt: int) -> None:
         self.stream, self.report, self.usual_gpus = stream, report, usual_gpus
+        self.name = f"{attempt}-{uuid.uuid4().hex}"
         self.actor: Any = None
         self.said = ""
         self.fitted_at = time.monotonic()
@@ -123,7 +125,9 @@ class Relay:
         cpus, memory, gpus = request["cpus"], request["memory"], request["gpus"]
         if gpus is None:
             gpus = self.usual_gpus
-        self.actor = Actor.options(num_cpus=cpus, num_gpus=gpus, memory=memory or None).remote()
+        self.actor = Actor.options(
+            name=self.name, num_cpus=cpus, num_gpus=gpus, memory=memory or None
+        ).remote()
         started = self.actor.start.remote(request["arguments"])
         needs = {"CPU": cpus, "memory": memory, "GPU": gpus}
         placed = self._result(started, meanwhile=lambda: self._explain_wait(needs, request["patience"]))
@@ -211,11 +215,20 @@ def _leave_with(coordinator: socket.socket) -> None:
     signal.alarm(EXIT_SECONDS)
 
 
-def main(address: str) -> None:
+def _end_actors_before(attempt: int) -> None:
+    """Those of a coordinator that is frozen or cut off would keep the room that its successor needs."""
+    for name in ray.util.list_named_actors():
+        with suppress(ValueError):  # it has ended meanwhile
+            if int(name.partition("-")[0]) < attempt:
+                ray.kill(ray.get_actor(name))
+
+
+def main(address: str, namespace: str, attempt: int) -> None:
     coordinator = socket.socket(fileno=0)
     threading.Thread(target=_leave_with, args=[coordinator], daemon=True).start()
     try:
-        ray.init(address, log_to_driver=False)
+        ray.init(address, namespace=namespace, log_to_driver=False)
+        _end_actors_before(attempt)
         # Asked once, or a run that lost the cluster's last GPU would go on slowly without one.
         usual_gpus = int(ray.cluster_resources().get("GPU", 0) > 0)
     except Exception as error:
@@ -223,9 +236,9 @@ def main(address: str) -> None:
         return
     tell(coordinator, connected=True)
     while files := socket.recv_fds(coordinator, 1, 2)[1]:
-        relay = Relay(socket.socket(fileno=files[0]), os.fdopen(files[1], "wb", buffering=0), usual_gpus)
-        threading.Thread(target=relay.run, daemon=True).start()
+        stream, report = socket.socket(fileno=files[0]), os.fdopen(files[1], "wb", buffering=0)
+        threading.Thread(target=Relay(stream, report, usual_gpus, attempt).run, daemon=True).start()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -30,9 +30,11 @@ class NoNodeFits(NodeError):
 
 
 class Cluster:
-    """One run's connection to Ray, which Ray lists as a job. Its actors end with it."""
+    """One attempt's connection to Ray, which Ray lists as a job. Its actors end with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespace: str, attempt: int) -> None:
+        """Connecting ends the actors that earlier attempts have left in the run's `namespace`."""
+        self.namespace, self.attempt = namespace, attempt
         self.was_reached = False
         self._driver: Driver | None = None
         self._connecting = asyncio.Lock()
@@ -67,7 +69,7 @@ class Cluster:
 
     async def _start_driver(self, address: str) -> str:
         """Why it did not connect, or nothing."""
-        self._driver = driver = await asyncio.to_thread(Driver, address)
+        self._driver = driver = await asyncio.to_thread(Driver, address, self.namespace, self.attempt)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 answer = await _next_message(driver.control)
@@ -81,11 +83,11 @@ class Cluster:
 
 
 class Driver:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, namespace: str, attempt: int) -> None:
         self.control, theirs = LocalStream.pair()
         with theirs:
             self.process = start_python(
-                ["-P", str(Path(__file__).with_name("driver.py")), address],
+                ["-P", str(Path(__file__).with_name("driver.py")), address, namespace, str(attempt)],
                 # Under `uv run`, Ray would send the driver's working folder to every node.
                 os.environ | {"RAY_ADDRESS": address, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"},
                 stdin=theirs,
