@@ -10,12 +10,14 @@ from django.db import models, transaction
 
 from scheduler_app.models.clock import has_run_out, lease_end
 
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
 
 @cache
 def this_host() -> str:
-    """Names the set of processes whose ids this one can look up: containers may share a host name."""
-    with suppress(OSError):
-        return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
+    """Names the set of processes whose ids this one can look up: containers and clones may share a name."""
+    with suppress(OSError):  # the first namespace has the same number on every machine
+        return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()} {BOOT_ID.read_text().strip()}"
     return socket.gethostname()
 
 

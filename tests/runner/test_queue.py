@@ -5,7 +5,7 @@ from django.db import OperationalError
 
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
-from scheduler_app.models import Coordinator, JobRun, Node, Seat
+from scheduler_app.models import Coordinator, JobRun, Node, Seat, coordinators
 from scheduler_app.runner import claims
 from scheduler_app.runner.batch import Batch
 from scheduler_app.runner.database import LeaseLost
@@ -98,6 +98,15 @@ def test_a_scheduler_on_another_host_is_gone_once_its_lease_runs_out(submit):
     Coordinator.objects.update(lease_until="2020-01-01T00:00Z")
     actions.release_abandoned()
     assert (JobRun.find(run.label).state, Seat.objects.count()) == ("PENDING", 0)
+
+
+@pytest.mark.skipif(not coordinators.BOOT_ID.exists(), reason="only Linux has a boot id")
+def test_a_clone_of_this_machine_is_another_host(monkeypatch, tmp_path):
+    (tmp_path / "boot_id").write_text("another\n")
+    with monkeypatch.context() as on_the_clone:
+        on_the_clone.setattr(coordinators, "BOOT_ID", tmp_path / "boot_id")
+        host = coordinators.this_host.__wrapped__()
+    assert not Coordinator(host=host, pid=1, process_start="of no process here", takes_queue=True).is_gone()
 
 
 def test_a_set_keeps_to_its_concurrency_and_outlives_a_failed_or_stopped_run(write_job, tmp_path):
