@@ -1,4 +1,4 @@
-"""Starts and stops TensorBoard for an experiment: the `tensorboard` command, as a child of the server."""
+"""Starts TensorBoard for an experiment: the `tensorboard` command, as a child of the server."""
 
 import os
 import select
@@ -9,13 +9,7 @@ import threading
 from pathlib import Path
 
 from django.conf import settings
-from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.views.decorators.http import require_POST
 
-from dashboard.accounts import rules
-from dashboard.views.common import explains_refusals
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import Board, Experiment
 from scheduler_app.reports.event_files import check_tensorboard
@@ -24,21 +18,6 @@ from scheduler_app.reports.formats import gist
 MOST_BOARDS = 4
 START_SECONDS = 120
 STARTING = threading.Lock()
-
-
-@require_POST
-@explains_refusals
-def switch(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
-    experiment = Experiment.find(label)
-    rules.check_change(request.user, experiment)
-    try:
-        if on:
-            start(experiment)
-        else:
-            Board.objects.filter(experiment=experiment).delete()
-    except RoundhouseError as error:
-        messages.error(request, str(error))
-    return redirect("run" if "." in label else "experiment", label)
 
 
 def start(experiment: Experiment) -> None:

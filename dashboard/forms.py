@@ -15,12 +15,10 @@ from scheduler_app.errors import BadInput
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.plan import SWEEPABLE, layered
-from scheduler_app.spec.settings import Settings, plain_name
+from scheduler_app.spec.settings import Settings, automatic_compression, plain_name
 
 PARAMETERS, SWEEP, DETAILS = "Job parameters", "Sweep", "Name and secrets"
 ALWAYS_OPEN = (PARAMETERS, "Training", "Machines", SWEEP)
-NUMBER = r"\s*([-+]?(?:\d*\.)?\d+(?:[eE][-+]?\d+)?)\s*"
-RANGE = re.compile(rf"{NUMBER}\.\.{NUMBER}by{NUMBER}")
 HELP = {
     "sweep": "One name on each line, with a list (lr = 0.1, 0.01) or a range (seed = 1..5 by 1). "
     "Every combination becomes a run.",
@@ -52,7 +50,7 @@ class SubmitForm(forms.Form):
         if initial["backend"] not in backends:
             initial["backend"] = backends[0]
         sent = None if data is None else initial | {name: data[name] for name in initial if name in data}
-        super().__init__(sent, initial=initial, label_suffix="")
+        super().__init__(sent, initial=initial)
 
         for name, parameter in self.parameters.items():
             self.fields[name] = _parameter_field(parameter, initial[name])
@@ -140,7 +138,7 @@ class SubmitForm(forms.Form):
 
 def _as_asked(earlier: Mapping[str, Any]) -> dict[str, Any]:
     """A run stores what `auto` came to, which would be wrong after a change of backend."""
-    automatic = earlier["compress"] == ("none" if earlier["backend"] == "local" else "int8")
+    automatic = earlier["compress"] == automatic_compression(earlier["backend"])
     return {**earlier, "compress": "auto" if automatic else earlier["compress"]}
 
 
@@ -204,9 +202,8 @@ def _sweep_line(name: str, values: Any) -> str:
     return f"{name} = {_text(values)}".strip()
 
 
-def _read_sweep_line(line: str) -> tuple[str, Any]:
+def _read_sweep_line(line: str) -> tuple[str, str]:
     name, equals, values = (part.strip() for part in line.partition("="))
-    span = RANGE.fullmatch(values)
-    if not (name and equals) or (not span and re.fullmatch(rf"{NUMBER}\.\.{NUMBER}", values)):
+    if not (name and equals):
         raise forms.ValidationError(f"Cannot read “{line:.60}”. Write lr = 0.1, 0.01 or seed = 1..5 by 1.")
-    return name, {"range": dict(zip(("min", "max", "step"), span.groups(), strict=True))} if span else values
+    return name, values

@@ -1,5 +1,6 @@
 """Django settings. Everything an operator may change comes from the environment."""
 
+import logging
 import math
 import sys
 from contextlib import suppress
@@ -171,7 +172,9 @@ TEMPLATES = [
 ]
 
 # Where people reach the dashboard, if not on loopback: https://train.example.org
-ROUNDHOUSE_URL = env.str("ROUNDHOUSE_URL", "").rstrip("/")
+ROUNDHOUSE_URL = env.str("ROUNDHOUSE_URL", "").strip().rstrip("/")
+if ROUNDHOUSE_URL and not ROUNDHOUSE_URL.lower().startswith(("http://", "https://")):
+    sys.exit("Write ROUNDHOUSE_URL with its scheme, such as https://train.example.org.")
 ROUNDHOUSE_BEHIND_PROXY = env.bool("ROUNDHOUSE_BEHIND_PROXY", False)
 _public = urlsplit(ROUNDHOUSE_URL)
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_names("ROUNDHOUSE_ALLOWED_HOSTS")]
@@ -200,11 +203,8 @@ AUTH_PASSWORD_VALIDATORS = [
 LOGIN_URL = LOGOUT_REDIRECT_URL = "accounts:login"
 LOGIN_REDIRECT_URL = "/"
 
-ROUNDHOUSE_NOTIFY_ON = [each.upper() for each in _names("ROUNDHOUSE_NOTIFY_ON")] or [
-    "FINISHED",
-    "FAILED",
-    "KILLED",
-]
+_ends = ["FINISHED", "FAILED", "KILLED"]
+ROUNDHOUSE_NOTIFY_ON = [each.upper() for each in _names("ROUNDHOUSE_NOTIFY_ON")] or _ends
 ROUNDHOUSE_NOTIFY_EMAIL = _names("ROUNDHOUSE_NOTIFY_EMAIL")
 ROUNDHOUSE_NOTIFY_WEBHOOK = env.str("ROUNDHOUSE_NOTIFY_WEBHOOK", "")
 ROUNDHOUSE_WEBHOOK_SECRET = env.str("ROUNDHOUSE_WEBHOOK_SECRET", "")
@@ -212,7 +212,7 @@ ROUNDHOUSE_NOTIFY_TIMEOUT = EMAIL_TIMEOUT = 10
 ROUNDHOUSE_EMAIL_URL = env.str("ROUNDHOUSE_EMAIL_URL", "")
 DEFAULT_FROM_EMAIL = env.str("ROUNDHOUSE_EMAIL_FROM", "") or f"roundhouse@{_public.hostname or 'localhost'}"
 globals().update(_mail_server(ROUNDHOUSE_EMAIL_URL or "smtp://localhost"))
-if _unknown := set(ROUNDHOUSE_NOTIFY_ON) - {"FINISHED", "FAILED", "KILLED"}:
+if _unknown := set(ROUNDHOUSE_NOTIFY_ON) - set(_ends):
     sys.exit(f"ROUNDHOUSE_NOTIFY_ON cannot name {min(_unknown)}. Choose from FINISHED, FAILED and KILLED.")
 
 ROUNDHOUSE_SUBMIT_RULE = "dashboard.accounts.rules.check_submit"  # for schedules, which know no dashboard
@@ -223,13 +223,16 @@ except ValueError:
 if not 0.01 <= ROUNDHOUSE_REGRESSION_THRESHOLD <= 1000:
     sys.exit("Write ROUNDHOUSE_REGRESSION_THRESHOLD as a percentage from 0.01 to 1000, such as 5.")
 
+_level = env.str("ROUNDHOUSE_LOG_LEVEL", "").strip().upper() or "WARNING"
+if _level not in logging.getLevelNamesMapping():
+    sys.exit(f"ROUNDHOUSE_LOG_LEVEL cannot be {_level}. Choose from DEBUG, INFO, WARNING and ERROR.")
 # With DEBUG off, Django's own configuration shows errors nowhere.
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": env.str("ROUNDHOUSE_LOG_LEVEL", "WARNING").upper()},
+    "root": {"handlers": ["stderr"], "level": _level},
     "loggers": {
         "django": {"handlers": [], "level": "NOTSET"},
         "django.request": {"level": "ERROR"},

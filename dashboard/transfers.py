@@ -14,14 +14,12 @@ from django.http import FileResponse
 from django.utils.text import slugify
 
 from scheduler_app import actions
-from scheduler_app.errors import BadInput
 from scheduler_app.models import Job, JobRun
-from scheduler_app.spec.archive import MAX_BYTES
+from scheduler_app.spec.archive import check_limits
 
 
 def snapshot_upload(upload: UploadedFile, username: str) -> Job:
-    if (upload.size or 0) > MAX_BYTES:
-        raise BadInput("The job is over the limit of 2 GiB. Let prepare() download large data.", "job")
+    check_limits(1, upload.size or 0)
     given = Path(upload.name or "job.py")
     stem = re.sub(r"[^\w-]+", "_", given.stem)[:50]
     suffix = re.sub(r"[^.a-z0-9]", "", given.suffix.lower())[:10]

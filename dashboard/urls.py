@@ -1,7 +1,6 @@
 from django.contrib import admin
 from django.urls import include, path
 
-from dashboard import boards
 from dashboard.views import (
     compare,
     control,
@@ -45,8 +44,8 @@ experiment_patterns = [
     path("delete/", control.delete, name="experiment-delete"),
     path("schedule/", schedules.schedule_page, name="schedule"),
     path("schedule/remove/", schedules.unschedule, name="unschedule"),
-    path("tensorboard/start/", boards.switch, {"on": True}, name="start-board"),
-    path("tensorboard/stop/", boards.switch, {"on": False}, name="stop-board"),
+    path("tensorboard/start/", control.switch_board, {"on": True}, name="start-board"),
+    path("tensorboard/stop/", control.switch_board, {"on": False}, name="stop-board"),
 ]
 history_patterns = [
     path("", history.history_page, name="history"),

@@ -41,6 +41,11 @@ class RunFailed(RoundhouseError):
         )
 
 
+def reworded(message: str) -> str:
+    """One of pydantic's, to follow "nodes cannot be 0:"."""
+    return message.removeprefix("Value error, ").replace("Input should", "it must")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""

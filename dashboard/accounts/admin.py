@@ -11,6 +11,7 @@ from django.template.response import TemplateResponse
 
 from dashboard.accounts import links, rules
 from dashboard.accounts.models import Token
+from scheduler_app.admin.records import DeleteOnlyAdmin
 
 admin.site.unregister([User, Group])
 
@@ -103,15 +104,9 @@ class PersonAdmin(UserAdmin):
 
 
 @admin.register(Token)
-class TokenAdmin(admin.ModelAdmin):
+class TokenAdmin(DeleteOnlyAdmin):
     """For seeing and revoking. People make their own."""
 
     list_display = ["name", "user", "beginning", "created_at", "used_at"]
     exclude = ["digest"]
     search_fields = ["name", "user__username", "beginning"]
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Token | None = None) -> bool:
-        return False

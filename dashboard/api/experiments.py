@@ -9,7 +9,7 @@ from dashboard.api import bodies, schemas
 from dashboard.api.schemas import or_refusal
 from dashboard.transfers import snapshot_upload
 from scheduler_app import actions, consumers
-from scheduler_app.actions.control import CHANGEABLE_ON_RESUME
+from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports.document import experiment_document, experiment_heading
@@ -88,8 +88,7 @@ def delete(request: HttpRequest, id: str) -> Any:
     """Deletes an experiment that is not running, with its files."""
     experiment = Experiment.find(id)
     rules.check_change(request.user, experiment)
-    if "." in id and experiment.is_set:
-        raise BadInput(f"{id} is one run of a set. Only the whole set, {experiment}, can be deleted.")
+    check_whole(experiment, id)
     actions.delete(experiment)
     return Status(204, None)
 

@@ -17,7 +17,7 @@ from ninja.utils import check_csrf
 from dashboard.api import cluster, experiments, runs
 from dashboard.api.bodies import TOO_LARGE
 from scheduler_app import actions
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import BadInput, reworded
 from scheduler_app.models.runs import UnknownId
 
 
@@ -69,7 +69,7 @@ def bad_input(request: HttpRequest, error: BadInput) -> HttpResponse:
 def bad_argument(request: HttpRequest, error: ValidationError) -> HttpResponse:
     fault = error.errors[0]
     field = str(fault["loc"][-1])
-    return refusal(400, f"{field}: {fault['msg'].replace('Input should', 'it must')}.", field)
+    return refusal(400, f"{field}: {reworded(fault['msg'])}.", field)
 
 
 @api.exception_handler(PermissionDenied)

@@ -5,13 +5,13 @@ from typing import Any
 from django import template
 
 from scheduler_app.models import Experiment, Rental
-from scheduler_app.reports import costs
+from scheduler_app.reports import costs, formats
 from scheduler_app.reports.tables import Table
 from scheduler_app.reports.tables.renting import rentals_table
 
 SHOWN_RENTALS = 100
 register = template.Library()
-register.filter(costs.usd)
+register.filter(formats.usd)
 register.simple_tag(costs.experiment_cost)
 
 

@@ -25,11 +25,16 @@ def explains_refusals(view: View) -> View:
         try:
             return view(request, **arguments)
         except UnknownId as error:
-            raise Http404(str(error).partition(" `")[0]) from None
+            raise Http404(without_command(error)) from None
         except BadInput as error:
             return render(request, "400.html", {"problem": error}, status=400)
 
     return never_cache(explained)
+
+
+def without_command(error: BadInput) -> str:
+    """Leaves out the closing advice on what to type, which is for a terminal."""
+    return str(error).partition(" `")[0]
 
 
 def whole_number(request: HttpRequest, name: str) -> int | None:

@@ -6,8 +6,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import render
 
-from dashboard.ranking import Ranking
-from dashboard.views.common import csv_download, explains_refusals, wants_csv
+from dashboard.views.common import csv_download, explains_refusals, wants_csv, without_command
 from dashboard.views.downloads import metrics_download
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
@@ -15,6 +14,7 @@ from scheduler_app.models import Experiment, JobRun, MetricSummary
 from scheduler_app.reports.figures.curves import X_AXES, curve_names
 from scheduler_app.reports.figures.style import colour
 from scheduler_app.reports.formats import number
+from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.reports.tables.table import id_cell, state_cell, text_cell, value_cell
 
@@ -31,7 +31,7 @@ def compare_page(request: HttpRequest) -> HttpResponseBase:
     try:
         runs, left_out = chosen_runs(request)
     except BadInput as error:
-        runs, context["problem"] = [], str(error).partition(" `")[0]
+        runs, context["problem"] = [], without_command(error)
     if not runs:
         context["recent"] = JobRun.objects.select_related("experiment").order_by("-pk")[:OFFERED_RUNS]
         return render(request, "compare.html", context, status=400 if "problem" in context else 200)

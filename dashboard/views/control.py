@@ -1,4 +1,4 @@
-"""Stop, resume and delete."""
+"""The buttons of a run or a set: stop, resume, delete and TensorBoard."""
 
 from typing import Any
 
@@ -9,12 +9,13 @@ from django.shortcuts import redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
+from dashboard import boards
 from dashboard.accounts import rules
 from dashboard.views.common import explains_refusals
 from scheduler_app import actions, consumers
-from scheduler_app.actions.control import CHANGEABLE_ON_RESUME
-from scheduler_app.errors import BadInput
-from scheduler_app.models import ENDED, Experiment, JobRun, State
+from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
+from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.models import ENDED, Board, Experiment, JobRun, State
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
@@ -47,6 +48,7 @@ def controls(
         "label": label,
         "can_submit": rules.can_submit(request.user),
         "can_change": rules.can_change(request.user, experiment),
+        "can_resume": counts["ended"] and not experiment.dry_run_of,
         "can_delete": page == "experiment" or not experiment.is_set,
         "stop_url": reverse(f"{page}-stop", args=[label]),
         "resume_url": reverse(f"{page}-resume", args=[label]),
@@ -83,15 +85,29 @@ def resume(request: HttpRequest, label: str) -> HttpResponse:
 def delete(request: HttpRequest, label: str) -> HttpResponse:
     experiment = Experiment.find(label)
     rules.check_change(request.user, experiment)
-    if label != str(experiment):
-        raise BadInput(f"{label} is one run. Only its whole experiment, {experiment}, can be deleted.")
+    check_whole(experiment, label)
     try:
         actions.delete(experiment)
     except BadInput as error:
         messages.error(request, str(error))
         return _back(label)
-    messages.success(request, f"Deleted experiment {label} and its files.")
+    messages.success(request, f"Deleted experiment {label.partition('.')[0]} and its files.")
     return redirect("home")
+
+
+@require_POST
+@explains_refusals
+def switch_board(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
+    experiment = Experiment.find(label)
+    rules.check_change(request.user, experiment)
+    try:
+        if on:
+            boards.start(experiment)
+        else:
+            Board.objects.filter(experiment=experiment).delete()
+    except RoundhouseError as error:
+        messages.error(request, str(error))
+    return _back(label)
 
 
 def _back(label: str) -> HttpResponse:

@@ -8,14 +8,15 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from dashboard.accounts import rules
-from dashboard.ranking import Ranking
 from dashboard.views.common import csv_download, explains_refusals, wants_csv
 from dashboard.views.control import controls
 from scheduler_app import actions
 from scheduler_app.models import Board, Coordinator, Experiment, Project, State
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.figures.style import PALETTE
+from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Listing, Table, experiments_table, metric_names, set_table
+from scheduler_app.reports.tables.listing import EVERY_ROW
 
 EXPERIMENTS_PER_PAGE, RUNS_PER_PAGE, MOST_PER_PAGE = 25, 50, 500
 SET_CURVES = 3
@@ -70,7 +71,7 @@ def experiment_page(request: HttpRequest, label: str) -> HttpResponse:
 def _listing(request: HttpRequest, per_page: int) -> Listing:
     listing = Listing.parse({"per_page": per_page} | request.GET.dict())
     if wants_csv(request):
-        return listing.model_copy(update={"page": 1, "per_page": 10**6})
+        return listing.model_copy(update={"page": 1, "per_page": EVERY_ROW})
     return listing.model_copy(update={"per_page": min(listing.per_page, MOST_PER_PAGE)})
 
 

@@ -2,7 +2,6 @@
 
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 
-from dashboard.ranking import Ranking
 from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.compare import chosen_axis, chosen_runs
 from scheduler_app.engine.machines import storable
@@ -12,6 +11,7 @@ from scheduler_app.reports.figures.curves import curve_figure
 from scheduler_app.reports.figures.parallel import parallel_figure
 from scheduler_app.reports.figures.resources import RESOURCES, resource_figure
 from scheduler_app.reports.figures.timeline import timeline_figure
+from scheduler_app.reports.ranking import Ranking
 
 TIMELINE_ROUNDS = 8
 PARALLEL_RUNS = 500

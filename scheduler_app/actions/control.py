@@ -65,6 +65,12 @@ def resume(
     return resumed
 
 
+def check_whole(experiment: Experiment, label: str) -> None:
+    """Whoever asks to delete 7.2 must not lose 7.1 with it."""
+    if "." in label and experiment.is_set:
+        raise BadInput(f"{label} is one run of a set, and a set is deleted whole: delete {experiment}.")
+
+
 def delete(experiment: Experiment) -> None:
     """Also removes its job and starting weights, unless another experiment has them."""
     digests = (experiment.job.digest, experiment.init_digest)
@@ -105,6 +111,8 @@ def hand_back(run: JobRun, why: str) -> None:
 
 
 def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | None) -> str | None:
+    if run.experiment.dry_run_of:
+        return f"Run {run} is a dry run, which cannot be continued. Start the job again with `train`."
     if run.owner and not run.owner.lease_expired:
         return f"Run {run} is {run.state} in {run.owner}. Stop it first."
     if run.state == State.PENDING and not run.owner and not coordinator:

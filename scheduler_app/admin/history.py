@@ -4,6 +4,7 @@ from django.contrib import admin
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest
 
+from scheduler_app.admin.records import DeleteOnlyAdmin
 from scheduler_app.history.importing import forget
 from scheduler_app.history.schedule_form import ScheduleForm
 from scheduler_app.models import Batch, Schedule, Series
@@ -39,7 +40,7 @@ class SeriesAdmin(admin.ModelAdmin):
 
 
 @admin.register(Batch)
-class BatchAdmin(admin.ModelAdmin):
+class BatchAdmin(DeleteOnlyAdmin):
     """For taking back an import that was given the wrong facts."""
 
     fields = ["title", "experiment", "updated_at"]
@@ -52,12 +53,6 @@ class BatchAdmin(admin.ModelAdmin):
     @admin.display(description="cases")
     def case_count(self, batch: Any) -> int:
         return batch.case_count
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Batch | None = None) -> bool:
-        return False
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, Any, set[str], list[str]]:
         """Django would list each of what may be 40,000 results."""

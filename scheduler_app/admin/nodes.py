@@ -6,7 +6,6 @@ from django.contrib import admin, messages
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.template.defaultfilters import pluralize
 from django.utils.html import format_html_join
 
 from scheduler_app import actions
@@ -16,6 +15,7 @@ from scheduler_app.models import Node
 from scheduler_app.nodes.ssh.line import SshLine, fingerprint
 from scheduler_app.reports.machines import describe
 from scheduler_app.spec.settings import MAX_WORKERS
+from scheduler_app.units import counted
 
 
 class NodeForm(forms.ModelForm):
@@ -108,12 +108,12 @@ class NodeAdmin(admin.ModelAdmin):
     @admin.action(description="Disable selected nodes", permissions=["change"])
     def disable(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         count = nodes.filter(backend=Node.Backend.INVENTORY).update(enabled=False)
-        self.message_user(request, f"Disabled {count} node{pluralize(count)}. Running workers go on.")
+        self.message_user(request, f"Disabled {counted(count, 'node')}. Running workers go on.")
 
     @admin.action(description="Enable selected nodes", permissions=["change"])
     def enable(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         count = nodes.filter(backend=Node.Backend.INVENTORY).update(enabled=True)
-        self.message_user(request, f"Enabled {count} node{pluralize(count)}.")
+        self.message_user(request, f"Enabled {counted(count, 'node')}.")
 
     @admin.action(description="Forget the host keys of selected nodes", permissions=["change"])
     def forget_host_keys(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:

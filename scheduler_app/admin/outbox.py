@@ -3,19 +3,14 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 
+from scheduler_app.admin.records import DeleteOnlyAdmin
 from scheduler_app.models import Message
 
 
 @admin.register(Message)
-class MessageAdmin(admin.ModelAdmin):
+class MessageAdmin(DeleteOnlyAdmin):
     list_display = ["subject", "channel", "recipient", "tries", "next_try_at", "problem"]
     actions = ["try_now"]
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Message | None = None) -> bool:
-        return False
 
     @admin.action(description="Try to send now", permissions=["delete"])
     def try_now(self, request: HttpRequest, messages: QuerySet[Message]) -> None:

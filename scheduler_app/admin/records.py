@@ -5,14 +5,18 @@ from scheduler_app import actions
 from scheduler_app.models import Experiment, Job, JobRun
 
 
-class ReadOnlyAdmin(admin.ModelAdmin):
-    """Runs change only through `actions`, which the pages and the commands offer."""
+class DeleteOnlyAdmin(admin.ModelAdmin):
+    """For records that Roundhouse itself writes."""
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
     def has_change_permission(self, request: HttpRequest, obj: object = None) -> bool:
         return False
+
+
+class ReadOnlyAdmin(DeleteOnlyAdmin):
+    """Runs change only through `actions`, which the pages and the commands offer."""
 
     def has_delete_permission(self, request: HttpRequest, obj: object = None) -> bool:
         return False

@@ -5,7 +5,7 @@ from django.http import HttpRequest
 from scheduler_app.admin.records import ReadOnlyAdmin
 from scheduler_app.models import Rental
 from scheduler_app.models.rentals import BY_HAND
-from scheduler_app.reports.costs import usd
+from scheduler_app.reports.formats import usd
 from scheduler_app.reports.tables.renting import rental_note
 from scheduler_app.units import counted
 

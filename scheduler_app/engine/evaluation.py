@@ -13,7 +13,7 @@ from scheduler_app.engine.model import Snapshot
 from scheduler_app.engine.roster import Lost
 from scheduler_app.engine.rounds import Progress
 from scheduler_app.errors import RunFailed
-from scheduler_app.spec.settings import Settings
+from scheduler_app.spec.settings import Settings, watched_by
 from scheduler_app.wire.tensors import bytes_of
 
 
@@ -32,12 +32,12 @@ def with_result(settings: Settings, progress: Progress, result: dict[str, float]
     changes = {"evaluated": progress.rounds, "result": result, "planned_rounds": settings.rounds}
     gained = False
     if settings.best:
-        name, _, direction = settings.best.rpartition(":")
+        name, highest = watched_by(settings.best, result)
         if name not in result:
             raise RunFailed(
                 "job_error", f"best watches {name}, but evaluate returns {', '.join(result) or 'nothing'}."
             )
-        sign = 1 if direction == "max" else -1
+        sign = 1 if highest else -1
         gained = math.isfinite(result[name]) and (
             progress.best is None or sign * result[name] > sign * progress.best
         )

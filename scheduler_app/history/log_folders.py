@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from scheduler_app.spec.archive import is_visible
+
 INDEX = "index"
 LOG_FOLDERS = {
     "training": ("train_log",),
     "profiled": ("train_log", "profiler_log"),
     "profiler": ("profiler_log",),
 }
-NOT_CASES = {"train_log", "profiler_log", "mail.html", "__MACOSX", "Thumbs.db", "desktop.ini"}
+NOT_CASES = {"train_log", "profiler_log", "mail.html"}
 IMPLEMENT_TYPES = ("static_graph", "dynamic_graph", "dynamic_to_static")
 
 
@@ -70,4 +72,4 @@ def natural(name: str) -> list[str]:
 
 
 def _may_be_a_case(name: str) -> bool:
-    return not name.startswith(".") and name not in NOT_CASES
+    return is_visible(name) and name not in NOT_CASES

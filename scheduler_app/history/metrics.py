@@ -5,16 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler_app.models.history import Better
+from scheduler_app.reports.directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from scheduler_app.reports.formats import number
+from scheduler_app.spec.settings import watched_by
 
-LOWER_IS_BETTER = re.compile(
-    r"loss|err|perplexity|entropy|bits|(?<![a-z])(ppl|bp[bc]|nll|r?mse|mae|mape|[wc]er|fid)(?![a-z])", re.I
-)
-HIGHER_IS_BETTER = re.compile(
-    r"accura|precision|recall|score|reward|bleu|rouge|likelihood"
-    r"|(?<![a-z])(acc|auc|auroc|f1|m?ap|m?iou|dice|psnr|ssim|ndcg|mrr|r2|top_?\d)(?![a-z])",
-    re.I,
-)
 TIME_PER_WORK = re.compile(r"([mnuµ]?s|(milli)?sec(ond)?s?|min(ute)?s?|h|hrs?|hours?)\s*(/|per\b|$)", re.I)
 
 
@@ -37,9 +31,9 @@ def speed_direction(unit: str) -> Better:
 
 def evaluation_direction(name: str, best: str | None) -> str:
     """As the `best` setting says, or else as the name suggests."""
-    watched, _, direction = (best or "").rpartition(":")
+    watched, highest = watched_by(best, [name])
     if watched == name:
-        return Better.HIGHER if direction == "max" else Better.LOWER
+        return Better.HIGHER if highest else Better.LOWER
     if LOWER_IS_BETTER.search(name):
         return Better.LOWER
     return Better.HIGHER if HIGHER_IS_BETTER.search(name) else ""

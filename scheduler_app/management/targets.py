@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from scheduler_app import actions
 from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.models import JobRun
+from scheduler_app.reports.formats import size
 
 INPUT_SUFFIXES = (".py", ".yaml", ".yml", ".zip")
 
@@ -29,6 +32,15 @@ def writable(name: str) -> Path:
     except OSError as error:
         raise BadInput(f"Cannot write {name}: {error.strerror}. Choose another place.") from None
     return path
+
+
+def save_model(run: JobRun, target: Path, *, best: bool = False) -> str:
+    """Returns what to tell the user."""
+    with writing(target):
+        remarks = actions.export_model(run, target, best=best)
+    if target.suffix != ".safetensors":
+        remarks.append("Whatever its name, read it with safetensors.torch.load_file and not torch.load.")
+    return "\n".join([f"Saved {target} ({size(target.stat().st_size)}).", *remarks])
 
 
 @contextmanager

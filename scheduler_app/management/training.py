@@ -16,13 +16,13 @@ from scheduler_app.management.base import INTERRUPTED, NOT_FINISHED, RoundhouseC
 from scheduler_app.management.checking import check_runs
 from scheduler_app.management.dry_run import report_dry_run
 from scheduler_app.management.overview import typed
-from scheduler_app.management.targets import writable, writing
+from scheduler_app.management.targets import save_model, writable
 from scheduler_app.management.terminal.follower import Follower
 from scheduler_app.management.terminal.summary import ending_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
 from scheduler_app.reports.document import experiment_document
-from scheduler_app.reports.formats import gist, size
+from scheduler_app.reports.formats import gist
 from scheduler_app.units import counted
 
 
@@ -116,10 +116,8 @@ class TrainingCommand(RoundhouseCommand):
     def _save(self, run: JobRun, output: Path, *, many: bool) -> bool:
         target = output.with_name(f"{output.stem}-{run}{output.suffix}") if many else output
         try:
-            with writing(target):
-                remarks = actions.export_model(run, target)
+            self.log.say(save_model(run, target))
         except RoundhouseError as error:
             self.aside.say(f"The model of run {run} was not saved. {error}", "red")
             return False
-        self.log.say("\n".join([f"Saved {target} ({size(target.stat().st_size)}).", *remarks]))
         return True

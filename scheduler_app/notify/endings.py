@@ -13,7 +13,7 @@ from scheduler_app.models import ENDED, Ending, Experiment, JobRun, State
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.outbox import post
 from scheduler_app.reports.document import experiment_heading
-from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain
+from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain, usd
 from scheduler_app.units import counted
 
 STALE = timedelta(days=7)
@@ -121,7 +121,7 @@ def _details(run: JobRun) -> list[str]:
         "Time": took and duration(took),
         "Params": pairs(run.params)[:500],
         "Result": pairs(run.result)[:500],
-        "Cost": run.cost_usd and f"${run.cost_usd:.2f}",
+        "Cost": run.cost_usd and usd(run.cost_usd),
     }
     lines = [f"{name}: {value}" for name, value in facts.items() if value]
     return [*lines, "", plain(run.message)[-MESSAGE_END:].rstrip()] if run.message else lines

@@ -7,11 +7,7 @@ from django.db.models import Avg, F, Sum
 from scheduler_app.models import LIVE, Experiment, Rental, State
 from scheduler_app.models.rentals import Phase, RentalQuerySet
 from scheduler_app.reports.breakdown import seconds_left
-from scheduler_app.reports.formats import one_line
-
-
-def usd(amount: float) -> str:
-    return f"${amount:.3f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+from scheduler_app.reports.formats import one_line, usd
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,8 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
 
 
-def has_tensorboard() -> bool:
-    return find_spec("tensorboard") is not None
-
-
 def check_tensorboard() -> None:
-    if not has_tensorboard():
+    if not find_spec("tensorboard"):
         raise BadInput("TensorBoard is not installed beside Roundhouse. Run: pip install tensorboard")
 
 

@@ -80,6 +80,10 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.0%}"
 
 
+def usd(amount: float) -> str:
+    return f"${amount:.3f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
 def symbol(state: str) -> str:
     return SYMBOLS.get(state, "●")
 

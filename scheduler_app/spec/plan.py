@@ -10,11 +10,13 @@ from typing import Any
 
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.spec.outline import Outline
-from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
+from scheduler_app.spec.settings import Settings, automatic_compression, plain_name, with_plain_names
 
 MAX_RUNS = 10_000
 MAX_SET_BYTES = 100 << 20
 QUOTED = r"""(?<![\w\\])(['"])(?:\\.|(?!\1)[^\\])*+\1"""
+NUMBER = r"\s*([-+]?(?:\d{0,99}\.)?\d{1,99}(?:[eE][-+]?\d{1,9})?)\s*"
+RANGE = re.compile(rf"{NUMBER}\.\.{NUMBER}(?:by{NUMBER})?")
 DRY_ROUNDS, DRY_STEPS = 3, 5
 SWEEPABLE = [
     name
@@ -44,7 +46,8 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 raise BadInput(f"{key} must map names to values.", key)
         # A single value given later also replaces an earlier sweep of the same name.
         fixed = {*layer, *(layer.get("params") or {})}
-        sweep = {name: values for name, values in merged.get("sweep", {}).items() if name not in fixed}
+        earlier = merged.get("sweep", {})
+        sweep = {name: earlier[name] for name in earlier if fixed.isdisjoint([name, plain_name(name)])}
         params = merged.get("params", {}) | (layer.get("params") or {})
         merged |= layer | {"params": params, "sweep": sweep | (layer.get("sweep") or {})}
     return merged
@@ -54,9 +57,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     settings = Settings.parse(layered(outline.settings, given))
     if settings.best and "evaluate" not in outline.functions:
         raise BadInput("best needs figures to compare. Add evaluate(model, device) to the job.", "best")
-    compress = settings.compress
-    if compress == "auto":
-        compress = "none" if settings.backend == "local" else "int8"
+    compress = automatic_compression(settings.backend) if settings.compress == "auto" else settings.compress
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
     _check_size(math.prod(map(len, sweep.values())))
     _check_weight(outline, settings, sweep)
@@ -123,6 +124,11 @@ def _swept_name(outline: Outline, name: str) -> str:
 def _values(name: str, given: Any) -> list[Any]:
     if isinstance(given, dict):
         return _range(name, given.get("range", given))
+    if isinstance(given, str) and (span := RANGE.fullmatch(given)):
+        low, high, step = span.groups()
+        if not step:
+            raise BadInput(f"The range of {name} needs a step, such as {low}..{high} by 1.", "sweep")
+        return _range(name, {"min": low, "max": high, "step": step})
     if isinstance(given, str) and re.search(r"(^|[,;\s])0,0\d+([,;\s]|$)", given):
         raise BadInput(f"The sweep of {name} is ambiguous. Write fractions with a point: 0.01.", "sweep")
     values = _split(given) if isinstance(given, str) else given if isinstance(given, list) else [given]

@@ -1,7 +1,7 @@
 """The one model behind the flags, the form, the API and YAML."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.spec.parameters import as_json, whole_number
 from scheduler_app.wire.contract import MAX_PROCESSES
 
@@ -232,14 +232,23 @@ class Settings(BaseModel):
                 raise BadInput(f"There is no setting called {flag}.{hint}", field) from None
             # A wrong `env` may well be the secret itself.
             value = "that" if field == "env" else repr(fault["input"])[:80].strip("'")
-            advice = fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-            raise BadInput(f"{flag} cannot be {value}: {advice}.", field) from None
+            raise BadInput(f"{flag} cannot be {value}: {reworded(fault['msg'])}.", field) from None
 
     @classmethod
     def group_of(cls, field: str) -> str:
         extra = cls.model_fields[field].json_schema_extra
         assert isinstance(extra, dict)
         return str(extra["group"])
+
+
+def watched_by(best: str | None, evaluated: Container[str]) -> tuple[str, bool]:
+    """The figure that `best` names, perhaps as its curve is titled, and whether higher is better."""
+    name, _, direction = (best or "").rpartition(":")
+    return name if name in evaluated else name.removeprefix("eval/"), direction == "max"
+
+
+def automatic_compression(backend: str) -> str:
+    return "none" if backend == "local" else "int8"
 
 
 def plain_name(name: object) -> str:

@@ -36,6 +36,8 @@ def test_a_typo_in_evaluate_is_found(command, write_job):
 
     assert done.status == 1
     assert "name 'modle' is not defined" in done.out and "Projected" not in done.out
+    again = command("resume", JobRun.objects.get())
+    assert again.status == 2 and "is a dry run" in again.err
 
 
 @pytest.mark.parametrize(

@@ -78,10 +78,12 @@ def test_the_admin_passes_its_checks_though_it_loads_late():
     [
         ("ROUNDHOUSE_NODE_WAIT", "5m", "ROUNDHOUSE_NODE_WAIT cannot be 5m"),
         ("ROUNDHOUSE_LEASE_SECONDS", "nan", "ROUNDHOUSE_LEASE_SECONDS cannot be nan"),
+        ("ROUNDHOUSE_LOG_LEVEL", "verbose", "Choose from DEBUG"),
+        ("ROUNDHOUSE_URL", "train.example.org", "with its scheme"),
         ("ROUNDHOUSE_HOME", __file__, "it is a file. Set ROUNDHOUSE_HOME"),
         ("ROUNDHOUSE_HOME", f"{__file__}/below", "Not a directory. Set ROUNDHOUSE_HOME"),
     ],
-    ids=["a unit", "not a number", "a file", "below a file"],
+    ids=["a unit", "not a number", "no level", "no scheme", "a file", "below a file"],
 )
 def test_an_unusable_variable_is_named(variable, value, words):
     done = run_command("status", env={variable: value})

@@ -58,6 +58,7 @@ def test_train_then_extend_and_export(command, write_job, tmp_path):
     assert (tmp_path / "out/files/notes.txt").read_text() == "hello"
     assert command("export", run, "best.safetensors", "--best").status == 0
     assert load_file(tmp_path / "best.safetensors")["0.weight"].shape == (5, 4)
+    assert "not torch.load" in command("export", run, "model.pt").out
 
 
 def test_a_job_error_shows_the_users_own_traceback(command, write_job, tmp_path):
@@ -70,7 +71,7 @@ def test_a_job_error_shows_the_users_own_traceback(command, write_job, tmp_path)
     ending = done.out.rpartition("✗ FAILED (job_error)")[2]
     assert re.search(r'tiny\.py", line \d+, in compute_loss', ending)
     assert "ValueError: [red]my own mistake" in ending
-    assert "resume" not in ending
+    assert "resume" not in ending and ending.endswith("train JOB\n")
     assert not (tmp_path / "model.safetensors").exists()
 
 
@@ -82,7 +83,7 @@ def test_a_yaml_sweep_saves_each_finished_run_and_reports_the_failed_one(command
     """)
     (tmp_path / "sets").mkdir()
     (tmp_path / "sets/exp.yaml").write_text(
-        "job: ../tiny.py\nnodes: 1\nrounds: 50\nconcurrency: 2\nbest: score:max\n"
+        "job: ../tiny.py\nnodes: 1\nrounds: 50\nconcurrency: 2\nbest: eval/score:max\n"
         "sweep:\n  score: [1, -1, 3e0]\n"
     )
     done = command("train", "sets/exp.yaml", *SHORT, "--json", "--output", "m.safetensors")
@@ -93,7 +94,8 @@ def test_a_yaml_sweep_saves_each_finished_run_and_reports_the_failed_one(command
     assert sorted(path.name for path in tmp_path.glob("m-*")) == [
         f"m-{label}.{n}.safetensors" for n in (1, 3)
     ]
-    assert f"Best by score: run {label}.3" in done.err
+    assert f"Best by highest eval/score: run {label}.3" in done.err
+    assert f"export {label}.3 model.safetensors --best" in done.err
     assert "AssertionError" in done.err
     by_score = command("status", label, "--sort", "last:score", "--desc").out.splitlines()[-3:]
     assert [line.split()[0][-1] for line in by_score] == ["3", "1", "2"]

@@ -112,6 +112,8 @@ def test_an_evaluation_goes_by_best_or_by_its_name_and_is_never_guessed():
     assert [evaluation_direction(name, None) for name in names] == ["higher", "higher", "lower", "lower", ""]
     assert evaluation_direction("sparsity", "sparsity:min") == "lower"
     assert evaluation_direction("entropy", "entropy:max") == "higher"
+    for name in ("entropy", "eval/entropy"):  # the title of its curve, or the job's own name for it
+        assert evaluation_direction(name, "eval/entropy:max") == "higher"
 
 
 def test_versions_sort_as_versions():

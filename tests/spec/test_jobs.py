@@ -127,6 +127,11 @@ def test_a_setting_is_read_as_people_type_it(name, typed, value):
     assert getattr(Settings.parse({name: typed}), plain_name(name)) == value
 
 
+def test_a_value_replaces_the_headers_sweep_however_that_is_spelt(outline):
+    sweeping = outline.model_copy(update={"settings": {"sweep": {"Local-Steps": [1, 2]}}})
+    assert [run.settings.local_steps for run in make_plan(sweeping, {"local_steps": 7}).runs] == [7]
+
+
 def test_a_helper_with_a_similar_name_and_a_shared_parameter_are_no_mistakes(pack):
     source = """
 def make_model(warmup=0.1): ...
@@ -138,8 +143,9 @@ def lr_scale(warmup): ...
     assert pack({"job/main.py": source})[0].outline.functions == ["make_model", "make_data", "lr_scale"]
 
 
-def test_a_sweep_is_the_full_grid_free_of_float_drift(outline):
-    sweep = {"lr": {"range": {"min": 0.1, "max": 0.3, "step": 0.1}}, "sizes": "(1,2),[3]"}
+@pytest.mark.parametrize("rates", [{"range": {"min": 0.1, "max": 0.3, "step": 0.1}}, "0.1..0.3 by 1e-1"])
+def test_a_sweep_is_the_full_grid_free_of_float_drift(outline, rates):
+    sweep = {"lr": rates, "sizes": "(1,2),[3]"}
 
     runs = make_plan(outline, {"sweep": sweep}).runs
 
@@ -173,6 +179,7 @@ def test_a_sweep_is_the_full_grid_free_of_float_drift(outline):
         ({"env": ["TOKEN=abc"]}, "^env cannot be that: give only the variable's name"),
         ({"sweep": {"backend": "local"}}, "cannot be swept"),
         ({"sweep": {"lr": "1,,2"}}, "empty value"),
+        ({"sweep": {"sizes": "1..5"}}, "needs a step, such as 1..5 by 1"),
         ({"sweep": {"lr": {"range": {"min": 0, "max": 1, "step": 1e-300}}}}, "limit of 10,000 runs"),
         ({"sweep": {"lr": {"range": {"min": 0, "max": 1, "step": 0}}}}, "a step above 0"),
         ({"sweep": {"seed": list(range(101)), "width": list(range(100))}}, "limit of 10,000 runs"),

@@ -3,6 +3,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from scheduler_app import actions
+from scheduler_app.actions.control import check_whole
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.models import Experiment
@@ -19,8 +20,7 @@ class Command(RoundhouseCommand):
 
     def handle(self, id: str, yes: bool, **options: Any) -> None:
         experiment = Experiment.find(id)
-        if "." in id and experiment.is_set:
-            raise BadInput(f"{id} is one run of a set, and a set is deleted whole: delete {experiment}")
+        check_whole(experiment, id)
         what = (
             f"experiment {experiment} ({one_line(experiment.name)}, {counted(experiment.run_count, 'run')})"
         )

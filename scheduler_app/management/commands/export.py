@@ -3,12 +3,10 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
-from scheduler_app.management.targets import writable, writing
+from scheduler_app.management.targets import save_model, writable, writing
 from scheduler_app.models import JobRun
-from scheduler_app.reports.formats import size
 from scheduler_app.units import counted
 
 
@@ -32,10 +30,7 @@ class Command(RoundhouseCommand):
         if files and files.exists() and not files.is_dir():
             raise BadInput(f"--files takes a folder, and {files} is a file.")
         if file is not None:
-            target = writable(file)
-            with writing(target):
-                remarks = actions.export_model(run, target, best=best)
-            self.screen.say("\n".join([f"Saved {target} ({size(target.stat().st_size)}).", *remarks]))
+            self.screen.say(save_model(run, writable(file), best=best))
         if files:
             self.copy_files(run, files)
 

@@ -8,18 +8,12 @@ from scheduler_app.management.targets import writable, writing
 from scheduler_app.management.terminal.screen import Line, text_of
 from scheduler_app.management.terminal.summary import summary_lines
 from scheduler_app.models import JobRun
-from scheduler_app.reports.gantt import gantt
+from scheduler_app.reports.figures.timeline import COLOURS
+from scheduler_app.reports.gantt import DEAD, gantt
 from scheduler_app.reports.log import log_lines
 
 GANTT_WIDTH = 100  # where there is no terminal to fit
-STYLES = {
-    "heading": "bold",
-    "push": "#3b82f6",
-    "train": "#22c55e",
-    "pull": "#f97316",
-    "aggregate": "#8b5cf6",
-    "dead": "#ef4444",
-}
+STYLES = COLOURS | {"heading": "bold", DEAD: COLOURS["failed"]}
 
 
 class Command(RoundhouseCommand):

@@ -24,4 +24,5 @@ class Command(TrainingCommand):
             follower = self.follower(JobRun.named(id))
             follower.skip_the_past()
             actions.resume(follower.runs, given_settings(options), coordinator=coordinator)
+            self.log.say("It runs the code as it was submitted, without your edits since.", "dim")
             self.see_through(follower, coordinator)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.errors import BadInput, suggestion
-from scheduler_app.management.base import RoundhouseCommand, typed
+from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.overview import typed
 from scheduler_app.nodes.vast.standin import Fault, StandIn
 from scheduler_app.units import counted
 

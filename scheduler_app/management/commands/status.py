@@ -11,8 +11,7 @@ from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports import tables
 from scheduler_app.reports.document import experiment_document, experiment_heading
 from scheduler_app.reports.tables import Listing, Table
-
-EVERY_ROW = 10**6
+from scheduler_app.reports.tables.listing import EVERY_ROW
 
 
 class Command(RoundhouseCommand):

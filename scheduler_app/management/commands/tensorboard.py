@@ -28,9 +28,9 @@ class Command(RoundhouseCommand):
     help = "Serve TensorBoard for an experiment on loopback until Ctrl-C, or write its event files."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("id", metavar="ID", help="an experiment, such as 7")
+        parser.add_argument("id", metavar="ID", help="An experiment, such as 7")
         parser.add_argument(
-            "--output", type=Path, metavar="DIR", help="only write event files, a folder a run"
+            "--output", type=Path, metavar="DIR", help="Only write event files, a folder a run"
         )
         parser.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from scheduler_app.management.terminal.screen import state_style
 from scheduler_app.models import JobRun, State
 from scheduler_app.reports.breakdown import seconds_left
-from scheduler_app.reports.formats import gist, number, symbol
+from scheduler_app.reports.formats import gist, number, symbol, usd
 
 MOST_BARS = 8
 
@@ -44,6 +44,6 @@ def _outlook(run: JobRun) -> str:
     figures = [
         "" if left is None else f"{timedelta(seconds=round(left))} left",
         f"loss={number(latest.loss)}" if latest else "",
-        f"${run.cost_usd:.2f}" if run.cost_usd else "",
+        usd(run.cost_usd) if run.cost_usd else "",
     ]
     return "  ".join(filter(None, figures))

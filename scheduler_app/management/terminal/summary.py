@@ -8,9 +8,10 @@ from django.db.models import QuerySet
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
-from scheduler_app.models import Experiment, JobRun, MetricSummary, Reason, State
+from scheduler_app.models import Experiment, JobRun, Reason, State
 from scheduler_app.reports.breakdown import breakdown
-from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, state_text
+from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, state_text, usd
+from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Listing, set_table, summary_table
 from scheduler_app.reports.tiles import tiles
 
@@ -36,7 +37,7 @@ def summary_lines(run: JobRun, width: int | None, most: int | None = None) -> It
         yield from breakdown_lines(run, width)
         yield []
     reason = f" ({run.reason})" if run.reason else ""
-    outcome = [pairs(run.result), f"${run.cost_usd:.2f}" if run.cost_usd else ""]
+    outcome = [pairs(run.result), usd(run.cost_usd) if run.cost_usd else ""]
     yield [
         (f"{state_text(run.state)}{reason}", state_style(run.state)),
         ("  ".join([f" run {run}", *filter(None, outcome)]), ""),
@@ -75,9 +76,10 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     # A resume runs the same code with the same settings, which would fail in the same way.
     if run.reason in (Reason.JOB_ERROR, Reason.DIVERGED):
         steps.append(("Read the whole log", f"logs {label}"))
+        steps.append(("Try a mended job", "train JOB" + f" --init-from {label}" * bool(run.rounds_done)))
     elif run.state != State.FINISHED:
         steps.append(("Continue", f"resume {label}" + " --budget USD" * (run.reason == Reason.BUDGET)))
-    if run.checkpoints and not exported:
+    if run.rounds_done and run.checkpoints and not exported:
         steps.append(("Save the model", f"export {label} model.safetensors"))
     if run.checkpoints and run.checkpoints[0]["best"]:
         steps.append(("Save the best model", f"export {label} best.safetensors --best"))
@@ -92,10 +94,9 @@ def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple
     steps = []
     if runs.exclude(state=State.FINISHED).exclude(reason__in=(Reason.JOB_ERROR, Reason.DIVERGED)).exists():
         steps.append(("Continue", f"resume {experiment}"))
-    if best := _best(experiment):
-        steps.append(("Save the best model", f"export {best[0]} model.safetensors --best"))
-    elif finished := runs.filter(state=State.FINISHED).first():
-        steps.append(("Save a model", f"export {finished} model.safetensors"))
+    if (best := Ranking.of(experiment).best) and (kept := best[0].checkpoints):
+        flag = " --best" if kept[0]["best"] else ""
+        steps.append(("Save the best model", f"export {best[0]} model.safetensors{flag}"))
     return [*steps, ("List the runs", f"status {experiment}")]
 
 
@@ -114,19 +115,13 @@ def _set_lines(experiment: Experiment, width: int | None) -> Iterator[Line]:
             (f" run {first}" + (f" and {len(alike):,} more" if alike else ""), ""),
         ]
         yield from message_lines(first)
-    if best := _best(experiment):
-        run, metric, value = best
+    if best := (ranking := Ranking.of(experiment)).best:
+        run, value = best
         yield []
-        yield [(f"Best by {metric}: ", "bold"), (f"run {run}, {number(value)}, with {pairs(run.params)}", "")]
-
-
-def _best(experiment: Experiment) -> tuple[JobRun, str, float] | None:
-    """The run that did best by the `best` setting, with the metric and its value."""
-    metric, _, direction = (experiment.settings["best"] or "").rpartition(":")
-    statistic, sign = ("highest", "-") if direction == "max" else ("lowest", "")
-    summaries = MetricSummary.objects.filter(run__experiment=experiment, name=f"eval/{metric}")
-    best = summaries.exclude(**{statistic: None}).order_by(sign + statistic, "run").first()
-    return (best.run, metric, getattr(best, statistic)) if best else None
+        yield [
+            (f"Best by {ranking}: ", "bold"),
+            (f"run {run}, {number(value)}, with {pairs(run.params)}", ""),
+        ]
 
 
 def _flowed(items: list[str], separator: str, width: int | None) -> Iterator[Line]:

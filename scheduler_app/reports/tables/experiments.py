@@ -8,8 +8,8 @@ from typing import Any
 from django.db.models import Count, Sum
 
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, MetricSummary
-from scheduler_app.reports.costs import experiment_cost, usd
-from scheduler_app.reports.formats import age, moment, number, one_line, pairs
+from scheduler_app.reports.costs import experiment_cost
+from scheduler_app.reports.formats import age, moment, number, one_line, pairs, usd
 from scheduler_app.reports.tables.listing import STATISTICS, Listing, find_experiments, find_runs, over_runs
 from scheduler_app.reports.tables.table import (
     BLANK,
@@ -120,7 +120,7 @@ def run_heading(run: JobRun) -> dict[str, Cell]:
         "Finished": value_cell(run.ended_at, moment),
         "Rounds": cells["PROGRESS"],
         **({"Attempts": value_cell(run.attempt, str)} if run.attempt > 1 else {}),
-        **({"Cost": value_cell(run.cost_usd, "${:.2f}".format)} if run.cost_usd else {}),
+        **({"Cost": cells["COST"]} if run.cost_usd else {}),
         "Params": text_cell(cells["PARAMS"].text),
         "Result": text_cell(cells["RESULT"].text),
     }

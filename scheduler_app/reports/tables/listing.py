@@ -8,11 +8,12 @@ from django.db.models import F, FilteredRelation, Max, Min, Q, QuerySet
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from scheduler_app.engine.machines import Name
-from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.models import ENDED, Experiment, JobRun, MetricSummary, State
 from scheduler_app.models.runs import ID
 from scheduler_app.reports.tables.table import Paging
 
+EVERY_ROW = 10**6  # as `per_page`
 STATISTICS = ("last", "lowest", "highest")
 EXPERIMENT_ORDERS = {
     "id": "pk",
@@ -39,7 +40,7 @@ class Listing(BaseModel):
     metric: Name = ""  # adds columns for its last, lowest and highest value
     sort: Name = ""  # a column's `sort`, such as "age" or "-highest:eval/accuracy"
     page: int = Field(1, ge=1)
-    per_page: int = Field(50, ge=1, le=10**6)
+    per_page: int = Field(50, ge=1, le=EVERY_ROW)
 
     @field_validator("state", mode="before")
     @classmethod
@@ -54,7 +55,7 @@ class Listing(BaseModel):
             return cls.model_validate(chosen)
         except ValidationError as error:
             fault = error.errors()[0]
-            name, advice = str(fault["loc"][0]), fault["msg"].replace("Input should", "it must")
+            name, advice = str(fault["loc"][0]), reworded(fault["msg"])
             raise BadInput(
                 f"{name.replace('_', '-')} cannot be {fault['input']!r:.80}: {advice}.", name
             ) from None
@@ -141,9 +142,8 @@ def _page(
         choices = ", ".join([*orders, *(f"{each}:METRIC" for each in STATISTICS)])
         raise BadInput(f"Cannot sort by {listing.sort}. Choose from {choices}.", "sort")
     ids = found.order_by(*order, "-pk" if newest_first else "number").values_list("pk", flat=True)
-    total = (
-        len(ids) if listing.text else unsorted.count()
-    )  # a search reads every row, so it does so only once
+    # A search reads every row, so it does so only once.
+    total = len(ids) if listing.text else unsorted.count()
     paging = Paging(listing.page, listing.per_page, total)
     paging = Paging(min(paging.number, paging.pages), paging.size, total)
     return list(ids[(paging.number - 1) * paging.size : paging.number * paging.size]), paging

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from django.db.models import Count, QuerySet
+from django.db.models import Count
 
 from scheduler_app.models import LIVE, Node, State, Worker
 from scheduler_app.reports.formats import UNKNOWN, gib, gist, one_line, symbol
@@ -18,10 +18,10 @@ COLUMNS = [
 ]
 
 
-def nodes_table(nodes: QuerySet[Node] | None = None) -> Table:
-    nodes = Node.objects.all() if nodes is None else nodes
+def nodes_table() -> Table:
+    nodes = Node.objects.all()
     workers = defaultdict(list)
-    for worker in Worker.objects.filter(state__in=LIVE, run__state__in=LIVE, node__in=nodes):
+    for worker in Worker.objects.filter(state__in=LIVE, run__state__in=LIVE):
         workers[worker.node_id].append(worker)
     seated = dict(nodes.order_by().values_list("pk").annotate(Count("seats")))
     rows = [

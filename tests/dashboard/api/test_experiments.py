@@ -5,10 +5,10 @@ import zipfile
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
-from dashboard import transfers
 from scheduler_app import actions
 from scheduler_app.models import Experiment, Job
 from scheduler_app.reports.document import experiment_document
+from scheduler_app.spec import archive
 from tests.conftest import TINY_JOB
 from tests.dashboard.people import person, queue, with_session, with_token
 
@@ -91,7 +91,7 @@ def test_a_body_without_a_file_is_shown_how(api):
 
 
 def test_a_job_over_the_limit_is_refused(api, monkeypatch):
-    monkeypatch.setattr(transfers, "MAX_BYTES", 100)
+    monkeypatch.setattr(archive, "MAX_BYTES", 100)
     assert "over the limit" in submit(api).json()["detail"]
 
 

@@ -6,8 +6,8 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from dashboard.ranking import Ranking
 from scheduler_app.models import Coordinator, Experiment, JobRun
+from scheduler_app.reports.ranking import Ranking
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import store, store_run
 
@@ -69,7 +69,13 @@ def test_a_run_whose_coordinator_is_gone_never_shows_as_running(staff, url):
 
 @pytest.mark.parametrize(
     ("best", "metric", "winner"),
-    [(None, "", 2), ("accuracy:max", "", 1), ("accuracy:min", "", 2), (None, "train/loss", 1)],
+    [
+        (None, "", 2),
+        ("accuracy:max", "", 1),
+        ("eval/accuracy:max", "", 1),
+        ("accuracy:min", "", 2),
+        (None, "train/loss", 1),
+    ],
 )
 def test_the_best_run_goes_by_the_kept_model_or_else_the_last_value(db, best, metric, winner):
     experiment = store({}, {}, {}, settings={"best": best})

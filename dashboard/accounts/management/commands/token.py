@@ -14,9 +14,9 @@ class Command(RoundhouseCommand):
     help = "Print a new API token. List and revoke tokens at /accounts/tokens/."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("--user", help="whom it acts as (default: the first staff user, made if need be)")
-        parser.add_argument("--name", default="command line", help="what it is for")
-        parser.add_argument("--link", action="store_true", help="print a one-time sign-in link instead")
+        parser.add_argument("--user", help="Whom it acts as (default: the first staff user, made if need be)")
+        parser.add_argument("--name", default="command line", help="What it is for")
+        parser.add_argument("--link", action="store_true", help="Print a one-time sign-in link instead")
 
     def handle(self, *, user: str | None, name: str, link: bool, **options: Any) -> str:
         if not 0 < len(name) <= 100 or not name.isprintable():

@@ -6,9 +6,10 @@ from typing import Self
 
 from django.db.models import QuerySet
 
-from scheduler_app.history.metrics import LOWER_IS_BETTER
 from scheduler_app.models import Experiment, JobRun, MetricSummary, State
+from scheduler_app.reports.directions import LOWER_IS_BETTER
 from scheduler_app.reports.tables import metric_names
+from scheduler_app.spec.settings import watched_by
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,13 @@ class Ranking:
     @classmethod
     def of(cls, experiment: Experiment, metric: str = "") -> Self:
         """By `metric`, or else by the one that `best` names, the first evaluation or the loss."""
-        watched, _, direction = (experiment.settings["best"] or "").rpartition(":")
-        watched = watched and f"eval/{watched.removeprefix('eval/')}"
-        evaluations = (name for name in metric_names(experiment) if name.startswith("eval/"))
-        metric = metric or watched or next(evaluations, "train/loss")
-        if metric == watched:  # that model was kept, so its figure counts and not the last
-            return cls(experiment, metric, "highest" if direction == "max" else "lowest", direction == "max")
+        figures = [
+            name.removeprefix("eval/") for name in metric_names(experiment) if name.startswith("eval/")
+        ]
+        watched, highest = watched_by(experiment.settings["best"], figures)
+        metric = metric or (f"eval/{watched or figures[0]}" if watched or figures else "train/loss")
+        if metric == f"eval/{watched}":  # that model was kept, so its figure counts and not the last
+            return cls(experiment, metric, "highest" if highest else "lowest", highest)
         return cls(experiment, metric, "last", not LOWER_IS_BETTER.search(metric))
 
     def __str__(self) -> str:
