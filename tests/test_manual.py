@@ -90,3 +90,13 @@ def test_the_manuals_files_are_read_as_it_says(command, tmp_path):  # noqa: F811
     [table] = blocks("docs/machines.md", "csv")
     listing = read_listing(table.encode(), "lab.csv")
     assert (len(listing.entries), listing.unread) == (table.count("\n") - 1, [])
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
