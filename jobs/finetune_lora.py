@@ -11,7 +11,8 @@
 """Fine-tune a language model from Hugging Face with LoRA.
 
 Each node installs the dependencies above and downloads the model itself. Frozen weights are not merged,
-so a round moves only the adapters: 0.6 MB of distilgpt2's 328 MB.
+so a round moves only the adapters: 0.6 MB of distilgpt2's 328 MB. One worker sends the rest once, at the
+start, so that the saved model is whole.
 
 It learns Python's own help pages, unless `--param text=book.txt` names a file. Add
 `include = ["book.txt"]` above so that the file travels with the job, or give a path that exists on
