@@ -27,8 +27,12 @@ async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> s
         await uninterrupted(crew.dismiss_all(ending))
 
 
-async def _conduct(crew: Crew) -> str:
+async def load_engine() -> None:
     await asyncio.to_thread(import_quickly, "scheduler_app.engine.attempt")
+
+
+async def _conduct(crew: Crew) -> str:
+    await load_engine()
     from scheduler_app.engine.attempt import conduct
 
     return await conduct(crew)

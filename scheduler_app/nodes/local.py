@@ -56,6 +56,7 @@ PASSED_VARIABLES = frozenset(
 )
 PASSED_PREFIXES = ("LC_", "PIP_", "HF_HUB_", "OPENBLAS_", "PYTORCH_")
 EXIT_SECONDS = 6
+FORKS = sys.platform == "linux"  # elsewhere a process that has imported torch cannot fork safely
 _one_at_a_time = threading.Lock()
 
 
@@ -145,13 +146,23 @@ def _live_fork_server(variables: dict[str, str]) -> ForkServer:
         return _fork_server(key)
 
 
-def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> None:
-    variables = {
+def warm_up() -> None:
+    """Has torch imported now, for workers that are started later."""
+    if FORKS:
+        _live_fork_server(_variables())
+
+
+def _variables() -> dict[str, str]:
+    return {
         name: value
         for name, value in os.environ.items()
         if name in PASSED_VARIABLES or name.startswith(PASSED_PREFIXES)
     } | {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
-    if sys.platform == "linux":  # elsewhere a process that has imported torch cannot fork safely
+
+
+def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> None:
+    variables = _variables()
+    if FORKS:
         request = json.dumps(arguments).encode()
         socket.send_fds(_live_fork_server(variables).requests, [request], [stream.fileno(), errors.fileno()])
     else:

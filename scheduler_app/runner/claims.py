@@ -1,12 +1,14 @@
 """Which waiting run may start now."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 
+from django.conf import settings
 from django.db import transaction
 from django.db.models import Count, Min, Q, QuerySet
 
 from scheduler_app.actions import seating
-from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State
+from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State, clock
 from scheduler_app.runner.database import Lease
 
 
@@ -20,6 +22,15 @@ def unchecked_nodes(coordinator: Coordinator) -> list[Node]:
     if not waiting_for(coordinator).filter(settings__backend=Node.Backend.INVENTORY).exists():
         return []
     return list(Node.objects.filter(backend=Node.Backend.INVENTORY, enabled=True, checked_at=None))
+
+
+def backends_to_inherit(coordinator: Coordinator) -> set[str]:
+    """Of the runs whose scheduler has been silent for a third of its lease."""
+    if not coordinator.takes_queue:
+        return set()
+    overdue = clock.lease_end() - timedelta(seconds=settings.ROUNDHOUSE_LEASE_SECONDS / 3)
+    runs = JobRun.objects.filter(queued=True, owner__lease_until__lt=overdue).exclude(owner=coordinator)
+    return {each["backend"] for each in runs.values_list("settings", flat=True)}
 
 
 def claim_share(coordinator: Coordinator) -> Iterator[Lease]:

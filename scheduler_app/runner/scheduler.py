@@ -11,9 +11,11 @@ from django.db import Error, transaction
 from scheduler_app import actions, notify
 from scheduler_app.actions import inventory
 from scheduler_app.actions.control import hand_back
+from scheduler_app.engine.training import load_engine
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.chores import fire_schedules, record_results
-from scheduler_app.models import LIVE, Coordinator, JobRun
+from scheduler_app.models import LIVE, Coordinator, JobRun, Node
+from scheduler_app.nodes import local
 from scheduler_app.runner import claims
 from scheduler_app.runner.database import Lease, db
 from scheduler_app.runner.execution import Ending, Execution
@@ -57,7 +59,7 @@ class Scheduler:
         """Until shut down or, for a `train`, until its own runs have ended."""
         await _logged(db(actions.release_abandoned))
         renewal = (lambda: db(self.coordinator.renew), min(2.0, settings.ROUNDHOUSE_LEASE_SECONDS / 10))
-        chores = [(self._check_new_nodes, POLL_SECONDS), *CHORES]
+        chores = [(self._check_new_nodes, POLL_SECONDS), (self._prepare_to_inherit, 2.0), *CHORES]
         tasks = [asyncio.create_task(_repeat(*chore), name="chore") for chore in (renewal, *chores)]
         try:
             while self.executions or not self._ending:
@@ -90,6 +92,13 @@ class Scheduler:
 
     async def _check_new_nodes(self) -> None:
         await asyncio.gather(*map(inventory.check, await db(claims.unchecked_nodes, self.coordinator)))
+
+    async def _prepare_to_inherit(self) -> None:
+        """A scheduler that has been idle imports torch while another's lease runs out, not afterwards."""
+        if backends := await db(claims.backends_to_inherit, self.coordinator):
+            if Node.Backend.LOCAL in backends:
+                await asyncio.to_thread(local.warm_up)
+            await load_engine()
 
     def _start(self, lease: Lease) -> None:
         execution = Execution(lease)

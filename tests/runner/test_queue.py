@@ -100,6 +100,20 @@ def test_a_scheduler_on_another_host_is_gone_once_its_lease_runs_out(submit):
     assert (JobRun.find(run.label).state, Seat.objects.count()) == ("PENDING", 0)
 
 
+def test_a_scheduler_foresees_the_runs_of_one_that_has_fallen_silent(submit, settings):
+    add_node("a", slots=2)
+    remote = Coordinator.objects.create(host="elsewhere", pid=1, process_start="1", takes_queue=True)
+    heir, train = (Coordinator.for_this_process(takes_queue=each) for each in (True, False))
+    submit()
+    claims.claim_next(remote)
+    settings.ROUNDHOUSE_LEASE_SECONDS = 3000
+    remote.renew()
+    assert not claims.backends_to_inherit(heir)
+
+    settings.ROUNDHOUSE_LEASE_SECONDS *= 2  # so half of its term seems to have passed
+    assert list(map(claims.backends_to_inherit, (heir, train, remote))) == [{"inventory"}, set(), set()]
+
+
 @pytest.mark.skipif(not coordinators.BOOT_ID.exists(), reason="only Linux has a boot id")
 def test_a_clone_of_this_machine_is_another_host(monkeypatch, tmp_path):
     (tmp_path / "boot_id").write_text("another\n")
