@@ -1,4 +1,4 @@
-"""Runs the benchmarks of speed one after another, which takes about 25 minutes. Keep the machine quiet.
+"""Runs the benchmarks of speed one after another, which takes about 40 minutes. Keep the machine quiet.
 
 Each also runs alone, as `python -m benchmarks.rounds --help` shows. `benchmarks.churn` takes 12 minutes
 more, `benchmarks.fleet` 3, and `benchmarks.plot` draws the results. The exit status is 1 if a target is
@@ -11,7 +11,8 @@ from pathlib import Path
 
 from benchmarks.support.report import parser_for
 
-NAMES = ("footprint", "scaling", "responsiveness", "unequal", "slow_link", "rounds", "quality", "import_logs")
+NAMES = ["footprint", "scaling", "capacity", "responsiveness", "unequal", "slow_link", "rounds", "quality"]
+NAMES += ["import_logs"]
 
 parser = parser_for(__doc__)
 parser.add_argument("--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds")

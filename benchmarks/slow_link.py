@@ -6,6 +6,7 @@ rate, and the loss to reach is the lowest training loss of a round in the uncomp
 """
 
 import ctypes
+import json
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from argparse import Namespace
 from sqlite3 import Row
 
 from benchmarks.support.report import Report, at_least, at_most, between, main, parser_for
-from benchmarks.support.roundhouse import Training, end_of, open_bench, per_second
+from benchmarks.support.roundhouse import Training, end_of, open_bench
 from benchmarks.support.timing import require, run_for, wait_for
 from benchmarks.support.workloads import CHAR_GPT
 
@@ -46,6 +47,16 @@ def next_rounds(training: Training, count: int) -> list[Row]:
     return training.rounds()[done:]
 
 
+def training_share(training: Training, rounds: list[Row]) -> float:
+    """Of the rounds after the first, by the workers' own clocks: the link delays what they report."""
+    numbers = f"round BETWEEN {rounds[1]['number']} AND {rounds[-1]['number']}"
+    trained = [
+        json.loads(each["data"])["seconds"]
+        for each in training.rows("event", f"kind = 'train' AND {numbers}")
+    ]
+    return sum(trained) / rounds[-1]["workers"] / (end_of(rounds[-1]) - end_of(rounds[0]))
+
+
 def odds(share: float) -> float:
     """Seconds of waiting for each second of training."""
     return 1 / share - 1
@@ -56,7 +67,7 @@ def calibrate(link: PrivateLink, training: Training, tries: int) -> None:
     bits = 8 * FRAMING * (free["pushed_bytes"] + free["pulled_bytes"])
     link.shape(bits / (free["train_seconds"] * odds(WANTED_SHARE)))
     for _ in range(tries):
-        share = per_second(next_rounds(training, 3), "train_seconds")
+        share = training_share(training, next_rounds(training, 3))
         link.shape(link.bits_per_second * odds(share) / odds(WANTED_SHARE))
         if abs(share - WANTED_SHARE) < CLOSE_ENOUGH:
             break
@@ -81,7 +92,7 @@ def measure(report: Report, options: Namespace) -> None:
             training = bench.train(CHAR_GPT, compress=compress, **settings)
             run_for(training, seconds)
             training.stop()
-            share = per_second(training.rounds(), "train_seconds")
+            share = training_share(training, training.rounds())
             report.add(f"Time spent training: compress {compress}", 100 * share, "%", target)
             report.details[compress] = curve(training)
 

@@ -12,7 +12,7 @@ from benchmarks.support.timing import run_for
 
 
 def measure(report: Report, options: Namespace) -> None:
-    round_seconds, apart_seconds, together_seconds = (0.5, 1, 2) if options.smoke else (2, 15, 60)
+    round_seconds, apart_seconds, together_seconds = (0.5, 1, 2) if options.smoke else (2, 60, 60)
     with open_bench() as bench:
         job, speeds = bench.beside_examples("slowed_gpt.py"), {}
         apart = {

@@ -17,7 +17,7 @@ class Kind(StrEnum):
     DEPLOY = "deploy"  # node, device; bytes are the job code sent
     ROUND_START = "round_start"  # workers
     PUSH = "push"
-    TRAIN = "train"  # steps, samples, loss, output (the last line printed); an error is the worker's loss
+    TRAIN = "train"  # steps, seconds, samples, loss, output (its last line); an error is the worker's loss
     PULL = "pull"  # an error is why the update was rejected
     AGGREGATE = "aggregate"  # workers, weight_norm, delta_norm
     ROUND_END = "round_end"  # workers, survivors, loss; with an error nothing was merged

@@ -81,6 +81,7 @@ class Turn:
         self.train_seconds = self._record(
             Kind.TRAIN,
             steps=update.steps,
+            seconds=update.seconds,  # by the worker's clock, so without the link's delays
             samples=update.samples,
             loss=update.metrics.get("loss"),
             output=self.link.last_line,

@@ -21,6 +21,7 @@ from scheduler_app.management.terminal.follower import Follower
 from scheduler_app.management.terminal.summary import ending_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
+from scheduler_app.nodes import local
 from scheduler_app.reports.document import experiment_document
 from scheduler_app.reports.formats import gist
 from scheduler_app.units import counted
@@ -67,6 +68,8 @@ class TrainingCommand(RoundhouseCommand):
         if coordinator is None:
             self._leave_queued(experiment, runs)
             return
+        if experiment.settings["backend"] == "local":
+            local.warm_up()  # the first round waits for its import of torch
         interrupted = self._run(follower, coordinator)
         self.log.show(ending_lines(runs, self.log.width))
         finished = runs.filter(state=State.FINISHED)
@@ -106,7 +109,7 @@ class TrainingCommand(RoundhouseCommand):
         """Whether Ctrl-C ended it."""
         with follower.alongside():
             try:
-                from scheduler_app.runner.headless import run_to_end  # takes seconds, so bad input goes first
+                from scheduler_app.runner.headless import run_to_end  # slow, so bad input goes first
 
                 return run_to_end(coordinator) == signal.SIGINT
             except KeyboardInterrupt:

@@ -56,7 +56,6 @@ PASSED_VARIABLES = frozenset(
 )
 PASSED_PREFIXES = ("LC_", "PIP_", "HF_HUB_", "OPENBLAS_", "PYTORCH_")
 EXIT_SECONDS = 6
-FORKS = sys.platform == "linux"  # elsewhere a process that has imported torch cannot fork safely
 _one_at_a_time = threading.Lock()
 
 
@@ -139,17 +138,15 @@ def _fork_server(variables: frozenset[tuple[str, str]]) -> ForkServer:
     return ForkServer(dict(variables))
 
 
-def _live_fork_server(variables: dict[str, str]) -> ForkServer:
+def warm_up() -> ForkServer | None:
+    """Has torch imported now, by the server that later workers fork from. None where that is of no use."""
+    # Elsewhere a process that has imported torch cannot fork safely, and a trainer with GPUs starts afresh.
+    if sys.platform != "linux" or local_facts().gpus:
+        return None
     with _one_at_a_time:
-        if _fork_server(key := frozenset(variables.items())).process.poll() is not None:
+        if _fork_server(key := frozenset(_variables().items())).process.poll() is not None:
             _fork_server.cache_clear()
         return _fork_server(key)
-
-
-def warm_up() -> None:
-    """Has torch imported now, for workers that are started later."""
-    if FORKS:
-        _live_fork_server(_variables())
 
 
 def _variables() -> dict[str, str]:
@@ -161,12 +158,10 @@ def _variables() -> dict[str, str]:
 
 
 def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> None:
-    variables = _variables()
-    if FORKS:
-        request = json.dumps(arguments).encode()
-        socket.send_fds(_live_fork_server(variables).requests, [request], [stream.fileno(), errors.fileno()])
+    if server := warm_up():
+        socket.send_fds(server.requests, [json.dumps(arguments).encode()], [stream.fileno(), errors.fileno()])
     else:
-        start_python(["-c", *arguments], variables, stdin=stream, stdout=stream, stderr=errors)
+        start_python(["-c", *arguments], _variables(), stdin=stream, stdout=stream, stderr=errors)
 
 
 def start_python(arguments: list[str], variables: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
