@@ -71,7 +71,8 @@ class Supervisor:
     def run(self) -> NoReturn:
         self.coordinator.patience = self.setup["link_timeout"]
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(number, lambda *_: self._leave())
+            # A successor repeats its signal, and each one would begin the search for descendants anew.
+            signal.signal(number, lambda *_: self.leaving or self._leave())
         self._in_background(self._listen)
         self._in_background(self._beat)
         self._leave_after(self._work)
