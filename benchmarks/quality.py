@@ -2,7 +2,6 @@
 
 4 workers take 2,400 steps of batch 8 each, in rounds of 25. Synchronous training is one worker that
 takes 2,400 steps of batch 32: the same gradients as an all-reduce at every step, and as many samples.
-The context is cut to 16 bytes to save time; the job's own 64 takes about twice as long.
 """
 
 import statistics
@@ -45,5 +44,5 @@ def measure(report: Report, options: Namespace) -> None:
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--context", type=int, default=16, help="The job's parameter (16; its own is 64)")
+    parser.add_argument("--context", type=int, default=64, help="The job's parameter (64)")
     main("quality", measure, parser)

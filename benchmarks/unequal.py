@@ -4,10 +4,11 @@ A worker's separate speed is that of its steps alone, with none of a round's cos
 runs go side by side, so that they share the machine as the workers of one run do.
 """
 
+import json
 from argparse import Namespace
 
 from benchmarks.support.report import Report, at_least, main, parser_for
-from benchmarks.support.roundhouse import open_bench, per_second
+from benchmarks.support.roundhouse import end_of, open_bench, per_second
 from benchmarks.support.timing import run_for
 
 
@@ -32,7 +33,14 @@ def measure(report: Report, options: Namespace) -> None:
         training = bench.train(job, nodes=2, round_seconds=round_seconds, param={"slow_rank": 1})
         run_for(training, together_seconds)
         training.stop()
-        together = per_second(training.rounds(), "steps")
+        rounds = training.rounds()
+        together, seconds = per_second(rounds, "steps"), end_of(rounds[-1]) - end_of(rounds[0])
+        for rank, name in enumerate(speeds):
+            where = f"kind = 'train' AND rank = {rank} AND round BETWEEN 1 AND {rounds[-1]['number']}"
+            turns = [json.loads(each["data"]) for each in training.rows("event", where)]
+            steps, trained = (sum(turn[key] for turn in turns) for key in ("steps", "seconds"))
+            report.add(f"Together: the {name} worker, while it trains", steps / trained, "steps/s")
+            report.add(f"Together: the time that the {name} worker trains", 100 * trained / seconds, "%")
     report.add("Together", together, "steps/s")
     report.add(
         "Together / the sum of their separate speeds", together / sum(speeds.values()), "", at_least(0.9)
