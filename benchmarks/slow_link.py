@@ -80,6 +80,20 @@ def curve(training: Training) -> list[tuple[float, float]]:
     return [(end_of(round) - rounds[0]["started_at"], round["loss"]) for round in rounds]
 
 
+def report_parts(report: Report, compress: str, rounds: list[Row], share: float) -> None:
+    count = len(rounds) - 1
+    whole = (end_of(rounds[-1]) - end_of(rounds[0])) / count
+    moved = rounds[-1]["pushed_bytes"] + rounds[-1]["pulled_bytes"]
+    rate = next(row.value for row in report.rows if row.what == "Link") * 1e6
+    parts = {
+        "training": share * whole,
+        "its bytes on the link": 8 * FRAMING * moved / rate,
+        "merging": sum(each["merge_seconds"] for each in rounds[1:]) / count,
+    }
+    for name, seconds in (parts | {"the rest": whole - sum(parts.values())}).items():
+        report.add(f"A round, compress {compress}: {name}", 1000 * seconds, "ms")
+
+
 def measure(report: Report, options: Namespace) -> None:
     link = PrivateLink()
     seconds, steps, tries = (3, 10, 1) if options.smoke else (60, 50, 2)
@@ -94,6 +108,7 @@ def measure(report: Report, options: Namespace) -> None:
             training.stop()
             share = training_share(training, training.rounds())
             report.add(f"Time spent training: compress {compress}", 100 * share, "%", target)
+            report_parts(report, compress, training.rounds(), share)
             report.details[compress] = curve(training)
 
     plain_seconds, loss = min(report.details["none"], key=lambda point: point[1])
