@@ -44,7 +44,9 @@ class SshMachine:
             self._python = self._python or await find_python(connection, self.name, self._given_python)
             command = f"exec {shell_path(self._python)} {shlex.join(['-c', program, *arguments])}"
             async with asyncio.timeout(LOGIN_SECONDS):
-                process = await connection.create_process(command, encoding=None, window=WINDOW)
+                process: asyncssh.SSHClientProcess[bytes] = await connection.create_process(
+                    command, encoding=None, window=WINDOW
+                )
             stream = SshStream(process, links.pop_all().close)
         self._streams.add(stream)
         return stream
