@@ -35,7 +35,8 @@ class PinnedKeys:
 
     async def pinned(self, name: str) -> str | None:
         keys = await in_database(self._row.values_list("host_keys", flat=True).first)()
-        return (keys or {}).get(name)
+        # ssh writes host names in lower case, and a stored pin may be as the user typed it.
+        return next((key for known, key in (keys or {}).items() if known.lower() == name.lower()), None)
 
     async def pin(self, name: str, key: str) -> str:
         return await in_database(self._pin)(name, key)

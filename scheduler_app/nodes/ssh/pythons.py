@@ -17,6 +17,9 @@ USUAL_PLACES = """
     ~/*conda*/bin/python ~/*forge*/bin/python ~/*conda*/envs/*/bin/python ~/*forge*/envs/*/bin/python
     ~/.conda/envs/*/bin/python /opt/conda/envs/*/bin/python /usr/local/bin/python3 /opt/homebrew/bin/python3
     python3.14 python3.13 python3.12 python3.11 python3.10
+    "${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/python "$MAMBA_ROOT_PREFIX"/envs/*/bin/python
+    ~/*mamba*/bin/python ~/*mamba*/envs/*/bin/python ~/.*mamba/envs/*/bin/python
+    ~/.local/share/mamba/envs/*/bin/python /opt/*mamba*/envs/*/bin/python
 """
 # Any Python can run this, and none has to import torch for it. It succeeds if there is no need to look on.
 DESCRIBE = f"""

@@ -218,7 +218,7 @@ async def test_each_failure_to_log_in_says_why(start_sshd, tmp_path):
         f"-i {locked} {here}": "has a passphrase: load it with `ssh-add",
         f"-i {wrong}.pub {here}": "not a private key",
         f"-i {tmp_path}/absent {here}": "absent: No such file",
-        f"-F {tmp_path}/config {here}": "mistake in .*config: Invalid Port",
+        f"-F {tmp_path}/config {here}": "mistake in .*config line 1: Bad port 'many'",
         f"-F {tmp_path}/strict -J 127.0.0.1:{strict.port} {here}": "AllowTcpForwarding",
         f"-F {tmp_path}/open -J 127.0.0.1:{sshd.port} -p {stopped.port} 127.0.0.1": "jump host cannot reach",
     }.items():
@@ -239,6 +239,18 @@ async def test_the_python_with_torch_is_preferred_to_the_first_on_the_path(start
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     sshd = start_sshd(noisy=True, env={"VIRTUAL_ENV": str(tmp_path / "bare")})
     assert (await output(machine(sshd.line, python=""), "import sys; print(sys.prefix)")).endswith(sys.prefix)
+
+
+@pytest.mark.parametrize(
+    "place", [".pyenv/versions/3.12.4", "micromamba/envs/ml", ".local/share/mamba/envs/ml"]
+)
+async def test_torch_is_found_in_pyenv_and_micromamba(start_sshd, place):
+    sshd = start_sshd(env={"PATH": "/usr/bin:/bin"})
+    prefix = sshd.home / place
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", prefix], check=True)
+    (torch := next(prefix.glob("lib/*/site-packages")) / "torch-2.8.0.dist-info").mkdir()
+    (torch / "METADATA").write_text("Name: torch\nVersion: 2.8.0\n")
+    assert await output(machine(sshd.line, python=""), "import sys; print(sys.prefix)") == str(prefix)
 
 
 async def test_a_missing_or_old_python_is_named(sshd, monkeypatch):
