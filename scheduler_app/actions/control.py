@@ -17,6 +17,7 @@ from scheduler_app.spec.settings import Settings, with_plain_names
 
 CHANGEABLE_ON_RESUME = ("rounds", "nodes", "budget", "max_price")
 STOPPED = "Stopped on request."
+MAX_CRASHES = 3
 
 
 def stop(runs: QuerySet[JobRun]) -> int:
@@ -96,9 +97,24 @@ def release_abandoned() -> None:
     with transaction.atomic():
         for coordinator in Coordinator.objects.filter(pk__in=gone).select_for_update():
             if coordinator.is_gone():
-                for run in coordinator.runs.select_for_update():
-                    hand_back(run, f"Its coordinator ({coordinator}) is gone.")
+                _release_runs_of(coordinator)
                 coordinator.delete()
+
+
+def _release_runs_of(gone: Coordinator) -> None:
+    """A run is blamed for the death only if it had the scheduler to itself, which runner.claims arranges."""
+    runs = list(gone.runs.select_for_update())
+    for run in runs:
+        run.crashes += run.queued
+        if run.crashes >= MAX_CRASHES and len(runs) == 1 and not run.stop_requested:
+            message = (
+                f"Its scheduler died {run.crashes} times in a row before the run saved another round, the "
+                "last time with no other run. That is often for lack of memory. Give the scheduler more, or "
+                "train a smaller model, then resume the run."
+            )
+            run.let_go(State.FAILED, message, Reason.SYSTEM_ERROR)
+        else:
+            hand_back(run, f"Its coordinator ({gone}) is gone.")
 
 
 def hand_back(run: JobRun, why: str) -> None:
@@ -117,7 +133,7 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
         return f"Run {run} is {run.state} in {run.owner}. Stop it first."
     if run.state == State.PENDING and not run.owner and not coordinator:
         return f"Run {run} is already waiting in the queue."
-    saved = run.checkpoints[0]["rounds"] if run.checkpoints else 0
+    saved = run.rounds_saved
     finished = run.state == State.FINISHED
     if settings.rounds < saved or (finished and settings.rounds <= run.spec.rounds):
         more = max(saved, run.spec.rounds) * 2
@@ -130,7 +146,7 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
 def _announce_rate_jump(run: JobRun, settings: Settings) -> None:
     before = run.spec.rounds
     if settings.rounds != before and run.checkpoints and "lr_scale" in run.experiment.job.outline.functions:
-        done = run.checkpoints[0]["rounds"]
+        done = run.rounds_saved
         text = (
             f"The learning rate jumps: with {settings.rounds} rounds instead of {before}, "
             f"lr_scale's progress goes from {done / before:.2f} to {done / settings.rounds:.2f}."

@@ -94,6 +94,7 @@ class JobRun(models.Model):
     queued = models.BooleanField(default=True)  # any scheduler may take it; otherwise only its owner
     owner = models.ForeignKey(Coordinator, models.SET_NULL, null=True, blank=True, related_name="runs")
     attempt = models.PositiveIntegerField(default=0)
+    crashes = models.PositiveIntegerField(default=0)  # deaths of its scheduler since it last saved a round
     stop_requested = models.BooleanField(default=False)
     last_seq = models.PositiveBigIntegerField(default=0)
     last_batch = models.UUIDField(null=True, editable=False)  # tells whether a commit went through
@@ -138,6 +139,10 @@ class JobRun(models.Model):
         return self.state in ENDED
 
     @property
+    def rounds_saved(self) -> int:
+        return self.checkpoints[0]["rounds"] if self.checkpoints else 0
+
+    @property
     def folder(self) -> Path:
         return Path(django_settings.ROUNDHOUSE_HOME, "runs", self.label)
 
@@ -168,6 +173,7 @@ class JobRun(models.Model):
     def let_go(self, state: str, message: str = "", reason: str = "") -> None:
         """Leaves the run ended or PENDING, with no owner, seats or live workers."""
         self.owner, self.stop_requested = None, False
+        self.crashes = 0 if state in ENDED else self.crashes
         self.seats.all().delete()
         self.workers.exclude(state__in=ENDED).update(
             state=State.KILLED, reason=Reason.INTERRUPTED, ended_at=timezone.now()

@@ -40,11 +40,13 @@ class Batch:
         if self.metrics:
             _add_metrics(run, self.metrics)
 
-        state_before = run.state
+        state_before, saved_before = run.state, run.rounds_saved
         run.last_seq, run.last_batch = run.last_seq + len(self.events), self.key
         for name, value in self.run.items():
             setattr(run, name, value)
-        run.save(update_fields=["last_seq", "last_batch", "environment", *self.run])
+        if run.rounds_saved > saved_before:
+            run.crashes = 0
+        run.save(update_fields=["last_seq", "last_batch", "environment", "crashes", *self.run])
         if run.state != state_before:
             run.experiment.follow_runs()
 

@@ -1,15 +1,23 @@
-"""Which waiting run may start now."""
+"""Which waiting run may start now.
+
+A run can kill its scheduler, by exhausting memory for one, and the others on that scheduler die with it. A
+run that has seen two such deaths without saving a round is a suspect. Suspects start first, half of them at
+a time, and nothing else starts until they have saved a round. So the innocent are cleared, and the culprit
+ends up alone with the scheduler, where actions.control can blame it.
+"""
 
 from collections.abc import Iterator
 from datetime import timedelta
 
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Count, Min, Q, QuerySet
+from django.db.models import Count, Max, Min, Q, QuerySet
 
 from scheduler_app.actions import seating
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State, clock
 from scheduler_app.runner.database import Lease
+
+SUSPECT_CRASHES = 2
 
 
 def waiting_for(coordinator: Coordinator) -> QuerySet[JobRun]:
@@ -49,10 +57,8 @@ def _is_busier_than_another(coordinator: Coordinator) -> bool:
 
 def claim_next(coordinator: Coordinator) -> Lease | None:
     """Claims the oldest run that there is room for. Those passed over say what they wait for."""
-    firsts = (
-        waiting_for(coordinator).values("experiment_id").annotate(first=Min("id")).order_by("experiment_id")
-    )
-    for row in list(firsts):
+    firsts = waiting_for(coordinator).values("experiment_id").annotate(first=Min("id"), most=Max("crashes"))
+    for row in list(firsts.order_by("-most", "experiment_id")):
         if lease := _claim(coordinator, row["experiment_id"], row["first"]):
             return lease
     return None
@@ -70,7 +76,7 @@ def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease |
     if experiment.runs.filter(state__in=LIVE).count() >= concurrency:
         obstacle: str | None = f"Waiting for its turn: concurrency is {concurrency}."
     else:
-        obstacle = seating.seat(run)
+        obstacle = _suspects_in_the_way(coordinator, run) or seating.seat(run)
     if obstacle:
         if run.message != obstacle:
             waiting.update(message=obstacle)
@@ -79,3 +85,13 @@ def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease |
     run.owner, run.attempt = coordinator, run.attempt + 1
     run.change_state(State.STARTING)
     return Lease(run.pk, coordinator.pk, run.attempt)
+
+
+def _suspects_in_the_way(coordinator: Coordinator, run: JobRun) -> str | None:
+    suspects = list(coordinator.runs.filter(crashes__gte=SUSPECT_CRASHES))
+    if not suspects:
+        return None
+    alike = len(suspects) + waiting_for(coordinator).filter(crashes=run.crashes).count()
+    if run.crashes == suspects[0].crashes and len(suspects) < alike // 2:
+        return None
+    return f"Waiting for run {suspects[0]} to save a round: it may be why the scheduler keeps dying."
