@@ -9,6 +9,7 @@ from scheduler_app.engine.beginning import first_weights
 from scheduler_app.engine.checkpoints import Checkpoints, restore
 from scheduler_app.engine.crew import Crew
 from scheduler_app.engine.loop import Loop
+from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.member import Member
 from scheduler_app.engine.roster import Lost
 from scheduler_app.engine.tasks import alongside, uninterrupted
@@ -20,6 +21,12 @@ torch.set_num_threads(1)
 
 async def conduct(crew: Crew) -> str:
     folder = crew.assignment.folder
+    for name, value in crew.assignment.secrets.items():
+        if not is_maskable(value):
+            crew.warn(
+                f"{name} has under {SHORTEST_SECRET} characters, too few to be hidden in what the job prints "
+                f"or writes. If it is no secret, pass it as {name}=VALUE."
+            )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         loop = await (_resume(crew) if crew.assignment.checkpoints else _begin(crew))

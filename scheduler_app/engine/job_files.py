@@ -8,7 +8,7 @@ from scheduler_app.engine import messages
 from scheduler_app.engine.masking import Masker
 from scheduler_app.engine.member import Member
 from scheduler_app.wire.contract import MAX_OUTPUT_DIR_BYTES, MAX_OUTPUT_DIR_FILES
-from scheduler_app.wire.frames import ProtocolError
+from scheduler_app.wire.frames import CHUNK, ProtocolError
 
 
 async def fetch_files(member: Member, folder: Path) -> list[str]:
@@ -18,19 +18,23 @@ async def fetch_files(member: Member, folder: Path) -> list[str]:
     reply = await member.expect(messages.Files)
     if reply.size != sum(reply.files.values()) or reply.size > MAX_OUTPUT_DIR_BYTES:
         raise ProtocolError("files of the wrong size")
-    masker, warnings = Masker(member.assignment.secrets.values()), []
+    secrets, warnings = member.assignment.secrets.values(), []
     kept = await asyncio.to_thread(_sizes, folder)
     total = sum(kept.values())
     for name, size in reply.files.items():
-        relative = PurePosixPath(masker.whole(name))
+        relative = PurePosixPath(Masker(secrets).whole(name))
         if relative.is_absolute() or ".." in relative.parts or not 0 < len(relative.parts) <= 32:
             raise ProtocolError("a file outside output_dir")
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".file-") as scratch:
             partial, target = Path(scratch, "partial"), folder / relative
+            masker = Masker(secrets)
             with partial.open("wb") as file:
                 async for chunk in link.data(size):
                     await asyncio.to_thread(file.write, masker.feed(bytes(chunk)))
                 file.write(masker.flush())
+            if masker.found and not await asyncio.to_thread(_is_text, partial):
+                warnings.append(f"{relative} is not brought back: it holds a secret, and is not text.")
+                continue
             growth = size - kept.get(target, 0)
             if total + growth > MAX_OUTPUT_DIR_BYTES or (
                 target not in kept and len(kept) >= MAX_OUTPUT_DIR_FILES
@@ -47,6 +51,14 @@ async def fetch_files(member: Member, folder: Path) -> list[str]:
             else:
                 kept[target], total = size, total + growth
     return warnings
+
+
+def _is_text(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8") as file:
+            return not any("\0" in part for part in iter(lambda: file.read(CHUNK), ""))
+    except UnicodeDecodeError:
+        return False
 
 
 def _sizes(folder: Path) -> dict[Path, int]:

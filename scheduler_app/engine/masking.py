@@ -3,16 +3,24 @@
 import re
 from collections.abc import Iterable
 
+SHORTEST_SECRET = 8  # anything shorter also occurs by chance, and masking it would spoil what it is part of
+
+
+def is_maskable(secret: str) -> bool:
+    return len(secret.strip()) >= SHORTEST_SECRET
+
 
 class Masker:
     """Stars out secrets in a stream of bytes, also where one spans two chunks. Lengths stay the same."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         # A traceback shows a value as repr writes it.
-        forms = {form for secret in secrets for form in (secret, secret.strip(), repr(secret)[1:-1]) if form}
+        forms = {form for secret in secrets for form in (secret, secret.strip(), repr(secret)[1:-1])}
+        forms = {form for form in forms if is_maskable(form)}
         self.secrets = sorted((form.encode(errors="replace") for form in forms), key=len, reverse=True)
         self.pattern = re.compile(b"|".join(map(re.escape, self.secrets)))
         self.held = b""
+        self.found = 0
 
     def whole(self, text: str) -> str:
         return self._mask(text.encode()).decode() if self.secrets else text
@@ -32,4 +40,6 @@ class Masker:
         return held
 
     def _mask(self, data: bytes) -> bytes:
-        return self.pattern.sub(lambda match: b"*" * len(match[0]), data)
+        masked, count = self.pattern.subn(lambda match: b"*" * len(match[0]), data)
+        self.found += count
+        return masked

@@ -18,6 +18,7 @@ from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS, own_argumen
 from scheduler_app.worker.processes import locked
 
 OUR_CODE = str(Path(__file__).parents[1])
+MAX_TRACEBACK = 18_000
 LEFT_BEHIND = "If that file is beside the job, list it under `include` in the header, or train the folder."
 
 
@@ -122,10 +123,17 @@ def describe(error: BaseException, folder: str) -> dict[str, Any]:
     report = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in report.stack if not frame.filename.startswith((OUR_CODE, "<frozen"))]
     report.stack = traceback.StackSummary.from_list(theirs or report.stack)
-    lines = [f"{frame.name}:{frame.lineno}" for frame in theirs if frame.filename.startswith(folder)]
-    text = "".join(report.format()).replace(folder + os.sep, "").rstrip()
+    places = [(frame.filename, frame.lineno) for frame in theirs]
+    places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
+    lines = [f"{file}, line {line}" for file, line in places if file.startswith(folder)]
+    text = "".join(report.format()).rstrip()[-MAX_TRACEBACK:]
+    if lines:  # a library's frames may bury the user's own
+        cause = next(line for line in report.format_exception_only() if not line.startswith(" "))
+        text = f"{lines[-1]}: {cause.splitlines()[0][:500]}\n\n{text}"
+    text = text.replace(folder + os.sep, "")
     if isinstance(error, FileNotFoundError) and Path(folder, str(error.filename or "/")).is_relative_to(
         folder
     ):
         text += f"\n{LEFT_BEHIND}"
-    return {"text": text[-20_000:], "signature": " ".join([type(error).__name__, *lines[-1:]])}
+    signature = " ".join([type(error).__name__, *lines[-1:]]).replace(folder, "")
+    return {"text": text, "signature": signature}

@@ -130,10 +130,33 @@ def test_a_secret_reaches_the_job_and_is_stored_nowhere(train, monkeypatch, sett
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 def test_a_secret_is_masked_wherever_the_chunks_are_cut(size):
-    masker, text = Masker(["abcab", "xyz"]), b"ab abcab xy xyz abca"
+    masker, text = Masker(["abcdeabc", "stuvwxyz"]), b"ab abcdeabc stu stuvwxyz abcdea"
     chunks = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
 
-    assert b"".join([*chunks, masker.flush()]) == b"ab ***** xy *** abca"
+    assert b"".join([*chunks, masker.flush()]) == b"ab ******** stu ******** abcdea"
+
+
+def test_no_binary_file_is_altered_and_no_short_value_is_masked(train, monkeypatch):
+    monkeypatch.setenv("MY_FLAG", "1")
+    monkeypatch.setenv("MY_TOKEN", "hf_0123456789")
+    code = """
+        import os
+
+        def evaluate(output_dir):
+            print("round 1")
+            (output_dir / "weights.bin").write_bytes(bytes(range(256)))
+            (output_dir / "scores.csv").write_text("1,0.91")
+            torch.save({"token": os.environ["MY_TOKEN"]}, output_dir / "arguments.pt")
+            return {}
+    """
+    run = train(code, rounds=1, env=["MY_FLAG", "MY_TOKEN"])
+
+    files = {path.name: path.read_bytes() for path in run.files_folder.iterdir()}
+    assert files == {"weights.bin": bytes(range(256)), "scores.csv": b"1,0.91"}
+    assert printed(run) == "round 1\n"
+    short, left_behind = warnings(run)
+    assert "MY_FLAG has under 8 characters" in short and "MY_FLAG=VALUE" in short
+    assert left_behind == "arguments.pt is not brought back: it holds a secret, and is not text."
 
 
 SCRIPTED_SCORES = """

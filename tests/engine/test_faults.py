@@ -1,6 +1,7 @@
 """Workers that die, hang or lie. Each scripted fault leaves a file, to show that it fired."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -13,6 +14,7 @@ from scheduler_app.engine.spool import Spool
 from scheduler_app.errors import NodeError
 from scheduler_app.runner import fleet
 from scheduler_app.runner.recording import DatabaseRecorder
+from tests.conftest import TINY_JOB
 from tests.engine.test_equivalence import plain_rounds
 from tests.support import is_alive, until
 from tests.training import (
@@ -329,7 +331,8 @@ def test_the_same_exception_everywhere_fails_the_run_at_once_with_the_users_trac
     run = train(f"def {function}(rank):\n    raise KeyError(f'on {{rank}}')", max_restarts=50)
 
     assert (run.state, run.reason) == ("FAILED", "job_error")
-    assert run.message.startswith('Traceback (most recent call last):\n  File "tiny.py", line ')
+    line = len(TINY_JOB.splitlines()) + 2
+    assert re.match(rf"tiny.py, line {line}: KeyError: 'on \d'\n\nTraceback", run.message)
     assert "raise KeyError(f'on {rank}')" in run.message
     assert "scheduler_app" not in run.message
 
