@@ -17,13 +17,13 @@ from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.plan import SWEEPABLE, layered
 from scheduler_app.spec.settings import Settings, automatic_compression, plain_name
 
-PARAMETERS, SWEEP, DETAILS = "Job parameters", "Sweep", "Name and secrets"
+PARAMETERS, SWEEP, DETAILS = "Job parameters", "Sweep", "Name and variables"
 ALWAYS_OPEN = (PARAMETERS, "Training", "Machines", SWEEP)
 HELP = {
     "sweep": "One name on each line, with a list (lr = 0.1, 0.01) or a range (seed = 1..5 by 1). "
     "Every combination becomes a run.",
     "init_from": "Starting weights: the id of a run, such as 7.2",
-    "env": "Names of the server's environment variables to pass to the job, with commas between",
+    "env": "One on each line. NAME=VALUE is stored and shown. A NAME alone passes a secret of the server's.",
 }
 
 
@@ -44,6 +44,7 @@ class SubmitForm(forms.Form):
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
         defaults |= layered(outline.settings)
         start = defaults | _as_asked(earlier) if earlier else defaults
+        self.own_variables = Settings.parse({"env": defaults["env"]}).variables
         self.earlier_sweep = start["sweep"]
         self.defaults = self._texts(defaults)
         initial = self._texts(start)
@@ -88,7 +89,7 @@ class SubmitForm(forms.Form):
             if parameter:
                 given["params"] |= {parameter.name: text} if text or parameter.type == "str" else {}
             elif name == "env":
-                given[name] = re.findall(r"[^\s,]+", text)
+                given[name] = _env_entries(text)
             elif text or Settings.model_fields[name].default is None:
                 given[name] = text or None
         return given
@@ -103,6 +104,13 @@ class SubmitForm(forms.Form):
         if len(dict(entries)) < len(entries):
             raise forms.ValidationError("A name is swept on two lines. Put its values on one.")
         return dict(entries)
+
+    def clean_env(self) -> str:
+        text: str = self.cleaned_data["env"]
+        kept = {entry.partition("=")[0].strip() for entry in _env_entries(text)}
+        if removed := next((name for name in self.own_variables if name not in kept), None):
+            raise forms.ValidationError(f"The job's header sets {removed}. Keep its line, with any value.")
+        return text
 
     def clean(self) -> None:
         """Finds the faults of all single fields at once; submitting finds those between them."""
@@ -130,6 +138,7 @@ class SubmitForm(forms.Form):
     def _texts(self, settings: Mapping[str, Any]) -> dict[str, str]:
         texts = {name: _text(settings[name]) for name in Settings.model_fields if name != "params"}
         texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
+        texts["env"] = "\n".join(settings["env"])
         for name, parameter in self.parameters.items():
             value = settings["params"].get(parameter.name, parameter.default)
             texts[name] = repr(value) if parameter.type == "literal" and value is not None else _text(value)
@@ -157,6 +166,8 @@ def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
     widget: forms.Widget = forms.TextInput({"spellcheck": "false"})
     if name == "sweep":
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "lr = 0.1, 0.03, 0.01"})
+    elif name == "env":
+        widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "NCCL_DEBUG=INFO"})
     elif choices:
         widget = _select(backends if name == "backend" else choices)
     help_text = HELP.get(name, described.description or "")
@@ -194,6 +205,14 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(str, value))
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _env_entries(text: str) -> list[str]:
+    """Names of secrets may share a line. A value may hold commas and spaces, so it has one to itself."""
+    entries: list[str] = []
+    for line in map(str.strip, text.splitlines()):
+        entries += [line] if "=" in line else re.findall(r"[^\s,]+", line)
+    return entries
 
 
 def _sweep_line(name: str, values: Any) -> str:

@@ -85,14 +85,14 @@ def first_message(coordinator: Coordinator | None) -> str:
 
 
 def secrets_for(settings: Settings, *, queued: bool) -> dict[str, str]:
-    """The values that `env` names, from this process's environment."""
-    for name in settings.env:
+    """The values of the secrets that `env` names, from this process's environment."""
+    for name in settings.secret_names:
         if queued and name not in django_settings.ROUNDHOUSE_ALLOWED_ENV:
             raise BadInput(f"The server may not pass {name}. Add it to its ROUNDHOUSE_ALLOWED_ENV.", "env")
         if name not in os.environ:
             where = "the server's environment" if queued else "this shell"
             raise BadInput(f"env names {name}, which is not set. Export it in {where}.", "env")
-    return {name: os.environ[name] for name in settings.env}
+    return {name: os.environ[name] for name in settings.secret_names}
 
 
 def _check_cluster(settings: Settings) -> None:

@@ -12,7 +12,7 @@ RENAMED = {"params": "param"}
 PLACEHOLDERS = {
     "params": "NAME=VALUE",
     "sweep": "NAME=A,B",
-    "env": "NAME",
+    "env": "NAME[=VALUE]",
     "init_from": "ID|FILE",
     "best": "METRIC:max|min",
     "mem": "GIB",

@@ -38,7 +38,7 @@ class Plan:
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later settings win over earlier ones; `params` and `sweep` do so name by name."""
+    """Later settings win over earlier ones; `params`, `sweep` and plain variables do so name by name."""
     merged: dict[str, Any] = {}
     for layer in map(with_plain_names, layers):
         for key in ("params", "sweep"):
@@ -49,8 +49,17 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
         earlier = merged.get("sweep", {})
         sweep = {name: earlier[name] for name in earlier if fixed.isdisjoint([name, plain_name(name)])}
         params = merged.get("params", {}) | (layer.get("params") or {})
+        if "env" in layer:
+            layer["env"] = _layered_env(merged.get("env", []), layer["env"])
         merged |= layer | {"params": params, "sweep": sweep | (layer.get("sweep") or {})}
     return merged
+
+
+def _layered_env(earlier: list[str], given: Any) -> list[str]:
+    """A secret is passed only if the last list names it."""
+    later = Settings.parse({"env": given}).env
+    replaced = {entry.partition("=")[0] for entry in later}
+    return [entry for entry in earlier if "=" in entry and entry.partition("=")[0] not in replaced] + later
 
 
 def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StringConstraints,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -17,6 +18,7 @@ from pydantic import (
 
 from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.spec.parameters import as_json, whole_number
+from scheduler_app.spec.variables import as_entries, checked
 from scheduler_app.wire.contract import MAX_PROCESSES
 
 MAX_WORKERS = 256
@@ -24,6 +26,7 @@ EVALUATIONS_BY_DEFAULT = 20
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 Label = Annotated[str, Field(min_length=1, max_length=100)]
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]
 DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 
 
@@ -78,7 +81,7 @@ class Settings(BaseModel):
     concurrency: Count = setting(1, "Job", "Runs of a sweep that may train at once")
     project: Label = setting("default", "Job", "A name that groups experiments")
     name: Label | None = setting(None, "Job", "A name for this experiment; the job's by default")
-    env: list[str] = setting([], "Job", "Environment variables to pass to the job as secrets")
+    env: list[Verbatim] = setting([], "Job", "A variable for the job: NAME=VALUE, or a secret's NAME alone")
 
     backend: Literal["local", "inventory", "vast", "ray"] = setting(
         "local", "Machines", "Where the workers run"
@@ -155,14 +158,8 @@ class Settings(BaseModel):
     def _several(cls, given: Any) -> Any:
         return ",".join(map(str, given)) if isinstance(given, list) else given
 
-    @field_validator("env")
-    @classmethod
-    def _names_only(cls, names: list[str]) -> list[str]:
-        if not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in names):
-            raise ValueError("give only the variable's name, and export its value in your shell")
-        if "VAST_API_KEY" in names:
-            raise ValueError("the vast.ai key is never sent to a node, whose owner could spend your credit")
-        return names
+    _env_as_entries = field_validator("env", mode="before")(as_entries)
+    _env_checked = field_validator("env")(checked)
 
     @field_validator("best")
     @classmethod
@@ -197,6 +194,15 @@ class Settings(BaseModel):
         if self.round_timeout and self.round_seconds and self.round_timeout <= self.round_seconds:
             raise BadInput("round-timeout must be longer than round-seconds. Raise it.", "round_timeout")
         return self
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The ordinary ones of `env`, which are stored, shown and never masked."""
+        return dict(entry.split("=", 1) for entry in self.env if "=" in entry)
+
+    @property
+    def secret_names(self) -> list[str]:
+        return [entry for entry in self.env if "=" not in entry]
 
     @property
     def processes(self) -> int:

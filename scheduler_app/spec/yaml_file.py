@@ -100,7 +100,9 @@ class ExperimentFile:
 
     def _setting(self, name: str, item: Item) -> Any:
         field = Settings.model_fields.get(name)
-        several = name in ("env", "gpu_type", "country")
+        if name == "env":
+            return _texts(item) or []
+        several = name in ("gpu_type", "country")
         if field and several and not isinstance(item.value, dict):
             items = item.value if isinstance(item.value, list) else [item] if item.value else []
             return [self._value(each, "str") for each in items] or field.default
@@ -148,6 +150,15 @@ class ExperimentFile:
 
     def _refusal(self, item: Item, cause: str) -> LineError:
         return LineError(self.path, item.line, cause)
+
+
+def _texts(item: Item) -> Any:
+    """Every value as it was written."""
+    if isinstance(item.value, list):
+        return [_texts(each) for each in item.value]
+    if isinstance(item.value, dict):
+        return {key: _texts(each) for key, each in item.value.items()}
+    return item.value
 
 
 def _nested(item: Item) -> Any:
