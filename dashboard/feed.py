@@ -24,7 +24,8 @@ from django.db import DatabaseError
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
-from scheduler_app.reports.log import event_line, start_of
+from scheduler_app.reports.clock import Clock
+from scheduler_app.reports.log import event_line
 
 logger = logging.getLogger(__name__)
 
@@ -55,10 +56,10 @@ def read_batch(
     last = min(run.last_seq, after + BATCH_EVENTS, run.last_seq if until is None else until)
     if last <= after:
         return None
-    start = start_of(run)
+    clock = Clock.of(run)
     encoded, size = [], 0
     for event in run.events.filter(seq__gt=after, seq__lte=last).iterator(100):
-        fields = {field: getattr(event, field) for field in FIELDS} | {"line": event_line(event, start)}
+        fields = {field: getattr(event, field) for field in FIELDS} | {"line": event_line(event, clock)}
         encoded.append(json.dumps(fields, separators=(",", ":")))
         size += len(encoded[-1])
         if size >= full_at:

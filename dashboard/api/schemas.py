@@ -44,6 +44,8 @@ class Run(Reply):
     message: str
     params: dict[str, Any]
     result: dict[str, Figure]
+    result_round: int | None = Field(description="The round whose weights `result` was measured on")
+    model_round: int | None = Field(description="The last round that the latest checkpoint holds")
     cost_usd: float
     rounds: list[Round]
 

@@ -1,13 +1,11 @@
 """The page of one run, and the text that it asks for as it goes."""
 
 import math
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
+from django.urls import reverse
 
 from dashboard.feed import read_batch
 from dashboard.output import last_lines
@@ -15,14 +13,15 @@ from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.control import controls
 from dashboard.views.downloads import output_files
 from scheduler_app import actions
-from scheduler_app.engine.events import Kind
 from scheduler_app.models import LIVE, Board, Experiment, JobRun, State
 from scheduler_app.reports.breakdown import breakdown
+from scheduler_app.reports.clock import attempts_of
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.figures.resources import RESOURCES
+from scheduler_app.reports.results import best_model_text, model_caveat, model_round, result_text
+from scheduler_app.reports.settings import settings_of
 from scheduler_app.reports.tables import gpus_table, monitor_table, processes_table, workers_table
 from scheduler_app.reports.tiles import tiles
-from scheduler_app.spec.settings import Settings
 
 FIRST_EVENTS = 1000
 OUTPUT_LINES = 1000
@@ -30,19 +29,11 @@ LOST_WORKERS, LAST_WORDS = 20, 12
 LISTED_FILES = 100
 
 
-@dataclass
-class Attempt:
-    started_at: datetime
-    state: str
-    message: str
-    ended_at: datetime | None = None
-
-
 @explains_refusals
 def run_page(request: HttpRequest, label: str) -> HttpResponse:
     actions.release_abandoned()
     if "." not in label and Experiment.find(label).is_set:
-        return redirect("experiment", label)
+        return redirect(reverse("experiment", args=[label], query=request.GET))
     run = JobRun.find(label)
     itself = JobRun.objects.filter(pk=run.pk)
     workers = list(run.workers.all())
@@ -56,6 +47,10 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "controls": controls(request, run.experiment, itself, "run", run.label),
         "board_url": Board.url_of(run.experiment),
         "is_live": run.state in LIVE,
+        "result": result_text(run),
+        "model_round": model_round(run),
+        "model_caveat": model_caveat(run) if run.ended else "",
+        "best_model": best_model_text(run) if run.settings["best"] else "",
         "tiles": tiles(run),
         "curves": [summaries[name] for name in curve_names([run]) if name in summaries],
         "breakdown": breakdown(run),
@@ -69,11 +64,12 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "cores": [(node, loads) for node, loads in cores.items() if loads],
         "resources": {key: each.title for key, each in RESOURCES.items() if has_gpus or "gpu" not in key},
         "samples_version": run.samples.values_list("pk", flat=True).last(),
-        "attempts": _attempts(run),
+        # Of a first attempt, the head of the page says it all.
+        "attempts": attempts_of(run) if run.attempt > 1 or run.state == State.PENDING else [],
         "lost_count": len(lost),
         "lost": [(each, last_lines(each.output.all(), LAST_WORDS)) for each in lost[:LOST_WORKERS]],
         "files": [(name, path.stat().st_size) for name, path in islice(output_files(run), LISTED_FILES)],
-        "settings": _settings(run),
+        "settings": settings_of(run),
     }
     return render(request, "run/page.html", context)
 
@@ -94,30 +90,3 @@ def output(request: HttpRequest, label: str) -> HttpResponse:
         pieces = pieces.filter(worker__rank=rank)
     lines = last_lines(pieces, OUTPUT_LINES + 1, request.GET.get("q", ""))
     return JsonResponse({"lines": lines[-OUTPUT_LINES:], "more": len(lines) > OUTPUT_LINES})
-
-
-def _attempts(run: JobRun) -> list[Attempt]:
-    if run.attempt <= 1 and run.state != State.PENDING:
-        return []  # the head of the page says it all
-    attempts: list[Attempt] = []
-    for time, data in run.events.filter(kind=Kind.STATE).values_list("time", "data"):
-        when, state = datetime.fromtimestamp(time, UTC), data["state"]
-        if state in LIVE and (not attempts or attempts[-1].ended_at):
-            attempts.append(Attempt(when, state, ""))
-        if attempts and not attempts[-1].ended_at:
-            attempts[-1].state, attempts[-1].message = state, data.get("message") or ""
-            attempts[-1].ended_at = None if state in LIVE else when
-    return attempts
-
-
-def _settings(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
-    groups: dict[str, dict[str, Any]] = {"Parameters": run.params}
-    hidden = ["Job"] if run.settings["backend"] == "vast" else ["Job", "Renting"]
-    for name in Settings.model_fields:
-        if Settings.group_of(name) not in hidden and run.settings.get(name) is not None:
-            groups.setdefault(Settings.group_of(name), {})[name.replace("_", "-")] = run.settings[name]
-    job = run.experiment.job
-    code = {"job": job.entry, "hash": job.digest[:12], "commit": job.commit[:12], "branch": job.branch}
-    for title, values in {"Code": code, "Environment": run.environment}.items():
-        groups[title] = {name.replace("_", " "): value for name, value in values.items() if value}
-    return {title: list(values.items()) for title, values in groups.items() if values}

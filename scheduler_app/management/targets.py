@@ -10,6 +10,7 @@ from scheduler_app import actions
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import JobRun
 from scheduler_app.reports.formats import size
+from scheduler_app.reports.results import best_model_text, model_caveat, model_round
 
 INPUT_SUFFIXES = (".py", ".yaml", ".yml", ".zip")
 
@@ -38,6 +39,10 @@ def save_model(run: JobRun, target: Path, *, best: bool = False) -> str:
     """Returns what to tell the user."""
     with writing(target):
         remarks = actions.export_model(run, target, best=best)
+    if best and (score := best_model_text(run)):
+        remarks.insert(0, f"The best model has {score}.")
+    elif not best and (round := model_round(run)) is not None:
+        remarks.insert(0, model_caveat(run) or f"The latest checkpoint is from round {round}.")
     if target.suffix != ".safetensors":
         remarks.append("Whatever its name, read it with safetensors.torch.load_file and not torch.load.")
     return "\n".join([f"Saved {target} ({size(target.stat().st_size)}).", *remarks])

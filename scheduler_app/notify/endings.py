@@ -12,8 +12,10 @@ from django.utils import timezone
 from scheduler_app.models import ENDED, Ending, Experiment, JobRun, State
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.outbox import post
+from scheduler_app.reports.clock import total_seconds
 from scheduler_app.reports.document import experiment_heading
 from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain, usd
+from scheduler_app.reports.results import model_caveat, model_round, result_round, result_text
 from scheduler_app.units import counted
 
 STALE = timedelta(days=7)
@@ -110,20 +112,21 @@ def _outcome(run: JobRun) -> str:
 
 
 def _line(run: JobRun) -> str:
-    ending = pairs(run.result) if run.state == State.FINISHED else gist(run.message)
+    ending = result_text(run, most=180) if run.state == State.FINISHED else gist(run.message)
     return "  ".join(filter(None, [run.label, _outcome(run), pairs(run.params)[:200], ending[:200]]))
 
 
 def _details(run: JobRun) -> list[str]:
-    took = (run.ended_at - run.started_at).total_seconds() if run.started_at and run.ended_at else None
+    took = total_seconds(run)
     facts = {
         "Rounds": f"{run.rounds_done} of {run.settings['rounds']}",
         "Time": took and duration(took),
         "Params": pairs(run.params)[:500],
-        "Result": pairs(run.result)[:500],
+        "Result": result_text(run, most=500),
         "Cost": run.cost_usd and usd(run.cost_usd),
     }
     lines = [f"{name}: {value}" for name, value in facts.items() if value]
+    lines += filter(None, [model_caveat(run)])
     return [*lines, "", plain(run.message)[-MESSAGE_END:].rstrip()] if run.message else lines
 
 
@@ -135,5 +138,7 @@ def _document(run: JobRun) -> dict[str, Any]:
         "message": run.message[-MESSAGE_END:],
         "params": run.params,
         "result": run.result,
+        "result_round": result_round(run),
+        "model_round": model_round(run),
         "cost_usd": run.cost_usd,
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 from scheduler_app.engine.events import strict_json
 from scheduler_app.models import Experiment, JobRun, Round
+from scheduler_app.reports.results import model_round, result_rounds
 
 ROUND_KEYS = (
     "number",
@@ -29,13 +30,13 @@ def experiment_document(experiment: Experiment) -> dict[str, Any]:
     rounds = defaultdict(list)
     for row in Round.objects.filter(run__experiment=experiment).values("run_id", *ROUND_KEYS):
         rounds[row["run_id"]].append({key: row[key] for key in ROUND_KEYS})
-    job = experiment.job
+    job, evaluated = experiment.job, result_rounds(runs)
     return strict_json(
         experiment_heading(experiment)
         | {
             "job": {"name": job.name, "digest": job.digest, "commit": job.commit, "branch": job.branch},
             "settings": experiment.settings,
-            "runs": [_run_document(run) | {"rounds": rounds[run.pk]} for run in runs],
+            "runs": [_run_document(run, evaluated.get(run.pk)) | {"rounds": rounds[run.pk]} for run in runs],
         }
     )
 
@@ -55,7 +56,7 @@ def experiment_heading(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _run_document(run: JobRun) -> dict[str, Any]:
+def _run_document(run: JobRun, result_round: int | None) -> dict[str, Any]:
     return {
         "id": run.label,
         "state": run.state,
@@ -63,6 +64,8 @@ def _run_document(run: JobRun) -> dict[str, Any]:
         "message": run.message,
         "params": run.params,
         "result": run.result,
+        "result_round": result_round,
+        "model_round": model_round(run),
         "cost_usd": run.cost_usd,
         "rounds_done": run.rounds_done,
         "attempt": run.attempt,

@@ -7,12 +7,15 @@ from django.template.loader import render_to_string
 
 from scheduler_app.models import JobRun
 from scheduler_app.reports.breakdown import breakdown
+from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures import PLOTLY_SCRIPT
 from scheduler_app.reports.figures.curves import curve_figure, curve_names
 from scheduler_app.reports.figures.style import Figure
 from scheduler_app.reports.figures.timeline import timeline_figure
-from scheduler_app.reports.formats import moment, one_line, pairs, plain, state_text
-from scheduler_app.reports.log import event_line, start_of
+from scheduler_app.reports.formats import moment, number, one_line, pairs, plain, state_text
+from scheduler_app.reports.log import event_line
+from scheduler_app.reports.results import model_caveat, result_text
+from scheduler_app.reports.settings import settings_of
 from scheduler_app.reports.tiles import tiles
 
 MOST_ROUNDS, ROUNDS_IN_VIEW = 500, 8
@@ -24,13 +27,13 @@ def render_html(run: JobRun) -> str:
     names = curve_names([run])
     timeline = _scrolling(timeline_figure(run, MOST_ROUNDS))
     skipped = max(0, run.last_seq - MOST_EVENTS)
-    start = start_of(run)
+    clock = Clock.of(run)
     facts = {
         "Project": one_line(run.experiment.project.name),
         "Started": moment(run.started_at),
         "Ended": moment(run.ended_at),
         "Parameters": pairs(run.params),
-        "Result": pairs(run.result),
+        "Result": result_text(run),
     }
     plotly = Path(str(find(PLOTLY_SCRIPT))).read_text(encoding="utf-8")
     context = {
@@ -39,6 +42,11 @@ def render_html(run: JobRun) -> str:
         "state": state_text(run.state),
         "message": plain(run.message),
         "facts": [(label, text) for label, text in facts.items() if text],
+        "model_caveat": model_caveat(run),
+        "settings": {
+            title: [(one_line(name), number(value)) for name, value in values]
+            for title, values in settings_of(run).items()
+        },
         "tiles": tiles(run),
         "breakdown": breakdown(run),
         "rounds": timeline["layout"].get("meta"),
@@ -46,7 +54,7 @@ def render_html(run: JobRun) -> str:
         "curves_left_out": len(names[MOST_CURVES:]),
         "figures": [timeline, *(curve_figure([run], name) for name in names[:MOST_CURVES])],
         "events_left_out": skipped,
-        "log": "\n".join(event_line(event, start) for event in run.events.filter(seq__gt=skipped)),
+        "log": "\n".join(event_line(event, clock) for event in run.events.filter(seq__gt=skipped)),
         "plotly": plotly.replace("</script", r"<\/script"),
     }
     return render_to_string("report.html", context)

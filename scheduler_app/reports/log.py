@@ -5,29 +5,24 @@ from typing import Any
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, JobRun
+from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.formats import gist, one_line, pairs, size, state_text
 from scheduler_app.units import counted
 
 VERBS = {Kind.AGGREGATE: "agg", Kind.EVALUATE: "eval"}
 
 
-def start_of(run: JobRun) -> float:
-    """The time that a run's log counts from."""
-    first = run.events.values_list("time", flat=True).first()
-    return run.experiment.created_at.timestamp() if first is None else first
-
-
 def log_lines(run: JobRun) -> Iterator[str]:
-    start = start_of(run)
-    return (event_line(event, start) for event in run.events.iterator())
+    clock = Clock.of(run)
+    return (event_line(event, clock) for event in run.events.iterator())
 
 
-def event_line(event: Event, start: float) -> str:
-    return f"{stamp(event.time, start)} {_describe(event)}{'  (superseded)' if event.superseded else ''}"
+def event_line(event: Event, clock: Clock) -> str:
+    return f"{stamp(event.time, clock)} {_describe(event)}{'  (superseded)' if event.superseded else ''}"
 
 
-def stamp(time: float, start: float) -> str:
-    return f"[{max(0.0, time - start):7.2f}s]"
+def stamp(time: float, clock: Clock) -> str:
+    return f"[{max(0.0, clock.at(time)):7.2f}s]"
 
 
 def _describe(event: Event) -> str:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from django.db.models import Count, Sum
-from django.utils import timezone
 
-from scheduler_app.engine.events import Kind
-from scheduler_app.models import LIVE, JobRun, State
+from scheduler_app.models import JobRun
+from scheduler_app.reports.clock import total_seconds
 from scheduler_app.reports.formats import UNKNOWN, duration, size
 
 
@@ -39,17 +38,3 @@ def tiles(run: JobRun) -> list[Tile]:
         Tile("Weights Pulled", size(pulled), pulled),
         Tile("Final |W|", UNKNOWN if norm is None else f"{norm:.2f}", norm),
     ]
-
-
-def total_seconds(run: JobRun) -> float | None:
-    """From start to end, less the time that the run lay stopped or queued between attempts."""
-    if run.started_at is None:
-        return None
-    seconds = ((run.ended_at or timezone.now()) - run.started_at).total_seconds()
-    if run.attempt <= 1 and run.state != State.PENDING:
-        return seconds
-    seconds, since = 0.0, None
-    for time, data in run.events.filter(kind=Kind.STATE).values_list("time", "data"):
-        seconds += 0 if since is None else time - since
-        since = time if data.get("state") in LIVE else None
-    return seconds if since is None else seconds + timezone.now().timestamp() - since

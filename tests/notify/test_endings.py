@@ -31,8 +31,10 @@ def test_train_sends_its_news_before_it_exits(transactional_db, write_job, mail_
     run, (mail,), (call,) = JobRun.objects.get(), mail_server.mails, hook.calls
     assert mail["Subject"] == f"[Roundhouse] tiny {run.experiment} FINISHED"
     assert "Rounds: 2 of 2" in mail.get_content() and "Result: accuracy=" in mail.get_content()
+    assert "(round 1)" in mail.get_content()
     assert call["url"] == f"https://train.example.org/experiments/{run.experiment}/"
     assert (call["event"], call["runs"][0]["result"]) == ("experiment.ended", run.result)
+    assert (call["runs"][0]["result_round"], call["runs"][0]["model_round"]) == (1, 1)
 
 
 def test_a_run_trains_while_the_hook_hangs(train, hook):

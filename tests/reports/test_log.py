@@ -1,6 +1,7 @@
 import pytest
 
 from scheduler_app.models import Event
+from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.gantt import gantt
 from scheduler_app.reports.log import event_line, log_lines
 from tests.reports.stored import HARMLESS, HOSTILE, add_round_events, store_run
@@ -44,11 +45,11 @@ from tests.reports.stored import HARMLESS, HOSTILE, add_round_events, store_run
     ],
 )
 def test_each_event_is_one_line(fields, line):
-    assert event_line(Event(time=102.1, **fields), start=100) == f"[   2.10s] {line}"
+    assert event_line(Event(time=102.1, **fields), Clock(100)) == f"[   2.10s] {line}"
 
 
 def test_a_nodes_error_cannot_forge_a_line_or_drive_the_terminal():
-    line = event_line(Event(kind="lost", time=0, rank=1, error=f"{HOSTILE}\n[ 1.00s] forged"), start=0)
+    line = event_line(Event(kind="lost", time=0, rank=1, error=f"{HOSTILE}\n[ 1.00s] forged"), Clock(0))
     assert HARMLESS in line
     assert line.isprintable()
 

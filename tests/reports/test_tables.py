@@ -119,7 +119,7 @@ def test_the_document_is_strict_json_in_a_constant_number_of_queries(django_asse
         {"params": {"hidden": 128}, "result": {"f1": "NaN"}}, {"state": "FAILED", "reason": "diverged"}, {}
     )
     add_round(experiment.runs.first(), loss=math.inf)
-    with django_assert_num_queries(3):
+    with django_assert_num_queries(4):
         document = json.loads(json.dumps(experiment_document(experiment), allow_nan=False))
     first, second, _ = document["runs"]
     assert (document["id"], document["state"]) == (str(experiment.pk), "FINISHED")

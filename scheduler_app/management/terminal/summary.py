@@ -12,6 +12,7 @@ from scheduler_app.models import Experiment, JobRun, Reason, State
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, state_text, usd
 from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.results import model_caveat, result_text
 from scheduler_app.reports.tables import Listing, set_table, summary_table
 from scheduler_app.reports.tiles import tiles
 
@@ -37,11 +38,13 @@ def summary_lines(run: JobRun, width: int | None, most: int | None = None) -> It
         yield from breakdown_lines(run, width)
         yield []
     reason = f" ({run.reason})" if run.reason else ""
-    outcome = [pairs(run.result), usd(run.cost_usd) if run.cost_usd else ""]
+    outcome = [result_text(run), usd(run.cost_usd) if run.cost_usd else ""]
     yield [
         (f"{state_text(run.state)}{reason}", state_style(run.state)),
         ("  ".join([f" run {run}", *filter(None, outcome)]), ""),
     ]
+    if caveat := model_caveat(run):
+        yield from _flowed(caveat.split(), " ", width)
     yield from message_lines(run)
 
 
@@ -54,11 +57,12 @@ def breakdown_lines(run: JobRun, width: int | None) -> Iterator[Line]:
     speed += [] if found.seconds_left is None else [f"{duration(found.seconds_left)} left"]
     speed += [f"slowest is {found.slowest}"] if found.slowest else []
     yield from _flowed(speed, ", ", width)
-    yield from _flowed(found.advice.split(), " ", width)
+    yield from _flowed(f"Advice: {found.advice}".split(), " ", width)
 
 
 def message_lines(run: JobRun) -> Iterator[Line]:
-    return ([(line, "red" if run.state == State.FAILED else "")] for line in plain(run.message).splitlines())
+    for line in plain(run.message).splitlines():
+        yield [(_unlike_a_round(line, "Message: "), "red" if run.state == State.FAILED else "")]
 
 
 def next_lines(runs: QuerySet[JobRun], *, exported: bool) -> Iterator[Line]:
@@ -130,7 +134,12 @@ def _flowed(items: list[str], separator: str, width: int | None) -> Iterator[Lin
     for item in items[1:]:
         if width and len(line + separator + item) >= width:
             yield [((line + separator).rstrip(), "")]
-            line = item
+            line = _unlike_a_round(item, "… ")
         else:
             line += separator + item
     yield [(line, "")]
+
+
+def _unlike_a_round(line: str, lead: str) -> str:
+    """Scripts pick the rounds out of a summary by their leading digit, so no other line may have one."""
+    return lead + line if line.lstrip()[:1].isdigit() else line

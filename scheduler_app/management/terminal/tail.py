@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from scheduler_app.engine.events import Kind
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.models import Event, JobRun, Output
+from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.formats import number, plain
-from scheduler_app.reports.log import event_line, stamp, start_of
+from scheduler_app.reports.log import event_line, stamp
 
 ROUTINE = (Kind.ROUND_START, Kind.PUSH, Kind.TRAIN, Kind.PULL, Kind.AGGREGATE, Kind.ROUND_END)
 STYLES: dict[str, str] = {Kind.ROUND_START: "bold", Kind.ROUND_END: "bold", Kind.EVALUATE: "green"}
@@ -57,15 +58,14 @@ class Tail:
     def __init__(self, run: JobRun, wanted: Wanted, *, seq: int = 0, output_id: int = 0) -> None:
         self.run, self.wanted = run, wanted
         self.seq, self.output_id = seq, output_id
-        self.start: float | None = None
+        self.clock = Clock(0)  # each read sets it
         self.thinner = Thinner()
         self.has_thinned = False
         self.unfinished: dict[int, tuple[Output, str]] = {}  # by worker: the line's first piece, and its text
 
     def read(self, run: JobRun) -> Iterator[Line]:
         """Everything up to the state in which `run` was read."""
-        self.run = run
-        self.start = start_of(run) if self.start is None else self.start
+        self.run, self.clock = run, Clock.of(run)
         events = run.events.filter(seq__gt=self.seq, seq__lte=run.last_seq)
         output = run.output.filter(pk__gt=self.output_id).select_related("worker")
         if self.wanted.rank is not None:
@@ -101,7 +101,7 @@ class Tail:
                 yield [(f"Rounds are fast, so only some are shown. `logs {self.run}` has them all.", "dim")]
             self.has_thinned = True
             return
-        time, _, text = event_line(event, self.start or 0).partition("] ")
+        time, _, text = event_line(event, self.clock).partition("] ")
         if event.kind == Kind.ROUND_END and not self.thinner.in_full:
             text += f"  loss={number(event.data.get('loss'))}"
         yield [(f"{time}] ", "dim"), (text, _style(event))]
@@ -120,7 +120,7 @@ class Tail:
 
     def _output_line(self, piece: Output, text: str) -> Line:
         return [
-            (f"{stamp(piece.time, self.start or 0)} ", "dim"),
+            (f"{stamp(piece.time, self.clock)} ", "dim"),
             (f"worker {piece.worker.rank} │ ", "blue"),
             (plain(text), ""),
         ]

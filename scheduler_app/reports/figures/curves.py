@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from scheduler_app.models import JobRun, MetricSummary
+from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.sketches import curve_points
 from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure, note, range_if_flat
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
-from scheduler_app.reports.log import start_of
 
 X_AXES = {"round": "round", "samples": "samples", "time": "seconds"}
 POINTS_IN_A_FIGURE = 5 * MOST_POINTS
@@ -43,14 +43,17 @@ def curve_figure(runs: Sequence[JobRun], name: str, x: str = "round") -> Figure:
 def _trace(run: JobRun, name: str, x: str, most: int, tint: str) -> dict[str, Any]:
     points = curve_points(run, name)
     points = points[thin(points["value"], most)]
-    origin = start_of(run) if x == "time" else 0
+    places = points[x].tolist()
+    if x == "time":
+        clock = Clock.of(run)
+        places = [round(clock.at(time), 3) for time in places]
     values = [value if math.isfinite(value) else None for value in points["value"].tolist()]
     # A value between two gaps has no line to show it.
     marked = len(values) <= FEW_POINTS or None in values
     return {
         "type": "scatter",
         "name": run.label,
-        "x": (points[x] - origin).round(3).tolist(),
+        "x": places,
         "y": values,
         "mode": "lines+markers" if marked else "lines",
         "line": {"color": tint, "width": 2 if len(values) < 300 else 1.25},

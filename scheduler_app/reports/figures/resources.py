@@ -1,16 +1,17 @@
 """What each worker has used over time."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from django.db.models import F, FloatField, IntegerField, Max, Min
+from django.db.models import Case, F, FloatField, IntegerField, Max, Min, Value, When
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast
 
 from scheduler_app.models import JobRun
+from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.curves import FEW_POINTS
 from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure
-from scheduler_app.reports.log import start_of
 from scheduler_app.units import GIB
 
 STRETCHES = 500
@@ -39,18 +40,19 @@ def resource_figure(run: JobRun, key: str) -> Figure:
     first, last = times.first(), times.last()
     if first is None or last is None:
         return blank("No samples")
-    stretch = Cast((F("time") - first) / max(0.001, (last - first) / STRETCHES), output_field=IntegerField())
+    clock = Clock.of(run)
+    length = max(0.001, (clock.at(last) - clock.at(first)) / STRETCHES)
+    stretch = Cast((F("time") - _origin(clock)) / length, output_field=IntegerField())
     peaks = (
         run.samples.exclude(**{f"usage__{resource.path}": None})
         .values(rank=F("worker__rank"), stretch=stretch)
         .annotate(at=Min("time"), peak=Max(Cast(KT(f"usage__{resource.path}"), FloatField())))
         .order_by("rank", "stretch")
     )
-    origin = start_of(run)
     points = defaultdict(list)
     for row in peaks:
         if row["peak"] is not None:
-            points[row["rank"]].append((round(row["at"] - origin, 2), round(row["peak"] / resource.unit, 4)))
+            points[row["rank"]].append((round(clock.at(row["at"]), 2), round(row["peak"] / resource.unit, 4)))
     if not points:
         return blank("Not reported")
     traces = [
@@ -73,3 +75,10 @@ def resource_figure(run: JobRun, key: str) -> Figure:
         hovermode="x unified" if few else "closest",
         showlegend=few,
     )
+
+
+def _origin(clock: Clock) -> Case:
+    """What to take from a sample's time for the run's own, as the database can work it out."""
+    resumed = [until for _, until in reversed(clock.pauses) if math.isfinite(until)]
+    later = (When(time__gte=time, then=Value(time - clock.at(time))) for time in resumed)
+    return Case(*later, default=Value(clock.start), output_field=FloatField())

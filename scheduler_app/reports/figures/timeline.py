@@ -7,6 +7,7 @@ from typing import Any
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import LIVE, Event, JobRun, State
+from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.style import (
     GREY,
     MARGIN_WITH_LEGEND,
@@ -18,7 +19,6 @@ from scheduler_app.reports.figures.style import (
     note,
 )
 from scheduler_app.reports.formats import duration, gist, number, pairs, size
-from scheduler_app.reports.log import start_of
 
 # In the order of drawing, so that short spans lie on top of long ones.
 COLOURS = {
@@ -61,7 +61,7 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
     events = _events(run, first, last)
     now = time.time() if run.state == State.RUNNING and last == newest else None
     spans = [*_headings(events, now), *_finished(events), *_training(events, now)]
-    spans, pauses = _without_pauses(spans, events, start_of(run))
+    spans, pauses = _without_pauses(spans, events, events[0].time - Clock.of(run).at(events[0].time))
 
     ranks = range(max(run.settings["nodes"], *(span.lane + 1 for span in spans)))
     lanes = {SCHEDULER: "scheduler"} | {rank: f"worker {rank}" for rank in ranks}

@@ -10,6 +10,7 @@ from django.db.models import Count, Sum
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, MetricSummary
 from scheduler_app.reports.costs import experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs, usd
+from scheduler_app.reports.results import result_text
 from scheduler_app.reports.tables.listing import STATISTICS, Listing, find_experiments, find_runs, over_runs
 from scheduler_app.reports.tables.table import (
     BLANK,
@@ -122,7 +123,7 @@ def run_heading(run: JobRun) -> dict[str, Cell]:
         **({"Attempts": value_cell(run.attempt, str)} if run.attempt > 1 else {}),
         **({"Cost": cells["COST"]} if run.cost_usd else {}),
         "Params": text_cell(cells["PARAMS"].text),
-        "Result": text_cell(cells["RESULT"].text),
+        "Result": text_cell(result_text(run)),
     }
 
 
