@@ -8,12 +8,14 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from scheduler_app.actions import seating
+from scheduler_app.actions.budget import check_not_spent
 from scheduler_app.actions.submission import first_message, secrets_for
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State
 from scheduler_app.models.jobs import stored_file
 from scheduler_app.spec.settings import Settings, with_plain_names
+from scheduler_app.units import counted
 
 CHANGEABLE_ON_RESUME = ("rounds", "nodes", "budget", "max_price")
 STOPPED = "Stopped on request."
@@ -45,11 +47,14 @@ def resume(
     with transaction.atomic():
         resumed: list[JobRun] = []
         refusals: list[BadInput] = []
+        experiment = Experiment.objects.get(runs=runs[0])
+        shared = {"budget": experiment.settings["budget"]}  # another run's resume may have changed it
         for run in runs.select_for_update():
-            settings = Settings.parse(run.settings | changes)
+            settings = Settings.parse(run.settings | shared | changes)
             if refusal := _why_not_resume(run, settings, coordinator):
                 refusals.append(BadInput(refusal))
                 continue
+            check_not_spent(experiment, settings)
             secrets_for(settings, queued=coordinator is None)
             seating.check_possible(settings)
             _announce_rate_jump(run, settings)
@@ -60,7 +65,6 @@ def resume(
             resumed.append(run)
         if not resumed:
             raise refusals[0]
-        experiment = resumed[0].experiment
         experiment.settings |= {name: resumed[0].settings[name] for name in changes}
         experiment.save(update_fields=["settings"])
     return resumed
@@ -134,11 +138,16 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
     if run.state == State.PENDING and not run.owner and not coordinator:
         return f"Run {run} is already waiting in the queue."
     saved = run.rounds_saved
-    finished = run.state == State.FINISHED
-    if settings.rounds < saved or (finished and settings.rounds <= run.spec.rounds):
-        more = max(saved, run.spec.rounds) * 2
+    finished, planned = run.state == State.FINISHED, run.spec.rounds
+    done = planned if finished and not run.spec.patience else saved
+    example = f"such as --rounds {2 * max(done, planned)}"
+    if settings.rounds < done or (finished and settings.rounds == done):
+        return f"Run {run} has done {counted(done, 'round')}. To extend it give a higher total, {example}."
+    # Patience starts again only when the total changes, so with the same one it would finish at once.
+    if finished and settings.rounds == planned:
         return (
-            f"Run {run} has done {saved} rounds. To extend it give a higher total, such as --rounds {more}."
+            f"Run {run} finished early, after {done} of {planned} rounds. To give it another chance, "
+            f"give any total above {done} other than {planned}, {example}."
         )
     return None
 

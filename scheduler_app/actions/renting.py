@@ -53,6 +53,15 @@ def teardown_seconds(machines: int) -> float:
     return paced(TEARDOWN_SECONDS + DESTROY_SECONDS * machines)
 
 
+def held_back(wanted: Settings, hourly: float) -> float:
+    """What machines that cost `hourly` in all would still bill if their coordinator vanished."""
+    return hourly * (watchdog_delay(wanted.orphan_timeout) + teardown_seconds(machines_for(wanted))) / 3600
+
+
+def least_budget(wanted: Settings, hourly: float, images: float) -> float:
+    return held_back(wanted, hourly) + images + hourly * paced(USEFUL_SECONDS) / 3600
+
+
 def dollars(amount: float) -> str:
     """Rounded up, as advice."""
     return f"{math.ceil(amount * 100) / 100:.2f}"
@@ -75,13 +84,11 @@ class Quote:
 
     @property
     def held_back(self) -> float:
-        seconds = watchdog_delay(self.wanted.orphan_timeout) + teardown_seconds(machines_for(self.wanted))
-        return self.hourly * seconds / 3600
+        return held_back(self.wanted, self.hourly)
 
     @property
     def least_budget(self) -> float:
-        images = sum(each.image_cost for each in self.chosen)
-        return self.held_back + images + self.hourly * paced(USEFUL_SECONDS) / 3600
+        return least_budget(self.wanted, self.hourly, sum(each.image_cost for each in self.chosen))
 
     def __str__(self) -> str:
         count, models = len(self.chosen), " and ".join(dict.fromkeys(each.offer.gpus for each in self.chosen))

@@ -10,7 +10,7 @@ from scheduler_app.runner import claims
 from scheduler_app.runner.batch import Batch
 from scheduler_app.runner.database import LeaseLost
 from tests.support import until
-from tests.training import in_background, source, tools
+from tests.training import in_background, resume, source, tools
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
@@ -183,6 +183,19 @@ def test_resume_says_what_it_cannot_do_and_announces_a_jump_in_the_rate(train):
 
     assert "goes from 1.00 to 0.25" in run.events.get(kind="note").data["text"]
     assert (runs.get().state, runs.get().spec.nodes, runs.get().queued) == ("PENDING", 3, True)
+
+
+def test_a_run_that_lost_patience_resumes_with_any_other_total_that_leaves_it_rounds(train):
+    source = "def evaluate(model): return {'accuracy': 0.5}"
+    run = train(source, rounds=20, best="accuracy:max", patience=2, eval_every=1, nodes=1)
+    runs, done = JobRun.named(run.label), run.rounds_done
+
+    for changes, words in (({}, f"after {done} of 20 rounds"), ({"rounds": done}, "a higher total")):
+        with pytest.raises(BadInput, match=words):
+            actions.resume(runs, changes)
+    resumed = resume(run, rounds=10)
+
+    assert (resumed.state, resumed.rounds_done) == ("FINISHED", done + 2)
 
 
 def test_the_server_passes_only_the_variables_that_its_operator_allows(

@@ -8,7 +8,8 @@ import time
 from django.conf import settings
 from django.db.models import Q
 
-from scheduler_app.actions.renting import Quote, dollars, machines_for
+from scheduler_app.actions.budget import advice, spent, total_to_go_on
+from scheduler_app.actions.renting import Quote, machines_for
 from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import ENDED, LIVE, JobRun, Node, Reason, Rental, Worker
 from scheduler_app.models.rentals import Phase, RentalQuerySet
@@ -23,7 +24,7 @@ TAKEN_SECONDS = 600  # for which an offer that could not be had is passed over
 class Ledger:
     def __init__(self, run: JobRun, lease: Lease) -> None:
         self.lease, self.wanted = lease, run.spec
-        self.label, self.experiment_id = run.label, run.experiment_id
+        self.experiment_id = run.experiment_id
         self.berths = machines_for(self.wanted)
 
     def mine(self) -> RentalQuerySet:
@@ -67,11 +68,12 @@ class Ledger:
         with self.lease.writing(durable=True) as run:
             if run.stop_requested:
                 raise NodeError("The run is being stopped.")
-            if (short := quote.least_budget - money.headroom(self.experiment_id)) > 0:
+            if quote.least_budget > money.headroom(self.experiment_id):
                 if run.experiment.rentals.filter(phase=Phase.RELEASING).exists():
                     raise Unavailable("The budget allows no other machine until the released ones are gone.")
-                enough = dollars(money.budget(self.experiment_id) + short)
-                raise self.out_of_budget(f"Renting needs a total of at least {enough}. ")
+                # One machine may have been asked for, but a resume starts with all of them.
+                committed = money.budget(self.experiment_id) - money.headroom(self.experiment_id)
+                raise self.out_of_budget(committed + quote.least_budget * self.berths / len(quote.chosen))
             rental = Rental(
                 service=settings.VAST_URL,
                 account=account,
@@ -109,15 +111,14 @@ class Ledger:
                 return
             for rentals in (self.mine(), Rental.objects.idle().filter(experiment_id=self.experiment_id)):
                 rentals.release("the budget is used up")
-        raise self.out_of_budget()
+        raise self.out_of_budget(total_to_go_on(self.experiment_id, self.wanted))
 
-    def out_of_budget(self, need: str = "") -> RunFailed:
-        spent, budget = money.spent(self.experiment_id), money.budget(self.experiment_id)
+    def out_of_budget(self, enough: float) -> RunFailed:
+        used, budget = spent(self.experiment_id), money.budget(self.experiment_id)
         return RunFailed(
             Reason.BUDGET,
-            f"${spent:.2f} of the ${budget:.2f} budget is spent, and the rest is too little to go on "
-            f"with, given what is held back for teardown and orphan-timeout. {need}"
-            f"Continue with a higher total: `resume {self.label} --budget USD`.",
+            f"${used:.2f} of the ${budget:.2f} budget is spent, and the rest is too little to go on "
+            "with, given what is held back for teardown and orphan-timeout. " + advice(enough),
         )
 
     def berths_with_workers(self) -> set[int]:

@@ -1,7 +1,6 @@
 """The meter and the budget. Whatever is not known is counted against us."""
 
-from django.db.models import Sum
-
+from scheduler_app.actions.budget import spent
 from scheduler_app.actions.renting import teardown_seconds
 from scheduler_app.models import Experiment, Rental
 from scheduler_app.nodes.vast.aboard import watchdog_delay
@@ -41,10 +40,6 @@ def meter_traffic(rental: Rental, down: int, up: int, now: float) -> None:
     rental.charge(usd)
     rental.traffic_hourly = usd * 3600 / max(1.0, now - (rental.fed_at or rental.asked_at))
     rental.bytes_down, rental.bytes_up = down, up
-
-
-def spent(experiment_id: int) -> float:
-    return Rental.objects.filter(experiment_id=experiment_id).aggregate(usd=Sum("cost_usd"))["usd"] or 0.0
 
 
 def budget(experiment_id: int) -> float:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from scheduler_app.actions.budget import advised_total
 from scheduler_app.models import Experiment, Round
 from scheduler_app.reports.costs import experiment_cost
 from scheduler_app.runner.renting import money
@@ -61,7 +62,7 @@ def test_a_set_stops_within_its_shared_budget_and_resumes_with_a_higher_one(star
         Experiment.objects.update(settings=experiment.settings | {"budget": budget})
 
     first, second = experiment.runs.all()
-    assert (first.reason, second.reason) == ("budget", "budget") and "--budget" in first.message
+    assert (first.reason, second.reason) == ("budget", "budget") and float(advised_total([first])) > budget
     assert first.checkpoints[0]["rounds"] == first.rounds_done > 0 == second.rounds_done
     assert not vast.instances and len(vast.history) == 1
     assert vast.spent() <= first.cost_usd <= budget
