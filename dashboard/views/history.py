@@ -15,7 +15,7 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
 from dashboard.transfers import Download
-from dashboard.views.common import csv_download, explains_refusals, wants_csv
+from dashboard.views.common import csv_download, explains_refusals, wants_csv, whole_number
 from scheduler_app.engine.machines import storable
 from scheduler_app.history.chart import series_figure
 from scheduler_app.models import Case, Result, Schedule, Series
@@ -28,6 +28,7 @@ CheckForm = modelform_factory(Series, fields=["threshold", "checked"])
 
 @explains_refusals
 def history_page(request: HttpRequest) -> HttpResponse:
+    seen = _newest_id()
     chosen = {name: storable(request.GET.get(name, "")) for name in FILTERS}
     found = Series.objects.filter(**{FILTERS[name]: value for name, value in chosen.items() if value})
     own = Result.objects.filter(series=OuterRef("pk"))
@@ -36,9 +37,11 @@ def history_page(request: HttpRequest) -> HttpResponse:
     ).order_by("-alerting", "-checked", "-newest", "id")
     page = Paginator(ordered, SERIES_PER_PAGE).get_page(request.GET.get("page"))
     alerts = Result.objects.alerts().filter(series__in=found).order_by().values("series")
-    latest = alerts.annotate(last=Max("id"), count=Count("id")).order_by("-last")
+    last = Result.objects.alerts().filter(series=OuterRef("series")).reverse().values("id")[:1]
+    latest = alerts.annotate(count=Count("id")).annotate(last=Subquery(last)).order_by("-last")
     counts = {row["last"]: row["count"] for row in latest[:LISTED_ALERTS]}
     context = {
+        "seen": seen,
         "chosen": chosen,
         "options": {name: _values_of(field) for name, field in FILTERS.items()},
         "charts": [
@@ -63,6 +66,7 @@ def series_page(request: HttpRequest, series: int) -> HttpResponse:
         return csv_download(_table(shown, results), f"series-{shown.pk}")
     page = Paginator(results, RESULTS_PER_PAGE).get_page(request.GET.get("page"))
     context = {
+        "seen": _newest_id(),
         "series": shown,
         "latest": results.first(),
         "results": page,
@@ -101,8 +105,8 @@ def pin(request: HttpRequest, result: int, on: bool) -> HttpResponse:
     _check_judge(request, chosen.series)
     series = Series.objects.filter(pk=chosen.series_id)
     if on:
+        _dismiss_up_to(request, chosen)
         series.update(baseline=chosen)
-        chosen.series.results.alerts().filter(pk__lte=chosen.pk).update(dismissed=True)
         messages.success(request, f"New results will be compared with {chosen.case}.")
     else:
         series.filter(baseline=chosen).update(baseline=None)
@@ -113,10 +117,9 @@ def pin(request: HttpRequest, result: int, on: bool) -> HttpResponse:
 @require_POST
 @explains_refusals
 def dismiss(request: HttpRequest, result: int) -> HttpResponse:
-    """With the earlier alerts of its series, but none that came while the page was open."""
     chosen = get_object_or_404(Result, pk=result)
     _check_judge(request, chosen.series)
-    chosen.series.results.alerts().filter(pk__lte=chosen.pk).update(dismissed=True)
+    _dismiss_up_to(request, chosen)
     messages.success(request, "Dismissed. If this level is the new normal, pin it as the baseline too.")
     return _back(request, chosen.series)
 
@@ -145,6 +148,16 @@ def can_judge(user: rules.Visitor, series: Series) -> bool:
 def _check_judge(request: HttpRequest, series: Series) -> None:
     if not can_judge(request.user, series):
         raise PermissionDenied("Only staff, and members with a run in this series, can change it.")
+
+
+def _newest_id() -> int:
+    return int(Result.objects.aggregate(id=Max("id", default=0))["id"])
+
+
+def _dismiss_up_to(request: HttpRequest, chosen: Result) -> None:
+    """Its alert and the earlier ones of its series, but none that came since the page was drawn."""
+    seen = max(whole_number(request, "seen") or 0, chosen.pk)
+    Result.objects.alerts().up_to(chosen).filter(pk__lte=seen).update(dismissed=True)
 
 
 def _back(request: HttpRequest, series: Series) -> HttpResponse:

@@ -49,7 +49,7 @@ def judge(
 ) -> Judgement:
     """`earlier` is oldest first and not empty. A `pinned` index replaces the best, and starts the mean."""
     sign = 1 if higher_is_better else -1
-    noise = _noise(earlier[-NOISE_WINDOW:])
+    noise = _noise(earlier[-NOISE_WINDOW:], sign)
 
     recent = earlier[max(pinned or 0, len(earlier) - RECENT) :]
     error_of_mean = math.hypot(*(each.uncertainty for each in recent)) / len(recent)
@@ -69,16 +69,18 @@ def judge(
     return Judgement(to_mean, to_standard, regression, improvement)
 
 
-def _noise(earlier: Sequence[Value]) -> float:
+def _noise(earlier: Sequence[Value], sign: int) -> float:
+    """A regression that still lasts must not widen the threshold that it is measured by."""
     values = [each.value for each in earlier]
     start = len(values)
     while start and earlier[start - 1].regression:
         start -= 1
     before, since = values[:start], values[start:]
-    # A clear regression that still lasts must not come to pass for noise.
-    if before and since and abs(fmean(since) - fmean(before)) >= CLEAR * abs(fmean(before)):
-        return max(_spread(before), _spread(since))
-    return _spread(values)
+    if not before:
+        return _spread(since)
+    # Noise goes both ways. Values that only stay level or get worse are no sign of it.
+    noisy = any(sign * (b - a) > STEADY * abs(a) for a, b in pairwise(since))
+    return max(_spread(before), _spread(since)) if noisy else _spread(before)
 
 
 def _spread(values: list[float]) -> float:

@@ -48,7 +48,7 @@ def import_logs(folder: Path, given: Mapping[str, str]) -> Imported:
     folders = find_folders(root)
     if not any(next(each.files(), None) for each in folders):
         raise BadInput(f"There are no index files in {folder}. Name the folder that holds index/.")
-    folders.sort(key=lambda each: place_of(each.named_facts.get("framework", "")))
+    folders.sort(key=_oldest_first)
 
     # Importing again after a crash goes on with the same batch, whose message has not been sent.
     title = one_line(" ".join([root.name, facts.get("framework", "")]))
@@ -80,22 +80,27 @@ def forget(batch: Batch) -> None:
     shutil.rmtree(batch.folder, ignore_errors=True)
 
 
+def _oldest_first(folder: LogFolder) -> tuple[bool, str]:
+    """A version with no number, such as develop, goes last."""
+    place = place_of(folder.named_facts.get("framework", ""))
+    return not place, place
+
+
 def _read_all(
     batch: Batch, root: Path, folders: list[LogFolder], facts: dict[str, str], imported: Imported
 ) -> Iterator[Found]:
     for folder in folders:
-        own = {name: one_line(text) for name, text in folder.named_facts.items()} | facts
         for path in folder.files():
             name = one_line(path.relative_to(root if len(folders) > 1 else folder.index).as_posix())
             try:
-                yield _read(batch, folder, path, name, own)
+                yield _read(batch, folder, path, name, facts)
             except Unreadable as error:
                 imported.skipped.append((name, str(error)))
             except OSError as error:
                 imported.skipped.append((name, f"It cannot be read: {error.strerror}."))
 
 
-def _read(batch: Batch, folder: LogFolder, path: Path, name: str, facts: dict[str, str]) -> Found:
+def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[str, str]) -> Found:
     status = path.stat()
     if not folder.holds(path):
         raise Unreadable("It is a link to a file outside the batch. Copy that file in.")
@@ -108,10 +113,15 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, facts: dict[st
     except Unreadable as error:
         raise (error.within(text) if status.st_size <= READ_BYTES else error) from None
 
+    facts = {key: one_line(text) for key, text in folder.named_facts.items()} | given
+    identity = dict(facts)
+    # Stored cases of a develop folder have keys without its name, and must not be imported twice.
+    if "framework" not in given and facts.get("framework", "").startswith("develop"):
+        del identity["framework"]
     named = {"training": path.name} | index.logs
     logs = {"index": path} | {kind: log for kind in named if (log := folder.log(kind, named[kind]))}
     case = Case(
-        key=key_of("file", path.relative_to(folder.index).as_posix(), lines, facts),
+        key=key_of("file", path.relative_to(folder.index).as_posix(), lines, identity),
         batch=batch,
         name=name,
         branch=facts.get("branch", ""),

@@ -16,6 +16,7 @@ LOG_FOLDERS = {
 }
 NOT_CASES = {"train_log", "profiler_log", "mail.html"}
 IMPLEMENT_TYPES = ("static_graph", "dynamic_graph", "dynamic_to_static")
+VERSION = r"(v?\d.*|develop(?:[-_.].*)?)"
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class LogFolder:
     def named_facts(self) -> dict[str, str]:
         """What a name like log_VERSION or VERSION/IMPLEMENT_TYPE says."""
         if self.home.name in IMPLEMENT_TYPES:
-            version = re.fullmatch(r"(?:log_)?(v?\d.*)", self.home.parent.name)
+            version = re.fullmatch(f"(?:log_)?{VERSION}", self.home.parent.name)
             return {"implement_type": self.home.name} | ({"framework": version[1]} if version else {})
-        version = re.fullmatch(r"log_(v?\d.*)", self.home.name)
+        version = re.fullmatch(f"log_{VERSION}", self.home.name)
         return {"framework": version[1]} if version else {}
 
     def files(self) -> Iterator[Path]:

@@ -125,6 +125,11 @@ class ResultQuerySet(models.QuerySet["Result"]):
     def bad_news(self) -> "ResultQuerySet":
         return self.filter(verdict__in=(Verdict.REGRESSION, Verdict.FAILED), dismissed=False)
 
+    def up_to(self, last: "Result") -> "ResultQuerySet":
+        """`last` and those before it in its series. An old version may have been imported after it."""
+        earlier = models.Q(place__lt=last.place) | models.Q(place=last.place, pk__lte=last.pk)
+        return self.filter(earlier, series=last.series_id)
+
     def in_full(self) -> "ResultQuerySet":
         return self.select_related("series", "case")
 

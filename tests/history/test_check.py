@@ -13,11 +13,11 @@ def judged(new, earlier, *, higher=True, threshold=0.05, pinned=None):
     return judge(new, values, higher_is_better=higher, threshold=threshold, pinned=pinned)
 
 
-def alarms(values):
+def alarms(values, *, higher=True):
     """Of each value after the first, as they arrive."""
     earlier = [Value(values[0])]
     for value in values[1:]:
-        earlier.append(Value(value, regression=judged(value, earlier).regression))
+        earlier.append(Value(value, regression=judged(value, earlier, higher=higher).regression))
     return [each.regression for each in earlier[1:]]
 
 
@@ -71,6 +71,14 @@ def test_noise_widens_the_threshold_but_an_outlier_or_a_jump_does_not():
 
 def test_a_regression_that_lasts_never_comes_to_pass_for_noise():
     assert alarms([100, 102, 98, *[85] * 30]) == [False, False, *[True] * 30]
+
+
+@pytest.mark.parametrize("higher", [True, False])
+@pytest.mark.parametrize(
+    "values", [[100, 92, 85, 85, 86], [100, 91, 91, 92, 91], [100, 94, 94, 94], [100, 92, 85, 79, 73]]
+)
+def test_a_first_drop_does_not_widen_the_threshold_for_the_next(values, higher):
+    assert all(alarms([value if higher else 200 - value for value in values], higher=higher))
 
 
 def test_an_uncertain_measurement_needs_a_larger_change():

@@ -222,3 +222,19 @@ def test_a_crashed_case_joins_the_series_of_those_imported_with_it(tmp_path):
 
     assert Result.objects.count() == 2, done.stderr
     assert Series.objects.get().unit == "examples/s"
+
+
+@pytest.mark.parametrize("develop", ["log_develop", "develop/static_graph"])
+def test_a_develop_folder_is_named_so_and_goes_after_the_releases(transactional_db, tmp_path, develop):
+    for version, speed in (("develop", 70), ("1.8.0", 100), ("1.10.0", 101)):
+        write_batch(tmp_path / develop.replace("develop", version), {"toynet_speed_1gpus": third(speed)})
+
+    imported = import_logs(tmp_path, {})
+
+    assert [each.case.environment["framework"] for each in Result.objects.all()] == [
+        "1.8.0",
+        "1.10.0",
+        "develop",
+    ]
+    assert [each.value for each in imported.regressions] == [70]
+    assert import_logs(tmp_path, {}).known == 3
