@@ -22,7 +22,7 @@ for shared in ("size", "duration", "age", "number", "pairs", "percent", "plain",
 register.filter(counted)
 
 SHORT = 24  # characters; longer text may wrap, to two lines
-KEY = re.compile(r"(^|, )([\w./-]+=)")
+KEY = re.compile(r"(^|[,:] )([\w./-]+=)")
 
 
 @register.filter
@@ -118,7 +118,7 @@ def _content(cell: Cell) -> str:
         return _badge(cell.state, cell.text)
     text = escape(cell.text if len(cell.text) <= 400 else cell.text[:400] + "…")
     if cell.id:
-        text = f'<a href="/runs/{escape(cell.id)}/">{text}</a>'
+        text = f'<a href="/runs/{escape(cell.id)}/{escape(cell.query and "?" + cell.query)}">{text}</a>'
     if isinstance(cell.value, dict):
         text = KEY.sub(r'\1<span class="muted">\2</span>', text)
     if len(cell.text) <= SHORT:

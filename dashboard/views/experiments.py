@@ -19,7 +19,7 @@ from scheduler_app.reports.tables import Listing, Table, experiments_table, metr
 from scheduler_app.reports.tables.listing import EVERY_ROW
 
 EXPERIMENTS_PER_PAGE, RUNS_PER_PAGE, MOST_PER_PAGE = 25, 50, 500
-SET_CURVES = 3
+SET_CURVES, SET_RUNS_DRAWN = 3, 10
 STATES = [state for state in State if state not in (State.CREATED, State.SERVING)]
 
 
@@ -28,7 +28,7 @@ def home(request: HttpRequest) -> HttpResponse:
     actions.release_abandoned()
     listing = _listing(request, EXPERIMENTS_PER_PAGE)
     users = list(User.objects.order_by("username").values_list("username", flat=True))
-    table = experiments_table(listing, long=True, users=len(users) > 1)
+    table = experiments_table(listing, long=True, users=len(users) > 1, whole=wants_csv(request))
     if wants_csv(request):
         return csv_download(table, "experiments")
     context = _filters(listing, table, metric_names()) | {
@@ -51,15 +51,18 @@ def experiment_page(request: HttpRequest, label: str) -> HttpResponse:
     table = set_table(experiment, listing)
     if wants_csv(request):
         return csv_download(table, f"experiment-{experiment}")
-    ranking = Ranking.of(experiment, listing.shown_metric())
-    drawn = [row.cells[0].text for row in table.rows[: len(PALETTE)]]
+    ranking = Ranking.of(experiment, listing.shown_metric(), listing.better)
+    drawn = [row.cells[0].text for row in table.rows[:SET_RUNS_DRAWN]]
+    curves = curve_names(experiment.runs.all())
+    if ranking.metric in curves[SET_CURVES:]:
+        curves[SET_CURVES - 1] = ranking.metric
     waiting = experiment.runs.filter(state=State.PENDING).exclude(message="")
     context = _filters(listing, table, metric_names(experiment)) | {
         "labels": ",".join(drawn),
         "colours": dict(zip(drawn, PALETTE, strict=False)),
         "waiting": waiting.values_list("message", flat=True).first(),
         "experiment": experiment,
-        "curves": curve_names(experiment.runs.all())[:SET_CURVES] if drawn else [],
+        "curves": curves[:SET_CURVES] if drawn else [],
         "ranking": ranking,
         "board_url": Board.url_of(experiment),
         "version": experiment.runs.aggregate(events=Sum("last_seq"))["events"],

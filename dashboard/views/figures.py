@@ -12,6 +12,7 @@ from scheduler_app.reports.figures.parallel import parallel_figure
 from scheduler_app.reports.figures.resources import RESOURCES, resource_figure
 from scheduler_app.reports.figures.timeline import timeline_figure
 from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.tables import Listing
 
 TIMELINE_ROUNDS = 8
 PARALLEL_RUNS = 500
@@ -41,6 +42,7 @@ def resource(request: HttpRequest, label: str, key: str) -> HttpResponse:
 @explains_refusals
 def parallel(request: HttpRequest, label: str) -> HttpResponse:
     experiment = Experiment.find(label)
-    ranking = Ranking.of(experiment, storable(request.GET.get("metric", "")))
+    better = Listing.parse({"better": request.GET.get("better")}).better
+    ranking = Ranking.of(experiment, storable(request.GET.get("metric", "")), better)
     names = list(experiment.settings["sweep"])
     return JsonResponse(parallel_figure(ranking.top(PARALLEL_RUNS), names, ranking.metric))

@@ -1,3 +1,4 @@
+import csv
 import math
 
 import pytest
@@ -6,15 +7,21 @@ from django.test.utils import CaptureQueriesContext
 
 from scheduler_app.errors import BadInput
 from scheduler_app.models import MetricSummary
-from scheduler_app.reports.tables import Listing, experiments_table, metric_names, set_table
+from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.tables import Listing, experiments_table, metric_names, set_table, to_csv
 from scheduler_app.reports.tables.experiments import HUNG_RUNS
+from tests.reports.figures.stored import add_series
 from tests.reports.stored import store, texts
 
 pytestmark = pytest.mark.django_db
 
 
 def names(**listing):
-    return [row["NAME"] for row in texts(experiments_table(Listing.parse(listing)))]
+    return [row["NAME"] for row in texts(experiments_table(Listing.parse(listing))) if row["NAME"]]
+
+
+def ids(**listing):
+    return [row["ID"] for row in texts(experiments_table(Listing.parse(listing), long=True))]
 
 
 def measure(experiment, *figures):
@@ -61,15 +68,89 @@ def test_runs_sort_by_a_metric_with_missing_and_nan_last(sort, order):
     assert [row["HIGHEST"] for row in texts(table)][3:] == ["-", "-"]
 
 
-def test_a_set_sorts_by_its_foremost_run():
+def test_a_set_sorts_by_its_best_run():
     measure(store(name="none"), None)
     measure(store({}, {}, name="set"), (0.1, 0.1, 0.3), (0.9, 0.2, 0.95))
     measure(store(name="single"), (0.5, 0.0, 0.99))
-    assert names(sort="-last:eval/f1") == names(sort="last:eval/f1") == ["set", "single", "none"]
+    assert names(sort="-last:eval/f1") == ["set", "single", "none"]
+    assert names(sort="last:eval/f1") == ["single", "set", "none"]
+    assert names(sort="last:eval/f1", better="lower") == ["set", "single", "none"]
     assert names(sort="-highest:f1") == names(sort="lowest:f1") == ["single", "set", "none"]
-    assert texts(experiments_table(Listing(sort="last:f1")))[0]["LAST"] == "0.1"
-    assert texts(experiments_table(Listing(sort="-last:f1")))[0]["LAST"] == "0.9"
     assert metric_names() == ["eval/f1", "train/loss"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "best", "better", "shown"),
+    [
+        ("accuracy", None, "", 3),
+        ("accuracy", None, "lower", 2),
+        ("loss", None, "", 2),
+        ("latency_ms", None, "", 2),
+        ("latency_ms", None, "higher", 3),
+        ("step_time", None, "", 2),
+        ("tokens_per_second", None, "", 3),
+        ("memory_recall", None, "", 3),
+        ("drift", "drift:min", "", 2),
+        ("loss", "eval/loss:max", "", 3),
+        ("drift", "drift:min", "higher", 3),
+    ],
+)
+def test_a_sets_last_is_that_of_its_best_run_however_it_is_sorted(metric, best, better, shown):
+    experiment = store({"state": "KILLED"}, {}, {}, {"state": "FAILED"}, settings={"best": best})
+    for run in experiment.runs.all():
+        figures = dict.fromkeys(("last", "lowest", "highest"), run.number)
+        run.summaries.create(name=f"eval/{metric}", **figures | ({"lowest": 9} if run.number == 1 else {}))
+    for sort in ("", "name", f"last:{metric}", f"-last:{metric}", f"lowest:{metric}"):
+        table = experiments_table(Listing(metric=metric, sort=sort, better=better))
+        assert texts(table)[0]["LAST"] == str(shown)
+    ranking = Ranking.of(experiment, f"eval/{metric}", better)
+    assert ranking.descending == (shown == 3)
+    assert ranking.statistic != "last" or ranking.best[1] == shown
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("lr=0.1", "plain"),
+        ("LR=.10 --batch-size=64", "plain"),
+        ("lr=1e-5", "swept"),
+        ("lr=0.00001, scale=1", "swept"),
+        ("lambda_=2.0 act=GELU bias=True clip=None", "swept"),
+        ("seed=5", "swept"),
+        ("seed=0 lr=0.01", ""),
+        ("lr=0", ""),
+        ("lr=nan", ""),
+        ("lr=" + "9" * 150, ""),
+        ("=1 1=1 lr=", ""),
+    ],
+)
+def test_a_search_compares_numbers_as_numbers_swept_or_not(text, found):
+    store(name="plain", settings={"lr": 0.1, "batch_size": 64})
+    params = {"lr": 1e-5, "scale": 1.0, "lambda_": 2, "act": "gelu", "bias": True, "clip": None, "seed": 5}
+    store(name="swept", params=params)
+    assert names(text=text) == found.split()
+
+
+def test_a_filter_shows_the_runs_of_a_set_that_match():
+    runs = [{"params": {"a": number % 2, "b": number}} for number in range(1, 25)]
+    grid = store(*runs[:-1], runs[-1] | {"state": "KILLED"}, name="grid")
+    assert ids(state="killed") == ids(text="grid b=24") == [f"{grid}", f"{grid}.24"]
+    assert ids(text="a=0") == [f"{grid}", *(f"{grid}.{number}" for number in range(2, 17, 2)), "4 more"]
+    assert experiments_table(Listing(text="a=0")).rows[-1].cells[0].query == "text=a%3D0"
+    assert ids(text="a=1 b=24") == ids(state="killed", text="a=1") == []
+
+
+def test_the_csv_has_every_run_with_its_total_its_metric_and_its_results_round():
+    stopped = {"state": "KILLED", "rounds_done": 4, "result": {"f1": 0.5}}
+    grid = store(*[{}] * 11, stopped, name="grid", settings={"rounds": 8})
+    add_series(grid.runs.last(), "eval/f1", [0.1, 0.2, 0.5])
+    table = experiments_table(Listing(metric="f1"), long=True, whole=True)
+    whole, *runs = csv.DictReader(to_csv(table).splitlines())
+    assert [run["ID"] for run in runs] == [f"{grid}.{number}" for number in range(1, 13)]
+    columns = ("NAME", "PROGRESS", "PROGRESS TOTAL", "PROGRESS UNIT", "METRIC", "RESULT", "RESULT ROUND")
+    assert [whole[name] for name in columns] == ["grid", "12", "12", "runs", "eval/f1", "", ""]
+    assert [runs[-1][name] for name in columns] == ["grid", "4", "8", "rounds", "eval/f1", "f1=0.5", "2"]
+    assert texts(table)[-1]["RESULT"] == "round 2: f1=0.5"
 
 
 def test_the_tree_hangs_a_sets_runs_under_it():

@@ -34,8 +34,11 @@ class Command(RoundhouseCommand):
         rows.add_argument("--project", metavar="NAME")
         rows.add_argument("--state", help="Such as running or failed")
         rows.add_argument("--user", metavar="NAME")
-        rows.add_argument("--search", dest="text", metavar="WORDS", help="In names, parameters and messages")
+        rows.add_argument("--search", dest="text", metavar="WORDS", help="Such as resnet, or lr=0.1")
         rows.add_argument("--metric", metavar="NAME", help="Show its last, lowest and highest value")
+        rows.add_argument(
+            "--better", choices=["higher", "lower"], help="Which last value stands for a set: its best"
+        )
         rows.add_argument(
             "--sort", metavar="KEY", help="A column, or last:METRIC, lowest:METRIC or highest:METRIC"
         )
@@ -74,7 +77,9 @@ class Command(RoundhouseCommand):
                 {"experiments": list(map(experiment_heading, experiments)), "page": asdict(paging)}
             )
             return
-        table = tables.experiments_table(listing, long=options["long"], users=options["users"])
+        table = tables.experiments_table(
+            listing, long=options["long"], users=options["users"], whole=self.csv
+        )
         self.show_table(table)
         if not table.rows and not self.csv:
             if not Experiment.objects.exists():

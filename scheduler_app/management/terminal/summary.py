@@ -124,7 +124,7 @@ def _set_lines(experiment: Experiment, width: int | None) -> Iterator[Line]:
         yield []
         yield [
             (f"Best by {ranking}: ", "bold"),
-            (f"run {run}, {number(value)}, with {pairs(run.params)}", ""),
+            (f"run {run}, {number(value)} (round {ranking.best_round}), with {pairs(run.params)}", ""),
         ]
 
 

@@ -1,17 +1,25 @@
 """The list of experiments, and the runs of one set."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlencode
 
-from django.db.models import Count, Sum
+from django.db.models import Count, F, QuerySet, Sum, Window
+from django.db.models.functions import RowNumber
 
-from scheduler_app.models import ENDED, Board, Experiment, JobRun, MetricSummary
+from scheduler_app.models import ENDED, Board, Experiment, JobRun, State
 from scheduler_app.reports.costs import experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs, usd
-from scheduler_app.reports.results import result_text
-from scheduler_app.reports.tables.listing import STATISTICS, Listing, find_experiments, find_runs, over_runs
+from scheduler_app.reports.results import RUNS_PER_QUERY, result_rounds, result_text
+from scheduler_app.reports.tables.listing import (
+    EVERY_ROW,
+    STATISTICS,
+    Listing,
+    find_experiments,
+    find_runs,
+    with_figures,
+)
 from scheduler_app.reports.tables.table import (
     BLANK,
     Cell,
@@ -31,8 +39,13 @@ COST = [Column("COST", numeric=True)]
 NO_MATCH = "Nothing matches these filters."
 
 
-def experiments_table(listing: Listing, *, long: bool = False, users: bool = False) -> Table:
-    """`long` adds PARAMS and RESULT, and hangs each set's runs under it."""
+def experiments_table(
+    listing: Listing, *, long: bool = False, users: bool = False, whole: bool = False
+) -> Table:
+    """`long` adds PARAMS and RESULT. With it, or with a filter on runs, a set's first runs hang under it.
+
+    `whole` is for a file: it hangs all of them, and each repeats its experiment's name, project and user.
+    """
     experiments, paging = find_experiments(listing)
     costs = _costs([each for each in experiments if each.settings["backend"] == "vast"])
     metric = listing.shown_metric()
@@ -49,29 +62,29 @@ def experiments_table(listing: Listing, *, long: bool = False, users: bool = Fal
         *(OUTCOME if long else []),
         *_metric_columns(metric),
     ]
-    runs = defaultdict(list)
-    for run in JobRun.objects.filter(experiment__in=experiments, number__lte=HUNG_RUNS if long else 1):
-        runs[run.experiment_id].append(run)
     sets = [experiment for experiment in experiments if experiment.is_set]
+    runs, counts = _listed_runs(experiments, listing, most=EVERY_ROW if whole else HUNG_RUNS, long=long)
+    of_runs: dict[int, list[dict[str, Cell]]] = defaultdict(list)
+    for run, named in zip(runs, _cells_of(runs, listing, metric), strict=True):
+        of_runs[run.experiment_id].append(named)
     ended = _ended_runs(sets)
-    of_runs = _figures(metric, listing, "run", [run for each in runs.values() for run in each])
-    of_sets = _figures(metric, listing, "run__experiment", sets)
+    of_sets = _figures(Experiment.objects.filter(pk__in=[each.pk for each in sets]), listing, metric)
 
     def cells(named: dict[str, Cell]) -> list[Cell]:
         return [named.get(column.name, BLANK) for column in columns]
 
     rows = []
     for experiment in experiments:
-        own = [_run_cells(run) | of_runs.get(run.pk, {}) for run in runs[experiment.pk]]
+        own, common = of_runs[experiment.pk], _experiment_cells(experiment)
         if not experiment.is_set:
-            rows += [Row(cells(each | _experiment_cells(experiment))) for each in own]
+            rows += [Row(cells(each | common)) for each in own]
             continue
         summary = _set_cells(experiment, ended.get(experiment.pk, 0)) | of_sets.get(experiment.pk, {})
-        summary |= costs.get(experiment.pk, {})
-        rows.append(Row(cells(_experiment_cells(experiment) | summary)))
-        if long and (rest := experiment.run_count - len(own)):
-            own.append({"ID": Cell(f"{rest:,} more", id=str(experiment))})
-        rows += hung([cells(each) for each in own]) if long else []
+        rows.append(Row(cells(common | summary | costs.get(experiment.pk, {}))))
+        if rest := counts.get(experiment.pk, 0) - len(own):
+            query = urlencode(listing.model_dump(include={"state", "text"}, exclude_defaults=True))
+            own.append({"ID": Cell(f"{rest:,} more", id=str(experiment), query=query)})
+        rows += hung([cells(common | each if whole else each) for each in own])
     empty = "No experiments yet." if listing.ended else "Nothing is running or waiting."
     return Table(columns, rows, NO_MATCH if listing.is_filtered else empty, paging)
 
@@ -88,8 +101,7 @@ def set_table(experiment: Experiment, listing: Listing) -> Table:
         *(COST if experiment.settings["backend"] == "vast" else []),
         *_metric_columns(metric),
     ]
-    figures = _figures(metric, listing, "run", runs)
-    named = (_run_cells(run) | {"EXP ID": id_cell(run.label)} | figures.get(run.pk, {}) for run in runs)
+    named = (cells | {"EXP ID": cells["ID"]} for cells in _cells_of(runs, listing, metric))
     rows = [Row([cells.get(column.name, BLANK) for column in columns]) for cells in named]
     return Table(columns, rows, NO_MATCH, paging)
 
@@ -142,11 +154,52 @@ def _experiment_cells(experiment: Experiment) -> dict[str, Cell]:
 def _set_cells(experiment: Experiment, ended: int) -> dict[str, Cell]:
     sweep = experiment.settings.get("sweep", {})
     swept = ", ".join(f"{one_line(name)}={_some(values)}" for name, values in sorted(sweep.items()))
-    return {"PROGRESS": Cell(f"{ended:,}/{experiment.run_count:,} runs", ended), "PARAMS": Cell(swept, sweep)}
+    progress = _progress(ended, experiment.run_count, "runs")
+    return {"PROGRESS": replace(progress, text=f"{progress.text} runs"), "PARAMS": Cell(swept, sweep)}
+
+
+def _progress(done: int, total: int, unit: str) -> Cell:
+    return Cell(f"{done:,}/{total:,}", done, extra={"{} TOTAL": total, "{} UNIT": unit})
 
 
 def _some(values: list[Any]) -> str:
     return f"[{', '.join(map(number, values if len(values) <= 4 else [*values[:2], '…', values[-1]]))}]"
+
+
+def _listed_runs(
+    experiments: list[Experiment], listing: Listing, *, most: int, long: bool
+) -> tuple[list[JobRun], dict[int, int]]:
+    """The first runs to show of each experiment, and how many there are to show."""
+    if not listing.selects_runs:
+        shown = [each for each in experiments if long or not each.is_set]
+        runs = JobRun.objects.filter(experiment__in=shown, number__lte=most)
+        return list(runs), {each.pk: each.run_count for each in shown}
+    places = listing.matching(JobRun.objects.filter(experiment__in=experiments)).annotate(
+        place=Window(RowNumber(), partition_by="experiment", order_by="number"),
+        count=Window(Count("pk"), partition_by="experiment"),
+    )
+    firsts = list(places.filter(place__lte=most).values_list("pk", "experiment", "count"))
+    found = JobRun.objects.in_bulk([pk for pk, _, _ in firsts])
+    return [found[pk] for pk, _, _ in firsts if pk in found], {of: count for _, of, count in firsts}
+
+
+def _cells_of(runs: list[JobRun], listing: Listing, metric: str) -> list[dict[str, Cell]]:
+    rounds = result_rounds(runs)
+    figures: dict[int, dict[str, Cell]] = {}
+    for first in range(0, len(runs), RUNS_PER_QUERY):
+        keys = [run.pk for run in runs[first : first + RUNS_PER_QUERY]]
+        figures |= _figures(JobRun.objects.filter(pk__in=keys), listing, metric)
+    return [
+        _run_cells(run) | {"RESULT": _result_cell(run, rounds.get(run.pk))} | figures.get(run.pk, {})
+        for run in runs
+    ]
+
+
+def _result_cell(run: JobRun, round: int | None) -> Cell:
+    """A finished run's result is from its last round. Any other leads with its round."""
+    lead = "" if round is None or run.state == State.FINISHED else f"round {round}: "
+    values = pairs(run.result)
+    return Cell(lead + values, run.result, extra={"{}": values, "{} ROUND": round})
 
 
 def _run_cells(run: JobRun) -> dict[str, Cell]:
@@ -155,9 +208,8 @@ def _run_cells(run: JobRun) -> dict[str, Cell]:
         "STATE": state_cell(run.state),
         "AGE": value_cell(run.started_at, age),
         "TYPE": text_cell("Experiment"),
-        "PROGRESS": Cell(f"{run.rounds_done:,}/{run.settings['rounds']:,}", run.rounds_done),
+        "PROGRESS": _progress(run.rounds_done, run.settings["rounds"], "rounds"),
         "PARAMS": value_cell(run.params, pairs),
-        "RESULT": value_cell(run.result, pairs),
         "COST": value_cell(run.cost_usd, usd) if run.cost_usd else BLANK,
     }
 
@@ -176,17 +228,15 @@ def _metric_columns(metric: str) -> list[Column]:
     return [Column(each.upper(), f"{each}:{metric}", numeric=True) for each in STATISTICS] if metric else []
 
 
-def _figures(
-    metric: str, listing: Listing, of: str, owners: Sequence[JobRun | Experiment]
-) -> dict[int, dict[str, Cell]]:
+def _figures(owners: QuerySet[Any], listing: Listing, metric: str) -> dict[int, dict[str, Cell]]:
     """The metric's cells for each run, or for each set."""
     if not metric:
         return {}
-    summaries = MetricSummary.objects.filter(name=metric, **{f"{of}__in": owners}).values_list(of)
-    descending = listing.sort != f"last:{listing.sort.partition(':')[2]}"
-    rows = summaries.annotate(**{f"any_{each}": over_runs(each, descending) for each in STATISTICS})
-    figures = {owner.pk: [None] * len(STATISTICS) for owner in owners} | {pk: values for pk, *values in rows}
+    rows = with_figures(owners.order_by(), metric, listing.better).values_list("pk", *map(F, STATISTICS))
     return {
-        pk: {name.upper(): value_cell(value, number) for name, value in zip(STATISTICS, values, strict=True)}
-        for pk, values in figures.items()
+        pk: {
+            name.upper(): Cell(number(value), value, extra={"METRIC": metric})
+            for name, value in zip(STATISTICS, values, strict=True)
+        }
+        for pk, *values in rows
     }

@@ -1,20 +1,22 @@
 """Filtering, sorting and paging of experiments and runs, in a constant number of queries."""
 
-import json
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from django.db.models import F, FilteredRelation, Max, Min, Q, QuerySet
+from django.db.models import Case, Count, F, FilteredRelation, FloatField, Max, Min, Q, QuerySet, When
+from django.db.models.lookups import GreaterThan
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from scheduler_app.engine.machines import Name
 from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.models import ENDED, Experiment, JobRun, MetricSummary, State
-from scheduler_app.models.runs import ID
+from scheduler_app.reports.directions import suggests_higher
+from scheduler_app.reports.tables.search import search
 from scheduler_app.reports.tables.table import Paging
 
 EVERY_ROW = 10**6  # as `per_page`
 STATISTICS = ("last", "lowest", "highest")
+CUT_SHORT = (State.FAILED, State.KILLED)  # their last values are not final
 EXPERIMENT_ORDERS = {
     "id": "pk",
     "age": "-created_at",
@@ -35,9 +37,10 @@ class Listing(BaseModel):
     project: Name = ""
     state: State | None = None
     user: Name = ""
-    text: Name = ""  # every word is in the id, name, project, job, parameters or message
+    text: Name = ""  # words, each in the id, name, project, job, parameters or message, or NAME=VALUE
     ended: bool = True  # whether ended ones are shown; a `state` overrules it
     metric: Name = ""  # adds columns for its last, lowest and highest value
+    better: Literal["", "higher", "lower"] = ""  # overrules the guess at which run of a set is best
     sort: Name = ""  # a column's `sort`, such as "age" or "-highest:eval/accuracy"
     page: int = Field(1, ge=1)
     per_page: int = Field(50, ge=1, le=EVERY_ROW)
@@ -64,6 +67,14 @@ class Listing(BaseModel):
     def is_filtered(self) -> bool:
         return bool(self.project or self.state or self.user or self.text)
 
+    @property
+    def selects_runs(self) -> bool:
+        """Whether it may let only some runs of a set through."""
+        return bool(self.state or self.text)
+
+    def matching(self, runs: QuerySet[JobRun]) -> QuerySet[JobRun]:
+        return search(runs.filter(state=self.state) if self.state else runs, self.text)
+
     def shown_metric(self) -> str:
         """The stored name of the metric that is shown or sorted by, or ""."""
         return _stored_name(self.metric or self.sort.partition(":")[2])
@@ -75,66 +86,74 @@ def metric_names(experiment: Experiment | None = None) -> list[str]:
 
 
 def find_experiments(listing: Listing) -> tuple[list[Experiment], Paging]:
-    found = _in_state(Experiment.objects.all(), listing)
-    if listing.state == State.FAILED:  # a failed run does not fail its set, but is looked for here
-        found = Experiment.objects.filter(
-            pk__in=JobRun.objects.filter(state=State.FAILED).values("experiment")
-        )
+    found = _unless_ended(Experiment.objects.all(), listing)
+    if listing.selects_runs:
+        found = found.filter(pk__in=listing.matching(JobRun.objects.all()).values("experiment"))
     if listing.project:
         found = found.filter(project__name=listing.project)
     if listing.user:
         found = found.filter(owner__username=listing.user)
-    for word in listing.text.split()[:20]:
-        named = Q(name__icontains=word) | Q(project__name__icontains=word) | Q(job__name__icontains=word)
-        if match := ID.fullmatch(word):
-            named |= Q(pk=match[1], run_count__gte=match[2] or 1) if int(match[2] or 1) else Q()
-        found = found.filter(named | Q(pk__in=JobRun.objects.filter(_mentions(word)).values("experiment")))
-    ids, paging = _page(found, listing, EXPERIMENT_ORDERS, "runs__summaries", newest_first=True)
+    ids, paging = _page(found, listing, EXPERIMENT_ORDERS, newest_first=True)
     experiments = Experiment.objects.select_related("project", "owner").in_bulk(ids)
     return [experiments[pk] for pk in ids if pk in experiments], paging
 
 
 def find_runs(experiment: Experiment, listing: Listing) -> tuple[list[JobRun], Paging]:
-    found = _in_state(experiment.runs.all(), listing)
-    for word in listing.text.split()[:20]:
-        match = ID.fullmatch(word)
-        is_named = Q(experiment=match[1], number=match[2]) if match and match[2] else Q()
-        found = found.filter(_mentions(word) | is_named)
-    ids, paging = _page(found, listing, RUN_ORDERS, "summaries", newest_first=False)
+    found = listing.matching(_unless_ended(experiment.runs.all(), listing))
+    ids, paging = _page(found, listing, RUN_ORDERS, newest_first=False)
     runs = JobRun.objects.in_bulk(ids)
     return [runs[pk] for pk in ids if pk in runs], paging
 
 
-def _in_state(found: QuerySet[Any], listing: Listing) -> QuerySet[Any]:
-    if listing.state:
-        return found.filter(state=listing.state)
-    return found if listing.ended else found.exclude(state__in=ENDED)
+def with_figures(found: QuerySet[Any], metric: str, better: str) -> QuerySet[Any]:
+    """Gives each run or experiment the aliases of STATISTICS.
 
-
-def _mentions(word: str) -> Q:
-    name, equals, value = word.partition("=")
-    if not equals:
-        return Q(params__icontains=json.dumps(word)[1:-1]) | Q(message__icontains=word)
-    # Parameters are shown as lr=0.1 and stored as {"lr": 0.1}.
-    spellings = (f'"{name}": {value},', f'"{name}": {value}}}', f'"{name}": {json.dumps(value)}')
-    return Q(*(("params__icontains", each) for each in spellings), _connector=Q.OR) | Q(
-        message__icontains=word
+    A set's lowest and highest are those of all its runs, and its last is that of its best run.
+    """
+    of_sets = found.model is Experiment
+    summaries = "runs__summaries" if of_sets else "summaries"
+    summary = FilteredRelation(summaries, condition=Q(**{f"{summaries}__name": metric}))
+    return (
+        found.annotate(summary=summary)
+        .values("pk")
+        .alias(
+            last=_best_last(metric, better) if of_sets else Max("summary__last"),
+            lowest=Min("summary__lowest"),
+            highest=Max("summary__highest"),
+        )
     )
 
 
+def _best_last(metric: str, better: str) -> Case:
+    """Goes by the same rules as `Ranking`, for many sets in one query."""
+    usual = 1.0 if (better == "higher" if better else suggests_higher(metric)) else -1.0
+    names = [] if better or not metric.startswith("eval/") else [metric, metric.removeprefix("eval/")]
+    by_setting = (
+        When(settings__best=f"{name}:{direction}", then=sign)
+        for name in names
+        for direction, sign in (("max", 1.0), ("min", -1.0))
+    )
+    sign = Case(*by_setting, default=usual, output_field=FloatField())
+    score = F("summary__last") * sign
+    any_finished = GreaterThan(Count("runs", filter=Q(runs__state=State.FINISHED)), 0)
+    not_cut_short = Q(runs__state__in=[state for state in State if state not in CUT_SHORT])
+    return Case(
+        When(any_finished, then=Max(score, filter=not_cut_short) * Max(sign)), default=Max(score) * Max(sign)
+    )
+
+
+def _unless_ended(found: QuerySet[Any], listing: Listing) -> QuerySet[Any]:
+    return found if listing.ended or listing.state else found.exclude(state__in=ENDED)
+
+
 def _page(
-    found: QuerySet[Any], listing: Listing, orders: dict[str, str], summaries: str, *, newest_first: bool
+    found: QuerySet[Any], listing: Listing, orders: dict[str, str], *, newest_first: bool
 ) -> tuple[list[int], Paging]:
     unsorted, descending = found, listing.sort.startswith("-")
     key, _, metric = listing.sort.removeprefix("-").partition(":")
     order = []
     if key in STATISTICS and metric:
-        summary = FilteredRelation(summaries, condition=Q(**{f"{summaries}__name": _stored_name(metric)}))
-        found = (
-            found.annotate(summary=summary)
-            .values("pk")
-            .annotate(figure=over_runs(key, descending, "summary__"))
-        )
+        found = with_figures(found, _stored_name(metric), listing.better).annotate(figure=F(key))
         order = [_ordered("figure", descending)]
     elif key in orders and not metric:
         order = [_ordered(orders[key].removeprefix("-"), descending != orders[key].startswith("-"))]
@@ -147,12 +166,6 @@ def _page(
     paging = Paging(listing.page, listing.per_page, total)
     paging = Paging(min(paging.number, paging.pages), paging.size, total)
     return list(ids[(paging.number - 1) * paging.size : paging.number * paging.size]), paging
-
-
-def over_runs(statistic: str, descending: bool, path: str = "") -> Max | Min:
-    """A set's lowest and highest are those of all its runs. Its last is that of the run that sorts first."""
-    highest = statistic == "highest" or (statistic == "last" and descending)
-    return (Max if highest else Min)(path + statistic)
 
 
 def _ordered(field: str, descending: bool) -> Any:

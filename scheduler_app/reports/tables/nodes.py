@@ -39,15 +39,17 @@ def _cells(node: Node, workers: list[Worker], seats: int) -> list[Cell]:
     taken = max(seats, len(workers))
     models = ", ".join(sorted({one_line(gpu["name"]) for gpu in gpus}))
     models = (rental and rental_note(rental)) or models
+    given = sum(len(worker.gpus) for worker in workers)
+    slots = None if node.backend == Node.Backend.LOCAL else node.slots
     return [
         text_cell(node.name),
         phase_cell(rental) if rental and not taken else _state(node, taken),
         ratio(total(usages, "cpu") if workers else idle, node.facts.get("cpus"), cores),
         ratio(total(usages, "rss") if workers else idle, node.facts.get("memory"), gib),
-        Cell(f"{sum(len(worker.gpus) for worker in workers)}/{len(gpus)}" if gpus else UNKNOWN, len(gpus)),
+        Cell(f"{given}/{len(gpus)}" if gpus else UNKNOWN, len(gpus), extra={"{} USED": given}),
         ratio(total(used_gpus, "memory_used") or (0 if gpus else None), total(gpus, "memory_total"), gib),
         Cell(f"${rental.hourly:.3f}/h", rental.hourly) if rental else Cell(UNKNOWN),
-        Cell(str(taken) if node.backend == Node.Backend.LOCAL else f"{taken}/{node.slots}", taken),
+        Cell(str(taken) if slots is None else f"{taken}/{slots}", taken, extra={"{} TOTAL": slots}),
         Cell(gist(node.problem) or models, node.problem or models),
     ]
 

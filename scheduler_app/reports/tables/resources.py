@@ -93,11 +93,12 @@ def _usage(run: JobRun, workers: list[Worker]) -> list[Cell]:
     nodes = {worker.node_name or worker.pk: worker.usage for worker in workers if worker.usage}.values()
     gpus = [gpu for usage in usages for gpu in usage.get("gpus", [])]
     cpus, mem = ((run.settings[name] or 0) * len(workers) or None for name in ("cpus", "mem"))
-    busy, given = total(gpus, "utilization"), sum(len(worker.gpus) for worker in workers)
+    percent, given = total(gpus, "utilization"), sum(len(worker.gpus) for worker in workers)
+    busy = percent and percent / 100
     return [
         _of_request(total(usages, "cpu"), total(nodes, "cpus"), cpus, cores),
         _of_request(total(usages, "rss"), total(nodes, "memory_total"), mem and mem * GIB, gib),
-        Cell(f"{cores(busy and busy / 100)}/{given}" if given else UNKNOWN, busy and busy / 100),
+        Cell(f"{cores(busy)}/{given}" if given else UNKNOWN, busy, extra={"{} TOTAL": given}),
         ratio(total(gpus, "memory_used"), total(gpus, "memory_total"), gib),
     ]
 
@@ -106,7 +107,8 @@ def _of_request(
     used: float | None, available: float | None, requested: float | None, write: Callable[[Any], str]
 ) -> Cell:
     text = f"{write(used)}/{write(available)} |{write(requested)}"
-    return Cell(UNKNOWN if used is available is requested is None else text, used)
+    extra = {"{} TOTAL": available, "{} REQUESTED": requested}
+    return Cell(UNKNOWN if used is available is requested is None else text, used, extra=extra)
 
 
 def _gpu_cells(gpu: dict[str, Any]) -> list[Cell]:
@@ -131,4 +133,5 @@ def cores(count: float | None) -> str:
 
 
 def ratio(used: float | None, whole: float | None, write: Callable[[Any], str], unit: str = "") -> Cell:
-    return Cell(UNKNOWN if used is whole is None else f"{write(used)}/{write(whole)}{unit}", used)
+    text = UNKNOWN if used is whole is None else f"{write(used)}/{write(whole)}{unit}"
+    return Cell(text, used, extra={"{} TOTAL": whole})

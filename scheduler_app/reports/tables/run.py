@@ -108,7 +108,12 @@ def _round_cells(merged: Round) -> list[Cell]:
     lost = "FAILED" if merged.survivors < merged.workers else None
     return [
         value_cell(merged.number, str),
-        Cell(f"{merged.survivors}/{merged.workers}", merged.survivors, state=lost),
+        Cell(
+            f"{merged.survivors}/{merged.workers}",
+            merged.survivors,
+            state=lost,
+            extra={"{} total": merged.workers},
+        ),
         value_cell(merged.seconds, duration),
         value_cell(merged.pushed_bytes, size),
         value_cell(merged.pulled_bytes, size),

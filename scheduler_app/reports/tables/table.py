@@ -2,7 +2,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -19,6 +19,9 @@ class Cell:
     value: Any = None  # what `text` stands for, unrounded and whole
     id: str | None = None  # of the experiment (7) or run (7.2) to link to
     state: str | None = None  # the State to colour it by
+    query: str = ""  # of the link
+    # The parts of `text` that `value` leaves out, by their CSV column. {} stands for this column's name.
+    extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,23 @@ def hung(children: list[list[Cell]]) -> list[Row]:
 
 
 def to_csv(table: Table) -> str:
-    rows = ([_exported(cell) for cell in row.cells] for row in table.rows)
-    return "".join(csv_lines([[column.name for column in table.columns], *rows]))
+    """A number stays a number, so the 8 of "4/8" has a column of its own, after the table's."""
+    names = [column.name for column in table.columns]
+    extras = [
+        {
+            title.format(name): value
+            for name, cell in zip(names, row.cells, strict=True)
+            for title, value in cell.extra.items()
+        }
+        for row in table.rows
+    ]
+    added = list(dict.fromkeys(name for extra in extras for name in extra if name not in names))
+
+    def values(row: Row, extra: dict[str, Any]) -> list[Any]:
+        own = (extra.get(name, _exported(cell)) for name, cell in zip(names, row.cells, strict=True))
+        return [*own, *map(extra.get, added)]
+
+    return "".join(csv_lines([[*names, *added], *map(values, table.rows, extras)]))
 
 
 def csv_lines(rows: Iterable[Iterable[Any]]) -> Iterator[str]:

@@ -85,6 +85,15 @@ def test_the_best_run_goes_by_the_kept_model_or_else_the_last_value(db, best, me
     assert Ranking.of(experiment, metric).best[0].number == winner
 
 
+def test_a_sets_page_draws_the_metric_that_it_ranks_by(staff):
+    experiment = store({}, {})
+    for run in experiment.runs.all():
+        for name in ("eval/a", "eval/b", "eval/c", "eval/latency", "train/loss"):
+            add_series(run, name, [run.number])
+    page = staff.get(f"/experiments/{experiment}/?metric=latency").text
+    assert re.findall(r'<figure[^>]*data-key="([^"]+)"', page) == ["train/loss", "eval/a", "eval/latency"]
+
+
 def test_compare_shows_only_what_differs_and_takes_the_best_of_a_large_set(staff):
     one = store_run(params={"hidden": 8, "depth": 2})
     other = store_run(params={"hidden": 9, "depth": 2}, settings={"seed": 1})
