@@ -24,6 +24,9 @@ class SignInForm(AuthenticationForm):
 
 
 class TokenForm(forms.ModelForm):
+    # The id of the user's newest token when the form was drawn. It shows when a reload sends the form again.
+    newest = forms.IntegerField(required=False, min_value=0, max_value=2**63 - 1, widget=forms.HiddenInput)
+
     class Meta:
         model = Token
         fields = ["name"]

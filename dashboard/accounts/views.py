@@ -73,8 +73,14 @@ def tokens(request: HttpRequest) -> HttpResponse:
     user, secret = signed_in_user(request), None
     form = TokenForm(request.POST if request.method == "POST" else None)
     if form.is_valid():
+        name, newest = form.cleaned_data["name"], form.cleaned_data["newest"]
+        if newest is not None and (made := user.tokens.filter(name=name, pk__gt=newest).first()):
+            messages.info(
+                request, f"{made} is made already. If you did not copy it, revoke it and make another."
+            )
+            return redirect("accounts:tokens")
         # Shown in this reply, not after a redirect, which would have to store it.
-        secret, form = Token.issue(user, form.cleaned_data["name"]), TokenForm()
+        secret, form = Token.issue(user, name), TokenForm()
     context = {
         "form": form,
         "secret": secret,

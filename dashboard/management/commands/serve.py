@@ -22,7 +22,7 @@ class Command(RoundhouseCommand):
         if not 0 <= port <= 65535:
             raise BadInput(f"--port cannot be {port}. Give a number from 0 to 65535.")
 
-        from dashboard.accounts.links import sign_in_path
+        from dashboard.accounts.links import remember_origin, sign_in_path
         from dashboard.asgi import application
         from dashboard.server import WebServer
         from scheduler_app import consumers
@@ -34,6 +34,7 @@ class Command(RoundhouseCommand):
 
         def announce(port: int) -> None:
             origin = settings.ROUNDHOUSE_URL or f"http://{reachable}:{port}"
+            remember_origin(origin)
             self.stdout.write(
                 f"Roundhouse is listening on {host}, port {port}. Sign in with this link, which works once:"
                 f"\n\n  {origin}{path}\n\nCtrl-C checkpoints the runs and stops the server."

@@ -142,3 +142,13 @@ def test_pages_carry_the_policy_and_an_unknown_host_is_refused(client):
     policy = client.get("/accounts/login/")["Content-Security-Policy"]
     assert "default-src 'self';" in policy and "frame-ancestors 'none'" in policy
     assert client.get("/accounts/login/", headers={"Host": "example.org"}).status_code == 400
+
+
+def test_a_link_ends_when_its_users_password_changes(db, client):
+    user, other = person("member", "member"), person("other", "member")
+    before, others = links.sign_in_path(user), links.sign_in_path(other)
+    new = {"password1": "quite another password", "password2": "quite another password"}
+    with_session(person("chief", "staff")).post(f"/admin/auth/user/{user.pk}/password/", new)
+
+    assert client.get(before).status_code == 403
+    assert client.get(others).status_code == 302

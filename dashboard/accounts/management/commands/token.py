@@ -1,6 +1,5 @@
 from typing import Any
 
-from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
@@ -23,7 +22,7 @@ class Command(RoundhouseCommand):
             raise BadInput("--name takes 1 to 100 printable characters.")
         holder = links.first_staff_user() if user is None else _find(user)
         if link:
-            return (settings.ROUNDHOUSE_URL or "http://127.0.0.1:8000") + links.sign_in_path(holder)
+            return links.origin() + links.sign_in_path(holder)
         return Token.issue(holder, name)
 
 
