@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from django.core.management import get_commands
 
 from scheduler_app.management.overview import COMMANDS
@@ -34,3 +35,10 @@ def test_the_docs_have_every_setting_and_variable():
 def test_the_docs_have_every_command():
     page = (ROOT / "docs/commands.md").read_text()
     assert [name for group in COMMANDS.values() for name in group if f"`{name}" not in page] == []
+
+
+@pytest.mark.parametrize("arguments", [["trian", "job.py"], ["help", "trian"]])
+def test_an_unknown_command_is_bad_input(arguments):
+    done = run_command(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "no command 'trian'. Did you mean train?" in done.stderr
