@@ -1,5 +1,6 @@
 """The buttons of a run or a set: stop, resume, delete and TensorBoard."""
 
+from functools import partial
 from typing import Any
 
 from django.contrib import messages
@@ -13,9 +14,11 @@ from dashboard import boards
 from dashboard.accounts import rules
 from dashboard.views.common import explains_refusals
 from scheduler_app import actions, consumers
+from scheduler_app.actions.budget import advised_total
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.errors import BadInput, RoundhouseError
-from scheduler_app.models import ENDED, Board, Experiment, JobRun, State
+from scheduler_app.history.dependents import dependents
+from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
@@ -32,14 +35,18 @@ def controls(
         rounds_done=Max("rounds_done"),
     )
     settings = runs[0].settings if page == "run" else experiment.settings
-    more_rounds = "" if counts["cut_short"] else 2 * max(settings["rounds"], counts["rounds_done"])
+    settings = settings | {"budget": experiment.settings["budget"]}  # the runs of a set share it
+    suggested = {
+        "rounds": None if counts["cut_short"] else 2 * max(settings["rounds"], counts["rounds_done"]),
+        "budget": _higher_budget(runs, settings["budget"]),
+    }
     fields = [
         {
             "name": name,
             "label": name.replace("_", "-"),
             "help": Settings.model_fields[name].description,
             "now": settings.get(name),
-            "suggested": more_rounds if name == "rounds" else "",
+            "suggested": suggested.get(name) or "",
         }
         for name in CHANGEABLE_ON_RESUME
         if Settings.group_of(name) != "Renting" or settings["backend"] == "vast"
@@ -50,6 +57,8 @@ def controls(
         "can_change": rules.can_change(request.user, experiment),
         "can_resume": counts["ended"] and not experiment.dry_run_of,
         "can_delete": page == "experiment" or not experiment.is_set,
+        "whole_set": page == "experiment" and experiment.is_set,
+        "dependents": partial(dependents, experiment),  # called only if the page offers to delete
         "stop_url": reverse(f"{page}-stop", args=[label]),
         "resume_url": reverse(f"{page}-resume", args=[label]),
         "resume_fields": fields,
@@ -60,8 +69,12 @@ def controls(
 @explains_refusals
 def stop(request: HttpRequest, label: str) -> HttpResponse:
     rules.check_change(request.user, Experiment.find(label))
-    if not actions.stop(JobRun.named(label)):
-        messages.info(request, "It had already ended.")
+    runs = _chosen(request, label)
+    stopped = actions.stop(runs)
+    if not stopped:
+        messages.info(request, "It had already ended." if len(runs) == 1 else "They had already ended.")
+    elif "runs" in request.POST:
+        messages.success(request, f"Stopping {counted(stopped, 'ticked run')}.")
     return _back(label)
 
 
@@ -71,7 +84,7 @@ def resume(request: HttpRequest, label: str) -> HttpResponse:
     rules.check_resume(request.user, Experiment.find(label))
     changes = {name: request.POST.get(name, "").strip() or None for name in CHANGEABLE_ON_RESUME}
     try:
-        resumed = actions.resume(JobRun.named(label), changes)
+        resumed = actions.resume(_chosen(request, label), changes)
     except BadInput as error:
         messages.error(request, str(error))
     else:
@@ -108,6 +121,24 @@ def switch_board(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
     except RoundhouseError as error:
         messages.error(request, str(error))
     return _back(label)
+
+
+def _chosen(request: HttpRequest, label: str) -> QuerySet[JobRun]:
+    """The runs that are ticked on a set's page, or else all that `label` names."""
+    runs = JobRun.named(label)
+    if "runs" not in request.POST:
+        return runs
+    if not (ticked := set(request.POST.getlist("runs")) - {""}):
+        raise BadInput("No run is ticked. Tick those that you mean.")
+    numbers = {run.label: run.number for run in runs.only("experiment", "number")}
+    if strays := sorted(ticked - numbers.keys()):
+        raise BadInput(f"{strays[0]:.40} is not a run of {label}. Tick only runs on its page.")
+    return runs.filter(number__in=[numbers[each] for each in ticked])
+
+
+def _higher_budget(runs: QuerySet[JobRun], budget: float | None) -> str | None:
+    total = advised_total(runs.filter(reason=Reason.BUDGET)) if budget else None
+    return total if total and budget and float(total) > budget else None
 
 
 def _back(label: str) -> HttpResponse:

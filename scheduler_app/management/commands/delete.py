@@ -5,6 +5,7 @@ from typing import Any
 from scheduler_app import actions
 from scheduler_app.actions.control import check_whole
 from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.history.dependents import dependents
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.models import Experiment
 from scheduler_app.reports.formats import one_line
@@ -24,6 +25,8 @@ class Command(RoundhouseCommand):
         what = (
             f"experiment {experiment} ({one_line(experiment.name)}, {counted(experiment.run_count, 'run')})"
         )
+        for sentence in dependents(experiment):
+            print(sentence, file=sys.stderr)
         if not yes:
             confirm(f"Delete {what} and its checkpoints?")
         actions.delete(experiment)

@@ -5,6 +5,7 @@ import { paced } from "./paced.js";
 const main = document.getElementById("main");
 const broken = new Set();
 let timer;
+let leaving = false;
 
 export function setConnected(link, connected) {
   if (connected) broken.delete(link);
@@ -17,7 +18,7 @@ export const refresh = paced(async () => {
   clearTimeout(timer);
   const address = location.search;
   const page = await fetchPage();
-  setConnected("page", page !== null);
+  if (page || !leaving) setConnected("page", page !== null);
   if (page && address === location.search) morph(main, page);
   schedule(page ? main.dataset.refresh : 2);
 });
@@ -26,7 +27,8 @@ async function fetchPage() {
   try {
     const response = await fetch(location.href, { headers: { "X-Refresh": "1" } });
     // Signed out, or what the page shows is deleted: a real load says so.
-    if (response.redirected || (response.status >= 400 && response.status < 500)) location.reload();
+    const gone = response.redirected || (response.status >= 400 && response.status < 500);
+    if (gone && !leaving) location.reload();
     if (!response.ok || response.redirected) return null;
     return new DOMParser().parseFromString(await response.text(), "text/html").getElementById("main");
   } catch {
@@ -38,5 +40,8 @@ function schedule(seconds) {
   if (seconds) timer = setTimeout(refresh, seconds * 1000);
 }
 
+// A form that deletes or signs out is on its way to the next page, and a reload would cut that short.
+addEventListener("submit", ({ target }) => (leaving ||= target.method === "post"));
+addEventListener("pageshow", () => (leaving = false));
 document.addEventListener("visibilitychange", () => refresh());
 schedule(main.dataset.refresh);

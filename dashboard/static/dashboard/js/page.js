@@ -55,6 +55,12 @@ addEventListener("change", ({ target }) => {
   if (target.matches("[data-submits]")) target.form.requestSubmit();
 });
 
+// A checkbox has only one form, which is the one that compares. Others borrow its ticks.
+addEventListener("formdata", ({ target, formData }) => {
+  if (!target.matches("[data-takes-ticks]")) return;
+  for (const label of new FormData(document.forms.compare).getAll("runs")) formData.append("runs", label);
+});
+
 // A second click on a button that starts something must not start it twice.
 const sent = new Set();
 addEventListener("pageshow", () => sent.clear());
