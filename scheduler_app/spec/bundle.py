@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import chain
@@ -17,6 +17,7 @@ from scheduler_app.spec.outline import Outline, read_outline
 from scheduler_app.spec.source import module_paths, parse, read_source
 
 FOLDER_ENTRY = "job.py"
+MAX_CHECKED_BYTES = 4 << 20  # of a folder's modules; a mistake in the rest shows on the worker
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def _pack_folder(folder: Path, name: str, target: Path) -> Bundle:
         main = next((path.name for path in likely), "the main file")
         raise BadInput(f"{name} has no {FOLDER_ENTRY} at its top. Give {main} that name.", "job")
     outline = _outline(folder, FOLDER_ENTRY)
+    _check_syntax(folder)
     _write(folder, chain(_visible_files(folder), _included(folder, outline.include)), target)
     return Bundle(name, FOLDER_ENTRY, outline)
 
@@ -70,19 +72,42 @@ def _is_content(folder: Path) -> bool:
     return not (leads_back or (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists())
 
 
-def _imported(folder: Path, entry: str) -> list[Path]:
-    found, waiting = set(), [entry]
+def _check_syntax(folder: Path) -> None:
+    """A folder may hold scripts for another Python, so only modules that the job surely imports count."""
+    total = 0
+    for path in _imported(folder, FOLDER_ENTRY, _surely_run):
+        if (total := total + path.stat().st_size) > MAX_CHECKED_BYTES:
+            break
+
+
+def _surely_run(path: str, tree: ast.AST) -> Iterator[ast.AST]:
+    """What no `if` guards and, outside the main file, no function holds."""
+    skipped = ast.If if path == FOLDER_ENTRY else (ast.If, ast.FunctionDef, ast.AsyncFunctionDef)
+    waiting = [tree]
     while waiting:
-        path = waiting.pop()
-        if path in found or not (folder / path).is_file():
+        yield (node := waiting.pop())
+        waiting += (child for child in ast.iter_child_nodes(node) if not isinstance(child, skipped))
+
+
+def _imported(
+    folder: Path,
+    entry: str,
+    nodes: Callable[[str, ast.AST], Iterator[ast.AST]] = lambda _, tree: ast.walk(tree),
+) -> Iterator[Path]:
+    """Parses each on the way, and so refuses a syntax error."""
+    seen, waiting = set(), [entry]
+    while waiting:
+        if (path := waiting.pop()) in seen:
             continue
-        found.add(path)
-        for node in ast.walk(parse(path, read_source(folder / path) or b"")):
+        seen.add(path)
+        if not os.path.isfile(folder / path):  # noqa: PTH113 (Path raises on a name that is too long)
+            continue
+        yield folder / path
+        for node in nodes(path, parse(path, read_source(folder / path) or b"")):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 parent, level = getattr(node, "module", None), getattr(node, "level", 0)
                 for alias in node.names:
                     waiting += module_paths(path, f"{parent}.{alias.name}" if parent else alias.name, level)
-    return [folder / path for path in found]
 
 
 def _included(folder: Path, globs: list[str]) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """A job's Python files, read within a limit and never run."""
 
 import ast
+import warnings
 from importlib.util import decode_source
 from pathlib import Path, PurePosixPath
 
@@ -29,15 +30,27 @@ def text_of(path: str, source: bytes) -> str:
 def parse(path: str, source: bytes) -> ast.Module:
     if b"\0" in source:
         raise BadInput(f"{path} is not Python source. Save it as UTF-8 text.", "job")
+    text = text_of(path, source)
     try:
-        return ast.parse(text_of(path, source), path)
+        with warnings.catch_warnings(action="ignore"):  # the worker prints them, as the job's output
+            # Only compiling finds a `return` outside a function, and the like. It runs nothing.
+            compile(text, path, "exec", dont_inherit=True)
+            return ast.parse(text, path)
     except SyntaxError as error:
-        shown = f"\n    {error.text.strip():.200}" if error.text else ""
-        raise LineError(
-            path, error.lineno or 1, f"{error.msg}. Mend this syntax error.{shown}", "job"
-        ) from None
+        number = error.lineno or 1
+        line = "".join(text.split("\n")[number - 1 : number]).strip()
+        shown = f"\n    {line:.200}" if line else ""
+        raise LineError(path, number, f"{error.msg}. Mend this syntax error.{shown}", "job") from None
     except (ValueError, RecursionError, MemoryError):
         raise too_deep(path) from None
+
+
+def written(node: ast.AST) -> str:
+    """Python cannot write back all that it can read, such as a number of over 4,300 digits."""
+    try:
+        return ast.unparse(node)
+    except ValueError:
+        return "…"
 
 
 def too_deep(path: str) -> BadInput:
