@@ -18,6 +18,14 @@ RUN_ID = re.compile(r"\d+(\.\d+)?")
 WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99})", re.ASCII)
 FRACTION = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?", re.ASCII)
 LEADING_ZERO = re.compile(r"0\d+")
+WANDB_KEYS = ("program", "method", "metric", "parameters", "early_terminate", "run_cap")
+OUR_FORM = """
+    job: train.py
+    best: val_loss:min
+    params:
+      dropout: 0.1
+    sweep:
+      lr: [0.001, 0.0001]"""
 
 
 def is_yaml(path: Path) -> bool:
@@ -29,6 +37,11 @@ class ExperimentFile:
         self.path = path
         self.entries = self._named(read_tree(path), "the file", plain_name)
         self.lines = {name: item.line for name, item in self.entries.items()}  # by the field of a BadInput
+        if key := next((key for key in self.entries if key in WANDB_KEYS), None):
+            cause = (
+                f"{key} is a key of a Weights & Biases sweep. Ours tries every combination, and is written:"
+            )
+            raise self._refusal(self.entries[key], cause + OUR_FORM)
         if "job" not in self.entries:
             raise BadInput(f"{path} names no job. Add a line such as `job: my_job.py`.")
 
@@ -52,7 +65,7 @@ class ExperimentFile:
             if key in ("params", "sweep"):
                 named = self._named(item, key, spelled)
                 self.lines |= {f"{key}.{name}": each.line for name, each in named.items()}
-                read = self._value if key == "params" else self._swept
+                read = self._fixed if key == "params" else self._swept
                 given[key] = {name: read(each, types.get(name)) for name, each in named.items()}
             elif key != "job":
                 given[key] = self._setting(key, item)
@@ -112,9 +125,19 @@ class ExperimentFile:
             return str(self._beside(item.value))
         return self._value(item, "str" if name in ("name", "project") else None)
 
+    def _fixed(self, item: Item, type: str | None) -> Any:
+        if type != "literal" and isinstance(item.value, dict) and list(item.value) in (["values"], ["value"]):
+            cause = "params takes one plain value for each name, and sweep takes several:"
+            raise self._refusal(item, cause + OUR_FORM)
+        return self._value(item, type)
+
     def _swept(self, item: Item, type: str | None) -> Any:
         if isinstance(item.value, dict):
             bounds = self._named(item, "a range", plain_name)
+            if list(bounds) == ["values"]:
+                return self._swept(bounds["values"], type)
+            if list(bounds) == ["value"]:
+                return [self._value(bounds["value"], type)]
             bounds = (
                 self._named(bounds["range"], "a range", plain_name) if list(bounds) == ["range"] else bounds
             )

@@ -250,3 +250,22 @@ PIECES = [
 def test_anything_is_either_read_or_refused_in_words(plan, content):
     with suppress(BadInput):
         assert plan(content).runs
+
+
+def test_a_sweep_may_be_written_with_values(plan):
+    runs = plan("job: job.py\nsweep:\n  lr:\n    values: [1e-3, 5e-5]\n  tag:\n    value: a,b\n").runs
+    assert [(run.settings.lr, run.params["tag"]) for run in runs] == [(0.001, "a,b"), (0.00005, "a,b")]
+    assert len(make_plan(OUTLINE, {"sweep": {"hidden": {"values": [8, 16]}, "lr": {"value": 1}}}).runs) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("program: job.py\nmethod: grid", "line 1: program is a key of a Weights & Biases"),
+        ("job: job.py\nparameters:\n  hidden:\n    values: [8, 16]", "line 2: parameters is a key"),
+        ("job: job.py\nparams:\n  hidden:\n    values: [8, 16]", "line 3: params takes one plain value"),
+    ],
+)
+def test_the_rest_of_a_wandb_sweep_is_shown_our_form(plan, content, words):
+    with pytest.raises(BadInput, match=rf"(?s){words}.*sweep:\n +lr: \["):
+        plan(content)
