@@ -140,7 +140,7 @@ class SubmitForm(forms.Form):
         texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
         texts["env"] = "\n".join(settings["env"])
         for name, parameter in self.parameters.items():
-            value = settings["params"].get(parameter.name, parameter.default)
+            value = settings["params"].get(parameter.name, None if parameter.defaults else parameter.default)
             texts[name] = repr(value) if parameter.type == "literal" and value is not None else _text(value)
         return texts
 
@@ -175,19 +175,20 @@ def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
 
 
 def _parameter_field(parameter: Parameter, text: str) -> forms.Field:
-    attributes = {
-        "spellcheck": "false",
-        "placeholder": parameter.computed or ("" if parameter.required else "None"),
-    }
-    widget: forms.Widget = forms.TextInput(
-        attributes if parameter.default is None else {"spellcheck": "false"}
-    )
+    starts_empty = parameter.default is None or bool(parameter.defaults)
+    attributes = {"spellcheck": "false"}
+    if starts_empty and not (parameter.required or parameter.defaults):
+        attributes["placeholder"] = parameter.computed or "None"
+    widget: forms.Widget = forms.TextInput(attributes)
     if parameter.type == "bool":
-        widget = _select(["", "false", "true"] if parameter.default is None else ["false", "true"])
+        widget = _select(["", "false", "true"] if starts_empty else ["false", "true"])
     elif "\n" in text:
         widget = forms.Textarea({"rows": 3})
     kinds = {"int": "A whole number", "float": "A number", "str": "Text", "literal": "Any Python literal"}
     help_text = kinds.get(parameter.type, "True or false") + ", required" * parameter.required
+    if parameter.defaults:
+        each = (f"{default!r:.40} in {function}" for function, default in parameter.defaults.items())
+        help_text += f". Left empty, it is {' and '.join(each)}"
     return forms.CharField(
         required=False,
         strip=parameter.type != "str",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Max
 from django.http import Http404, HttpRequest, HttpResponse
@@ -13,6 +14,7 @@ from dashboard.forms import SubmitForm
 from dashboard.transfers import snapshot_upload
 from dashboard.views.common import explains_refusals, whole_number
 from scheduler_app import actions, consumers
+from scheduler_app.actions.submission import warnings_of
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job, JobRun
 from scheduler_app.spec.outline import read_outline
@@ -82,4 +84,6 @@ def _start(request: HttpRequest, job: Job, given: dict[str, Any]) -> HttpRespons
     rules.check_submit(request.user, job, given)
     experiment = actions.submit(job, given, user=signed_in_user(request))
     consumers.nudge()
+    for warning in warnings_of(experiment):
+        messages.warning(request, warning)
     return redirect("experiment", experiment) if experiment.is_set else redirect("run", f"{experiment}.1")

@@ -38,8 +38,12 @@ def snapshot(source: Path) -> Job:
         "commit": _git(folder, "rev-parse", "--verify", "HEAD"),
         "branch": _git(folder, "branch", "--show-current"),
     }
-    known = Job.objects.filter(**identity).first()
-    return known or Job.objects.create(**identity, declared=bundle.outline.model_dump())
+    job = Job.objects.filter(**identity).first() or Job(**identity)
+    # A job that an earlier version stored gains what this one can tell of it.
+    if job.declared != (declared := bundle.outline.model_dump()):
+        job.declared = declared
+        job.save()
+    return job
 
 
 def _git(folder: Path, *arguments: str) -> str:

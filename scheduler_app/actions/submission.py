@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from scheduler_app.actions import renting, seating, store
 from scheduler_app.actions.exports import export_model
+from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
 from scheduler_app.models.runs import ID
@@ -76,8 +77,16 @@ def submit(
             )
             for number, run in enumerate(plan.runs, start=1)
         )
+        for text in plan.warnings:
+            experiment.runs.get(number=1).append_event(Kind.NOTE, text=text, warning=True)
         together(experiment)
     return experiment
+
+
+def warnings_of(experiment: Experiment) -> list[str]:
+    """What `submit` warned of. The log of the first run begins with it."""
+    notes = experiment.runs.get(number=1).events.filter(kind=Kind.NOTE).order_by("seq")
+    return [data["text"] for data in notes.values_list("data", flat=True) if data.get("warning")]
 
 
 def first_message(coordinator: Coordinator | None) -> str:

@@ -3,17 +3,27 @@
 from typing import Any
 
 from scheduler_app.models import JobRun
+from scheduler_app.reports.formats import number
+from scheduler_app.spec.effects import without_effect
 from scheduler_app.spec.settings import Settings
 
 
 def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
-    groups: dict[str, dict[str, Any]] = {"Parameters": run.params}
+    job, spec = run.experiment.job, run.spec
+    idle = without_effect(job.outline, spec)
+    unused = idle | {each.name: each.unused for each in job.outline.parameters}  # a sweep lists both
+    groups = {"Parameters": {name: _marked(value, unused.get(name)) for name, value in run.params.items()}}
     hidden = ["Job"] if run.settings["backend"] == "vast" else ["Job", "Renting"]
     for name in Settings.model_fields:
         if Settings.group_of(name) not in hidden and run.settings.get(name) is not None:
-            groups.setdefault(Settings.group_of(name), {})[name.replace("_", "-")] = run.settings[name]
-    job = run.experiment.job
+            group = groups.setdefault(Settings.group_of(name), {})
+            group[name.replace("_", "-")] = _marked(run.settings[name], idle.get(name))
+    groups["Variables"] = spec.variables | dict.fromkeys(spec.secret_names, "(secret)")
     code = {"job": job.entry, "hash": job.digest[:12], "commit": job.commit[:12], "branch": job.branch}
     for title, values in {"Code": code, "Environment": run.environment}.items():
         groups[title] = {name.replace("_", " "): value for name, value in values.items() if value}
     return {title: list(values.items()) for title, values in groups.items() if values}
+
+
+def _marked(value: Any, why_unused: str | None) -> Any:
+    return f"{number(value)} (no effect)" if why_unused else value

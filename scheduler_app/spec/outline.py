@@ -3,6 +3,7 @@
 import ast
 import difflib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -12,13 +13,16 @@ from pydantic import BaseModel
 from scheduler_app.errors import BadInput, LineError, suggestion
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.parameters import SCALARS, Parameter, as_json
-from scheduler_app.spec.source import module_paths, parse, text_of, too_deep
+from scheduler_app.spec.settings import Settings
+from scheduler_app.spec.source import module_paths, parse, text_of, too_deep, written
+from scheduler_app.spec.unused import unused_by
 from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
 
 REQUIRED = {"make_model": "an nn.Module", "make_data": "a Dataset or an iterable of batches"}
 SETTINGS_WITH_SIGNATURE_DEFAULTS = ("lr", "batch_size", "seed")
 UNSTORABLE = dict.fromkeys([0, *range(0xD800, 0xE000)])
 MAX_SEARCHED_BYTES = 2 << 20
+MAX_SHOWN = 200  # characters of a computed default
 MISSPELT = 0.82  # as alike as collate_fn is to collate
 
 ReadFile = Callable[[str], bytes | None]  # a file of the job, by its path from the job's folder
@@ -33,6 +37,8 @@ class Outline(BaseModel):
     dependencies: list[str] = []
     include: list[str] = []
     settings: dict[str, Any] = {}  # the job's own defaults: its header over its signatures
+    unused_settings: dict[str, str] = {}  # each with the reason
+    overruled: dict[str, str] = {}  # a warning for each setting that replaces a default in a signature
 
 
 def read_outline(entry: str, read: ReadFile) -> Outline:
@@ -55,14 +61,39 @@ def _outline(entry: str, read: ReadFile) -> Outline:
         for name in SETTINGS_WITH_SIGNATURE_DEFAULTS
         if name in declared and declared[name].default is not None
     }
+    unused = unused_by({name: node for name, (_, _, node) in definitions.items()})
+    parameters = [
+        parameter.model_copy(update={"unused": unused.pop(name, "")})
+        for name, parameter in declared.items()
+        if name not in COMMON_ARGUMENTS
+    ]
     return Outline(
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
         functions=list(definitions),
-        parameters=[parameter for name, parameter in declared.items() if name not in COMMON_ARGUMENTS],
+        parameters=parameters,
         dependencies=header.dependencies,
         include=header.include,
         settings=signature_defaults | header.settings,
+        unused_settings={name: why for name, why in unused.items() if name in Settings.model_fields},
+        overruled={
+            name: warning
+            for name in SETTINGS_WITH_SIGNATURE_DEFAULTS
+            if name in declared and name not in header.settings and (warning := _overruled(declared[name]))
+        },
     )
+
+
+def _overruled(setting: Parameter) -> str:
+    """All functions get a setting's one value, whatever default each gives it."""
+    name = setting.name
+    if setting.computed:
+        cause = "only a plain number there becomes the setting's default"
+        return f"The default {name}={setting.computed} has no effect: {cause}. Write one, or set {name}."
+    for function, default in setting.defaults.items():
+        if default not in (setting.default, None):
+            cause = f"every function gets the run's {name}. To keep it, rename that argument"
+            return f"The default {name}={default} of {function} has no effect: {cause}."
+    return ""
 
 
 def _trees(entry: str, read: ReadFile) -> Trees:
@@ -100,6 +131,7 @@ def _check_names(entry: str, tree: ast.Module, absent: list[str]) -> None:
 def _declared(definitions: dict[str, Definition]) -> dict[str, Parameter]:
     """Every argument but the functions' own, each with the first default that any function gives it."""
     declared: dict[str, Parameter] = {}
+    defaults: dict[str, dict[str, Any]] = defaultdict(dict)
     misnamed = []
     for function, (path, module, node) in definitions.items():
         if not isinstance(node, ast.FunctionDef | ast.Lambda):
@@ -111,14 +143,21 @@ def _declared(definitions: dict[str, Definition]) -> dict[str, Parameter]:
         for name, parameter in arguments.items():
             if name.startswith("rh_"):
                 raise LineError(path, node.lineno, f"names with rh_ are reserved. Rename {name}.", "job")
-            if name not in own.values() and (name not in declared or declared[name].required):
+            if name in own.values():
+                continue
+            if name not in declared or declared[name].required:
                 declared[name] = parameter
+            if not parameter.required:
+                defaults[name][function] = parameter.written_default
         for ours, theirs in zip(FUNCTIONS[function], arguments, strict=False):
             if ours not in own and theirs not in (*own.values(), *COMMON_ARGUMENTS):
                 cause = f"{function} gets its arguments by name. Make it take {ours} in place of {theirs}."
                 misnamed.append((theirs, LineError(path, node.lineno, cause, "job")))
     if refusal := next((refusal for name, refusal in misnamed if declared[name].required), None):
         raise refusal
+    for name, by_function in defaults.items():
+        if any(default != declared[name].written_default for default in by_function.values()):
+            declared[name].defaults = by_function
     return declared
 
 
@@ -151,7 +190,7 @@ def _top_level(node: ast.AST) -> Iterator[ast.AST]:
     """The statements that an import runs."""
     for child in ast.iter_child_nodes(node):
         yield child
-        script_only = isinstance(child, ast.If) and ast.unparse(child.test) == "__name__ == '__main__'"
+        script_only = isinstance(child, ast.If) and written(child.test) == "__name__ == '__main__'"
         if isinstance(child, ast.If | ast.Try | ast.ExceptHandler | ast.With) and not script_only:
             yield from _top_level(child)
 
@@ -168,7 +207,7 @@ def _arguments(arguments: ast.arguments, module: ast.Module) -> Iterator[Paramet
     defaults = [*missing, *arguments.defaults, *arguments.kw_defaults]
     for argument, default in zip([*arguments.args, *arguments.kwonlyargs], defaults, strict=True):
         facts: dict[str, Any] = {"required": True} if default is None else _default(default, module)
-        annotated = ast.unparse(argument.annotation) if argument.annotation else ""
+        annotated = written(argument.annotation) if argument.annotation else ""
         annotated = re.sub(r"^Optional\[(.*)\]$|^(.*) \| None$", r"\1\2", annotated.strip("'"))
         kind = annotated if annotated in SCALARS else type(facts.get("default")).__name__
         yield Parameter.model_validate(
@@ -177,9 +216,9 @@ def _arguments(arguments: ast.arguments, module: ast.Module) -> Iterator[Paramet
 
 
 def _default(expression: ast.expr, module: ast.Module) -> dict[str, Any]:
-    source = ast.unparse(expression)
+    source = written(expression)
     constants = [value for node in module.body if (value := _assigned(node, source))]
     try:
         return {"default": as_json(ast.literal_eval(constants[0] if len(constants) == 1 else expression))}
     except (ValueError, TypeError, OverflowError):
-        return {"computed": source}
+        return {"computed": source if len(source) <= MAX_SHOWN else f"{source[:MAX_SHOWN]}…"}

@@ -40,6 +40,12 @@ class Parameter(BaseModel):
     required: bool = False
     default: Any = None
     computed: str | None = None  # the source of a default that only running the job can tell
+    defaults: dict[str, Any] = {}  # by function, if they differ; a computed one by its source
+    unused: str = ""  # why a value for it would have no effect
+
+    @property
+    def written_default(self) -> Any:
+        return self.computed or self.default
 
     def read(self, value: Any) -> Any:
         if self.type == "literal":
@@ -67,7 +73,15 @@ class Parameter(BaseModel):
             raise self._refusal(value, "finite numbers, text, or lists and mappings of them") from None
 
     def _refusal(self, value: Any, wanted: str) -> BadInput:
-        return BadInput(f"{self.name} cannot be {value!r:.80}: it takes {wanted}.", f"params.{self.name}")
+        return BadInput(f"{self.name} cannot be {shown(value)}: it takes {wanted}.", f"params.{self.name}")
+
+
+def shown(value: Any) -> str:
+    """For a refusal. Python writes no number of over 4,300 digits, which 0x can make from fewer."""
+    try:
+        return repr(value)[:80]
+    except ValueError:
+        return "so large a number"
 
 
 def as_json(value: Any) -> Any:

@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.spec.effects import warnings_for
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings, automatic_compression, plain_name, with_plain_names
 
@@ -35,6 +36,7 @@ class PlannedRun:
 class Plan:
     settings: Settings
     runs: list[PlannedRun]
+    warnings: list[str]
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,7 +77,10 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     resolved = {"compress": compress, "gpus": gpus, "sweep": sweep, "params": params}
     settings = settings.model_copy(update=resolved)
     combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
-    return Plan(settings, [_plan_run(outline, settings, swept) for swept in combinations])
+    runs = [_plan_run(outline, settings, swept) for swept in combinations]
+    return Plan(
+        settings, runs, warnings_for(outline, layered(given), settings, [run.settings for run in runs])
+    )
 
 
 def dry_run_of(plan: Plan) -> Plan:
@@ -84,7 +89,7 @@ def dry_run_of(plan: Plan) -> Plan:
     few = {"rounds": DRY_ROUNDS, "eval_every": DRY_ROUNDS, "round_seconds": None, "profile": False}
     few["local_steps"] = min(run.settings.local_steps, DRY_STEPS)
     settings = run.settings.model_copy(update=few | {"nodes": 1, "min_nodes": 1})
-    return Plan(settings, [PlannedRun(settings, run.params)])
+    return Plan(settings, [PlannedRun(settings, run.params)], plan.warnings)
 
 
 def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> PlannedRun:
@@ -104,6 +109,11 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
             )
         if name in params or not parameter.computed:
             shown[name] = params.get(name, parameter.default)
+        if name not in params:  # each function keeps its own default
+            others = parameter.defaults.items()
+            shown |= {
+                f"{where}.{name}": value for where, value in others if value != parameter.written_default
+            }
     return PlannedRun(settings, shown | {name: getattr(settings, name) for name in changed})
 
 
@@ -131,6 +141,8 @@ def _swept_name(outline: Outline, name: str) -> str:
 
 
 def _values(name: str, given: Any) -> list[Any]:
+    if isinstance(given, dict) and list(given) in (["values"], ["value"]):  # as Weights & Biases has it
+        given = given.get("values", [given.get("value")])
     if isinstance(given, dict):
         return _range(name, given.get("range", given))
     if isinstance(given, str) and (span := RANGE.fullmatch(given)):
@@ -162,10 +174,13 @@ def _range(name: str, given: Any) -> list[Any]:
         # Decimal keeps 0.1 + 0.2 from missing a max of 0.3.
         low, high, step = (Decimal(str(given[key])) for key in ("min", "max", "step"))
         valid = len(given) == 3 and step > 0 and low <= high and all(map(math.isfinite, (low, high, step)))
-    except (KeyError, TypeError, ArithmeticError):
+    except (KeyError, TypeError, ValueError, ArithmeticError):
         valid = False
     if not valid:
-        raise BadInput(f"The range of {name} needs a min, a max no lower, and a step above 0.", "sweep")
+        advice = "Or list its values: a sweep tries them all, and draws none at random."
+        raise BadInput(
+            f"The range of {name} needs a min, a max no lower, and a step above 0. {advice}", "sweep"
+        )
     count = int((high - low) / step) + 1 if high - low < step * MAX_RUNS else MAX_RUNS + 1
     _check_size(count)
     number = int if low == int(low) and step == int(step) else float

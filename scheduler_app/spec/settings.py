@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from scheduler_app.errors import BadInput, reworded, suggestion
-from scheduler_app.spec.parameters import as_json, whole_number
+from scheduler_app.spec.parameters import as_json, shown, whole_number
 from scheduler_app.spec.variables import as_entries, checked
 from scheduler_app.wire.contract import MAX_PROCESSES
 
@@ -237,7 +237,7 @@ class Settings(BaseModel):
                 hint = suggestion(flag, (name.replace("_", "-") for name in cls.model_fields))
                 raise BadInput(f"There is no setting called {flag}.{hint}", field) from None
             # A wrong `env` may well be the secret itself.
-            value = "that" if field == "env" else repr(fault["input"])[:80].strip("'")
+            value = "that" if field == "env" else shown(fault["input"]).strip("'")
             raise BadInput(f"{flag} cannot be {value}: {reworded(fault['msg'])}.", field) from None
 
     @classmethod

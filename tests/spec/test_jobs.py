@@ -208,6 +208,8 @@ def test_bad_settings_name_the_cause(outline, given, words):
         (HEADED.format("lr = 1\n# lr = 2"), "line 4: .* each key once"),
         (HEADED.format("lr = 1\n# Local-Step = 2"), "line 4: .* Did you mean local-steps"),
         (HEADED.format("dependencies = []"), "line 3: .* Move dependencies"),
+        (JOB + "return 1", r"^main.py, line 3: 'return' outside function.*\n    return 1"),
+        (JOB + "def prepare(a, a): ...", "^main.py, line 3: duplicate argument"),
         (JOB + "def evaluate(rh_step): ...", "reserved"),
         ("# /// script\n# dependencies = [\n# ///\n" + JOB, "header"),
         ('# /// script\n# dependencies = ["--index-url x"]\n# ///\n' + JOB, "header"),
@@ -237,6 +239,28 @@ def test_a_file_takes_along_only_what_it_imports_and_a_folder_all_that_is_not_hi
     assert names == ["a.py", "job.py", "lib/b.py", "lib/c.py", "lib/net.py"]
     assert [parameter.name for parameter in packed.outline.parameters] == ["depth"]
     assert pack(files, "job")[1] == [*names, "other.py"]
+
+
+@pytest.mark.parametrize("mistake", ["def f(:", "break"])
+def test_a_mistake_in_a_zips_helper_is_found_before_the_start(pack, tmp_path, mistake):
+    files = {"job.py": JOB + "def prepare(): import lib.a", "lib/a.py": "from . import b"}
+    with pytest.raises(BadInput, match=r"^lib/b\.py, line 2: "):
+        pack(*zipped(tmp_path, files | {"lib/b.py": f"\n{mistake}\n"}))
+
+
+def test_a_folders_scripts_for_another_python_are_no_obstacle(pack):
+    files = {"job/job.py": JOB + "if PY2:\n import old", "job/old.py": "print 1", "job/tool.py": "print 2"}
+    assert pack(files, "job")[1] == ["job.py", "old.py", "tool.py"]
+
+
+def test_a_number_too_long_to_write_is_left_to_the_job_or_refused(pack):
+    huge = "0x" + "f" * 5000
+    source = f"{JOB}if x == {huge}: pass\ndef prepare(key={huge}, size: Literal[{huge}] = 1): ..."
+    outline = pack({"job/main.py": source})[0].outline
+    assert make_plan(outline, {}).runs[0].params == {"size": 1}
+    for given in ({"params": {"key": huge}}, {"sweep": {"key": f"1,[{huge}]"}}):
+        with pytest.raises(BadInput, match="key cannot be so large a number"):
+            make_plan(outline, given)
 
 
 def zipped(tmp_path, members):

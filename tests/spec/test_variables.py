@@ -70,9 +70,9 @@ def test_the_form_takes_one_on_each_line():
 
 
 @pytest.mark.django_db
-def test_over_the_web_a_plain_variable_needs_no_permission(tmp_path, admin_user):
+def test_over_the_web_a_plain_variable_needs_no_permission_and_is_shown(tmp_path, admin_user, admin_client):
     (tmp_path / "job.py").write_text(JOB)
     experiment = actions.submit(actions.snapshot(tmp_path / "job.py"), {"env": ["MODE=<b>"]}, user=admin_user)
     run = experiment.runs.get()
     assert secrets_for(run.spec, queued=True) == {}
-    assert run.spec.variables == {"MODE": "<b>"}
+    assert "<dt>MODE</dt><dd>&lt;b&gt;</dd>" in admin_client.get(f"/runs/{run}/").text

@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app import actions
+from scheduler_app.actions.submission import warnings_of
 from scheduler_app.errors import BadInput
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.training import TrainingCommand
@@ -35,6 +36,9 @@ class Command(TrainingCommand):
                 raise BadInput(f"--{flag} needs a real run. Leave out --{flag} or --dry-run.")
         with self.coordinating(options) as coordinator:
             experiment = submit(source, given_settings(options), coordinator=coordinator, dry_run=dry_run)
+            if coordinator is None:  # otherwise they come with the log
+                for warning in warnings_of(experiment):
+                    self.aside.say(f"Warning: {warning}", "yellow")
             self.see_through(self.follower(experiment.runs.all()), coordinator)
 
 

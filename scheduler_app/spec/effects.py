@@ -1,0 +1,66 @@
+"""Settings and parameters that change nothing about a run, and the warnings for those that were given."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.settings import Settings
+
+OUTER = ("outer_lr", "outer_momentum", "outer_warmup")
+RENTING = [name for name in Settings.model_fields if Settings.group_of(name) == "Renting"]
+
+
+def without_effect(outline: Outline, settings: Settings) -> dict[str, str]:
+    """Each setting that the job or the run's other settings leave unused, with the reason."""
+    reasons = dict(outline.unused_settings)
+    if settings.round_seconds:
+        reasons["local_steps"] = "round-seconds sets the length of a round"
+    if settings.strategy != "diloco":
+        reasons |= dict.fromkeys(OUTER, "only the strategy diloco uses it")
+    elif settings.outer_warmup >= settings.rounds:
+        reason = f"DiLoCo would start only after {settings.outer_warmup} rounds. Lower outer-warmup"
+        reasons |= dict.fromkeys(("strategy", "outer_lr", "outer_momentum"), reason)
+    if settings.backend != "vast":
+        reasons |= dict.fromkeys(RENTING, f"the backend {settings.backend} rents nothing")
+    return reasons
+
+
+def warnings_for(
+    outline: Outline, given: Mapping[str, Any], settings: Settings, runs: Sequence[Settings]
+) -> list[str]:
+    """`settings` are the experiment's. A value counts as used if any one of its runs uses it."""
+    reasons = without_effect(outline, runs[0])
+    for run in runs[1:]:
+        reasons = {name: why for name, why in without_effect(outline, run).items() if name in reasons}
+    if len(runs) == 1:
+        reasons["concurrency"] = "there is no sweep"
+    swept_settings = set(settings.sweep) - {each.name for each in outline.parameters}
+    # A header's other settings are defaults for whoever needs them, such as a budget for renting.
+    asked = {*_chosen(given), *swept_settings, *(set(outline.settings) & set(outline.unused_settings))}
+    idle = {name.replace("_", "-"): why for name, why in reasons.items() if name in asked}
+    idle |= {
+        each.name: each.unused
+        for each in outline.parameters
+        if each.unused and (each.name in settings.params or each.name in settings.sweep)
+    }
+    swept = {*settings.sweep, *(name.replace("_", "-") for name in settings.sweep)}
+    names_by_reason: dict[tuple[str, bool], list[str]] = {}
+    for name, why in idle.items():
+        names_by_reason.setdefault((why, name in swept), []).append(name)
+    return [
+        *(_sentence(names, why, swept=is_swept) for (why, is_swept), names in names_by_reason.items()),
+        *(warning for name, warning in outline.overruled.items() if name not in asked),
+    ]
+
+
+def _chosen(given: Mapping[str, Any]) -> Iterable[str]:
+    """A schedule gives a copy of every setting, of which the user chose only some."""
+    is_copy = set(given) >= {*OUTER, *RENTING}
+    return (name for name in given if not is_copy or given[name] != Settings.model_fields[name].default)
+
+
+def _sentence(names: list[str], why: str, *, swept: bool) -> str:
+    listed = ", ".join(names)
+    if swept:
+        return f"The sweep of {listed} compares nothing: {why}."
+    return f"{listed} {'has' if len(names) == 1 else 'have'} no effect: {why}."
