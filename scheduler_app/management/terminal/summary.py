@@ -1,10 +1,11 @@
 """How a run or a set stands or ended, and what to type next."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from django.db.models import QuerySet
 
+from scheduler_app.actions.budget import advised_total
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
@@ -82,7 +83,7 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
         steps.append(("Read the whole log", f"logs {label}"))
         steps.append(("Try a mended job", "train JOB" + f" --init-from {label}" * bool(run.rounds_done)))
     elif run.state != State.FINISHED:
-        steps.append(("Continue", f"resume {label}" + " --budget USD" * (run.reason == Reason.BUDGET)))
+        steps.append(("Continue", f"resume {label}{_budget_flag([run])}"))
     if run.rounds_done and run.checkpoints and not exported:
         steps.append(("Save the model", f"export {label} model.safetensors"))
     if run.checkpoints and run.checkpoints[0]["best"]:
@@ -94,10 +95,15 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     return steps
 
 
+def _budget_flag(runs: Iterable[JobRun]) -> str:
+    total = advised_total(runs)
+    return f" --budget {total}" if total else ""
+
+
 def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple[str, str]]:
     steps = []
     if runs.exclude(state=State.FINISHED).exclude(reason__in=(Reason.JOB_ERROR, Reason.DIVERGED)).exists():
-        steps.append(("Continue", f"resume {experiment}"))
+        steps.append(("Continue", f"resume {experiment}{_budget_flag(runs.filter(reason=Reason.BUDGET))}"))
     if (best := Ranking.of(experiment).best) and (kept := best[0].checkpoints):
         flag = " --best" if kept[0]["best"] else ""
         steps.append(("Save the best model", f"export {best[0]} model.safetensors{flag}"))

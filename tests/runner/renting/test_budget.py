@@ -3,6 +3,7 @@ import pytest
 from scheduler_app import actions
 from scheduler_app.actions.budget import advised_total
 from scheduler_app.errors import BadInput, RunFailed
+from scheduler_app.management.terminal.summary import next_lines
 from scheduler_app.models import JobRun, Rental, State
 from scheduler_app.runner.database import db
 from tests.reports.stored import store
@@ -42,6 +43,7 @@ async def test_a_run_goes_on_with_the_total_that_its_failure_names(vast, submit)
 
     total = advised_total([run])
     assert 1.2 < float(total) < 1.5
+    assert f"--budget {total}" in await db(lambda: str(list(next_lines(runs, exported=False))))
     await db(actions.resume, runs, {"budget": total}, coordinator=coordinator)
     async with await db(Attempt, coordinator) as attempt:
         await attempt.place()
