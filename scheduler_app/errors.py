@@ -24,6 +24,8 @@ class LineError(BadInput):
 class NodeError(RoundhouseError):
     """A machine could not be reached or used."""
 
+    public = ""  # what to tell every user instead, where the message holds addresses, accounts or key paths
+
 
 class RunFailed(RoundhouseError):
     """Ends a run as FAILED, for one of the reasons that a run records."""

@@ -28,7 +28,7 @@ def nodes(request: HttpRequest) -> Any:
                 "slots": node.slots,
                 "slots_taken": node.taken,
                 "facts": node.known,
-                "problem": node.problem,
+                "problem": node.problem_for(staff=request.user.is_staff),
                 "checked_at": node.checked_at and node.checked_at.timestamp(),
             }
             for node in found

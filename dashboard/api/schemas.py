@@ -125,7 +125,7 @@ class Node(Reply):
     slots: int
     slots_taken: int
     facts: Facts | None = Field(description="From the last check that succeeded")
-    problem: str = Field(description="Why the last check failed")
+    problem: str = Field(description="Why the last check or start of a worker failed; in full for staff")
     checked_at: float | None
 
 

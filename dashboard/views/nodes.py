@@ -9,7 +9,11 @@ from scheduler_app.reports.tables import gpus_table, monitor_table, nodes_table
 @explains_refusals
 def nodes_page(request: HttpRequest) -> HttpResponse:
     actions.release_abandoned()
-    tables = {"nodes": nodes_table(), "monitor": monitor_table(), "gpus": gpus_table()}
+    tables = {
+        "nodes": nodes_table(staff=request.user.is_staff),
+        "monitor": monitor_table(),
+        "gpus": gpus_table(),
+    }
     if (name := request.GET.get("csv", "")) in tables:
         return csv_download(tables[name], name)
     return render(request, "nodes.html", tables)

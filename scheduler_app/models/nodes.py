@@ -30,7 +30,7 @@ class Node(models.Model):
     host_keys = models.JSONField(default=dict, blank=True)  # its own and its jump hosts', by address
 
     facts = models.JSONField(default=dict, blank=True)  # from the last check that succeeded
-    problem = models.TextField(blank=True)  # why the last check failed
+    problem = models.TextField(blank=True)  # why the last check, or the last start of a worker, failed
     checked_at = models.DateTimeField(null=True, blank=True)
 
     class Meta:
@@ -42,6 +42,12 @@ class Node(models.Model):
     @property
     def known(self) -> Facts | None:
         return Facts.model_validate(self.facts) if self.facts else None
+
+    def problem_for(self, *, staff: bool) -> str:
+        """The cause may name its address, its account and the path of its key."""
+        return (
+            self.problem if staff or not self.problem else "The last try to use it failed. Staff can see why."
+        )
 
 
 class Seat(models.Model):

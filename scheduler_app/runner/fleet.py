@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from django.conf import settings
+from django.utils import timezone
 
 from scheduler_app.actions import seating
 from scheduler_app.actions.inventory import machine_for
+from scheduler_app.engine.machines import storable
 from scheduler_app.engine.ports import Placement, Placer, Recorder
 from scheduler_app.errors import NodeError
 from scheduler_app.models import JobRun, Node, Seat
@@ -45,10 +47,13 @@ class SeatedFleet:
             self.machines[node.pk] = machine_for(node)
         try:
             stream = await start_worker(self.machines[node.pk])
-        except NodeError:
+        except NodeError as error:
             self.unreachable.add(rank)
-            raise
+            await db(_note_problem, node, str(error))
+            raise NodeError(error.public or str(error)) from None  # every user can read a run's records
         self.unreachable.discard(rank)
+        if node.problem:
+            await db(_note_problem, node, "")
         name = f"{settings.ROUNDHOUSE_INSTALLATION}-{node.pk}-{seat.slot}"
         return Placement(stream, node.name, name, seat.gpus, self._threads(node))
 
@@ -77,6 +82,12 @@ class SeatedFleet:
         else:  # a slot is usually one GPU
             sharing = math.ceil(node.slots / (self.settings.gpus or 1))
         return max(1, int(node.facts.get("cpus", 1) // sharing)) if sharing > 1 else None
+
+
+def _note_problem(node: Node, problem: str) -> None:
+    """A worker's start tells as much as a check does, and is more recent."""
+    row = Node.objects.filter(pk=node.pk, backend=Node.Backend.INVENTORY)
+    row.update(problem=storable(problem), checked_at=timezone.now())
 
 
 def fleet_for(run: JobRun, lease: Lease, recorder: Recorder) -> Fleet:

@@ -1,14 +1,16 @@
 """Real training over real OpenSSH."""
 
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from scheduler_app.models import Node
 from scheduler_app.nodes.ssh.keys import write_key
+from tests.dashboard.people import person, with_session
 from tests.sshd import add_node
 from tests.support import run_command, until
-from tests.training import exported_bytes, in_background, printed, source, tools
+from tests.training import exported_bytes, in_background, printed, resume, source, tools
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(600)]
 
@@ -76,6 +78,30 @@ def test_a_changed_host_key_gets_neither_code_nor_secrets(train, sshd, monkeypat
 
     assert run.reason == "nodes_lost" and "has changed" in run.message
     assert "Accepted" not in sshd.log.read_text()
+    assert f"`nodes check {Node.objects.get().name} --forget-host-key`" in Node.objects.get().problem
+
+
+def test_a_node_that_a_run_cannot_reach_says_so_and_only_staff_read_how_it_is_reached(train, sshd):
+    add_node(sshd.line, name="box")
+    accepted = sshd.key.read_bytes()
+    write_key(sshd.key)
+    viewer, staff = with_session(person("viewer", "viewer")), with_session(person("chief", "staff"))
+
+    run = train(backend="inventory", nodes=1, max_restarts=0)
+
+    assert "No login to box: it refuses our keys." in run.message
+    assert "UNREACHABLE" in viewer.get("/nodes/").text
+    of_nodes = ["/nodes/", "/nodes/?csv=nodes", "/api/nodes"]
+    assert all(str(sshd.key) in staff.get(path).text for path in of_nodes)
+    for path in [*of_nodes, f"/runs/{run}/", f"/api/runs/{run}/events", f"/api/experiments/{run.experiment}"]:
+        reply = viewer.get(path)
+        assert reply.status_code == 200
+        assert str(sshd.key) not in reply.text and f":{sshd.port}" not in reply.text, path
+
+    sshd.key.write_bytes(accepted)
+    Path(f"{sshd.key}.pub").unlink()
+    assert resume(run).state == "FINISHED"
+    assert "READY" in viewer.get("/nodes/").text
 
 
 def test_removing_a_node_in_use_loses_no_run(write_job, sshd, tmp_path):

@@ -155,6 +155,5 @@ def _explained(error: Exception, hop: Hop, client: _Client, ring: Keyring) -> No
 def _changed(hop: Hop, client: _Client) -> HostKeyChanged:
     was, now = fingerprint(client.pin or ""), fingerprint(client.shown)
     return HostKeyChanged(
-        f"The host key of {hop} has changed from {was} to {now}, so nothing was sent to it. If the machine "
-        "was reinstalled, run `nodes check NAME --forget-host-key`; otherwise someone may be posing as it."
+        f"The host key of {hop} has changed from {was} to {now}, so nothing was sent to it."
     )

@@ -9,7 +9,7 @@ import asyncssh
 
 from scheduler_app.errors import NodeError
 from scheduler_app.nodes.machine import DEFAULT_HOME
-from scheduler_app.nodes.ssh.login import LOGIN_SECONDS, HostKeys, log_in
+from scheduler_app.nodes.ssh.login import LOGIN_SECONDS, HostKeyChanged, HostKeys, KeyRefused, log_in
 from scheduler_app.nodes.ssh.pythons import find_python, shell_path
 from scheduler_app.nodes.ssh.route import Hop
 from scheduler_app.nodes.ssh.scripts import SCRIPT_SECONDS, run_script
@@ -62,12 +62,27 @@ class SshMachine:
     async def _connection(self) -> AsyncIterator[tuple[asyncssh.SSHClientConnection, ExitStack]]:
         with ExitStack() as links:
             connection = None
-            for hop in await asyncio.to_thread(self._route):
-                connection = await log_in(hop, connection, self._host_keys, self._link_timeout)
-                links.callback(connection.abort)
+            try:
+                for hop in await asyncio.to_thread(self._route):
+                    connection = await log_in(hop, connection, self._host_keys, self._link_timeout)
+                    links.callback(connection.abort)
+            except NodeError as error:
+                raise self._failed_login(error) from None
             assert connection
             try:
                 yield connection, links
             except (OSError, asyncssh.Error) as error:
                 cause = str(error) or "no answer"
                 raise NodeError(f"{self.name} let us log in, but started no command: {cause}.") from None
+
+    def _failed_login(self, error: NodeError) -> NodeError:
+        check = f"nodes check {shlex.quote(self.name)}"
+        cause = "it refuses our keys" if isinstance(error, KeyRefused) else "it cannot be reached"
+        if isinstance(error, HostKeyChanged):
+            cause = "its host key has changed"
+            error = HostKeyChanged(
+                f"{error} If the machine was reinstalled, run `{check} --forget-host-key`; "
+                "otherwise someone may be posing as it."
+            )
+        error.public = f"No login to {self.name}: {cause}. `{check}` says more."
+        return error
