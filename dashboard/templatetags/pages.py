@@ -13,6 +13,7 @@ from django.utils.safestring import SafeString, mark_safe
 
 from scheduler_app.reports import formats
 from scheduler_app.reports.figures import PLOTLY_SCRIPT
+from scheduler_app.reports.page_wording import for_page
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.units import counted
 
@@ -20,6 +21,7 @@ register = template.Library()
 for shared in ("size", "duration", "age", "number", "pairs", "percent", "plain", "one_line", "gist"):
     register.filter(shared, getattr(formats, shared))
 register.filter(counted)
+register.filter(for_page)
 
 SHORT = 24  # characters; longer text may wrap, to two lines
 KEY = re.compile(r"(^|[,:] )([\w./-]+=)")
@@ -116,14 +118,15 @@ def _content(cell: Cell) -> str:
         return moment(cell.value)
     if cell.state:
         return _badge(cell.state, cell.text)
-    text = escape(cell.text if len(cell.text) <= 400 else cell.text[:400] + "…")
+    whole = for_page(cell.text)
+    text = escape(whole if len(whole) <= 400 else whole[:400] + "…")
     if cell.id:
         text = f'<a href="/runs/{escape(cell.id)}/{escape(cell.query and "?" + cell.query)}">{text}</a>'
     if isinstance(cell.value, dict):
         text = KEY.sub(r'\1<span class="muted">\2</span>', text)
     if len(cell.text) <= SHORT:
         return text
-    return f'<div title="{escape(cell.text[:2000])}">{text}</div>'
+    return f'<div title="{escape(whole[:2000])}">{text}</div>'
 
 
 def _badge(state: str, text: str) -> str:

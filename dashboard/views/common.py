@@ -12,6 +12,7 @@ from django.views.decorators.cache import never_cache
 
 from scheduler_app.errors import BadInput
 from scheduler_app.models.runs import UnknownId
+from scheduler_app.reports.page_wording import for_page
 from scheduler_app.reports.tables import Table, to_csv
 
 View = Callable[..., HttpResponseBase]
@@ -25,16 +26,11 @@ def explains_refusals(view: View) -> View:
         try:
             return view(request, **arguments)
         except UnknownId as error:
-            raise Http404(without_command(error)) from None
+            raise Http404(for_page(error)) from None
         except BadInput as error:
-            return render(request, "400.html", {"problem": error}, status=400)
+            return render(request, "400.html", {"problem": for_page(error)}, status=400)
 
     return never_cache(explained)
-
-
-def without_command(error: BadInput) -> str:
-    """Leaves out the closing advice on what to type, which is for a terminal."""
-    return str(error).partition(" `")[0]
 
 
 def whole_number(request: HttpRequest, name: str) -> int | None:

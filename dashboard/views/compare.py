@@ -1,16 +1,17 @@
 """Several runs side by side."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import render
 
-from dashboard.views.common import csv_download, explains_refusals, wants_csv, without_command
+from dashboard.views.common import csv_download, explains_refusals, wants_csv
 from dashboard.views.downloads import metrics_download
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun, MetricSummary
+from scheduler_app.models.runs import UnknownId
 from scheduler_app.reports.figures.curves import X_AXES, curve_names
 from scheduler_app.reports.figures.style import colour
 from scheduler_app.reports.formats import number
@@ -24,14 +25,21 @@ RESULT_COLUMNS = 12
 NOT_COMPARED = ("params", "sweep", "name", "project", "concurrency")
 
 
+class Chosen(NamedTuple):
+    runs: list[JobRun]
+    left_out: bool  # there were too many
+    unknown: list[str]  # a shared link outlives the runs that are deleted
+
+
 @explains_refusals
 def compare_page(request: HttpRequest) -> HttpResponseBase:
     actions.release_abandoned()
     context: dict[str, Any] = {"asked": ", ".join(_labels(request)), "axes": X_AXES, "most": MOST_RUNS}
-    try:
-        runs, left_out = chosen_runs(request)
-    except BadInput as error:
-        runs, context["problem"] = [], without_command(error)
+    runs, left_out, unknown = chosen_runs(request)
+    if unknown:
+        context["unknown" if runs else "problem"] = (
+            f"There is no experiment or run {', '.join(unknown):.300}."
+        )
     if not runs:
         context["recent"] = JobRun.objects.select_related("experiment").order_by("-pk")[:OFFERED_RUNS]
         return render(request, "compare.html", context, status=400 if "problem" in context else 200)
@@ -60,17 +68,22 @@ def compare_page(request: HttpRequest) -> HttpResponseBase:
     return render(request, "compare.html", context)
 
 
-def chosen_runs(request: HttpRequest) -> tuple[list[JobRun], bool]:
-    """The runs that `runs=` names, and whether some were left out. Of a large set, the best are taken."""
+def chosen_runs(request: HttpRequest) -> Chosen:
+    """Those that `runs=` names. Of a large set, the best are taken."""
     labels = _labels(request)
     runs: list[JobRun] = []
+    unknown = []
     for label in labels[: MOST_RUNS + 1]:
-        named = list(JobRun.named(label)[: MOST_RUNS + 1])
+        try:
+            named = list(JobRun.named(label)[: MOST_RUNS + 1])
+        except UnknownId:
+            unknown.append(label)
+            continue
         if len(named) > MOST_RUNS:
             runs += [run for run, _ in Ranking.of(Experiment.find(label)).top(MOST_RUNS)]
         runs += named
     runs = list(dict.fromkeys(runs))
-    return runs[:MOST_RUNS], len(runs) > MOST_RUNS or len(labels) > MOST_RUNS + 1
+    return Chosen(runs[:MOST_RUNS], len(runs) > MOST_RUNS or len(labels) > MOST_RUNS + 1, unknown)
 
 
 def chosen_axis(request: HttpRequest) -> str:

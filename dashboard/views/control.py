@@ -19,6 +19,7 @@ from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.dependents import dependents
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State
+from scheduler_app.reports.page_wording import for_page
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
@@ -86,7 +87,7 @@ def resume(request: HttpRequest, label: str) -> HttpResponse:
     try:
         resumed = actions.resume(_chosen(request, label), changes)
     except BadInput as error:
-        messages.error(request, str(error))
+        messages.error(request, for_page(error))
     else:
         consumers.nudge()
         messages.success(request, f"Resumed {counted(len(resumed), 'run')}.")
@@ -102,7 +103,7 @@ def delete(request: HttpRequest, label: str) -> HttpResponse:
     try:
         actions.delete(experiment)
     except BadInput as error:
-        messages.error(request, str(error))
+        messages.error(request, for_page(error))
         return _back(label)
     messages.success(request, f"Deleted experiment {label.partition('.')[0]} and its files.")
     return redirect("home")
@@ -119,7 +120,7 @@ def switch_board(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
         else:
             Board.objects.filter(experiment=experiment).delete()
     except RoundhouseError as error:
-        messages.error(request, str(error))
+        messages.error(request, for_page(error))
     return _back(label)
 
 

@@ -20,7 +20,7 @@ PARALLEL_RUNS = 500
 
 @explains_refusals
 def curve(request: HttpRequest) -> HttpResponse:
-    runs, _ = chosen_runs(request)
+    runs = chosen_runs(request).runs
     if not runs:
         raise BadInput("Name the runs to draw, such as runs=7.1,7.2.")
     return JsonResponse(curve_figure(runs, storable(request.GET.get("metric", "")), chosen_axis(request)))

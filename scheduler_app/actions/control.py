@@ -127,7 +127,7 @@ def hand_back(run: JobRun, why: str) -> None:
     elif run.queued:
         run.let_go(State.PENDING, f"{why} A scheduler will continue it.")
     else:
-        run.let_go(State.FAILED, f"{why} Continue it with `resume {run}`.", Reason.INTERRUPTED)
+        run.let_go(State.FAILED, f"{why} Resume it to go on.", Reason.INTERRUPTED)
 
 
 def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | None) -> str | None:

@@ -14,6 +14,7 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import Node
 from scheduler_app.nodes.ssh.line import SshLine, fingerprint
 from scheduler_app.reports.machines import describe
+from scheduler_app.reports.page_wording import for_page
 from scheduler_app.spec.settings import MAX_WORKERS
 from scheduler_app.units import counted
 
@@ -94,7 +95,9 @@ class NodeAdmin(admin.ModelAdmin):
 
     @admin.display
     def last_check(self, node: Node) -> str:
-        return f"✗ {node.problem}" if node.problem else f"✓ {describe(node.known)}" if node.known else "-"
+        if node.problem:
+            return f"✗ {for_page(node.problem)}"
+        return f"✓ {for_page(describe(node.known))}" if node.known else "-"
 
     @admin.display(description="Host keys")
     def pinned_keys(self, node: Node) -> str:
@@ -123,7 +126,7 @@ class NodeAdmin(admin.ModelAdmin):
     def _check(self, request: HttpRequest, nodes: list[Node]) -> None:
         async_to_sync(inventory.check_all)(nodes)
         for node in nodes:
-            text = node.problem or describe(node.known)
+            text = for_page(node.problem or describe(node.known))
             self.message_user(
                 request, f"{node}: {text}", messages.ERROR if node.problem else messages.SUCCESS
             )

@@ -1,0 +1,52 @@
+"""Where a page has a control, it names that and not a command."""
+
+import html
+import re
+
+import pytest
+
+from scheduler_app.models import Node
+from scheduler_app.reports.machines import NO_TORCH
+from scheduler_app.reports.page_wording import for_page
+from tests.reports.stored import store_run
+from tests.support import ROOT
+
+
+def read(reply):
+    return html.unescape(reply.text)
+
+
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [
+        ("It is gone. Continue it with `resume 4.1`.", "It is gone. Press Resume to continue it."),
+        ("Continue with a higher total: `resume 4.1 --budget USD`.", "Resume it with a higher total budget."),
+        ("No login to box. `nodes check box` says more.", "The Nodes page tells staff more."),
+    ],
+)
+def test_a_runs_page_rewords_its_stored_messages(staff, stored, shown):
+    run = store_run(state="FAILED", message=stored)
+    run.workers.create(rank=0, state="FAILED", reason="unreachable", message=stored)
+    page = read(staff.get(f"/runs/{run}/"))
+    assert shown in page and stored not in page
+
+
+def test_a_refused_resume_speaks_of_its_field(staff):
+    run = store_run(settings={"rounds": 3})
+    assert "such as 6 rounds." in read(staff.post(f"/runs/{run}/resume/", follow=True))
+
+
+@pytest.mark.parametrize("path", ["/nodes/", "/admin/scheduler_app/node/"])
+def test_a_nodes_problem_points_to_the_admin(staff, path):
+    Node.objects.create(name="a", problem="If it was reinstalled, run `nodes check NAME --forget-host-key`.")
+    Node.objects.create(name="b", problem="Install one there, or give its path with --python.")
+    page = read(staff.get(path))
+    assert "forget its host keys under Admin → Nodes" in page and "in the node's Python field" in page
+    assert "--python" not in page and "nodes check" not in page
+
+
+def test_all_that_nodes_say_of_the_python_flag_is_reworded():
+    files = ("worker/loader.py", "nodes/ssh/pythons.py")
+    source = "".join((ROOT / "scheduler_app" / name).read_text() for name in files)
+    said = [NO_TORCH, *re.findall(r".*--python.*", source)]
+    assert len(said) >= 3 and "--python" not in for_page("\n".join(said))
