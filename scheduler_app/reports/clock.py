@@ -2,7 +2,7 @@
 
 An attempt lasts from the state event that makes the run live to the next one that does not. When a
 coordinator dies, that second event is written by whoever notices, perhaps days later. Such an attempt
-ends at its last sign of life instead: its newest event, or its newest sample of resource use.
+ends at its last sign of life instead: its newest event, sample of resource use, or worker's exit.
 """
 
 import math
@@ -86,7 +86,7 @@ def _end_of(run: JobRun, attempt: int, ending: Event) -> float:
     workers = run.workers.filter(attempt=attempt)
     was_cut_off = (
         ending.data["state"] == State.PENDING
-        or ending.data.get("reason") == Reason.INTERRUPTED
+        or ending.data.get("reason") in (Reason.INTERRUPTED, Reason.SYSTEM_ERROR)
         or workers.filter(reason=Reason.INTERRUPTED).exists()
     )
     if not was_cut_off:
@@ -95,4 +95,6 @@ def _end_of(run: JobRun, attempt: int, ending: Event) -> float:
     events = run.events.filter(seq__lt=ending.seq).exclude(kind=Kind.NOTE).values_list("time", flat=True)
     newest_sample = ResourceSample.objects.filter(worker=OuterRef("pk")).order_by("-pk").values("time")[:1]
     signs = [events.last(), *workers.annotate(seen=Subquery(newest_sample)).values_list("seen", flat=True)]
+    exits = workers.exclude(reason=Reason.INTERRUPTED).values_list("ended_at", flat=True)
+    signs += (when.timestamp() for when in exits if when)
     return min(ending.time, max(time for time in signs if time is not None))

@@ -8,9 +8,8 @@ from django.template.loader import render_to_string
 from scheduler_app.models import JobRun
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.clock import Clock
-from scheduler_app.reports.figures import PLOTLY_SCRIPT
+from scheduler_app.reports.figures import HEADINGS_SCRIPT, PLOTLY_SCRIPT
 from scheduler_app.reports.figures.curves import curve_figure, curve_names
-from scheduler_app.reports.figures.style import Figure
 from scheduler_app.reports.figures.timeline import timeline_figure
 from scheduler_app.reports.formats import moment, number, one_line, pairs, plain, state_text
 from scheduler_app.reports.log import event_line
@@ -18,14 +17,14 @@ from scheduler_app.reports.results import model_caveat, result_text
 from scheduler_app.reports.settings import settings_of
 from scheduler_app.reports.tiles import tiles
 
-MOST_ROUNDS, ROUNDS_IN_VIEW = 500, 8
+MOST_ROUNDS = 500
 MOST_CURVES = 60
 MOST_EVENTS = 20_000
 
 
 def render_html(run: JobRun) -> str:
     names = curve_names([run])
-    timeline = _scrolling(timeline_figure(run, MOST_ROUNDS))
+    timeline = timeline_figure(run, MOST_ROUNDS)
     skipped = max(0, run.last_seq - MOST_EVENTS)
     clock = Clock.of(run)
     facts = {
@@ -35,7 +34,7 @@ def render_html(run: JobRun) -> str:
         "Parameters": pairs(run.params),
         "Result": result_text(run),
     }
-    plotly = Path(str(find(PLOTLY_SCRIPT))).read_text(encoding="utf-8")
+    scripts = [Path(str(find(name))).read_text(encoding="utf-8") for name in (PLOTLY_SCRIPT, HEADINGS_SCRIPT)]
     context = {
         "run": run,
         "name": one_line(run.experiment.name),
@@ -55,19 +54,6 @@ def render_html(run: JobRun) -> str:
         "figures": [timeline, *(curve_figure([run], name) for name in names[:MOST_CURVES])],
         "events_left_out": skipped,
         "log": "\n".join(event_line(event, clock) for event in run.events.filter(seq__gt=skipped)),
-        "plotly": plotly.replace("</script", r"<\/script"),
+        "scripts": [script.replace("</script", r"<\/script") for script in scripts],
     }
     return render_to_string("report.html", context)
-
-
-def _scrolling(timeline: Figure) -> Figure:
-    """A file cannot ask for more rounds, so it holds many and opens on the last few."""
-    headings = timeline["data"][0] if timeline["data"] else {"base": []}
-    if len(headings["base"]) > ROUNDS_IN_VIEW:
-        end = headings["base"][-1] + headings["x"][-1]
-        in_view = [headings["base"][-ROUNDS_IN_VIEW], end]
-        title = {"text": "seconds since the start (drag for earlier rounds, double-click for all)"}
-        timeline["layout"]["xaxis"]["range"] = in_view
-        timeline["layout"]["xaxis"]["title"] |= title
-        timeline["layout"]["dragmode"] = "pan"
-    return timeline

@@ -37,14 +37,15 @@ def result_round(run: JobRun) -> int | None:
 
 def model_round(run: JobRun) -> int | None:
     """The last round that the latest checkpoint holds."""
-    rounds = run.checkpoints[0]["rounds"] if run.checkpoints else 0
-    return rounds - 1 if rounds else None
+    return run.rounds_saved - 1 if run.rounds_saved else None
 
 
 def result_text(run: JobRun, most: int | None = None) -> str:
     """The values, cut to `most` characters, and their round."""
     round = result_round(run)
-    return pairs(run.result)[:most] + ("" if round is None else f" (round {round})")
+    values = pairs(run.result)
+    values = values if most is None or len(values) <= most else values[:most] + "…"
+    return values + ("" if round is None else f" (round {round})")
 
 
 def model_caveat(run: JobRun) -> str:

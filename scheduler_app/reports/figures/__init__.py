@@ -2,3 +2,4 @@
 
 # Plotly's own bundle of scatter, bar and pie charts, a quarter of the full one. See docs/dashboard.md.
 PLOTLY_SCRIPT = "plotly/plotly-basic-4.2.0.min.js"
+HEADINGS_SCRIPT = "roundhouse/headings.js"

@@ -8,9 +8,14 @@ from scheduler_app.reports.formats import one_line
 
 Figure = dict[str, Any]
 
+# As many as runs can be compared. Each later one lies as far as it can from all before it, in OKLab.
 PALETTE = [
     *("#3b82f6", "#f97316", "#10b981", "#e8488a", "#8b5cf6"),
     *("#d4a106", "#06b6d4", "#ef4444", "#7aa816", "#8492a6"),
+    *("#906000", "#e8a0e8", "#905088", "#008028", "#307098"),
+    *("#a8c8a0", "#80d848", "#a090f8", "#c01850", "#f8a090"),
+    *("#b87860", "#98c0f8", "#189080", "#c880b0", "#5058d0"),
+    *("#00d8c8", "#808848", "#b858b8", "#c04810", "#f870d0"),
 ]
 GREY, GRID, CLEAR = "#8492a6", "rgba(132,146,166,0.18)", "rgba(0,0,0,0)"
 # Room for the usual labels. Plotly widens a margin that is too narrow, but draws everything twice to do it.

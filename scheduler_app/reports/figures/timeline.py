@@ -32,7 +32,8 @@ COLOURS = {
 LEGEND = ("push", "train", "pull", "aggregate", "evaluate", "failed")
 MOST_WORKER_ROUNDS = 1500
 SCHEDULER = -1  # the lane above those of the ranks
-HEADING_PIXELS = 38
+HEADING_PIXELS, PAUSE_PIXELS = 38, 18
+MOST_PAUSE_LABELS = 6
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,10 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
     bars = [_bars(kind, by_kind[kind]) for kind in COLOURS if by_kind[kind]]
     lane_pixels = 34 if len(lanes) <= 9 else 18
     heading_lanes = HEADING_PIXELS / lane_pixels
+    pause_pixels = PAUSE_PIXELS * len(pauses[-MOST_PAUSE_LABELS:])
     return figure(
         [_heading_bars(by_kind["round"], heading_lanes), *bars, _crosses(by_kind["failed"])],
-        height=90 + HEADING_PIXELS + len(lanes) * lane_pixels,
+        height=90 + HEADING_PIXELS + len(lanes) * lane_pixels + pause_pixels,
         barmode="overlay",
         hovermode="closest",
         showlegend=True,
@@ -83,15 +85,12 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
         yaxis=axis(
             tickvals=list(lanes),
             ticktext=list(lanes.values()),
-            range=[len(ranks) - 0.5, SCHEDULER - 0.55 - heading_lanes],
+            range=[len(ranks) - 0.5 + pause_pixels / lane_pixels, SCHEDULER - 0.55 - heading_lanes],
             fixedrange=True,
             showgrid=False,
         ),
         shapes=[_pause_line(at) for at, _ in pauses],
-        annotations=[
-            note(f"paused for {duration(length)}", xref="x", x=at, y=1, yanchor="bottom")
-            for at, length in pauses
-        ],
+        annotations=_pause_labels(pauses[-MOST_PAUSE_LABELS:], spans),
         meta={"first": first, "last": last, "newest": newest},
     )
 
@@ -217,18 +216,25 @@ def _bars(kind: str, spans: list[Span]) -> dict[str, Any]:
 
 
 def _heading_bars(spans: list[Span], height: float) -> dict[str, Any]:
+    choices = [_heading_choices(span.hover) for span in spans]
     return _placed(spans) | {
         "name": "rounds",
         "showlegend": False,
         "width": height,
         "offset": -0.5 - height,  # just above the scheduler's lane
         "marker": {"color": "rgba(132,146,166,0.16)", "line": {"color": "rgba(132,146,166,0.4)", "width": 1}},
-        "text": [span.hover.replace(" [", " <br>[") for span in spans],
+        "text": [own[0] for own in choices],
+        "meta": {"choices": choices},  # headings.js picks the longest that fits
         "textposition": "inside",
         "textangle": 0,
         "insidetextanchor": "middle",
         "textfont": {"size": 10, "color": GREY},
     }
+
+
+def _heading_choices(heading: str) -> list[str]:
+    number = heading.split()[1]
+    return [heading.replace(" [", " <br>["), f"round<br>{number}", number]
 
 
 def _crosses(spans: list[Span]) -> dict[str, Any]:
@@ -247,6 +253,23 @@ def _crosses(spans: list[Span]) -> dict[str, Any]:
             "line": {"color": "#fff", "width": 1},
         },
     }
+
+
+def _pause_labels(pauses: list[tuple[float, float]], spans: list[Span]) -> list[dict[str, Any]]:
+    """Each has a line of its own under the lanes, and lies on the side of its pause that has more room."""
+    middle = (min(span.start for span in spans) + max(span.end for span in spans)) / 2
+    return [
+        note(
+            f"paused for {duration(length)}",
+            xref="x",
+            x=at,
+            xanchor="left" if at < middle else "right",
+            y=0,
+            yanchor="bottom",
+            yshift=line * PAUSE_PIXELS,
+        )
+        for line, (at, length) in enumerate(pauses)
+    ]
 
 
 def _pause_line(at: float) -> dict[str, Any]:

@@ -19,6 +19,7 @@ class RunTimeline extends HTMLElement {
     this.count.onchange = () => this.#show(this.#first);
     this.figure.addEventListener("zoomed", () => this.#hold());
     this.figure.addEventListener("drawn", ({ detail }) => this.#drawn(detail));
+    this.figure.addEventListener("drawn", () => fitHeadings(this.figure.firstElementChild), { once: true });
     this.#drawn(null);
     this.#show(null);
   }
