@@ -16,6 +16,10 @@ CLOCK_TOLERANCE = 5.0  # seconds
 logger = logging.getLogger(__name__)
 
 
+class Unreachable(RoundhouseError):
+    pass
+
+
 def prepare() -> None:
     if connection.vendor == "sqlite":
         return _migrate_if_needed()
@@ -37,7 +41,7 @@ def _check_server() -> None:
         tables = connection.introspection.table_names()
     except OperationalError as error:
         cause = str(error).splitlines()[0]
-        raise RoundhouseError(f"Cannot use the database of DATABASE_URL: {cause}") from None
+        raise Unreachable(f"Cannot use the database of DATABASE_URL: {cause}") from None
     # Many programs read DATABASE_URL, so a shell may well have one that was not meant for us.
     foreign = set(tables) - {"django_migrations", *connection.introspection.django_table_names()}
     if foreign and Installation._meta.db_table not in tables:

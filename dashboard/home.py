@@ -4,6 +4,7 @@ import os
 import secrets
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from filelock import FileLock
 
@@ -20,14 +21,26 @@ def open_home(path: Path) -> Path:
     except OSError as error:
         problem = str(error.strerror)
     if problem:
-        sys.exit(f"Cannot keep data in {home}: {problem}. Set ROUNDHOUSE_HOME to a folder of your own.")
+        _refuse(home, problem)
     return home
 
 
 def generated_once(path: Path, *, size: int) -> str:
     """The random text kept in `path`, made now if there is none yet."""
-    with FileLock(path.with_name("generate.lock")):
-        if not path.exists() or not path.stat().st_size:
-            path.touch(mode=0o600)
-            path.write_text(secrets.token_hex(size))
+    try:
+        if _is_missing(path):  # otherwise not even a lock is written, as the disk may be full
+            with FileLock(path.with_name("generate.lock")):
+                if _is_missing(path):
+                    path.touch(mode=0o600)
+                    path.write_text(secrets.token_hex(size))
         return path.read_text().strip()
+    except OSError as error:
+        _refuse(path.parent, str(error.strerror))
+
+
+def _is_missing(path: Path) -> bool:
+    return not path.exists() or not path.stat().st_size
+
+
+def _refuse(home: Path, problem: str) -> NoReturn:
+    sys.exit(f"Cannot keep data in {home}: {problem}. Set ROUNDHOUSE_HOME to a folder of your own.")

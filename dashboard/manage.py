@@ -21,16 +21,40 @@ def main() -> None:
     try:
         _load_django()
         _check_command(sys.argv[2] if sys.argv[1] == "help" and sys.argv[2] != "--commands" else sys.argv[1])
-        if sys.argv[1] not in NEEDS_NO_DATABASE:
-            from dashboard import database
-
-            database.prepare()
+        _run_command()
     except RoundhouseError as error:
         sys.exit(f"Error: {error}")
 
+
+def _run_command() -> None:
+    from django.conf import settings
     from django.core.management import execute_from_command_line
 
-    execute_from_command_line()
+    from scheduler_app.disk import DiskFull, noticing_full_disk
+
+    try:
+        with noticing_full_disk():
+            _prepare_database()
+            execute_from_command_line()
+    except DiskFull as error:
+        if not (settings.ROUNDHOUSE_HOME / "rentals-key").exists():  # it has never rented
+            raise
+        advice = f"`{typed('nodes release --all')}` destroys rented machines even now."
+        raise RoundhouseError(f"{error} {advice}") from None
+
+
+def _prepare_database() -> None:
+    if sys.argv[1] in NEEDS_NO_DATABASE:
+        return
+    from django.db import Error
+
+    from dashboard import database
+
+    try:
+        database.prepare()
+    except (Error, OSError, database.Unreachable):
+        if sys.argv[1:3] != ["nodes", "release"]:  # the way to stop paying does without the records
+            raise
 
 
 def _check_command(name: str) -> None:

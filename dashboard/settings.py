@@ -138,6 +138,7 @@ MIDDLEWARE = [
     "dashboard.accounts.middleware.SignInRequiredMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "dashboard.middleware.FullDiskMiddleware",
 ]
 
 DATABASE_URL = _service(

@@ -8,7 +8,7 @@ from tests.services import Postgres, Redis
 from tests.serving import Server
 from tests.support import need, start_command
 
-pytest_plugins = ["tests.sshd", "tests.vast"]
+pytest_plugins = ["tests.full_disk", "tests.sshd", "tests.vast"]
 
 TINY_JOB = """
 import torch

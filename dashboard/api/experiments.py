@@ -8,6 +8,7 @@ from dashboard.accounts.views import signed_in_user
 from dashboard.api import bodies, schemas
 from dashboard.api.schemas import or_refusal
 from dashboard.transfers import snapshot_upload
+from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.errors import BadInput
@@ -90,6 +91,7 @@ def delete(request: HttpRequest, id: str) -> Any:
     rules.check_change(request.user, experiment)
     check_whole(experiment, id)
     actions.delete(experiment)
+    release_unneeded()
     return Status(204, None)
 
 
@@ -99,6 +101,7 @@ def stop(request: HttpRequest, id: str) -> Any:
     experiment = Experiment.find(id)
     rules.check_change(request.user, experiment)
     actions.stop(JobRun.named(id))
+    release_unneeded()
     return experiment_document(experiment)
 
 

@@ -12,13 +12,14 @@ from scheduler_app.reports.tables.renting import rentals_table
 SHOWN_RENTALS = 100
 register = template.Library()
 register.filter(formats.usd)
+register.filter(costs.run_cost)
 register.simple_tag(costs.experiment_cost)
 
 
 @register.inclusion_tag("renting/banner.html", takes_context=True)
 def still_billing(context: Any) -> dict[str, Any]:
     user = context.get("user")
-    return {"warnings": costs.still_billing() if user and user.is_authenticated else []}
+    return {"warnings": costs.still_billing() if user and user.is_authenticated else [], "user": user}
 
 
 @register.simple_tag

@@ -13,6 +13,7 @@ from django.views.decorators.http import require_POST
 from dashboard import boards
 from dashboard.accounts import rules
 from dashboard.views.common import explains_refusals
+from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.budget import advised_total
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
@@ -72,6 +73,7 @@ def stop(request: HttpRequest, label: str) -> HttpResponse:
     rules.check_change(request.user, Experiment.find(label))
     runs = _chosen(request, label)
     stopped = actions.stop(runs)
+    release_unneeded()
     if not stopped:
         messages.info(request, "It had already ended." if len(runs) == 1 else "They had already ended.")
     elif "runs" in request.POST:
@@ -105,6 +107,7 @@ def delete(request: HttpRequest, label: str) -> HttpResponse:
     except BadInput as error:
         messages.error(request, for_page(error))
         return _back(label)
+    release_unneeded()
     messages.success(request, f"Deleted experiment {label.partition('.')[0]} and its files.")
     return redirect("home")
 

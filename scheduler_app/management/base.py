@@ -9,10 +9,12 @@ from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from scheduler_app.disk import DiskFull, noticing_full_disk
 from scheduler_app.errors import BadInput, RoundhouseError, suggestion
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.reports.formats import plain
+from scheduler_app.units import counted
 
 NOT_FINISHED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
@@ -84,9 +86,29 @@ class RoundhouseCommand(BaseCommand):
         self.aside = Screen(options.get("stderr") or sys.stderr, colour=colour)
         try:
             return super().execute(*args, **options)
+        except DiskFull:
+            raise  # `main` has more advice for it
         except RoundhouseError as error:
             status = BAD_INPUT if isinstance(error, BadInput) else NOT_FINISHED
             raise CommandError(str(error), returncode=status) from None
+
+    def release_abandoned(self) -> None:
+        """For a command that only looks, and so can go on when nothing can be written."""
+        from scheduler_app import actions
+
+        try:
+            with noticing_full_disk():
+                actions.release_abandoned()
+        except DiskFull as error:
+            self.aside.say(f"{error} Until then, a run whose coordinator is gone shows as live.", "yellow")
+
+    def release_unneeded(self) -> None:
+        """Destroys the machines that no run needs, and warns of those that are not confirmed gone."""
+        from scheduler_app.runner.renting import panic
+
+        if released := panic.release_unneeded():
+            self.screen.say(f"Released {counted(released, 'rented machine')}.")
+        self.warn_of_billing()
 
     def warn_of_billing(self) -> None:
         from scheduler_app.reports.costs import still_billing

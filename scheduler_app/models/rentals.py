@@ -1,5 +1,6 @@
 """Rented machines. A time is seconds since the epoch, and a price is USD."""
 
+import math
 import secrets
 import time
 from typing import Self
@@ -29,6 +30,7 @@ class Phase(models.TextChoices):
     STRAY = "STRAY"  # has this installation's label but was not rented here; only reported
 
 
+SILENT_SECONDS = 25.0  # two listings have then been missed
 BY_HAND = "it was released by hand"
 WANTED = (Phase.ASKING, Phase.LOADING, Phase.READY)
 HELD = models.Q(berth__isnull=False, run__state__in=LIVE, run__attempt=models.F("attempt"))
@@ -120,6 +122,19 @@ class Rental(models.Model):
     def status_text(self) -> str:
         """In the provider's own words."""
         return ": ".join(filter(None, [self.listed.get("actual_status"), self.listed.get("status_msg")]))
+
+    @property
+    def silent_seconds(self) -> float:
+        """For how long the service has not been heard on it; 0 while listings come as they should."""
+        seconds = time.time() - self.metered_at
+        overdue = seconds > SILENT_SECONDS * settings.ROUNDHOUSE_VAST_PACE
+        return seconds if overdue and self.phase != Phase.GONE else 0.0
+
+    @property
+    def assumed_usd(self) -> float:
+        """Its cost in that silence, at its full price. Only a listing adds to `cost_usd`."""
+        billed = min(self.silent_seconds, (self.destroyed_at or math.inf) - self.metered_at)
+        return self.hourly * max(0.0, billed) / 3600
 
     def charge(self, usd: float) -> None:
         """Adds to its cost and to its run's. The caller's transaction holds its row."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from django.db.models import Avg, F, Sum
 
-from scheduler_app.models import LIVE, Experiment, Rental, State
+from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Rental, State
 from scheduler_app.models.rentals import Phase, RentalQuerySet
 from scheduler_app.reports.breakdown import seconds_left
-from scheduler_app.reports.formats import one_line, usd
+from scheduler_app.reports.formats import duration, one_line, usd
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Cost:
     budget: float
     hourly: float
     projected: float | None  # None unless it is live and has a pace
+    silent_seconds: float  # for which part of `spent` is only assumed
 
     def __str__(self) -> str:
         parts = [f"{usd(self.spent)} of {usd(self.budget)}"]
@@ -26,7 +27,22 @@ class Cost:
             parts.append(
                 f"about {usd(self.projected)} in all{' (over budget)' * (self.projected > self.budget)}"
             )
+        if self.silent_seconds:
+            parts.append(f"unconfirmed by vast.ai for {duration(self.silent_seconds)}")
         return ", ".join(parts)
+
+
+def cost_text(metered: float, assumed: float) -> str:
+    """A cost goes on rising while vast.ai is silent, and is marked as assumed."""
+    return f"~{usd(metered + assumed)}" if assumed else usd(metered)
+
+
+def assumed_usd(**which: object) -> float:
+    return sum(rental.assumed_usd for rental in Rental.objects.open().filter(**which))
+
+
+def run_cost(run: JobRun) -> str:
+    return cost_text(run.cost_usd, assumed_usd(run=run))
 
 
 def experiment_cost(experiment: Experiment) -> Cost | None:
@@ -34,10 +50,10 @@ def experiment_cost(experiment: Experiment) -> Cost | None:
     if experiment.settings["backend"] != "vast":
         return None
     rentals = Rental.objects.filter(experiment=experiment)
-    spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"]
-    return Cost(
-        spent, experiment.settings["budget"], _hourly(rentals.wanted()), _projected(experiment, spent)
-    )
+    spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"] + assumed_usd(experiment=experiment)
+    silence = max((rental.silent_seconds for rental in rentals.open()), default=0.0)
+    hourly, projected = _hourly(rentals.wanted()), _projected(experiment, spent)
+    return Cost(spent, experiment.settings["budget"], hourly, projected, silence)
 
 
 def _projected(experiment: Experiment, spent: float) -> float | None:
@@ -46,7 +62,7 @@ def _projected(experiment: Experiment, spent: float) -> float | None:
     for run in experiment.runs.filter(state__in=LIVE):
         if (seconds := seconds_left(run)) is not None:
             to_come = _hourly(Rental.objects.held().filter(run=run)) * seconds / 3600
-            totals.append(run.cost_usd + to_come)
+            totals.append(run.cost_usd + assumed_usd(run=run) + to_come)
             spent += to_come
     if not totals:
         return None
@@ -62,15 +78,26 @@ def _hourly(rentals: RentalQuerySet) -> float:
 
 def still_billing() -> list[str]:
     """A sentence for each machine that no run is using and that the service has not confirmed to be gone."""
-    return [one_line(_why_billing(rental)) for rental in Rental.objects.unaccounted()]
+    if not Rental.objects.open().exists():
+        return []
+    alive = [each for each in Coordinator.objects.all() if not each.is_gone()]
+    # Their runs still count as live until that is corrected, which a full disk prevents.
+    orphaned = Rental.objects.held().exclude(run__owner__in=alive)
+    rentals = Rental.objects.unaccounted() | orphaned
+    return [one_line(_why_billing(rental, alive)) for rental in rentals]
 
 
-def _why_billing(rental: Rental) -> str:
+def _why_billing(rental: Rental, alive: list[Coordinator]) -> str:
+    # Any coordinator destroys what is not needed, but only a scheduler takes up a run that waits.
+    waits = rental.run is not None and rental.run.state == State.PENDING
+    attended = any(each.takes_queue or not waits for each in alive)
     known_as = f"instance {rental.instance_id}" if rental.instance_id else f"label {rental.label}"
     if rental.phase == Phase.STRAY:
         why = "It has this installation's label but no record here, so it is left alone."
     elif rental.phase == Phase.RELEASING:
         why = "It is being destroyed, and vast.ai has not confirmed that yet."
     else:
-        why = "No coordinator is looking after it."
+        why = "No run is using it." if attended else "No coordinator is looking after it."
+    if attended and rental.silent_seconds and not rental.problem and rental.phase != Phase.STRAY:
+        why += f" vast.ai has not answered for {duration(rental.silent_seconds)}."
     return f"{rental} ({known_as}, up to ${rental.hourly:.3f}/h): {why} {rental.problem}"

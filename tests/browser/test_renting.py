@@ -1,8 +1,12 @@
+import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
+from scheduler_app.models.rentals import new_label
+from scheduler_app.runner.renting.survey import survey
 from tests.vast import lose_one_to_a_higher_bid, paused_job
 
 
@@ -40,3 +44,16 @@ def test_rent_three_lose_one_and_finish_from_the_form(vast, sign_in, page, write
     expect(page.locator("#still-billing")).to_have_count(0)
     assert vast.instances == [stranger]
     assert vast.key not in page.content()
+
+
+def test_the_banner_leads_to_releasing_everything(vast, sign_in, page):
+    stranger = vast.rent_by_hand("someone-elses")
+    vast.rent_by_hand(new_label())
+    with ThreadPoolExecutor() as thread:  # Playwright's loop is running in this one
+        thread.submit(asyncio.run, survey()).result()
+    sign_in("--no-scheduler")
+    page.locator("#still-billing").get_by_role("link", name="Release everything").click()
+    page.get_by_role("button", name="Destroy all rented machines").click()
+    expect(page.locator("#release")).to_contain_text("Confirmed gone: 1 of 1 machine.")
+    expect(page.locator("#still-billing")).to_have_count(0)
+    assert vast.instances == [stranger]

@@ -31,6 +31,7 @@ class Command(RoundhouseCommand):
             confirm(f"Delete {what} and its checkpoints?")
         actions.delete(experiment)
         self.screen.say(f"Deleted {what}.")
+        self.release_unneeded()
 
 
 def confirm(question: str) -> None:

@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from scheduler_app import actions
 from scheduler_app.actions import inventory, renting
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.terminal.tables import table_lines
-from scheduler_app.models import Node, Rental, Schedule
+from scheduler_app.models import Node, Rental
 from scheduler_app.nodes.ssh.line import SshLine, absolute
 from scheduler_app.nodes.ssh.listing import MAX_BYTES, Entry, read_listing
 from scheduler_app.reports import tables
@@ -63,7 +62,8 @@ class Command(RoundhouseCommand):
         )
 
     def handle(self, verb: str | None, **options: Any) -> None:
-        actions.release_abandoned()
+        if verb != "release":  # that must work without the database
+            self.release_abandoned()
         getattr(self, f"do_{verb or 'list'}")(**options)
 
     def do_add(
@@ -129,9 +129,8 @@ class Command(RoundhouseCommand):
     def do_release(self, names: list[str], all: bool, forget: bool, **_: Any) -> None:
         if all == bool(names) or (all and forget):
             raise BadInput("Name the machines to release, or give --all alone. `nodes list` shows them.")
-        rentals = list(map(renting.find_rental, names))
         if forget:
-            renting.forget(rentals)
+            renting.forget(list(map(renting.find_rental, names)))
             self.screen.say(
                 "Marked as gone. One that was rented from here is still destroyed if it is ever listed "
                 "again. Check in vast.ai's console that nothing is left."
@@ -140,24 +139,13 @@ class Command(RoundhouseCommand):
 
         from scheduler_app.runner.renting import panic
 
-        if all:
-            renting_schedules = Schedule.objects.filter(enabled=True, experiment__settings__backend="vast")
-            if paused := renting_schedules.update(enabled=False):
-                self.screen.say(f"Switched off {counted(paused, 'schedule')}, which would have rented again.")
-            stopped, rentals, listing = asyncio.run(panic.release_everything())
-            if stopped:
-                self.screen.say(f"Stopped {counted(stopped, 'run')}, which would have rented again.")
-        else:
-            listing = asyncio.run(panic.release(rentals))
-        left = Rental.objects.open().filter(pk__in=[rental.pk for rental in rentals]).count()
-        self.screen.say(f"Confirmed gone: {len(rentals) - left} of {counted(len(rentals), 'machine')}.")
-        if others := [str(instance.id) for instance in listing.others]:
-            self.screen.say(f"Left alone, as not this installation's: {', '.join(others)}.")
-        self.warn_of_billing()
-        if listing.problem:
-            raise RoundhouseError(f"What the account holds is unknown. {listing.problem}")
-        if left:
-            sys.exit(NOT_FINISHED)
+        outcome = panic.release(names)
+        for sentence in outcome.done:
+            self.screen.say(sentence)
+        if outcome.recorded:
+            self.warn_of_billing()
+        if outcome.problem:
+            raise RoundhouseError(outcome.problem)
 
     def check_nodes(self, nodes: list[Node]) -> bool:
         """Whether all of them can be used."""

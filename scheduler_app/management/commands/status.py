@@ -2,7 +2,6 @@ from argparse import ArgumentParser
 from dataclasses import asdict
 from typing import Any
 
-from scheduler_app import actions
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.summary import breakdown_lines, message_lines
@@ -47,7 +46,7 @@ class Command(RoundhouseCommand):
         rows.add_argument("--per-page", metavar="N", help="50 in a terminal; a pipe gets every row")
 
     def handle(self, id: str | None, **options: Any) -> None:
-        actions.release_abandoned()
+        self.release_abandoned()
         self.warn_of_billing()
         self.csv = options["csv"]
         listing = self.listing(options, ended=options["all"] or id is not None)

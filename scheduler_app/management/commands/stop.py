@@ -22,6 +22,10 @@ class Command(RoundhouseCommand):
         parser.add_argument("--no-wait", action="store_true", help="Only ask it to stop")
 
     def handle(self, id: str, no_wait: bool, **options: Any) -> None:
+        self.stop(id, no_wait)
+        self.release_unneeded()
+
+    def stop(self, id: str, no_wait: bool) -> None:
         runs = JobRun.named(id)
         stopped = actions.stop(runs)
         if not stopped:

@@ -8,9 +8,9 @@ from urllib.parse import urlencode
 from django.db.models import Count, F, QuerySet, Sum, Window
 from django.db.models.functions import RowNumber
 
-from scheduler_app.models import ENDED, Board, Experiment, JobRun, State
-from scheduler_app.reports.costs import experiment_cost
-from scheduler_app.reports.formats import age, moment, number, one_line, pairs, usd
+from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental, State
+from scheduler_app.reports.costs import assumed_usd, experiment_cost
+from scheduler_app.reports.formats import age, moment, number, one_line, pairs
 from scheduler_app.reports.results import RUNS_PER_QUERY, result_rounds, result_text
 from scheduler_app.reports.tables.listing import (
     EVERY_ROW,
@@ -20,6 +20,7 @@ from scheduler_app.reports.tables.listing import (
     find_runs,
     with_figures,
 )
+from scheduler_app.reports.tables.renting import cost_cell
 from scheduler_app.reports.tables.table import (
     BLANK,
     Cell,
@@ -210,13 +211,21 @@ def _run_cells(run: JobRun) -> dict[str, Cell]:
         "TYPE": text_cell("Experiment"),
         "PROGRESS": _progress(run.rounds_done, run.settings["rounds"], "rounds"),
         "PARAMS": value_cell(run.params, pairs),
-        "COST": value_cell(run.cost_usd, usd) if run.cost_usd else BLANK,
+        "COST": _run_cost(run),
     }
+
+
+def _run_cost(run: JobRun) -> Cell:
+    assumed = assumed_usd(run=run) if run.state in LIVE and run.settings["backend"] == "vast" else 0.0
+    return cost_cell(run.cost_usd, assumed) if run.cost_usd or assumed else BLANK
 
 
 def _costs(renting: list[Experiment]) -> dict[int, dict[str, Cell]]:
     sums = JobRun.objects.filter(experiment__in=renting).order_by().values_list("experiment")
-    return {pk: {"COST": value_cell(total, usd)} for pk, total in sums.annotate(Sum("cost_usd"))}
+    assumed: dict[int | None, float] = defaultdict(float)
+    for rental in Rental.objects.open().filter(experiment__in=renting):
+        assumed[rental.experiment_id] += rental.assumed_usd
+    return {pk: {"COST": cost_cell(total, assumed[pk])} for pk, total in sums.annotate(Sum("cost_usd"))}
 
 
 def _ended_runs(sets: list[Experiment]) -> dict[int, int]:

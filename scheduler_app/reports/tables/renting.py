@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
 from scheduler_app.nodes.vast.offers import Priced
-from scheduler_app.reports.formats import symbol, usd
+from scheduler_app.reports.costs import cost_text
+from scheduler_app.reports.formats import duration, symbol
 from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, value_cell
 
 LIKE = {
@@ -57,7 +58,7 @@ def rentals_table(rentals: Iterable[Rental]) -> Table:
                 text_cell(str(rental.instance_id or "")),
                 text_cell(rental.description),
                 value_cell(rental.hourly, "${:.3f}/h".format),
-                value_cell(rental.cost_usd, usd),
+                cost_cell(rental.cost_usd, rental.assumed_usd),
                 text_cell(rental_note(rental)),
             ]
         )
@@ -66,10 +67,16 @@ def rentals_table(rentals: Iterable[Rental]) -> Table:
     return Table(columns, rows, "Nothing is rented.")
 
 
+def cost_cell(metered: float, assumed: float) -> Cell:
+    return Cell(cost_text(metered, assumed), metered + assumed)
+
+
 def phase_cell(rental: Rental) -> Cell:
     like = LIKE.get(Phase(rental.phase), State.BUILDING)
     return Cell(f"{symbol(like)} {rental.phase}", rental.phase, state=str(like))
 
 
 def rental_note(rental: Rental) -> str:
+    if rental.silent_seconds and not rental.problem and rental.phase != Phase.STRAY:
+        return f"unconfirmed by vast.ai for {duration(rental.silent_seconds)}"
     return rental.problem or rental.reason or ("" if rental.phase == Phase.READY else rental.status_text)

@@ -27,9 +27,16 @@ async def reconcile() -> None:
     if not await db(Rental.objects.exists):
         return
     busy = await db(Rental.objects.open().exclude(phase=Phase.STRAY).exists)
-    await survey(max_age=paced(POLL_SECONDS if busy else QUIET_SECONDS))
-    if busy:
-        await asyncio.gather(*map(_feed, await db(_sort_out)), destroy_released())
+    if not busy:
+        await survey(max_age=paced(QUIET_SECONDS))
+        return
+    # What needs no answer from the service comes first, as that may hang.
+    await asyncio.gather(*map(_feed, await db(_sort_out)), _list_and_destroy())
+
+
+async def _list_and_destroy() -> None:
+    await survey(max_age=paced(POLL_SECONDS))
+    await destroy_released()
 
 
 async def destroy_released() -> None:
