@@ -1,7 +1,8 @@
 """Reads one index file of PaddlePaddle's benchmark system: the console output of one case.
 
 Generation 1 has no JSON, and is known by its file name. Generation 2 has marker lines and then JSON with a
-text `index`. Generation 3 has a number there, and its result inside the JSON.
+text `index`. Generation 3 has a number there, and its result inside the JSON. Files of those two often lack
+their JSON line. They are then told by their headings and markers, and known by their file name too.
 """
 
 import json
@@ -16,6 +17,8 @@ from scheduler_app.models.history import Better
 from scheduler_app.reports.formats import ESCAPES, one_line
 
 NAME = re.compile(r"(.+)_(speed|mem|maxbs)_(\d{1,4})gpus?(\d+p)?(?:\.log|\.txt)?", re.I | re.A)
+OTHER_FRAMEWORK = re.compile(r"_(sp|mp)_.*_(\d{1,4})_speed", re.A)  # as in det_boxnet_sp_bs2_fp32_1_speed
+HEADING = re.compile(r"\baverage [\w ]{1,40} of \d+ steps?, skip \d+ step")
 NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.I | re.A)
 MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_SIZE) ?= ?(\S*)")
 AVERAGE = re.compile(r"\b(Avg|FPS): ?(\S+) ?([^\s,]*)")
@@ -24,7 +27,7 @@ CASE_KEY = re.compile(r'"(model_name|log_file|gpu_num)"')
 PEAK = re.compile(r"(?:\bMax ?=|\bmaxbs is|\bmaxbs running) ?(\S{0,99})$")
 CRASH = re.compile(r"error|exit|fail|kill|abort|signal|fault|out of memory|\boom\b", re.I)
 
-MACHINES = {1: "ONE_GPU", 4: "FOUR_GPU", 8: "MULTI_GPU", 16: "16_THREADS", 24: "24_THREADS"}
+MACHINES = {0: "UNKNOWN", 1: "ONE_GPU", 4: "FOUR_GPU", 8: "MULTI_GPU", 16: "16_THREADS", 24: "24_THREADS"}
 KINDS = {"1": "speed", "2": "mem", "3": "profiler", "6": "maxbs"}
 FPS_MODELS = ("deeplab_v3+", "cyclegan", "mask_rcnn", "se-resnext50", "yolov3")  # the others report `Avg:`
 PROFILER_CHECKED = ("Framework_Total", "GpuMemcpy_Total")
@@ -79,26 +82,46 @@ def read_index(name: str, lines: list[str]) -> IndexFile:
     # A job may print an "index" of its own.
     if record := next((line for line in records if line == lines[-1] or CASE_KEY.search(line)), None):
         return _with_record(name, lines, markers, _parse_record(record))
-    if markers or lines[-1].startswith('{"'):
+    if lines[-1].startswith('{"'):
         raise Unreadable("It does not end with a JSON record that has an index. It may be cut short.")
-    return _first_generation(name, lines[-10:])
+    return _without_record(name, lines, markers)
 
 
-def _first_generation(name: str, last: list[str]) -> IndexFile:
+def _without_record(name: str, lines: list[str], markers: dict[str, str]) -> IndexFile:
     if not (named := NAME.fullmatch(name)):
         raise Unreadable("It has no JSON record, and its name is not like MODEL_speed_1gpus.")
     model, kind, multi_process = _label(named[1]), named[2].lower(), bool(named[4])
+    headings = [number for number, line in enumerate(lines) if "average" in line and HEADING.search(line)]
+    if markers or (headings and kind == "speed"):
+        measurements = _later_generation(kind, lines[headings[-1] if headings else 0 :], markers)
+    else:
+        measurements = [_first_generation(model, kind, lines[-10:])]
+    return IndexFile(model, _machine_type(int(named[3]), multi_process), measurements, multi_process)
+
+
+def _first_generation(model: str, kind: str, last: list[str]) -> Measurement:
     if kind == "speed":
         averages = _averages(last)
         wanted = "FPS" if model.lower() in FPS_MODELS or "Avg" not in averages else "Avg"
         written, unit = averages.get(wanted, (None, ""))
-        measurement = _speed(_number(written, f"{wanted}:"), unit)
-    else:
-        marked = [found[1] for line in last if (found := PEAK.search(line))]
-        word = marked[-1] if marked else "" if CRASH.search(last[-1]) else last[-1].split()[-1]
-        value = _number(word, "The last word") if word[:1].isdigit() and marked else _whole(word)
-        measurement = _memory(value) if kind == "mem" else _max_batch(value)
-    return IndexFile(model, _machine_type(int(named[3]), multi_process), [measurement], multi_process)
+        return _speed(_number(written, f"{wanted}:"), unit)
+    marked = [found[1] for line in last if (found := PEAK.search(line))]
+    word = marked[-1] if marked else "" if CRASH.search(last[-1]) else last[-1].split()[-1]
+    value = _number(word, "The last word") if word[:1].isdigit() and marked else _whole(word)
+    return _memory(value) if kind == "mem" else _max_batch(value)
+
+
+def _later_generation(kind: str, summary: list[str], markers: dict[str, str]) -> list[Measurement]:
+    """`summary` begins at the last heading. Its `FPS:` is the total; `Avg:` is one card's, or a latency."""
+    if kind != "speed":
+        return _measurements(summary, markers, {"index": kind})
+    averages = _averages(summary)
+    total = _number(averages.get("FPS", (None, ""))[0], "FPS:")
+    if "FINAL_RESULT" in markers and not (total and _number(markers["FINAL_RESULT"], "FINAL_RESULT")):
+        return _measurements(summary, markers, {"index": kind})  # nothing was measured, or no FPS: is printed
+    if "FPS" not in averages and ("Avg" in averages or HEADING.search(summary[0])):
+        raise Unreadable("It has no JSON record, and its last summary has no FPS: line. It may be cut short.")
+    return _measurements(summary, markers, {"index": 1, "FINAL_RESULT": total})
 
 
 def _parse_record(line: str) -> dict[str, Any]:
@@ -114,16 +137,26 @@ def _parse_record(line: str) -> dict[str, Any]:
 def _with_record(name: str, lines: list[str], markers: dict[str, str], record: dict[str, Any]) -> IndexFile:
     named = NAME.fullmatch(name)
     model = record.get("model_name") or (named and named[1])
-    cards = _whole(str(record.get("gpu_num") or (named and named[3])))
+    named_cards, named_mp = _machine_in(name)
+    cards = _whole(str(record.get("gpu_num") or 0))
+    cards = named_cards if cards == 0 else cards  # a failed case reports none
     if not isinstance(model, str) or not _label(model):
         raise Unreadable("Its JSON record has no model_name.")
-    if not cards:
+    measurements = _measurements(lines, markers, record)
+    if cards is None or not (cards or measurements[0].failure):
         raise Unreadable("Its JSON record has no whole number as gpu_num.")
-    multi_process = record["run_mode"] == "mp" if record.get("run_mode") else bool(named and named[4])
+    multi_process = record["run_mode"] == "mp" if record.get("run_mode") else named_mp
     paths = {kind: record.get(key) for kind, key in LOG_KEYS.items()}
     logs = {kind: re.split(r"[/\\]", path)[-1] for kind, path in paths.items() if isinstance(path, str)}
-    measurements = _measurements(lines, markers, record)
     return IndexFile(_label(model), _machine_type(cards, multi_process), measurements, multi_process, logs)
+
+
+def _machine_in(name: str) -> tuple[int, bool]:
+    """The cards that a file's name gives, or 0, and whether each has a process of its own."""
+    if named := NAME.fullmatch(name):
+        return int(named[3]), bool(named[4])
+    other = OTHER_FRAMEWORK.search(name)
+    return (int(other[2]), other[1] == "mp") if other else (0, False)
 
 
 def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, Any]) -> list[Measurement]:

@@ -8,8 +8,35 @@ USE = "AVG_GPU_USE=91.40\nAVG_CPU_USE=212.75\n"
 USES = {"cpu_use": (212.75, "%"), "gpu_use": (91.4, "%")}
 PEAK = "MAX_GPU_MEMORY_USE= 7421"
 SUMMARY = {"Framework_Total": 12.5, "Framework_Ratio": 20, "GpuMemcpy_Total": "3.5"}
+IPS = """\
+average ips of 90 steps, skip 0 step:
+\tAvg: 19.000 images/s
+\tFPS: 152.000 images/s
+average ips of 90 steps, skip 4 steps:
+\tAvg: 20.670 images/s
+\tFPS: 165.360 images/s
+"""
+
+
+def without_record(text):
+    return text.rpartition("{")[0]
+
 
 GOOD = [
+    ("toynet_speed_8gpus", IPS + "cleaning up\n" * 20, {"speed": (165.36, "images/s")}),
+    (
+        "toynet_speed_8gpus",
+        f"{USE}{PEAK}\n{IPS}",
+        {"speed": (165.36, "images/s"), "memory": (7421, "MiB"), **USES},
+    ),
+    (
+        "toynet_speed_1gpus",
+        "average latency of 9 steps, skip 5 steps:\n\tAvg: 0.2 s/step\n\tFPS: 160 samples/s",
+        {"speed": (160, "samples/s")},
+    ),
+    ("toynet_speed_1gpus", without_record(second()), {"speed": (160, "samples/s"), **USES}),
+    ("toynet_mem_1gpus", without_record(second("mem", markers=PEAK)), {"memory": (7421, "MiB")}),
+    ("toynet_maxbs_1gpus", f"MAX_BATCH_SIZE=96\n{IPS}", {"max_batch": (96, "count")}),
     ("CycleGAN_speed_1gpus", FIRST, {"speed": (128, "examples/s")}),
     ("DeepLab_V3+_speed_1gpus", FIRST, {"speed": (128, "examples/s")}),
     ("toy_net-2_speed_1gpus", FIRST, {"speed": (0.25, "s/step")}),
@@ -80,8 +107,11 @@ def test_each_generation_gives_its_values_however_it_was_saved(name, text, value
         ("a_mem_8gpus", third(), "toynet", "ONE_GPU"),
         ("any", third(gpu_num="16"), "toynet", "16_THREADS"),
         ("any", third(gpu_num=2), "toynet", "2_GPUS"),
+        ("seg_masknet_sp_bs2_fp32_1_speed", third(0, gpu_num=0, run_mode=""), "toynet", "ONE_GPU"),
+        ("vid_mp_bs4_fp16_8_speed", third(0, gpu_num="0", run_mode=""), "toynet", "MULTI_GPU_MULTI_PROCESS"),
+        ("any", third(0, gpu_num=0), "toynet", "UNKNOWN"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_the_record_beats_the_name(name, text, model, machine):
     index = read(name, text)
@@ -89,6 +119,8 @@ def test_the_record_beats_the_name(name, text, model, machine):
 
 
 FAILED = [
+    ("a_speed_1gpus", without_record(second(result="0.000")), "speed"),
+    ("a_speed_1gpus", f"Segmentation fault\n{USE}", "speed"),
     ("a_speed_1gpus", "Traceback (most recent call last):\nEnforceNotMet\n", "speed"),
     ("a_speed_1gpus", "\tAvg: -inf s/step\n", "speed"),
     ("a_speed_1gpus", FIRST + "a crash\n" * 10, "speed"),
@@ -116,7 +148,9 @@ UNREADABLE = [
     ("a_speed_1gpus", bytes(range(256)) * 4, "not text"),
     ("notes.txt", FIRST, "its name"),
     ("a_speed_1gpus", third()[:-30], "cut short"),
-    ("a_speed_1gpus", second().rpartition("{")[0], "cut short"),
+    ("a_speed_1gpus", IPS.rpartition("FPS")[0], "cut short"),
+    ("a_speed_1gpus", IPS.replace("165.360", "165,360"), "FPS: is 165,360"),
+    ("any", third(gpu_num=0), "gpu_num"),
     ("a_speed_1gpus", FIRST.replace("0.250", "0,250"), "Avg: is 0,250"),
     ("a_mem_1gpus", "Max= 7,421\n", "is 7,421"),
     ("any", third("fast"), "FINAL_RESULT is fast"),
