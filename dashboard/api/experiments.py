@@ -11,6 +11,7 @@ from dashboard.transfers import snapshot_upload
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
+from scheduler_app.actions.renting import read_price
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports.document import experiment_document, experiment_heading
@@ -21,12 +22,17 @@ router = Router()
 
 SETTINGS = Settings.model_json_schema()["properties"]
 EXAMPLE = """curl -F job=@job.py -F 'settings={"rounds": 20}'"""
+SHOWN_HOURLY = {"type": "number", "description": "USD an hour. Renting for clearly more is refused."}
 
 
 def _takes(media_type: str, properties: dict[str, Any], example: Any = None) -> dict[str, Any]:
     """Documents a body that the view reads itself, so that `Settings` alone judges it."""
     schema = {"type": "object", "properties": properties} | ({"example": example} if example else {})
     return {"requestBody": {"content": {media_type: {"schema": schema}}}}
+
+
+def _price(given: Any) -> float | None:
+    return None if given in (None, "") else read_price(str(given))
 
 
 @router.post(
@@ -37,6 +43,7 @@ def _takes(media_type: str, properties: dict[str, Any], example: Any = None) -> 
         {
             "job": {"type": "string", "format": "binary", "description": "A .py file, or a zip with job.py"},
             "settings": {"type": "object", "properties": SETTINGS, "example": {"nodes": 2, "rounds": 20}},
+            "shown_hourly": SHOWN_HOURLY,
         },
     ),
 )
@@ -46,14 +53,15 @@ def submit(request: HttpRequest, response: HttpResponse) -> Any:
     rules.check_member(user)
     if "job" not in request.FILES:
         raise BadInput(f"Send the job as a file in a multipart body: {EXAMPLE}", "job")
-    if stray := sorted({*request.POST, *request.FILES} - {"job", "settings"}):
+    if stray := sorted({*request.POST, *request.FILES} - {"job", "settings", "shown_hourly"}):
         raise BadInput(f"The body has a part called {stray[0]}. Put it inside settings: {EXAMPLE}", stray[0])
     as_file = request.FILES.get("settings")
     text = as_file.read(bodies.MAX_BYTES + 1) if as_file else request.POST.get("settings", "")
     given = bodies.settings_from(text)
+    shown = _price(request.POST.get("shown_hourly"))
     job = snapshot_upload(request.FILES.getlist("job")[-1], request.user.get_username())
     rules.check_submit(user, job, given)
-    experiment = actions.submit(job, given, user=user)
+    experiment = actions.submit(job, given, user=user, shown_hourly=shown)
     consumers.nudge()
     response["Location"] = f"{request.path}/{experiment}"
     return Status(201, experiment_document(experiment))
@@ -109,7 +117,9 @@ def stop(request: HttpRequest, id: str) -> Any:
     "/{id}/resume",
     response=or_refusal(schemas.Experiment),
     openapi_extra=_takes(
-        "application/json", {name: SETTINGS[name] for name in CHANGEABLE_ON_RESUME}, {"rounds": 40}
+        "application/json",
+        {name: SETTINGS[name] for name in CHANGEABLE_ON_RESUME} | {"shown_hourly": SHOWN_HOURLY},
+        {"rounds": 40},
     ),
 )
 def resume(request: HttpRequest, id: str) -> Any:
@@ -117,6 +127,8 @@ def resume(request: HttpRequest, id: str) -> Any:
     experiment = Experiment.find(id)
     rules.check_resume(request.user, experiment)
     is_form = request.content_type == "multipart/form-data"
-    actions.resume(JobRun.named(id), request.POST.dict() if is_form else bodies.settings_from(request.body))
+    changes = request.POST.dict() if is_form else bodies.settings_from(request.body)
+    shown = _price(changes.pop("shown_hourly", None))
+    actions.resume(JobRun.named(id), changes, shown_hourly=shown)
     consumers.nudge()
     return experiment_document(experiment)

@@ -6,17 +6,19 @@ from typing import Any
 from django.contrib import messages
 from django.db.models import Count, Max, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
 from dashboard import boards
 from dashboard.accounts import rules
 from dashboard.views.common import explains_refusals
+from dashboard.views.offers import shown_hourly
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.budget import advised_total
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
+from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.dependents import dependents
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State
@@ -87,7 +89,10 @@ def resume(request: HttpRequest, label: str) -> HttpResponse:
     rules.check_resume(request.user, Experiment.find(label))
     changes = {name: request.POST.get(name, "").strip() or None for name in CHANGEABLE_ON_RESUME}
     try:
-        resumed = actions.resume(_chosen(request, label), changes)
+        resumed = actions.resume(_chosen(request, label), changes, shown_hourly=shown_hourly(request))
+    except PriceNotShown as price:
+        context = {"label": label, "changes": changes, "price": price, "back": _back(label)["Location"]}
+        return render(request, "renting/resume.html", context | {"ticked": request.POST.getlist("runs")})
     except BadInput as error:
         messages.error(request, for_page(error))
     else:

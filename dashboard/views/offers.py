@@ -1,12 +1,21 @@
+"""The price of renting: showing it for a form, and reading back what was shown."""
+
+from typing import Any
+
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
+from dashboard.forms import SubmitForm
+from dashboard.views.common import whole_number
 from scheduler_app.actions import renting
 from scheduler_app.errors import BadInput
+from scheduler_app.models import Experiment, Job, JobRun
 from scheduler_app.reports.tables.renting import offers_table
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.plan import make_plan
 from scheduler_app.spec.settings import Settings
 
 SHOWN = 6
@@ -14,14 +23,40 @@ SHOWN = 6
 
 @require_POST  # a search uses up the account's quota
 def offers(request: HttpRequest) -> HttpResponse:
-    """The part of the submit page that shows what its fields would rent."""
+    """The part of the submit page that shows what its fields would rent. It takes that page's query."""
     if "vast" not in rules.allowed_backends(request.user):
         raise PermissionDenied("You may not rent machines. Ask staff for that permission.")
-    given = {name: text for name in renting.FILTERS if (text := request.POST.get(name, "").strip())}
     try:
-        found, quote = renting.search(Settings.parse(given))
+        found, quote = renting.search(*_planned_runs(request))
     except BadInput as error:
         return render(request, "renting/offers.html", {"problem": str(error)})
     table = offers_table(found[: max(SHOWN, len(quote.chosen))])
     context = {"table": table, "quote": str(quote), "hourly": quote.hourly, "stay_on": renting.STAY_ON}
     return render(request, "renting/offers.html", context)
+
+
+def form_subject(request: HttpRequest) -> tuple[Job | None, dict[str, Any] | None]:
+    """The job of `?job=3`, or else of `?from=7.2`, and the settings that `from` had."""
+    job, earlier = None, None
+    if label := request.GET.get("from"):
+        experiment = Experiment.find(label)
+        job, earlier = experiment.job, (JobRun.find(label) if "." in label else experiment).settings
+    if (pk := whole_number(request, "job")) is not None and not (job := Job.objects.filter(pk=pk).first()):
+        raise Http404("That job is not stored here.")
+    return job, earlier
+
+
+def shown_hourly(request: HttpRequest) -> float:
+    """The price on the button that was pressed. A button without one agrees to nothing."""
+    return renting.read_price(request.POST.get("shown_hourly") or "0")
+
+
+def _planned_runs(request: HttpRequest) -> list[Settings]:
+    """Read as submitting will read them, so that the job's header and a sweep count."""
+    job, earlier = form_subject(request)
+    outline = job.outline if job else Outline()
+    form = SubmitForm(outline, rules.allowed_backends(request.user), earlier, request.POST)
+    if not form.is_valid():
+        raise BadInput(" ".join(str(fault) for faults in form.errors.values() for fault in faults))
+    # The backend `vast` insists on a budget, and the offers are what helps to choose one.
+    return [run.settings for run in make_plan(outline, form.given() | {"backend": "local"}).runs]

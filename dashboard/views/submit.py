@@ -1,22 +1,25 @@
 """Submitting takes two steps: choose a job, then fill in the form made for it."""
 
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Max
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from dashboard.accounts import rules
 from dashboard.accounts.views import signed_in_user
 from dashboard.forms import SubmitForm
 from dashboard.transfers import snapshot_upload
-from dashboard.views.common import explains_refusals, whole_number
+from dashboard.views.common import explains_refusals
+from dashboard.views.offers import form_subject, shown_hourly
 from scheduler_app import actions, consumers
+from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.actions.submission import warnings_of
 from scheduler_app.errors import BadInput
-from scheduler_app.models import Experiment, Job, JobRun
+from scheduler_app.models import Job
 from scheduler_app.spec.outline import read_outline
 
 RECENT_JOBS = 6
@@ -26,22 +29,17 @@ RECENT_JOBS = 6
 def submit_page(request: HttpRequest) -> HttpResponse:
     """`?job=3` is the form for a stored job; `?from=7` or `?from=7.2` fills it in as that one was."""
     rules.check_member(request.user)
-    if label := request.GET.get("from"):
-        experiment = Experiment.find(label)
-        return _configure(
-            request, experiment.job, (JobRun.find(label) if "." in label else experiment).settings
-        )
-    if (pk := whole_number(request, "job")) is not None:
-        if not (job := Job.objects.filter(pk=pk).first()):
-            raise Http404("That job is not stored here.")
-        return _configure(request, job)
+    job, earlier = form_subject(request)
+    if job:
+        return _configure(request, job, earlier)
     if request.method != "POST":
         return _choices(request)
     try:
         job = _chosen_job(request)
-        return (
-            _start(request, job, {}) if "start" in request.POST else redirect(f"{request.path}?job={job.pk}")
-        )
+        if "start" in request.POST:
+            with suppress(PriceNotShown):  # its header rents, and the form shows the price
+                return _start(request, job, {})
+        return redirect(f"{request.path}?job={job.pk}")
     except BadInput as error:
         return _choices(request, error)
 
@@ -65,13 +63,15 @@ def _chosen_job(request: HttpRequest) -> Job:
     return snapshot_upload(request.FILES.getlist("job")[-1], request.user.get_username())
 
 
-def _configure(request: HttpRequest, job: Job, earlier: dict[str, Any] | None = None) -> HttpResponse:
+def _configure(request: HttpRequest, job: Job, earlier: dict[str, Any] | None) -> HttpResponse:
     data = request.POST if request.method == "POST" else None
     form = SubmitForm(job.outline, rules.allowed_backends(request.user), earlier, data)
     status = 400 if form.is_bound else 200
     if form.is_valid():
         try:
             return _start(request, job, form.given())
+        except PriceNotShown as error:
+            return render(request, "submit/form.html", {"job": job, "form": form, "price": error})
         except BadInput as error:
             form.refuse(error)
         except PermissionDenied as error:
@@ -82,7 +82,7 @@ def _configure(request: HttpRequest, job: Job, earlier: dict[str, Any] | None = 
 
 def _start(request: HttpRequest, job: Job, given: dict[str, Any]) -> HttpResponse:
     rules.check_submit(request.user, job, given)
-    experiment = actions.submit(job, given, user=signed_in_user(request))
+    experiment = actions.submit(job, given, user=signed_in_user(request), shown_hourly=shown_hourly(request))
     consumers.nudge()
     for warning in warnings_of(experiment):
         messages.warning(request, warning)

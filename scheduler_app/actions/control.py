@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from scheduler_app.actions import seating
+from scheduler_app.actions import renting, seating
 from scheduler_app.actions.budget import check_not_spent
 from scheduler_app.actions.submission import first_message, secrets_for
 from scheduler_app.engine.events import Kind
@@ -37,13 +37,26 @@ def stop(runs: QuerySet[JobRun]) -> int:
 
 
 def resume(
-    runs: QuerySet[JobRun], changes: Mapping[str, Any], *, coordinator: Coordinator | None = None
+    runs: QuerySet[JobRun],
+    changes: Mapping[str, Any],
+    *,
+    coordinator: Coordinator | None = None,
+    shown_hourly: float | None = None,
 ) -> list[JobRun]:
-    """Queues those of `runs` that have rounds left, or gives them to `coordinator`."""
+    """Queues those of `runs` that have rounds left, or gives them to `coordinator`.
+
+    `shown_hourly` is as for `submit`, and takes the place of the price that was shown then.
+    """
     changes = {name: value for name, value in with_plain_names(changes).items() if value is not None}
     if fixed := sorted(changes.keys() - CHANGEABLE_ON_RESUME):
         raise BadInput(f"A resume cannot change {fixed[0]}. Start a new run with init-from.", fixed[0])
     release_abandoned()
+    if shown_hourly is not None:  # ahead of the transaction, which must not wait for vast.ai
+        planned = {
+            run: Settings.parse(run.settings | changes) for run in runs.filter(settings__backend="vast")
+        }
+        going_on = [each for run, each in planned.items() if not _why_not_resume(run, each, coordinator)]
+        renting.check_price(going_on, shown_hourly)
     with transaction.atomic():
         resumed: list[JobRun] = []
         refusals: list[BadInput] = []
@@ -66,7 +79,8 @@ def resume(
         if not resumed:
             raise refusals[0]
         experiment.settings |= {name: resumed[0].settings[name] for name in changes}
-        experiment.save(update_fields=["settings"])
+        experiment.shown_hourly = renting.shown_after_resume(experiment, len(resumed), shown_hourly)
+        experiment.save(update_fields=["settings", "shown_hourly"])
     return resumed
 
 

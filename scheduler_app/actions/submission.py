@@ -29,6 +29,7 @@ def submit(
     user: User | None = None,
     coordinator: Coordinator | None = None,
     dry_run: bool = False,
+    shown_hourly: float | None = None,
     together: Callable[[Experiment], None] = lambda experiment: None,
 ) -> Experiment:
     """Stores an experiment, or raises BadInput having stored nothing.
@@ -36,6 +37,7 @@ def submit(
     `user` is whoever asked over the web; without one the request may name files on this machine.
     With a `coordinator` the runs are that process's own; otherwise they are queued for a scheduler.
     A `dry_run` is refused for whatever the real one would be.
+    `shown_hourly` is the price of renting that the user saw, if any, and binds all that is rented for it.
     `together` runs inside the transaction that stores it.
     """
     plan = make_plan(job.outline, given)
@@ -45,7 +47,7 @@ def submit(
     largest = max((run.settings for run in plan.runs), key=lambda each: each.nodes)
     seating.check_possible(largest)
     if coordinator or user:
-        renting.check_possible(largest)
+        renting.check_possible([run.settings for run in plan.runs], shown_hourly)
         _check_cluster(settings)
     init_digest = _keep_starting_weights(settings.init_from, files=user is None) if settings.init_from else ""
     name, stands_for = settings.name or job.name, {}
@@ -63,6 +65,7 @@ def submit(
             dry_run_of=stands_for,
             init_digest=init_digest,
             run_count=len(plan.runs),
+            shown_hourly=shown_hourly if settings.backend == "vast" else None,
         )
         message = first_message(coordinator)
         JobRun.objects.bulk_create(

@@ -31,6 +31,7 @@ class Experiment(models.Model):
     settings = models.JSONField()
     init_digest = models.CharField(max_length=64, blank=True)
     run_count = models.PositiveIntegerField(default=1)
+    shown_hourly = models.FloatField(null=True, blank=True)  # the USD an hour that its user agreed to
     dry_run_of = models.JSONField(default=dict)  # for a dry run: the real "settings", and how many "runs"
     state = models.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
     created_at = models.DateTimeField(default=timezone.now)

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
+from scheduler_app import actions
+from scheduler_app.models import Experiment
 from scheduler_app.models.rentals import new_label
 from scheduler_app.runner.renting.survey import survey
 from tests.vast import lose_one_to_a_higher_bid, paused_job
@@ -57,3 +59,28 @@ def test_the_banner_leads_to_releasing_everything(vast, sign_in, page):
     expect(page.locator("#release")).to_contain_text("Confirmed gone: 1 of 1 machine.")
     expect(page.locator("#still-billing")).to_have_count(0)
     assert vast.instances == [stranger]
+
+
+@pytest.mark.parametrize("how", ["Enter", "slow click"])
+def test_starting_straight_from_a_changed_field_asks_again(vast, sign_in, page, write_job, how):
+    server = sign_in("--no-scheduler")
+    page.goto(f"{server.url}/submit/?job={actions.snapshot(write_job()).pk}")
+    page.select_option("[name=backend]", "vast")
+    for name, value in {"nodes": "1", "budget": "20", "gpu_type": "RTX_3060"}.items():
+        page.fill(f"[name={name}]", value)
+    page.keyboard.press("Tab")
+    expect(page.locator("#quote")).to_contain_text("1 machine with RTX 3060")
+    page.fill("[name=gpu_type]", "H100_SXM")
+    if how == "Enter":
+        page.keyboard.press("Enter")
+    else:
+        page.get_by_role("button", name="Rent for $0.07/h and start").hover()
+        page.mouse.down()
+        expect(page.locator("#quote")).to_contain_text("H100")
+        page.mouse.up()
+
+    expect(page.locator("#price-changed")).to_contain_text("$1.65 an hour, not the $0.07 that was shown")
+    assert not Experiment.objects.exists()
+    page.get_by_role("button", name="Rent for $1.65/h and start").click()
+    expect(page.locator("#state")).to_contain_text("PENDING")
+    assert Experiment.objects.get().shown_hourly == 1.65

@@ -9,6 +9,7 @@ from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.reports.formats import one_line
 from scheduler_app.reports.tables import to_csv
 from scheduler_app.reports.tables.renting import offers_table
+from scheduler_app.spec.plan import MAX_RUNS
 from scheduler_app.spec.settings import Settings
 
 
@@ -27,7 +28,7 @@ class Command(RoundhouseCommand):
         if limit < 1:
             raise BadInput(f"limit cannot be {limit}: it must be 1 or more.")
         wanted = Settings.parse(given_settings(options))
-        offers, quote = renting.search(wanted)
+        offers, quote = renting.search(*[wanted] * min(wanted.concurrency, MAX_RUNS))
         table = offers_table(offers[:limit])
         if csv:
             self.screen.write(to_csv(table))
@@ -36,5 +37,6 @@ class Command(RoundhouseCommand):
         self.screen.say(
             f"$/H includes {wanted.disk:g} GB of disk; ALL-IN adds {wanted.traffic:g} GB each way.", "dim"
         )
-        self.screen.say(one_line(f"A run would rent {quote}"), "bold")
+        who = "A run" if wanted.concurrency == 1 else f"{wanted.concurrency} runs at once"
+        self.screen.say(one_line(f"{who} would rent {quote}"), "bold")
         self.screen.say(renting.STAY_ON)

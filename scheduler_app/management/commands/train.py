@@ -1,13 +1,16 @@
 from argparse import ArgumentParser
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from scheduler_app import actions
+from scheduler_app.actions import renting
 from scheduler_app.actions.submission import warnings_of
 from scheduler_app.errors import BadInput
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Experiment
+from scheduler_app.reports.formats import one_line
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
@@ -39,7 +42,15 @@ class Command(TrainingCommand):
             if coordinator is None:  # otherwise they come with the log
                 for warning in warnings_of(experiment):
                     self.aside.say(f"Warning: {warning}", "yellow")
+            if coordinator and experiment.is_set and experiment.spec.backend == "vast":
+                self.quote_set(experiment)
             self.see_through(self.follower(experiment.runs.all()), coordinator)
+
+    def quote_set(self, experiment: Experiment) -> None:
+        """Each run's log gives only that run's share of the price."""
+        with suppress(BadInput):  # the runs will meet the same obstacle, and say so
+            _, quote = renting.search(*(run.spec for run in experiment.runs.all()))
+            self.log.say(one_line(f"The set rents up to {quote}"), "bold")
 
 
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:

@@ -120,6 +120,9 @@ class RentedFleet:
             await db(
                 self.ledger.release, rental, f"it costs ${rental.hourly:.3f}/h, above max-price", blamed=True
             )
+        elif await db(self.ledger.is_above_shown_price, rental):
+            reason = f"it costs ${rental.hourly:.3f}/h, above the price that was shown"
+            await db(self.ledger.release, rental, reason, blamed=True)
         elif time.monotonic() - self._used_at.setdefault(rental.berth, time.monotonic()) > UNUSED_SECONDS:
             await db(self.ledger.release, rental, "its worker was given up", blamed=False)
 

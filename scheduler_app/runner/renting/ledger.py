@@ -9,11 +9,11 @@ from django.conf import settings
 from django.db.models import Q
 
 from scheduler_app.actions.budget import advice, spent, total_to_go_on
-from scheduler_app.actions.renting import Quote, machines_for
+from scheduler_app.actions.renting import Quote, clearly_above, machines_for
 from scheduler_app.errors import NodeError, RunFailed
-from scheduler_app.models import ENDED, LIVE, JobRun, Node, Reason, Rental, Worker
+from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, Node, Reason, Rental, Worker
 from scheduler_app.models.rentals import Phase, RentalQuerySet
-from scheduler_app.nodes.vast.errors import Unavailable
+from scheduler_app.nodes.vast.errors import NoOffers, Unavailable
 from scheduler_app.nodes.vast.offers import Priced
 from scheduler_app.runner.database import Lease
 from scheduler_app.runner.renting import money
@@ -68,6 +68,7 @@ class Ledger:
         with self.lease.writing(durable=True) as run:
             if run.stop_requested:
                 raise NodeError("The run is being stopped.")
+            self._check_price(quote)
             if quote.least_budget > money.headroom(self.experiment_id):
                 if run.experiment.rentals.filter(phase=Phase.RELEASING).exists():
                     raise Unavailable("The budget allows no other machine until the released ones are gone.")
@@ -95,6 +96,30 @@ class Ledger:
             )
             rental.save()
         return rental
+
+    def _check_price(self, quote: Quote) -> None:
+        if shown := self._shown_hourly():
+            hourly = quote.hourly + sum(each.hourly for each in self._of_experiment())
+            if clearly_above(hourly, shown):
+                raise NoOffers(
+                    f"With the best offers left, renting would cost ${hourly:.2f} an hour, not the "
+                    f"${shown:.2f} that was shown. Wait for cheaper ones, or accept that price.",
+                    "max_price",
+                )
+
+    def is_above_shown_price(self, rental: Rental) -> bool:
+        """A host may charge more than it offered. If the total is then too high, the dearest machine goes."""
+        shown, rentals = self._shown_hourly(), self._of_experiment()
+        if not shown or not clearly_above(sum(each.hourly for each in rentals), shown):
+            return False
+        return rental == max(rentals, key=lambda each: each.hourly)
+
+    def _shown_hourly(self) -> float | None:
+        """Read afresh, as resuming another run of the set changes it."""
+        return Experiment.objects.get(pk=self.experiment_id).shown_hourly
+
+    def _of_experiment(self) -> list[Rental]:
+        return list(Rental.objects.wanted().filter(experiment_id=self.experiment_id))
 
     def release(self, rental: Rental, reason: str, *, blamed: bool) -> None:
         with self.lease.writing(durable=True):

@@ -1,10 +1,11 @@
 // Shows what the form would rent, and the hourly total on its button.
+// The button sends the price that it shows, and the server asks again if the fields come to more.
 import { paced } from "./paced.js";
 
 const form = document.getElementById("settings");
 const panel = document.getElementById("offers");
-const start = form.querySelector(".submit-bar .primary");
-const label = start.textContent;
+const start = form.elements.shown_hourly;
+let pressed = false;
 
 const search = paced(async () => {
   let html = '<p class="notice warning">The offers could not be fetched.</p>';
@@ -17,19 +18,27 @@ const search = paced(async () => {
 });
 
 function showTotal() {
-  const hourly = !panel.hidden && panel.querySelector("#quote")?.dataset.hourly;
-  start.textContent = hourly ? `Rent for $${hourly}/h and start` : label;
+  if (pressed) return;
+  start.value = (!panel.hidden && panel.querySelector("#quote")?.dataset.hourly) || "";
+  start.textContent = start.value ? `Rent for $${start.value}/h and start` : "Start training";
 }
 
 function update() {
   panel.hidden = form.elements.backend.value !== "vast";
-  showTotal();
-  if (!panel.hidden) search({ now: true });
+  if (panel.hidden) showTotal();
+  else search({ now: true });
 }
 
-form.querySelector("[data-group=Renting]").after(panel);
-for (const group of form.querySelectorAll("[data-group=Renting], [data-group=Machines]")) {
-  group.addEventListener("change", update);
+function letGo() {
+  if (!pressed) return;
+  pressed = false;
+  setTimeout(showTotal); // after the click has sent the form
 }
-form.elements.nodes.addEventListener("change", update);
+
+// Pressing the button leaves a field, which starts a search. Its price must not slip in under the finger.
+start.addEventListener("pointerdown", () => (pressed = true));
+for (const type of ["click", "contextmenu", "pointercancel"]) addEventListener(type, letGo);
+
+form.querySelector("[data-group=Renting]").after(panel);
+form.addEventListener("change", update);
 update();
