@@ -12,6 +12,7 @@ from django import forms
 from pydantic import ValidationError
 
 from scheduler_app.errors import BadInput
+from scheduler_app.reports.page_wording import for_page
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.plan import SWEEPABLE, layered
@@ -95,7 +96,7 @@ class SubmitForm(forms.Form):
         return given
 
     def refuse(self, error: BadInput) -> None:
-        self.add_error(error.field if error.field in self.fields else None, str(error))
+        self.add_error(error.field if error.field in self.fields else None, for_page(error))
 
     def clean_sweep(self) -> dict[str, Any]:
         unchanged = {_sweep_line(name, values): (name, values) for name, values in self.earlier_sweep.items()}

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
@@ -10,7 +12,7 @@ from scheduler_app.reports.tables import gpus_table, monitor_table, nodes_table
 def nodes_page(request: HttpRequest) -> HttpResponse:
     actions.release_abandoned()
     tables = {
-        "nodes": nodes_table(staff=request.user.is_staff),
+        "nodes": replace(nodes_table(staff=request.user.is_staff), empty="No machines yet."),
         "monitor": monitor_table(),
         "gpus": gpus_table(),
     }

@@ -238,3 +238,9 @@ def test_a_develop_folder_is_named_so_and_goes_after_the_releases(transactional_
     ]
     assert [each.value for each in imported.regressions] == [70]
     assert import_logs(tmp_path, {}).known == 3
+
+
+def test_develop_cases_that_were_stored_without_a_version_are_not_imported_again(transactional_db, tmp_path):
+    unnamed = write_batch(tmp_path / "logs", {"toynet_speed_1gpus": third()})
+    import_logs(unnamed, {})
+    assert import_logs(unnamed.rename(tmp_path / "log_develop"), {}).known == 1

@@ -3,7 +3,7 @@ from django.utils import timezone
 
 from scheduler_app import actions
 from scheduler_app.actions.budget import advice
-from scheduler_app.models import JobRun, Schedule
+from scheduler_app.models import JobRun, Node, Schedule
 from tests.reports.stored import store
 from tests.support import run_command
 
@@ -46,3 +46,14 @@ def test_the_delete_command_says_what_a_schedule_will_count_as_spent(staff):
     said = run_command("delete", submitted, "--yes").stderr
 
     assert f"experiment {nightly} (nightly) will count its whole budget of $2.00 as spent" in said
+
+
+def test_a_node_that_a_run_keeps_trying_to_reach_is_not_shown_as_busy(staff):
+    run, node = store(state="STARTING").runs.get(), Node.objects.create(name="box", problem="It is off.")
+    run.seats.create(rank=0, node=node, slot=0)
+    worker = run.workers.create(rank=0, node=node, state="STARTING")
+    assert "UNREACHABLE" in staff.get("/nodes/").text
+
+    worker.state = "RUNNING"
+    worker.save()
+    assert "BUSY" in staff.get("/nodes/").text

@@ -8,6 +8,8 @@ import pytest
 from scheduler_app.models import Node
 from scheduler_app.reports.machines import NO_TORCH
 from scheduler_app.reports.page_wording import for_page
+from tests.conftest import TINY_JOB
+from tests.dashboard.pages.test_submit import form_for
 from tests.reports.stored import store_run
 from tests.support import ROOT
 
@@ -50,3 +52,9 @@ def test_all_that_nodes_say_of_the_python_flag_is_reworded():
     source = "".join((ROOT / "scheduler_app" / name).read_text() for name in files)
     said = [NO_TORCH, *re.findall(r".*--python.*", source)]
     assert len(said) >= 3 and "--python" not in for_page("\n".join(said))
+
+
+def test_the_form_asks_for_a_budget_without_naming_a_flag(staff):
+    url, fields = form_for(staff, TINY_JOB)
+    page = read(staff.post(url, fields | {"backend": "vast"}))
+    assert "Set one in USD, such as 5." in page
