@@ -11,7 +11,8 @@ from django import template
 from django.templatetags.static import static
 from django.utils.safestring import SafeString, mark_safe
 
-from scheduler_app.reports import formats
+from scheduler_app.models import JobRun
+from scheduler_app.reports import formats, results
 from scheduler_app.reports.figures import PLOTLY_SCRIPT
 from scheduler_app.reports.page_wording import for_page
 from scheduler_app.reports.tables import Cell, Column, Row, Table
@@ -25,6 +26,11 @@ register.filter(for_page)
 
 SHORT = 24  # characters; longer text may wrap, to two lines
 KEY = re.compile(r"(^|[,:] )([\w./-]+=)")
+
+
+@register.filter
+def result_text(run: JobRun) -> str:
+    return results.result_text(run, most=200)
 
 
 @register.filter

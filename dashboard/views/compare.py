@@ -16,6 +16,7 @@ from scheduler_app.reports.figures.curves import X_AXES, curve_names
 from scheduler_app.reports.figures.style import colour
 from scheduler_app.reports.formats import number
 from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.results import result_rounds
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.reports.tables.table import id_cell, state_cell, text_cell, value_cell
 
@@ -113,12 +114,14 @@ def _differences(runs: list[JobRun]) -> dict[str, list[Any]]:
 def _table(runs: list[JobRun], differing: dict[str, list[Any]], metrics: list[str]) -> Table:
     summaries = MetricSummary.objects.filter(run__in=runs, name__in=metrics)
     last = {(run, name): value for run, name, value in summaries.values_list("run", "name", "last")}
+    rounds = result_rounds(runs)
     columns = [
         Column("RUN"),
         Column("NAME", wide=True),
         Column("STATE"),
         *(Column(name) for name in differing),
         *(Column(name, numeric=True) for name in metrics),
+        *([Column("RESULT ROUND", numeric=True)] if rounds else []),
     ]
 
     def cells(place: int, run: JobRun) -> list[Cell]:
@@ -128,6 +131,7 @@ def _table(runs: list[JobRun], differing: dict[str, list[Any]], metrics: list[st
             state_cell(run.state),
             *(value_cell(values[place], number) for values in differing.values()),
             *(value_cell(last.get((run.pk, name)), number) for name in metrics),
+            *([value_cell(rounds.get(run.pk), number)] if rounds else []),
         ]
 
     return Table(columns, [Row(cells(place, run)) for place, run in enumerate(runs)])

@@ -47,7 +47,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "controls": controls(request, run.experiment, itself, "run", run.label),
         "board_url": Board.url_of(run.experiment),
         "is_live": run.state in LIVE,
-        "result": result_text(run),
+        "result": result_text(run, most=400),
         "model_round": model_round(run),
         "model_caveat": model_caveat(run) if run.ended else "",
         "best_model": best_model_text(run) if run.settings["best"] else "",

@@ -42,6 +42,12 @@ def test_every_face_says_which_round_the_result_and_the_model_are_from(stopped, 
         assert "accuracy=0.631 (round 11)" in text and CAVEAT in text
 
 
+def test_compare_names_the_round_too(stopped, admin_client):
+    assert "accuracy=0.631 (round 11)" in admin_client.get("/compare/").text
+    heading, row = admin_client.get(f"/compare/?runs={stopped}&csv=table").text.splitlines()
+    assert heading.endswith("eval/accuracy,RESULT ROUND") and row.endswith("0.631,11")
+
+
 def test_a_rewind_takes_the_round_back_with_the_result(stopped):
     Batch(rewind=(8, 6), run={"result": {"accuracy": 0.7}}).write(stopped)
     assert result_round(stopped) == 5
