@@ -37,9 +37,18 @@ class Group:
 
 class SubmitForm(forms.Form):
     def __init__(
-        self, outline: Outline, backends: Sequence[str], earlier: Mapping[str, Any] | None, data: Any = None
+        self,
+        outline: Outline,
+        backends: Sequence[str],
+        earlier: Mapping[str, Any] | None,
+        data: Any = None,
+        *,
+        kept: Mapping[str, str] | None = None,
     ) -> None:
-        """`earlier` holds the settings of a run to start from, instead of the job's defaults."""
+        """`earlier` holds the settings of a run to start from, instead of the job's defaults.
+
+        `kept` holds the `changes` of a form for other code, and takes the place of `earlier` in the fields.
+        """
         self.parameters = {f"params.{each.name}": each for each in outline.parameters}
         self.own_sweep = layered(outline.settings)["sweep"]
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
@@ -49,6 +58,8 @@ class SubmitForm(forms.Form):
         self.earlier_sweep = start["sweep"]
         self.defaults = self._texts(defaults)
         initial = self._texts(start)
+        if kept is not None:
+            initial = {name: kept.get(name, default) for name, default in self.defaults.items()}
         if initial["backend"] not in backends:
             initial["backend"] = backends[0]
         sent = None if data is None else initial | {name: data[name] for name in initial if name in data}
@@ -94,6 +105,11 @@ class SubmitForm(forms.Form):
             elif text or Settings.model_fields[name].default is None:
                 given[name] = text or None
         return given
+
+    def changes(self) -> dict[str, str]:
+        """The fields' texts that differ from the job's defaults, whether they are valid or not."""
+        texts = {field.name: field.value().replace("\r\n", "\n") for field in self}
+        return {name: text for name, text in texts.items() if text != self.defaults[name]}
 
     def refuse(self, error: BadInput) -> None:
         self.add_error(error.field if error.field in self.fields else None, for_page(error))

@@ -4,35 +4,40 @@ import asyncio
 import filecmp
 import re
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from django.conf import settings
-from django.core.files.uploadedfile import UploadedFile
-from django.http import FileResponse
+from django.http import FileResponse, HttpRequest
 from django.utils.text import slugify
 
 from scheduler_app import actions
+from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Job, JobRun
 from scheduler_app.spec.archive import check_limits
 
 
-def snapshot_upload(upload: UploadedFile, username: str) -> Job:
+@contextmanager
+def uploaded_job(request: HttpRequest) -> Iterator[Job]:
+    """The request's file `job`, which is kept unless the block raises."""
+    upload, username = request.FILES.getlist("job")[-1], request.user.get_username()
     check_limits(1, upload.size or 0)
     given = Path(upload.name or "job.py")
     stem = re.sub(r"[^\w-]+", "_", given.stem)[:50]
     suffix = re.sub(r"[^.a-z0-9]", "", given.suffix.lower())[:10]
     # Jobs of one name share a history and a cache, and everybody has a job.py: it takes its folder's name.
     own = "job-" + re.sub(r"[^\w-]+", "_", username)[:50]
-    with tempfile.TemporaryDirectory() as scratch:
+    with noticing_full_disk(), tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, own, (own if stem + suffix == "job.zip" else stem) + suffix)
         path.parent.mkdir()
         with path.open("wb") as file:
             file.writelines(upload.chunks())
         # An example uploaded as it is lacks the data files beside it, which this server has too.
         same = (each for each in actions.examples().values() if filecmp.cmp(each, path, shallow=False))
-        return actions.snapshot(next(same, path))
+        with actions.tentative_snapshot(next(same, path)) as job:
+            yield job
 
 
 class Download(FileResponse):

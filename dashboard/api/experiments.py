@@ -7,7 +7,7 @@ from dashboard.accounts import rules
 from dashboard.accounts.views import signed_in_user
 from dashboard.api import bodies, schemas
 from dashboard.api.schemas import or_refusal
-from dashboard.transfers import snapshot_upload
+from dashboard.transfers import uploaded_job
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
@@ -59,9 +59,9 @@ def submit(request: HttpRequest, response: HttpResponse) -> Any:
     text = as_file.read(bodies.MAX_BYTES + 1) if as_file else request.POST.get("settings", "")
     given = bodies.settings_from(text)
     shown = _price(request.POST.get("shown_hourly"))
-    job = snapshot_upload(request.FILES.getlist("job")[-1], request.user.get_username())
-    rules.check_submit(user, job, given)
-    experiment = actions.submit(job, given, user=user, shown_hourly=shown)
+    with uploaded_job(request) as job:
+        rules.check_submit(user, job, given)
+        experiment = actions.submit(job, given, user=user, shown_hourly=shown)
     consumers.nudge()
     response["Location"] = f"{request.path}/{experiment}"
     return Status(201, experiment_document(experiment))

@@ -2,7 +2,17 @@
 
 from scheduler_app.actions.control import delete, release_abandoned, resume, stop
 from scheduler_app.actions.exports import export_model
-from scheduler_app.actions.jobs import examples, snapshot
+from scheduler_app.actions.jobs import examples, snapshot, tentative_snapshot
 from scheduler_app.actions.submission import submit
 
-__all__ = ["delete", "examples", "export_model", "release_abandoned", "resume", "snapshot", "stop", "submit"]
+__all__ = [
+    "delete",
+    "examples",
+    "export_model",
+    "release_abandoned",
+    "resume",
+    "snapshot",
+    "stop",
+    "submit",
+    "tentative_snapshot",
+]

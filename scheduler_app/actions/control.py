@@ -7,13 +7,12 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from scheduler_app.actions import renting, seating
+from scheduler_app.actions import renting, seating, store
 from scheduler_app.actions.budget import check_not_spent
 from scheduler_app.actions.submission import first_message, secrets_for
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State
-from scheduler_app.models.jobs import stored_file
 from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
 
@@ -102,9 +101,8 @@ def delete(experiment: Experiment) -> None:
         Job.objects.filter(pk=experiment.job_id, experiments=None).delete()
     for run in runs:
         shutil.rmtree(run.folder, ignore_errors=True)
-    for digest in filter(None, digests):
-        if not (Job.objects.filter(digest=digest).exists() or Experiment.objects.filter(init_digest=digest)):
-            stored_file(digest).unlink(missing_ok=True)
+    for digest in digests:
+        store.drop_if_unused(digest)
 
 
 def release_abandoned() -> None:

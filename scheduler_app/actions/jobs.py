@@ -1,8 +1,14 @@
 import os
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 from django.conf import settings
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
 
 from scheduler_app.actions import store
 from scheduler_app.errors import BadInput
@@ -17,6 +23,22 @@ def examples() -> dict[str, Path]:
 
 def snapshot(source: Path) -> Job:
     """Checks and stores a job: a file, a folder, a zip, or the name of an example."""
+    return _snapshot(source)[0]
+
+
+@contextmanager
+def tentative_snapshot(source: Path) -> Iterator[Job]:
+    """A snapshot to submit at once. If that is refused, nothing new stays on the disk."""
+    job, is_new = _snapshot(source)
+    try:
+        yield job
+    except Exception:
+        if is_new:
+            _discard(Job.objects.filter(pk=job.pk))
+        raise
+
+
+def _snapshot(source: Path) -> tuple[Job, bool]:
     source = own_or_example(source, str(source), examples())
     if not os.path.exists(source):  # noqa: PTH110  (Path raises on a name that is too long)
         raise BadInput(
@@ -24,6 +46,8 @@ def snapshot(source: Path) -> Job:
             f"or the name of an example: {', '.join(examples())}.",
             "job",
         )
+    _discard(Job.objects.filter(created_at__lt=timezone.now() - timedelta(seconds=store.UNUSED_SECONDS)))
+    store.drop_old_drafts()
     with store.draft() as draft:
         try:
             bundle = pack(source, draft)
@@ -39,11 +63,22 @@ def snapshot(source: Path) -> Job:
         "branch": _git(folder, "branch", "--show-current"),
     }
     job = Job.objects.filter(**identity).first() or Job(**identity)
-    # A job that an earlier version stored gains what this one can tell of it.
-    if job.declared != (declared := bundle.outline.model_dump()):
-        job.declared = declared
+    is_new = job.pk is None
+    # A job that an earlier version stored gains what this one can tell of it, and an unused one more time.
+    job.declared, job.created_at = bundle.outline.model_dump(), timezone.now()
+    with store.dropped_on_failure(digest):
         job.save()
-    return job
+    return job, is_new
+
+
+def _discard(jobs: QuerySet[Job]) -> None:
+    """Those of them that no experiment uses."""
+    unused = jobs.filter(experiments=None)
+    if digests := set(unused.values_list("digest", flat=True)):
+        with transaction.atomic():
+            unused.delete()
+        for digest in digests:
+            store.drop_if_unused(digest)
 
 
 def _git(folder: Path, *arguments: str) -> str:

@@ -2,21 +2,28 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from scheduler_app.disk import noticing_full_disk
+from scheduler_app.models import Experiment, Job
 from scheduler_app.models.jobs import stored_file
+
+UNUSED_SECONDS = 86400  # for which what no experiment uses is kept, as a form may be open on it
 
 
 @contextmanager
 def draft() -> Iterator[Path]:
     """A path to write to, on the store's file system."""
     folder = stored_file("")
-    folder.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix="draft-") as scratch:
-        yield Path(scratch, "file")
+    with noticing_full_disk():
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix="draft-") as scratch:
+            yield Path(scratch, "file")
 
 
 def keep(path: Path) -> str:
@@ -25,3 +32,26 @@ def keep(path: Path) -> str:
         os.fsync(file.fileno())
     path.replace(stored_file(digest))
     return digest
+
+
+def drop_if_unused(digest: str) -> None:
+    if digest and not (Job.objects.filter(digest=digest) or Experiment.objects.filter(init_digest=digest)):
+        stored_file(digest).unlink(missing_ok=True)
+
+
+@contextmanager
+def dropped_on_failure(digest: str) -> Iterator[None]:
+    """Around the storing of the row that is to name a file just kept."""
+    try:
+        yield
+    except Exception:
+        drop_if_unused(digest)
+        raise
+
+
+def drop_old_drafts() -> None:
+    """A process that was killed leaves its draft behind."""
+    for folder in stored_file("").glob("draft-*"):
+        with suppress(OSError):  # its owner has just removed it
+            if time.time() - folder.stat().st_mtime > UNUSED_SECONDS:
+                shutil.rmtree(folder)

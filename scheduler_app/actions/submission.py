@@ -1,5 +1,6 @@
 import os
 import shutil
+import stat
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,9 @@ def submit(
         stands_for = {"settings": plan.runs[0].settings.model_dump(), "runs": len(plan.runs)}
         name, plan = f"{name} (dry run)", dry_run_of(plan)
 
-    with transaction.atomic():
+    with store.dropped_on_failure(init_digest), transaction.atomic():
+        if not Job.objects.filter(pk=job.pk).exists():
+            raise BadInput("The job was removed meanwhile. Submit it again.", "job")
         experiment = Experiment.objects.create(
             project=Project.objects.get_or_create(name=settings.project)[0],
             job=job,
@@ -125,12 +128,21 @@ def _keep_starting_weights(source: str, *, files: bool) -> str:
         elif not files:
             raise BadInput("Over the web, init-from takes the id of a run, such as 7.2.", "init_from")
         else:
-            try:
-                shutil.copyfile(Path(source).expanduser(), draft)
-                safe_open(draft, framework="numpy")
-            except OSError as error:
-                raise BadInput(f"init-from cannot read {source}: {error.strerror}.", "init_from") from None
-            except SafetensorError:
-                advice = "Save the weights with safetensors.torch.save_model."
-                raise BadInput(f"{source} is not a safetensors file. {advice}", "init_from") from None
+            _copy_weights(source, draft)
         return store.keep(draft)
+
+
+def _copy_weights(source: str, target: Path) -> None:
+    """Reads the header first, so that a wrong file is refused at once, whatever its size."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadInput(f"{source} is not a file. Name a .safetensors file.", "init_from")
+        with path.open("rb"):  # safetensors would not say why it cannot be read
+            safe_open(path, framework="numpy")
+        shutil.copyfile(path, target)
+    except OSError as error:
+        raise BadInput(f"init-from cannot read {source}: {error.strerror or error}.", "init_from") from None
+    except SafetensorError:
+        advice = "Save the weights with safetensors.torch.save_model."
+        raise BadInput(f"{source} is not a safetensors file. {advice}", "init_from") from None

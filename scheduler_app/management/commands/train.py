@@ -55,8 +55,8 @@ class Command(TrainingCommand):
 
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
     if not is_yaml(source):
-        return actions.submit(actions.snapshot(source), flags, **how)
+        with actions.tentative_snapshot(source) as job:
+            return actions.submit(job, flags, **how)
     file = ExperimentFile(source)
-    with file.naming_lines(except_for=flags):
-        job = actions.snapshot(file.job(actions.examples()))
+    with file.naming_lines(except_for=flags), actions.tentative_snapshot(file.job(actions.examples())) as job:
         return actions.submit(job, layered(file.settings(job.outline), flags), **how)

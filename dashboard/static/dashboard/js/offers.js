@@ -9,8 +9,10 @@ let pressed = false;
 
 const search = paced(async () => {
   let html = '<p class="notice warning">The offers could not be fetched.</p>';
+  const body = new FormData(form);
+  body.delete("job");
   try {
-    const response = await fetch(panel.dataset.url, { method: "POST", body: new FormData(form) });
+    const response = await fetch(panel.dataset.url, { method: "POST", body });
     if (response.ok && !response.redirected) html = await response.text();
   } catch {}
   panel.innerHTML = html;

@@ -1,15 +1,18 @@
-// Dropping a job on the first step; on the second, help with sweeps and a way to the first fault.
-const upload = document.getElementById("upload");
+// Dropping a job on either step; on the second, help with sweeps and a way to the first fault.
+const file = document.getElementById("job");
 const form = document.getElementById("settings");
 
-if (upload) {
-  addEventListener("dragover", (event) => event.preventDefault());
-  addEventListener("drop", (event) => {
-    event.preventDefault();
-    upload.elements.job.files = event.dataTransfer.files;
-    upload.requestSubmit();
-  });
-}
+// Dragged text is left to the field that it is dropped on.
+const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+addEventListener("dragover", (event) => hasFiles(event) && event.preventDefault());
+addEventListener("drop", (event) => {
+  if (!hasFiles(event)) return;
+  event.preventDefault();
+  file.files = event.dataTransfer.files;
+  file.form.requestSubmit();
+});
+// After Back the field would still hold its file, and choosing that one again would be no change.
+addEventListener("pageshow", () => (file.value = ""));
 
 if (form) {
   const { sweep, backend } = form.elements;
