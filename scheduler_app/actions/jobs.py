@@ -64,8 +64,10 @@ def _snapshot(source: Path) -> tuple[Job, bool]:
     }
     job = Job.objects.filter(**identity).first() or Job(**identity)
     is_new = job.pk is None
-    # A job that an earlier version stored gains what this one can tell of it, and an unused one more time.
-    job.declared, job.created_at = bundle.outline.model_dump(), timezone.now()
+    # A job that an earlier version stored gains what this one can tell of it.
+    job.declared = bundle.outline.model_dump()
+    if not is_new and not job.experiments.exists():
+        job.created_at = timezone.now()  # or it might be discarded under the form that opens now
     with store.dropped_on_failure(digest):
         job.save()
     return job, is_new

@@ -3,9 +3,12 @@
 import asyncio
 import socket
 import time
+from unittest.mock import Mock
 
 import pytest
+from django.db import OperationalError
 
+from scheduler_app import actions
 from scheduler_app.models import Coordinator, JobRun, Rental
 from scheduler_app.nodes.vast.standin import Fault
 from scheduler_app.reports import tables
@@ -65,6 +68,14 @@ def test_only_staff_release_everything(vast, orphan):
     member = with_session(person("member", "member", rent=True))
     assert "Staff can release everything" in member.get("/").text
     assert member.post("/nodes/release/").status_code == 403 and vast.instances
+
+
+def test_the_browser_releases_everything_when_nothing_can_be_written(vast, orphan, admin_client, monkeypatch):
+    assert "may still be billing" in admin_client.get("/nodes/release/").text
+    monkeypatch.setattr(actions, "stop", Mock(side_effect=OperationalError("database is locked")))
+    page = admin_client.post("/nodes/release/").text
+    assert "Confirmed gone: 1 of 1" in page and "could not be recorded (database is locked)" in page
+    assert "may still be billing" not in page and not vast.instances
 
 
 def test_the_panic_button_needs_no_database(vast, rental):
