@@ -94,6 +94,8 @@ def test_a_shortened_summary_keeps_both_ends_and_the_total_of_all():
         add_round(run)
     rows = texts(tables.summary_table(run, most=3))
     assert [row["Round"] for row in rows] == ["0", "4", "8", "total"]
+    heading, first, *_ = tables.to_csv(tables.summary_table(run)).splitlines()
+    assert heading.endswith(",Loss,Workers total") and first.endswith(",2")
     assert list(rows[0].values()) == ["0", "2/2", "1.00s", "1.0KB", "512B", "8.75", "0.089", "2.21"]
     assert (rows[-1]["Time"], rows[-1]["Pushed"], rows[-1]["Pulled"]) == ("9.00s", "9.0KB", "4.5KB")
 
