@@ -36,6 +36,7 @@ def test_a_set_is_filtered_ticked_ranked_and_compared(page, sign_in, django_user
     expect(page.locator("#differences td:first-child")).to_have_text([f"{grid}.20", f"{grid}.2"])
 
     page.goto(f"{url}/?text=gelu")
+    expect(page.locator("[name=runs]:checked")).to_have_count(0)
     page.get_by_role("link", name="16 more").click()
     expect(page.get_by_label("Search")).to_have_value("gelu")
     expect(page.locator("#best")).to_contain_text(f"lowest final eval/latency: {grid}.1 0.032258 (round 1)")

@@ -1,5 +1,10 @@
 // Keeps a list's ticks while it is filtered, sorted and paged. Those whose rows are gone stand above the table.
 const KEY = `ticks ${location.pathname}`;
+
+// A fresh visit starts without ticks, unlike a reload, Back, or a link to another view of the same list.
+const [visit] = performance.getEntriesByType("navigation");
+const cameFromHere = document.referrer.split("?")[0] === location.origin + location.pathname;
+if (visit.type === "navigate" && !cameFromHere) sessionStorage.removeItem(KEY);
 const ticked = new Set(JSON.parse(sessionStorage.getItem(KEY)));
 
 function spareBox(id) {
