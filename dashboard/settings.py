@@ -79,8 +79,10 @@ ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.
 # Tells this installation's workers and rentals from those of another that uses the same machines.
 ROUNDHOUSE_INSTALLATION = generated_once(ROUNDHOUSE_HOME / "installation", size=6)
 _root = Path(__file__).resolve().parent.parent
-_packaged = _root / "scheduler_app" / "examples"  # where a wheel has the checkout's jobs/
-ROUNDHOUSE_EXAMPLES = _packaged if _packaged.is_dir() else _root / "jobs"
+# The folder that holds jobs/, static/ and templates/. A wheel keeps them out of the top of site-packages.
+_bundled = _root / "dashboard" / "bundled"
+BASE_DIR = _bundled if _bundled.is_dir() else _root
+ROUNDHOUSE_EXAMPLES = BASE_DIR / "jobs"
 ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
 ROUNDHOUSE_LEASE_SECONDS = _number("ROUNDHOUSE_LEASE_SECONDS", 20)
 ROUNDHOUSE_LINK_TIMEOUT = _number("ROUNDHOUSE_LINK_TIMEOUT", 60)
@@ -121,8 +123,11 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 CHANNEL_LAYERS: dict[str, Any] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 TIME_ZONE = "UTC"
 STATIC_URL = "/static/"
-# Swagger UI. With ninja among the apps, every command would wait for its import.
-STATICFILES_DIRS = [Path(str(getattr(find_spec("ninja"), "origin", ""))).with_name("static")]
+STATICFILES_DIRS = [
+    BASE_DIR / "static",
+    # Swagger UI. With ninja among the apps, every command would wait for its import.
+    Path(str(getattr(find_spec("ninja"), "origin", ""))).with_name("static"),
+]
 
 ROOT_URLCONF = "dashboard.urls"
 ASGI_APPLICATION = "dashboard.asgi.application"
@@ -161,6 +166,7 @@ if REDIS_URL:
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [BASE_DIR / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
             "context_processors": [

@@ -56,10 +56,15 @@ def environment(tmp_path):
 
 def test_the_wheel_trains_an_example_and_serves_its_pages(environment, tmp_path):
     folder, packages = environment
-    examples = files_under(ROOT / "jobs")
-    assert files_under(packages / "scheduler_app/examples") == examples
-    assert files_under(packages / "dashboard") == files_under(ROOT / "dashboard")
-    assert files_under(packages / "scheduler_app") >= files_under(ROOT / "scheduler_app")
+    bundled = {
+        Path("bundled", name, path)
+        for name in ("jobs", "static", "templates")
+        for path in files_under(ROOT / name)
+    }
+    assert files_under(packages / "dashboard") == files_under(ROOT / "dashboard") | bundled
+    assert files_under(packages / "scheduler_app") == files_under(ROOT / "scheduler_app")
+    ours = {path.name for path in packages.iterdir() if not (path.is_symlink() or path.suffix)}
+    assert ours == {"dashboard", "scheduler_app"}
 
     (elsewhere := tmp_path / "elsewhere").mkdir()
     env = {"PATH": os.defpath, "HOME": str(elsewhere), "VAST_URL": os.environ["VAST_URL"]}

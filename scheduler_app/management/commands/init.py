@@ -1,8 +1,9 @@
 import shlex
 from argparse import ArgumentParser
-from importlib import resources
 from pathlib import Path
 from typing import Any
+
+from django.conf import settings
 
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
@@ -24,7 +25,7 @@ class Command(RoundhouseCommand):
 
     def handle(self, path: Path, **options: Any) -> None:
         path = path if path.suffix == ".py" else path / "job.py"
-        starter = resources.files("scheduler_app").joinpath("templates/starter_job.py.txt").read_text()
+        starter = (settings.BASE_DIR / "templates" / "starter_job.py.txt").read_text()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x") as file:
