@@ -19,6 +19,7 @@ from scheduler_app.models.runs import ID
 from scheduler_app.nodes.ray.address import checked_address
 from scheduler_app.spec.plan import dry_run_of, make_plan
 from scheduler_app.spec.settings import Settings
+from scheduler_app.spec.stored import to_stored
 
 NO_SCHEDULER = "Waiting for a scheduler. Start one with `serve`."
 
@@ -53,7 +54,7 @@ def submit(
     init_digest = _keep_starting_weights(settings.init_from, files=user is None) if settings.init_from else ""
     name, stands_for = settings.name or job.name, {}
     if dry_run:
-        stands_for = {"settings": plan.runs[0].settings.model_dump(), "runs": len(plan.runs)}
+        stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}
         name, plan = f"{name} (dry run)", dry_run_of(plan)
 
     with store.dropped_on_failure(init_digest), transaction.atomic():

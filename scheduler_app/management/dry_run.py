@@ -14,13 +14,14 @@ from scheduler_app.reports.dry_run import measure, project
 from scheduler_app.reports.formats import duration, one_line, percent, size
 from scheduler_app.reports.tables import Cell
 from scheduler_app.spec.settings import Settings
+from scheduler_app.spec.stored import from_stored
 from scheduler_app.units import counted
 
 
 def report_dry_run(run: JobRun, screen: Screen) -> dict[str, Any]:
     """Shows the figures of a dry run that has finished, and returns them for `--json`."""
     stands_for = run.experiment.dry_run_of
-    wanted, runs = Settings.model_validate(stands_for["settings"]), stands_for["runs"]
+    wanted, runs = Settings.model_validate(from_stored(stands_for["settings"])), stands_for["runs"]
     measured, machines = measure(run), _machines(wanted, screen)
     best, worst = (project(measured, wanted, machines, one_link=shared) for shared in (False, True))
 

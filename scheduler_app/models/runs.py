@@ -9,6 +9,7 @@ from django.utils import timezone
 from scheduler_app.engine.events import Kind, strict_json
 from scheduler_app.errors import BadInput
 from scheduler_app.models.coordinators import Coordinator
+from scheduler_app.models.fields import SettingsField
 from scheduler_app.models.jobs import Job, Project
 from scheduler_app.models.states import ENDED, LIVE, Reason, State, state_of_set
 from scheduler_app.spec.settings import Settings
@@ -28,7 +29,7 @@ class Experiment(models.Model):
     job = models.ForeignKey(Job, models.PROTECT, related_name="experiments")
     name = models.CharField(max_length=255)
     owner = models.ForeignKey(django_settings.AUTH_USER_MODEL, models.SET_NULL, null=True, blank=True)
-    settings = models.JSONField()
+    settings = SettingsField()
     init_digest = models.CharField(max_length=64, blank=True)
     run_count = models.PositiveIntegerField(default=1)
     shown_hourly = models.FloatField(null=True, blank=True)  # the USD an hour that its user agreed to
@@ -79,7 +80,7 @@ class JobRun(models.Model):
 
     experiment = models.ForeignKey(Experiment, models.CASCADE, related_name="runs")
     number = models.PositiveIntegerField()
-    settings = models.JSONField()
+    settings = SettingsField()
     params = models.JSONField(default=dict)
 
     state = models.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)

@@ -1,8 +1,12 @@
-"""The one model behind the flags, the form, the API and YAML."""
+"""The one model behind the flags, the form, the API and YAML.
+
+Each group is a model with its own checks and derived values. `Settings` inherits them all, so every name
+stays flat for users, and it checks only what spans two groups. stored.py has the form in the database.
+"""
 
 import re
-from collections.abc import Container, Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Container, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -48,6 +52,11 @@ def _in_units(**units: float) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+def _any_case(given: Any) -> Any:
+    word = given.strip().lower() if isinstance(given, str) else None
+    return {"bfloat16": "bf16", "float32": "fp32"}.get(word, word) if word else given
+
+
 def _sizes(base: int) -> BeforeValidator:
     ends = ("", "b", "ib")
     return _in_units(**{unit + end: base**power for power, unit in enumerate("mgt", -1) for end in ends})
@@ -57,88 +66,176 @@ Dollars = Annotated[float, Field(gt=0), BeforeValidator(_bare_amount)]
 Memory = Annotated[Positive, _sizes(1024)]
 Gigabytes = Annotated[float, _sizes(1000)]
 Seconds = Annotated[Positive, _in_units(s=1, sec=1, m=60, min=60, h=3600)]
+AnyCase = BeforeValidator(_any_case)
 Share = Annotated[float, _in_units(**{"%": 0.01})]
 
 
-def setting(default: Any, group: str, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"group": group}, **limits)
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
 
 
-class Settings(BaseModel):
+def across_settings(check: Callable[[Any], None]) -> Any:
+    """Marks a check of several settings. It skips partial ones, which a later layer may still complete."""
+
+    def validate(settings: Any, info: ValidationInfo) -> Any:
+        if info.context != "partial":
+            check(settings)
+        return settings
+
+    return model_validator(mode="after")(validate)
+
+
+def _storable(text: str | None) -> Any:
+    return as_json(text)
+
+
+class Group(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
 
-    nodes: int = setting(2, "Training", "Workers that train side by side", ge=1, le=MAX_WORKERS)
-    rounds: Count = setting(10, "Training", "Times that the workers' weights are merged")
-    local_steps: Count = setting(50, "Training", "Optimizer steps by each worker in a round")
-    lr: float = setting(0.01, "Training", "Learning rate", ge=0)
-    batch_size: Count = setting(32, "Training", "Samples in one process's batch")
-    seed: int = setting(0, "Training", "Seeds the weights, the shuffle and dropout", ge=0, lt=2**63)
-    accumulate: Count = setting(1, "Training", "Batches per optimizer step")
-    init_from: str | None = setting(None, "Training", "Starting weights: a run's id or a safetensors file")
+    heading: ClassVar[str]
 
-    params: dict[str, Any] = setting({}, "Job", "Values for the job's own parameters")
-    sweep: dict[str, Any] = setting({}, "Job", "Values to try; every combination becomes a run")
-    concurrency: Count = setting(1, "Job", "Runs of a sweep that may train at once")
-    project: Label = setting("default", "Job", "A name that groups experiments")
-    name: Label | None = setting(None, "Job", "A name for this experiment; the job's by default")
-    env: list[Verbatim] = setting([], "Job", "A variable for the job: NAME=VALUE, or a secret's NAME alone")
 
-    backend: Literal["local", "inventory", "vast", "ray"] = setting(
-        "local", "Machines", "Where the workers run"
+class TrainingSettings(Group):
+    heading = "Training"
+
+    nodes: int = setting(2, "Workers that train side by side", ge=1, le=MAX_WORKERS)
+    rounds: Count = setting(10, "Times that the workers' weights are merged")
+    local_steps: Count = setting(50, "Optimizer steps by each worker in a round")
+    lr: float = setting(0.01, "Learning rate", ge=0)
+    batch_size: Count = setting(32, "Samples in one process's batch")
+    seed: int = setting(0, "Seeds the weights, the shuffle and dropout", ge=0, lt=2**63)
+    accumulate: Count = setting(1, "Batches per optimizer step")
+    init_from: str | None = setting(None, "Starting weights: a run's id or a safetensors file")
+
+    _init_from_storable = field_validator("init_from")(_storable)
+
+
+class JobSettings(Group):
+    heading = "Job"
+
+    params: dict[str, Any] = setting({}, "Values for the job's own parameters")
+    sweep: dict[str, Any] = setting({}, "Values to try; every combination becomes a run")
+    concurrency: Count = setting(1, "Runs of a sweep that may train at once")
+    project: Label = setting("default", "A name that groups experiments")
+    name: Label | None = setting(None, "A name for this experiment; the job's by default")
+    env: list[Verbatim] = setting([], "A variable for the job: NAME=VALUE, or a secret's NAME alone")
+
+    _labels_storable = field_validator("project", "name")(_storable)
+    _env_as_entries = field_validator("env", mode="before")(as_entries)
+    _env_checked = field_validator("env")(checked)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The entries of `env` that are not secrets, so they are stored, shown and never masked."""
+        return dict(entry.split("=", 1) for entry in self.env if "=" in entry)
+
+    @property
+    def secret_names(self) -> list[str]:
+        return [entry for entry in self.env if "=" not in entry]
+
+
+class MachineSettings(Group):
+    heading = "Machines"
+
+    backend: Annotated[Literal["local", "inventory", "vast", "ray"], AnyCase] = setting(
+        "local", "Where the workers run"
     )
-    cpus: Positive | None = setting(None, "Machines", "Cores for each worker")
-    mem: Memory | None = setting(None, "Machines", "Memory for each worker, in GiB")
-    gpus: int | None = setting(None, "Machines", "GPUs for each worker; a free one by default", ge=0, le=16)
+    cpus: Positive | None = setting(None, "Cores for each worker")
+    mem: Memory | None = setting(None, "Memory for each worker, in GiB")
+    gpus: int | None = setting(None, "GPUs for each worker; a free one by default", ge=0, le=16)
     procs: int | None = setting(
-        None, "Machines", "Processes in each worker; one for each GPU by default", ge=1, le=MAX_PROCESSES
+        None, "Processes in each worker; one for each GPU by default", ge=1, le=MAX_PROCESSES
     )
 
-    eval_every: Count | None = setting(None, "Evaluation", "Rounds between evaluations; about 20 a run")
-    best: str | None = setting(None, "Evaluation", "Also keep the best model by METRIC:max or METRIC:min")
-    patience: Count | None = setting(None, "Evaluation", "Finish after so many evaluations without gain")
+    @across_settings
+    def _one_process_for_each_gpu(self) -> None:
+        if self.gpus and self.processes not in (1, self.gpus):
+            fix = "Each process takes a GPU, so leave procs out"
+            raise BadInput(f"procs is {self.procs} and gpus is {self.gpus}. {fix}.", "procs")
 
-    find_max_batch: bool = setting(False, "Evaluation", "Also measure the largest batch that fits")
-    profile: bool = setting(False, "Evaluation", "Record a torch profiler trace of a few steps")
+    @property
+    def processes(self) -> int:
+        """How many processes each worker has."""
+        return self.procs or self.gpus or 1
 
-    strategy: Literal["average", "diloco"] = setting("average", "Method", "How updates are merged")
-    outer_lr: Positive = setting(0.7, "Method", "DiLoCo's outer learning rate")
-    outer_momentum: float = setting(0.9, "Method", "DiLoCo's outer momentum", ge=0, lt=1)
-    outer_warmup: int = setting(4, "Method", "Rounds of plain averaging before DiLoCo starts", ge=0)
-    compress: Literal["auto", "none", "int8", "int4"] = setting(
-        "auto", "Method", "How weights travel; auto is none on this machine and int8 elsewhere"
-    )
-    round_seconds: Seconds | None = setting(None, "Method", "Train by the clock instead of local steps")
-    precision: Literal["fp32", "bf16"] = setting("fp32", "Method", "bf16 trains under autocast")
-    loader_workers: int = setting(0, "Method", "Processes that load each worker's data", ge=0, le=256)
-    compile: bool = setting(False, "Method", "Run the model through torch.compile")
 
-    min_nodes: Count = setting(1, "Failures", "Fewest updates that make a round")
-    max_restarts: int = setting(3, "Failures", "Failures in a row after which a worker is given up", ge=0)
-    stall_timeout: Seconds = setting(600.0, "Failures", "Seconds that one step may take")
-    round_timeout: Seconds | None = setting(None, "Failures", "Seconds that one round may take")
-    setup_timeout: Seconds = setting(3600.0, "Failures", "Seconds for building, loading or evaluating")
+class EvaluationSettings(Group):
+    heading = "Evaluation"
 
-    budget: Dollars | None = setting(None, "Renting", "Most that the experiment may cost, in USD")
-    max_price: Dollars | None = setting(None, "Renting", "Most USD an hour for one machine and its disk")
-    gpu_type: Label | None = setting(None, "Renting", "Such as RTX_4090; several with commas")
-    gpu_count: int = setting(1, "Renting", "GPUs in each machine, which its workers share out", ge=1, le=16)
-    gpu_memory: Memory | None = setting(None, "Renting", "Least memory of each GPU, in GB")
-    interruptible: bool = setting(False, "Renting", "Bid for cheaper machines, which can be outbid")
-    min_reliability: Share = setting(0.98, "Renting", "Least reliability of a host, 0 to 1", ge=0, le=1)
-    min_bandwidth: float = setting(100.0, "Renting", "Least megabits a second, up and down", ge=0)
-    min_cuda: float = setting(12.8, "Renting", "Least CUDA version that the driver supports", ge=0)
-    country: Label | None = setting(None, "Renting", "Two-letter codes, such as US,CA")
-    image: str = setting(DEFAULT_IMAGE, "Renting", "Docker image", pattern=r"^\S{1,255}$")
-    disk: Gigabytes = setting(32.0, "Renting", "GB of disk on each machine", ge=8)
-    traffic: Gigabytes = setting(10.0, "Renting", "Expected GB an hour each way, for ranking offers", ge=0)
-    orphan_timeout: Seconds = setting(
-        900.0, "Renting", "Seconds without its coordinator after which a machine destroys itself", le=10**6
-    )
+    eval_every: Count | None = setting(None, "Rounds between evaluations; about 20 a run")
+    best: str | None = setting(None, "Also keep the best model by METRIC:max or METRIC:min")
+    patience: Count | None = setting(None, "Finish after so many evaluations without gain")
+    find_max_batch: bool = setting(False, "Also measure the largest batch that fits")
+    profile: bool = setting(False, "Record a torch profiler trace of a few steps")
 
-    @field_validator("init_from", "project", "name", "best", "gpu_type", "image")
+    @field_validator("best")
     @classmethod
-    def _storable(cls, text: str | None) -> Any:
-        return as_json(text)
+    def _metric_and_direction(cls, best: str | None) -> str | None:
+        if best is None:
+            return None
+        metric, _, direction = map(str.strip, as_json(best).rpartition(":"))
+        if not metric or direction.lower() not in ("max", "min"):
+            raise ValueError("write it as METRIC:max or METRIC:min, such as accuracy:max")
+        return f"{metric}:{direction.lower()}"
+
+    @across_settings
+    def _patience_has_a_metric(self) -> None:
+        if self.patience and not self.best:
+            raise BadInput("patience needs a metric to watch. Set best, such as accuracy:max.", "patience")
+
+
+class MethodSettings(Group):
+    heading = "Method"
+
+    strategy: Annotated[Literal["average", "diloco"], AnyCase] = setting("average", "How updates are merged")
+    outer_lr: Positive = setting(0.7, "DiLoCo's outer learning rate")
+    outer_momentum: float = setting(0.9, "DiLoCo's outer momentum", ge=0, lt=1)
+    outer_warmup: int = setting(4, "Rounds of plain averaging before DiLoCo starts", ge=0)
+    compress: Annotated[Literal["auto", "none", "int8", "int4"], AnyCase] = setting(
+        "auto", "How weights travel; auto is none on this machine and int8 elsewhere"
+    )
+    round_seconds: Seconds | None = setting(None, "Train by the clock instead of local steps")
+    precision: Annotated[Literal["fp32", "bf16"], AnyCase] = setting("fp32", "bf16 trains under autocast")
+    loader_workers: int = setting(0, "Processes that load each worker's data", ge=0, le=256)
+    compile: bool = setting(False, "Run the model through torch.compile")
+
+
+class FailureSettings(Group):
+    heading = "Failures"
+
+    min_nodes: Count = setting(1, "Fewest updates that make a round")
+    max_restarts: int = setting(3, "Failures in a row after which a worker is given up", ge=0)
+    stall_timeout: Seconds = setting(600.0, "Seconds that one step may take")
+    round_timeout: Seconds | None = setting(None, "Seconds that one round may take")
+    setup_timeout: Seconds = setting(3600.0, "Seconds for building, loading or evaluating")
+
+
+class RentingSettings(Group):
+    heading = "Renting"
+
+    budget: Dollars | None = setting(None, "Most that the experiment may cost, in USD")
+    max_price: Dollars | None = setting(None, "Most USD an hour for one machine and its disk")
+    gpu_type: Label | None = setting(None, "Such as RTX_4090; several with commas")
+    gpu_count: int = setting(1, "GPUs in each machine, which its workers share out", ge=1, le=16)
+    gpu_memory: Memory | None = setting(None, "Least memory of each GPU, in GB")
+    interruptible: bool = setting(False, "Bid for cheaper machines, which can be outbid")
+    min_reliability: Share = setting(0.98, "Least reliability of a host, 0 to 1", ge=0, le=1)
+    min_bandwidth: float = setting(100.0, "Least megabits a second, up and down", ge=0)
+    min_cuda: float = setting(12.8, "Least CUDA version that the driver supports", ge=0)
+    country: Label | None = setting(None, "Two-letter codes, such as US,CA")
+    image: str = setting(DEFAULT_IMAGE, "Docker image", pattern=r"^\S{1,255}$")
+    disk: Gigabytes = setting(32.0, "GB of disk on each machine", ge=8)
+    traffic: Gigabytes = setting(10.0, "Expected GB an hour each way, for ranking offers", ge=0)
+    orphan_timeout: Seconds = setting(
+        900.0, "Seconds without its coordinator after which a machine destroys itself", le=10**6
+    )
+
+    _names_storable = field_validator("gpu_type", "image")(_storable)
+
+    @field_validator("gpu_type", "country", mode="before")
+    @classmethod
+    def _several(cls, given: Any) -> Any:
+        return ",".join(map(str, given)) if isinstance(given, list) else given
 
     @field_validator("country")
     @classmethod
@@ -147,67 +244,39 @@ class Settings(BaseModel):
             raise ValueError("give two-letter codes, such as US,CA")
         return codes and ",".join(re.findall(r"\w+", codes.upper().replace("UK", "GB")))
 
-    @field_validator("backend", "strategy", "compress", "precision", mode="before")
-    @classmethod
-    def _any_case(cls, given: Any) -> Any:
-        word = given.strip().lower() if isinstance(given, str) else None
-        return {"bfloat16": "bf16", "float32": "fp32"}.get(word, word) if word else given
 
-    @field_validator("gpu_type", "country", mode="before")
-    @classmethod
-    def _several(cls, given: Any) -> Any:
-        return ",".join(map(str, given)) if isinstance(given, list) else given
+def _name_groups(schema: dict[str, Any]) -> None:
+    for name, described in schema["properties"].items():
+        described["group"] = Settings.group_of(name)
 
-    _env_as_entries = field_validator("env", mode="before")(as_entries)
-    _env_checked = field_validator("env")(checked)
 
-    @field_validator("best")
-    @classmethod
-    def _metric_and_direction(cls, best: str | None) -> str | None:
-        if best is None:
-            return None
-        metric, _, direction = map(str.strip, best.rpartition(":"))
-        if not metric or direction.lower() not in ("max", "min"):
-            raise ValueError("write it as METRIC:max or METRIC:min, such as accuracy:max")
-        return f"{metric}:{direction.lower()}"
+# Pydantic collects fields from the last base to the first, so users meet these in reverse order.
+class Settings(
+    RentingSettings,
+    FailureSettings,
+    MethodSettings,
+    EvaluationSettings,
+    MachineSettings,
+    JobSettings,
+    TrainingSettings,
+):
+    model_config = ConfigDict(json_schema_extra=_name_groups)
 
-    @model_validator(mode="after")
-    def _consistent(self, info: ValidationInfo) -> Self:
-        if info.context == "partial":
-            return self
+    @across_settings
+    def _groups_agree(self) -> None:
         if self.min_nodes > self.nodes:
             raise BadInput(
                 f"min-nodes is {self.min_nodes}, above nodes ({self.nodes}). Lower it.", "min_nodes"
             )
         if self.backend == "vast" and self.budget is None:
             raise BadInput("Renting needs a budget. Set one in USD, such as --budget 5.", "budget")
-        if self.gpus and self.processes not in (1, self.gpus):
-            fix = "Each process takes a GPU, so leave procs out"
-            raise BadInput(f"procs is {self.procs} and gpus is {self.gpus}. {fix}.", "procs")
         if self.backend == "vast" and self.processes > 1 and self.gpus is None:
             raise BadInput(f"procs alone trains on CPUs. To rent GPUs, set gpus to {self.procs}.", "procs")
         if self.backend == "vast" and self.gpus_per_machine % (self.gpus or 1):
             fix = f"Make it a multiple of gpus ({self.gpus}), or leave it out"
             raise BadInput(f"gpu-count is {self.gpu_count}, which would leave GPUs idle. {fix}.", "gpu_count")
-        if self.patience and not self.best:
-            raise BadInput("patience needs a metric to watch. Set best, such as accuracy:max.", "patience")
         if self.round_timeout and self.round_seconds and self.round_timeout <= self.round_seconds:
             raise BadInput("round-timeout must be longer than round-seconds. Raise it.", "round_timeout")
-        return self
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """The ordinary ones of `env`, which are stored, shown and never masked."""
-        return dict(entry.split("=", 1) for entry in self.env if "=" in entry)
-
-    @property
-    def secret_names(self) -> list[str]:
-        return [entry for entry in self.env if "=" not in entry]
-
-    @property
-    def processes(self) -> int:
-        """In each worker."""
-        return self.procs or self.gpus or 1
 
     @property
     def rounds_between_evaluations(self) -> int:
@@ -242,9 +311,8 @@ class Settings(BaseModel):
 
     @classmethod
     def group_of(cls, field: str) -> str:
-        extra = cls.model_fields[field].json_schema_extra
-        assert isinstance(extra, dict)
-        return str(extra["group"])
+        groups = (base for base in Settings.__bases__ if issubclass(base, Group))
+        return next(group.heading for group in groups if field in group.model_fields)
 
 
 def watched_by(best: str | None, evaluated: Container[str]) -> tuple[str, bool]:
