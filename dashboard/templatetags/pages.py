@@ -11,9 +11,9 @@ from django import template
 from django.templatetags.static import static
 from django.utils.safestring import SafeString, mark_safe
 
+from dashboard.assets import PLOTLY_SCRIPT
 from scheduler_app.models import JobRun
 from scheduler_app.reports import formats, results
-from scheduler_app.reports.figures import PLOTLY_SCRIPT
 from scheduler_app.reports.page_wording import for_page
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.units import counted

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from django.contrib.staticfiles.finders import find
 from django.template.loader import render_to_string
+from plotly.io import to_html
 
 from scheduler_app.models import JobRun
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.clock import Clock
-from scheduler_app.reports.figures import HEADINGS_SCRIPT, PLOTLY_SCRIPT
 from scheduler_app.reports.figures.curves import curve_figure, curve_names
+from scheduler_app.reports.figures.style import Figure
 from scheduler_app.reports.figures.timeline import timeline_figure
 from scheduler_app.reports.formats import moment, number, one_line, pairs, plain, state_text
 from scheduler_app.reports.log import event_line
@@ -20,6 +21,7 @@ from scheduler_app.reports.tiles import tiles
 MOST_ROUNDS = 500
 MOST_CURVES = 60
 MOST_EVENTS = 20_000
+CURVE_PIXELS = 230
 
 
 def render_html(run: JobRun) -> str:
@@ -34,7 +36,6 @@ def render_html(run: JobRun) -> str:
         "Parameters": pairs(run.params),
         "Result": result_text(run),
     }
-    scripts = [Path(str(find(name))).read_text(encoding="utf-8") for name in (PLOTLY_SCRIPT, HEADINGS_SCRIPT)]
     context = {
         "run": run,
         "name": one_line(run.experiment.name),
@@ -49,11 +50,23 @@ def render_html(run: JobRun) -> str:
         "tiles": tiles(run),
         "breakdown": breakdown(run),
         "rounds": timeline["layout"].get("meta"),
-        "curves": [one_line(name) for name in names[:MOST_CURVES]],
+        "timeline": _embedded(timeline, include_plotlyjs=True, post_script="openTimeline('{plot_id}')"),
+        "curves": [(one_line(name), _embedded(curve_figure([run], name))) for name in names[:MOST_CURVES]],
         "curves_left_out": len(names[MOST_CURVES:]),
-        "figures": [timeline, *(curve_figure([run], name) for name in names[:MOST_CURVES])],
         "events_left_out": skipped,
         "log": "\n".join(event_line(event, clock) for event in run.events.filter(seq__gt=skipped)),
-        "scripts": [script.replace("</script", r"<\/script") for script in scripts],
+        "headings_script": Path(str(find("roundhouse/headings.js"))).read_text(encoding="utf-8"),
     }
     return render_to_string("report.html", context)
+
+
+def _embedded(figure: Figure, *, include_plotlyjs: bool = False, post_script: str | None = None) -> str:
+    return to_html(
+        figure,
+        config=figure["config"],
+        include_plotlyjs=include_plotlyjs,
+        post_script=post_script,
+        default_height=CURVE_PIXELS,
+        full_html=False,
+        validate=False,  # it was checked when it was built
+    )

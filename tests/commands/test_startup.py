@@ -25,7 +25,8 @@ for expected, line in json.load(sys.stdin):
     except SystemExit as exit:
         status = exit.code
     assert status == expected, f"{line} gave {status}"
-    heavy = {"torch", "ray", "scheduler_app.admin"} & set(sys.modules)
+    unneeded = {"torch", "ray", "scheduler_app.admin"} | (set() if "html" in line else {"plotly"})
+    heavy = unneeded & set(sys.modules)
     assert not heavy, f"{line} imported {heavy}"
 """
 
@@ -49,7 +50,7 @@ def test_commands_that_touch_no_weights_do_not_import_torch(train, vast, tmp_pat
         f"status {run} --json",
         f"logs {run}",
         "monitor",
-        *(f"report {run} --format {each}" for each in ("summary", "log", "gantt", "html")),
+        *(f"report {run} --format {each}" for each in ("summary", "log", "gantt")),
         "import_logs logs",
         "nodes import hosts --no-check",
         "nodes list",
@@ -59,6 +60,7 @@ def test_commands_that_touch_no_weights_do_not_import_torch(train, vast, tmp_pat
     ]
     refused = ["train job.py --rounds 0", "train missing.py", "export 999 model.safetensors"]
     lines = [(status, line.split()) for status, group in ((0, fine), (2, refused)) for line in group]
+    lines.append((0, ["report", run, "--format", "html"]))  # last, as the only one that may import plotly
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "dashboard.settings")

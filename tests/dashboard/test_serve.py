@@ -5,8 +5,9 @@ import socket
 import httpx
 import psutil
 import pytest
+from plotly.offline import get_plotlyjs
 
-from scheduler_app.reports.figures import PLOTLY_SCRIPT
+from dashboard.assets import PLOTLY_SCRIPT
 from tests.support import PATIENCE, run_command, until
 
 
@@ -22,6 +23,7 @@ def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve, cap
         files = {*re.findall(r'"(/static/[^"]+)"', "".join(pages)), f"/static/{PLOTLY_SCRIPT}"}
         assert "/static/admin/css/base.css" in files
         assert {client.get(path).status_code for path in files} == {200}
+        assert client.get(f"/static/{PLOTLY_SCRIPT}").text == get_plotlyjs()
         assert (server.stop(signal.SIGINT), capfd.readouterr().err) == (0, "")
 
 

@@ -1,5 +1,4 @@
-"""Plotly figures as plain dicts, drawn alike by the pages and by the HTML export."""
+"""Plotly figures, drawn alike by the pages and by the HTML export.
 
-# Plotly's own bundle of scatter, bar and pie charts, a quarter of the full one. See docs/dashboard.md.
-PLOTLY_SCRIPT = "plotly/plotly-basic-4.2.0.min.js"
-HEADINGS_SCRIPT = "roundhouse/headings.js"
+Each module works out its traces and hands them to `style.figure`, where plotly builds and checks the figure.
+"""

@@ -63,7 +63,11 @@ def note(text: str, **place: Any) -> dict[str, Any]:
 
 
 def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
+    """The figure as plotly.js takes it. Plotly refuses a property or a value that it does not know."""
+    from plotly import graph_objects  # commands that draw nothing share these modules' colours and names
+
     common = {
+        "template": {},  # the default one is light only, and larger than most of our figures
         "paper_bgcolor": CLEAR,
         "plot_bgcolor": CLEAR,
         "font": {"family": "Inter, system-ui, sans-serif", "size": 11, "color": GREY},
@@ -79,7 +83,7 @@ def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
         "showlegend": False,
     }
-    return {"data": data, "layout": common | layout, "config": CONFIG}
+    return graph_objects.Figure(data, common | layout).to_dict() | {"config": CONFIG}
 
 
 def blank(why: str) -> Figure:
