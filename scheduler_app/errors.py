@@ -27,6 +27,10 @@ class NodeError(RoundhouseError):
     public = ""  # what to tell every user instead, where the message holds addresses, accounts or key paths
 
 
+class MachineUnfit(NodeError):
+    """A machine was rented in vain."""
+
+
 class RunFailed(RoundhouseError):
     """Ends a run as FAILED, for one of the reasons that a run records."""
 

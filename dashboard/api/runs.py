@@ -9,9 +9,9 @@ from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
 from dashboard.transfers import Download, model_download
 from scheduler_app.engine.events import strict_json
-from scheduler_app.engine.machines import storable
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
+from scheduler_app.protocol.messages import storable
 from scheduler_app.reports.event_files import EventFile
 
 router = Router()

@@ -4,9 +4,9 @@ from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 
 from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.compare import chosen_axis, chosen_runs
-from scheduler_app.engine.machines import storable
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
+from scheduler_app.protocol.messages import storable
 from scheduler_app.reports.figures.curves import curve_figure
 from scheduler_app.reports.figures.parallel import parallel_figure
 from scheduler_app.reports.figures.resources import RESOURCES, resource_figure

@@ -16,9 +16,9 @@ from django.views.decorators.http import require_POST
 from dashboard.accounts import rules
 from dashboard.transfers import Download
 from dashboard.views.common import csv_download, explains_refusals, wants_csv, whole_number
-from scheduler_app.engine.machines import storable
 from scheduler_app.history.chart import series_figure
 from scheduler_app.models import Case, Result, Schedule, Series
+from scheduler_app.protocol.messages import storable
 from scheduler_app.reports.tables import Cell, Column, Paging, Row, Table
 
 SERIES_PER_PAGE, RESULTS_PER_PAGE, LISTED_ALERTS = 12, 50, 10

@@ -12,12 +12,12 @@ from django.db import transaction
 from django.utils import timezone
 
 from scheduler_app.actions.control import release_abandoned
-from scheduler_app.engine.machines import storable
 from scheduler_app.errors import BadInput, NodeError, RoundhouseError, suggestion
 from scheduler_app.models import JobRun, Node
 from scheduler_app.nodes.machine import Machine
 from scheduler_app.nodes.ssh.line import SshLine
 from scheduler_app.nodes.ssh.listing import Entry
+from scheduler_app.protocol.messages import storable
 from scheduler_app.spec.settings import MAX_WORKERS
 
 if TYPE_CHECKING:

@@ -1,23 +1,32 @@
-"""A checkpoint on disk: one safetensors file, with a checksum, that appears whole or not at all."""
+"""A checkpoint on disk: one safetensors file, with a checksum."""
 
 import json
 import os
 import zlib
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from scheduler_app.engine.model import Snapshot
-from scheduler_app.engine.rounds import Progress
+from scheduler_app.engine.progress import Progress
 from scheduler_app.errors import RunFailed
-from scheduler_app.wire.layout import Layout, TensorSpec
-from scheduler_app.wire.tensors import bytes_of
+from scheduler_app.protocol.layout import Layout, TensorSpec
+from scheduler_app.protocol.tensors import bytes_of
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks the progress's steps and world size
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The run after some round."""
+
+    progress: Progress
+    weights: Tensor  # the trainable ones, flat, in fp32
+    buffers: list[Tensor]
+    momentum: Tensor | None = None
 
 
 class Damaged(Exception):
@@ -45,7 +54,8 @@ def load_snapshot(path: Path) -> tuple[Layout, Snapshot]:
 
 
 def save(path: Path, tensors: dict[str, Tensor], facts: str = "") -> None:
-    write_durably(path, tensors, {"format": str(FORMAT), "facts": facts, "crc32": _checksum(tensors, facts)})
+    """Raises OSError. The file is not safe from a power cut until it is flushed."""
+    write(path, tensors, {"format": str(FORMAT), "facts": facts, "crc32": _checksum(tensors, facts)})
 
 
 def load(path: Path) -> tuple[dict[str, Tensor], str]:
@@ -58,28 +68,27 @@ def load(path: Path) -> tuple[dict[str, Tensor], str]:
     facts = metadata.get("facts", "")
     if metadata.get("crc32") != _checksum(tensors, facts):
         raise Damaged("its checksum does not match")
-    if metadata.get("format") != str(FORMAT):
+    if metadata.get("format") not in [str(each) for each in range(1, FORMAT + 1)]:
         raise RunFailed("system_error", f"{path.name} was written by a newer Roundhouse. Upgrade this one.")
     return tensors, facts
 
 
-def write_durably(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """Raises OSError, leaving whatever was at `path` as it was."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     try:
-        save_file(tensors, partial, metadata)
-        _flush(partial)
-        partial.replace(path)
+        save_file(tensors, path, metadata)
     except SafetensorError as error:
+        path.unlink(missing_ok=True)
         raise OSError(str(error).removeprefix("Error while serializing: ")) from None
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    _fsync(path)
     for folder in (path.parent, path.parent.parent):
         with suppress(OSError):  # not every file system can flush a folder
-            _flush(folder)
+            _fsync(folder)
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

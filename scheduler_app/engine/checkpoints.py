@@ -1,25 +1,37 @@
-"""Saves the newest snapshot in the background. A file counts only once the database points to it."""
+"""Saves the run in the background. A file counts only once the database points to it.
+
+Merges change the weights in place, and the weights are those of one round only from its last merge to the
+next round's first. So a checkpoint is written in that gap, under a lock that merges take too. They wait only
+until the operating system has the bytes. Flushing them and committing the pointer happen afterwards.
+"""
 
 import asyncio
 import itertools
+import logging
+import math
 import time
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from scheduler_app.engine import checkpoint_files as files
-from scheduler_app.engine.model import Snapshot
-from scheduler_app.engine.ports import Recorder
+from scheduler_app.engine.checkpoint_files import Snapshot
+from scheduler_app.engine.model import SharedModel
+from scheduler_app.engine.ports import Assignment, Recorder
+from scheduler_app.engine.progress import Progress
+from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.errors import RunFailed
-from scheduler_app.wire.layout import Layout
+from scheduler_app.protocol.layout import Layout
 
 KEPT = 2
 PATHS = ("file", "best", "frozen")
 INTERVAL = 3.0
 AT_RISK_SECONDS = 5.0
+logger = logging.getLogger(__name__)
 
 Pointer = dict[str, Any]  # "rounds", and the paths "file", "best" and "frozen" within the run's folder
 
@@ -46,86 +58,120 @@ def restore(folder: Path, pointers: list[Pointer]) -> Restored:
 
 
 class Checkpoints:
-    def __init__(
-        self, folder: Path, attempt: int, layout: Layout, pointers: list[Pointer], recorder: Recorder
-    ) -> None:
-        self.folder, self.layout, self.pointers, self.recorder = folder, layout, pointers, recorder
-        self.attempt = attempt
-        self._numbers = itertools.count()
-        self._latest: Snapshot | None = None
-        self._best: Snapshot | None = None
-        self._frozen: dict[str, Tensor] = {}
-        self._offered_at: float | None = None  # of the oldest snapshot that no write has taken
-        self._writing_since: float | None = None  # likewise, of those that the running write covers
-        self._write_seconds = 0.0
-        self._offered = asyncio.Event()
-        self._writing: asyncio.Task[None] | None = None
+    """Its methods raise OSError if the disk fails."""
 
-    def offer(
-        self, snapshot: Snapshot, *, is_best: bool = False, frozen: dict[str, Tensor] | None = None
+    def __init__(
+        self, assignment: Assignment, model: SharedModel, pointers: list[Pointer], recorder: Recorder
     ) -> None:
-        self._latest = snapshot
-        self._best = replace(snapshot, momentum=None) if is_best else self._best
-        self._frozen = frozen or self._frozen
-        self._offered_at = self._offered_at or time.monotonic()
-        self._offered.set()
+        self.folder, self.attempt = assignment.folder, assignment.attempt
+        self.model, self.pointers, self.recorder = model, pointers, recorder
+        self.frozen: dict[str, Tensor] = {}  # saved once, with the first checkpoint
+        self.best: str | None = None  # from `stage_model`, for the next checkpoint to point to
+        self._weights = asyncio.Lock()
+        self._is_between_rounds = True
+        self._offered: Progress | None = None
+        self._has_offer = asyncio.Event()
+        self._staged: set[str] = set()  # files that no pointer names yet
+        self._numbers = itertools.count()
+        self._committing: asyncio.Task[None] | None = None
+        self._began_at = -math.inf
+        self._save_seconds = 0.0
+
+    def offer(self, progress: Progress, *, ends_round: bool = False) -> None:
+        """In mid-round nothing can be saved, and the round's end will offer the same news."""
+        self._is_between_rounds |= ends_round
+        if self._is_between_rounds:
+            self._offered = progress
+            self._has_offer.set()
+
+    @asynccontextmanager
+    async def changing_weights(self) -> AsyncIterator[None]:
+        async with self._weights:
+            since = time.monotonic() - self._began_at
+            if since > max(AT_RISK_SECONDS - INTERVAL, self._save_seconds):  # only a slow disk is waited for
+                await self._committed()
+            if since >= INTERVAL:
+                await self._begin_save()
+            self._offered, self._is_between_rounds = None, False
+            yield
+
+    async def stage_model(self, progress: Progress, *, exact: bool) -> str:
+        """Writes the model that is being evaluated, in case it turns out to be the best."""
+        async with self._weights:
+            name = self._new_name("best")
+            snapshot = Snapshot(
+                progress, self.model.weights if exact else self.model.base, self.model.buffers
+            )
+            await asyncio.to_thread(files.save_snapshot, self.folder / name, self.model.layout, snapshot)
+        return name
+
+    def settle(self, staged: str | None, *, is_best: bool) -> None:
+        unwanted, self.best = (self.best, staged) if is_best else (staged, self.best)
+        if unwanted:
+            self._staged.discard(unwanted)
+            (self.folder / unwanted).unlink()
 
     async def keep_saving(self) -> None:
         while True:
-            await self._offered.wait()
-            await asyncio.gather(self.save(), asyncio.sleep(INTERVAL))
-
-    async def keep_up(self) -> None:
-        """Holds the next round back while a crash would lose more than is promised. Only a slow disk does."""
-        oldest = self._writing_since or self._offered_at
-        if oldest and self._writing and time.monotonic() - oldest > max(AT_RISK_SECONDS, self._write_seconds):
-            await asyncio.shield(self._writing)
+            await self._has_offer.wait()
+            await asyncio.sleep(self._began_at + INTERVAL - time.monotonic())
+            self._has_offer.clear()
+            await uninterrupted(self.save())
 
     async def save(self) -> None:
-        """Returns once all that was offered is safe. Cancelling this leaves the write running."""
-        while self._writing and not self._writing.done():
-            await asyncio.shield(self._writing)
-        if self._latest:
-            self._writing = asyncio.create_task(self._write(), name="checkpoint")
-            await asyncio.shield(self._writing)
+        """Returns once what was offered is safe."""
+        await self._committed()
+        async with self._weights:
+            await self._committed()  # a merge may have begun another meanwhile
+            await self._begin_save()
+        await self._committed()
 
-    async def _write(self) -> None:
-        if not self._latest:
+    async def _committed(self) -> None:
+        if self._committing:
+            await asyncio.shield(self._committing)
+
+    async def _begin_save(self) -> None:
+        progress, model = self._offered, self.model
+        if progress is None or (self._committing and not self._committing.done()):
             return
-        latest, best, frozen = self._latest, self._best, self._frozen
-        self._latest, self._best, self._frozen = None, None, {}
-        self._writing_since, self._offered_at, began = self._offered_at, None, time.monotonic()
-        self._offered.clear()
-        try:
-            pointer = await asyncio.to_thread(self._write_files, latest, best, frozen)
-        except OSError as error:
-            self._latest, self._best, self._frozen = self._latest or latest, self._best or best, frozen
-            raise RunFailed.full_disk(self.folder, error.strerror or error) from None
-        pointers = [pointer, *self.pointers][:KEPT]
+        self._offered, self._began_at = None, time.monotonic()
+        news: Pointer = {"file": self._new_name("latest")}
+        if self.best:
+            news["best"], self.best = self.best, None
+        if self.frozen:
+            news["frozen"] = self._new_name("frozen")
+            await asyncio.to_thread(files.save, self.folder / news["frozen"], self.frozen)
+            self.frozen = {}
+        snapshot = Snapshot(progress, model.weights, model.buffers, model.momentum)
+        await asyncio.to_thread(files.save_snapshot, self.folder / news["file"], model.layout, snapshot)
+        self._committing = asyncio.create_task(self._commit(news, progress.rounds), name="checkpoint")
+
+    async def _commit(self, news: Pointer, rounds: int) -> None:
+        for name in news.values():
+            await asyncio.to_thread(files.flush, self.folder / name)
+        older = self.pointers[0] if self.pointers else {"best": None, "frozen": None}
+        pointers = [older | news | {"rounds": rounds}, *self.pointers][:KEPT]
         await self.recorder.commit_checkpoints(pointers)
-        self.pointers, self._writing_since, self._write_seconds = pointers, None, time.monotonic() - began
+        self.pointers, self._save_seconds = pointers, time.monotonic() - self._began_at
+        self._staged.difference_update(news.values())
+        logger.debug("%s: saved %d rounds in %.3f s", self.folder.name, rounds, self._save_seconds)
         await asyncio.to_thread(self._prune)
 
-    def _write_files(self, latest: Snapshot, best: Snapshot | None, frozen: dict[str, Tensor]) -> Pointer:
-        prefix = f"attempt-{self.attempt}/{next(self._numbers)}"
-        (self.folder / prefix).parent.mkdir(exist_ok=True)
-        pointer: Pointer = self.pointers[0].copy() if self.pointers else {"best": None, "frozen": None}
-        if frozen:
-            pointer["frozen"] = f"{prefix}-frozen.safetensors"
-            files.save(self.folder / pointer["frozen"], frozen)
-        if best:
-            pointer["best"] = f"{prefix}-best.safetensors"
-            files.save_snapshot(self.folder / pointer["best"], self.layout, best)
-        pointer |= {"file": f"{prefix}-latest.safetensors", "rounds": latest.progress.rounds}
-        files.save_snapshot(self.folder / pointer["file"], self.layout, latest)
-        return pointer
+    def _new_name(self, kind: str) -> str:
+        name = f"attempt-{self.attempt}/{next(self._numbers)}-{kind}.safetensors"
+        self._staged.add(name)
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        return name
 
     def _prune(self) -> None:
         """Safe even if late: a newer owner points only to its own files and to those just committed."""
-        kept = {self.folder / pointer[key] for pointer in self.pointers for key in PATHS if pointer[key]}
         for attempt in range(self.attempt + 1):
             folder = self.folder / f"attempt-{attempt}"
             with suppress(OSError):
-                for path in set(folder.iterdir()) - kept:
+                found = set(folder.iterdir())  # first, so that a file staged meanwhile is not taken for old
+                kept = self._staged | {
+                    pointer[key] for pointer in self.pointers for key in PATHS if pointer[key]
+                }
+                for path in found - {self.folder / name for name in kept}:
                     path.unlink()
                 folder.rmdir()

@@ -1,11 +1,12 @@
 """Turns a checkpoint into a file that `make_model()` loads with strict=True."""
 
+import os
 from pathlib import Path
 
 from scheduler_app.engine import checkpoint_files as files
 from scheduler_app.engine.checkpoints import Pointer, restore
 from scheduler_app.errors import BadInput, RoundhouseError, RunFailed
-from scheduler_app.wire.tensors import DTYPES
+from scheduler_app.protocol.tensors import DTYPES
 
 
 def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool) -> list[str]:
@@ -38,8 +39,13 @@ def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool) -
         for spec, tensor in values
         for name in (spec.name, *spec.aliases)
     }
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")  # so that a failure spoils no file
     try:
-        files.write_durably(target, state, {"format": "pt"})
+        files.write(partial, state, {"format": "pt"})
+        files.flush(partial)
+        partial.replace(target)
     except OSError as error:
         raise RoundhouseError(f"Cannot write {target}: {error.strerror or error}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
     return notes

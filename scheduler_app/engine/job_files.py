@@ -2,23 +2,23 @@
 
 import asyncio
 import tempfile
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from scheduler_app.engine import messages
+from scheduler_app.engine.link import Link
 from scheduler_app.engine.masking import Masker
-from scheduler_app.engine.member import Member
-from scheduler_app.wire.contract import MAX_OUTPUT_DIR_BYTES, MAX_OUTPUT_DIR_FILES
-from scheduler_app.wire.frames import CHUNK, ProtocolError
+from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_OUTPUT_DIR_FILES
+from scheduler_app.protocol.frames import CHUNK, ProtocolError
+from scheduler_app.protocol.messages import Files
 
 
-async def fetch_files(member: Member, folder: Path) -> list[str]:
+async def receive_files(
+    link: Link, reply: Files, folder: Path, secrets: list[str], may_write: Callable[[Path], bool]
+) -> list[str]:
     """Returns warnings about files that could not be kept."""
-    link = member.link
-    await link.send("send_files")
-    reply = await member.expect(messages.Files)
     if reply.size != sum(reply.files.values()) or reply.size > MAX_OUTPUT_DIR_BYTES:
         raise ProtocolError("files of the wrong size")
-    secrets, warnings = member.assignment.secrets.values(), []
+    warnings = []
     kept = await asyncio.to_thread(_sizes, folder)
     total = sum(kept.values())
     for name, size in reply.files.items():
@@ -30,10 +30,12 @@ async def fetch_files(member: Member, folder: Path) -> list[str]:
             masker = Masker(secrets)
             with partial.open("wb") as file:
                 async for chunk in link.data(size):
-                    await asyncio.to_thread(file.write, masker.feed(bytes(chunk)))
+                    await asyncio.to_thread(file.write, masker.feed(chunk))
                 file.write(masker.flush())
             if masker.found and not await asyncio.to_thread(_is_text, partial):
                 warnings.append(f"{relative} is not brought back: it holds a secret, and is not text.")
+                continue
+            if not may_write(target):
                 continue
             growth = size - kept.get(target, 0)
             if total + growth > MAX_OUTPUT_DIR_BYTES or (

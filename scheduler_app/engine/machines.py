@@ -1,20 +1,9 @@
 """What a node says of itself. Sizes are bytes; None is unknown."""
 
-from typing import Annotated
+from pydantic import BaseModel, ConfigDict, Field
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
-
-from scheduler_app.wire.contract import MAX_PROCESSES
-
-
-def storable(text: str) -> str:
-    """Databases refuse NUL and lone surrogates."""
-    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
-
-
-Name = Annotated[str, Field(max_length=1000), AfterValidator(storable)]
-Whole = Annotated[int, Field(ge=0, lt=2**53)]
-Amount = Annotated[float, Field(ge=0, lt=2**53, allow_inf_nan=False)]
+from scheduler_app.protocol.contract import MAX_PROCESSES
+from scheduler_app.protocol.messages import Amount, Name, Size
 
 
 class Untrusted(BaseModel):
@@ -22,17 +11,17 @@ class Untrusted(BaseModel):
 
 
 class Gpu(Untrusted):
-    index: Whole
+    index: Size
     uuid: Name
     name: Name
     bus_id: Name = ""
     utilization: Amount | None = None  # percent
-    memory_used: Whole | None = None
-    memory_total: Whole | None = None
+    memory_used: Size | None = None
+    memory_total: Size | None = None
     power: Amount | None = None  # watts
     power_limit: Amount | None = None
     temperature: Amount | None = None  # °C
-    process_memory: Whole | None = None  # held by this worker
+    process_memory: Size | None = None  # held by this worker
 
 
 class Facts(Untrusted):
@@ -43,7 +32,7 @@ class Facts(Untrusted):
     python_path: Name
     torch: Name | None = None
     cpus: Amount
-    memory: Whole | None = None
+    memory: Size | None = None
     gpus: list[Gpu] = Field([], max_length=64)
 
 
@@ -51,8 +40,8 @@ class ProcessUsage(Untrusted):
     """Children included."""
 
     cpu: Amount | None = None  # cores
-    rss: Whole | None = None
-    vms: Whole | None = None
+    rss: Size | None = None
+    vms: Size | None = None
 
 
 class Usage(ProcessUsage):
@@ -61,8 +50,8 @@ class Usage(ProcessUsage):
     processes: list[ProcessUsage] = Field([], max_length=MAX_PROCESSES)  # only where there are several
     cpus: Amount
     per_core: list[Amount] = Field([], max_length=4096)  # percent
-    memory_total: Whole | None = None
-    memory_free: Whole | None = None
+    memory_total: Size | None = None
+    memory_free: Size | None = None
     gpus: list[Gpu] = Field([], max_length=64)  # only the worker's own
 
 
@@ -75,5 +64,5 @@ class Environment(Untrusted):
     cudnn: Name | None = None
     device: Name  # cpu, cuda or mps
     device_name: Name
-    threads: Whole
-    max_batch: Whole | None = None  # only where it was asked for
+    threads: Size
+    max_batch: Size | None = None  # only where it was asked for

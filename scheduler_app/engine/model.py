@@ -1,55 +1,183 @@
-"""The model as the coordinator knows it: names, shapes and numbers, but no code."""
+"""The model as the coordinator knows it: names, shapes and numbers, but no code.
+
+Workers train from the *base*. Uncompressed, that is the merged weights themselves. Compressed, it follows
+them by quantized steps, which every worker adds to its own copy, so all copies have the same bytes. The gap
+between weights and base is what compression has left out so far, and goes into the next step.
+
+Memory is one model for the weights, one more for DiLoCo's momentum, and one and a quarter for a compressed
+base and its last step.
+"""
 
 import asyncio
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
+from weakref import WeakValueDictionary
 
-import psutil
+import torch
 from torch import Tensor
 
-from scheduler_app.engine.messages import Described
-from scheduler_app.engine.rounds import Progress
+from scheduler_app.engine.checkpoint_files import Snapshot
+from scheduler_app.engine.link import Link
+from scheduler_app.engine.merge import Nesterov, merge_buffers, merge_fragment, norm_of
+from scheduler_app.engine.progress import Progress
+from scheduler_app.engine.spool import Spool
+from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import RunFailed
+from scheduler_app.protocol.codec import Codec
+from scheduler_app.protocol.frames import CHUNK, ProtocolError
+from scheduler_app.protocol.layout import FROZEN, PIECE_VALUES, TRAINABLE, Layout, TensorSpec
+from scheduler_app.protocol.messages import Base, Interval, TensorInfo, Weights
+from scheduler_app.protocol.tensors import DTYPES, bytes_of, digest_of
+from scheduler_app.spec.settings import Settings
 from scheduler_app.units import GIB
-from scheduler_app.wire.frames import CHUNK, ProtocolError
-from scheduler_app.wire.layout import FROZEN, PIECE_VALUES, TRAINABLE, Layout, TensorSpec
-from scheduler_app.wire.tensors import DTYPES
+from scheduler_app.worker.resources import memory
 
 MAX_EXPORTED_FROZEN_BYTES = GIB
-COPIES_HELD = 3
 Result = TypeVar("Result")
+
+# Merging is bound by memory, and more threads would only take cores from local workers.
+torch.set_num_threads(1)
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """The run after some round. No tensor of it is ever written to, so it can be saved at leisure."""
-
-    progress: Progress
-    weights: Tensor  # the trainable ones, flat, in fp32
-    buffers: list[Tensor]
-    momentum: Tensor | None = None
+class Push:
+    message: Base
+    version: int
+    data: list[memoryview]
+    copy: Tensor | None = None  # keeps the fragment's copy in the cache while it is sent
 
 
-async def compute(layout: Layout, work: Callable[..., Result], *arguments: Any) -> Result:
-    """Runs tensor work off the event loop, unless the model is so small that the detour costs more."""
-    if (
-        layout.count <= PIECE_VALUES
-        and len(layout.specs) < 32
-        and layout.buffer_bytes(range(len(layout.buffers))) < CHUNK
-    ):
-        return work(*arguments)
-    return await asyncio.to_thread(work, *arguments)
+class SharedModel:
+    def __init__(self, layout: Layout, snapshot: Snapshot, settings: Settings) -> None:
+        self.layout, self.settings, self.codec = layout, settings, Codec(settings.compress)
+        self.weights, self.buffers, self.momentum = snapshot.weights, snapshot.buffers, snapshot.momentum
+        self.base = self.weights.clone() if self.codec.lossy else self.weights
+        count = len(layout.fragments)
+        self.overlaps = count > 1
+        self.versions = [0] * count  # merges of each fragment in this attempt
+        self.intervals = [-1] * count  # the last that merged each
+        self.merging: list[int] = []  # fragments that a thread is changing
+        self.disputed_buffers: list[str] = []
+        self.weight_squares, self.delta_squares = [0.0] * count, [0.0] * count
+        self._is_untrained = not snapshot.progress.rounds
+        is_hashed = self.codec.lossy or (self.overlaps and self._is_untrained)
+        self._digests = [digest_of(self.base[each.flat]) if is_hashed else "" for each in layout.fragments]
+        self._steps: list[list[memoryview]] = [[] for _ in range(count)]
+        self._changed_buffers: list[int] = []
+        self._copies: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()
+
+    async def norm_of(self, update: Spool, fragments: list[int]) -> float:
+        buffers = self.buffers if fragments[-1] + 1 == len(self.versions) else []
+        return await self._compute(norm_of, update, fragments, buffers)
+
+    async def merge(self, interval: Interval, updates: list[Spool], weights: list[int]) -> None:
+        self.merging = interval.fragments
+        # Slow nodes see fewer samples; a plain mean would give each of theirs extra weight.
+        await self._compute(self._merge, interval, updates, [each / sum(weights) for each in weights])
+        self.merging = []
+        for fragment in () if interval.is_last else interval.fragments:
+            self.versions[fragment] += 1
+            self.intervals[fragment] = interval.number
+
+    def push(self, fragment: int, held: int, *, is_first: bool, merged_yours: bool) -> Push:
+        """The fewest bytes that bring a worker's fragment from version `held`, which is -1 if it has none."""
+        version, is_next = self.versions[fragment], held >= 0 and held + 1 == self.versions[fragment]
+        form: Literal["whole", "step", "own"] = "whole"
+        weights, copy = [], None
+        if is_next and self.codec.lossy:
+            form, weights = "step", self._steps[fragment]
+        elif is_first and self.overlaps and self._is_untrained and not version:
+            form = "own"  # make_model is seeded, so the worker most likely has these very weights
+        else:
+            values = self.base[self.layout.fragments[fragment].flat]
+            if self.overlaps:  # the next merge does not wait for this worker's link
+                values = copy = self._copies.get((fragment, version), values)
+                if (fragment, version) not in self._copies:
+                    values = copy = self._copies[fragment, version] = values.clone()
+            weights = [bytes_of(values)]
+        buffers = self._changed_buffers if is_next else list(range(len(self.buffers)))
+        buffers = buffers if fragment + 1 == len(self.versions) else []
+        digest = self._digests[fragment] if self.codec.lossy or form == "own" else ""
+        message = Base(fragment, form, buffers, digest, self.intervals[fragment], merged_yours)
+        return Push(message, version, weights + [bytes_of(self.buffers[index]) for index in buffers], copy)
+
+    def exact_bytes(self) -> list[memoryview]:
+        return [bytes_of(tensor) for tensor in (self.weights, *self.buffers)]
+
+    def _merge(self, interval: Interval, updates: list[Spool], shares: list[float]) -> None:
+        outer = self._outer_optimizer(interval.round)
+        for fragment in interval.fragments:
+            squares = merge_fragment(self.weights, fragment, updates, shares, outer)
+            self.weight_squares[fragment], self.delta_squares[fragment] = squares
+            if self.codec.lossy and not interval.is_last:
+                self._advance_base(fragment)
+        if interval.ends_round:
+            changed, disputed = merge_buffers(self.buffers, updates, shares)
+            self.buffers = [changed.get(index, old) for index, old in enumerate(self.buffers)]
+            self._changed_buffers = sorted(changed)
+            self.disputed_buffers = [self.layout.buffers[index].name for index in disputed]
+
+    def _outer_optimizer(self, round: int) -> Nesterov | None:
+        settings = self.settings
+        if settings.strategy != "diloco" or round < settings.outer_warmup:
+            return None
+        if self.momentum is None:
+            self.momentum = torch.zeros_like(self.weights)
+        return Nesterov(settings.outer_lr, settings.outer_momentum, self.momentum)
+
+    def _advance_base(self, fragment: int) -> None:
+        step = self._steps[fragment] = []
+        for piece in self.layout.fragments[fragment].pieces:
+            base = self.base[piece.flat]
+            encoded = self.codec.encode(piece, self.weights[piece.flat] - base)
+            base.add_(self.codec.decode(piece, encoded))
+            step.append(bytes_of(encoded))
+        self._digests[fragment] = digest_of(self.base[self.layout.fragments[fragment].flat])
+
+    async def _compute(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Off the event loop, unless the model is so small that the detour costs more than the work."""
+        layout = self.layout
+        is_small = layout.count <= PIECE_VALUES and len(layout.specs) < 32
+        if is_small and layout.buffer_bytes(range(len(layout.buffers))) < CHUNK:
+            return work(*arguments)
+        return await asyncio.to_thread(work, *arguments)
 
 
-def specs_of(described: list[Described]) -> list[TensorSpec]:
-    return [TensorSpec(**dict(each)) for each in described]
+def exports_frozen(layout: Layout) -> bool:
+    return bool(layout.frozen) and sum(spec.nbytes for spec in layout.frozen) <= MAX_EXPORTED_FROZEN_BYTES
 
 
-def checked_layout(specs: list[TensorSpec]) -> Layout:
-    """The layout of a node's description, unless believing it would do harm."""
+async def receive_first_weights(
+    link: Link, reply: Weights, layout: Layout
+) -> tuple[Snapshot, dict[str, Tensor]]:
+    """Also returns the frozen tensors, which only an export needs."""
+    weights = torch.empty(layout.count, dtype=torch.float32)
+    buffers = [spec.empty() for spec in layout.buffers]
+    frozen = {spec.name: spec.empty() for spec in layout.frozen} if exports_frozen(layout) else {}
+    targets = [bytes_of(tensor) for tensor in (weights, *buffers, *frozen.values())]
+    if reply.size != sum(map(len, targets)):
+        raise ProtocolError("weights of the wrong size")
+    for target in targets:
+        async for chunk in link.data(len(target)):
+            target[: len(chunk)] = chunk
+            target = target[len(chunk) :]
+    for spec, tensor in zip(layout.trainable, layout.split(weights), strict=True):
+        if not tensor.sum().isfinite():
+            raise RunFailed("job_error", f"{spec.name} is not finite before any training. Check make_model.")
+    return Snapshot(Progress(), weights, buffers), frozen
+
+
+def models_held(settings: Settings) -> int:
+    """The coordinator's peak memory in model sizes, with room for what is in flight."""
+    return 2 + (settings.strategy == "diloco") + (settings.compress != "none")
+
+
+def check_description(tensors: list[TensorInfo], settings: Settings) -> None:
+    """Refuses a node's description of its model if believing it would do harm."""
+    specs = [TensorSpec(**vars(each)) for each in tensors]
     names = [name for spec in specs for name in (spec.name, *spec.aliases)]
     if len(set(names)) != len(names) or "__metadata__" in names:
         raise ProtocolError("a model with a repeated or reserved name")
@@ -60,37 +188,39 @@ def checked_layout(specs: list[TensorSpec]) -> Layout:
             raise ProtocolError(f"a model whose {spec.name} is impossibly large")
     if not any(spec.count for spec in specs if spec.role == TRAINABLE):
         raise ProtocolError("a model with nothing to train")
+    if shortage := lack_of_memory(specs, settings):
+        raise WorkerFailure("too_large", shortage, signature="too large")
+
+
+def lack_of_memory(specs: list[TensorSpec], settings: Settings) -> str | None:
     size = sum(
-        4 * spec.count if spec.role == TRAINABLE else spec.nbytes for spec in specs if spec.role != FROZEN
+        4 * each.count if each.role == TRAINABLE else each.nbytes for each in specs if each.role != FROZEN
     )
-    if COPIES_HELD * size > (memory := psutil.virtual_memory().total):
-        raise ProtocolError(
-            f"a model that takes {COPIES_HELD * size / GIB:.1f} GiB to merge, and the coordinator has "
-            f"{memory / GIB:.1f}. Freeze part of it, or coordinate from a larger machine"
-        )
-    return Layout(specs)
+    needed, (available, _) = models_held(settings) * size, memory()
+    if needed <= available:
+        return None
+    return (
+        f"The coordinator needs {needed / GIB:.1f} GiB to merge this model, and may use "
+        f"{available / GIB:.1f}. Use a larger machine for it, raise its limit, or freeze part of the model."
+    )
 
 
-def exports_frozen(layout: Layout) -> bool:
-    return sum(spec.nbytes for spec in layout.frozen) <= MAX_EXPORTED_FROZEN_BYTES
-
-
-def check_same_model(layout: Layout, specs: list[TensorSpec], rank: int) -> None:
-    for ours, theirs in zip_longest(layout.specs, specs):
-        if ours == theirs:
+def difference(layout: Layout, tensors: list[TensorInfo], rank: int) -> str | None:
+    """What sets a worker's model apart from the run's."""
+    for ours, theirs in zip_longest(layout.specs, tensors):
+        if ours and theirs and vars(ours) == vars(theirs):
             continue
-        if ours and theirs and ours == replace(theirs, digest=ours.digest):
-            raise RunFailed(
-                "job_error",
+        if ours and theirs and vars(ours) == vars(theirs) | {"digest": ours.digest}:
+            return (
                 f"The frozen parameter {ours.name} differs on worker {rank}. Frozen weights are not sent, "
-                "so make_model must build the same ones everywhere.",
+                "so make_model must build the same ones everywhere."
             )
-        raise RunFailed(
-            "job_error",
+        return (
             f"Worker {rank} built a model with {_shown(theirs)} where the run has {_shown(ours)}. "
-            "make_model must build the same model everywhere.",
+            "make_model must build the same model everywhere."
         )
+    return None
 
 
-def _shown(spec: TensorSpec | None) -> str:
+def _shown(spec: TensorInfo | None) -> str:
     return f"{spec.role} {spec.name} ({spec.dtype}, {list(spec.shape)})" if spec else "no more tensors"

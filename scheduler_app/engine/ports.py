@@ -1,11 +1,32 @@
 """What the engine needs from the world around it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from scheduler_app.engine.events import Kind, RoundRecord
 from scheduler_app.engine.machines import Environment, Usage
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.settings import Settings
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One attempt at one run, as the engine needs to know it."""
+
+    settings: Settings
+    attempt: int
+    folder: Path
+    checkpoints: list[dict[str, Any]]
+    bundle: Path  # like `starting_weights`, named by its hash
+    entry: str
+    outline: Outline
+    cache_name: str  # jobs with the same one share a cache_dir
+    starting_weights: Path | None
+    secrets: dict[str, str] = field(repr=False)
+    link_timeout: float
+    node_wait: float
 
 
 class Stream(Protocol):
@@ -38,9 +59,10 @@ class Placement:
 
 class Placer(Protocol):
     async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
-        """Starts the worker program for `rank`, again after each loss. Raises NodeError or RunFailed.
+        """Starts the worker program for `rank`, again after each loss. `status` says what takes the time.
 
-        `status` tells the user what is taking the time.
+        Raises NodeError for a machine that may come back, which a run that has trained waits for. Raises
+        MachineUnfit where trying costs money, which uses up a restart, and RunFailed to end the run.
         """
 
 

@@ -1,61 +1,75 @@
-"""Holds one worker's update until the merge, on disk unless it is small."""
+"""Holds one worker's updates on disk until their merge, so that memory does not grow with the workers."""
 
 import asyncio
-import io
+import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from scheduler_app.wire.codec import Codec
-from scheduler_app.wire.frames import CHUNK
-from scheduler_app.wire.layout import Layout
-from scheduler_app.wire.tensors import bytes_of
+from scheduler_app.protocol.codec import Codec
+from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.protocol.layout import Layout
+from scheduler_app.protocol.tensors import bytes_of
 
 
 class Spool:
-    """Reused from round to round. Its file has no name, so no crash can leave it behind."""
+    """Each fragment has its own place, so one can arrive while another is merged. Buffers follow the last.
+
+    The file has no name, so no crash can leave it behind.
+    """
 
     def __init__(self, folder: Path, layout: Layout, codec: Codec) -> None:
         self.layout, self.codec = layout, codec
-        self.weights_size = codec.total_size(layout.pieces)
-        self.largest = self.weights_size + sum(spec.nbytes for spec in layout.buffers)
-        self.on_disk = self.largest > 2 * CHUNK
-        self.file = tempfile.TemporaryFile(dir=folder) if self.on_disk else io.BytesIO()  # noqa: SIM115
-        self.changed: list[int] = []  # the buffers that follow the weights
+        self.offsets = [0, *accumulate(codec.total_size(each.pieces) for each in layout.fragments)]
+        self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self.changed_buffers: list[int] = []
 
-    async def fill(self, chunks: AsyncIterator[memoryview], changed: list[int]) -> None:
-        self.changed = changed
-        self.file.seek(0)
-        batch: list[memoryview] = []
+    def size_of(self, fragments: list[int], buffers: list[int]) -> int:
+        return (
+            self.offsets[fragments[-1] + 1] - self.offsets[fragments[0]] + self.layout.buffer_bytes(buffers)
+        )
+
+    async def fill(self, chunks: AsyncIterator[bytes], fragments: list[int], buffers: list[int]) -> None:
+        if fragments[-1] + 1 == len(self.layout.fragments):
+            self.changed_buffers = buffers
+        offset, batch = self.offsets[fragments[0]], []
         async for chunk in chunks:
             batch.append(chunk)
-            if self.on_disk and sum(map(len, batch)) >= CHUNK:
-                await asyncio.to_thread(self.file.writelines, batch)
-                batch = []
-        self.file.writelines(batch)
+            if sum(map(len, batch)) >= 2 * CHUNK:
+                offset, batch = await asyncio.to_thread(self._write, offset, batch), []
+        self._write(offset, batch)
 
-    def pieces(self, scratch: Tensor) -> Iterator[Tensor]:
+    def pieces(self, fragment: int, scratch: Tensor) -> Iterator[Tensor]:
         """The decoded pieces of the change in weights. Each lasts until `scratch` is used again."""
-        self.file.seek(0)
-        for piece in self.layout.pieces:
+        offset = self.offsets[fragment]
+        for piece in self.layout.fragments[fragment].pieces:
             encoded = scratch[: self.codec.size(piece)]
-            self.file.readinto(bytes_of(encoded))
+            offset += os.preadv(self.file.fileno(), [bytes_of(encoded)], offset)
             yield self.codec.decode(piece, encoded)
 
     def buffers(self) -> Iterator[tuple[int, Tensor]]:
-        self.file.seek(self.weights_size)
-        for index in self.changed:
+        offset = self.offsets[-1]
+        for index in self.changed_buffers:
             buffer = self.layout.buffers[index].empty()
-            self.file.readinto(bytes_of(buffer))
+            unread = bytes_of(buffer)
+            while unread:
+                count = os.preadv(self.file.fileno(), [unread], offset)
+                unread, offset = unread[count:], offset + count
             yield index, buffer
 
     def close(self) -> None:
-        with suppress(OSError):  # on a full disk, flushing fails once more
-            self.file.close()
+        self.file.close()
+
+    def _write(self, offset: int, chunks: list[bytes]) -> int:
+        for chunk in (memoryview(each) for each in chunks):
+            while chunk:
+                count = os.pwrite(self.file.fileno(), chunk, offset)
+                chunk, offset = chunk[count:], offset + count
+        return offset
 
 
 def new_scratch() -> Tensor:

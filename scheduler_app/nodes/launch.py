@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 
 import scheduler_app
+from scheduler_app.engine.link import Link, validated
 from scheduler_app.engine.machines import Facts
-from scheduler_app.engine.messages import FactsMessage, parse
 from scheduler_app.engine.ports import Stream
-from scheduler_app.engine.reading import read_exactly, read_header
 from scheduler_app.errors import NodeError
 from scheduler_app.nodes.machine import Machine
-from scheduler_app.wire.frames import ProtocolError, message_frame
+from scheduler_app.protocol import messages
+from scheduler_app.protocol.frames import ProtocolError
 
 PACKAGE = Path(scheduler_app.__file__).parent
 MAX_LOGIN_NOISE = 1 << 20
@@ -44,16 +44,15 @@ async def probe(machine: Machine) -> Facts:
     stream = await start_worker(machine)
     try:
         async with asyncio.timeout(START_SECONDS):
-            await stream.write(message_frame("probe"))
-            _, length = await read_header(stream.read)
-            reply = parse(await read_exactly(stream.read, length))
-        if not isinstance(reply, FactsMessage):
-            raise ProtocolError(f"{reply.type} instead of its facts")
+            await (link := Link(stream)).send(messages.Probe())
+            reply = await link.receive()
+        if not isinstance(reply, messages.Facts):
+            raise ProtocolError(f"{type(reply).__name__} instead of its facts")
+        return validated(Facts, reply.facts)
     except (OSError, EOFError, ProtocolError) as error:
         raise await _failure(machine, stream, error) from None
     finally:
         await stream.close()
-    return reply.facts
 
 
 async def _skip_past(stream: Stream, marker: bytes) -> bytes:
@@ -84,7 +83,7 @@ def _program() -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted(
-            [PACKAGE / "__init__.py", *PACKAGE.glob("worker/*.py"), *PACKAGE.glob("wire/*.py")]
+            [PACKAGE / "__init__.py", *PACKAGE.glob("worker/*.py"), *PACKAGE.glob("protocol/*.py")]
         ):
             member = zipfile.ZipInfo(path.relative_to(PACKAGE.parent).as_posix())
             archive.writestr(member, path.read_bytes(), zipfile.ZIP_DEFLATED)

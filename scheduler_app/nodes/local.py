@@ -18,7 +18,7 @@ from scheduler_app import worker
 from scheduler_app.engine.machines import Facts
 from scheduler_app.engine.ports import Stream
 from scheduler_app.errors import NodeError
-from scheduler_app.wire.frames import CHUNK
+from scheduler_app.protocol.frames import CHUNK
 from scheduler_app.worker.resources import machine_facts
 
 # All that a local worker sees of the coordinator's environment, beside what `env` names.

@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 from django.db import Error, OperationalError, connection, transaction
 from django.db.models import QuerySet
 
+from scheduler_app.errors import RoundhouseError
 from scheduler_app.models import JobRun
 
 SHARED_SECONDS = 0.1
@@ -39,7 +40,7 @@ def was_cut_off(error: Exception) -> bool:
     return isinstance(error, OperationalError) and (state is None or state.startswith(("08", "55P03", "57P")))
 
 
-class LeaseLost(Exception):
+class LeaseLost(RoundhouseError):
     """The run has another owner now, or none."""
 
 

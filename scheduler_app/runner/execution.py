@@ -9,9 +9,9 @@ from django.conf import settings
 
 from scheduler_app.actions.control import STOPPED
 from scheduler_app.actions.submission import secrets_for
-from scheduler_app.engine.assignment import Assignment
+from scheduler_app.engine.driver import train
+from scheduler_app.engine.ports import Assignment
 from scheduler_app.engine.tasks import alongside, uninterrupted
-from scheduler_app.engine.training import train
 from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.jobs import stored_file
@@ -24,7 +24,7 @@ Ending = Callable[[JobRun], None]
 logger = logging.getLogger(__name__)
 
 
-class Interrupted(Exception):
+class Interrupted(RoundhouseError):
     def __init__(self, ending: Ending) -> None:
         self.ending = ending
 

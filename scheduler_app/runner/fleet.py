@@ -10,12 +10,12 @@ from django.utils import timezone
 
 from scheduler_app.actions import seating
 from scheduler_app.actions.inventory import machine_for
-from scheduler_app.engine.machines import storable
 from scheduler_app.engine.ports import Placement, Placer, Recorder
 from scheduler_app.errors import NodeError
 from scheduler_app.models import JobRun, Node, Seat
 from scheduler_app.nodes.launch import start_worker
 from scheduler_app.nodes.machine import Machine
+from scheduler_app.protocol.messages import storable
 from scheduler_app.runner.database import Lease, db
 from scheduler_app.runner.ray_fleet import RayFleet
 

@@ -11,7 +11,7 @@ from django.db import Error, transaction
 from scheduler_app import actions, notify
 from scheduler_app.actions import inventory
 from scheduler_app.actions.control import hand_back
-from scheduler_app.engine.training import load_engine
+from scheduler_app.engine.driver import load_engine
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.chores import fire_schedules, record_results
 from scheduler_app.models import LIVE, Coordinator, JobRun, Node

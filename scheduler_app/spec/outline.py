@@ -11,12 +11,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from scheduler_app.errors import BadInput, LineError, suggestion
+from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.parameters import SCALARS, Parameter, as_json
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.source import module_paths, parse, text_of, too_deep, written
 from scheduler_app.spec.unused import unused_by
-from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
 
 REQUIRED = {"make_model": "an nn.Module", "make_data": "a Dataset or an iterable of batches"}
 SETTINGS_WITH_SIGNATURE_DEFAULTS = ("lr", "batch_size", "seed")

@@ -21,9 +21,9 @@ from pydantic import (
 )
 
 from scheduler_app.errors import BadInput, reworded, suggestion
+from scheduler_app.protocol.contract import MAX_PROCESSES
 from scheduler_app.spec.parameters import as_json, shown, whole_number
 from scheduler_app.spec.variables import as_entries, checked
-from scheduler_app.wire.contract import MAX_PROCESSES
 
 MAX_WORKERS = 256
 EVALUATIONS_BY_DEFAULT = 20

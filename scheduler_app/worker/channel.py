@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import select
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
-from scheduler_app.wire import frames
-from scheduler_app.wire.frames import Bytes
+from scheduler_app.protocol import frames
+from scheduler_app.protocol.frames import Bytes
+from scheduler_app.protocol.messages import Log, Message, ToWorker, read_trusted
+
+Expected = TypeVar("Expected", bound=ToWorker)
 
 
 class Channel:
@@ -21,8 +25,8 @@ class Channel:
         self._writing = threading.Lock()
         self._data_left = 0
 
-    def send(self, type: str, data: Iterable[Bytes] = (), **fields: Any) -> None:
-        self.write(frames.message_frame(type, **fields))
+    def send(self, message: Message, data: Iterable[Bytes] = ()) -> None:
+        self.write(message.frame())
         for header, body in frames.data_frames(data):
             self.write(header, body)
 
@@ -45,8 +49,13 @@ class Channel:
     def forward(self, kind: int, body: Bytes) -> None:
         self.write(frames.HEADER.pack(kind, len(body)), body)
 
-    def receive(self) -> dict[str, Any]:
-        return frames.parse_message(self.read_frame()[1])
+    def receive(self) -> ToWorker:
+        return read_trusted(self.read_frame()[1])
+
+    def expect(self, kind: type[Expected]) -> Expected:
+        message = self.receive()
+        assert isinstance(message, kind), message
+        return message
 
     def receive_into(self, target: memoryview) -> None:
         """Fills `target` with the next bytes of the data that follows a message."""
@@ -73,3 +82,15 @@ class Channel:
             if not count:
                 raise EOFError
             target = target[count:]
+
+
+def send_logs(channel: Channel) -> None:
+    """Our own log lines go to the coordinator's log, and never among what the job prints."""
+
+    class Sender(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            channel.send(Log(record.getMessage()))
+
+    logger = logging.getLogger(__package__)
+    logger.addHandler(Sender())
+    logger.setLevel(logging.DEBUG)

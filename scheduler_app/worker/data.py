@@ -1,4 +1,4 @@
-"""Where a round's batches come from: a Dataset that the coordinator deals out, or the job's own iterable."""
+"""Where batches come from: a Dataset that the coordinator deals out, or the job's own iterable."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import inspect
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -14,17 +15,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from scheduler_app.wire.tensors import HOST
+from scheduler_app.protocol.messages import Cursor, Range, Training
+from scheduler_app.protocol.tensors import HOST
 from scheduler_app.worker.group import Group
 from scheduler_app.worker.job import Job, JobError, derive_seed, seed_everything
 from scheduler_app.worker.shuffle import Shuffle
 
 INDICES_AT_ONCE = 1 << 14
+NAMED_SAMPLES = 64
 END = object()
 
 
 def open_data(
-    job: Job, settings: dict[str, Any], group: Group, on_progress: Callable[[], None]
+    job: Job, settings: Training, group: Group, on_progress: Callable[[], None]
 ) -> DealtData | StreamedData:
     seed_everything(settings["seed"])
     data = job.call("make_data")
@@ -40,21 +43,24 @@ def open_data(
 
 
 class DealtData:
+    """The ranges that the worker is dealt, in their order. Its processes take turns at their batches."""
+
     cursor = (0, 0)
 
-    def __init__(self, job: Job, dataset: Any, settings: dict[str, Any], group: Group) -> None:
-        self.own_batches = (group.index, None, group.size)  # the processes take turns
-        self.job, self.batch_size = job, settings["batch_size"]
+    def __init__(self, job: Job, dataset: Any, settings: Training, group: Group) -> None:
+        self.job, self.group, self.batch_size = job, group, settings["batch_size"]
         self.size: int | None = len(dataset)
         self.shuffle = Shuffle(len(dataset), settings["seed"])
-        self.ranges: list[list[int]] = []
         self.fetch = Fetch(job, dataset, self.shuffle)
+        self.requests = Requests()
+        self.loaded: Iterator[Any] = iter(())
+        self.position = 0  # of the latest batch
         self.loader = None
         if settings["loader_workers"]:
             self.loader = DataLoader(
                 self.fetch,
                 batch_size=None,
-                sampler=self,
+                sampler=self.requests,
                 collate_fn=_unchanged,
                 num_workers=settings["loader_workers"],
                 persistent_workers=True,
@@ -63,43 +69,76 @@ class DealtData:
                 generator=torch.Generator(),  # or starting it would draw from the round's own seed
             )
 
-    def batches(self, lease: dict[str, Any]) -> Iterator[Any]:
-        self.ranges = lease["ranges"] if self.size else []
-        made: Iterator[Any] = (self.fetch.batch(indices) for _, indices in self)
-        if self.loader is not None:
-            with HOST:
-                made = iter(self.loader)
-        for position in islice(self._positions(), *self.own_batches):
-            self.job.context["epoch"] = position // self.shuffle.size
-            yield next(made)
+    def restart(self, cursors: list[Cursor]) -> None:
+        self.requests.parts.clear()
+        self.loaded = iter(())
 
-    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
-        """The position and the indices for each of this process's batches of the lease."""
+    def extend(self, ranges: list[Range]) -> None:
         indices = (
             index
-            for start, stop in self.ranges
+            for start, stop in ranges
             for block in range(start, stop, INDICES_AT_ONCE)
             for index in self.shuffle.indices(block, min(stop, block + INDICES_AT_ONCE))
         )
-        batches = ((start, list(islice(indices, self.batch_size))) for start in self._positions())
-        return islice(batches, *self.own_batches)
+        positions = (position for start, stop in ranges for position in range(start, stop, self.batch_size))
+        batches = ((position, list(islice(indices, self.batch_size))) for position in positions)
+        if self.size:
+            self.requests.parts.append(islice(batches, self.group.index, None, self.group.size))
 
-    def _positions(self) -> Iterator[int]:
-        return (position for start, stop in self.ranges for position in range(start, stop, self.batch_size))
+    def take(self) -> Any:
+        """The next batch, or END."""
+        if self.loader is None:
+            request = next(self.requests, None)
+            fetched = request and self.fetch.batch(*request)
+        elif (
+            fetched := next(self.loaded, None)
+        ) is None:  # it had run dry, but more may have been dealt since
+            with HOST:
+                self.loaded = iter(self.loader)
+            fetched = next(self.loaded, None)
+        if fetched is None:
+            return END
+        self.position, batch = fetched
+        self.job.context["epoch"] = self.position // self.shuffle.size
+        return batch
+
+    def describe(self, batch: Any) -> str:
+        """Names the latest batch's samples: only those that are not finite themselves, if there are any."""
+        indices = self.shuffle.indices(self.position, self.position + self.batch_size)
+        indices = sorted({indices[row] for row in _bad_rows(batch, self.batch_size)} or indices)
+        named = ", ".join(map(str, indices[:NAMED_SAMPLES])) + ", …" * (len(indices) > NAMED_SAMPLES)
+        return f"sample{'s' * (len(indices) > 1)} {named} of the Dataset"
+
+
+class Requests(Iterator[tuple[int, list[int]]]):
+    """The position and indices of each coming batch. Unlike a generator, it can run dry and then go on."""
+
+    def __init__(self) -> None:
+        self.parts: deque[Iterator[tuple[int, list[int]]]] = deque()
+
+    def __next__(self) -> tuple[int, list[int]]:
+        while self.parts:
+            if request := next(self.parts[0], None):
+                return request
+            self.parts.popleft()
+        raise StopIteration
 
 
 class Fetch(Dataset[Any]):
     def __init__(self, job: Job, dataset: Any, shuffle: Shuffle) -> None:
         self.job, self.dataset, self.shuffle = job, dataset, shuffle
 
-    def __getitem__(self, request: tuple[int, list[int]]) -> Any:
-        """In a loader process, which outlives rounds and so is brought up to date for each batch."""
-        position, indices = request
-        self.job.context["epoch"] = position // self.shuffle.size
-        seed_everything(derive_seed("batch", self.shuffle.seed, position))
-        return to_device(self.batch(indices), HOST)  # so that the loader can pin it
+    def __getitem__(self, request: tuple[int, list[int]]) -> tuple[int, Any]:
+        """In a loader process, which outlives rounds and so is seeded for each batch."""
+        seed_everything(derive_seed("batch", self.shuffle.seed, request[0]))
+        position, batch = self.batch(*request)
+        return position, to_device(batch, HOST)  # so that the loader can pin it
 
-    def batch(self, indices: list[int]) -> Any:
+    def batch(self, position: int, indices: list[int]) -> tuple[int, Any]:
+        self.job.context["epoch"] = position // self.shuffle.size
+        return position, self._collated(indices)
+
+    def _collated(self, indices: list[int]) -> Any:
         if type(self.dataset) is TensorDataset and not self.job.has("collate"):
             rows = torch.tensor(indices, device=HOST)
             return [tensor[rows] for tensor in self.dataset.tensors]
@@ -125,19 +164,21 @@ class StreamedData:
         self.iterator: Iterator[Any] = iter(())
         self.cursor = (-1, 0)  # the epoch, and the batches taken from it
 
-    def batches(self, lease: dict[str, Any]) -> Iterator[Any]:
-        """Winds to the lease's cursor at once, before the round is seeded."""
-        if self.cursor != (cursor := tuple(lease["cursors"][self.group.index])):
+    def restart(self, cursors: list[Cursor]) -> None:
+        if self.cursor != (cursor := tuple(cursors[self.group.index])):
             self._open(*cursor)
-        return self._endless()
 
-    def _endless(self) -> Iterator[Any]:
+    def extend(self, ranges: list[Range]) -> None:
+        """It is dealt none."""
+
+    def take(self) -> Any:
+        """The next batch, or END if an epoch has none."""
         while True:
             epoch, step = self.cursor
             if (batch := next(self.iterator, END)) is not END:
                 self.cursor = (epoch, step + 1)
-                yield batch
-            elif step:
+                return batch
+            if step:
                 self._open(epoch + 1, 0)
             elif self.group.size > 1:  # the others would wait for its gradients
                 rank = self.job.context["rank"]
@@ -145,7 +186,11 @@ class StreamedData:
                     f"make_data has no batch for one process, rank {rank}. Check its split by rank."
                 )
             else:
-                return
+                return END
+
+    def describe(self, batch: Any) -> str:
+        epoch, step = self.cursor
+        return f"batch {step - 1} of epoch {epoch} on rank {self.job.context['rank']}"
 
     def _open(self, epoch: int, step: int) -> None:
         skips_itself = self.job.takes("make_data", "start_step")
@@ -213,3 +258,16 @@ def sample_count(batch: Any) -> int | None:
     named = batch if isinstance(batch, Mapping) else _fields(batch)
     items = batch if isinstance(batch, list | tuple) else named.values()
     return next((count for count in map(sample_count, items) if count is not None), None)
+
+
+def _bad_rows(batch: Any, size: int) -> set[int]:
+    if isinstance(batch, torch.Tensor):
+        has_rows = batch.shape[:1] == (size,) and batch.layout == torch.strided and batch.numel()
+        return (
+            set((~batch.isfinite()).reshape(size, -1).any(1).nonzero().flatten().tolist())
+            if has_rows
+            else set()
+        )
+    named = batch if isinstance(batch, Mapping) else _fields(batch)
+    items = batch if isinstance(batch, list | tuple) else named.values()
+    return {row for item in items for row in _bad_rows(item, size)}

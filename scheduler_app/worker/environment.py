@@ -13,11 +13,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from scheduler_app.worker.folders import in_use
 from scheduler_app.worker.processes import locked
 from scheduler_app.worker.resources import installed_version
 
 OLDEST_TORCH = (2, 3)
-TORCH_TO_INSTALL = "torch>=2.3,<2.14"
+TORCH_TO_INSTALL = "torch>=2.3"
 
 
 class BuildFailed(Exception):
@@ -42,6 +43,7 @@ def python_for(
             if not (folder / "complete").exists():
                 _build(folder, wanted, show, for_job=bool(dependencies))
                 (folder / "complete").touch()
+    in_use(folder)
     return str(folder / "bin" / "python")
 
 

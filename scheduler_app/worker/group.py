@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from scheduler_app.protocol.messages import Workspace
+
 Value = TypeVar("Value")
 Forward = Callable[[Any], Any]
 FOREVER = timedelta(days=365)  # the coordinator's timeouts decide when a worker has hung
@@ -29,19 +31,19 @@ class Group:
     def leads(self) -> bool:
         return self.index == 0
 
-    def leaders(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         """The value that the leader gives."""
         return value
 
-    def everyones(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """The values that all give, in their order."""
         return [value]
 
     def mean(self, count: Any) -> Any:
         return count
 
-    def follow_leader(self, model: nn.Module) -> None:
-        """Gives every process the leader's trainable weights and buffers."""
+    def copy_from_leader(self, model: nn.Module, names: list[str] | None) -> None:
+        """Gives every process those tensors of the leader's, or all its trainable weights and buffers."""
 
     def averaging_gradients(self, model: nn.Module, forward: Forward) -> Forward:
         return forward
@@ -64,12 +66,12 @@ class DistributedGroup(Group):
         store.set_timeout(FOREVER)
         dist.init_process_group(backend, store=store, rank=index, world_size=size, timeout=FOREVER)
 
-    def leaders(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         box = [value]
         dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
         return box[0]
 
-    def everyones(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
@@ -80,8 +82,9 @@ class DistributedGroup(Group):
         return total / self.size
 
     @torch.no_grad()
-    def follow_leader(self, model: nn.Module) -> None:
-        for tensor in {id(each): each for each in model.state_dict(keep_vars=True).values()}.values():
+    def copy_from_leader(self, model: nn.Module, names: list[str] | None) -> None:
+        state = {} if names == [] else model.state_dict(keep_vars=True)
+        for tensor in {id(state[name]): state[name] for name in names or state}.values():
             if tensor.numel() and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
                 whole = tensor.detach().contiguous()
                 dist.broadcast(whole.view(-1).view(torch.uint8), 0)  # not every type can be sent as it is
@@ -116,6 +119,5 @@ class Loss(nn.Module):
         return figures
 
 
-def join_group(setup: dict[str, Any], device: torch.device) -> Group:
-    size = setup["processes"]
-    return Group() if size == 1 else DistributedGroup(setup["index"], size, device, setup["rendezvous"])
+def join_group(size: int, workspace: Workspace, device: torch.device) -> Group:
+    return Group() if size == 1 else DistributedGroup(workspace.index, size, device, workspace.rendezvous)

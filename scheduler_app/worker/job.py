@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from scheduler_app.wire.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
+from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
+from scheduler_app.protocol.messages import Error, Setup, Workspace
+from scheduler_app.worker.folders import file_times, link_files
 from scheduler_app.worker.processes import locked
 
 OUR_CODE = str(Path(__file__).parents[1])
@@ -27,10 +29,10 @@ class JobError(Exception):
 
 
 class Job:
-    def __init__(self, setup: dict[str, Any], context: dict[str, Any]) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, workspace: Workspace, context: dict[str, Any]) -> None:
+        self.setup, self.workspace = setup, workspace
         self.context = context  # the common arguments; `epoch` and `start_step` change as it trains
-        module = _import(Path(setup["folder"]), setup["job"]["entry"])
+        module = _import(Path(workspace.folder), setup.entry)
         self.functions = {name: found for name in FUNCTIONS if callable(found := getattr(module, name, None))}
         self.signatures = {
             name: inspect.signature(found).parameters for name, found in self.functions.items()
@@ -57,17 +59,24 @@ class Job:
         return self.functions[function](**self.parameters[function], **common, **own)
 
     def prepare(self) -> None:
-        """Runs `prepare` unless this code, with these parameters, has done so on this node."""
-        cache = Path(self.setup["cache_dir"])
-        identity = repr((self.setup["job"]["digest"], self.parameters["prepare"]))
-        done = cache / f".prepared-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        """Runs `prepare` unless this code, with these parameters, has done so on this node.
+
+        Each worker has a folder of its own, so what `prepare` writes there is kept for the others too.
+        """
+        cache, folder = Path(self.workspace.cache_dir), Path(self.workspace.folder)
+        identity = repr((self.setup.bundle, self.parameters["prepare"]))
+        kept = cache / f".prepare-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         with locked(cache):
-            if not done.exists():
+            if not kept.exists():
+                before = file_times(folder)
                 self.call("prepare")
-                done.touch()
+                written = [name for name, time in file_times(folder).items() if before.get(name) != time]
+                link_files(written, folder, partial := kept.with_suffix(".part"))
+                partial.rename(kept)
+            link_files(file_times(kept), kept, folder)
 
     def _parameters_for(self, function: str) -> dict[str, Any]:
-        given, defaults = self.setup["settings"]["params"], self.setup["job"]["defaults"]
+        given, defaults = self.setup.training["params"], self.setup.defaults
         values = {}
         for name, declared in self.signatures[function].items():
             if name in self.own[function].values() or name in COMMON_ARGUMENTS:
@@ -116,10 +125,10 @@ def seed_everything(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
-def describe(error: BaseException, folder: str) -> dict[str, Any]:
+def describe(error: BaseException, folder: str) -> Error:
     """The traceback without our frames, and a signature that is equal for the same fault on other workers."""
     if isinstance(error, JobError):
-        return {"text": str(error), "signature": str(error)[:40]}
+        return Error(str(error), str(error)[:40])
     report = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in report.stack if not frame.filename.startswith((OUR_CODE, "<frozen"))]
     report.stack = traceback.StackSummary.from_list(theirs or report.stack)
@@ -136,4 +145,4 @@ def describe(error: BaseException, folder: str) -> dict[str, Any]:
     ):
         text += f"\n{LEFT_BEHIND}"
     signature = " ".join([type(error).__name__, *lines[-1:]]).replace(folder, "")
-    return {"text": text, "signature": signature}
+    return Error(text, signature[:1000])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import resource
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from scheduler_app.worker.data import sample_count
 from scheduler_app.worker.job import JobError
 from scheduler_app.worker.resources import memory
 from scheduler_app.worker.steps import Stepper
+from scheduler_app.worker.tally import Tally
 
 LARGEST_TRIED = 1 << 16
 TRACED_STEPS = 5
@@ -38,7 +39,10 @@ def largest_batch(stepper: Stepper, batch: Any, mem: float | None) -> int:
 def _fits(stepper: Stepper, batch: Any, count: int, size: int) -> bool:
     try:
         # The optimizer's state appears in the first step, so only the second meets the peak.
-        stepper.train_round(0, iter([_resized(batch, count, size)] * 2), lambda: None).totals()
+        tally = Tally()
+        for _ in range(2):
+            stepper.step([_resized(batch, count, size)], 0, tally)
+        tally.totals()
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not any(word in str(error) for word in ("memory", "alloc")):
             raise
@@ -92,21 +96,21 @@ def _memory_capped(device: torch.device, mem: float | None) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-@contextmanager
-def traced(folder: Path, on_step: Callable[[], None]) -> Iterator[Callable[[], None]]:
-    """Profiles the first few steps. Yields what to call after each in place of `on_step`."""
-    steps = 0
+class Trace:
+    """Profiles the next few steps."""
 
-    def after_step() -> None:
-        nonlocal steps
-        steps += 1
-        if steps == TRACED_STEPS:
-            profiler.stop()
-        on_step()
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.steps_left = folder, TRACED_STEPS
+        self.profiler = torch.profiler.profile(record_shapes=True)
+        self.profiler.start()
 
-    profiler = torch.profiler.profile(record_shapes=True)
-    profiler.start()
-    yield after_step
-    if steps < TRACED_STEPS:
-        profiler.stop()
-    profiler.export_chrome_trace(str(folder / TRACE_FILE))
+    def count_step(self) -> None:
+        if self.steps_left == 1:
+            self.stop()
+        self.steps_left -= 1
+
+    def stop(self) -> None:
+        if self.steps_left > 0:
+            self.steps_left = 0
+            self.profiler.stop()
+            self.profiler.export_chrome_trace(str(self.folder / TRACE_FILE))

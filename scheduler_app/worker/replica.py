@@ -1,65 +1,213 @@
-"""A worker's copy of the model: loading the shared weights, and measuring what training changed."""
+"""A worker's copy of the model: taking in merges, and measuring what training changed.
+
+Beside the model's weights x, the worker keeps the base b that all workers share. An update is b - x, plus the
+residual: what compression left out of earlier ones.
+
+Without overlap x becomes the new base after each merge. With overlap training goes on meanwhile, so x moves
+by the new base minus the weights that were sent, which keeps the progress made since. If the merge passed the
+worker over, x moves by the new base minus the old, which keeps all its progress for its next update.
+
+All of this is in host memory. The device holds at most a copy of one fragment on its way out, and one on
+its way in.
+"""
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from scheduler_app.wire.codec import Codec
-from scheduler_app.wire.frames import CHUNK
-from scheduler_app.wire.layout import BUFFER, FROZEN, TRAINABLE, Layout, TensorSpec
-from scheduler_app.wire.tensors import DTYPES, HOST, bytes_of, digest_of, same_bytes
+from scheduler_app.protocol.codec import Codec
+from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.protocol.layout import BUFFER, FROZEN, TRAINABLE, Fragment, Layout, TensorSpec
+from scheduler_app.protocol.messages import Base, Train
+from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of, digest_of, same_bytes
 from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.copier import Copier
 from scheduler_app.worker.job import JobError
 
 FROZEN_CHECK_SHARE = 0.02  # of the time
+Encoded = tuple[list[int], int, Iterator[memoryview]]  # the buffers that changed, the size, and the bytes
+
+
+@dataclass(frozen=True)
+class Values:
+    fragments: list[Tensor]
+    buffers: list[Tensor]
+
+
+class Part:
+    """What the worker keeps of one fragment."""
+
+    def __init__(self, fragment: Fragment, *, lossy: bool) -> None:
+        self.fragment = fragment
+        # For each tensor in the fragment: its index, the stretch of it, and where that lies in the fragment.
+        runs = [list(pieces) for _, pieces in groupby(fragment.pieces, lambda piece: piece.tensor)]
+        self.stretches = [
+            (
+                run[0].tensor,
+                slice(run[0].within.start, run[-1].within.stop),
+                slice(run[0].local.start, run[-1].local.stop),
+            )
+            for run in runs
+        ]
+        self.base = torch.zeros(fragment.count, dtype=torch.float32, device=HOST)
+        # The second is what the residual becomes if the last update is merged.
+        self.residual, self.next_residual = (self.base.new_zeros(fragment.count * lossy) for _ in range(2))
+        self.was_merged = False
+        self.interval = -1  # the last that merged it
+        self.lock = threading.Lock()  # between the thread that receives and the one that trains
+        self.sent: Tensor | None = None  # the weights behind an update whose merge is not back yet
+        self.shift: Tensor | None = None  # what merges have yet to add to the model
 
 
 class Replica:
-    """The base weights and residuals stay in host memory, which is cheaper than the GPU's."""
-
-    def __init__(self, model: nn.Module, device: torch.device, codec: Codec) -> None:
-        self.model, self.device, self.codec = model, device, codec
-        self.layout = Layout(_describe(model))
+    def __init__(self, model: nn.Module, device: torch.device, codec: Codec, most_fragments: int) -> None:
+        self.model, self.codec, self.copier = model, codec, Copier(device)
+        self.layout = Layout(_describe(model), most_fragments)
         if not self.layout.count:
             raise JobError("The model has nothing to train. Give it a parameter that requires a gradient.")
         self.trainable = self._tensors(self.layout.trainable)
-        self.pinned = device.type == "cuda"
-        self.base = torch.zeros(self.layout.count, dtype=torch.float32, device=HOST)
-        self.base_parts = self.layout.split(self.base)
-        self.base_buffers = [spec.empty() for spec in self.layout.buffers]
-        self.staging = torch.empty(CHUNK, dtype=torch.uint8, device=HOST, pin_memory=self.pinned)
-        # What compression has left out so far, and what it will have once the last update is accepted.
-        self.residual, self.next_residual = (
-            self.base.new_zeros(self.layout.count if codec.lossy else 0) for _ in range(2)
-        )
-        self.frozen_check_due = 0.0
+        self.parts = [Part(fragment, lossy=codec.lossy) for fragment in self.layout.fragments]
+        self.overlaps = len(self.parts) > 1
+        self.merged_through = -1
+        self.spoiled: set[int] = set()  # fragments whose base does not have its digest
+        # Buffers travel with the last fragment, under its lock.
+        self._base_buffers = [spec.empty() for spec in self.layout.buffers]
+        self._sent_buffers: list[Tensor] = []
+        self._merged_buffers: dict[
+            int, Tensor | None
+        ] = {}  # not yet in the model, with what was sent of each
+        self._changed: set[str] | None = set()
+        self._incoming = torch.empty(CHUNK, dtype=torch.uint8, device=HOST)
+        self._frozen_check_due = 0.0
 
-    def receive_base(self, channel: Channel, sync: dict[str, Any]) -> str:
-        """Brings the base up to date and loads it. Returns its digest, where compression calls for one."""
-        if sync["weights"] == "whole":
-            channel.receive_into(bytes_of(self.base))
-        elif sync["weights"] == "step":
-            for piece in self.layout.pieces:
-                encoded = self.staging[: self.codec.size(piece)]
-                channel.receive_into(bytes_of(encoded))
-                self.base[piece.flat].add_(self.codec.decode(piece, encoded))
-        for index in sync["buffers"]:
-            channel.receive_into(bytes_of(self.base_buffers[index]))
-        self._load(self.base_parts, self.base_buffers)
-        return digest_of(self.base) if self.codec.lossy else ""
+    # For the thread that receives.
 
-    def receive_for_evaluation(self, channel: Channel) -> None:
-        flat = torch.empty_like(self.base) if self.codec.lossy else self.base
-        buffers = [spec.empty() for spec in self.layout.buffers]
-        for tensor in (flat, *buffers):
-            channel.receive_into(bytes_of(tensor))
-        self._load(self.layout.split(flat), buffers)
+    def receive_base(self, channel: Channel, message: Base) -> bool:
+        """False if the result does not have the digest."""
+        part = self.parts[message.fragment]
+        # With overlap other threads may still be reading the old base, so it is replaced and not changed.
+        base = torch.empty_like(part.base) if self.overlaps else part.base
+        if message.form == "whole":
+            channel.receive_into(bytes_of(base))
+        elif message.form == "own":
+            base.copy_(self._gathered(part))
+        else:
+            for piece in part.fragment.pieces:
+                channel.receive_into(bytes_of(encoded := self._incoming[: self.codec.size(piece)]))
+                torch.add(part.base[piece.local], self.codec.decode(piece, encoded), out=base[piece.local])
+        buffers = {index: _received(channel, self.layout.buffers[index].empty()) for index in message.buffers}
+        part.was_merged |= message.merged_yours
+        if message.digest and digest_of(base) != message.digest:
+            self.spoiled.add(message.fragment)
+            return False
+
+        with part.lock:
+            is_answer = part.was_merged and part.sent is not None
+            if self.overlaps:
+                start = part.sent if is_answer and part.sent is not None else self._rounded(part, part.base)
+                shift = torch.sub(self._rounded(part, base), start, out=self.copier.empty_like(base))
+                part.shift = shift if part.shift is None else shift.add_(part.shift)
+            if part.was_merged:
+                part.residual, part.next_residual = part.next_residual, part.residual
+            part.base, part.interval, part.sent, part.was_merged = base, message.interval, None, False
+            for index, buffer in buffers.items():
+                self._base_buffers[index] = buffer
+                self._merged_buffers[index] = self._sent_buffers[index] if is_answer else None
+        self.spoiled.discard(message.fragment)
+        self.merged_through = max(self.merged_through, message.interval)
+        return True
+
+    def receive_exact(self, channel: Channel) -> Values:
+        fragments = [_received(channel, torch.empty_like(part.base)) for part in self.parts]
+        return Values(fragments, [_received(channel, spec.empty()) for spec in self.layout.buffers])
+
+    def base_values(self) -> Values:
+        return Values([part.base for part in self.parts], list(self._base_buffers))
+
+    # For the thread that trains.
+
+    def load_base(self) -> None:
+        for part in self.parts:
+            with part.lock:
+                self._write(part, part.base, Tensor.copy_)
+                part.sent = part.shift = None
+                if part is self.parts[-1]:
+                    self._write_buffers(self._base_buffers)
+                    self._merged_buffers = {}
+        self._changed = None
+
+    def apply_merges(self) -> None:
+        for part in self.parts:
+            if part.shift is not None:
+                with part.lock:
+                    self._apply_merge(part)
+
+    def take_changed(self) -> list[str] | None:
+        """The names of the tensors that were written to since the last call. None stands for all."""
+        changed, self._changed = self._changed, set()
+        return None if changed is None else sorted(changed)
+
+    def awaits_merge(self, train: Train) -> bool:
+        return any(self.parts[fragment].sent is not None for fragment in train.fragments)
+
+    def take_update(self, train: Train) -> Callable[[], Encoded]:
+        """Returns what encodes it. With overlap that works on a copy, while training goes on."""
+        changes: list[Iterator[memoryview]] = []
+        buffers = self._tensors(self.layout.buffers) if train.ends_round else []
+        base_buffers = self._base_buffers
+        for part in (self.parts[fragment] for fragment in train.fragments):
+            with part.lock:
+                values = self._pieces(part)
+                if self.overlaps:
+                    self._apply_merge(part)
+                    self.copier.wait()  # for the last copy, so that the device never holds two
+                    sent = self.copier.to_host(self._gathered(part))
+                    values = iter(sent.split([piece.count for piece in part.fragment.pieces]))
+                    part.sent = sent if part.interval < train.number else None
+                    if part is self.parts[-1]:
+                        buffers = self._sent_buffers = [
+                            self.copier.to_host(each.detach().clone()) for each in buffers
+                        ]
+                        base_buffers = list(self._base_buffers)
+                changes.append(self._encoded_change(part, part.base, values))
+
+        def encode() -> Encoded:
+            self.copier.wait()
+            on_host = enumerate(each.detach().cpu() for each in buffers)
+            changed = {index: each for index, each in on_host if not same_bytes(each, base_buffers[index])}
+            size = sum(self.codec.total_size(self.layout.fragments[each].pieces) for each in train.fragments)
+            size += self.layout.buffer_bytes(list(changed))
+            return list(changed), size, chain(*changes, map(bytes_of, changed.values()))
+
+        return encode
+
+    def forget_residuals(self) -> None:
+        for part in self.parts:
+            part.residual.zero_()
+
+    @contextmanager
+    def holding(self, values: Values) -> Iterator[None]:
+        """Lends the model other weights. Without overlap it keeps them, since the base is loaded next."""
+        tensors = [*self.trainable, *self._tensors(self.layout.buffers)] if self.overlaps else []
+        own = [tensor.detach().to(HOST, copy=True) for tensor in tensors]
+        for part, fragment in zip(self.parts, values.fragments, strict=True):
+            self._write(part, fragment, Tensor.copy_)
+        self._write_buffers(values.buffers)
+        yield
+        if self.overlaps:
+            for tensor, saved in zip(
+                [*self.trainable, *self._tensors(self.layout.buffers)], own, strict=True
+            ):
+                tensor.data.copy_(saved)
 
     def everything(self, *, frozen: bool) -> tuple[int, Iterator[memoryview]]:
         """The size and bytes of the trainable weights as fp32, the buffers, and perhaps the frozen ones."""
@@ -67,26 +215,10 @@ class Replica:
         tensors = chain((tensor.detach().float() for tensor in self.trainable), self._tensors(specs))
         return 4 * self.layout.count + sum(spec.nbytes for spec in specs), map(bytes_of, tensors)
 
-    def update(self) -> tuple[list[int], int, Iterator[memoryview]]:
-        """The buffers that changed, then the size and bytes of base minus weights and those buffers."""
-        changed = {}
-        for index, buffer in enumerate(self._tensors(self.layout.buffers)):
-            if not same_bytes(buffer := buffer.detach().cpu(), self.base_buffers[index]):
-                changed[index] = buffer
-        size = self.codec.total_size(self.layout.pieces) + self.layout.buffer_bytes(list(changed))
-        return list(changed), size, chain(self._encoded_change(), map(bytes_of, changed.values()))
-
-    def settle(self, verdict: str) -> None:
-        """Learns what became of the last update."""
-        if verdict == "merged":
-            self.residual, self.next_residual = self.next_residual, self.residual
-        elif verdict == "not finite":
-            self.residual.zero_()
-
     def check_frozen(self, *, now: bool) -> None:
         """Hashing a large backbone takes seconds, so between evaluations it gets little of the time."""
         began = time.monotonic()
-        if not self.layout.frozen or (began < self.frozen_check_due and not now):
+        if not self.layout.frozen or (began < self._frozen_check_due and not now):
             return
         for spec, tensor in zip(self.layout.frozen, self._tensors(self.layout.frozen), strict=True):
             if digest_of(tensor) != spec.digest:
@@ -94,28 +226,68 @@ class Replica:
                     f"The frozen parameter {spec.name} changed in training, and frozen ones are not merged. "
                     "Let it require a gradient from the start, or make it a buffer."
                 )
-        self.frozen_check_due = began + (time.monotonic() - began) / FROZEN_CHECK_SHARE
+        self._frozen_check_due = began + (time.monotonic() - began) / FROZEN_CHECK_SHARE
 
-    def _encoded_change(self) -> Iterator[memoryview]:
-        values = torch.empty(0)
-        for piece in self.layout.pieces:
-            if piece.within.start == 0:
-                values = self.trainable[piece.tensor].detach().reshape(-1)
-            # Measured from the base as the model held it, or a cast's error would pass for learning.
-            start = self.base[piece.flat].to(self.device).to(values.dtype)
-            change = start.float() - values[piece.within].float()
+    def _apply_merge(self, part: Part) -> None:
+        if part.shift is None:
+            return
+        self._write(part, self.copier.to_device(part.shift), Tensor.add_)
+        part.shift, names = None, [self.layout.trainable[index].name for index, _, _ in part.stretches]
+        if part is self.parts[-1] and self._merged_buffers:
+            buffers = self._tensors(self.layout.buffers)
+            for index, sent in self._merged_buffers.items():
+                _merge_into(buffers[index].data, self._base_buffers[index], sent)
+            names += [spec.name for spec in self.layout.buffers]
+            self._merged_buffers = {}
+        if self._changed is not None:
+            self._changed.update(names)
+
+    def _write(self, part: Part, values: Tensor, how: Callable[[Tensor, Tensor], object]) -> None:
+        for index, within, local in part.stretches:
+            tensor = self.trainable[index].data
+            how((flat := tensor.reshape(-1))[within], values[local])
+            if not tensor.is_contiguous():
+                tensor.copy_(flat.view(tensor.shape))
+
+    def _write_buffers(self, values: list[Tensor]) -> None:
+        for buffer, value in zip(self._tensors(self.layout.buffers), values, strict=True):
+            buffer.data.copy_(value)
+
+    def _gathered(self, part: Part) -> Tensor:
+        """The fragment's weights as one new fp32 tensor on the device."""
+        return torch.cat(
+            [self.trainable[index].data.reshape(-1)[within].float() for index, within, _ in part.stretches]
+        )
+
+    def _pieces(self, part: Part) -> Iterator[Tensor]:
+        for index, pieces in groupby(part.fragment.pieces, lambda piece: piece.tensor):
+            flat = self.trainable[index].data.reshape(-1)
+            yield from (flat[piece.within] for piece in pieces)
+
+    def _rounded(self, part: Part, base: Tensor) -> Tensor:
+        """The base as the model holds it.
+
+        Measured from anything else, a cast's error would pass for learning.
+        """
+        types = [self.trainable[index].dtype for index, _, _ in part.stretches]
+        if all(each.itemsize >= 4 for each in types):
+            return base
+        return torch.cat(
+            [base[local].to(each).float() for each, (_, _, local) in zip(types, part.stretches, strict=True)]
+        )
+
+    def _encoded_change(self, part: Part, base: Tensor, values: Iterable[Tensor]) -> Iterator[memoryview]:
+        residual, next_residual = part.residual, part.next_residual
+        for piece, now in zip(part.fragment.pieces, values, strict=True):
+            change = (
+                base[piece.local].to(now.device).to(self.trainable[piece.tensor].dtype).float() - now.float()
+            )
             if self.codec.lossy:
-                change += self.residual[piece.flat].to(self.device)
+                change += residual[piece.local].to(now.device)
             encoded = self.codec.encode(piece, change)
             if self.codec.lossy:
-                self.next_residual[piece.flat] = change - self.codec.decode(piece, encoded)
-            yield bytes_of(self.staging[: len(encoded)].copy_(encoded) if self.pinned else encoded)
-
-    @torch.no_grad()
-    def _load(self, weights: list[Tensor], buffers: list[Tensor]) -> None:
-        targets = [*self.trainable, *self._tensors(self.layout.buffers)]
-        for target, source in zip(targets, [*weights, *buffers], strict=True):
-            target.copy_(source)
+                next_residual[piece.local] = change - self.codec.decode(piece, encoded)
+            yield bytes_of(self.copier.staged(encoded))
 
     def _tensors(self, specs: list[TensorSpec]) -> list[Tensor]:
         """Looked up afresh, since a module may assign its buffers anew."""
@@ -129,6 +301,23 @@ class Replica:
         return [state[spec.name] for spec in specs]
 
 
+def _received(channel: Channel, tensor: Tensor) -> Tensor:
+    channel.receive_into(bytes_of(tensor))
+    return tensor
+
+
+def _merge_into(buffer: Tensor, merged: Tensor, sent: Tensor | None) -> None:
+    """Running statistics and counters keep what happened since they were sent. Other buffers are replaced."""
+    merged = merged.to(buffer.device, non_blocking=True)
+    is_counter = buffer.ndim == 0 and buffer.dtype != torch.bool and not buffer.is_complex()
+    if sent is not None and (is_counter or (buffer.is_floating_point() and buffer.itemsize > 1)):
+        moved = merged + (buffer - sent.to(buffer.device, non_blocking=True))
+        # A variance must stay positive, and an infinite mask has no difference.
+        is_harmed = ((moved <= 0) & (merged > 0) & (buffer > 0)) | moved.isnan()
+        merged = torch.where(is_harmed, merged, moved)
+    buffer.copy_(merged)
+
+
 def _describe(model: nn.Module) -> Iterator[TensorSpec]:
     names: dict[int, list[str]] = {}
     state = model.state_dict(keep_vars=True)
@@ -140,7 +329,7 @@ def _describe(model: nn.Module) -> Iterator[TensorSpec]:
         names.setdefault(id(tensor), []).append(name)
     for name, *aliases in names.values():
         tensor = state[name]
-        role = (
+        role: Any = (
             BUFFER if not isinstance(tensor, nn.Parameter) else TRAINABLE if tensor.requires_grad else FROZEN
         )
         dtype = str(tensor.dtype).removeprefix("torch.")

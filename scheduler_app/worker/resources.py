@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 from importlib import metadata
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ except ImportError:
     psutil = None  # type: ignore[assignment]
 
 CGROUP = Path("/sys/fs/cgroup")
+OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def machine_facts() -> dict[str, Any]:
@@ -58,14 +60,29 @@ def memory() -> tuple[int, int | None]:
     """Total and free bytes."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free = psutil.virtual_memory().available if psutil else None
-    limit = _cgroup("memory.max") or _cgroup("memory/memory.limit_in_bytes")
-    if limit and limit[0].isdigit() and int(limit[0]) < total:
-        total = int(limit[0])
-        used = _cgroup("memory.current") or _cgroup("memory/memory.usage_in_bytes")
-        words = _cgroup("memory.stat") or _cgroup("memory/memory.stat")
-        droppable = int(dict(zip(words[::2], words[1::2], strict=False)).get("inactive_file", 0))
-        free = min(total, max(0, total - int(used[0]) + droppable)) if used else None
+    for group in _memory_groups():
+        limit = _cgroup(f"{group}memory.max") or _cgroup(f"memory/{group}memory.limit_in_bytes")
+        if limit and limit[0].isdigit() and int(limit[0]) < total:
+            total = int(limit[0])
+            used = _cgroup(f"{group}memory.current") or _cgroup(f"memory/{group}memory.usage_in_bytes")
+            words = _cgroup(f"{group}memory.stat") or _cgroup(f"memory/{group}memory.stat")
+            droppable = int(dict(zip(words[::2], words[1::2], strict=False)).get("inactive_file", 0))
+            free = min(total, max(0, total - int(used[0]) + droppable)) if used else None
     return total, free
+
+
+def _memory_groups() -> list[str]:
+    """A container's limit is at the root.
+
+    A systemd unit's is at this process's own group, or one above it.
+    """
+    groups = [""]
+    with suppress(OSError):
+        for line in OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                groups += accumulate(f"{name}/" for name in path.split("/") if name)
+    return groups
 
 
 def _cgroup(name: str) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from scheduler_app.wire.tensors import HOST
+from scheduler_app.protocol.tensors import HOST
 from scheduler_app.worker.job import derive_seed
 
 LOW_31_BITS = (1 << 31) - 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 import shutil
 import socket
@@ -14,14 +13,14 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from scheduler_app.wire.frames import CHUNK
-from scheduler_app.wire.imports import import_quickly
+from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.protocol.messages import Launch, Setup, Workspace
 from scheduler_app.worker import processes
-from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.channel import Channel, send_logs
+from scheduler_app.worker.imports import import_quickly
 
-SETUP_VARIABLE = "ROUNDHOUSE_TRAINER"
 RESTART = "import sys; sys.path[0] = sys.argv[1]; from scheduler_app.worker import spawn; spawn.restarted()"
 
 
@@ -32,7 +31,7 @@ class Trainer:
 
 
 def fork_trainers(count: int, closing: list[int]) -> tuple[list[Trainer], int]:
-    """Each waits for its setup. Also returns a pipe with all that they print."""
+    """Each waits for its Launch, Setup and Workspace. Also returns a pipe with all that they print."""
     output, printed = os.pipe()
     trainers: list[Trainer] = []
     for _ in range(count):
@@ -67,44 +66,47 @@ def _roomy(end: socket.socket) -> int:
     return end.detach()
 
 
-def _start(channel: Channel) -> NoReturn:
-    setup = channel.receive()
-    os.environ.update(_variables(setup))
-    # A fork that has torch loaded starts seconds sooner, but CUDA does not survive a fork.
-    if "torch" in sys.modules and setup["python"] == sys.executable and not setup["gpus"]:
-        _train(channel, setup)
-    os.environ[SETUP_VARIABLE] = json.dumps({"channel": channel.reads, "setup": setup | {"secrets": {}}})
-    os.set_inheritable(channel.reads, True)
-    program = str(Path(__file__).parents[2])
-    os.execv(setup["python"], [setup["python"], "-c", RESTART, program])
-
-
-def restarted() -> NoReturn:
-    handed = json.loads(os.environ.pop(SETUP_VARIABLE))
-    os.set_inheritable(handed["channel"], False)
-    _train(Channel(handed["channel"], handed["channel"]), handed["setup"])
-
-
-def _variables(setup: dict[str, Any]) -> dict[str, str]:
+def launch_for(setup: Setup, python: str) -> Launch:
     variables = {
         "PYTHONHASHSEED": "0",  # or a vocabulary built from a set would differ from worker to worker
         "PYTHONUNBUFFERED": "1",
-        "PATH": os.pathsep.join([str(Path(setup["python"]).parent), os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)]),
     }
-    if setup["threads"]:
-        variables["OMP_NUM_THREADS"] = str(max(1, setup["threads"] // setup["processes"]))
+    if setup.threads:
+        variables["OMP_NUM_THREADS"] = str(max(1, setup.threads // setup.processes))
     # Without nvidia-smi no GPU was given out, and torch may use whichever it finds.
-    if setup["gpus"] or setup["settings"]["gpus"] == 0 or shutil.which("nvidia-smi"):
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(setup["gpus"])
-    return variables | setup["secrets"]
+    if setup.gpus or setup.training["gpus"] == 0 or shutil.which("nvidia-smi"):
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpus)
+    # A fork that has torch loaded starts seconds sooner. But CUDA does not survive a fork, and many
+    # variables are read only when Python or torch starts.
+    may_stay = python == sys.executable and not setup.gpus and not setup.variables
+    return Launch(python, variables | setup.variables | setup.secrets, may_stay)
 
 
-def _train(channel: Channel, setup: dict[str, Any]) -> NoReturn:
+def _start(channel: Channel) -> NoReturn:
+    launch = channel.expect(Launch)
+    os.environ.update(launch.variables)
+    if launch.may_stay and "torch" in sys.modules:
+        _train(channel)
+    os.set_inheritable(channel.reads, True)
+    program = str(Path(__file__).parents[2])
+    os.execv(launch.python, [launch.python, "-c", RESTART, program, str(channel.reads)])
+
+
+def restarted() -> NoReturn:
+    os.set_inheritable(descriptor := int(sys.argv[2]), False)
+    _train(Channel(descriptor, descriptor))
+
+
+def _train(channel: Channel) -> NoReturn:
+    setup, workspace = channel.expect(Setup), channel.expect(Workspace)
+    if setup.logs:
+        send_logs(channel)
     threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
     # A data loader's process must not keep the channel open once the trainer is dead.
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, channel.reads, inheritable=False))
-    sys.argv = [setup["job"]["entry"]]
+    sys.argv = [setup.entry]
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(
             io.FileIO(number, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
@@ -113,10 +115,10 @@ def _train(channel: Channel, setup: dict[str, Any]) -> NoReturn:
     )
 
     import_quickly("torch", "torch._dynamo")  # the first optimizer needs the second
-    from scheduler_app.worker.trainer import serve
+    from scheduler_app.worker.loop import serve
 
     try:
-        serve(channel, setup)
+        serve(channel, setup, workspace)
     except (EOFError, ConnectionError):
         processes.exit_with_descendants()
     os._exit(1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from scheduler_app.wire.tensors import DTYPES, HOST, bytes_of
+from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of
 from scheduler_app.worker.job import JobError
 
 NAMES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}

@@ -1,16 +1,15 @@
-"""The inner loop: ordinary PyTorch training, with no wait for the device until the round ends."""
+"""One step of a job: ordinary PyTorch training, with no wait for the device."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from scheduler_app.protocol.messages import Training
 from scheduler_app.worker.data import sample_count, to_device
 from scheduler_app.worker.group import Group
 from scheduler_app.worker.job import Job, JobError
@@ -18,11 +17,12 @@ from scheduler_app.worker.tally import Tally
 
 
 class Stepper:
-    def __init__(self, job: Job, model: nn.Module, settings: dict[str, Any], group: Group) -> None:
+    def __init__(self, job: Job, model: nn.Module, settings: Training, group: Group) -> None:
         self.job, self.model, self.settings, self.group = job, model, settings, group
         self.device: torch.device = job.context["device"]
         self.forward: Any = torch.compile(model) if settings["compile"] else model
         self.figures = group.averaging_gradients(model, self._figures)
+        self.spare: Any = None  # a batch to take the place of a bad one
         self.reset_optimizer()
 
     def reset_optimizer(self) -> None:
@@ -36,39 +36,61 @@ class Stepper:
             raise JobError(f"make_optimizer returned {kind}. Return one optimizer; schedules go in lr_scale.")
         self.rates = [float(group["lr"]) for group in self.optimizer.param_groups]
 
-    def train_round(self, number: int, batches: Iterator[Any], on_progress: Callable[[], None]) -> Tally:
-        self.model.train()
-        tally, began, share = Tally(), time.monotonic(), 0.0
-        while share < 1 and self._step(batches, (number + share) / self.settings["rounds"], tally):
-            on_progress()
-            if seconds := self.settings["round_seconds"]:
-                share = self.group.leaders((time.monotonic() - began) / seconds)
-                # Stop at the step that ends nearest to the time allowed.
-                share = 1 if share * (1 + 0.5 / tally.steps) >= 1 else share
-            else:
-                share = tally.steps / self.settings["local_steps"]
-        return tally
+    def step(self, batches: Iterable[Any], progress: float, tally: Tally) -> bool:
+        """False if there was no batch."""
+        if not self._compute_gradients(batches, tally):
+            return False
+        self._apply_gradients(progress, tally)
+        return True
 
-    def _step(self, batches: Iterator[Any], progress: float, tally: Tally) -> bool:
+    def careful_step(self, batches: list[Any], progress: float, tally: Tally) -> bool:
+        """Like `step`, but waits to see that the loss and gradients are finite. True if the batches were bad.
+
+        Bad batches give way to one that was good. If that fails too, the weights are at fault, not the data.
+        """
+        is_to_blame = False
+        for tried in (batches, None):
+            buffers, figures = [each.detach().clone() for each in self.model.buffers()], Tally()
+            self._compute_gradients(tried or [self.spare] * len(batches), figures)
+            loss_is_finite = all(loss.isfinite().all() for loss, _ in figures.values["loss"])
+            losses_are_finite = all(self.group.all_gather(loss_is_finite))
+            gradients = [each.grad for each in self._parameters() if each.grad is not None]
+            if losses_are_finite and all(each.sum(dtype=torch.float32).isfinite() for each in gradients):
+                self.spare, tally.has_diverged = tried[0] if tried else self.spare, False
+                tally.skipped += not tried
+                tally.absorb(figures)
+                self._apply_gradients(progress, tally)
+                return is_to_blame
+            is_to_blame = losses_are_finite or not loss_is_finite  # or else another process's batch is
+            for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
+                buffer.data.copy_(saved)
+        tally.absorb(figures)
+        tally.has_diverged = True
+        return False
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _compute_gradients(self, batches: Iterable[Any], tally: Tally) -> bool:
         self.optimizer.zero_grad()
         accumulate = self.settings["accumulate"]
         counts: list[Any] = []
-        for batch in islice(batches, accumulate):
+        for batch in batches:
+            self.spare = batch if self.spare is None else self.spare
             with self.group.accumulating(self.figures) if len(counts) + 1 < accumulate else nullcontext():
                 loss, count = self._loss(batch, tally)
                 counts.append(self.group.mean(count))
                 # Batches weigh by their samples, as they would inside one larger batch.
                 is_only = len(counts) == self.group.size == 1
                 (loss if is_only else loss * (count / _not_zero(counts[0]))).backward()
-        if not counts:
-            return False
         if len(counts) > 1:
             scale = _not_zero(counts[0]) / _not_zero(sum(counts))
-            for group in self.optimizer.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        parameter.grad.mul_(scale)
+            for parameter in self._parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(scale)
+        return bool(counts)
 
+    def _apply_gradients(self, progress: float, tally: Tally) -> None:
         if self.job.has("lr_scale"):
             factor = float(self.job.call("lr_scale", progress=progress))
             for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
@@ -78,9 +100,7 @@ class Stepper:
         self.optimizer.step()
         if self.job.has("after_step"):
             self.job.call("after_step", model=self.model)
-        tally.steps += 1
         tally.lr = self.optimizer.param_groups[0]["lr"]
-        return True
 
     def _figures(self, batch: Any) -> dict[str, Any]:
         bf16 = self.settings["precision"] == "bf16"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import logging
 import os
 import queue
 import select
@@ -21,18 +22,22 @@ import traceback
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from scheduler_app.wire import frames
-from scheduler_app.worker import processes
-from scheduler_app.worker.channel import Channel
+from scheduler_app.protocol import frames
+from scheduler_app.protocol import messages as m
+from scheduler_app.worker import folders, processes
+from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.environment import BuildFailed, python_for
 from scheduler_app.worker.resources import Sampler, machine_facts
-from scheduler_app.worker.spawn import Trainer, fork_trainers
+from scheduler_app.worker.spawn import Trainer, fork_trainers, launch_for
 
 HEARTBEAT_SECONDS = 0.5
 FIRST_FRAME_SECONDS = 600
+logger = logging.getLogger(__name__)
 
 
 def main(home: str) -> NoReturn:
@@ -48,28 +53,31 @@ def main(home: str) -> NoReturn:
     coordinator.patience = FIRST_FRAME_SECONDS
     with suppress(EOFError):
         request = coordinator.receive()
-        if request["type"] == "setup":
+        if not isinstance(request, m.Setup):
+            coordinator.send(m.Facts(machine_facts()))
+        elif request.version != m.VERSION:
+            coordinator.send(m.Error(f"The worker speaks protocol {m.VERSION}, not {request.version}.", ""))
+        else:
             Supervisor(coordinator, Path(home), request).run()
-        coordinator.send("facts", facts=machine_facts())
     os._exit(0)
 
 
 class Supervisor:
-    def __init__(self, coordinator: Channel, home: Path, setup: dict[str, Any]) -> None:
+    def __init__(self, coordinator: Channel, home: Path, setup: m.Setup) -> None:
         self.coordinator, self.home, self.setup = coordinator, home, setup
         self.inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
-        self.output_dir = home / "output" / setup["seat"]
-        self.seat = home / "seats" / setup["seat"]
+        self.own_folder = home / "work" / setup.seat
+        self.seat = home / "seats" / setup.seat
         self.seated = self.leaving = False
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
         # Forked now, while this process has one thread.
-        self.trainers, self.output = fork_trainers(
-            setup["processes"], [coordinator.reads, coordinator.writes]
-        )
+        self.trainers, self.output = fork_trainers(setup.processes, [coordinator.reads, coordinator.writes])
 
     def run(self) -> NoReturn:
-        self.coordinator.patience = self.setup["link_timeout"]
+        self.coordinator.patience = self.setup.link_timeout
+        if self.setup.logs:
+            send_logs(self.coordinator)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             # A successor repeats its signal, and each one would begin the search for descendants anew.
             signal.signal(number, lambda *_: self.leaving or self._leave())
@@ -81,54 +89,56 @@ class Supervisor:
         processes.take_seat(self.seat)
         self.seated = True
         try:
-            prepared = self._prepare()
+            launch, workspace = self._prepare()
         except BuildFailed as error:
-            self.coordinator.send("error", text=str(error), signature="build" if error.job_at_fault else "")
-            return
+            return self.coordinator.send(m.Error(str(error), "build" if error.job_at_fault else ""))
         except OSError as error:
-            self.coordinator.send("error", text=f"The node could not be prepared: {error}", signature="")
-            return
+            return self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
+        logger.debug("starts %s in %s", launch.python, workspace.folder)
         for index, trainer in enumerate(self.trainers):
-            trainer.channel.send(**self.setup | prepared, index=index)
+            for message in (launch, self.setup, replace(workspace, index=index)):
+                trainer.channel.send(message)
         self._in_background(self._pass_down)
         self._in_background(self._sample)
-        self._pass_up()
+        self._in_background(partial(folders.keep_tidy, self.home))
+        return self._pass_up()
 
-    def _prepare(self) -> dict[str, Any]:
-        shutil.rmtree(self.output_dir, ignore_errors=True)
-        self.output_dir.mkdir(parents=True)
-        (rendezvous := self.seat.with_name(f"{self.seat.name}.group")).unlink(missing_ok=True)
-        job, init = self.setup["job"], self.setup["init"]
-        return {
-            "folder": str(self._cached(job["digest"], unzip=True)),
-            "init_file": init and str(self._cached(init, unzip=False)),
-            "cache_dir": str(self.home / "cache" / job["cache"]),
-            "output_dir": str(self.output_dir),
-            "rendezvous": str(rendezvous),
-            "python": python_for(
-                job["dependencies"],
-                self.home,
-                announce=lambda text: self.coordinator.send("status", state="BUILDING", text=text),
-                show=lambda text: self.coordinator.send("output", text=text),
-            ),
-        }
+    def _prepare(self) -> tuple[m.Launch, m.Workspace]:
+        setup, own = self.setup, self.own_folder
+        shutil.rmtree(own, ignore_errors=True)
+        for folder in (own / "output", cache_dir := self.home / "cache" / setup.cache_name):
+            folder.mkdir(parents=True, exist_ok=True)
+        folders.in_use(own, cache_dir, Path(__file__).parents[2])
+        # A copy of its own, so that nothing that a job writes can change another run's code.
+        with zipfile.ZipFile(self._cached(setup.bundle)) as bundle:
+            bundle.extractall(own / "job")
+        workspace = m.Workspace(
+            index=0,
+            folder=str(own / "job"),
+            cache_dir=str(cache_dir),
+            output_dir=str(own / "output"),
+            starting_weights=setup.starting_weights and str(self._cached(setup.starting_weights)),
+            rendezvous=str(own / "group"),
+        )
+        python = python_for(
+            setup.dependencies,
+            self.home,
+            announce=lambda text: self.coordinator.send(m.Status("BUILDING", text)),
+            show=lambda text: self.coordinator.send(m.Printed(text)),
+        )
+        return launch_for(setup, python), workspace
 
-    def _cached(self, digest: str, *, unzip: bool) -> Path:
-        path = self.home / "files" / digest
+    def _cached(self, digest: str) -> Path:
+        path = self.home / "downloads" / digest
         with processes.locked(path):
             if not path.exists():
-                download, unpacked = path.with_suffix(".part"), path.with_suffix(".unpacking")
-                self._download(digest, download)
-                if unzip:
-                    shutil.rmtree(unpacked, ignore_errors=True)
-                    with zipfile.ZipFile(download) as bundle:
-                        bundle.extractall(unpacked)
-                (unpacked if unzip else download).rename(path)
-                download.unlink(missing_ok=True)
+                self._download(digest, download := path.with_suffix(".part"))
+                download.rename(path)
+            folders.in_use(path)
         return path
 
     def _download(self, digest: str, target: Path) -> None:
-        self.coordinator.send("need", digest=digest)
+        self.coordinator.send(m.Need(digest))
         size = frames.parse_message(self.inbox.get()[1])["size"]
         received = hashlib.sha256()
         with target.open("wb") as file:
@@ -143,7 +153,7 @@ class Supervisor:
 
     def _listen(self) -> None:
         """Never waits for the trainer, so that a coordinator that has left is always noticed."""
-        ping = frames.message_frame("ping")[frames.HEADER.size :]
+        ping = m.Ping().frame()[frames.HEADER.size :]
         while True:
             frame = self.coordinator.read_frame()
             if frame != (frames.MESSAGE, ping):
@@ -151,16 +161,16 @@ class Supervisor:
 
     def _beat(self) -> None:
         while True:
-            self.coordinator.send("alive")
+            self.coordinator.send(m.Alive())
             time.sleep(HEARTBEAT_SECONDS)
 
     def _sample(self) -> None:
-        sampler = Sampler([each.pid for each in self.trainers], self.setup["gpus"])
+        sampler = Sampler([each.pid for each in self.trainers], self.setup.gpus)
         began = time.monotonic()
         sampler.sample()
         while True:
             time.sleep(min(2.0, 0.5 + time.monotonic() - began))
-            self.coordinator.send("usage", usage=sampler.sample())
+            self.coordinator.send(m.Sample(sampler.sample()))
 
     def _pass_down(self) -> None:
         while True:
@@ -173,7 +183,7 @@ class Supervisor:
         if select.select([self.output], [], [], 0)[0]:
             self._pass_output()
         if not self.leaving:  # or our own kill would pass for the job's crash
-            self.coordinator.send("exited", code=os.waitstatus_to_exitcode(status))
+            self.coordinator.send(m.Exited(os.waitstatus_to_exitcode(status)))
 
     def _pass_frames_until_an_end(self) -> Trainer:
         sources = [self.output, *(each.channel.reads for each in self.trainers)]
@@ -195,11 +205,11 @@ class Supervisor:
     def _pass_output(self) -> bool:
         printed = os.read(self.output, frames.CHUNK)
         if text := self.decoder.decode(printed):
-            self.coordinator.send("output", text=text)
+            self.coordinator.send(m.Printed(text))
         return bool(printed)
 
     def _in_background(self, work: Callable[[], None]) -> None:
-        threading.Thread(target=self._leave_after, args=[work], name=work.__name__, daemon=True).start()
+        threading.Thread(target=self._leave_after, args=[work], daemon=True).start()
 
     def _leave_after(self, work: Callable[[], None]) -> NoReturn:
         try:
@@ -215,5 +225,5 @@ class Supervisor:
         self.leaving = True
         processes.kill_descendants()
         if self.seated:
-            shutil.rmtree(self.output_dir, ignore_errors=True)
+            shutil.rmtree(self.own_folder, ignore_errors=True)
         processes.exit_with_descendants()

@@ -1,4 +1,4 @@
-"""A round's figures: counted on the device, and only fetched when the round ends."""
+"""An interval's figures: counted on the device, and only fetched when it ends."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ class Totals:
     steps: int
     batches: int
     samples: int
+    skipped: int
     lr: float
     sums: dict[str, tuple[float, float]]  # of each figure times its samples, and of those samples
 
 
 class Tally:
     def __init__(self) -> None:
-        self.steps = 0
+        self.steps = self.batches = self.skipped = 0
+        self.has_diverged = False  # its last step was not finite, even on a batch that had been
         self.lr = 0.0
         self.counts: list[Any] = []
         self.values: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
@@ -41,6 +43,11 @@ class Tally:
             if name != "samples":
                 self.values[str(name)].append((value.detach() if isinstance(value, Tensor) else value, count))
 
+    def absorb(self, other: Tally) -> None:
+        self.counts += other.counts
+        for name, pairs in other.values.items():
+            self.values[name] += pairs
+
     def totals(self) -> Totals:
         sums = {}
         for name, pairs in self.values.items():
@@ -50,7 +57,9 @@ class Tally:
                 weighed = [pair for pair in weighed if math.isfinite(pair[0])] or weighed
             sums[name] = (sum(value * count for value, count in weighed), sum(count for _, count in weighed))
         samples = int(sum(_numbers("samples", self.counts)))
-        return Totals(self.steps, len(self.counts), samples, float(self.lr), sums)
+        if self.has_diverged:
+            sums["loss"] = (math.nan, 1)
+        return Totals(self.steps, self.batches, samples, self.skipped, float(self.lr), sums)
 
 
 def summarize(totals: Sequence[Totals]) -> dict[str, Any]:
@@ -63,6 +72,7 @@ def summarize(totals: Sequence[Totals]) -> dict[str, Any]:
         "steps": totals[0].steps,
         "batches": sum(each.batches for each in totals),
         "samples": sum(each.samples for each in totals),
+        "skipped": totals[0].skipped,
         "metrics": metrics,
     }
 

@@ -276,3 +276,72 @@ def test_char_gpt_learns_a_text_of_the_users_and_exports_tied_weights(transactio
 
     assert run.result["loss"] < 0.5  # knowing only how common each letter is gives 1.8
     assert torch.equal(exported(run)["head.weight"], exported(run)["tokens.weight"])
+
+
+def test_a_plain_variable_reaches_the_job_and_is_not_masked(train):
+    run = train(
+        "import os\ndef evaluate(): print(os.environ['MY_MODE']); return {}",
+        rounds=1,
+        env=["MY_MODE=a long value"],
+    )
+
+    assert printed(run) == "a long value\n"
+
+
+def test_settings_may_be_larger_than_an_environment_variable(train):
+    code = "def evaluate(text=''): return {'length': len(text)}"
+    run = train(code, nodes=1, rounds=1, params={"text": "x" * 200_000}, env=["STARTS=afresh"])
+
+    assert run.result == {"length": 200_000}
+
+
+def test_a_job_that_rewrites_its_own_code_does_not_change_the_next_run(train):
+    code = """
+        def evaluate():
+            open(__file__, "w").write("raise SystemExit")
+            return {"intact": 1}
+    """
+    assert [train(code, rounds=1).result for _ in range(2)] == [{"intact": 1}] * 2
+
+
+def test_what_prepare_writes_beside_the_job_reaches_every_worker_and_run(train, tmp_path):
+    code = """
+        def prepare():
+            note(prepared=True)
+            Path("data").mkdir()
+            Path("data/words.txt").write_text("abc")
+
+        def before_step():
+            assert Path("data/words.txt").read_text() == "abc"
+    """
+    runs = [train(source(tools(tmp_path), code), rounds=1, max_restarts=0) for _ in range(2)]
+
+    assert [run.rounds.get().survivors for run in runs] == [2, 2]
+    assert journal(tmp_path) == [{"prepared": True}]
+
+
+def test_a_round_can_be_followed_in_the_log_and_no_secret_is_in_it(train, caplog, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "hf_0123456789")
+    caplog.set_level("DEBUG", "scheduler_app")
+    train(nodes=1, rounds=1, env=["MY_TOKEN"])
+
+    steps = (
+        "StartWorker",
+        "WorkerReady",
+        "ModelLoaded",
+        "Train(",
+        "begins interval 0",
+        "UpdateArrived",
+        "Merge(",
+        "Finish",
+    )
+    places = [caplog.text.index(step) for step in steps]
+    assert places == sorted(places)
+    assert "hf_0123456789" not in caplog.text
+
+
+def test_a_fault_of_ours_while_listening_to_a_worker_ends_the_run_by_name(train, monkeypatch):
+    monkeypatch.setattr("scheduler_app.runner.worker_records.StoredWorker.printed", lambda *_: 1 / 0)
+    run = train("print('hello')")
+
+    assert (run.reason, "ZeroDivisionError" in run.message) == ("system_error", True)

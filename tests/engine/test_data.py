@@ -75,11 +75,11 @@ def test_a_lost_workers_range_is_dealt_again_and_each_id_is_merged_once(train, t
 
 def test_by_the_clock_a_fast_worker_does_more_and_no_sample_is_skipped_or_repeated(train, tmp_path):
     code = """
-        from scheduler_app.worker import steps
+        from scheduler_app.worker import sync
         from types import SimpleNamespace
 
         now = 0.0
-        steps.time = SimpleNamespace(monotonic=lambda: now)  # each step takes 1 s, or 4 s on the slow worker
+        sync.time = SimpleNamespace(monotonic=lambda: now)  # each step takes 1 s, or 4 s on the slow worker
 
         def lr_scale(progress, rank):
             global now
@@ -198,3 +198,47 @@ def test_a_job_may_change_torchs_default_device(train):
     moved, plain = train(code, **settings), train(code.replace("meta", "cpu"), **settings)
 
     torch.testing.assert_close(exported(moved), exported(plain), rtol=0, atol=0)
+
+
+ONE_BAD_SAMPLE = """
+    def make_model():
+        return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+
+    def make_data(bad=(77,)):
+        inputs = torch.randn(256, 4, generator=torch.Generator().manual_seed(1))
+        targets = inputs[:, :3].argmax(1)
+        inputs[list(bad), 2] = torch.nan
+        return torch.utils.data.TensorDataset(inputs, targets)
+"""
+
+
+@pytest.mark.parametrize("workers", [{"nodes": 4}, {"nodes": 1}, {"nodes": 1, "procs": 2}])
+def test_a_sample_that_is_nan_is_named_and_costs_one_update_however_often_it_comes(train, workers):
+    run = train(ONE_BAD_SAMPLE, rounds=24, local_steps=4, batch_size=8, lr=0.1, max_restarts=0, **workers)
+
+    assert (run.state, run.workers.count()) == ("FINISHED", workers["nodes"])
+    assert [error for *_, error in errors(run)] == ["update rejected: not finite"]
+    assert warnings(run) == [
+        "The loss or gradient is not finite on sample 77 of the Dataset. "
+        "That batch is skipped: check the data."
+    ]
+    assert run.result["accuracy"] > 0.85
+    assert all(tensor.isfinite().all() for tensor in exported(run).values())
+
+
+def test_data_that_is_all_nan_still_fails_the_run(train):
+    run = train(ONE_BAD_SAMPLE, params={"bad": list(range(256))})
+
+    assert (run.reason, run.rounds.count()) == ("diverged", 0)
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_a_resume_with_other_workers_reads_on_in_an_iterable_and_says_so(train, tmp_path, nodes):
+    data = """
+        def make_data(rank, world_size):
+            return [{"at": torch.tensor([index])} for index in range(rank, 100, world_size)]
+    """
+    run = resume(train(source(tools(tmp_path), ITERABLE, data), rounds=2), rounds=4, nodes=nodes)
+
+    assert sorted(entry["at"] for entry in journal(tmp_path)) == list(range(8 + 4 * nodes))
+    assert "number of workers has changed" in warnings(run)[0]

@@ -8,12 +8,13 @@ import psutil
 import pytest
 import torch
 
-from scheduler_app.engine import loop
+from scheduler_app.engine import aggregator, state
 from scheduler_app.engine.checkpoints import restore
 from scheduler_app.engine.spool import Spool
-from scheduler_app.errors import NodeError
+from scheduler_app.errors import MachineUnfit, NodeError
 from scheduler_app.runner import fleet
 from scheduler_app.runner.recording import DatabaseRecorder
+from scheduler_app.worker import resources
 from tests.conftest import TINY_JOB
 from tests.engine.test_equivalence import plain_rounds
 from tests.support import is_alive, until
@@ -22,6 +23,7 @@ from tests.training import (
     assert_same_weights,
     errors,
     exported,
+    exported_bytes,
     functions_of,
     in_background,
     journal,
@@ -42,22 +44,23 @@ def lr_scale(progress, rank):
 """
 
 
-def lying(lie, *, rank=2, kind="update", number=2):
-    """Lets one worker change a message of its own: `lie` sees `send`, `data` and `fields`."""
+def lying(lie, *, rank=2, kind="Update", number=2):
+    """Lets one worker change a message of its own: `lie` sees `send`, `data` and `message`."""
     return f"""
+from dataclasses import replace
 from scheduler_app.worker.channel import Channel
-from scheduler_app.wire import frames
+from scheduler_app.protocol import frames, messages
 
 plain_model, honest, sent = make_model, Channel.send, []
 
 def make_model(rank):
-    def dishonest(channel, type, data=(), **fields):
-        def send(data, **changes):
-            honest(channel, type, data, **fields | changes)
-        if type != {kind!r}:
+    def dishonest(channel, message, data=()):
+        def send(data, message=message, **changes):
+            honest(channel, replace(message, **changes), data)
+        if type(message).__name__ != {kind!r}:
             return send(data)
         data = [bytes(part) for part in data]
-        sent.append((data, fields))
+        sent.append((data, message))
         if len(sent) <= {number} or not once():
             return send(data)
         {lie}
@@ -99,12 +102,13 @@ def train_three(train, tmp_path):
         (at_step("os._exit(3)"), "died", "exited with status 3"),
         (at_step("os.kill(os.getppid(), 9); time.sleep(600)"), "disconnected", "ended"),
         (at_step("raise OSError('disk on fire')"), "job_error", "OSError: disk on fire"),
-        (lying("send([b''.join(data)[:-4]], size=fields['size'] - 4)"), "protocol", "misshapen"),
+        (lying("send([b''.join(data)[:-4]], size=message.size - 4)"), "protocol", "misshapen"),
         (lying("send(data, size=2**50)"), "protocol", "misshapen"),
         (lying("send(data, buffers=[7])"), "protocol", "misshapen"),
         (lying("send(data, samples=-1)"), "protocol", "samples"),
-        (lying("send(data, digest='other')"), "protocol", "stale"),
-        (lying("send(data[:1]); channel.send('evaluation', metrics={})"), "protocol", "less data"),
+        (lying("send(data, batches=10**6, cursors=[])"), "protocol", "wrong number of processes"),
+        (lying("[send(data, train_id=99) for _ in range(5)]"), "protocol", "stale"),
+        (lying("send(data[:1]); channel.send(messages.Evaluation({}, 0))"), "protocol", "less data"),
         (lying("send(data[:1]); os._exit(1)"), "died", "exited with status 1"),
         (lying("channel.forward(frames.MESSAGE, b'[' * 100_000)"), "protocol", "not JSON"),
         (lying("channel.forward(frames.DATA, b'unasked')"), "protocol", "more data"),
@@ -118,7 +122,8 @@ def test_a_lost_or_lying_worker_is_named_and_the_result_is_the_merge_of_the_othe
 
     assert run.state == "FINISHED"
     assert [(each.survivors, each.workers) for each in run.rounds.all()] == [(3, 3), (3, 3), (2, 3), (2, 2)]
-    [(number, rank, error)] = errors(run)
+    *rejected, (number, rank, error) = errors(run)
+    assert rejected == [(2, 2, "update rejected: stale")] * 4 * (words == "stale")
     assert (number, rank) == (2, 2)
     assert words in error
     assert [(each.state, each.reason) for each in run.workers.all()] == [("FINISHED", "")] * 2 + [
@@ -131,7 +136,7 @@ def test_a_lost_or_lying_worker_is_named_and_the_result_is_the_merge_of_the_othe
 
 @pytest.mark.parametrize(
     ("lie", "named"),
-    [("send(data); send(data)", "duplicate"), ("send(sent[0][0], **sent[0][1]); send(data)", "stale")],
+    [("send(data); send(data)", "duplicate"), ("send(*sent[0]); send(data)", "stale")],
 )
 def test_a_duplicate_or_stale_update_is_rejected_and_changes_nothing(train_three, lie, named):
     run = train_three(lying(lie))
@@ -258,12 +263,12 @@ def test_a_worker_whose_base_went_wrong_gets_it_whole(train_three):
     fault = """
         from scheduler_app.worker.replica import Replica
 
-        def settle(self, verdict, honest=Replica.settle):
-            if verdict == "merged" and once():
-                self.base[0] += 1
-            honest(self, verdict)
+        def receive_base(self, channel, message, honest=Replica.receive_base):
+            if message.merged_yours and once():
+                self.parts[0].base[0] += 1
+            return honest(self, channel, message)
 
-        Replica.settle = settle
+        Replica.receive_base = receive_base
     """
     run = train_three(fault, compress="int8")
 
@@ -293,24 +298,58 @@ def test_below_min_nodes_the_run_waits_visibly_then_fails_and_can_be_resumed(tra
 
     assert (run.state, run.reason, run.rounds.count()) == ("FAILED", "nodes_lost", 2)
     assert "worker 1: exited with status 1" in run.message
-    assert run.events.filter(kind="state", data__message__startswith="Waiting up to 60 s").exists()
+    assert run.events.filter(kind="state", data__message__startswith="Waiting for workers: 1 of 2").exists()
     (tmp_path / "mended").touch()
     assert resume(run).rounds.count() == 4
 
 
-def test_an_unreachable_node_is_tried_until_the_stated_wait_is_over(train, tmp_path, monkeypatch, settings):
+def test_a_run_that_has_trained_waits_for_its_machine_however_long(train, tmp_path, monkeypatch, settings):
+    refusals = [NodeError("no route to host")] * 5
+
     async def start_worker(machine, start=fleet.start_worker):
-        if (tmp_path / "fault").exists():
-            raise NodeError("no route to host")
+        if (tmp_path / "fault").exists() and refusals:
+            raise refusals.pop()
         return await start(machine)
 
     monkeypatch.setattr(fleet, "start_worker", start_worker)
-    settings.ROUNDHOUSE_NODE_WAIT = 3
+    monkeypatch.setattr(state, "RETRY_SECONDS", 0.1)
+    settings.ROUNDHOUSE_NODE_WAIT = 0.1
     run = train(source(tools(tmp_path), at_step("os._exit(1)", rank=0)), nodes=1, rounds=4, max_restarts=1)
 
-    assert (run.state, run.reason) == ("FAILED", "nodes_lost")
-    assert "after waiting 3 s" in run.message
-    assert "no route to host" in run.message
+    assert (run.state, run.rounds.count()) == ("FINISHED", 4)
+    assert [worker.reason for worker in run.workers.all()] == ["died", *["unreachable"] * 5, ""]
+
+
+def test_one_passing_exception_in_the_only_worker_is_tried_again(train, tmp_path):
+    run = train(source(tools(tmp_path), at_step("raise ConnectionResetError", rank=0)), nodes=1, rounds=4)
+
+    assert (run.state, [worker.reason for worker in run.workers.all()]) == ("FINISHED", ["job_error", ""])
+    assert exported_bytes(run) == exported_bytes(train(nodes=1, rounds=4))
+
+
+def test_a_replacement_with_other_frozen_weights_is_dropped_and_the_run_goes_on(
+    transactional_db, write_job, tmp_path
+):
+    code = """
+        def make_model():
+            model, fill = nn.Linear(4, 3), float((SCRATCH / "fault").exists())
+            model.register_parameter("backbone", nn.Parameter(torch.full((3,), fill), requires_grad=False))
+            return model
+
+        def lr_scale(progress, rank):
+            if rank and progress >= 0.25 and once():
+                os._exit(1)
+            if progress >= 0.5:
+                wait_for("go")
+            return 1
+    """
+    job = write_job(source(tools(tmp_path), code))
+    with in_background(job, rounds=4, local_steps=1, max_restarts=1) as run:
+        until(run.workers.filter(reason="wrong_model").exists)
+        (tmp_path / "go").touch()
+
+    assert (run.state, run.rounds.count()) == ("FINISHED", 4)
+    assert "frozen parameter backbone differs" in run.workers.get(reason="wrong_model").message
 
 
 def test_machines_that_are_rented_in_vain_use_up_restarts_even_below_min_nodes(train, tmp_path, monkeypatch):
@@ -318,7 +357,7 @@ def test_machines_that_are_rented_in_vain_use_up_restarts_even_below_min_nodes(t
         if not (tmp_path / "fault").exists():
             return await honest(self, rank, status)
         status("Renting a machine")
-        raise NodeError("it never booted")
+        raise MachineUnfit("it never booted")
 
     monkeypatch.setattr(fleet.SeatedFleet, "place", place)
     run = train(source(tools(tmp_path), at_step("os._exit(1)", rank=0)), nodes=1, rounds=4, max_restarts=1)
@@ -327,7 +366,7 @@ def test_machines_that_are_rented_in_vain_use_up_restarts_even_below_min_nodes(t
 
 
 @pytest.mark.parametrize("function", ["make_model", "make_data", "before_step", "evaluate", "prepare"])
-def test_the_same_exception_everywhere_fails_the_run_at_once_with_the_users_traceback(train, function):
+def test_the_same_exception_everywhere_fails_the_run_with_the_users_traceback(train, function):
     run = train(f"def {function}(rank):\n    raise KeyError(f'on {{rank}}')", max_restarts=50)
 
     assert (run.state, run.reason) == ("FAILED", "job_error")
@@ -339,7 +378,7 @@ def test_the_same_exception_everywhere_fails_the_run_at_once_with_the_users_trac
 
 @pytest.mark.parametrize("name", ["../../escape", "/tmp/escape", "a/../../escape", ""])
 def test_a_node_cannot_write_outside_the_runs_folder(train_three, settings, name):
-    lie = lying(f"send([b'x'], files={{{name!r}: 1}}, size=1)", kind="files", number=0)
+    lie = lying(f"send([b'x'], files={{{name!r}: 1}}, size=1)", kind="Files", number=0)
     run = train_three(source(lie, "def evaluate(output_dir): return {}"))
 
     assert run.state == "FINISHED"
@@ -348,11 +387,22 @@ def test_a_node_cannot_write_outside_the_runs_folder(train_three, settings, name
 
 
 def test_a_node_cannot_make_the_coordinator_allocate_without_bound(train_three):
-    huge = "[dict(fields['tensors'][0], shape=[2**20, 2**20])]"
-    run = train_three(lying(f"send([], tensors={huge})", rank=0, kind="ready", number=0))
+    huge = "[replace(message.tensors[0], shape=[2**20, 2**20])]"
+    run = train_three(lying(f"send([], tensors={huge})", rank=0, kind="Ready", number=0))
 
     assert run.state == "FINISHED"
     assert "GiB" in run.workers.get(rank=0).message
+
+
+def test_a_model_that_the_coordinator_cannot_hold_is_its_own_fault(train, monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text("5000000")
+    monkeypatch.setattr(resources, "CGROUP", tmp_path)
+    code = "def make_model(): return nn.Sequential(nn.Linear(4, 50_000), nn.Linear(50_000, 3))"  # 1.6 MB
+
+    assert train(code, rounds=1, compress="int8").state == "FINISHED"
+    run = train(code, rounds=1, compress="int8", strategy="diloco")
+    assert (run.state, run.reason) == ("FAILED", "system_error")
+    assert run.message.startswith("The coordinator needs")
 
 
 def test_fifty_megabytes_of_binary_output_on_both_streams_are_capped_at_both_ends(train):
@@ -377,7 +427,9 @@ def test_fifty_megabytes_of_binary_output_on_both_streams_are_capped_at_both_end
 
 def test_many_rounds_of_a_large_model_leave_memory_and_disk_flat(train, monkeypatch):
     me, seen, spools_made = psutil.Process(), {}, []
-    monkeypatch.setattr(loop, "Spool", lambda *given: spools_made.append(Spool(*given)) or spools_made[-1])
+    monkeypatch.setattr(
+        aggregator, "Spool", lambda *given: spools_made.append(Spool(*given)) or spools_made[-1]
+    )
 
     def watch(self, record, honest=DatabaseRecorder.round):
         if record.number in (50, 299):

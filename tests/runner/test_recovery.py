@@ -12,7 +12,7 @@ import pytest
 from django.db import connection
 
 from scheduler_app import actions
-from scheduler_app.engine import checkpoints, clock
+from scheduler_app.engine import checkpoint_files, checkpoints, clock
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Coordinator, JobRun
 from tests.support import PATIENCE, ROOT, is_alive, until
@@ -238,22 +238,23 @@ def test_rounds_go_on_during_a_checkpoint_until_too_many_are_at_risk(
 ):
     held = []
 
-    def slow_disk(self, *arguments, write=checkpoints.Checkpoints._write_files):
+    def slow_disk(path, flush=checkpoint_files.flush):
         until((tmp_path / "go").exists)
-        return write(self, *arguments)
+        flush(path)
 
-    async def keep_up(self, honest=checkpoints.Checkpoints.keep_up):
-        held.append(True)
+    async def committed(self, honest=checkpoints.Checkpoints._committed):
+        held.append(self._weights.locked())
         await honest(self)
         held.pop()
 
-    monkeypatch.setattr(checkpoints.Checkpoints, "_write_files", slow_disk)
-    monkeypatch.setattr(checkpoints.Checkpoints, "keep_up", keep_up)
+    monkeypatch.setattr(checkpoint_files, "flush", slow_disk)
+    monkeypatch.setattr(checkpoints.Checkpoints, "_committed", committed)
+    monkeypatch.setattr(checkpoints, "AT_RISK_SECONDS", 1000)
     with in_background(write_job(), rounds=10**6, local_steps=1) as run:
         try:
             until(lambda: latest_run().rounds_done > 3)
             monkeypatch.setattr(checkpoints, "AT_RISK_SECONDS", 0)
-            until(lambda: held)
+            until(lambda: any(held))
             assert latest_run().checkpoints == []
         finally:
             (tmp_path / "go").touch()

@@ -55,7 +55,7 @@ def test_a_long_quiet_round_keeps_its_link_and_a_cut_link_ends_the_job_and_is_re
             until(lambda: not is_alive(pid))
 
     assert run.state == "FINISHED"
-    assert [(number, rank) for number, rank, _ in errors(run)] == [(1, 0), (1, None)]  # the loss, the retry
+    assert [(number, rank) for number, rank, _ in errors(run)] == [(1, 0)]
     assert run.rounds.first().train_seconds >= 10
     assert run.events.filter(kind="pull").count() == 2
 

@@ -136,3 +136,14 @@ def test_a_worker_with_two_gpus_has_a_sampled_process_on_each(
         ([1], "GPU-bbbb"),
     ]
     assert usage["rss"] == sum(each["rss"] for each in usage["processes"])
+
+
+def test_a_systemd_units_memory_limit_is_seen(tmp_path, monkeypatch):
+    (tmp_path / "own").write_text("0::/system.slice/roundhouse.service\n")
+    (tmp_path / "system.slice/roundhouse.service").mkdir(parents=True)
+    (tmp_path / "system.slice/memory.max").write_text("3000000\n")
+    (tmp_path / "system.slice/roundhouse.service/memory.max").write_text("max\n")
+    monkeypatch.setattr(resources, "CGROUP", tmp_path)
+    monkeypatch.setattr(resources, "OWN_GROUPS", tmp_path / "own")
+
+    assert resources.memory()[0] == 3_000_000

@@ -12,7 +12,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from scheduler_app.engine.machines import Amount, Whole, storable
+from scheduler_app.protocol.messages import Amount, Size, storable
 
 Address = tuple[str, int]
 
@@ -50,15 +50,15 @@ class Row(BaseModel):
 
 
 class Account(Row):
-    id: Whole
+    id: Size
     credit: Annotated[float | None, Lenient] = None
 
 
 class Offer(Row):
-    id: Whole
-    machine_id: Whole
+    id: Size
+    machine_id: Size
     gpu_name: Text
-    num_gpus: Whole
+    num_gpus: Size
     gpu_ram: Amount  # MB
     dph_total: Amount  # USD an hour, with the disk that was searched for
     storage_cost: Amount  # USD per GB-month
@@ -84,9 +84,9 @@ class Offer(Row):
 
 
 class Instance(Row):
-    id: Whole
+    id: Size
     label: MaybeText = None
-    machine_id: Annotated[Whole | None, Lenient] = None
+    machine_id: Annotated[Size | None, Lenient] = None
     gpu_name: MaybeText = None
     actual_status: MaybeText = None
     intended_status: MaybeText = None
@@ -98,7 +98,7 @@ class Instance(Row):
     public_ipaddr: MaybeText = None
     ports: Annotated[dict[str, Any] | None, Lenient] = None
     ssh_host: MaybeText = None
-    ssh_port: Annotated[Whole | None, Lenient] = None
+    ssh_port: Annotated[Size | None, Lenient] = None
     image_runtype: MaybeText = None
     ssh_user: MaybeText = None  # only the stand-in sends this, as it may not be root
 

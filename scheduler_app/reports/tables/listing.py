@@ -7,9 +7,9 @@ from django.db.models import Case, Count, F, FilteredRelation, FloatField, Max, 
 from django.db.models.lookups import GreaterThan
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from scheduler_app.engine.machines import Name
 from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.models import ENDED, Experiment, JobRun, MetricSummary, State
+from scheduler_app.protocol.messages import Name
 from scheduler_app.reports.directions import suggests_higher
 from scheduler_app.reports.tables.search import search
 from scheduler_app.reports.tables.table import Paging

@@ -13,7 +13,7 @@ from scheduler_app.actions.renting import paced
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.ports import Placement, Recorder
 from scheduler_app.engine.tasks import alongside
-from scheduler_app.errors import NodeError, RunFailed
+from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
 from scheduler_app.models import JobRun, Node, Reason, Rental
 from scheduler_app.models.rentals import Phase
 from scheduler_app.nodes.launch import start_worker
@@ -46,6 +46,12 @@ class RentedFleet:
         self._used_at: dict[int | None, float] = {}
 
     async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
+        try:
+            return await self._place(rank, status)
+        except NodeError as error:  # the machine bills while it is tried again
+            raise MachineUnfit(str(error)) from None
+
+    async def _place(self, rank: int, status: Callable[[str], None]) -> Placement:
         berth, slot = divmod(rank, self.wanted.workers_per_machine)
         while True:
             try:

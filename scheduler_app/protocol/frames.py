@@ -1,7 +1,6 @@
 """A stream is a row of frames: a kind byte, a length, and that many bytes.
 
-A MESSAGE is a JSON object with a `type`. If it has a `size`, DATA frames with that many bytes follow,
-though other messages (heartbeats, output) may come between them.
+A MESSAGE is a JSON object with a `type`, as messages.py defines them. Any data of it follows in DATA frames.
 """
 
 from __future__ import annotations
@@ -38,11 +37,6 @@ def parse_message(body: bytes | bytearray) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
         raise ProtocolError("a message without a type")
     return message
-
-
-def message_frame(type: str, **fields: Any) -> bytes:
-    body = json.dumps({"type": type, **fields}, separators=(",", ":")).encode()
-    return HEADER.pack(MESSAGE, len(body)) + body
 
 
 def data_frames(parts: Iterable[Bytes]) -> Iterator[tuple[bytes, Bytes]]:

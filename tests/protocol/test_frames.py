@@ -6,57 +6,45 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from scheduler_app.engine import messages
-from scheduler_app.engine.clock import AwakeClock
-from scheduler_app.engine.link import Link
-from scheduler_app.engine.model import checked_layout, specs_of
-from scheduler_app.engine.roster import Lost
-from scheduler_app.wire import frames
+from scheduler_app.engine.link import Link, read_untrusted
+from scheduler_app.engine.model import check_description
+from scheduler_app.engine.vocabulary import WorkerFailure
+from scheduler_app.protocol import frames, messages
+from scheduler_app.protocol.layout import Layout
+from scheduler_app.spec.settings import Settings
 
 PROPERTY = settings(max_examples=300, deadline=None, database=None)
+Refusal = EOFError | frames.ProtocolError
 PAYLOAD = bytes(range(200))
 HEALTHY = b"".join(
     [
-        frames.message_frame("output", text="é\n"),
-        frames.message_frame("weights", size=200),
+        messages.Printed("é\n").frame(),
+        messages.Weights(200).frame(),
         frames.HEADER.pack(frames.DATA, 150) + PAYLOAD[:150],
-        frames.message_frame("alive"),
+        messages.Alive().frame(),
         frames.HEADER.pack(frames.DATA, 50) + PAYLOAD[150:],
     ]
 )
 
 
 class Recording:
-    """A stream that hands over a few bytes at a time, and ends only once the reader has caught up."""
+    """A stream that hands over a few bytes at a time."""
 
     def __init__(self, content, step):
         self.file, self.step, self.largest_request = io.BytesIO(content), step, 0
 
     async def read(self, limit):
         self.largest_request = max(self.largest_request, limit)
-        if not (chunk := self.file.read(min(limit, self.step))):
-            for _ in range(10):
-                await asyncio.sleep(0)
-        return chunk
-
-    async def write(self, data):
-        pass
-
-    async def close(self):
-        return ""
+        return self.file.read(min(limit, self.step))
 
 
 async def read_weights(stream):
-    link = Link(stream, AwakeClock(), link_timeout=60, secrets=[], on_aside=id, on_loss=id)
-    link.open()
+    link = Link(stream)
     try:
-        async with link.exchange():
-            reply = await link.receive()
-            return b"".join([bytes(chunk) async for chunk in link.data(getattr(reply, "size", 0))])
-    except Lost as loss:
-        return loss
-    finally:
-        await link.close()
+        reply = await link.receive()
+        return b"".join([chunk async for chunk in link.data(getattr(reply, "size", 0))])
+    except (EOFError, frames.ProtocolError) as error:
+        return error
 
 
 @pytest.mark.parametrize("step", [1, 7, 10_000])
@@ -66,7 +54,7 @@ async def test_data_arrives_whole_however_the_stream_is_cut_up(step):
 
 async def test_a_stream_that_ends_at_any_byte_delivers_nothing():
     for end in range(len(HEALTHY)):
-        assert isinstance(await read_weights(Recording(HEALTHY[:end], 64)), Lost)
+        assert isinstance(await read_weights(Recording(HEALTHY[:end], 64)), Refusal)
 
 
 @seed(0)
@@ -80,7 +68,7 @@ def test_damaged_bytes_lose_the_worker_at_worst(edits):
         damaged[at : at + removed] = added
     stream = Recording(bytes(damaged), 64)
 
-    assert isinstance(asyncio.run(read_weights(stream)), bytes | Lost)
+    assert isinstance(asyncio.run(read_weights(stream)), bytes | Refusal)
     assert stream.largest_request <= 16 << 20
 
 
@@ -90,7 +78,7 @@ ANYTHING = st.recursive(
 )
 TENSOR = {"name": "w", "role": "trainable", "dtype": "float32", "shape": [2, 3], "aliases": [], "digest": ""}
 READY = {
-    "type": "ready",
+    "type": "Ready",
     "pids": [1],
     "environment": {"python": "3", "torch": "2", "device": "cpu", "device_name": "x", "threads": 1},
     "dataset_size": None,
@@ -108,9 +96,11 @@ READY = {
 def test_a_damaged_description_of_a_model_is_refused_or_harmless(field, value):
     message = READY | {field: value, "tensors": [TENSOR | {field: value}]}
     try:
-        layout = checked_layout(specs_of(messages.parse(json.dumps(message).encode()).tensors))
-    except frames.ProtocolError:
+        tensors = read_untrusted(json.dumps(message).encode()).tensors
+        check_description(tensors, Settings())
+    except (frames.ProtocolError, WorkerFailure):
         return
+    layout = Layout(tensors)
     assert sum(piece.count for piece in layout.pieces) == layout.count > 0
     assert b"\0" not in layout.specs[0].name.encode()
 

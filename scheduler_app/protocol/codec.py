@@ -11,9 +11,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from scheduler_app.wire.layout import Piece
+from scheduler_app.protocol.layout import BLOCK, Piece
 
-BLOCK = 256
 BITS = {"none": 32, "int8": 8, "int4": 4}
 SMALLEST_SCALE = 2.0**-100
 

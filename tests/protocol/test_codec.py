@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from scheduler_app.wire.codec import Codec
-from scheduler_app.wire.layout import Layout, TensorSpec
-from scheduler_app.wire.tensors import DTYPES, bytes_of
+from scheduler_app.protocol.codec import Codec
+from scheduler_app.protocol.layout import Layout, TensorSpec
+from scheduler_app.protocol.tensors import DTYPES, bytes_of
 
 LOSSY = pytest.mark.parametrize("name", ["int8", "int4"])
 

@@ -1,0 +1,211 @@
+"""The half of the driver that needs torch: loading the model, merging, evaluating and saving."""
+
+import asyncio
+import math
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.checkpoint_files import Snapshot
+from scheduler_app.engine.checkpoints import Checkpoints, Pointer, restore
+from scheduler_app.engine.job_files import receive_files
+from scheduler_app.engine.model import (
+    SharedModel,
+    check_description,
+    difference,
+    exports_frozen,
+    lack_of_memory,
+    receive_first_weights,
+)
+from scheduler_app.engine.session import WorkerSession
+from scheduler_app.engine.spool import Spool
+from scheduler_app.engine.state import DIVERGED
+from scheduler_app.engine.terms import most_fragments
+from scheduler_app.errors import RunFailed
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.layout import Layout
+
+if TYPE_CHECKING:
+    from scheduler_app.engine.driver import Driver
+
+OUTLIER_FACTOR = 10
+
+
+class Aggregator:
+    model: SharedModel
+    checkpoints: Checkpoints
+
+    def __init__(self, driver: "Driver") -> None:
+        self.driver, self.assignment, self.settings = driver, driver.assignment, driver.assignment.settings
+        self.recorder, self.timeline = driver.recorder, driver.timeline
+        self.has_model = False
+        self.changes_per_step: dict[int, float] = {}  # by rank, in this round
+        self._spools: dict[int, Spool] = {}
+        self._staged_model: str | None = None
+        self._file_owners: dict[Path, int] = {}
+
+    async def close(self) -> None:
+        for spool in self._spools.values():
+            spool.close()
+        if self.has_model:
+            await self.checkpoints.save()
+
+    def spool_of(self, rank: int) -> Spool:
+        if rank not in self._spools:
+            self._spools[rank] = Spool(self.assignment.folder, self.model.layout, self.model.codec)
+        return self._spools[rank]
+
+    # Loading.
+
+    def check_model(self, rank: int, tensors: list[m.TensorInfo]) -> None:
+        """Raises WorkerFailure, since a replacement that builds another model must not end a healthy run."""
+        check_description(tensors, self.settings)
+        if self.has_model and (text := difference(self.model.layout, tensors, rank)):
+            raise v.WorkerFailure("wrong_model", text, signature="wrong model")
+
+    async def restore(self) -> None:
+        if not self.assignment.checkpoints:
+            return self.recorder.rewind(0, 0)
+        restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints)
+        progress = restored.snapshot.progress
+        if shortage := lack_of_memory(restored.layout.specs, self.settings):
+            raise RunFailed("system_error", shortage)
+        for warning in restored.warnings:
+            self.timeline.warn(f"{warning} Continuing from the one after {progress.rounds}.")
+        self.recorder.rewind(progress.rounds, progress.evaluated)
+        self.recorder.result(progress.result)
+        layout = Layout(restored.layout.specs, most_fragments(self.settings))
+        await self._take_model(layout, restored.snapshot, restored.pointers)
+        return self.driver.handle(v.ModelLoaded(progress, len(layout.fragments)))
+
+    def fetch_model(self, session: WorkerSession) -> None:
+        layout = Layout(session.ready.tensors, most_fragments(self.settings))
+
+        async def read(reply: m.Weights) -> None:
+            snapshot, frozen = await receive_first_weights(session.link, reply, layout)
+            await self._take_model(layout, snapshot, [])
+            self.checkpoints.frozen = frozen
+            self.checkpoints.offer(snapshot.progress)
+            self._compare_first_workers()
+            self.driver.handle(v.ModelLoaded(snapshot.progress, len(layout.fragments)))
+
+        session.expect(m.Weights, read)
+        session.outbox.put(m.SendWeights(frozen=exports_frozen(layout)))
+
+    async def _take_model(self, layout: Layout, snapshot: Snapshot, pointers: list[Pointer]) -> None:
+        self.model = await asyncio.to_thread(SharedModel, layout, snapshot, self.settings)
+        self.checkpoints = Checkpoints(self.assignment, self.model, pointers, self.recorder)
+        self.has_model = True
+        self.driver.tasks.start(self.checkpoints.keep_saving())
+
+    def _compare_first_workers(self) -> None:
+        sessions = self.driver.live_sessions
+        for session in sessions:
+            if text := difference(self.model.layout, session.ready.tensors, session.rank):
+                raise RunFailed("job_error", text)
+        if len({each.ready.dataset_size for each in sessions}) > 1:
+            self.timeline.warn(
+                "make_data's length differs between workers. A Dataset is dealt out, "
+                "so return all of it on each."
+            )
+        devices = {each.environment.device for each in sessions}
+        if "cpu" in devices and len(devices) > 1 and not (self.settings.round_seconds or self.model.overlaps):
+            self.timeline.warn(
+                "Some workers have no GPU, and the rest wait for them. Lower nodes, or set round-seconds."
+            )
+
+    # Merging.
+
+    async def merge(self, command: v.Merge) -> None:
+        interval, model = command.interval, self.model
+        contributors = {self.driver.sessions[rank] for rank in command.weights}
+        updates = [self.spool_of(rank) for rank in command.weights]
+        async with self.checkpoints.changing_weights():
+            began = time.time()
+            await model.merge(interval, updates, list(command.weights.values()))
+            self.timeline.merged(time.time() - began)
+            if not math.isfinite(sum(model.weight_squares) + sum(model.delta_squares)):
+                raise RunFailed("diverged", DIVERGED)
+            if interval.ends_round:
+                progress = self.driver.state.progress
+                self.checkpoints.offer(progress, ends_round=True)
+                self.timeline.close_round(
+                    command, progress.samples, model.weight_squares, model.delta_squares
+                )
+                self._warn_of_oddities(command)
+        for session in self.driver.sessions.values():
+            session.outbox.note_merge(interval.fragments, merged_theirs=session in contributors)
+        self.driver.handle(v.Merged())
+
+    def _warn_of_oddities(self, merge: v.Merge) -> None:
+        for name in self.model.disputed_buffers:
+            self.timeline.warn(f"Workers disagree on the buffer {name}. The one with most samples wins.")
+        changes = {rank: each for rank, each in self.changes_per_step.items() if rank in merge.weights}
+        self.changes_per_step.clear()
+        limit = OUTLIER_FACTOR * statistics.median(changes.values()) if len(changes) >= 3 else math.inf
+        for rank in (rank for rank, change in changes.items() if change > limit):
+            self.timeline.warn(
+                f"Worker {rank} changed the weights over {OUTLIER_FACTOR} times as much as the rest."
+            )
+
+    # Evaluating.
+
+    def start_evaluation(self, command: v.StartEvaluation) -> None:
+        session, results = self.driver.sessions[command.rank], list[dict[str, float]]()
+        if session.ready.evaluates:
+            session.evaluate(command, results.append)
+        else:
+            results.append({})
+
+        async def see_through() -> None:
+            staged = None
+            if self.settings.best:  # this takes the lock on the weights before any later merge can
+                staged = await self.checkpoints.stage_model(command.progress, exact=command.exact)
+            await self._until(lambda: bool(results) or not session.is_live)
+            if results:
+                await self._collect_files(wait=command.exact)
+            if results and self.driver.state.evaluation is command:
+                self._staged_model = staged
+                self.driver.handle(v.Evaluated(command.rank, results[0]))
+            else:
+                self.checkpoints.settle(staged, is_best=False)
+
+        self.driver.tasks.start(see_through())
+
+    def keep_evaluation(self, command: v.KeepEvaluation) -> None:
+        metrics = self.timeline.named("eval", command.result)
+        self.recorder.metrics(command.of.rounds - 1, command.of.samples, metrics)
+        self.recorder.result(command.result)
+        self.checkpoints.settle(self._staged_model, is_best=command.is_best)
+        self.checkpoints.offer(self.driver.state.progress)
+
+    async def _collect_files(self, *, wait: bool) -> None:
+        def are_in() -> bool:
+            return not (wait and any(each.is_asked_for(m.Files) for each in self.driver.live_sessions))
+
+        await self._until(are_in)  # an answer that is still on its way may lack the newest files
+        self._file_owners.clear()
+        for session in self.driver.live_sessions:
+            if session.ready.writes_files and not session.is_asked_for(m.Files):
+                session.expect(m.Files, partial(self._receive_files, session))
+                session.outbox.put(m.SendFiles())
+        await self._until(are_in)
+
+    async def _receive_files(self, session: WorkerSession, reply: m.Files) -> None:
+        def may_write(path: Path) -> bool:
+            """Where two workers wrote the same name, the lower rank wins."""
+            self._file_owners[path] = min(session.rank, self._file_owners.get(path, session.rank))
+            return self._file_owners[path] == session.rank
+
+        folder, secrets = self.assignment.folder / "files", list(self.assignment.secrets.values())
+        for warning in await receive_files(session.link, reply, folder, secrets, may_write):
+            self.timeline.warn(warning)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self.driver.replied.clear()
+            await self.driver.replied.wait()

@@ -1,0 +1,155 @@
+"""Performs the commands of a RunState, and tells it what happens.
+
+This module does not import torch, so workers start up while the coordinator is still doing that.
+"""
+
+import asyncio
+import logging
+import math
+from functools import partial
+from typing import TYPE_CHECKING, assert_never
+
+from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.clock import AwakeClock
+from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
+from scheduler_app.engine.ports import Assignment, Placer, Recorder
+from scheduler_app.engine.session import WorkerSession
+from scheduler_app.engine.state import RunState
+from scheduler_app.engine.tasks import Tasks, uninterrupted
+from scheduler_app.engine.terms import policy_of, setup_for
+from scheduler_app.engine.timeline import Timeline
+from scheduler_app.errors import RunFailed
+from scheduler_app.worker.imports import import_quickly
+
+if TYPE_CHECKING:
+    from scheduler_app.engine.aggregator import Aggregator
+
+logger = logging.getLogger(__name__)
+
+
+async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> str:
+    """Returns a closing message or raises RunFailed. Even if cancelled, it checkpoints and ends workers."""
+    try:
+        return await Driver(assignment, placer, recorder).run()
+    except OSError as error:
+        raise RunFailed.full_disk(assignment.folder, error.strerror or error) from None
+
+
+async def load_engine() -> None:
+    await asyncio.to_thread(import_quickly, "scheduler_app.engine.aggregator")
+
+
+class Driver:
+    aggregator: "Aggregator"
+
+    def __init__(self, assignment: Assignment, placer: Placer, recorder: Recorder) -> None:
+        self.assignment, self.placer, self.recorder = assignment, placer, recorder
+        self.state = RunState(policy_of(assignment))
+        self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
+        self.sessions: dict[int, WorkerSession] = {}  # each rank's latest
+        self.has_aggregator = asyncio.Event()
+        self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
+        self._timer: asyncio.TimerHandle | None = None
+        self._building: dict[int, str] = {}
+
+    @property
+    def live_sessions(self) -> list[WorkerSession]:
+        return [session for _, session in sorted(self.sessions.items()) if session.is_live]
+
+    async def run(self) -> str:
+        self.assignment.folder.mkdir(parents=True, exist_ok=True)
+        self._warn_of_short_secrets()
+        self.handle(v.TimePassed())
+        self.tasks.start(self.clock.keep_running())
+        self.tasks.start(self._load())
+        ending = "KILLED"
+        try:
+            message = await self.tasks.outcome()
+            ending = "FINISHED"
+            return message
+        finally:
+            for session in self.sessions.values():
+                session.record.ended(ending, exit_code=0 if ending == "FINISHED" else None)
+            if self.has_aggregator.is_set():
+                await uninterrupted(self.aggregator.close())
+
+    def handle(self, event: v.Event) -> None:
+        if self.tasks.are_over:
+            return
+        name, now = self.assignment.folder.name, self.clock.now()
+        try:
+            logger.debug("%s: %.400s", name, event)
+            for command in self.state.handle(event, now):
+                logger.debug("%s: -> %.400s", name, command)
+                self._perform(command)
+        except Exception as error:  # it ends the run, not the session that brought the event
+            self.tasks.fail(error)
+        if self._timer:
+            self._timer.cancel()
+        if (delay := self.state.wake_at - now) < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(delay, self.handle, v.TimePassed())
+
+    def report_loss(self, rank: int, failure: v.WorkerFailure) -> None:
+        woke_at = self.clock.woke_at
+        after_sleep = woke_at is not None and self.clock.now() - woke_at < self.assignment.link_timeout
+        self.handle(v.WorkerLost(rank, failure, after_sleep))
+
+    def show_start(self, rank: int, state: str, text: str) -> None:
+        if state == "BUILDING":
+            self._building[rank] = text
+        else:
+            self._building.pop(rank, None)
+        if not self.state.started:
+            first = self._building[min(self._building)] if self._building else ""
+            self.recorder.state("BUILDING" if self._building else "STARTING", first)
+
+    def _perform(self, command: v.Command) -> None:
+        match command:
+            case v.Send():
+                self.sessions[command.rank].send(command.message)
+            case v.Merge():
+                self.tasks.start(self.aggregator.merge(command), uninterruptible=True)
+            case v.OpenRound():
+                self.timeline.open_round(command.number, command.workers)
+            case v.StartWorker():
+                self.tasks.start(self._run_worker(command.rank))
+            case v.DropWorker():
+                self.sessions[command.rank].drop(command.failure)
+            case v.FetchModel():
+                self.aggregator.fetch_model(self.sessions[command.rank])
+            case v.StartEvaluation():
+                self.aggregator.start_evaluation(command)
+            case v.KeepEvaluation():
+                self.aggregator.keep_evaluation(command)
+            case v.ShowRunning():
+                self.timeline.show_running(command.shortage)
+            case v.Note():
+                self.timeline.note(command.text, warning=command.warning)
+            case v.Finish():
+                self.tasks.finish(command.message)
+            case _:
+                assert_never(command)
+
+    async def _load(self) -> None:
+        await load_engine()
+        from scheduler_app.engine.aggregator import Aggregator
+
+        self.aggregator = Aggregator(self)
+        await self.aggregator.restore()
+        self.has_aggregator.set()
+
+    async def _run_worker(self, rank: int) -> None:
+        if earlier := self.sessions.get(rank):
+            await earlier.has_ended.wait()
+        session = self.sessions[rank] = WorkerSession(rank, self)
+        measures = rank == 0 and not earlier and not self.assignment.checkpoints
+        await session.run(partial(setup_for, self.assignment, rank, self.state, measures=measures))
+        self._building.pop(rank, None)
+
+    def _warn_of_short_secrets(self) -> None:
+        for name, value in self.assignment.secrets.items():
+            if not is_maskable(value):
+                self.timeline.warn(
+                    f"{name} has under {SHORTEST_SECRET} characters, too few to be hidden in what the job "
+                    f"prints or writes. If it is no secret, pass it as {name}=VALUE."
+                )

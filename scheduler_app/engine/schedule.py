@@ -1,0 +1,85 @@
+"""Cuts a run into rounds, and each round into one interval for each fragment."""
+
+import math
+from dataclasses import dataclass
+
+from scheduler_app.engine.progress import Progress
+from scheduler_app.protocol.messages import Interval
+
+EVALUATIONS_BY_DEFAULT = 20
+
+
+@dataclass(frozen=True)
+class Length:
+    """How long the user asked the run and its rounds to be."""
+
+    rounds: int
+    local_steps: int
+    steps: int | None = None  # if given, `rounds` is ignored
+    round_seconds: float | None = None
+    eval_every: int | None = None
+    fits_link: bool = False  # `local_steps` is only where the rounds' length starts
+
+    @property
+    def total(self) -> int:
+        return self.steps or self.rounds
+
+
+class Schedule:
+    """Counts what has been planned, which is ahead of what has been merged."""
+
+    def __init__(self, length: Length, progress: Progress, fragments: int) -> None:
+        self.length, self.fragments = length, fragments
+        self.local_steps = length.local_steps
+        self.rounds, self.steps = progress.rounds, progress.steps
+        self.is_over = self.steps >= length.steps if length.steps else self.rounds >= length.rounds
+        self._intervals = self._fragment = 0
+        self._steps_at_evaluation = self.steps
+        self._ends_early = False
+
+    @property
+    def lookahead(self) -> int:
+        """Intervals that may be open at once.
+
+        It bounds staleness: a merge is back a third of a round later.
+        """
+        return 1 if self.fragments == 1 else 1 + math.ceil(self.fragments / 3)
+
+    def end_early(self) -> None:
+        """Workers that have trained past the last merge need one more interval, to send that too."""
+        self._ends_early = True
+        self.is_over = self.is_over or self.fragments == 1 or not self._intervals
+
+    def evaluation_is_due(self) -> bool:
+        length = self.length
+        if self.is_over:
+            return True
+        if length.steps and not length.eval_every:
+            return (self.steps - self._steps_at_evaluation) * EVALUATIONS_BY_DEFAULT >= length.steps
+        return self.rounds % (length.eval_every or max(1, round(length.rounds / EVALUATIONS_BY_DEFAULT))) == 0
+
+    def next_interval(self) -> Interval:
+        length, fragment, count = self.length, self._fragment, self.fragments
+        steps = max(1, self.local_steps * (fragment + 1) // count - self.local_steps * fragment // count)
+        progress: tuple[float, float, float]
+        if length.steps:
+            steps = min(steps, length.steps - self.steps)
+            progress, is_last = (self.steps, steps, length.steps), self.steps + steps == length.steps
+        else:
+            progress = (self.rounds + fragment / count, 1 / count, length.rounds)
+            is_last = self.rounds + 1 == length.rounds and fragment + 1 == count
+        self.is_over = is_last or self._ends_early
+        ends_round = self.is_over or fragment + 1 == count
+
+        number, round = self._intervals, self.rounds
+        self._intervals, self._fragment = number + 1, (fragment + 1) % count
+        self.rounds, self.steps = round + ends_round, self.steps + steps
+        evaluates = ends_round and self.evaluation_is_due()
+        if evaluates:
+            self._steps_at_evaluation = self.steps
+        # The last interval sends every fragment, so that no step is left out of the model.
+        fragments = list(range(count)) if self.is_over else [fragment]
+        seconds = length.round_seconds and length.round_seconds / count
+        return Interval(
+            number, round, fragments, steps, seconds, progress, ends_round, evaluates, self.is_over
+        )

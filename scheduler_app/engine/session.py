@@ -1,0 +1,403 @@
+"""One start of one rank, from finding it a machine until it is lost or the run ends.
+
+A session carries messages between a worker and the driver, checks all that the worker says, and watches its
+deadlines. It decides nothing else. Whatever goes wrong is raised as a WorkerFailure, which ends the session.
+"""
+
+import asyncio
+import logging
+import math
+import re
+import signal
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.events import Kind
+from scheduler_app.engine.link import Link, validated
+from scheduler_app.engine.machines import Environment, Usage
+from scheduler_app.engine.masking import Masker
+from scheduler_app.engine.outbox import Outbox
+from scheduler_app.engine.ports import Placement
+from scheduler_app.engine.tasks import Tasks, uninterrupted
+from scheduler_app.engine.vocabulary import WorkerFailure
+from scheduler_app.errors import MachineUnfit, NodeError
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.frames import CHUNK, ProtocolError
+
+if TYPE_CHECKING:
+    from scheduler_app.engine.driver import Driver
+
+PING_SECONDS = 0.5
+WATCH_SECONDS = 0.1
+MAX_STRAY_UPDATES = 4
+MAX_STATUSES = 10  # from a node; each becomes an event
+logger = logging.getLogger(__name__)
+
+
+class WorkerSession:
+    link: Link
+    environment: Environment
+    ready: m.Ready
+
+    def __init__(self, rank: int, driver: "Driver") -> None:
+        self.rank, self.driver = rank, driver
+        self.assignment, self.settings = driver.assignment, driver.assignment.settings
+        self.clock, self.timeline = driver.clock, driver.timeline
+        self.name = f"{self.assignment.folder.name}.{rank}"
+        self.record = driver.recorder.worker(rank)
+        self.outbox = Outbox()
+        self._is_ready = self._was_dropped = False
+        self.has_ended = asyncio.Event()
+        self._tasks = Tasks[None]()
+        self._masker = Masker(self.assignment.secrets.values())
+        self._tail = ""  # the end of what it printed
+        self._statuses = self._strays = 0
+        self._trains: dict[int, m.Train] = {}  # sent and not answered, by id
+        self._answered = -1
+        self._replies: dict[type, Callable[[Any], Awaitable[None]]] = {}  # what reads each awaited reply
+        self._activity: tuple[Kind, int | None, float] = (
+            Kind.DEPLOY,
+            None,
+            time.time(),
+        )  # what a loss cuts short
+        self._progress_at, self._late_at = self.clock.now(), math.inf
+
+    @property
+    def is_live(self) -> bool:
+        return self._is_ready and not self._tasks.are_over
+
+    async def run(self, setup: Callable[[Placement], m.Setup]) -> None:
+        placement = None
+        try:
+            placement = await self._place()
+            self.link = Link(placement.stream, self._take_notice)
+            self.outbox.put(setup(placement))
+            for work in (
+                self._listen(placement),
+                self.outbox.keep_sending(self.link),
+                self._ping(),
+                self._watch(),
+            ):
+                self._tasks.start(work)
+            await self._tasks.outcome()
+        except WorkerFailure as failure:
+            self._record_failure(failure)
+            self.driver.replied.set()
+            if not self._was_dropped:
+                self.driver.report_loss(self.rank, failure)
+        finally:
+            self.timeline.flush_worker(self.rank)
+            try:
+                if placement:
+                    await uninterrupted(placement.stream.close())
+            finally:
+                self.has_ended.set()
+
+    def drop(self, failure: WorkerFailure) -> None:
+        self._was_dropped = True
+        self._tasks.fail(failure)
+
+    def send(self, message: m.Train | m.Hurry | m.Reset) -> None:
+        if not isinstance(message, m.Train):
+            return self.outbox.put(message)
+        model = self.driver.aggregator.model
+        if not self._trains:
+            self._doing(Kind.TRAIN if model.overlaps else Kind.PUSH, message.round)
+        if self.settings.round_timeout and (message.is_last or not model.overlaps):
+            self._late_at = self.clock.now() + self.settings.round_timeout
+        self._trains[message.id] = message
+        return self.outbox.put_after_base(message, model)
+
+    def expect(self, reply: type[m.FromWorker], read: Callable[[Any], Awaitable[None]]) -> None:
+        """Has `read` take such a message and its data.
+
+        Meanwhile the worker has setup-timeout, not stall-timeout.
+        """
+        self._replies[reply] = read
+
+    def is_asked_for(self, reply: type[m.FromWorker]) -> bool:
+        return reply in self._replies and self.is_live
+
+    def evaluate(self, command: v.StartEvaluation, on_result: Callable[[dict[str, float]], None]) -> None:
+        number, began = command.progress.rounds - 1, time.time()
+        data = self.driver.aggregator.model.exact_bytes() if command.exact else []
+        size = sum(map(len, data))
+
+        async def read(reply: m.Evaluation) -> None:
+            metrics = self._masked(reply.metrics)
+            duration = time.time() - began if command.exact else min(reply.seconds, time.time() - began)
+            self.driver.recorder.event(
+                Kind.EVALUATE, round=number, rank=self.rank, duration=duration, bytes=size, metrics=metrics
+            )
+            self._resume_activity()
+            on_result(metrics)
+
+        self._doing(Kind.EVALUATE, number)
+        self.expect(m.Evaluation, read)
+        if command.exact:
+            self.outbox.put(m.Evaluate(size), data)
+        else:
+            self.outbox.put_on_this_base(m.Evaluate(0))
+
+    # Starting.
+
+    async def _place(self) -> Placement:
+        seconds = self.settings.setup_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                placement = await self.driver.placer.place(
+                    self.rank, lambda text: self._status("BUILDING", text)
+                )
+        except (NodeError, TimeoutError) as error:
+            reason = "unfit" if isinstance(error, MachineUnfit) else "unreachable"
+            raise WorkerFailure(
+                reason, str(error) or f"no machine after {seconds:g} s (setup-timeout)"
+            ) from None
+        logger.debug("%s: started on %s", self.name, placement.node)
+        self.record.placed(placement)
+        self._progress_at = self.clock.now()
+        return placement
+
+    async def _get_ready(self, placement: Placement) -> None:
+        files = {
+            path.name: path for path in (self.assignment.bundle, self.assignment.starting_weights) if path
+        }
+        sent = 0
+        while isinstance(reply := await self.link.receive(), m.Need) and reply.digest in files:
+            path = files.pop(reply.digest)
+            sent += (size := path.stat().st_size)
+            self.outbox.put(m.File(size), self._contents(path))
+        if not isinstance(reply, m.Ready):
+            raise ProtocolError(f"{type(reply).__name__} before it was ready")
+        self.environment = validated(Environment, reply.environment)
+        self.record.ready(reply.pids, self.environment)
+        self.driver.recorder.event(
+            Kind.DEPLOY,
+            rank=self.rank,
+            duration=time.time() - self._activity[2],
+            bytes=sent,
+            node=placement.node,
+            device=self.environment.device,
+        )
+        self._doing(Kind.LOST)
+        await self.driver.has_aggregator.wait()
+        self.driver.aggregator.check_model(self.rank, reply.tensors)
+        self.ready, self._is_ready, self._progress_at = reply, True, self.clock.now()
+        self._tell(v.WorkerReady(self.rank, reply.dataset_size))
+
+    def _contents(self, path: Path) -> Iterator[bytes]:
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK):
+                self._progress_at = self.clock.now()
+                yield chunk
+
+    def _status(self, state: str, text: str) -> None:
+        self.record.progressed(state, text)
+        self.driver.show_start(self.rank, state, text)
+
+    # Listening.
+
+    async def _listen(self, placement: Placement) -> None:
+        try:
+            await self._get_ready(placement)
+            while True:
+                message = await self.link.receive()
+                self._progress_at = self.clock.now()
+                if isinstance(message, m.Update):
+                    await self._take_update(message)
+                elif read := self._replies.get(type(message)):
+                    await read(message)
+                    del self._replies[type(message)]
+                    self.driver.replied.set()
+                else:
+                    raise ProtocolError(f"{type(message).__name__} when it was asked for something else")
+        except ProtocolError as error:
+            raise WorkerFailure("protocol", f"sent {error}") from None
+        except EOFError:
+            ending = self._masker.whole(m.storable(await placement.stream.close()))
+            raise WorkerFailure("disconnected", ending or "its process or its connection ended") from None
+
+    async def _take_update(self, update: m.Update) -> None:
+        if not self._trains and self._answered < 0:
+            raise ProtocolError("an update before it was asked for one")
+        model, spool = self.driver.aggregator.model, self.driver.aggregator.spool_of(self.rank)
+        if not (train := self._trains.get(update.train_id)):
+            return await self._discard(update, spool.size_of([0, len(model.versions) - 1], []))
+        buffer_indices = range(len(model.buffers) if train.ends_round else 0)
+        if update.buffers != sorted(set(update.buffers).intersection(buffer_indices)):
+            raise ProtocolError("a misshapen update, with buffers that the model lacks")
+        if update.size != (size := spool.size_of(train.fragments, update.buffers)):
+            raise ProtocolError(f"a misshapen update of {update.size} bytes instead of {size}")
+        if len(update.cursors) != self.settings.processes:
+            raise ProtocolError("an update from the wrong number of processes")
+
+        update = replace(update, metrics=self._masked(update.metrics))
+        began = time.time() - update.seconds if model.overlaps else self._activity[2]
+        self.timeline.add(Kind.TRAIN, self.rank, train.round, began, update=update)
+        if train.ends_round:
+            self.timeline.flush(Kind.TRAIN, self.rank, output=self._last_line)
+        self.record.peaked(update.peak_memory)
+        self._tell(v.UpdateBegan(self.rank, update))
+
+        began = self._doing(Kind.PULL, train.round)
+        await spool.fill(self.link.data(size), train.fragments, update.buffers)
+        norm = await model.norm_of(spool, train.fragments)
+        finite = math.isfinite(norm + update.metrics.get("loss", math.nan if update.samples else 0))
+        error = (
+            "update rejected: no samples"
+            if not update.samples
+            else ""
+            if finite
+            else "update rejected: not finite"
+        )
+        self.timeline.add(Kind.PULL, self.rank, train.round, began, size)
+        if train.ends_round or error:
+            self.timeline.flush(Kind.PULL, self.rank, error=error)
+
+        self._trains = {id: each for id, each in self._trains.items() if id > train.id}
+        self._answered, self._strays, self._progress_at = train.id, 0, self.clock.now()
+        self._late_at = self._late_at if self._trains else math.inf
+        self._resume_activity()
+        if train.ends_round and update.complete:
+            self.driver.aggregator.changes_per_step[self.rank] = norm / max(1, update.steps)
+        return self._tell(v.UpdateArrived(self.rank, update, finite))
+
+    async def _discard(self, update: m.Update, weights_size: int) -> None:
+        layout, self._strays = self.driver.aggregator.model.layout, self._strays + 1
+        if update.size > weights_size + layout.buffer_bytes(range(len(layout.buffers))):
+            raise ProtocolError("a stale and misshapen update")
+        if self._strays > MAX_STRAY_UPDATES:
+            raise ProtocolError("one stale update after another")
+        async for _ in self.link.data(update.size):
+            pass
+        error = f"update rejected: {'duplicate' if update.train_id == self._answered else 'stale'}"
+        self.driver.recorder.event(
+            Kind.PULL, round=self._activity[1], rank=self.rank, bytes=update.size, error=error
+        )
+
+    def _take_notice(self, notice: m.Notice) -> None:
+        match notice:
+            case m.Progressing():
+                self._progress_at = self.clock.now()
+            case m.Synced():
+                self._take_receipt(notice)
+            case m.Printed():
+                self._print(self._masker.feed(notice.text.encode()))
+            case m.Log():
+                logger.debug("%s says: %r", self.name, self._masker.whole(notice.text))
+            case m.Sample():
+                self.record.sampled(validated(Usage, notice.usage))
+            case m.Warn():
+                self.timeline.warn(self._masker.whole(notice.text))
+            case m.Status() if self._activity[0] == Kind.DEPLOY and self._statuses < MAX_STATUSES:
+                self._statuses += 1
+                self._status(notice.state, self._masker.whole(notice.text))
+            case m.Error():
+                reason = "job_error" if notice.signature else "setup_failed"
+                raise WorkerFailure(reason, self._masker.whole(notice.text), 1, notice.signature)
+            case m.Exited():
+                raise WorkerFailure("died", _cause_of_death(notice.code), notice.code)
+
+    def _take_receipt(self, receipt: m.Synced) -> None:
+        sent, model = self.outbox.confirm(receipt), self.driver.aggregator.model
+        base, is_last_fragment = sent.message, receipt.fragment + 1 == len(model.versions)
+        round = next((each.round for each in self._trains.values()), self.driver.state.progress.rounds)
+        self.timeline.add(Kind.PUSH, self.rank, round, sent.at, sent.size)
+        if not receipt.matches:
+            if base.form == "step":
+                self.timeline.warn(
+                    f"Worker {self.rank} held other weights than the rest, and got them whole."
+                )
+            return
+        if is_last_fragment:
+            self.timeline.flush(Kind.PUSH, self.rank)
+        if not model.overlaps:
+            self._resume_activity()
+        elif base.merged_yours:
+            self._tell(v.MergeDelivered(self.rank, base.interval))
+
+    def _print(self, masked: bytes) -> None:
+        if text := masked.decode(errors="replace"):
+            self._tail = (self._tail + text[-2000:])[-2000:]
+            self.record.printed(text)
+
+    def _masked(self, metrics: dict[str, float]) -> dict[str, float]:
+        return {self._masker.whole(name): value for name, value in metrics.items()}
+
+    def _tell(self, event: v.Event) -> None:
+        if not self._tasks.are_over:  # a dropped session runs on until its tasks are cancelled
+            self.driver.handle(event)
+
+    # Watching.
+
+    async def _ping(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            await self.link.send(m.Ping())
+
+    async def _watch(self) -> NoReturn:
+        link, link_timeout, heard_at = self.link, self.assignment.link_timeout, self.clock.now()
+        while True:
+            bytes_read, data_read = link.bytes_read, link.data_read
+            await asyncio.sleep(WATCH_SECONDS)
+            now = self.clock.now()
+            if link.bytes_read > bytes_read or not link.is_listening:
+                heard_at = now
+            if link.data_read > data_read or not link.is_listening:  # its own word waits behind its data
+                self._progress_at = now
+            if now - heard_at > link_timeout:
+                raise WorkerFailure("silent", f"not a byte from it for {link_timeout:g} s")
+            if now > self._late_at:
+                raise WorkerFailure(
+                    "late", f"not done after {self.settings.round_timeout:g} s (round-timeout)"
+                )
+            if not self._is_ready or self._replies:
+                if now - self._progress_at > (seconds := self.settings.setup_timeout):
+                    doing = "evaluating" if m.Evaluation in self._replies else "building or loading"
+                    raise WorkerFailure("setup_timeout", f"still {doing} after {seconds:g} s (setup-timeout)")
+            elif now - self._progress_at > (seconds := self.settings.stall_timeout):
+                raise WorkerFailure("stalled", f"no progress for {seconds:g} s (stall-timeout)")
+
+    # Recording.
+
+    def _doing(self, kind: Kind, round: int | None = None) -> float:
+        self._activity = (kind, round, now := time.time())
+        return now
+
+    def _resume_activity(self) -> None:
+        train = next(iter(self._trains.values()), None)
+        self._doing(Kind.TRAIN if train else Kind.LOST, train.round if train else None)
+
+    @property
+    def _last_line(self) -> str:
+        return re.split(r"[\r\n]", self._tail.rstrip())[-1][-200:]
+
+    def _record_failure(self, failure: WorkerFailure) -> None:
+        logger.info("%s: lost, %s: %r", self.name, failure.reason, failure.headline)
+        self._print(self._masker.flush())
+        self.timeline.flush_worker(self.rank)
+        kind, round, began = self._activity
+        cut_off = "update cut off: " if kind == Kind.PULL and failure.reason != "protocol" else ""
+        self.driver.recorder.event(
+            kind,
+            round=round,
+            rank=self.rank,
+            duration=None if kind == Kind.LOST else time.time() - began,
+            error=cut_off + failure.headline,
+            output=self._last_line,
+        )
+        self.record.ended("FAILED", failure.reason, str(failure), failure.exit_code)
+
+
+def _cause_of_death(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hints: dict[int, str] = {
+        signal.SIGKILL: " (often for lack of memory)",
+        signal.SIGSEGV: " (a segmentation fault)",
+    }
+    return f"killed by signal {-code}{hints.get(-code, '')}"

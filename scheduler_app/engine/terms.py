@@ -1,0 +1,64 @@
+"""What the state and the workers are each told of a run's settings."""
+
+import logging
+from typing import cast
+
+from scheduler_app.engine.ports import Assignment, Placement
+from scheduler_app.engine.schedule import Length
+from scheduler_app.engine.state import Policy, RunState
+from scheduler_app.protocol.messages import Setup, Training
+from scheduler_app.spec.settings import Settings
+
+
+def most_fragments(settings: Settings) -> int:
+    return 1
+
+
+def policy_of(assignment: Assignment) -> Policy:
+    settings = assignment.settings
+    return Policy(
+        length=Length(
+            rounds=settings.rounds,
+            local_steps=settings.local_steps,
+            round_seconds=settings.round_seconds,
+            eval_every=settings.eval_every,
+        ),
+        nodes=settings.nodes,
+        min_nodes=settings.min_nodes,
+        max_restarts=settings.max_restarts,
+        node_wait=assignment.node_wait,
+        processes=settings.processes,
+        batch_size=settings.batch_size,
+        accumulate=settings.accumulate,
+        best=settings.best,
+        patience=settings.patience,
+        resumes=bool(assignment.checkpoints),
+    )
+
+
+def setup_for(
+    assignment: Assignment, rank: int, state: RunState, placement: Placement, *, measures: bool
+) -> Setup:
+    settings, outline = assignment.settings, assignment.outline
+    return Setup(
+        rank=rank,
+        processes=settings.processes,
+        seat=placement.seat,
+        gpus=placement.gpus,
+        threads=placement.threads,
+        bundle=assignment.bundle.name,
+        entry=assignment.entry,
+        dependencies=outline.dependencies,
+        defaults={each.name: each.default for each in outline.parameters if not each.required},
+        cache_name=assignment.cache_name,
+        starting_weights=assignment.starting_weights.name if assignment.starting_weights else None,
+        training=cast(Training, {name: getattr(settings, name) for name in Training.__annotations__}),
+        variables=settings.variables,
+        secrets=assignment.secrets,
+        cursors=state.cursors_of(rank),
+        most_fragments=most_fragments(settings),
+        measures=measures,
+        traced_round=min(1, settings.rounds - 1),
+        link_timeout=assignment.link_timeout,
+        logs=logging.getLogger("scheduler_app.worker").isEnabledFor(logging.DEBUG),
+    )

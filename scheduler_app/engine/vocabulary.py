@@ -1,0 +1,178 @@
+"""The events that RunState takes, and the commands that it gives."""
+
+from dataclasses import dataclass
+
+from scheduler_app.engine.progress import Progress
+from scheduler_app.errors import RoundhouseError
+from scheduler_app.protocol.messages import Hurry, Interval, Reset, Train, Update
+
+
+class WorkerFailure(RoundhouseError):
+    """Why a worker is gone. Faults of the job have a `signature`, which is equal for the same fault."""
+
+    def __init__(self, reason: str, message: str, exit_code: int | None = None, signature: str = "") -> None:
+        super().__init__(message)
+        self.reason, self.exit_code, self.signature = reason, exit_code, signature
+
+    @property
+    def headline(self) -> str:
+        """One line: of a traceback, the exception itself."""
+        latest = str(self).rpartition("\nTraceback (most recent call last):")[2]
+        lines = [line for line in latest.splitlines() if line and not line.startswith((" ", "Traceback"))]
+        return (lines or [self.reason])[0][:500]
+
+
+@dataclass(frozen=True)
+class TimePassed:
+    """The first event, and the one that is due at `RunState.wake_at`."""
+
+
+@dataclass(frozen=True)
+class WorkerReady:
+    rank: int
+    dataset_size: int | None
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    rank: int
+    failure: WorkerFailure
+    after_sleep: bool = False  # the coordinator has just woken up
+
+
+@dataclass(frozen=True)
+class ModelLoaded:
+    progress: Progress
+    fragments: int
+
+
+@dataclass(frozen=True)
+class UpdateBegan:
+    rank: int
+    update: Update
+
+
+@dataclass(frozen=True)
+class UpdateArrived:
+    rank: int
+    update: Update
+    finite: bool
+
+
+@dataclass(frozen=True)
+class Merged:
+    pass
+
+
+@dataclass(frozen=True)
+class MergeDelivered:
+    rank: int
+    interval: int
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    rank: int
+    result: dict[str, float]
+
+
+Event = (
+    TimePassed
+    | WorkerReady
+    | WorkerLost
+    | ModelLoaded
+    | UpdateBegan
+    | UpdateArrived
+    | Merged
+    | MergeDelivered
+    | Evaluated
+)
+
+
+@dataclass(frozen=True)
+class StartWorker:
+    """Answered by WorkerReady or WorkerLost."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class DropWorker:
+    rank: int
+    failure: WorkerFailure
+
+
+@dataclass(frozen=True)
+class FetchModel:
+    """Answered by ModelLoaded, or by the worker's loss."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Send:
+    rank: int
+    message: Train | Hurry | Reset
+
+
+@dataclass(frozen=True)
+class OpenRound:
+    number: int
+    workers: int
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Answered by Merged."""
+
+    interval: Interval
+    weights: dict[int, int]  # of each update that counts, by rank and in that order
+    updates: dict[int, list[Update]]  # if it ends a round: all those whose data now counts as trained
+    workers: int  # that took part in the round
+
+
+@dataclass(frozen=True)
+class StartEvaluation:
+    """Answered by Evaluated, or by the worker's loss."""
+
+    rank: int
+    progress: Progress
+    exact: bool  # otherwise of the base that the worker holds, while the others train on
+
+
+@dataclass(frozen=True)
+class KeepEvaluation:
+    of: Progress
+    result: dict[str, float]
+    is_best: bool
+
+
+@dataclass(frozen=True)
+class ShowRunning:
+    shortage: str = ""
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = True
+
+
+@dataclass(frozen=True)
+class Finish:
+    message: str
+
+
+Command = (
+    StartWorker
+    | DropWorker
+    | FetchModel
+    | Send
+    | OpenRound
+    | Merge
+    | StartEvaluation
+    | KeepEvaluation
+    | ShowRunning
+    | Note
+    | Finish
+)

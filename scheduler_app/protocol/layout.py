@@ -1,0 +1,95 @@
+"""Which tensors a model has, and where each trainable one lies in one flat fp32 vector.
+
+The vector is cut into fragments, which travel and are merged in turn, and each fragment into pieces, which
+are encoded and merged one at a time. Every cut falls between two of a tensor's compression blocks, so no cut
+changes a value.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.protocol.messages import TensorInfo
+from scheduler_app.protocol.tensors import DTYPES, HOST
+
+TRAINABLE: Final = "trainable"
+BUFFER: Final = "buffer"
+FROZEN: Final = "frozen"
+BLOCK = 256
+PIECE_VALUES = CHUNK // 4
+SMALLEST_QUANTIZED = 4096
+SMALLEST_FRAGMENT = 4096
+
+
+class TensorSpec(TensorInfo):
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * DTYPES[self.dtype].itemsize
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=DTYPES[self.dtype], device=HOST)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of one trainable tensor, small enough for a cache."""
+
+    tensor: int
+    within: slice  # of that tensor, flattened
+    flat: slice  # of the flat vector
+    local: slice  # of its fragment
+    count: int
+    quantized: bool
+
+
+@dataclass(frozen=True)
+class Fragment:
+    flat: slice
+    count: int
+    pieces: list[Piece]
+
+
+class Layout:
+    def __init__(self, tensors: Iterable[TensorInfo], most_fragments: int = 1) -> None:
+        self.specs = [TensorSpec(**vars(each)) for each in tensors]
+        self.trainable, self.buffers, self.frozen = (
+            [spec for spec in self.specs if spec.role == role] for role in (TRAINABLE, BUFFER, FROZEN)
+        )
+        self.count = sum(spec.count for spec in self.trainable)
+        self.fragments = list(self._cut(max(1, min(most_fragments, self.count // SMALLEST_FRAGMENT))))
+        self.pieces = [piece for fragment in self.fragments for piece in fragment.pieces]
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of `flat`, one for each trainable tensor."""
+        parts = flat.split([spec.count for spec in self.trainable])
+        return [part.view(spec.shape) for part, spec in zip(parts, self.trainable, strict=True)]
+
+    def buffer_bytes(self, indices: Sequence[int]) -> int:
+        return sum(self.buffers[index].nbytes for index in indices)
+
+    def _cut(self, fragments: int) -> Iterator[Fragment]:
+        tensor = start = position = 0
+        for number in range(1, fragments + 1):
+            first, goal, pieces = position, self.count * number // fragments, []
+            while position < goal:
+                size = self.trainable[tensor].count
+                count = min(size - start, PIECE_VALUES, math.ceil((goal - position) / BLOCK) * BLOCK)
+                if count:
+                    within, flat, local = (
+                        slice(at, at + count) for at in (start, position, position - first)
+                    )
+                    pieces.append(Piece(tensor, within, flat, local, count, size >= SMALLEST_QUANTIZED))
+                position += count
+                tensor, start = (tensor + 1, 0) if start + count == size else (tensor, start + count)
+            yield Fragment(slice(first, position), position - first, pieces)

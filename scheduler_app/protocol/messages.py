@@ -1,0 +1,365 @@
+"""Every message between the coordinator and a worker.
+
+A worker's life, with the coordinator's messages on the left:
+
+    Setup                     ->
+                              <-  Need          for each file that the node has not cached
+    File + data               ->
+                              <-  Ready
+    SendWeights               ->                to one worker of a new run
+                              <-  Weights + data
+    Base + data               ->                a fragment of the shared weights, whenever the worker's is old
+                              <-  Synced
+    Train                     ->                one interval of training; with overlap, several are sent ahead
+                              <-  Update + data
+    Evaluate + data           ->
+                              <-  Evaluation
+    SendFiles                 ->
+                              <-  Files + data
+
+Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
+even between the data frames of another message. The worker ends when its stream does.
+
+A worker believes the coordinator. The coordinator believes nothing: it validates each message against these
+annotations (engine/link.py) before it looks at it. Any change here raises VERSION.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict
+
+from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
+from scheduler_app.protocol.frames import HEADER, MESSAGE, parse_message
+
+VERSION = 1
+
+
+class Checked:
+    """An annotation that pydantic enforces on the coordinator. A node has no pydantic, and ignores it."""
+
+    def __init__(self, clean: Callable[[str], str] | None = None, **limits: float) -> None:
+        self.clean, self.limits = clean, limits
+
+    def __get_pydantic_core_schema__(self, source: type, schema_of: Callable[[type], Any]) -> Any:
+        schema = {**schema_of(source), **self.limits}
+        cleaning = {"type": "no-info", "function": self.clean}
+        return {"type": "function-after", "function": cleaning, "schema": schema} if self.clean else schema
+
+
+def storable(text: str) -> str:
+    """Databases refuse NUL and lone surrogates."""
+    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+Name = Annotated[str, Checked(storable, max_length=1000)]
+Paragraph = Annotated[str, Checked(lambda text: storable(text[-20_000:]))]
+Count = Annotated[int, Checked(ge=0, lt=2**40)]
+Size = Annotated[int, Checked(ge=0, lt=2**53)]
+Amount = Annotated[float, Checked(ge=0, lt=2**53, allow_inf_nan=False)]
+Metrics = dict[Annotated[str, Checked(lambda name: storable(name[:200]))], float]
+Range = tuple[int, int]  # positions in the endless stream of shuffled epochs, end excluded
+Cursor = tuple[Count, Count]  # where a process stands in its own iterable: the epoch, and batches into it
+
+
+class Message:
+    def frame(self) -> bytes:
+        fields = {"type": type(self).__name__, **vars(self)}
+        body = json.dumps(fields, separators=(",", ":"), default=vars).encode()
+        return HEADER.pack(MESSAGE, len(body)) + body
+
+
+class ToWorker(Message):
+    """Its fields are plain JSON, so that a worker needs no library to read it."""
+
+
+class FromWorker(Message):
+    pass
+
+
+def read_trusted(body: bytes | bytearray) -> ToWorker:
+    fields = parse_message(body)
+    name = fields.pop("type")
+    return next(kind for kind in ToWorker.__subclasses__() if kind.__name__ == name)(**fields)
+
+
+# From the coordinator.
+
+
+class Training(TypedDict):
+    """The settings that a worker acts on."""
+
+    nodes: int
+    seed: int
+    lr: float
+    batch_size: int
+    accumulate: int
+    params: dict[str, Any]
+    precision: str
+    compile: bool
+    loader_workers: int
+    compress: str
+    gpus: int | None
+    mem: float | None
+    profile: bool
+    find_max_batch: bool
+
+
+@dataclass(frozen=True)
+class Probe(ToWorker):
+    """Instead of Setup: the worker answers with Facts, and ends."""
+
+
+@dataclass(frozen=True)
+class Setup(ToWorker):
+    rank: int
+    processes: int
+    seat: str  # a newer worker with the same seat on a machine ends the older one
+    gpus: list[str]  # UUIDs
+    threads: int | None  # None takes every core
+    bundle: str  # the job's zip, by its SHA-256
+    entry: str
+    dependencies: list[str]
+    defaults: dict[str, Any]  # of the job's parameters
+    cache_name: str
+    starting_weights: str | None  # by their SHA-256
+    training: Training
+    variables: dict[str, str]
+    secrets: dict[str, str]
+    cursors: list[Cursor]  # so that winding an iterable forward holds up no round
+    most_fragments: int  # the model is cut into fewer if it is tiny
+    measures: bool  # one worker of a run makes the measurements that `training` asks for
+    traced_round: int
+    link_timeout: float
+    logs: bool  # whether to send Log
+    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class File(ToWorker):
+    size: int
+
+
+@dataclass(frozen=True)
+class Ping(ToWorker):
+    pass
+
+
+@dataclass(frozen=True)
+class SendWeights(ToWorker):
+    frozen: bool
+
+
+@dataclass(frozen=True)
+class Base(ToWorker):
+    """Brings one fragment of the worker's base up to date.
+
+    The data is the fragment in fp32 if `whole`, its encoded change since the version before if `step`, and
+    nothing if `own`: the worker then takes what make_model gave it. The listed buffers follow.
+    """
+
+    fragment: int
+    form: Literal["whole", "step", "own"]
+    buffers: list[int]
+    digest: str  # of the result, where it could differ
+    interval: int  # the last one that merged this fragment, or -1
+    merged_yours: bool  # whether the worker's last update of this fragment is in it
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The training between two merges. It is a whole round, unless the model is cut into fragments."""
+
+    number: int
+    round: int
+    fragments: list[int]  # those that are merged at its end
+    steps: int
+    seconds: float | None  # if given, it lasts that long, whatever `steps` says
+    progress: tuple[float, float, float]  # its start, its length and the run's length, in rounds or steps
+    ends_round: bool
+    evaluates: bool  # an evaluation follows it
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Train(Interval, ToWorker):
+    id: int  # unique within an attempt
+    ranges: list[Range]  # more data, to be used after all that the worker was dealt before
+    cursors: list[Cursor] | None  # given where the worker starts afresh, from the base and from these
+    careful: bool  # check each step for values that are not finite, although that waits for the device
+
+
+@dataclass(frozen=True)
+class Hurry(ToWorker):
+    """The others are done with this interval, so end it after the current step."""
+
+    interval: int
+
+
+@dataclass(frozen=True)
+class Reset(ToWorker):
+    """An update was not finite. Drop every Train so far, with its data, and the optimizer's state."""
+
+
+@dataclass(frozen=True)
+class Evaluate(ToWorker):
+    size: int  # of the exact weights and buffers that follow; 0 means the base that the worker holds
+
+
+@dataclass(frozen=True)
+class SendFiles(ToWorker):
+    pass
+
+
+# From a supervisor to its trainers, before it passes the coordinator's messages on.
+
+
+@dataclass(frozen=True)
+class Launch(ToWorker):
+    python: str
+    variables: dict[str, str]
+    may_stay: bool  # the forked process will do, if it has torch loaded
+
+
+@dataclass(frozen=True)
+class Workspace(ToWorker):
+    index: int  # of the process within its worker
+    folder: str
+    cache_dir: str
+    output_dir: str
+    starting_weights: str | None
+    rendezvous: str
+
+
+# From a worker.
+
+
+@dataclass(frozen=True)
+class Alive(FromWorker):
+    """From the supervisor, whatever the job is doing."""
+
+
+@dataclass(frozen=True)
+class Progressing(FromWorker):
+    """From a trainer that has taken a step, or is waiting for the coordinator."""
+
+
+@dataclass(frozen=True)
+class Printed(FromWorker):
+    text: Annotated[str, Checked(storable)]
+
+
+@dataclass(frozen=True)
+class Log(FromWorker):
+    text: Paragraph
+
+
+@dataclass(frozen=True)
+class Status(FromWorker):
+    state: Literal["BUILDING", "STARTING"]
+    text: Paragraph
+
+
+@dataclass(frozen=True)
+class Warn(FromWorker):
+    text: Paragraph
+
+
+@dataclass(frozen=True)
+class Sample(FromWorker):
+    usage: dict[str, Any]  # engine.machines.Usage
+
+
+@dataclass(frozen=True)
+class Synced(FromWorker):
+    fragment: Count
+    matches: bool  # False if the result does not have the digest
+
+
+@dataclass(frozen=True)
+class Error(FromWorker):
+    text: Paragraph
+    signature: Name  # equal for the same fault on other workers; empty where the node is at fault
+
+
+@dataclass(frozen=True)
+class Exited(FromWorker):
+    code: Annotated[int, Checked(ge=-255, le=255)]
+
+
+Notice = Alive | Progressing | Printed | Log | Status | Warn | Sample | Synced | Error | Exited
+
+
+@dataclass(frozen=True)
+class Facts(FromWorker):
+    facts: dict[str, Any]  # engine.machines.Facts
+
+
+@dataclass(frozen=True)
+class Need(FromWorker):
+    digest: Name
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: Name
+    role: Literal["trainable", "buffer", "frozen"]
+    dtype: Name
+    shape: Annotated[tuple[Count, ...], Checked(max_length=32)]
+    aliases: tuple[Name, ...] = ()  # other names of a tied tensor
+    digest: Name = ""  # of a frozen one
+
+
+@dataclass(frozen=True)
+class Ready(FromWorker):
+    pids: Annotated[list[Count], Checked(min_length=1, max_length=MAX_PROCESSES)]
+    environment: dict[str, Any]  # engine.machines.Environment
+    tensors: list[TensorInfo]
+    dataset_size: Size | None  # None where the job splits its own data
+    evaluates: bool
+    writes_files: bool
+
+
+@dataclass(frozen=True)
+class Weights(FromWorker):
+    """The data is the trainable weights in fp32, the buffers, and the frozen weights if asked for."""
+
+    size: Size
+
+
+@dataclass(frozen=True)
+class Update(FromWorker):
+    """Answers a Train, and with it all earlier ones.
+
+    The data is the encoded difference between the base and the worker's weights in that Train's fragments,
+    then the listed buffers. The figures cover all training since the last Update.
+    """
+
+    train_id: Count
+    steps: Count
+    batches: Count
+    samples: Count
+    skipped: Count  # steps whose batch was set aside
+    complete: bool  # it took all its steps
+    seconds: Amount  # of training, by the worker's clock
+    cursors: list[Cursor]  # one for each process
+    peak_memory: Size
+    metrics: Metrics
+    buffers: list[Count]
+    size: Size
+
+
+@dataclass(frozen=True)
+class Evaluation(FromWorker):
+    metrics: Metrics
+    seconds: Amount
+
+
+@dataclass(frozen=True)
+class Files(FromWorker):
+    """The data is their contents, in order."""
+
+    files: Annotated[dict[Name, Size], Checked(max_length=MAX_OUTPUT_DIR_FILES)]
+    size: Size

@@ -1,1 +1,0 @@
-"""Frames and tensor codecs, shared by the engine and the worker. Python 3.10 and torch only."""

@@ -1,0 +1,183 @@
+"""The part of a worker's first process that talks to the coordinator.
+
+Three threads share the work, so that a slow link never holds up a step. One receives: it brings the base up
+to date, and queues all else. One sends: it encodes updates and waits for the link. The training thread alone
+touches the model, when the hook calls a method here.
+"""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from scheduler_app.protocol import messages as m
+from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.outputs import Outputs
+from scheduler_app.worker.replica import Replica, Values
+
+PROGRESS_SECONDS = 0.1
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class News:
+    changed: list[str] | None = field(default_factory=list)  # tensors that the others must copy; None is all
+    must_hurry: bool = False
+    was_passed_over: bool = False
+    paused: float = 0.0  # seconds that went to an evaluation
+
+
+@dataclass(frozen=True)
+class Start:
+    train: m.Train
+    changed: list[str] | None
+    ranges: list[m.Range]  # all the data that has been dealt since the last Start
+    cursors: list[m.Cursor] | None  # if given, earlier data is void
+    was_reset: bool
+
+
+class Leader:
+    def __init__(
+        self, channel: Channel, replica: Replica, outputs: Outputs, evaluate: Callable[[], dict[str, float]]
+    ) -> None:
+        self.channel, self.replica, self.outputs, self.evaluate = channel, replica, outputs, evaluate
+        self._inbox: queue.SimpleQueue[tuple[m.ToWorker, Values | None] | BaseException] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._current: m.Train | None = None
+        self._coming: deque[m.Train] = deque()
+        self._ranges: list[m.Range] = []
+        self._cursors: list[m.Cursor] | None = None
+        self._was_reset = False
+        self._hurried = -1
+        self._reported_at = self._paused = 0.0
+        for work in (self._receive, self._send):
+            threading.Thread(target=self._report_errors, args=[work], name=work.__name__, daemon=True).start()
+
+    def next_interval(self) -> Start:
+        """Answers the coordinator until there is something to train on."""
+        self._serve(until=lambda: self._next_open_train() is not None)
+        train = self._current = self._next_open_train()
+        assert train
+        self._coming.popleft()
+        if self._cursors is not None or not self.replica.overlaps:
+            self.replica.load_base()
+        self.replica.apply_merges()
+        start = Start(train, self.replica.take_changed(), self._ranges, self._cursors, self._was_reset)
+        self._ranges, self._cursors, self._was_reset, self._paused = [], None, False, 0.0
+        logger.debug("begins interval %d of round %d, %d steps", train.number, train.round, train.steps)
+        return start
+
+    def poll(self) -> News:
+        """Does what has come in, without waiting."""
+        number = self._current.number if self._current else -1
+        self.report_progress()
+        self._serve(until=lambda: True)
+        self.replica.apply_merges()
+        paused, self._paused = self._paused, 0.0
+        must_hurry = self._current is None or self._hurried >= number
+        return News(self.replica.take_changed(), must_hurry, self.replica.merged_through >= number, paused)
+
+    def report_progress(self) -> None:
+        if (now := time.monotonic()) - self._reported_at > PROGRESS_SECONDS:
+            self._reported_at = now
+            self._outbox.put(partial(self.channel.send, m.Progressing()))
+
+    def send_update(self, figures: Callable[[], dict[str, Any]]) -> None:
+        # An interval that was merged without this worker needs no answer, but the next may be waiting for
+        # one.
+        was_passed_over = self._current and self._current.number <= self.replica.merged_through
+        if was_passed_over and (later := self._next_open_train()) and not later.is_last:
+            self._current = self._coming.popleft()
+        self._serve(until=lambda: not (self._current and self.replica.awaits_merge(self._current)))
+        if not (train := self._current):  # it was reset
+            return
+        if train.ends_round:
+            self.replica.check_frozen(now=train.evaluates)
+        encode = self.replica.take_update(train)
+
+        def send() -> None:
+            buffers, size, data = encode()
+            self.channel.send(m.Update(train.id, **figures(), buffers=buffers, size=size), data)
+            logger.debug(
+                "has sent fragments %s of interval %d, %d bytes", train.fragments, train.number, size
+            )
+
+        self._outbox.put(send)
+
+    def _next_open_train(self) -> m.Train | None:
+        while self._coming and self._coming[0].number <= self.replica.merged_through:
+            self._coming.popleft()
+        return self._coming[0] if self._coming else None
+
+    def _serve(self, until: Callable[[], bool]) -> None:
+        while not (self._inbox.empty() and until()):
+            try:
+                item = self._inbox.get(timeout=2 * PROGRESS_SECONDS)
+            except queue.Empty:
+                self.report_progress()  # waiting for the coordinator is no stall
+                continue
+            if isinstance(item, BaseException):
+                raise item
+            self._obey(*item)
+
+    def _obey(self, message: m.ToWorker, values: Values | None) -> None:
+        match message:
+            case m.Train():
+                self._coming.append(message)
+                self._ranges += message.ranges
+                self._cursors = self._cursors if message.cursors is None else message.cursors
+            case m.Hurry():
+                self._hurried = max(self._hurried, message.interval)
+            case m.Reset():
+                self._current, self._ranges, self._was_reset = None, [], True
+                self._coming.clear()
+                self.replica.forget_residuals()
+            case m.Evaluate() if values:
+                began = time.monotonic()
+                with self.replica.holding(values):
+                    metrics = self.evaluate()
+                self._paused += (seconds := time.monotonic() - began)
+                self._outbox.put(partial(self.channel.send, m.Evaluation(metrics, seconds)))
+            case m.SendWeights():
+                size, data = self.replica.everything(frozen=message.frozen)
+                self.channel.send(m.Weights(size), data)
+            case m.SendFiles():
+                self._outbox.put(partial(self.outputs.send, self.channel))
+
+    def _receive(self) -> None:
+        held: list[m.ToWorker] = []
+        while True:
+            message = self.channel.receive()
+            if isinstance(message, m.Base):
+                matches = self.replica.receive_base(self.channel, message)
+                self.channel.send(m.Synced(message.fragment, matches))
+                logger.debug(
+                    "has fragment %d as a %s, and it matches: %s", message.fragment, message.form, matches
+                )
+            if isinstance(message, m.Evaluate) and message.size:
+                self._inbox.put((message, self.replica.receive_exact(self.channel)))
+                continue
+            held.append(message)
+            # Whatever follows a base that went wrong waits until that has been sent again.
+            while held and not self.replica.spoiled:
+                message = held.pop(0)
+                self._inbox.put(
+                    (message, self.replica.base_values() if isinstance(message, m.Evaluate) else None)
+                )
+
+    def _send(self) -> None:
+        while True:
+            self._outbox.get()()
+
+    def _report_errors(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._inbox.put(error)

@@ -1,0 +1,249 @@
+"""The built-in training loop, which runs a job's functions over the hook in sync.py."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.codec import Codec
+from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.data import END, open_data
+from scheduler_app.worker.group import Group, join_group
+from scheduler_app.worker.job import Job, JobError, derive_seed, describe, seed_everything
+from scheduler_app.worker.leader import PROGRESS_SECONDS, Leader, Start
+from scheduler_app.worker.measuring import LARGEST_TRIED, Trace, largest_batch, release_memory
+from scheduler_app.worker.outputs import Outputs
+from scheduler_app.worker.replica import Replica
+from scheduler_app.worker.resources import cpu_name, cpus
+from scheduler_app.worker.starting_weights import load_starting_weights
+from scheduler_app.worker.steps import Stepper
+from scheduler_app.worker.sync import Sync
+
+PEER_DEATH_SECONDS = 1.0
+
+
+def serve(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
+    in_group = setup.processes > 1
+    try:
+        JobLoop(channel, setup, workspace).run()
+    except BaseException as error:  # sys.exit() in a job is its fault too
+        if in_group:  # a peer's death raises here too, and the supervisor must report that first
+            time.sleep(PEER_DEATH_SECONDS)
+        channel.send(describe(error, workspace.folder))
+        # Stay alive: if this process exits, its peers' collectives raise and hide the real error.
+        while in_group:
+            time.sleep(PEER_DEATH_SECONDS)
+
+
+class JobLoop:
+    def __init__(self, channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
+        self.channel, self.setup, self.settings = channel, setup, setup.training
+        self.output_dir = Path(workspace.output_dir)
+        self._reported_at = 0.0
+        self._round = -1
+        self._trace: Trace | None = None
+        threads = setup.threads or min(torch.get_num_threads(), math.ceil(cpus()))
+        torch.set_num_threads(max(1, threads // setup.processes))
+        self.device = _pick_device(self.settings["gpus"], workspace.index)
+        self.group = group = join_group(setup.processes, workspace, self.device)
+        self.rank = setup.rank * group.size + group.index
+        if setup.gpus and self.device.type != "cuda":
+            self._tell(
+                m.Warn(f"torch {torch.__version__} cannot use this node's GPU, so it trains on the CPU.")
+            )
+
+        self.job = self._load_job(workspace)
+        self.data = open_data(self.job, self.settings, group, self._report_progress)
+        self.measures = setup.measures and group.leads
+        max_batch = self._find_max_batch() if self.measures and self.settings["find_max_batch"] else None
+        self.model = self._make_model(workspace.starting_weights)
+        self.data.restart(setup.cursors)
+        codec = Codec(self.settings["compress"])
+        replica = Replica(self.model, self.device, codec, setup.most_fragments) if group.leads else None
+        self.stepper = Stepper(self.job, self.model, self.settings, group)
+        if len(set(group.all_gather(self.data.size))) > 1:
+            raise JobError("make_data's length differs between processes. Return the whole Dataset on each.")
+        pids = group.all_gather(os.getpid())
+        leader = Leader(channel, replica, Outputs(self.output_dir), self._evaluate) if replica else None
+        self.sync = Sync(self, self.model, self.device, group, leader)
+        if replica:
+            self._report_ready(pids, replica, max_batch)
+
+    def run(self) -> NoReturn:
+        sync = self.sync
+        sync.start()
+        while True:
+            step = self._careful_step if sync.train.careful else self._step
+            if not step():
+                sync.end_interval()
+                continue
+            if self._trace:
+                self._trace.count_step()
+            sync.after_step()
+
+    def begin_interval(self, start: Start) -> None:
+        if start.was_reset:
+            self.stepper.reset_optimizer()
+        if start.cursors is not None:
+            self.data.restart(start.cursors)
+        self.data.extend(start.ranges)
+        if start.train.round != self._round or start.cursors is not None:
+            self._round = start.train.round
+            seed_everything(derive_seed(self.settings["seed"], self._round, self.rank))
+            self.model.train()
+        if self.measures and self.settings["profile"] and self._round >= self.setup.traced_round:
+            self._trace = self._trace or Trace(self.output_dir)
+
+    def end_interval(self) -> m.Cursor:
+        if self._trace and self.sync.train.ends_round:
+            self._trace.stop()
+        return self.data.cursor
+
+    def _batches(self) -> Iterator[Any]:
+        """Those of one step."""
+        for _ in range(self.settings["accumulate"]):
+            if (batch := self.data.take()) is END:
+                return
+            self.sync.tally.batches += 1
+            yield batch
+
+    def _step(self) -> bool:
+        return self.stepper.step(self._batches(), self.sync.progress, self.sync.tally)
+
+    def _careful_step(self) -> bool:
+        described = [(batch, self.data.describe(batch)) for batch in self._batches()]
+        batches = [batch for batch, _ in described]
+        if batches and self.stepper.careful_step(batches, self.sync.progress, self.sync.tally):
+            which = " or ".join(name for _, name in described)
+            text = f"The loss or gradient is not finite on {which}. That batch is skipped: check the data."
+            self.channel.send(m.Warn(text))
+        return bool(batches)
+
+    def _evaluate(self) -> dict[str, float]:
+        seed = self.settings["seed"]
+        seed_everything(derive_seed(seed, "evaluate"))
+        self.model.eval()
+        with torch.no_grad():
+            result = self.job.call("evaluate", model=self.model)
+        if not isinstance(result, Mapping):
+            raise JobError(
+                f'evaluate returned {type(result).__name__}. Return a dict, such as {{"accuracy": 0.9}}.'
+            )
+        # With overlap, the round goes on from here.
+        seed_everything(derive_seed(seed, self._round, self.rank, "evaluated"))
+        self.model.train()
+        return {str(name): _number(name, value) for name, value in result.items() if value is not None}
+
+    # Starting.
+
+    def _tell(self, message: m.FromWorker) -> None:
+        if self.group.leads:
+            self.channel.send(message)
+
+    def _load_job(self, workspace: m.Workspace) -> Job:
+        settings = self.settings
+        context: dict[str, Any] = {
+            "seed": settings["seed"],
+            "lr": settings["lr"],
+            "batch_size": settings["batch_size"],
+        }
+        context |= {"rank": self.rank, "world_size": settings["nodes"] * self.group.size}
+        context |= {"device": self.device, "epoch": 0, "start_step": 0}
+        context |= {"cache_dir": Path(workspace.cache_dir), "output_dir": self.output_dir}
+        seed_everything(settings["seed"])
+        job = Job(self.setup, workspace, context)
+        if job.has("prepare"):
+            self._tell(m.Status("BUILDING", "Running the job's prepare"))
+            job.prepare()
+        self._tell(m.Status("STARTING", "Loading the model and data"))
+        return job
+
+    def _make_model(self, starting_weights: str | None) -> nn.Module:
+        seed_everything(self.settings["seed"])
+        model = self.job.call("make_model")
+        if not isinstance(model, nn.Module):
+            raise JobError(f"make_model returned {type(model).__name__}. Return an nn.Module.")
+        if starting_weights:
+            load_starting_weights(model, Path(starting_weights))
+        return model.to(self.device)
+
+    def _find_max_batch(self) -> int | None:
+        self._tell(m.Status("STARTING", "Finding the largest batch that fits"))
+        plain = self.settings.copy()
+        plain["accumulate"], plain["compile"] = 1, False
+        try:
+            self.data.restart([(0, 0)])
+            self.data.extend([(0, plain["batch_size"])])
+            batch = self.data.take()
+            found = largest_batch(
+                Stepper(self.job, self._make_model(None), plain, Group()), batch, plain["mem"]
+            )
+        except Exception as error:  # a job may well insist on its own batch size
+            self._tell(m.Warn(f"The largest batch could not be measured: {error}"))
+            return None
+        finally:
+            release_memory()
+        if found == LARGEST_TRIED:
+            self._tell(m.Warn(f"A batch of {found:,} fits, and no larger one is tried."))
+        return found
+
+    def _report_progress(self) -> None:
+        if (now := time.monotonic()) - self._reported_at > PROGRESS_SECONDS:
+            self._reported_at = now
+            self.channel.send(m.Progressing())
+
+    def _report_ready(self, pids: list[int], replica: Replica, max_batch: int | None) -> None:
+        job = self.job
+        if self.data.size is None and job.context["world_size"] > 1 and not job.takes("make_data", "rank"):
+            text = (
+                "make_data returns an iterable but takes no rank, so every worker may train on the "
+                "same batches. Split it by rank and world_size, or return a Dataset."
+            )
+            self._tell(m.Warn(text))
+        ready = m.Ready(
+            pids=pids,
+            environment=_environment(self.device) | {"max_batch": max_batch},
+            tensors=list(replica.layout.specs),
+            dataset_size=self.data.size,
+            evaluates=job.has("evaluate"),
+            writes_files=self.settings["profile"]
+            or any(job.takes(each, "output_dir") for each in job.functions),
+        )
+        self._tell(ready)
+
+
+def _pick_device(gpus_wanted: int | None, index: int) -> torch.device:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.is_available():
+        return torch.device("cuda", index)
+    return torch.device("mps" if gpus_wanted != 0 and torch.backends.mps.is_available() else "cpu")
+
+
+def _number(name: object, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise JobError(
+            f"{name} in evaluate's dict is not one number. Write other results to output_dir."
+        ) from None
+
+
+def _environment(device: torch.device) -> dict[str, Any]:
+    cuda = device.type == "cuda"
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda if cuda else None,
+        "cudnn": str(torch.backends.cudnn.version()) if cuda else None,
+        "device": device.type,
+        "device_name": torch.cuda.get_device_name(device) if cuda else cpu_name(),
+        "threads": torch.get_num_threads(),
+    }

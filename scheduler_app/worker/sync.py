@@ -1,0 +1,111 @@
+"""The worker's core: a hook that a training loop calls after each optimizer step.
+
+It counts steps, ends each interval, and puts merges into the model. Everything that the coordinator wants of
+a worker happens inside the hook, between two steps, so the loop around it needs to know nothing of rounds.
+Without overlap the hook blocks at a round's end until the merged weights are back. With overlap it hands a
+copy of one fragment to a background thread and returns at once.
+
+Every process of a worker has a hook. Only the first has a Leader, which talks to the coordinator, and the
+others do as it tells them through the process group.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from scheduler_app.protocol.messages import Cursor, Train
+from scheduler_app.worker.group import Group
+from scheduler_app.worker.leader import Leader, News, Start
+from scheduler_app.worker.measuring import peak_memory
+from scheduler_app.worker.tally import Tally, summarize
+
+
+class Loop(Protocol):
+    """What the hook asks of the loop that calls it."""
+
+    def begin_interval(self, start: Start) -> None: ...
+
+    def end_interval(self) -> Cursor:
+        """Returns the place in its own data."""
+
+
+class Sync:
+    train: Train
+
+    def __init__(
+        self, loop: Loop, model: nn.Module, device: torch.device, group: Group, leader: Leader | None
+    ) -> None:
+        self.loop, self.model, self.device, self.group, self.leader = loop, model, device, group, leader
+        self.fragments = group.broadcast(len(leader.replica.layout.fragments) if leader else 0)
+        self.tally = Tally()
+        self._share = 0.0  # of the interval that is done
+        self._steps_left = 0
+        self._began = 0.0
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1 over the run, before the coming step."""
+        start, length, total = self.train.progress
+        return max(0.0, start + self._share * length) / total
+
+    def start(self) -> None:
+        """Returns once the model holds the run's weights."""
+        start: Start = self._from_leader(Leader.next_interval)
+        self.group.copy_from_leader(self.model, start.changed)
+        self.train, self.tally = start.train, Tally()
+        # Steps that a hurried worker left out are made up if it can, but no more than a round of them.
+        may_catch_up = self.fragments > 1 and start.cursors is None
+        self._steps_left = self.train.steps + may_catch_up * min(
+            self._steps_left, self.train.steps * self.fragments
+        )
+        self._share = 0.0 if self.train.seconds else (self.train.steps - self._steps_left) / self.train.steps
+        self.loop.begin_interval(start)
+        self._began = time.monotonic()
+
+    def after_step(self) -> None:
+        train, tally = self.train, self.tally
+        tally.steps += 1
+        news = News()
+        if self.fragments > 1:
+            news = self._from_leader(Leader.poll)
+            self.group.copy_from_leader(self.model, news.changed)
+            self._began += news.paused
+        elif self.leader:
+            self.leader.report_progress()
+
+        if train.seconds:
+            self._share = self.group.broadcast((time.monotonic() - self._began) / train.seconds)
+            is_complete = (
+                self._share * (1 + 0.5 / tally.steps) >= 1
+            )  # stop at the step that ends nearest to it
+        else:
+            self._steps_left -= 1
+            self._share, is_complete = (train.steps - self._steps_left) / train.steps, not self._steps_left
+        if news.was_passed_over or train.seconds:
+            self._steps_left = 0
+        if is_complete or news.must_hurry or news.was_passed_over:
+            self.end_interval(complete=is_complete and not news.was_passed_over)
+
+    def end_interval(self, *, complete: bool = False) -> None:
+        """The loop calls this itself if it runs out of data."""
+        tally, cursor = self.tally, self.loop.end_interval()
+
+        def gather() -> dict[str, Any]:
+            own = (tally.totals(), cursor, peak_memory(self.device))
+            totals, cursors, peaks = zip(*self.group.all_gather(own), strict=True)
+            return summarize(totals) | {"cursors": cursors, "peak_memory": max(peaks)}
+
+        # Reading the tally waits for the device, so it is left to the background where that is possible.
+        gathered = None if self.fragments > 1 and self.group.size == 1 else gather()
+        timing = {"seconds": time.monotonic() - self._began, "complete": complete}
+        if self.leader:
+            self.leader.send_update(lambda: (gathered or gather()) | timing)
+        self.start()
+
+    def _from_leader(self, ask: Callable[[Leader], Any]) -> Any:
+        return self.group.broadcast(ask(self.leader) if self.leader else None)

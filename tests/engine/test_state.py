@@ -1,0 +1,169 @@
+"""The coordinator's decisions, under the simulator and in scripted cases."""
+
+from collections import Counter
+
+import pytest
+
+from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.progress import Progress
+from scheduler_app.engine.schedule import Length
+from scheduler_app.engine.state import Policy, RunState, Work
+from scheduler_app.errors import RunFailed
+from scheduler_app.protocol.messages import Hurry, Update
+from tests.engine.simulator import Simulation
+
+SCHEDULES = 10_000
+AT_A_TIME = 1000
+
+
+@pytest.mark.parametrize("first", range(0, SCHEDULES, AT_A_TIME))
+def test_the_invariants_hold_in_every_schedule(first):
+    seen = Counter()
+    for seed in range(first, first + AT_A_TIME):
+        try:
+            simulation = Simulation(seed).run()
+        except Exception as error:
+            error.add_note(f"Seed {seed}. Follow it with: python -m tests.engine.simulator {seed}")
+            raise
+        seen.update([*simulation.seen, simulation.ending])
+
+    faults = ("kill", "stall", "repeat", "crash", "not finite", "hurried", "passed over", "nodes_lost")
+    assert all(seen[each] >= 10 for each in faults), seen
+    assert seen["finished"] > 0.8 * AT_A_TIME
+
+
+class KeepsALostWorkersData(RunState):
+    def _take_back(self, worker):
+        worker.work = Work(arrived=worker.work.arrived)
+        super()._take_back(worker)
+
+
+class TakesAnUpdateTwice(RunState):
+    def _take_update(self, worker, train, update, *, finite):
+        super()._take_update(worker, train, update, finite=finite)
+        worker.work.asked[train.id] = train
+
+
+class CountsALostWorkersUpdate(RunState):
+    def _take_back(self, worker):
+        weights = [each.weights.copy() for each in self.open]
+        super()._take_back(worker)
+        for each, kept in zip(self.open, weights, strict=True):
+            each.weights = kept
+
+
+class ForgetsToEvaluateAgain(RunState):
+    def _lose(self, worker, failure, **options):
+        evaluation = self.evaluation
+        super()._lose(worker, failure, **options)
+        self.evaluation = evaluation
+
+
+@pytest.mark.parametrize(
+    ("planted", "complaint"),
+    [
+        (KeepsALostWorkersData, "data is lost"),
+        (TakesAnUpdateTwice, "trained twice|dealt again|was made for this merge|counted on"),
+        (CountsALostWorkersUpdate, "no finite update was made for this merge"),
+        (ForgetsToEvaluateAgain, "will never come"),
+    ],
+)
+def test_the_simulator_catches_a_planted_bug(planted, complaint):
+    with pytest.raises((AssertionError, KeyError), match=complaint):
+        for seed in range(AT_A_TIME):
+            Simulation(seed, planted).run()
+
+
+class Script:
+    def __init__(self, nodes=2, fragments=1, progress=None, **policy):
+        policy = {"min_nodes": 1, "max_restarts": 3, "node_wait": 60} | policy
+        self.state, self.now = RunState(Policy(Length(rounds=9, local_steps=4), nodes, **policy)), 0.0
+        self.tell(v.TimePassed())
+        for rank in range(nodes):
+            self.tell(v.WorkerReady(rank, 1000))
+        self.first = self.tell(v.ModelLoaded(progress or Progress(), fragments))
+
+    def tell(self, event):
+        return self.state.handle(event, self.now)
+
+    def wait(self):
+        self.now = self.state.wake_at
+        return self.tell(v.TimePassed())
+
+    def answer(self, rank, *, finite=True):
+        train = next(iter(self.state.workers[rank].work.asked.values()))
+        update = Update(train.id, *[train.steps] * 3, 0, True, 1.0, [(0, 0)], 0, {}, [], 0)
+        return self.tell(v.UpdateBegan(rank, update)) + self.tell(v.UpdateArrived(rank, update, finite))
+
+    def fail(self, rank, reason="died", signature=""):
+        """Returns the seconds until it is started again."""
+        self.tell(v.WorkerLost(rank, v.WorkerFailure(reason, reason, signature=signature)))
+        began = self.now
+        return self.now - began if v.StartWorker(rank) in self.wait() else None
+
+
+def of_kind(kind, commands):
+    return [each for each in commands if isinstance(each, kind)]
+
+
+def test_returned_data_is_dealt_before_fresh_data():
+    script = Script(progress=Progress(dealt=12, returned=((4, 7), (9, 12))))
+
+    assert [each.message.ranges for each in of_kind(v.Send, script.first)] == [[(4, 7), (9, 10)], [(10, 14)]]
+
+
+def test_restarts_back_off_and_then_the_rank_is_given_up():
+    script = Script()
+
+    assert [script.fail(1) for _ in range(4)] == [0.5, 2, 8, None]
+
+
+def test_a_machine_that_is_away_is_tried_ever_more_rarely_unless_the_run_needs_it():
+    spare, needed = Script(max_restarts=0), Script(max_restarts=0, min_nodes=2)
+
+    assert [spare.fail(1, "unreachable") for _ in range(10)] == [2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
+    assert {needed.fail(1, "unreachable") for _ in range(1000)} == {2}
+
+
+@pytest.mark.parametrize(("rounds", "tries"), [(0, 1), (5, 3)])
+def test_the_same_exception_everywhere_is_the_jobs_fault_but_not_at_once_in_a_run_that_has_trained(
+    rounds, tries
+):
+    script = Script(progress=Progress(rounds=rounds, evaluated=rounds), max_restarts=50)
+    for signature in ("OSError", *["KeyError"] * tries):
+        script.fail(0, "job_error", signature)
+    for _ in range(tries - 1):
+        script.fail(1, "job_error", "KeyError")
+
+    with pytest.raises(RunFailed) as failure:
+        script.fail(1, "job_error", "KeyError")
+    assert failure.value.reason == "job_error"
+
+
+def test_a_run_diverges_only_once_every_worker_has_failed_a_careful_try():
+    script = Script()
+    for rank in (0, 1, 0):
+        script.answer(rank, finite=False)
+
+    with pytest.raises(RunFailed, match="diverged"):
+        script.answer(1, finite=False)
+
+
+def test_below_the_quorum_a_round_keeps_the_updates_that_it_has():
+    script = Script(min_nodes=2)
+    script.answer(0)
+    script.fail(1)
+
+    [again] = of_kind(v.Send, script.tell(v.WorkerReady(1, 1000)))
+    assert (again.rank, again.message.round, again.message.ranges) == (1, 0, [(4, 8)])
+    assert of_kind(v.Merge, script.answer(1))[0].weights == {0: 4, 1: 4}
+
+
+def test_a_straggler_is_hurried_then_passed_over_and_not_waited_for_again():
+    script = Script(fragments=4)
+    assert not of_kind(v.Merge, script.answer(0))
+
+    assert (script.wait(), script.now) == ([v.Send(1, Hurry(0))], 0.25)
+    assert (of_kind(v.Merge, script.wait())[0].weights, script.now) == ({0: 1}, 1.0)
+    script.tell(v.Merged())
+    assert of_kind(v.Merge, script.answer(0))[0].weights == {0: 2}
