@@ -1,51 +1,60 @@
 """Turns a file that somebody saved into text, whichever editor, shell or spreadsheet saved it."""
 
 import codecs
+import math
 import re
+
+import charset_normalizer
 
 from scheduler_app.errors import LineError
 
-BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-SNIFFED_BYTES = 256
+UNICODE = ["utf_8", "utf_16", "utf_32"]  # The last two match only after a byte-order mark.
+SAMPLE_BYTES = 256
 CODE_FENCE = re.compile(r"\A(\s*)```\w*[ \t]*\n(.*\n)```\s*\Z", re.DOTALL)
 
 
-def encoding_of(start: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero in every other byte of its ASCII.
-    even, odd = start[:SNIFFED_BYTES:2], start[1:SNIFFED_BYTES:2]
-    for zeros, others, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) - others.count(0) > len(zeros) / 2:
-            return encoding
-    return "utf-8"
+def encoding_of(raw: bytes) -> str:
+    """One of Unicode's encodings, and UTF-8 where none fits.
+
+    Our files are too short for the library's statistics, which take `name: ÅÄÖ` in UTF-8 for Chinese. So
+    they judge only bytes with a zero among them, which may be UTF-16 without a mark.
+    """
+    has_zero = b"\0" in raw
+    match = charset_normalizer.from_bytes(
+        raw,
+        cp_isolation=[*UNICODE, "utf_16_le", "utf_16_be"] if has_zero else UNICODE,
+        steps=1,
+        chunk_size=SAMPLE_BYTES if has_zero else 0,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    return match.encoding if match else "utf_8"
 
 
 def decode(raw: bytes, name: object, *, fallback: str | None = None) -> str:
-    """Text with \\n for line ends. A code page cannot be told from the bytes, so only `fallback` is tried."""
-    encoding = encoding_of(raw)
+    """Text with \\n for line ends. A file that is not Unicode is in the code page `fallback`, or refused."""
     try:
-        return _tidy(raw.decode(encoding))
+        return _tidy(raw.decode(encoding_of(raw)))
     except UnicodeDecodeError as error:
-        if fallback and encoding == "utf-8":
+        if fallback:
             return _tidy(raw.removeprefix(codecs.BOM_UTF8).decode(fallback, errors="replace"))
-        line = decode_leniently(raw[: error.start], encoding).count("\n") + 1
-        raise LineError(name, line, f"this is not {encoding.upper()} text. Save the file as UTF-8.") from None
+        line = _tidy(raw[: error.start].decode()).count("\n") + 1
+        raise LineError(name, line, "this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def decode_leniently(raw: bytes, encoding: str | None = None) -> str:
-    """For text of which only a part matters: a stray byte becomes U+FFFD."""
-    return _tidy(raw.decode(encoding or encoding_of(raw), errors="replace"))
+def decode_leniently(raw: bytes, start: bytes = b"") -> str:
+    """For text of which only a part matters, so a stray byte becomes U+FFFD.
+
+    Where `raw` is only the end of a file, `start` is its beginning, which shows the encoding.
+    """
+    sample = (start or raw)[:SAMPLE_BYTES]
+    encoding = encoding_of(sample[: len(sample) // 4 * 4])  # A log may be cut inside a character.
+    byte_order_mark = start[: len("".encode(encoding))]
+    return _tidy((byte_order_mark + raw).decode(encoding, errors="replace"))
 
 
 def unpasted(text: str) -> str:
-    """Without what comes along from a web page or a chat. Every line keeps its number."""
+    """Drops what comes along from a web page or a chat. Every line keeps its number."""
     return CODE_FENCE.sub(r"\1\n\2", re.sub("[\u200b\u2060\ufeff]", "", text))
 
 

@@ -16,7 +16,7 @@ from scheduler_app.history.recording import Entry, key_of, record
 from scheduler_app.history.versions import place_of
 from scheduler_app.models.history import Batch, Case, Result, Series
 from scheduler_app.reports.formats import one_line
-from scheduler_app.text import SNIFFED_BYTES, decode_leniently, encoding_of
+from scheduler_app.text import SAMPLE_BYTES, decode_leniently
 
 AT_ONCE = 500  # files in a transaction: a run that is training waits for each
 READ_BYTES = 16 << 20  # from the end of a file, where its results are
@@ -140,9 +140,9 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[st
 
 def _end_of(path: Path, size: int) -> str:
     with path.open("rb") as file:
-        encoding = encoding_of(file.read(SNIFFED_BYTES))
+        start = file.read(SAMPLE_BYTES)
         file.seek(max(size - READ_BYTES, 0) // 4 * 4)  # between two characters of UTF-16 or UTF-32
-        return decode_leniently(file.read(READ_BYTES + 4), encoding)
+        return decode_leniently(file.read(READ_BYTES + 4), start)
 
 
 def _store(batch: Batch, found: list[Found], imported: Imported) -> None:

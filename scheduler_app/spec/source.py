@@ -16,7 +16,7 @@ def read_source(path: Path) -> bytes | None:
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         return None
     raw = path.read_bytes()
-    return raw if encoding_of(raw) == "utf-8" else decode(raw, path.name).encode()
+    return raw if encoding_of(raw) == "utf_8" else decode(raw, path.name).encode()
 
 
 def text_of(path: str, source: bytes) -> str:

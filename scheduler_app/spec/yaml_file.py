@@ -15,8 +15,6 @@ from scheduler_app.spec.settings import Settings, plain_name
 from scheduler_app.spec.yaml_tree import Item, read_tree
 
 RUN_ID = re.compile(r"\d+(\.\d+)?")
-WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99})", re.ASCII)
-FRACTION = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?", re.ASCII)
 LEADING_ZERO = re.compile(r"0\d+")
 WANDB_KEYS = ("program", "method", "metric", "parameters", "early_terminate", "run_cap")
 OUR_FORM = """
@@ -114,7 +112,7 @@ class ExperimentFile:
     def _setting(self, name: str, item: Item) -> Any:
         field = Settings.model_fields.get(name)
         if name == "env":
-            return _texts(item) or []
+            return item.data(as_text=True) or []
         several = name in ("gpu_type", "country")
         if field and several and not isinstance(item.value, dict):
             items = item.value if isinstance(item.value, list) else [item] if item.value else []
@@ -156,7 +154,7 @@ class ExperimentFile:
 
     def _value(self, item: Item, type: str | None) -> Any:
         if not isinstance(item.value, str):
-            return _nested(item)
+            return item.data()
         if item.quoted:
             return repr(item.value) if type == "literal" else item.value
         if type != "str" and DECIMAL_COMMA.fullmatch(item.value):
@@ -173,30 +171,3 @@ class ExperimentFile:
 
     def _refusal(self, item: Item, cause: str) -> LineError:
         return LineError(self.path, item.line, cause)
-
-
-def _texts(item: Item) -> Any:
-    """Every value as it was written."""
-    if isinstance(item.value, list):
-        return [_texts(each) for each in item.value]
-    if isinstance(item.value, dict):
-        return {key: _texts(each) for key, each in item.value.items()}
-    return item.value
-
-
-def _nested(item: Item) -> Any:
-    """Inside a list or a mapping there is no declared type, so a value's form decides."""
-    value = item.value
-    if isinstance(value, list):
-        return [_nested(each) for each in value]
-    if isinstance(value, dict):
-        return {key: _nested(each) for key, each in value.items()}
-    if value is None or item.quoted:
-        return value
-    if WHOLE.fullmatch(value):
-        return int(value)
-    return (
-        float(value)
-        if FRACTION.fullmatch(value)
-        else {"true": True, "false": False}.get(value.lower(), value)
-    )

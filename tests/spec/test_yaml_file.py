@@ -60,6 +60,8 @@ def plan(tmp_path):
         *(CLEAN.replace("mem: 16", f"mem: {size}") for size in ("16GB", "16 GiB", "16g", "16384MB")),
         CLEAN.replace("[16, 32]", "16, 32"),
         CLEAN.replace("[16, 32]", "\n    Range: {Min: 16, max: 32, step: 16}"),
+        CLEAN.replace("\n  batch_size: [16, 32]", " {batch_size:[16,32]}"),
+        *(f"%YAML {version}\n---\n{CLEAN}" for version in ("1.0", "1.1", "1.2")),
         CLEAN.replace("lr: 0.001", "<<: {lr: 1e-3, local_steps: 99}"),
     ],
 )
@@ -87,6 +89,13 @@ def test_every_ordinary_spelling_gives_the_clean_result(plan, variant):
         ("extra: 1e-3", 0.001),
         ("extra: '123'", "123"),
         ("extra: ~", None),
+        ('tag:\t"a:\tb:\xa0c  "\t', "a:\tb:\xa0c  "),
+        ("tag: |\t\n    a:\tb  \n    c\t\n  \t\n", "a:\tb  \nc\t\n"),
+        (
+            "extra: [no, 007, 0x1F, 1_000, .inf, 2024-01-02]",
+            ["no", "007", "0x1F", "1_000", ".inf", "2024-01-02"],
+        ),
+        ("extra: [-.5e3, +1, 1., tRue, nUll]", [-500.0, 1, 1.0, True, None]),
         ("widths: [64, 1e-3, '7', true, {a: null}]", [64, 0.001, "7", True, {"a": None}]),
     ],
 )
