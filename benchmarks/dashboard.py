@@ -1,6 +1,6 @@
 """The dashboard under load: many runs, one huge run, and many viewers. Needs Chromium.
 
-    python benchmarks/dashboard.py [--scale 0.05] [--only lists|drawing|feed]
+    python benchmarks/dashboard.py [--scale 0.05] [--only lists|drawing|stream]
 
 It prints each figure beside its target, and exits with 1 if one is missed.
 """
@@ -117,14 +117,14 @@ async def stop_reading(server, headers, run):
     process = psutil.Process(server.process.pid)
     before = process.memory_info().rss
     async with connect(
-        server.feed(run), additional_headers=headers, max_queue=1, proxy=None, close_timeout=0
+        server.events_url(run), additional_headers=headers, max_queue=1, proxy=None, close_timeout=0
     ):
         await asyncio.sleep(15)
         growth = (process.memory_info().rss - before) / 2**20
     report(f"a client that reads none of {run.last_seq} events: memory", growth, "MiB", 30)
 
 
-def feed(server, headers, scale):
+def stream(server, headers, scale):
     run, count = data.live_run(), round(30 * scale * EVENTS_PER_SECOND)
     with chromium(shutil.which("chromium")) as browser, ThreadPoolExecutor() as threads:
         page = signed_in(browser, server)
@@ -164,7 +164,7 @@ async def follow_together(server, headers, run, count):
         return batches
 
     options = {"additional_headers": headers, "proxy": None, "max_size": None}
-    sockets = [await connect(server.feed(run), **options) for _ in range(CLIENTS)]
+    sockets = [await connect(server.events_url(run), **options) for _ in range(CLIENTS)]
     writing = asyncio.to_thread(data.write_live, run, count, EVENTS_PER_SECOND)
     _, *received = await asyncio.gather(writing, *map(follow, sockets))
     return [[(seq, at) for batch, at in batches for seq in batch] for batches in received]
@@ -178,7 +178,7 @@ def signed_in(browser, server):
 
 
 def main():
-    parts = {part.__name__: part for part in (lists, drawing, feed)}
+    parts = {part.__name__: part for part in (lists, drawing, stream)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks every size, for a quick look")
     parser.add_argument("--only", choices=parts)

@@ -13,14 +13,15 @@ from django.urls import re_path
 
 from dashboard.accounts.sockets import guard
 from dashboard.assets import with_static_files
-from dashboard.feed import RunFeed, refuse
+from dashboard.consumers import RunEventsConsumer, refuse
+from dashboard.sweeper import with_sweeper
 from scheduler_app.consumers import CHANNEL, SchedulerConsumer
 
-websocket_urlpatterns = [re_path(r"^ws/runs/(?P<label>[0-9.]+)/$", RunFeed.as_asgi())]
+websocket_urlpatterns = [re_path(r"^ws/runs/(?P<label>[0-9.]+)/$", RunEventsConsumer.as_asgi())]
 
 application = ProtocolTypeRouter(
     {
-        "http": with_static_files(pages),
+        "http": with_sweeper(with_static_files(pages)),
         "websocket": guard(URLRouter([*websocket_urlpatterns, re_path("", refuse)])),  # type: ignore[arg-type]
         "channel": ChannelNameRouter({CHANNEL: SchedulerConsumer.as_asgi()}),
     }

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS, HANG_UP_SECONDS = 30, 5
 LARGEST_MESSAGE = 16 << 20  # Daphne's limit of 1 MiB also holds for what we send
-Scheduler = Callable[[], Coroutine[Any, Any, None]]
 
 
 class WebServer(Server):
@@ -37,14 +36,13 @@ class WebServer(Server):
         self.problem: str | None = None
         self.scheduling: asyncio.Task[None] | None = None
 
-    def serve(self, on_listening: Callable[[int], None], scheduler: Scheduler | None) -> None:
-        """Blocks until SIGINT or SIGTERM, then cancels `scheduler` and lets it clean up."""
+    def serve(self, on_listening: Callable[[int], None], background: Callable[[], Awaitable[None]]) -> None:
+        """Blocks until SIGINT or SIGTERM, then cancels `background` and lets it clean up."""
 
         async def start() -> None:
             # Announced from inside the loop, since only then does a signal end the server in good order.
             on_listening(self.listener.getHost().port)
-            if scheduler:
-                await scheduler()
+            await background()
 
         def ready() -> None:
             self.scheduling = asyncio.get_event_loop().create_task(start(), name="scheduler")

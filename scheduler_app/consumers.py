@@ -1,4 +1,4 @@
-"""The Channels consumer that claims queued runs and runs their round loops."""
+"""The Channels consumer that claims queued runs, runs their round loops and pushes their events."""
 
 import asyncio
 import contextvars
@@ -12,12 +12,12 @@ from channels.layers import get_channel_layer
 from channels.worker import Worker
 
 from scheduler_app.models import Coordinator
+from scheduler_app.publisher import LAYER_SECONDS, Publisher
 from scheduler_app.runner.database import db
 from scheduler_app.runner.scheduler import Scheduler
 
 CHANNEL = "scheduler"
 WAKE = {"type": "scheduler.wake"}
-LAYER_SECONDS = 1.0  # that a request waits for Redis
 
 
 class SchedulerConsumer(AsyncConsumer):
@@ -33,8 +33,16 @@ class SchedulerConsumer(AsyncConsumer):
         if cls.running is None:
             scheduler = Scheduler(await db(Coordinator.for_this_process, takes_queue=True))
             # Handlers take turns, so the runs get a task of their own, tied to no request's context.
-            cls.running = scheduler, asyncio.create_task(scheduler.run(), context=contextvars.Context())
+            cls.running = scheduler, asyncio.create_task(cls._run(scheduler), context=contextvars.Context())
         return cls.running[0]
+
+    @staticmethod
+    async def _run(scheduler: Scheduler) -> None:
+        publishing = asyncio.create_task(Publisher().run(), name="publisher")
+        try:
+            await scheduler.run()
+        finally:
+            await _cancel(publishing)
 
     @classmethod
     async def shut_down(cls) -> None:
@@ -60,9 +68,13 @@ async def host(application: Any) -> None:
     try:
         await worker.application_checker()
     finally:
-        while listening.cancel():  # on Python 3.11, Redis's client can swallow a cancellation
-            await asyncio.wait([listening], timeout=0.1)
+        await _cancel(listening)
         await SchedulerConsumer.shut_down()
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    while task.cancel():  # on Python 3.11, Redis's client can swallow a cancellation
+        await asyncio.wait([task], timeout=0.1)
 
 
 def nudge() -> None:

@@ -41,7 +41,7 @@ class Server:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
-    def feed(self, run, after=0):
+    def events_url(self, run, after=0):
         return f"ws://127.0.0.1:{self.port}/ws/runs/{run}/?after={after}"
 
     def stop(self, how=signal.SIGTERM):

@@ -77,7 +77,7 @@ def open_team(webs: int, schedulers: int) -> Iterator[Team]:
 
 
 class Follower:
-    """Reads one run's feed from one web process and, as a page does, comes back with its cursor."""
+    """Reads one run's events from one web process and, as a page does, comes back with its cursor."""
 
     def __init__(self, team: Team, port: int, run: str) -> None:
         self.run, self.connections = run, 0
@@ -97,9 +97,9 @@ class Follower:
             address = f"{self.address}?after={self.cursor}"
             with (
                 suppress(OSError, WebSocketException),
-                connect(address, additional_headers=self.headers, **options) as feed,
+                connect(address, additional_headers=self.headers, **options) as stream,
             ):
                 self.connections += 1
-                for text in feed:
+                for text in stream:
                     now = time.time()
                     self.arrivals += [(each["seq"], each["time"], now) for each in json.loads(text)["events"]]

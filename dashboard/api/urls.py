@@ -16,7 +16,6 @@ from ninja.utils import check_csrf
 
 from dashboard.api import cluster, experiments, runs
 from dashboard.api.bodies import TOO_LARGE
-from scheduler_app import actions
 from scheduler_app.errors import BadInput, reworded
 from scheduler_app.models.runs import UnknownId
 
@@ -29,7 +28,6 @@ class SignedIn(HttpBearer):
             return None
         if check_csrf(request):
             raise HttpError(403, "The CSRF check failed. Send the X-CSRFToken header, or use a token.")
-        actions.release_abandoned()
         return request.user
 
     def authenticate(self, request: HttpRequest, token: str) -> Any:

@@ -8,7 +8,6 @@ from django.shortcuts import render
 
 from dashboard.views.common import csv_download, explains_refusals, wants_csv
 from dashboard.views.downloads import metrics_download
-from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun, MetricSummary
 from scheduler_app.models.runs import UnknownId
@@ -34,7 +33,6 @@ class Chosen(NamedTuple):
 
 @explains_refusals
 def compare_page(request: HttpRequest) -> HttpResponseBase:
-    actions.release_abandoned()
     context: dict[str, Any] = {"asked": ", ".join(_labels(request)), "axes": X_AXES, "most": MOST_RUNS}
     runs, left_out, unknown = chosen_runs(request)
     if unknown:

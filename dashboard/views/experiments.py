@@ -10,7 +10,6 @@ from django.shortcuts import redirect, render
 from dashboard.accounts import rules
 from dashboard.views.common import csv_download, explains_refusals, wants_csv
 from dashboard.views.control import controls
-from scheduler_app import actions
 from scheduler_app.models import Board, Coordinator, Experiment, Project, State
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.figures.style import PALETTE
@@ -25,7 +24,6 @@ STATES = [state for state in State if state not in (State.CREATED, State.SERVING
 
 @explains_refusals
 def home(request: HttpRequest) -> HttpResponse:
-    actions.release_abandoned()
     listing = _listing(request, EXPERIMENTS_PER_PAGE)
     users = list(User.objects.order_by("username").values_list("username", flat=True))
     table = experiments_table(listing, long=True, users=len(users) > 1, whole=wants_csv(request))
@@ -43,7 +41,6 @@ def home(request: HttpRequest) -> HttpResponse:
 
 @explains_refusals
 def experiment_page(request: HttpRequest, label: str) -> HttpResponse:
-    actions.release_abandoned()
     experiment = Experiment.find(label)
     if "." in label:
         return redirect("run", label)

@@ -4,13 +4,11 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from dashboard.views.common import csv_download, explains_refusals
-from scheduler_app import actions
 from scheduler_app.reports.tables import gpus_table, monitor_table, nodes_table
 
 
 @explains_refusals
 def nodes_page(request: HttpRequest) -> HttpResponse:
-    actions.release_abandoned()
     tables = {
         "nodes": replace(nodes_table(staff=request.user.is_staff), empty="No machines yet."),
         "monitor": monitor_table(),

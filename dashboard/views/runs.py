@@ -7,15 +7,14 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
 
-from dashboard.feed import read_batch
 from dashboard.output import last_lines
 from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.control import controls
 from dashboard.views.downloads import output_files
-from scheduler_app import actions
 from scheduler_app.models import LIVE, Board, Experiment, JobRun, State
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.clock import attempts_of
+from scheduler_app.reports.event_batches import read_batch
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.figures.resources import RESOURCES
 from scheduler_app.reports.results import best_model_text, model_caveat, model_round, result_text
@@ -31,7 +30,6 @@ LISTED_FILES = 100
 
 @explains_refusals
 def run_page(request: HttpRequest, label: str) -> HttpResponse:
-    actions.release_abandoned()
     if "." not in label and Experiment.find(label).is_set:
         return redirect(reverse("experiment", args=[label], query=request.GET))
     run = JobRun.find(label)
@@ -76,7 +74,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
 
 @explains_refusals
 def events(request: HttpRequest, label: str) -> HttpResponse:
-    """The events just before `before`, as the live feed would send them."""
+    """The events just before `before`, as the websocket would send them."""
     run = JobRun.find(label)
     until = (whole_number(request, "before") or run.last_seq + 1) - 1
     batch = read_batch(run.pk, max(0, until - FIRST_EVENTS), until, full_at=math.inf)

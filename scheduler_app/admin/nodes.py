@@ -5,10 +5,9 @@ from django import forms
 from django.contrib import admin, messages
 from django.db import transaction
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 from django.utils.html import format_html_join
 
-from scheduler_app import actions
 from scheduler_app.actions import inventory
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Node
@@ -77,10 +76,6 @@ class NodeAdmin(admin.ModelAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: Node | None = None) -> bool:
         """A node in use is protected by its seats."""
         return _is_users_own(obj) and super().has_delete_permission(request, obj)
-
-    def changelist_view(self, request: HttpRequest, extra_context: dict | None = None) -> HttpResponse:
-        actions.release_abandoned()
-        return super().changelist_view(request, extra_context)
 
     def save_model(self, request: HttpRequest, node: Node, form: Any, change: bool) -> None:
         node.save()

@@ -14,7 +14,7 @@ from scheduler_app.actions.control import hand_back
 from scheduler_app.engine.driver import load_engine
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.chores import fire_schedules, record_results
-from scheduler_app.models import LIVE, Coordinator, JobRun, Node
+from scheduler_app.models import LIVE, Coordinator, JobRun, Node, State
 from scheduler_app.nodes import local
 from scheduler_app.runner import claims
 from scheduler_app.runner.database import Lease, db
@@ -22,6 +22,7 @@ from scheduler_app.runner.execution import Ending, Execution
 from scheduler_app.runner.renting.reconciler import reconcile
 
 POLL_SECONDS = 0.5
+IDLE_SECONDS = 5.0  # added to each chore's pause while every run has ended
 SHUT_DOWN = "Its coordinator was shut down."
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Scheduler:
         self.coordinator = coordinator
         self.executions: dict[Execution, asyncio.Task[None]] = {}
         self._woken = asyncio.Event()
+        self._busy = asyncio.Event()  # some run is waiting or live, here or elsewhere
         self._ending: Ending | None = None
 
     def wake(self) -> None:
@@ -58,16 +60,14 @@ class Scheduler:
     async def run(self) -> None:
         """Until shut down or, for a `train`, until its own runs have ended."""
         await _logged(db(actions.release_abandoned))
-        renewal = (lambda: db(self.coordinator.renew), min(2.0, settings.ROUNDHOUSE_LEASE_SECONDS / 10))
         chores = [(self._check_new_nodes, POLL_SECONDS), (self._prepare_to_inherit, 2.0), *CHORES]
-        tasks = [asyncio.create_task(_repeat(*chore), name="chore") for chore in (renewal, *chores)]
+        tasks = [asyncio.create_task(self._repeat(*chore), name="chore") for chore in chores]
+        tasks.append(asyncio.create_task(self._keep_lease(), name="lease"))
         try:
             while self.executions or not self._ending:
                 self._woken.clear()
                 await _logged(self._look_for_work())
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(POLL_SECONDS):
-                        await self._woken.wait()
+                await _wait(self._woken, POLL_SECONDS)
         finally:
             for task in tasks:
                 task.cancel()
@@ -75,9 +75,27 @@ class Scheduler:
         await _logged(db(self._leave))
         await asyncio.gather(*(_logged(chore()) for chore, _ in CHORES))
 
+    async def _keep_lease(self) -> None:
+        while True:
+            await _logged(db(self.coordinator.renew))
+            await asyncio.sleep(min(2.0, settings.ROUNDHOUSE_LEASE_SECONDS / 10))
+
+    async def _repeat(self, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+        while True:
+            was_busy = self._busy.is_set()  # so that the pass after the last run's end comes on time
+            await _logged(chore())
+            await asyncio.sleep(seconds)
+            if not was_busy:
+                await _wait(self._busy, IDLE_SECONDS)
+
     async def _look_for_work(self) -> None:
         if self._ending:
             return
+        unfinished = JobRun.objects.filter(state__in=(State.PENDING, *LIVE))
+        if self.coordinator.takes_queue and not await db(unfinished.exists):
+            self._busy.clear()
+            return
+        self._busy.set()
         await db(actions.release_abandoned)
         await db(self._release_forgotten, [execution.lease.run_id for execution in self.executions])
         # In one visit to the database thread: each waits behind the writes of all the live runs.
@@ -129,10 +147,10 @@ class Scheduler:
         Coordinator.objects.filter(pk=self.coordinator.pk).delete()
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
-    while True:
-        await _logged(chore())
-        await asyncio.sleep(seconds)
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 async def _logged(work: Awaitable[object]) -> None:

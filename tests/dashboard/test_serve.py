@@ -1,3 +1,4 @@
+import asyncio
 import re
 import signal
 import socket
@@ -5,10 +6,16 @@ import socket
 import httpx
 import psutil
 import pytest
+from channels.testing import HttpCommunicator
+from django.db import transaction
 from plotly.offline import get_plotlyjs
 
+from dashboard.asgi import application
 from dashboard.assets import PLOTLY_SCRIPT
-from tests.support import PATIENCE, run_command, until
+from scheduler_app.models import Coordinator, JobRun
+from scheduler_app.models.coordinators import this_host
+from tests.reports.stored import store
+from tests.support import PATIENCE, eventually, run_command, until
 
 
 def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve, capfd):
@@ -30,6 +37,35 @@ def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve, cap
 def test_without_a_scheduler_the_health_check_says_so(serve):
     reply = httpx.get(f"{serve('--no-scheduler').url}/healthz", timeout=PATIENCE, trust_env=False)
     assert reply.json() == {"status": "ok", "scheduler": False}
+
+
+@transaction.atomic
+def abandoned_run():
+    owner = Coordinator.objects.create(host=this_host(), pid=1, process_start="long ago", takes_queue=False)
+    return store({"state": "RUNNING", "owner": owner, "queued": False}).runs.get()
+
+
+def test_a_get_releases_no_run(admin_client):
+    run = abandoned_run()
+    pages = ["/", f"/runs/{run}/", f"/experiments/{run.experiment}/", f"/compare/?runs={run}", "/nodes/"]
+    for path in [*pages, "/api/experiments", "/admin/scheduler_app/jobrun/", "/admin/scheduler_app/node/"]:
+        assert admin_client.get(path, follow=True).status_code == 200
+    assert JobRun.objects.get().state == "RUNNING"
+
+
+def test_without_a_scheduler_or_a_request_a_dead_coordinators_run_is_released(serve):
+    serve("--no-scheduler")
+    abandoned_run()
+    until(JobRun.objects.filter(state="FAILED", reason="interrupted").exists)
+
+
+def test_the_asgi_application_alone_releases_such_a_run(transactional_db):
+    async def request_then_wait():
+        await HttpCommunicator(application, "GET", "/accounts/login/").get_response(PATIENCE)
+        await eventually(JobRun.objects.filter(state="FAILED", reason="interrupted").exists)
+
+    abandoned_run()
+    asyncio.run(request_then_wait())
 
 
 @pytest.mark.django_db(transaction=True)

@@ -2,9 +2,13 @@ import asyncio
 from contextlib import suppress
 
 from channels.layers import get_channel_layer
+from django.db import connection
 
 from scheduler_app import consumers
 from scheduler_app.models import Coordinator
+from scheduler_app.runner.database import db
+from scheduler_app.runner.scheduler import Scheduler
+from tests.reports.stored import store_run
 from tests.support import PATIENCE, eventually
 
 
@@ -25,3 +29,20 @@ async def test_the_scheduler_leaves_although_its_channel_layer_swallows_a_cancel
     hosting.cancel()
     await asyncio.wait([hosting], timeout=PATIENCE)
     assert hosting.cancelled() and not await Coordinator.objects.aexists()
+
+
+async def test_a_scheduler_with_only_ended_runs_looks_for_work_in_one_query(transactional_db):
+    await db(store_run)
+    scheduler = Scheduler(await db(Coordinator.for_this_process, takes_queue=True))
+    queries = []
+
+    def note(execute, sql, *rest):
+        queries.append(sql)
+        return execute(sql, *rest)
+
+    await db(lambda: connection.execute_wrappers.append(note))
+    try:
+        await scheduler._look_for_work()
+    finally:
+        await db(lambda: connection.execute_wrappers.remove(note))
+    assert len(queries) == 1

@@ -13,7 +13,7 @@ import pytest
 from websockets.sync.client import connect
 
 from dashboard.accounts.links import sign_in_path
-from tests.dashboard.test_feed import add_notes, read
+from tests.dashboard.test_event_stream import add_notes, read
 from tests.reports.stored import store_run
 from tests.services import free_port
 from tests.support import PATIENCE, need, run_command, until
@@ -111,12 +111,12 @@ def test_behind_nginx_one_signs_in_uploads_and_follows_a_run_past_the_loss_of_a_
             address = f"wss://127.0.0.1:{tls_port}/ws/runs/{run}/?after={after}"
             return connect(address, ssl=trust, origin=origin, additional_headers=session, proxy=None)
 
-        with follow(0) as feed:
+        with follow(0) as stream:
             add_notes(run, 5)
-            assert read(feed, 5) == [1, 2, 3, 4, 5]
+            assert read(stream, 5) == [1, 2, 3, 4, 5]
         webs[0].kill()
         webs[0].wait()
         add_notes(run, 2)
         for _ in webs:  # nginx takes them in turn
-            with follow(5) as feed:
-                assert read(feed, 7) == [6, 7]
+            with follow(5) as stream:
+                assert read(stream, 7) == [6, 7]

@@ -15,7 +15,7 @@ from dashboard.accounts.models import Token
 from scheduler_app import actions
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental, Schedule
 from tests.dashboard.people import person, queue
-from tests.dashboard.test_feed import read
+from tests.dashboard.test_event_stream import read
 from tests.runner.test_recovery import MODEL, SETTINGS, assert_as_if_undisturbed
 from tests.support import PATIENCE, is_alive, until
 from tests.training import source, tools
@@ -72,7 +72,7 @@ def client(serve):
         yield client
 
 
-def test_a_run_and_its_feed_outlive_redis_a_frozen_scheduler_a_killed_one_and_the_database(
+def test_a_run_and_its_event_stream_outlive_redis_a_frozen_scheduler_a_killed_one_and_the_database(
     capfd, client, start_schedulers, postgres, redis, job, train, tmp_path, settings
 ):
     assert client.get("/healthz").json()["scheduler"] is False
@@ -87,7 +87,7 @@ def test_a_run_and_its_feed_outlive_redis_a_frozen_scheduler_a_killed_one_and_th
 
     address = f"ws://127.0.0.1:{client.base_url.port}/ws/runs/{run}/"
     token = {"Authorization": client.headers["Authorization"]}
-    with connect(address, additional_headers=token, proxy=None, max_queue=None) as feed:
+    with connect(address, additional_headers=token, proxy=None, max_queue=None) as stream:
         its_workers = [worker.pid for worker in run.workers.all()]
         backend = freeze_inside_a_transaction(sleeper, postgres)
         settings.ROUNDHOUSE_LEASE_SECONDS = SHORT_LEASE  # so that this write soon takes the turn from it
@@ -107,7 +107,7 @@ def test_a_run_and_its_feed_outlive_redis_a_frozen_scheduler_a_killed_one_and_th
         with postgres.down(signal.SIGQUIT):  # a crash, while it trains
             (tmp_path / "quarter-3").touch()
         until(lambda: current(run).ended)
-        assert read(feed, last := current(run).last_seq) == list(range(1, last + 1))
+        assert read(stream, last := current(run).last_seq) == list(range(1, last + 1))
 
     until(lambda: client.get("/healthz").json() == HEALTHY)
     sleeper.terminate()

@@ -1,5 +1,4 @@
 from argparse import ArgumentParser
-from functools import partial
 from typing import Any
 
 from django.conf import settings
@@ -22,6 +21,7 @@ class Command(RoundhouseCommand):
         if not 0 <= port <= 65535:
             raise BadInput(f"--port cannot be {port}. Give a number from 0 to 65535.")
 
+        from dashboard import sweeper
         from dashboard.accounts.links import remember_origin, sign_in_path
         from dashboard.asgi import application
         from dashboard.server import WebServer
@@ -41,6 +41,12 @@ class Command(RoundhouseCommand):
             )
             self.stdout.flush()
 
-        scheduler = None if no_scheduler else partial(consumers.host, application)
-        WebServer(application, host, port).serve(announce, scheduler)
+        async def background() -> None:
+            sweeping = sweeper.start()
+            try:
+                await (sweeping if no_scheduler else consumers.host(application))
+            finally:
+                sweeping.cancel()
+
+        WebServer(application, host, port).serve(announce, background)
         self.warn_of_billing()

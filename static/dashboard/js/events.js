@@ -28,7 +28,7 @@ class EventLog extends HTMLElement {
     const socket = new WebSocket(`${scheme}://${location.host}/ws/runs/${this.run}/?after=${this.cursor}`);
     socket.onopen = () => {
       this.#failures = 0;
-      setConnected("feed", true);
+      setConnected("events", true);
     };
     socket.onmessage = ({ data }) => {
       const { events } = JSON.parse(data);
@@ -39,7 +39,7 @@ class EventLog extends HTMLElement {
     };
     socket.onclose = ({ code }) => {
       if (FINAL_CLOSE_CODES.includes(code)) return refresh();
-      setConnected("feed", false);
+      setConnected("events", false);
       setTimeout(() => this.#connect(), Math.min(5000, 250 * 2 ** this.#failures++));
     };
   }

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from scheduler_app import actions
-from scheduler_app.models import Coordinator, JobRun, Node, State
+from scheduler_app.models import JobRun, Node
 from tests.dashboard.people import queue
 
 
@@ -80,14 +80,6 @@ def test_a_bad_request_is_explained(api, run, path, words):
     reply = api.get(f"/api/runs/{run}/{path}")
     assert reply.status_code == 400
     assert words in reply.json()["detail"]
-
-
-def test_a_run_whose_owner_is_gone_never_shows_as_live(api, run):
-    run.owner = Coordinator.for_this_process(takes_queue=False)
-    run.queued = False
-    run.change_state(State.RUNNING)
-    Coordinator.objects.update(process_start="another process")
-    assert api.get(f"/api/runs/{run}/events").json()["state"] == "FAILED"
 
 
 def test_nodes_are_listed_without_how_to_reach_them(api, run):

@@ -6,7 +6,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from scheduler_app.models import Coordinator, Experiment, JobRun
+from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports.ranking import Ranking
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import store, store_run
@@ -57,14 +57,6 @@ def test_the_csv_has_the_filtered_rows_and_no_formula(staff):
     store(project="other")
     rows = list(csv.DictReader(staff.get("/?project=kept&csv=1").text.splitlines()))
     assert [row["NAME"] for row in rows] == ["'=1+1"]
-
-
-@pytest.mark.parametrize("url", ["/", "/runs/{}/", "/nodes/", "/compare/?runs={}"])
-def test_a_run_whose_coordinator_is_gone_never_shows_as_running(staff, url):
-    gone = Coordinator.for_this_process(takes_queue=False)
-    Coordinator.objects.update(process_start="long ago")
-    run = store({"state": "RUNNING", "owner": gone, "queued": False}).runs.get()
-    assert 'data-state="RUNNING"' not in staff.get(url.format(run)).text
 
 
 @pytest.mark.parametrize(
