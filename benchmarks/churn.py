@@ -19,7 +19,7 @@ import psutil
 from benchmarks.support.report import Report, at_least, at_most, main, parser_for, under
 from benchmarks.support.roundhouse import MANAGE, Training, end_of, open_bench
 from benchmarks.support.timing import require, wait_for
-from scheduler_app.nodes.ssh.loopback import LoopbackSshd
+from scheduler_app.backends.ssh.loopback import LoopbackSshd
 
 WORKERS, STEPS, BATCH = 4, 10, 32
 LAST_ROUNDS_SPARED = 3  # so that no kill races the end of the run

@@ -17,7 +17,7 @@ from benchmarks.support.report import Report, aim, at_most, main, parser_for, un
 from benchmarks.support.roundhouse import Bench, Process, Training, open_bench
 from benchmarks.support.timing import mean_round, require, run_for
 from benchmarks.support.workloads import MLP, SMALL, Workload, large
-from scheduler_app.nodes.ssh.loopback import free_port
+from scheduler_app.backends.ssh.loopback import free_port
 
 WORKERS = 2
 LOCAL, SSH, FLOWER, GLOO = METHODS = "Roundhouse, local", "Roundhouse, OpenSSH", "Flower", "gloo"

@@ -11,9 +11,9 @@ from channels.consumer import AsyncConsumer
 from channels.layers import get_channel_layer
 from channels.worker import Worker
 
+from scheduler_app.database import db
 from scheduler_app.models import Coordinator
 from scheduler_app.publisher import LAYER_SECONDS, Publisher
-from scheduler_app.runner.database import db
 from scheduler_app.runner.scheduler import Scheduler
 
 CHANNEL = "scheduler"

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import pytest
 
 from scheduler_app.actions import inventory
-from scheduler_app.nodes.ssh.line import SshLine
-from scheduler_app.nodes.ssh.listing import Entry
-from scheduler_app.nodes.ssh.loopback import LoopbackSshd
+from scheduler_app.backends.ssh.line import SshLine
+from scheduler_app.backends.ssh.listing import Entry
+from scheduler_app.backends.ssh.loopback import LoopbackSshd
 from tests.support import need
 
 NOISY_LOGIN = r"""

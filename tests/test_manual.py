@@ -8,9 +8,9 @@ import pytest
 import safetensors.torch
 from django.core.management import get_commands, load_command_class
 
+from scheduler_app.backends.ssh.listing import read_listing
 from scheduler_app.management.flags import given_settings
 from scheduler_app.models import Experiment
-from scheduler_app.nodes.ssh.listing import read_listing
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.settings import Settings
 from tests.commands.conftest import command  # noqa: F401 (a fixture)
@@ -40,7 +40,7 @@ def test_the_readmes_commands(command, tmp_path, sshd, vast):  # noqa: F811
         elif words[0] != "train":
             continue  # such as `serve`, which never ends
         elif "vast" in words:
-            words.append("--detach")  # tests/runner/renting trains with these flags
+            words.append("--detach")  # tests/backends/cloud trains with these flags
         else:
             words += ["--cpus", "1"]  # on a loaded machine, torch's threads wait for each other at every step
         done = command(*words)

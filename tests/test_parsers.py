@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 
 from dashboard.api.bodies import settings_from
 from dashboard.forms import SubmitForm
+from scheduler_app.backends.ssh.line import SshLine
+from scheduler_app.backends.ssh.listing import Entry, read_listing
 from scheduler_app.errors import BadInput
 from scheduler_app.history.index_files import Unreadable, lines_of, read_index
 from scheduler_app.history.versions import place_of
 from scheduler_app.management.flags import given_settings
-from scheduler_app.nodes.ssh.line import SshLine
-from scheduler_app.nodes.ssh.listing import Entry, read_listing
 from scheduler_app.spec.bundle import pack
 from scheduler_app.spec.outline import read_outline
 from scheduler_app.spec.plan import make_plan

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from scheduler_app.backends.cloud.vast import offers
+from scheduler_app.backends.cloud.vast.standin import StandIn
 from scheduler_app.models import Worker
-from scheduler_app.nodes.vast import offers
-from scheduler_app.nodes.vast.standin import StandIn
 from tests.support import PATIENCE, need, until
 
 PACE = 0.04

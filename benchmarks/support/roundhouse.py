@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.support.timing import Broken, require
 from benchmarks.support.workloads import ROOT, WORKLOADS
-from scheduler_app.nodes.ssh.loopback import LoopbackSshd, kill_tree
+from scheduler_app.backends.ssh.loopback import LoopbackSshd, kill_tree
 
 MANAGE = [sys.executable, str(ROOT / "manage.py")]
 ENDLESS = 10**9

@@ -16,9 +16,9 @@ from dashboard.views.common import explains_refusals
 from dashboard.views.offers import shown_hourly
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
-from scheduler_app.actions.budget import advised_total
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.actions.renting import PriceNotShown
+from scheduler_app.backends.cloud.budget import advised_total
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.dependents import dependents
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State

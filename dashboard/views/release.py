@@ -5,8 +5,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from dashboard.views.common import explains_refusals
+from scheduler_app.actions import panic
 from scheduler_app.models import Coordinator
-from scheduler_app.runner.renting import panic
 
 
 @explains_refusals

@@ -7,9 +7,10 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from scheduler_app.actions import renting, seating, store
-from scheduler_app.actions.budget import check_not_spent
+from scheduler_app.actions import renting, store
 from scheduler_app.actions.submission import first_message, secrets_for
+from scheduler_app.backends import seating
+from scheduler_app.backends.cloud.budget import check_not_spent
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State

@@ -12,16 +12,16 @@ from django.db import transaction
 from django.utils import timezone
 
 from scheduler_app.actions.control import release_abandoned
+from scheduler_app.backends.machine import Machine
+from scheduler_app.backends.ssh.line import SshLine
+from scheduler_app.backends.ssh.listing import Entry
 from scheduler_app.errors import BadInput, NodeError, RoundhouseError, suggestion
 from scheduler_app.models import JobRun, Node
-from scheduler_app.nodes.machine import Machine
-from scheduler_app.nodes.ssh.line import SshLine
-from scheduler_app.nodes.ssh.listing import Entry
 from scheduler_app.protocol.messages import storable
 from scheduler_app.spec.settings import MAX_WORKERS
 
 if TYPE_CHECKING:
-    from scheduler_app.nodes.ssh.machine import SshMachine
+    from scheduler_app.backends.ssh.machine import SshMachine
 
 CHECKS_AT_ONCE = 32
 in_database = partial(database_sync_to_async, thread_sensitive=False)
@@ -50,7 +50,7 @@ class PinnedKeys:
 
 def machine_for(node: Node) -> Machine:
     if node.backend == Node.Backend.LOCAL:
-        from scheduler_app.nodes.local import LocalMachine
+        from scheduler_app.backends.local import LocalMachine
 
         return LocalMachine(home=str(settings.ROUNDHOUSE_HOME / "node"))
 
@@ -60,8 +60,8 @@ def machine_for(node: Node) -> Machine:
 
 
 def ssh_machine(node: Node, line: SshLine) -> "SshMachine":
-    from scheduler_app.nodes.ssh.machine import SshMachine
-    from scheduler_app.nodes.ssh.route import resolve
+    from scheduler_app.backends.ssh.machine import SshMachine
+    from scheduler_app.backends.ssh.route import resolve
 
     return SshMachine(
         node.name,
@@ -75,7 +75,7 @@ def ssh_machine(node: Node, line: SshLine) -> "SshMachine":
 
 async def check(node: Node) -> None:
     """Stores what the node has, or why it cannot be used."""
-    from scheduler_app.nodes.launch import probe
+    from scheduler_app.backends.launch import probe
 
     found: dict[str, object] = {}
     try:

@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING
 
 from django.conf import settings as django_settings
 
+from scheduler_app.backends.cloud.vast.aboard import watchdog_delay
+from scheduler_app.backends.cloud.vast.errors import NoCredit, NoOffers, VastError
+from scheduler_app.backends.cloud.vast.offers import Priced, find_offers
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, Experiment, Node, Rental
 from scheduler_app.models.rentals import Phase
-from scheduler_app.nodes.vast.aboard import watchdog_delay
-from scheduler_app.nodes.vast.errors import NoCredit, NoOffers, VastError
-from scheduler_app.nodes.vast.offers import Priced, find_offers
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
 if TYPE_CHECKING:
-    from scheduler_app.nodes.vast.client import Client
+    from scheduler_app.backends.cloud.vast.client import Client
 
 TEARDOWN_SECONDS = 120.0
 DESTROY_SECONDS = 3.1  # for each machine, by the service's rate limit
@@ -44,7 +44,7 @@ STAY_ON = (
 
 
 def vast_client() -> "Client":
-    from scheduler_app.nodes.vast.client import Client  # httpx is slow to import
+    from scheduler_app.backends.cloud.vast.client import Client  # httpx is slow to import
 
     return Client(django_settings.VAST_URL, django_settings.ROUNDHOUSE_VAST_PACE)
 

@@ -10,13 +10,14 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from safetensors import SafetensorError, safe_open
 
-from scheduler_app.actions import renting, seating, store
+from scheduler_app.actions import renting, store
 from scheduler_app.actions.exports import export_model
+from scheduler_app.backends import seating
+from scheduler_app.backends.ray.address import checked_address
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
 from scheduler_app.models.runs import ID
-from scheduler_app.nodes.ray.address import checked_address
 from scheduler_app.spec.plan import dry_run_of, make_plan
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.stored import to_stored

@@ -9,9 +9,9 @@ from django.http import HttpRequest
 from django.utils.html import format_html_join
 
 from scheduler_app.actions import inventory
+from scheduler_app.backends.ssh.line import SshLine, fingerprint
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Node
-from scheduler_app.nodes.ssh.line import SshLine, fingerprint
 from scheduler_app.reports.machines import describe
 from scheduler_app.reports.page_wording import for_page
 from scheduler_app.spec.settings import MAX_WORKERS

@@ -4,11 +4,11 @@ from django.http import HttpRequest
 from django.utils.html import format_html
 
 from scheduler_app import actions, consumers
+from scheduler_app.actions import panic
 from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun
 from scheduler_app.reports.page_wording import for_page
-from scheduler_app.runner.renting import panic
 from scheduler_app.units import counted
 
 

@@ -104,7 +104,7 @@ class RoundhouseCommand(BaseCommand):
 
     def release_unneeded(self) -> None:
         """Destroys the machines that no run needs, and warns of those that are not confirmed gone."""
-        from scheduler_app.runner.renting import panic
+        from scheduler_app.actions import panic
 
         if released := panic.release_unneeded():
             self.screen.say(f"Released {counted(released, 'rented machine')}.")

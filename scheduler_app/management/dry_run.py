@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from scheduler_app.actions import renting
+from scheduler_app.backends.cloud.vast.offers import Priced
 from scheduler_app.errors import BadInput
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines
 from scheduler_app.models import JobRun
-from scheduler_app.nodes.vast.offers import Priced
 from scheduler_app.reports.dry_run import measure, project
 from scheduler_app.reports.formats import duration, one_line, percent, size
 from scheduler_app.reports.tables import Cell

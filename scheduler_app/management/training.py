@@ -11,6 +11,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from scheduler_app import actions
+from scheduler_app.backends import local
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import INTERRUPTED, NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.checking import check_runs
@@ -21,7 +22,6 @@ from scheduler_app.management.terminal.follower import Follower
 from scheduler_app.management.terminal.summary import ending_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
-from scheduler_app.nodes import local
 from scheduler_app.reports.document import experiment_document
 from scheduler_app.reports.formats import gist
 from scheduler_app.units import counted

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
+from scheduler_app.backends.cloud.vast.offers import Priced
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import JobRun
-from scheduler_app.nodes.vast.offers import Priced
 from scheduler_app.spec.settings import Settings
 
 GB = 10**9

@@ -13,9 +13,9 @@ from django.conf import settings
 from django.db import transaction
 from django.db.models import Count, Max, Min, Q, QuerySet
 
-from scheduler_app.actions import seating
+from scheduler_app.backends import seating
+from scheduler_app.database import Lease
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State, clock
-from scheduler_app.runner.database import Lease
 
 SUSPECT_CRASHES = 2
 

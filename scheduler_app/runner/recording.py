@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from django.conf import settings
 from django.db import InterfaceError, OperationalError
 
+from scheduler_app import reserve
+from scheduler_app.database import Lease, db
 from scheduler_app.engine.events import Kind, RoundRecord, strict_json
 from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
-from scheduler_app.runner import reserve
 from scheduler_app.runner.batch import Batch
-from scheduler_app.runner.database import Lease, db
 from scheduler_app.runner.worker_records import StoredWorker
 
 BATCH_SECONDS = 0.1

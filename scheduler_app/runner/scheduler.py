@@ -11,15 +11,15 @@ from django.db import Error, transaction
 from scheduler_app import actions, notify
 from scheduler_app.actions import inventory
 from scheduler_app.actions.control import hand_back
+from scheduler_app.backends import local
+from scheduler_app.backends.cloud.reconciler import reconcile
+from scheduler_app.database import Lease, db
 from scheduler_app.engine.driver import load_engine
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.chores import fire_schedules, record_results
 from scheduler_app.models import LIVE, Coordinator, JobRun, Node, State
-from scheduler_app.nodes import local
 from scheduler_app.runner import claims
-from scheduler_app.runner.database import Lease, db
 from scheduler_app.runner.execution import Ending, Execution
-from scheduler_app.runner.renting.reconciler import reconcile
 
 POLL_SECONDS = 0.5
 IDLE_SECONDS = 5.0  # added to each chore's pause while every run has ended

@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from scheduler_app import actions
+from scheduler_app.backends.cloud.survey import survey
 from scheduler_app.models import Experiment
 from scheduler_app.models.rentals import new_label
-from scheduler_app.runner.renting.survey import survey
 from tests.vast import lose_one_to_a_higher_bid, paused_job
 
 

@@ -2,11 +2,11 @@ import dataclasses
 
 import pytest
 
+from scheduler_app.backends.cloud.vast.offers import Priced
+from scheduler_app.backends.cloud.vast.rows import Offer
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import Ending, Experiment, JobRun
 from scheduler_app.models.history import Case
-from scheduler_app.nodes.vast.offers import Priced
-from scheduler_app.nodes.vast.rows import Offer
 from scheduler_app.reports.dry_run import Measured, project
 from scheduler_app.spec.settings import Settings
 from tests.training import fresh_model, functions_of

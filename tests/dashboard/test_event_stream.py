@@ -16,8 +16,8 @@ from dashboard import consumers as web
 from dashboard.accounts.models import Token
 from dashboard.consumers import NO_SUCH_RUN
 from scheduler_app import actions, consumers
+from scheduler_app.database import db
 from scheduler_app.models import Coordinator, Event, JobRun
-from scheduler_app.runner.database import db
 from tests.dashboard.people import person
 from tests.reports.stored import store_run
 from tests.support import PATIENCE, eventually, until

@@ -8,11 +8,11 @@ import psutil
 import pytest
 import torch
 
+from scheduler_app.backends import fleet
 from scheduler_app.engine import aggregator, state
 from scheduler_app.engine.checkpoints import restore
 from scheduler_app.engine.spool import Spool
 from scheduler_app.errors import MachineUnfit, NodeError
-from scheduler_app.runner import fleet
 from scheduler_app.runner.recording import DatabaseRecorder
 from scheduler_app.worker import resources
 from tests.conftest import TINY_JOB

@@ -5,8 +5,8 @@ from channels.layers import get_channel_layer
 from django.db import connection
 
 from scheduler_app import consumers
+from scheduler_app.database import db
 from scheduler_app.models import Coordinator
-from scheduler_app.runner.database import db
 from scheduler_app.runner.scheduler import Scheduler
 from tests.reports.stored import store_run
 from tests.support import PATIENCE, eventually

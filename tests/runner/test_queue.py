@@ -4,11 +4,11 @@ import pytest
 from django.db import OperationalError
 
 from scheduler_app import actions
+from scheduler_app.database import LeaseLost
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Coordinator, JobRun, Node, Seat, coordinators
 from scheduler_app.runner import claims
 from scheduler_app.runner.batch import Batch
-from scheduler_app.runner.database import LeaseLost
 from tests.support import until
 from tests.training import in_background, resume, source, tools
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from scheduler_app.nodes.local import local_facts
+from scheduler_app.backends.local import local_facts
 from scheduler_app.reports.ray_train import train_runs
 from scheduler_app.worker import gpus, resources
 from tests.support import until

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.actions import inventory, renting
+from scheduler_app.backends.ssh.line import SshLine, absolute
+from scheduler_app.backends.ssh.listing import MAX_BYTES, Entry, read_listing
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Node, Rental
-from scheduler_app.nodes.ssh.line import SshLine, absolute
-from scheduler_app.nodes.ssh.listing import MAX_BYTES, Entry, read_listing
 from scheduler_app.reports import tables
 from scheduler_app.reports.formats import one_line
 from scheduler_app.reports.machines import describe
@@ -137,7 +137,7 @@ class Command(RoundhouseCommand):
             )
             return
 
-        from scheduler_app.runner.renting import panic
+        from scheduler_app.actions import panic
 
         outcome = panic.release(names)
         for sentence in outcome.done:

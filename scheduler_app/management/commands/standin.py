@@ -5,10 +5,10 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+from scheduler_app.backends.cloud.vast.standin import Fault, StandIn
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.overview import typed
-from scheduler_app.nodes.vast.standin import Fault, StandIn
 from scheduler_app.units import counted
 
 BOOT_SECONDS = 5.0

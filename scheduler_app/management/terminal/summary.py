@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from django.db.models import QuerySet
 
-from scheduler_app.actions.budget import advised_total
+from scheduler_app.backends.cloud.budget import advised_total
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from scheduler_app.backends.cloud.vast.offers import Priced
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
-from scheduler_app.nodes.vast.offers import Priced
 from scheduler_app.reports.costs import cost_text
 from scheduler_app.reports.formats import duration, symbol
 from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, value_cell

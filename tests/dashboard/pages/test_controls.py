@@ -2,7 +2,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from scheduler_app import actions
-from scheduler_app.actions.budget import advice
+from scheduler_app.backends.cloud.budget import advice
 from scheduler_app.models import JobRun, Node, Schedule
 from tests.reports.stored import store
 from tests.support import run_command

@@ -1,0 +1,192 @@
+"""The six calls that renting needs, within the service's rate limits."""
+
+import asyncio
+import json
+import ssl
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+from pydantic import ValidationError
+
+from scheduler_app.backends.cloud.vast.errors import (
+    AccountError,
+    LeftStopped,
+    NoCredit,
+    NotFound,
+    QuotaExceeded,
+    Unanswered,
+    Unavailable,
+    VastError,
+)
+from scheduler_app.backends.cloud.vast.key import account_key
+from scheduler_app.backends.cloud.vast.rows import Account, Instance, Offer
+
+# The least time between two calls of a kind. Searches may come in bursts, and are cached instead.
+GAPS = {"create": 4.6, "destroy": 3.1, "list": 1.1, "attach": 1.1, "account": 0.0, "search": 0.0}
+TRIES = 5  # of a request that was refused as too frequent
+TIMEOUT = httpx.Timeout(30.0, connect=10.0)
+PAGE = 25
+RUNTYPE = "ssh_direc ssh_proxy"  # the official client's spelling
+
+_accounts: dict[tuple[str, str], str] = {}
+_free_at: dict[tuple[str, str], float] = {}
+_free_at_lock = threading.Lock()
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+class Client:
+    def __init__(self, url: str, pace: float = 1.0) -> None:
+        """Raises AccountError without a key, so nothing is ever sent for a user who has none."""
+        self.url, self.pace = url, pace
+        self._key, self._key_source = account_key()
+
+    async def account(self) -> Account:
+        try:
+            return Account.model_validate(await self._call("account", "GET", "/api/v0/users/current/"))
+        except ValidationError:
+            raise Unavailable("vast.ai did not say whose account this is.") from None
+
+    async def account_id(self) -> str:
+        if (self.url, self._key) not in _accounts:
+            _accounts[self.url, self._key] = str((await self.account()).id)
+        return _accounts[self.url, self._key]
+
+    async def search(self, query: dict[str, Any]) -> list[Offer]:
+        rows = (await self._call("search", "POST", "/api/v0/bundles/", json=query)).get("offers")
+        if not isinstance(rows, list):
+            raise Unavailable("vast.ai answered a search without a list of offers.")
+        offers = []
+        for row in rows:
+            with suppress(ValidationError):  # one whose cost is not known is not worth renting
+                offers.append(Offer.model_validate(row))
+        return offers
+
+    async def create(
+        self, offer_id: int, *, image: str, disk: float, label: str, onstart: str, bid: float | None
+    ) -> int:
+        """The new instance's id. After Unanswered, look for `label` in a listing: never ask again."""
+        body = {"client_id": "me", "image": image, "disk": disk, "label": label, "onstart": onstart}
+        terms: dict[str, Any] = {"env": {}, "runtype": RUNTYPE, "price": bid, "cancel_unavail": True}
+        reply = await self._call("create", "PUT", f"/api/v0/asks/{offer_id}/", json=body | terms)
+        if not isinstance(instance_id := reply.get("new_contract"), int):
+            raise Unanswered("vast.ai did not say which instance it made.")
+        return instance_id
+
+    async def instances(self) -> list[Instance]:
+        """Every instance of the account, or an error. Never a part of them."""
+        found: dict[int, Instance] = {}
+        query = {"select_filters": "{}", "order_by": json.dumps([{"col": "id", "dir": "asc"}]), "limit": PAGE}
+        totals, tokens = [], set()
+        while True:
+            page = await self._call("list", "GET", "/api/v1/instances/", params=query)
+            try:
+                if not isinstance(rows := page["instances"], list):
+                    raise TypeError
+                found |= {instance.id: instance for instance in map(Instance.model_validate, rows)}
+                totals.append(int(page.get("total_instances") or 0))
+                token = page.get("next_token")
+            except (KeyError, TypeError, ValueError):
+                raise Unavailable("vast.ai's list of instances could not be read.") from None
+            if not token or token in tokens:
+                break
+            tokens.add(token)
+            query["after_token"] = token
+        if token or len(found) < min(totals):
+            raise Unavailable(f"vast.ai listed only {len(found)} of {min(totals)} instances.")
+        return list(found.values())
+
+    async def attach_key(self, instance_id: int, public_key: str) -> None:
+        await self._call(
+            "attach", "POST", f"/api/v0/instances/{instance_id}/ssh/", json={"ssh_key": public_key}
+        )
+
+    async def destroy(self, instance_id: int) -> None:
+        """Only a listing confirms it."""
+        with suppress(NotFound):
+            await self._call("destroy", "DELETE", f"/api/v0/instances/{instance_id}/", json={})
+
+    async def _call(self, kind: str, method: str, path: str, **request: Any) -> dict[str, Any]:
+        for attempt in range(TRIES):
+            await self._wait_for_turn(kind)
+            response = await self._send(method, path, request)
+            body = self._body(response)
+            if response.status_code != 429:
+                break
+            if body.get("error") == "search_quota_exceeded":
+                raise QuotaExceeded
+            if attempt < TRIES - 1:
+                await asyncio.sleep(self._pause(response, attempt))
+        if response.is_success and body and body.get("success") is not False:
+            return body
+        raise self._explain(response.status_code, body)
+
+    async def _wait_for_turn(self, kind: str) -> None:
+        with _free_at_lock:
+            now = time.monotonic()
+            turn = max(now, _free_at.get((self.url, kind), 0.0))
+            _free_at[self.url, kind] = turn + GAPS[kind] * self.pace
+        await asyncio.sleep(turn - now)
+
+    def _pause(self, response: httpx.Response, attempt: int) -> float:
+        asked = response.headers.get("Retry-After", "")
+        return (min(int(asked), 60) if asked.isdecimal() else 2 ** (attempt + 1)) * self.pace
+
+    async def _send(self, method: str, path: str, request: dict[str, Any]) -> httpx.Response:
+        try:
+            async with httpx.AsyncClient(
+                headers={"Authorization": f"Bearer {self._key}", "User-Agent": "roundhouse"},
+                timeout=TIMEOUT,
+                verify=await asyncio.to_thread(_certificates),
+                trust_env=urlsplit(self.url).scheme == "https",  # a proxy could read the key otherwise
+            ) as http:
+                return await http.request(method, self.url + path, **request)
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, ValueError):
+            raise AccountError(f"VAST_URL is {self.url}, which is not an http or https address.") from None
+        except httpx.HTTPError as error:
+            cause = self._masked(str(error).rstrip(".")) or type(error).__name__
+            if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                raise Unavailable(f"Cannot reach vast.ai at {self.url}: {cause}.") from None
+            raise Unanswered(f"vast.ai did not answer: {cause}.") from None
+
+    def _body(self, response: httpx.Response) -> dict[str, Any]:
+        try:
+            body = json.loads(self._masked(response.text))
+        except ValueError:
+            return {}
+        return body if isinstance(body, dict) else {}
+
+    def _masked(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if len(self._key) >= 16 else text
+
+    def _explain(self, status: int, body: dict[str, Any]) -> VastError:
+        code = str(body.get("error") or "")
+        text = " ".join(str(body.get("msg") or body.get("message") or body.get("detail") or code).split())[
+            :300
+        ]
+        said = f"{text.rstrip('.')} (HTTP {status})" if text else f"HTTP {status}"
+        if isinstance(body.get("new_contract"), int):
+            return LeftStopped(f"vast.ai could not start it: {said}", body["new_contract"])
+        if status in (401, 403) or code == "auth_error":
+            return AccountError(
+                f"vast.ai refused the key in {self._key_source}: {said}. Check it under Keys in vast.ai's "
+                "console; a scoped key needs misc, user_read, instance_read and instance_write."
+            )
+        if code == "insufficient_credit":
+            return NoCredit()
+        # A bare 404 proves nothing: a bad key gives one too.
+        if code == "not_found" or any(name in code + text for name in ("no_such_ask", "no_such_instance")):
+            return NotFound(f"vast.ai no longer has it: {said}.")
+        if status == 429:
+            return Unavailable("vast.ai says that requests are too frequent.")
+        if status >= 500 or status == 408 or (status < 300 and not body):
+            return Unanswered(f"vast.ai failed: {said}.")
+        return VastError(f"vast.ai refused the request: {said}.")

@@ -1,0 +1,97 @@
+"""Starts the worker program on any machine, sending it there once per version."""
+
+import asyncio
+import base64
+import hashlib
+import io
+import secrets
+import zipfile
+import zlib
+from functools import cache
+from pathlib import Path
+
+import scheduler_app
+from scheduler_app.backends.machine import Machine
+from scheduler_app.engine.link import Link, validated
+from scheduler_app.engine.machines import Facts
+from scheduler_app.engine.ports import Stream
+from scheduler_app.errors import NodeError
+from scheduler_app.protocol import messages
+from scheduler_app.protocol.frames import ProtocolError
+
+PACKAGE = Path(scheduler_app.__file__).parent
+MAX_LOGIN_NOISE = 1 << 20
+START_SECONDS = 120
+
+
+async def start_worker(machine: Machine) -> Stream:
+    """A stream on which the worker program waits for its first frame."""
+    program, marker = _program(), secrets.token_hex(8)
+    stream = await machine.run_python(_loader(), machine.home, hashlib.sha256(program).hexdigest(), marker)
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            if await _skip_past(stream, marker.encode()) == b"-":
+                await stream.write(len(program).to_bytes(4, "little") + program)
+    except (OSError, EOFError, ProtocolError) as error:
+        raise await _failure(machine, stream, error) from None
+    except BaseException:
+        await stream.close()
+        raise
+    return stream
+
+
+async def probe(machine: Machine) -> Facts:
+    stream = await start_worker(machine)
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            await (link := Link(stream)).send(messages.Probe())
+            reply = await link.receive()
+        if not isinstance(reply, messages.Facts):
+            raise ProtocolError(f"{type(reply).__name__} instead of its facts")
+        return validated(Facts, reply.facts)
+    except (OSError, EOFError, ProtocolError) as error:
+        raise await _failure(machine, stream, error) from None
+    finally:
+        await stream.close()
+
+
+async def _skip_past(stream: Stream, marker: bytes) -> bytes:
+    """The byte after the marker. Nothing follows that until we write."""
+    seen = b""
+    while not (answer := seen.partition(marker)[2]):
+        if len(seen) > MAX_LOGIN_NOISE:
+            raise ProtocolError("over 1 MiB of text at login")
+        if not (chunk := await stream.read(1 << 16)):
+            raise EOFError
+        seen += chunk
+    return answer[:1]
+
+
+async def _failure(machine: Machine, stream: Stream, error: Exception) -> NodeError:
+    ending = await stream.close()
+    if isinstance(error, TimeoutError):
+        ending = f"no answer in {START_SECONDS} s. Check that its login scripts wait for no input."
+    elif isinstance(error, ProtocolError):
+        ending = f"it sent {error}."
+    return NodeError(
+        f"The worker did not start on {machine.name}: {ending or 'Python ended without a word.'}"
+    )
+
+
+@cache
+def _program() -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(
+            [PACKAGE / "__init__.py", *PACKAGE.glob("worker/*.py"), *PACKAGE.glob("protocol/*.py")]
+        ):
+            member = zipfile.ZipInfo(path.relative_to(PACKAGE.parent).as_posix())
+            archive.writestr(member, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+@cache
+def _loader() -> str:
+    """One line without quotes of the kind that shells disagree about."""
+    packed = base64.b64encode(zlib.compress((PACKAGE / "worker" / "loader.py").read_bytes())).decode()
+    return f'import base64, zlib; exec(zlib.decompress(base64.b64decode("{packed}")))'

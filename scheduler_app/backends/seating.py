@@ -1,0 +1,152 @@
+"""Gives out the slots, cores, memory and GPUs of this machine and of the inventory."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from django.db import transaction
+from django.utils import timezone
+
+from scheduler_app.backends.local import local_facts
+from scheduler_app.errors import BadInput
+from scheduler_app.models import JobRun, Node, Seat
+from scheduler_app.models.coordinators import this_host
+from scheduler_app.spec.settings import MAX_WORKERS, Settings
+from scheduler_app.units import GIB, counted
+
+SEATED_BACKENDS = (Node.Backend.LOCAL, Node.Backend.INVENTORY)
+
+
+@dataclass
+class Room:
+    """A node and the seats taken on it."""
+
+    node: Node
+    seats: list[Seat] = field(default_factory=list)
+
+    def free_gpus(self) -> list[str]:
+        taken = {gpu for seat in self.seats for gpu in seat.gpus}
+        return [gpu["uuid"] for gpu in self.node.facts.get("gpus", []) if gpu["uuid"] not in taken]
+
+    def fits(self, wanted: Settings) -> bool:
+        facts = self.node.facts
+        cpus = sum(seat.cpus for seat in self.seats) + (wanted.cpus or 0)
+        mem = sum(seat.mem for seat in self.seats) + (wanted.mem or 0)
+        return (
+            len(self.seats) < self.node.slots
+            and cpus <= facts.get("cpus", 0) + 1e-9
+            and mem * GIB <= (facts.get("memory") or 0)
+            and (wanted.gpus or 0) <= len(self.free_gpus())
+        )
+
+    def take(self, rank: int, wanted: Settings) -> Seat:
+        used = {seat.slot for seat in self.seats}
+        seat = Seat(
+            rank=rank,
+            node=self.node,
+            slot=next(slot for slot in itertools.count() if slot not in used),
+            cpus=wanted.cpus or 0,
+            mem=wanted.mem or 0,
+            gpus=self.free_gpus()[: 1 if wanted.gpus is None else wanted.gpus],
+        )
+        self.seats.append(seat)
+        return seat
+
+
+def check_possible(wanted: Settings) -> None:
+    """Refuses a request that the nodes could not meet even if all were idle."""
+    if wanted.backend not in SEATED_BACKENDS:
+        return
+    if wanted.backend == Node.Backend.LOCAL:
+        refresh_local_node()
+    rooms = [Room(node) for node in _nodes(wanted)]
+    # What a node has is unknown until its first check, which a scheduler makes before seating.
+    unchecked = sum(room.node.slots for room in rooms if not room.node.checked_at)
+    held = len(_arrange([room for room in rooms if room.node.checked_at], wanted)) + unchecked
+    if held >= wanted.nodes:
+        return
+    local = wanted.backend == Node.Backend.LOCAL
+    fixes = [f"lower nodes to {held}"] if held else []
+    fixes += ["ask for less"] if _each(wanted) else []
+    fixes += ["use another backend" if local else "add or enable machines (`nodes add`, or the admin)"]
+    raise BadInput(
+        f"nodes is {wanted.nodes}, but {'this machine' if local else 'the inventory'} has room for "
+        f"{counted(held, 'worker')}{_each(wanted)}. To go on, {' or '.join(fixes)}.",
+        "nodes",
+    )
+
+
+def seat(run: JobRun) -> str | None:
+    """Seats every rank of a run, or none and returns what it must wait for. Needs a transaction."""
+    wanted = run.spec
+    if wanted.backend not in SEATED_BACKENDS:
+        return None
+    if wanted.backend == Node.Backend.LOCAL and not Node.objects.filter(name=_local_name()).exists():
+        refresh_local_node()  # it was submitted on another host
+    rooms = _rooms(wanted)
+    if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
+        return f"Waiting for the first check of {unchecked[0]}."
+    seats = _arrange(rooms, wanted)
+    if len(seats) < wanted.nodes:
+        needed = counted(wanted.nodes, "worker") + _each(wanted)
+        return f"Waiting for room for {needed}; there is room for {len(seats)}."
+    for each in seats:
+        each.run = run
+    Seat.objects.bulk_create(seats)
+    return None
+
+
+@transaction.atomic
+def reseat(old: Seat) -> Seat:
+    """Moves a rank to another node with room, if there is one."""
+    wanted = old.run.spec
+    room = _best([room for room in _rooms(wanted) if room.node != old.node], wanted)
+    if room is None:
+        return old
+    new = room.take(old.rank, wanted)
+    new.run, new.pk = old.run, old.pk
+    new.save(force_update=True)
+    return new
+
+
+def refresh_local_node() -> None:
+    found = {"facts": local_facts().model_dump(), "checked_at": timezone.now(), "slots": MAX_WORKERS}
+    Node.objects.update_or_create(name=_local_name(), backend=Node.Backend.LOCAL, defaults=found)
+
+
+def _local_name() -> str:
+    return f"local ({this_host().split()[0]})"
+
+
+def _nodes(wanted: Settings, *, lock: bool = False) -> list[Node]:
+    nodes = Node.objects.filter(backend=wanted.backend, enabled=True).order_by("id")
+    if wanted.backend == Node.Backend.LOCAL:
+        nodes = nodes.filter(name=_local_name())
+    return list(nodes.select_for_update() if lock else nodes)
+
+
+def _rooms(wanted: Settings) -> list[Room]:
+    rooms = {node.pk: Room(node) for node in _nodes(wanted, lock=True)}
+    for taken in Seat.objects.filter(node__in=rooms):
+        rooms[taken.node_id].seats.append(taken)
+    return list(rooms.values())
+
+
+def _arrange(rooms: list[Room], wanted: Settings) -> list[Seat]:
+    seats: list[Seat] = []
+    while len(seats) < wanted.nodes and (room := _best(rooms, wanted)):
+        seats.append(room.take(len(seats), wanted))
+    return seats
+
+
+def _best(rooms: list[Room], wanted: Settings) -> Room | None:
+    def preference(room: Room) -> tuple[bool, bool, int]:
+        gpu_on_offer = bool(room.free_gpus())
+        return bool(room.node.problem), gpu_on_offer == (wanted.gpus == 0), len(room.seats)
+
+    return min((room for room in rooms if room.fits(wanted)), key=preference, default=None)
+
+
+def _each(wanted: Settings) -> str:
+    asked = [(wanted.cpus, "CPUs"), (wanted.mem, "GiB"), (wanted.gpus, "GPU" if wanted.gpus == 1 else "GPUs")]
+    amounts = [f"{amount:g} {unit}" for amount, unit in asked if amount]
+    return f" with {' and '.join(amounts)} each" if amounts else ""

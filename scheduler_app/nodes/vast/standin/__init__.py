@@ -1,6 +1,0 @@
-"""A stand-in for vast.ai on loopback, whose instances are real sshd processes. It costs nothing."""
-
-from scheduler_app.nodes.vast.standin.faults import Fault
-from scheduler_app.nodes.vast.standin.server import StandIn
-
-__all__ = ["Fault", "StandIn"]

@@ -1,0 +1,83 @@
+"""Real training on the stand-in's machines."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from scheduler_app.backends.cloud import money
+from scheduler_app.backends.cloud.budget import advised_total
+from scheduler_app.models import Experiment, Round
+from scheduler_app.reports.costs import experiment_cost
+from tests.support import PATIENCE, until
+from tests.training import in_background, resume
+from tests.vast import RENTING, lose_one_to_a_higher_bid, paused_job
+
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(600)]
+
+
+def test_rent_three_lose_one_replace_it_and_leave_nothing(vast, spawn, write_job, tmp_path, settings):
+    stranger = vast.rent_by_hand("someone-elses")
+    flags = "--backend vast --gpu-type RTX_4090 --nodes 3 --max-price $0.40 --budget 20 --interruptible"
+    with (tmp_path / "log").open("w") as log:
+        job, model = write_job(paused_job(tmp_path)), tmp_path / "model.safetensors"
+        train = spawn(
+            "train", job, *flags.split(), "--local-steps", 2, "--json", "--output", model, stderr=log
+        )
+        lose_one_to_a_higher_bid(vast, tmp_path)
+        printed, _ = train.communicate(timeout=PATIENCE)
+    said = (tmp_path / "log").read_text()
+
+    assert train.returncode == 0, said
+    [run] = json.loads(printed)["runs"]
+    assert min(each["survivors"] for each in run["rounds"]) < run["rounds"][-1]["survivors"] == 3
+    assert re.search(
+        r"Renting 3 machines.* an hour.*must stay on.*Rented.*was outbid.*Rented", said, re.DOTALL
+    )
+    assert model.exists() and "still be billing" not in said
+    assert vast.instances == [stranger] and len(vast.history) == 5
+    assert vast.spent() <= run["cost_usd"] <= 1.5 * vast.spent()
+    kept = [path.read_bytes() for path in Path(settings.ROUNDHOUSE_HOME).rglob("*") if path.is_file()]
+    assert not any(vast.key.encode() in data for data in [*kept, (said + printed).encode()])
+    assert vast.key not in repr(list(vast.requests))
+
+
+def test_a_set_stops_within_its_shared_budget_and_resumes_with_a_higher_one(start_vast, write_job):
+    vast = start_vast(price_factor=200)
+    given = RENTING | {
+        "nodes": 1,
+        "rounds": 10**6,
+        "local_steps": 1,
+        "sweep": {"seed": [0, 1]},
+        "budget": 1000,
+    }
+    with in_background(write_job(), **given) as run:
+        # Starting takes as long as it takes, so the budget is set once training is under way.
+        until(Round.objects.exists)
+        experiment = run.experiment
+        assert experiment_cost(experiment).projected > 0
+        budget = 1000 - money.headroom(experiment.pk) + 0.01
+        Experiment.objects.update(settings=experiment.settings | {"budget": budget})
+
+    first, second = experiment.runs.all()
+    assert (first.reason, second.reason) == ("budget", "budget") and float(advised_total([first])) > budget
+    assert first.checkpoints[0]["rounds"] == first.rounds_done > 0 == second.rounds_done
+    assert not vast.instances and len(vast.history) == 1
+    assert vast.spent() <= first.cost_usd <= budget
+
+    resumed = resume(first, budget="$1000", rounds=first.rounds_done + 2)
+    assert (resumed.state, resumed.rounds_done) == ("FINISHED", first.rounds_done + 2)
+    assert resumed.cost_usd > first.cost_usd and not vast.instances
+
+
+def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn, write_job):
+    flags = "--backend vast --gpu-type RTX_4090 --nodes 3 --budget 20 --rounds 100000000 --dry-run --json"
+    train = spawn("train", write_job(), *flags.split(), stderr=subprocess.PIPE)
+    printed, said = train.communicate(timeout=PATIENCE)
+
+    assert train.returncode == 0, said
+    assert (len(vast.history), vast.instances) == (1, [])
+    assert json.loads(printed)["dry_run"]["best"]["cost_usd"] > 20
+    assert "The budget is too low" in said

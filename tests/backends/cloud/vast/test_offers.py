@@ -1,0 +1,101 @@
+import pytest
+
+from scheduler_app.actions import renting
+from scheduler_app.backends.cloud.vast import offers
+from scheduler_app.backends.cloud.vast.standin import Fault, market
+from scheduler_app.errors import BadInput
+from scheduler_app.spec.settings import Settings
+from tests.support import run_command
+from tests.vast import sent
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def search(**given):
+    return renting.search(Settings.parse(given))[0]
+
+
+@pytest.mark.parametrize(
+    ("written", "names"),
+    [
+        *(
+            (text, ["RTX 4090"])
+            for text in ("RTX_4090", "RTX 4090", "rtx4090", "4090", "NVIDIA GeForce RTX 4090")
+        ),
+        ("3080ti, h100_sxm, RTX A6000, Tesla V100", ["RTX 3080 Ti", "H100 SXM", "RTX A6000", "Tesla V100"]),
+    ],
+)
+def test_gpu_names_are_spelled_as_the_service_does(written, names):
+    assert offers.gpu_names(Settings.parse({"gpu_type": written})) == names
+
+
+def test_prices_are_read_as_written_and_renting_needs_a_budget():
+    assert Settings.parse({"max_price": "$0.40/h", "budget": "20 USD"}).max_price == 0.4
+    for given, complaint in [
+        ({"backend": "vast"}, "needs a budget"),
+        ({"budget": "1,5"}, "budget cannot be 1,5"),
+        ({"country": "Germany"}, "two-letter"),
+        ({"env": ["VAST_API_KEY"]}, "never sent to a node"),
+    ]:
+        with pytest.raises(BadInput, match=complaint):
+            Settings.parse(given)
+
+
+@pytest.mark.parametrize("service_filters", [True, False])
+def test_every_filter_holds_even_if_the_service_ignores_it(vast, monkeypatch, service_filters):
+    if not service_filters:
+        monkeypatch.setattr(market, "matches", lambda row, filters: True)
+    found = search(
+        nodes=1, gpu_memory=24, max_price=0.31, country="us, pl", min_bandwidth=500, min_reliability=0.99
+    )
+    assert [each.offer.id for each in found] == [7020, 7024, 7034]
+
+
+def test_offers_are_ranked_with_their_disk_and_traffic(vast):
+    best, *others = search(gpu_type="RTX_4090", disk=100)
+    assert best.hourly == pytest.approx(0.28 * 1.03 + 100 * 0.15 / 720)
+    assert others[-1].hourly < best.hourly  # its traffic costs ten times as much
+    vast.offers[7032]["inet_down_cost"] = 0.002
+    assert search(gpu_type="RTX_4090", disk=101, traffic=0)[0].offer.id == 7032
+
+
+def test_a_bid_has_a_margin_and_stays_within_max_price(vast):
+    found = search(gpu_type="RTX_4090", interruptible=True, max_price=0.185)
+    assert all(each.offer.min_bid <= each.bid and each.hourly <= 0.185 for each in found)
+    assert found[0].bid == pytest.approx(found[0].offer.min_bid * 1.1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "setting", "advice"),
+    [
+        ({"gpu_type": "4090", "max_price": 0.1, "nodes": 3}, "max_price", "Raise max-price to 0.31"),
+        ({"gpu_type": "RTX 409"}, "gpu_type", "Did you mean RTX 4090"),
+        ({"country": "DE"}, "country", "Loosen country"),
+        ({"min_cuda": 14}, "min_cuda", "Loosen min-cuda"),
+        ({"gpu_count": 3}, "gpu_count", "Change gpu-count"),
+        ({"gpu_type": "4090", "nodes": 30}, "nodes", "Only 9 of 30.*lower nodes to 9"),
+    ],
+)
+def test_too_few_offers_say_which_filter_to_loosen(vast, given, setting, advice):
+    with pytest.raises(BadInput, match=advice) as refusal:
+        search(**given)
+    assert refusal.value.field == setting
+
+
+def test_the_search_quota_is_named_and_never_tried_again(vast, monkeypatch):
+    earlier = search()
+    monkeypatch.setattr(offers, "CACHE_SECONDS", 0)
+    vast.faults.always(Fault.SEARCH_QUOTA)
+    assert search() == earlier
+    with pytest.raises(BadInput, match="quota is used up"):
+        search(gpu_type="4090")
+    assert vast.faults.fired[Fault.SEARCH_QUOTA] == 1
+
+
+def test_the_command_shows_the_hourly_total_and_rents_nothing(vast):
+    done = run_command(
+        "offers", "--gpu-type", "RTX_4090", "--nodes", 3, "--max-price", "$0.40", "--budget", 20
+    )
+    assert done.returncode == 0, done.stderr
+    assert "3 machines with RTX 4090: $0.91 an hour" in done.stdout and "must stay on" in done.stdout
+    assert not sent(vast, "create")
