@@ -1,5 +1,6 @@
 """A run's report as one HTML file that opens offline."""
 
+import json
 from pathlib import Path
 
 from django.contrib.staticfiles.finders import find
@@ -50,7 +51,7 @@ def render_html(run: JobRun) -> str:
         "tiles": tiles(run),
         "breakdown": breakdown(run),
         "rounds": timeline["layout"].get("meta"),
-        "timeline": _embedded(timeline, include_plotlyjs=True, post_script="openTimeline('{plot_id}')"),
+        "timeline": _embedded_timeline(timeline),
         "curves": [(one_line(name), _embedded(curve_figure([run], name))) for name in names[:MOST_CURVES]],
         "curves_left_out": len(names[MOST_CURVES:]),
         "events_left_out": skipped,
@@ -58,6 +59,13 @@ def render_html(run: JobRun) -> str:
         "headings_script": Path(str(find("roundhouse/headings.js"))).read_text(encoding="utf-8"),
     }
     return render_to_string("report.html", context)
+
+
+def _embedded_timeline(timeline: Figure) -> str:
+    """It comes first, so it brings plotly.js. The template's `openTimeline` zooms and resizes it."""
+    config = timeline["config"] | {"responsive": False}
+    script = f"openTimeline('{{plot_id}}', {json.dumps(config)})"
+    return _embedded(timeline | {"config": config}, include_plotlyjs=True, post_script=script)
 
 
 def _embedded(figure: Figure, *, include_plotlyjs: bool = False, post_script: str | None = None) -> str:

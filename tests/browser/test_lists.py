@@ -6,6 +6,7 @@ from scheduler_app.reports.html import render_html
 from tests.browser.looking import curve, drawn
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import add_event, add_round_events, store, store_run
+from tests.support import until
 
 
 def test_a_set_is_filtered_ticked_ranked_and_compared(page, sign_in, django_user_model):
@@ -48,6 +49,13 @@ def test_a_set_is_filtered_ticked_ranked_and_compared(page, sign_in, django_user
     assert len({trace["line"]["color"] for trace in curve(page, "eval/latency")}) == 24
 
 
+WIDE_WITH_LEGEND_ABOVE = """section => {
+  const box = (part) => section.querySelector(part)?.getBoundingClientRect();
+  const legend = box(".legend"), bars = box(".nsewdrag");
+  return bars?.width > 1000 && legend?.bottom <= bars.top + 1;
+}"""
+
+
 def test_a_timeline_is_legible_on_a_phone(page, sign_in, tmp_path):
     run = store_run()
     add_round_events(run, 0, at=0, seconds=1)
@@ -67,3 +75,6 @@ def test_a_timeline_is_legible_on_a_phone(page, sign_in, tmp_path):
         expect(heading).to_be_visible()
         legend, pause = (timeline.locator(part).bounding_box() for part in (".legend", ".annotation"))
         assert pause["y"] > legend["y"] + legend["height"]
+
+    page.set_viewport_size({"width": 1300, "height": 800})
+    until(lambda: timeline.evaluate(WIDE_WITH_LEGEND_ABOVE))
