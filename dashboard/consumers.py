@@ -52,7 +52,7 @@ def _last_events(run_ids: list[int]) -> dict[int, int]:
 
 def _shared_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     """It outlives the client that started it, so it takes none of that client's context."""
-    return asyncio.create_task(work, name=work.__qualname__, context=contextvars.Context())
+    return asyncio.create_task(work, name="subscription", context=contextvars.Context())
 
 
 class Subscription:

@@ -12,7 +12,7 @@ from django.templatetags.static import static
 from django.utils.safestring import SafeString, mark_safe
 
 from dashboard.assets import PLOTLY_SCRIPT
-from scheduler_app.models import JobRun
+from scheduler_app.models import LIVE, JobRun, State
 from scheduler_app.reports import formats, results
 from scheduler_app.reports.page_wording import for_page
 from scheduler_app.reports.tables import Cell, Column, Row, Table
@@ -44,6 +44,12 @@ def moment(when: datetime | None) -> SafeString:
     if when is None:
         return mark_safe(formats.UNKNOWN)
     return mark_safe(f'<local-time when="{when.isoformat()}">{formats.moment(when)}</local-time>')
+
+
+@register.simple_tag
+def refresh_seconds() -> int:
+    """For a page about many runs, which has little to show anew while all have ended."""
+    return 2 if JobRun.objects.filter(state__in=(State.PENDING, *LIVE)).exists() else 5
 
 
 @register.simple_tag

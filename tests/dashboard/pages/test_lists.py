@@ -124,3 +124,10 @@ def test_a_fault_of_the_server_gets_a_page_too(staff):
     staff.raise_request_exception = False
     reply = staff.get(f"/runs/{run}/")
     assert reply.status_code == 500 and "Something broke" in reply.text
+
+
+@pytest.mark.parametrize(("state", "seconds"), [("PENDING", 2), ("FINISHED", 5)])
+def test_lists_refresh_less_often_once_every_run_has_ended(staff, state, seconds):
+    experiment = store(state=state)
+    for url in ("/", "/nodes/", f"/compare/?runs={experiment}"):
+        assert f'data-refresh="{seconds}"' in staff.get(url).text
