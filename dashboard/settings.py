@@ -72,7 +72,7 @@ def _postgresql(url: str) -> dict[str, Any]:
         "keepalives_interval": 3,
     }
     options = {"application_name": "roundhouse", **impatient, **server.get("OPTIONS", {})}
-    return server | {"OPTIONS": options, "CONN_MAX_AGE": None}  # or each look of the feed would sign in anew
+    return server | {"OPTIONS": options, "CONN_MAX_AGE": None}  # or each poll would sign in anew
 
 
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))

@@ -9,7 +9,7 @@ from tests.support import PATIENCE
 
 
 class Greeter(AsyncWebsocketConsumer):
-    channel_layer_alias = None  # as the feed
+    channel_layer_alias = None  # as the event stream
 
     async def connect(self):
         await self.accept()
