@@ -20,7 +20,7 @@ from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.backends.cloud.budget import advised_total
 from scheduler_app.errors import BadInput, RoundhouseError
-from scheduler_app.history.dependents import dependents
+from scheduler_app.history.schedules import dependents
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State
 from scheduler_app.reports.page_wording import for_page
 from scheduler_app.spec.settings import Settings

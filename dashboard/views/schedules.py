@@ -10,8 +10,7 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
 from dashboard.views.common import explains_refusals
-from scheduler_app.history.schedule_form import ScheduleForm
-from scheduler_app.history.schedules import spent
+from scheduler_app.history.schedules import ScheduleForm, spent
 from scheduler_app.models import Coordinator, Experiment, Schedule
 
 LISTED = 20

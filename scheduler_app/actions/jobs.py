@@ -13,8 +13,7 @@ from django.utils import timezone
 from scheduler_app.actions import store
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Job
-from scheduler_app.spec.bundle import pack
-from scheduler_app.spec.examples import own_or_example
+from scheduler_app.spec.bundle import own_or_example, pack
 
 
 def examples() -> dict[str, Path]:

@@ -6,7 +6,7 @@ from django.http import HttpRequest
 
 from scheduler_app.admin.records import DeleteOnlyAdmin
 from scheduler_app.history.importing import forget
-from scheduler_app.history.schedule_form import ScheduleForm
+from scheduler_app.history.schedules import ScheduleForm
 from scheduler_app.models import Batch, Schedule, Series
 from scheduler_app.units import counted
 

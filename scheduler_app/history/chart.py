@@ -20,7 +20,7 @@ from scheduler_app.reports.formats import moment
 MOST_POINTS = 500
 TICKS = 6
 BLUE, GREEN, RED = PALETTE[0], PALETTE[2], PALETTE[7]
-MARKS = {  # colour, symbol and size; the symbol says it too, for those who cannot tell the colours
+MARKS = {  # Each has a colour, a symbol and a size. The symbol is for those who cannot tell colours apart.
     "": (BLUE, "circle", 6),
     Verdict.IMPROVEMENT: (GREEN, "diamond", 9),
     Verdict.REGRESSION: (RED, "square", 9),
@@ -49,7 +49,7 @@ def series_figure(series: Series, *, by_time: bool = False) -> Figure:
             "marker": {key: [mark[n] for mark in marks] for n, key in enumerate(("color", "symbol", "size"))}
             | {"opacity": 1, "line": {"width": 0}},
         },
-        # On an axis of their own, along the bottom: a failure is no value.
+        # A failure has no value, so failures get an axis of their own along the bottom.
         _trace(failed, "failed")
         | {"y": [0.05] * len(failed), "yaxis": "y2", "marker": {"color": RED, "symbol": "x", "size": 9}},
     ]
@@ -78,7 +78,7 @@ def _trace(points: Sequence[tuple[Any, Result, str]], name: str) -> dict[str, An
 
 
 def _band(series: Series, points: Sequence[tuple[Any, Result, str]]) -> list[dict[str, Any]]:
-    """From where a value would be a regression to where it would be an improvement."""
+    """Shades the values that would be neither a regression nor an improvement."""
     sign = 1 if series.better == Better.HIGHER else -1
 
     def edge(comparison: dict[str, float], way: int) -> float:

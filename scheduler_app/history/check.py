@@ -1,4 +1,9 @@
-"""Whether a value is worse than those before it. Changes, thresholds and noise are shares: 0.05 is 5%."""
+"""Decides whether a value is worse than those before it.
+
+A value is compared twice: with the recent mean, which catches a sudden drop, and with the best or pinned
+value, which catches a slow drift. Each threshold grows with the series' noise, so that a noisy series raises
+few false alarms. Changes, thresholds and noise are shares: 0.05 is 5%.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,18 +12,19 @@ from itertools import pairwise
 from statistics import NormalDist, fmean, median
 from typing import NamedTuple
 
-RECENT = 5  # values in the mean
+RECENT = 5  # The mean is of this many values.
 NOISE_WINDOW = 40
 SIGMAS = 2.55
-OUTLIER = 6  # times the median distance, which is four standard deviations
-CLEAR = 0.1  # a change that is not taken for noise without more values to say so
-STEADY = 0.022  # noise that the usual threshold of 5% all but covers
-TYPICAL, TYPICAL_WEIGHT = 0.034, 8  # the noise assumed of a noisy series, and how many values that counts as
+OUTLIER = 6  # This many median distances are four standard deviations.
+CLEAR = 0.1  # A change this large counts as noise only when more values show it to be.
+STEADY = 0.022  # The usual threshold of 5% all but covers this much noise.
+# A noisy series is assumed to have this noise, which weighs as much as this many values.
+TYPICAL, TYPICAL_WEIGHT = 0.034, 8
 
 
 class Value(NamedTuple):
     value: float
-    uncertainty: float = 0.0  # the standard error of this one measurement
+    uncertainty: float = 0.0  # This is the standard error of the one measurement.
     regression: bool = False
 
 
@@ -34,7 +40,7 @@ class Judgement:
     """A comparison is None where its base is zero."""
 
     mean: Comparison | None
-    standard: Comparison | None  # with the best value, or with the pinned one
+    standard: Comparison | None  # This compares with the best value, or with the pinned one.
     regression: bool
     improvement: bool
 
@@ -108,7 +114,7 @@ def _usual(offsets: list[float]) -> list[float]:
 
 
 def _deviation(values: list[float]) -> float:
-    """As `statistics.stdev`, which is exact and therefore slow."""
+    """Replaces `statistics.stdev`, which is exact and therefore slow."""
     mean = fmean(values)
     return math.sqrt(sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1))
 

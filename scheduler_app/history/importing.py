@@ -18,17 +18,18 @@ from scheduler_app.models.history import Batch, Case, Result, Series
 from scheduler_app.reports.formats import one_line
 from scheduler_app.text import SAMPLE_BYTES, decode_leniently
 
-AT_ONCE = 500  # files in a transaction: a run that is training waits for each
-READ_BYTES = 16 << 20  # from the end of a file, where its results are
-SETTINGS = ("cuda", "cudnn", "implement_type")  # the benchmark system runs each version under several
+AT_ONCE = 500  # Transactions stay small, because a run that is training waits for each.
+READ_BYTES = 16 << 20  # Only the end of a larger file is read, since its results are there.
+# The benchmark system runs each version under several of these, and each makes its own series.
+SETTINGS = ("cuda", "cudnn", "implement_type")
 
 
 @dataclass
 class Imported:
-    results: list[Result] = field(default_factory=list)  # the new ones
-    skipped: list[tuple[str, str]] = field(default_factory=list)  # a file and why
-    known: int = 0  # files that had been imported before
-    # Theirs too: running a failed check again must not make it pass.
+    results: list[Result] = field(default_factory=list)  # These are only the new ones.
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # Each is a file's name and the reason.
+    known: int = 0  # This many files had been imported before.
+    # These include the known files' regressions, since running a failed check again must not make it pass.
     regressions: list[Result] = field(default_factory=list)
 
 
@@ -73,7 +74,7 @@ def import_logs(folder: Path, given: Mapping[str, str]) -> Imported:
 
 
 def forget(batch: Batch) -> None:
-    """Deletes it with its results and logs, and the series that it leaves empty."""
+    """Deletes a batch with its results and logs, and the series that it leaves empty."""
     series = list(Result.objects.filter(case__batch=batch).values_list("series", flat=True).distinct())
     batch.delete()
     Series.objects.filter(pk__in=series, results=None).delete()
@@ -141,7 +142,8 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[st
 def _end_of(path: Path, size: int) -> str:
     with path.open("rb") as file:
         start = file.read(SAMPLE_BYTES)
-        file.seek(max(size - READ_BYTES, 0) // 4 * 4)  # between two characters of UTF-16 or UTF-32
+        # A multiple of four bytes never splits a code unit of UTF-16 or UTF-32.
+        file.seek(max(size - READ_BYTES, 0) // 4 * 4)
         return decode_leniently(file.read(READ_BYTES + 4), start)
 
 

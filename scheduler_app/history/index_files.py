@@ -17,7 +17,8 @@ from scheduler_app.models.history import Better
 from scheduler_app.reports.formats import ESCAPES, one_line
 
 NAME = re.compile(r"(.+)_(speed|mem|maxbs)_(\d{1,4})gpus?(\d+p)?(?:\.log|\.txt)?", re.I | re.A)
-OTHER_FRAMEWORK = re.compile(r"_(sp|mp)_.*_(\d{1,4})_speed", re.A)  # as in det_boxnet_sp_bs2_fp32_1_speed
+# Other frameworks' files have names such as det_boxnet_sp_bs2_fp32_1_speed.
+OTHER_FRAMEWORK = re.compile(r"_(sp|mp)_.*_(\d{1,4})_speed", re.A)
 HEADING = re.compile(r"\baverage [\w ]{1,40} of \d+ steps?, skip \d+ step")
 NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.I | re.A)
 MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_SIZE) ?= ?(\S*)")
@@ -29,7 +30,8 @@ CRASH = re.compile(r"error|exit|fail|kill|abort|signal|fault|out of memory|\boom
 
 MACHINES = {0: "UNKNOWN", 1: "ONE_GPU", 4: "FOUR_GPU", 8: "MULTI_GPU", 16: "16_THREADS", 24: "24_THREADS"}
 KINDS = {"1": "speed", "2": "mem", "3": "profiler", "6": "maxbs"}
-FPS_MODELS = ("deeplab_v3+", "cyclegan", "mask_rcnn", "se-resnext50", "yolov3")  # the others report `Avg:`
+# Other models report their speed after `Avg:`.
+FPS_MODELS = ("deeplab_v3+", "cyclegan", "mask_rcnn", "se-resnext50", "yolov3")
 PROFILER_CHECKED = ("Framework_Total", "GpuMemcpy_Total")
 PROFILER_PARTS = (
     *PROFILER_CHECKED,
@@ -47,7 +49,7 @@ class Unreadable(RoundhouseError):
         self.pieces = pieces
 
     def within(self, text: str) -> "Unreadable":
-        """With the number of the last of the lines of `text` that hold most pieces."""
+        """Adds the line number: that of the last line of `text` that holds the most pieces."""
         lines = map(_plain, ESCAPES.sub("", text).split("\n")) if self.pieces else ()
         held = ((sum(each in line for each in self.pieces), number) for number, line in enumerate(lines, 1))
         count, number = max(held, default=(0, 0))
@@ -60,11 +62,11 @@ class IndexFile:
     machine_type: str
     measurements: list[Measurement]
     multi_process: bool = False
-    logs: dict[str, str] = field(default_factory=dict)  # base names, by kind
+    logs: dict[str, str] = field(default_factory=dict)  # These are base names, by the kind of log.
 
 
 def lines_of(text: str) -> list[str]:
-    """The same lines whatever the colours and the spacing."""
+    """Drops colours and extra spaces, so that the same log always gives the same lines."""
     if text.count("\0") + text.count("\ufffd") > len(text) / 10:
         raise Unreadable("It is not text. If it is compressed, unpack it.")
     return list(filter(None, map(_plain, ESCAPES.sub("", text).splitlines())))
@@ -118,7 +120,8 @@ def _later_generation(kind: str, summary: list[str], markers: dict[str, str]) ->
     averages = _averages(summary)
     total = _number(averages.get("FPS", (None, ""))[0], "FPS:")
     if "FINAL_RESULT" in markers and not (total and _number(markers["FINAL_RESULT"], "FINAL_RESULT")):
-        return _measurements(summary, markers, {"index": kind})  # nothing was measured, or no FPS: is printed
+        # Either nothing was measured, or this model prints no `FPS:`.
+        return _measurements(summary, markers, {"index": kind})
     if "FPS" not in averages and ("Avg" in averages or HEADING.search(summary[0])):
         raise Unreadable("It has no JSON record, and its last summary has no FPS: line. It may be cut short.")
     return _measurements(summary, markers, {"index": 1, "FINAL_RESULT": total})
@@ -139,7 +142,8 @@ def _with_record(name: str, lines: list[str], markers: dict[str, str], record: d
     model = record.get("model_name") or (named and named[1])
     named_cards, named_mp = _machine_in(name)
     cards = _whole(str(record.get("gpu_num") or 0))
-    cards = named_cards if cards == 0 else cards  # a failed case reports none
+    # A failed case reports no cards, so its file's name has to tell.
+    cards = named_cards if cards == 0 else cards
     if not isinstance(model, str) or not _label(model):
         raise Unreadable("Its JSON record has no model_name.")
     measurements = _measurements(lines, markers, record)
@@ -189,9 +193,9 @@ def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, A
     unit = record.get("UNIT") if isinstance(record.get("UNIT"), str) else ""
     unit = one_line(unit or "") or _averages(lines).get("FPS", (None, ""))[1]
     speed = _speed(value_of("FINAL_RESULT", in_record=third), unit, failure)
-    if speed.value is None:  # what a crashed case used says nothing
+    if speed.value is None:  # The memory and GPU use of a crashed case mean nothing.
         return [speed]
-    # These are a bonus, and one that is garbled must not cost the speed.
+    # These figures are optional, so a garbled one must not make the speed unreadable.
     extras = {name: float(text) for name, text in markers.items() if NUMBER.fullmatch(text)}
     memory = _memory(extras.get("MAX_GPU_MEMORY_USE"))
     uses = [

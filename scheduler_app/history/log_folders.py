@@ -23,7 +23,7 @@ VERSION = r"(v?\d.*|develop(?:[-_.].*)?)"
 class LogFolder:
     """What the benchmark system leaves of one batch."""
 
-    home: Path  # holds train_log/ and profiler_log/
+    home: Path  # This folder holds train_log/ and profiler_log/.
     index: Path
 
     @property
@@ -36,7 +36,7 @@ class LogFolder:
         return {"framework": version[1]} if version else {}
 
     def files(self) -> Iterator[Path]:
-        """With any folder that cannot be listed, so that reading it says why."""
+        """Includes any folder that cannot be listed, so that the attempt to read it reports why."""
         unlisted: list[OSError] = []
         for parent, folders, names in os.walk(self.index, onerror=unlisted.append):
             folders[:] = sorted(filter(_may_be_a_case, folders), key=natural)

@@ -15,13 +15,14 @@ TIME_PER_WORK = re.compile(r"([mnuµ]?s|(milli)?sec(ond)?s?|min(ute)?s?|h|hrs?|h
 @dataclass(frozen=True)
 class Measurement:
     metric: str
-    value: float | None  # None where it failed
+    value: float | None  # It is None where the measurement failed.
     unit: str
-    better: str  # empty if unknown
+    better: str  # It is empty where the direction is unknown.
     checked: bool = True
     uncertainty: float = 0.0
     failure: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)  # those that affect it
+    # Only the settings that affect this metric are here.
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 def speed_direction(unit: str) -> Better:
@@ -30,7 +31,7 @@ def speed_direction(unit: str) -> Better:
 
 
 def evaluation_direction(name: str, best: str | None) -> str:
-    """As the `best` setting says, or else as the name suggests."""
+    """Takes the direction from the `best` setting, or else from the metric's name."""
     watched, highest = watched_by(best, [name])
     if watched == name:
         return Better.HIGHER if highest else Better.LOWER

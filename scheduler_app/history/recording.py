@@ -14,8 +14,9 @@ from scheduler_app.history.check import Value, judge
 from scheduler_app.history.metrics import Measurement
 from scheduler_app.models.history import Batch, Better, Case, Result, Series, Verdict
 
-MAIN_BRANCHES = ("", "main", "master", "develop", "trunk")  # a CI checkout is often on no branch
-NEWEST = 2**63  # stands for the id of a result that has none yet
+# The empty name counts, because a CI checkout is often on no branch.
+MAIN_BRANCHES = ("", "main", "master", "develop", "trunk")
+NEWEST = 2**63  # This stands for the id of a result that has none yet.
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,9 @@ class Entry:
     """An unsaved case, with what was measured in it."""
 
     case: Case
-    subject: dict[str, str]  # the project, job, machine_type and device_type of its series
+    subject: dict[str, str]  # This names its series by project, job, machine_type and device_type.
     measurements: list[Measurement]
-    place: str = ""  # after all of its series so far, if empty
+    place: str = ""  # An empty place puts it after everything in its series so far.
 
 
 class Point(NamedTuple):
@@ -42,8 +43,9 @@ def key_of(*parts: Any) -> str:
 
 @transaction.atomic
 def record(batch: Batch, entries: list[Entry]) -> list[Result]:
-    """In the order given. A case that is already stored is passed over."""
-    Batch.objects.filter(pk=batch.pk).update(updated_at=timezone.now())  # one writer to a batch at a time
+    """Stores and checks the entries in order. A case that is already stored is passed over."""
+    # The update locks the batch's row, so that it has one writer at a time.
+    Batch.objects.filter(pk=batch.pk).update(updated_at=timezone.now())
     stored = Case.objects.filter(key__in=[entry.case.key for entry in entries])
     known = set(stored.values_list("key", flat=True))
     entries = [entry for entry in entries if entry.case.key not in known]
@@ -73,7 +75,7 @@ def record(batch: Batch, entries: list[Entry]) -> list[Result]:
 
 
 def _series_for(measured: list[tuple[Entry, Measurement]]) -> list[Series]:
-    # Those with a unit come first, for the crashed cases among them to find.
+    # Measurements with a unit go first, so that a crashed case without one can find their series.
     _stored([_describe(entry, measurement) for entry, measurement in measured if measurement.unit])
     return _stored([_describe(entry, measurement) for entry, measurement in measured])
 

@@ -17,8 +17,9 @@ from scheduler_app.reports.formats import one_line
 from scheduler_app.units import counted
 
 MIB = 1 << 20
-HICCUP = 0.01  # seconds that any timing may be off by
-MEDIAN_ERROR = 1.86  # a median's standard error, in median distances from it, times the root of the count
+TIMING_ERROR = 0.01  # Any timing may be off by this many seconds.
+# A median's standard error is this many median distances, divided by the root of the count.
+MEDIAN_ERROR = 1.86
 
 _BATCH = ("batch_size", "accumulate", "precision")
 _ROUND = ("local_steps", "round_seconds", "strategy", "compress")
@@ -34,7 +35,7 @@ AFFECTING = {
 
 
 def unrecorded() -> QuerySet[JobRun]:
-    """A run that is extended finishes again, in a later attempt."""
+    """The runs whose latest finish has no case yet. An extended run finishes again, in a later attempt."""
     cases = Case.objects.filter(run=OuterRef("pk"), attempt=OuterRef("attempt"))
     return JobRun.objects.filter(~Exists(cases), state=State.FINISHED, experiment__dry_run_of={})
 
@@ -43,7 +44,7 @@ def record_finished(runs: QuerySet[JobRun]) -> None:
     """Any process may call it at any time: a finish is recorded once, by whoever comes first."""
     for pk in list(runs.order_by("ended_at", "pk").values_list("pk", flat=True)):
         if run := unrecorded().select_related("experiment__job", "experiment__project").filter(pk=pk).first():
-            measurements = list(measure(run))  # reads much, so it holds no lock
+            measurements = list(measure(run))  # This reads many rows, so it runs before any lock is taken.
             with transaction.atomic():
                 if unrecorded().filter(pk=pk, attempt=run.attempt).select_for_update().exists():
                     _record(run, measurements)
@@ -83,7 +84,7 @@ def _record(run: JobRun, measurements: list[Measurement]) -> None:
 
 
 def _hardware(run: JobRun) -> dict[str, str]:
-    """Of the last worker of each rank."""
+    """Describes the hardware by the last worker of each rank."""
     workers = run.workers.exclude(environment={}).filter(rank__lt=run.spec.nodes)
     environments = dict(workers.values_list("rank", "environment")).values()
     gpus = sum(each.get("device", "cpu") != "cpu" for each in environments) * (run.spec.gpus or 1)
@@ -108,7 +109,7 @@ def measure(run: JobRun) -> Iterator[Measurement]:
     if run.cost_usd:
         yield Measurement("cost", run.cost_usd, "USD", Better.LOWER, settings=_settings(run, "cost"))
     for name, value in run.result.items():
-        finite = not isinstance(value, str)  # NaN and the infinities are stored as text
+        finite = not isinstance(value, str)  # NaN and the infinities are stored as text.
         yield Measurement(
             f"eval/{name}",
             value if finite else None,
@@ -120,16 +121,17 @@ def measure(run: JobRun) -> Iterator[Measurement]:
 
 
 def _speed(run: JobRun) -> Iterator[Measurement]:
-    """Of the median round, so that a lost worker or a hiccup is no regression."""
+    """Takes the median round, so that a lost worker or one slow round is no regression."""
     rounds = list(run.rounds.filter(seconds__gt=0).values_list("survivors", "samples", "seconds"))
-    warm = rounds[2:] if run.spec.profile else rounds[1:]  # the second round is the one traced
+    # The profiler traces the second round, which slows it.
+    warm = rounds[2:] if run.spec.profile else rounds[1:]
     rounds = warm or rounds[-1:]
     rounds = [each for each in rounds if each[0] >= run.spec.nodes] or rounds
     speeds = [samples / seconds for _, samples, seconds in rounds]
     if not speeds or not (speed := median(speeds)):
         return
     scatter = MEDIAN_ERROR * median(abs(each - speed) for each in speeds) / speed / math.sqrt(len(speeds))
-    uncertainty = max(scatter, HICCUP / sum(seconds for *_, seconds in rounds))
+    uncertainty = max(scatter, TIMING_ERROR / sum(seconds for *_, seconds in rounds))
     settings = _settings(run, "speed")
     yield Measurement("speed", speed, "samples/s", Better.HIGHER, uncertainty=uncertainty, settings=settings)
 
@@ -154,7 +156,7 @@ def _resources(run: JobRun) -> Iterator[Measurement]:
         peaks = {"host_memory": "rss"}
     for metric, source in peaks.items():
         if seen[source]:
-            doubt = 0.1 if disturbed else 0.1 / len(seen[source])  # few samples may miss the peak
+            doubt = 0.1 if disturbed else 0.1 / len(seen[source])  # A few samples may well miss the peak.
             peak = max(seen[source]) / MIB
             yield Measurement(metric, peak, "MiB", Better.LOWER, uncertainty=doubt, settings=settings)
     for metric, source, scale in (("cpu_use", "cpu", 100), ("gpu_use", "gpu", 1)):

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from django import forms
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
@@ -19,13 +20,14 @@ from scheduler_app.models import ENDED, Experiment, JobRun
 from scheduler_app.models.history import Schedule
 from scheduler_app.models.runs import ID
 from scheduler_app.notify import post
-from scheduler_app.reports.formats import one_line
+from scheduler_app.reports.formats import one_line, usd
 
 EXAMPLE = "such as 0 3 * * 1 for Mondays at 03:00"
 
 
 def next_time(cron: str, time_zone: str, after: datetime) -> datetime:
-    from croniter import CroniterBadDateError, croniter  # slow to import, and the admin loads this module
+    # It is slow to import, and the admin loads this module.
+    from croniter import CroniterBadDateError, croniter
 
     try:
         zone = ZoneInfo(time_zone)
@@ -34,7 +36,7 @@ def next_time(cron: str, time_zone: str, after: datetime) -> datetime:
         raise BadInput(f"There is no time zone called {time_zone}. {advice}", "time_zone") from None
     if len(cron.split()) != 5 and not cron.startswith("@"):
         raise BadInput(f"A cron expression has five parts, {EXAMPLE}.", "cron")
-    # By the clock on the wall, so that a time which the autumn repeats comes once.
+    # Count in local time without a zone, so that a time which the autumn repeats comes only once.
     try:
         times = croniter(cron, after.astimezone(zone).replace(tzinfo=None))
         while (found := times.get_next(datetime).replace(tzinfo=zone).astimezone(UTC)) <= after:
@@ -69,40 +71,40 @@ def spent(schedule: Schedule) -> float:
     return (runs.aggregate(usd=Sum("cost_usd"))["usd"] or 0.0) + (deleted or 0.0)
 
 
-class Overtaken(Exception):
+class AlreadyHandled(Exception):
     """Another scheduler has dealt with this time, or someone has changed the schedule."""
 
 
 def fire_due(now: datetime) -> None:
     for schedule in Schedule.objects.filter(enabled=True, next_at__lte=now).order_by("next_at"):
-        with suppress(Overtaken, Experiment.DoesNotExist):
+        with suppress(AlreadyHandled, Experiment.DoesNotExist):
             try:
                 _submit(schedule, now)
             except (RoundhouseError, PermissionDenied) as error:
                 _skip(schedule, now, one_line(str(error)))
 
 
-def _move_on(schedule: Schedule, now: datetime, problem: str = "") -> None:
-    """In the transaction that stores what came of this time, so that no crash or rival repeats it."""
+def _advance(schedule: Schedule, now: datetime, problem: str = "") -> None:
+    """Sets the next time in the submission's transaction, so no crash or other scheduler repeats one."""
     unchanged = Schedule.objects.filter(pk=schedule.pk, enabled=True, next_at=schedule.next_at)
     if not unchanged.update(next_at=next_time(schedule.cron, schedule.time_zone, now), problem=problem):
-        raise Overtaken
+        raise AlreadyHandled
 
 
 @transaction.atomic
 def _skip(schedule: Schedule, now: datetime, problem: str) -> None:
-    _move_on(schedule, now, problem)
+    _advance(schedule, now, problem)
     if problem != schedule.problem:
-        _tell(schedule, problem)
+        _notify_skipped(schedule, problem)
 
 
 def _submit(schedule: Schedule, now: datetime) -> None:
     its_own = Q(pk=schedule.experiment_id) | Q(pk__in=schedule.submissions.values("experiment"))
-    if going := Experiment.objects.filter(its_own).exclude(state__in=ENDED).first():
-        raise BadInput(f"Experiment {going} had not ended.")
+    if unfinished := Experiment.objects.filter(its_own).exclude(state__in=ENDED).first():
+        raise BadInput(f"Experiment {unfinished} had not ended.")
     given = dict(schedule.experiment.settings)
     budget = given["budget"] = schedule.budget or given.get("budget")
-    # A run cut short by what is left would be money spent on no result.
+    # A run that the remaining money cut short would cost money and give no result.
     if budget and schedule.total_budget and (used := spent(schedule)) + budget > schedule.total_budget + 1e-9:
         raise BadInput(
             f"It has spent ${used:.2f} of its total budget of ${schedule.total_budget:.2f}, "
@@ -111,7 +113,7 @@ def _submit(schedule: Schedule, now: datetime) -> None:
     _check_owner(schedule, given)
 
     def note(experiment: Experiment) -> None:
-        _move_on(schedule, now)
+        _advance(schedule, now)
         schedule.submissions.create(experiment=experiment, budget=budget or 0.0)
 
     # No lock is held around this: it may wait for the provider's offers.
@@ -125,7 +127,7 @@ def _check_owner(schedule: Schedule, given: dict[str, Any]) -> None:
     import_string(settings.ROUNDHOUSE_SUBMIT_RULE)(owner, schedule.experiment.job, given)
 
 
-def _tell(schedule: Schedule, problem: str) -> None:
+def _notify_skipped(schedule: Schedule, problem: str) -> None:
     experiment, owner = schedule.experiment, schedule.owner
     url = f"{settings.ROUNDHOUSE_URL}/experiments/{experiment}/" if settings.ROUNDHOUSE_URL else None
     post(
@@ -134,3 +136,48 @@ def _tell(schedule: Schedule, problem: str) -> None:
         {"event": "schedule.skipped", "experiment": str(experiment), "reason": problem, "url": url},
         also_to=[owner.email] if owner.is_active else [],
     )
+
+
+class ScheduleForm(forms.ModelForm):
+    """The admin and the experiment's page share this form."""
+
+    class Meta:
+        model = Schedule
+        fields = ["cron", "time_zone", "budget", "total_budget", "enabled"]
+
+    def _post_clean(self) -> None:
+        super()._post_clean()  # type: ignore[misc]  # This puts the values into the instance.
+        if self.errors:
+            return
+        try:
+            prepare(self.instance)
+        except BadInput as error:
+            self.add_error(error.field if error.field in self.fields else None, str(error))
+        except PermissionDenied as error:
+            self.add_error(None, f"{self.instance.owner} could not submit it. {error}")
+
+
+def dependents(experiment: Experiment) -> list[str]:
+    """Says what else changes if `experiment` is deleted, in a sentence for each schedule.
+
+    Experiments that started from its weights are not affected, since they have their own copy.
+    """
+    schedules = Schedule.objects.select_related("experiment").order_by("pk")
+    sentences = [
+        f"Its schedule ({each.cron}) is deleted too." for each in schedules.filter(experiment=experiment)
+    ]
+    others = schedules.exclude(experiment=experiment)
+    for each in others:
+        source = ID.fullmatch(each.experiment.settings["init_from"] or "")
+        if source and int(source[1]) == experiment.pk:
+            sentences.append(
+                f"{_named(each)} starts from its weights (init-from), and will submit nothing more."
+            )
+    for each in others.filter(submissions__experiment=experiment, total_budget__isnull=False):
+        budget = each.submissions.get(experiment=experiment).budget
+        sentences.append(f"{_named(each)} will count its whole budget of {usd(budget)} as spent.")
+    return sentences
+
+
+def _named(schedule: Schedule) -> str:
+    return f"The schedule of experiment {schedule.experiment} ({one_line(schedule.experiment.name)})"

@@ -10,7 +10,7 @@ STAGES = {"a": 1, "b": 2, "rc": 3}
 
 def place_of(version: str) -> str:
     """Digits that sort as versions do. Empty for `develop`, a commit or a development build's 0.0.0."""
-    version = version[:255]  # Python refuses to read thousands of digits
+    version = version[:255]  # Python refuses to read a number of thousands of digits.
     try:
         parsed = Version(version)
     except InvalidVersion:

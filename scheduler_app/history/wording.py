@@ -46,7 +46,7 @@ def short_facts(case: Case) -> dict[str, str]:
 
 
 def version_of(case: Case) -> str:
-    """Its shortest telling name."""
+    """The shortest name that tells this case from others."""
     if case.attempt is not None:
         return case.name
     facts = case.environment
@@ -89,7 +89,7 @@ def regression_document(result: Result) -> dict[str, Any]:
 
 
 def tally(results: Iterable[Result], regressions: int) -> str:
-    """Says how many had a history, since no regression among none is no assurance."""
+    """Also says how many results had a history, since "no regression" means little where none had."""
     compared = [bool(each.comparisons) for each in results]
     found = counted(regressions, "regression") if regressions else "No regression"
     return f"{found}. Compared {sum(compared):,} of {counted(len(compared), 'new result')} with earlier ones."

@@ -38,7 +38,7 @@ class RoundhouseCommand(BaseCommand):
     """
 
     requires_system_checks: list[str] = []
-    usage: str | None = None  # in place of a list of every flag
+    usage: str | None = None  # This replaces argparse's list of every flag.
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
         parser = Parser(
@@ -87,13 +87,13 @@ class RoundhouseCommand(BaseCommand):
         try:
             return super().execute(*args, **options)
         except DiskFull:
-            raise  # `main` has more advice for it
+            raise  # `main` has more advice for this error.
         except RoundhouseError as error:
             status = BAD_INPUT if isinstance(error, BadInput) else NOT_FINISHED
             raise CommandError(str(error), returncode=status) from None
 
     def release_abandoned(self) -> None:
-        """For a command that only looks, and so can go on when nothing can be written."""
+        """Releases abandoned runs if it can. A command that only reads must still work on a full disk."""
         from scheduler_app import actions
 
         try:

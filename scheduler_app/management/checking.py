@@ -1,21 +1,38 @@
-"""`--check`, for the commands that train."""
+"""Shows how results compare with their history, for `--check` and `import_logs`."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from django.db.models import F, QuerySet
 
 from scheduler_app.history.runs import record_finished
-from scheduler_app.history.wording import regression_document, tally
-from scheduler_app.management.terminal.screen import Screen
-from scheduler_app.management.terminal.verdicts import verdict_lines
+from scheduler_app.history.wording import changed_before, regression_document, sentence, tally
+from scheduler_app.management.terminal.screen import Line, Screen
 from scheduler_app.models import JobRun, Result
+from scheduler_app.models.history import Verdict
+
+LABELS = {  # The worst comes last, where a terminal leaves it in view.
+    Verdict.IMPROVEMENT: ("Improved: ", "green"),
+    Verdict.FAILED: ("Failed: ", "yellow"),
+    Verdict.REGRESSION: ("Regression: ", "bold red"),
+}
 
 
 def check_runs(runs: QuerySet[JobRun], screen: Screen) -> list[dict[str, Any]]:
     """Shows how the finished ones compare with their history, and returns the regressions."""
-    record_finished(runs)  # the scheduler only logs its failure to, and a check must not pass on that
+    # Record them here too: the scheduler only logs a failure to record, and the check would then pass.
+    record_finished(runs)
     results = Result.objects.filter(case__run__in=runs, case__attempt=F("case__run__attempt")).in_full()
     regressions = [regression_document(each) for each in results.alerts()]
-    screen.show(verdict_lines(results))
+    screen.show(result_lines(results))
     screen.say(tally(results, len(regressions)))
     return regressions
+
+
+def result_lines(results: Iterable[Result]) -> Iterator[Line]:
+    results = list(results)
+    for verdict, label in LABELS.items():
+        for result in (each for each in results if each.verdict == verdict):
+            yield [label, (sentence(result), "")]
+            if verdict == Verdict.REGRESSION and (changed := changed_before(result)):
+                yield [(f"  Since the previous point: {', '.join(changed)}", "dim")]

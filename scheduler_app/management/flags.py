@@ -39,7 +39,7 @@ def add_setting_flags(
             help += f" ({field.default:g})" if isinstance(field.default, float) else f" ({field.default})"
         flag = RENAMED.get(name, name).replace("_", "-")
         group.add_argument(f"--{flag}", dest=name, help=help, **options)
-        if "_" in name:  # as YAML spells it
+        if "_" in name:  # The spelling of YAML, with underscores, works as a flag too.
             group.add_argument(f"--{name}", dest=name, help=argparse.SUPPRESS, **options)
 
 

@@ -49,19 +49,19 @@ class TrainingCommand(RoundhouseCommand):
         self.output = None if options["output"] is None else writable(options["output"])
         self.json = options["json"]
         self.log = self.aside if self.json else self.screen
-        self.screen.outlive_reader()  # `| head` must not cost the run
+        self.screen.outlive_reader()  # A pipe into `head` must not end the run.
         self.aside.outlive_reader()
         coordinator = None if options["detach"] else Coordinator.for_this_process(takes_queue=False)
         try:
             yield coordinator
         finally:
-            if coordinator:  # with runs left, it is released once this process is gone
+            if coordinator:  # A coordinator that still has runs is released once this process is gone.
                 Coordinator.objects.filter(pk=coordinator.pk, runs=None).delete()
 
     def follower(self, runs: QuerySet[JobRun]) -> Follower:
         return Follower(runs, self.log, Wanted())
 
-    def see_through(self, follower: Follower, coordinator: Coordinator | None) -> None:
+    def train_to_end(self, follower: Follower, coordinator: Coordinator | None) -> None:
         runs = follower.runs
         experiment = Experiment.objects.get(pk=runs[0].experiment_id)
         self._introduce(experiment, runs)
@@ -69,7 +69,7 @@ class TrainingCommand(RoundhouseCommand):
             self._leave_queued(experiment, runs)
             return
         if experiment.settings["backend"] == "local":
-            local.warm_up()  # the first round waits for its import of torch
+            local.warm_up()  # Start early, because the first round waits for the worker's import of torch.
         interrupted = self._run(follower, coordinator)
         self.log.show(ending_lines(runs, self.log.width))
         finished = runs.filter(state=State.FINISHED)
@@ -106,10 +106,11 @@ class TrainingCommand(RoundhouseCommand):
             self.print_json(experiment_document(experiment))
 
     def _run(self, follower: Follower, coordinator: Coordinator) -> bool:
-        """Whether Ctrl-C ended it."""
+        """Trains, and returns whether Ctrl-C ended the training."""
         with follower.alongside():
             try:
-                from scheduler_app.runner.headless import run_to_end  # slow, so bad input goes first
+                # It is slow to import, so bad input is refused before this.
+                from scheduler_app.runner.headless import run_to_end
 
                 return run_to_end(coordinator) == signal.SIGINT
             except KeyboardInterrupt:

@@ -7,13 +7,15 @@ from channels.db import database_sync_to_async
 from scheduler_app.notify.endings import announce_endings
 from scheduler_app.notify.outbox import deliver_due, post
 
-__all__ = ["chore", "post", "send_news"]
+__all__ = ["chore", "post", "send_messages"]
 
 
-def send_news() -> None:
+def send_messages() -> None:
     announce_endings()
     deliver_due()
 
 
-# A thread of its own, because sending blocks; and only one, so that the last pass waits for one under way.
-chore = database_sync_to_async(send_news, thread_sensitive=False, executor=ThreadPoolExecutor(1, "notify"))
+# Sending blocks, so it has its own thread. With only one, the last pass waits for any that is under way.
+chore = database_sync_to_async(
+    send_messages, thread_sensitive=False, executor=ThreadPoolExecutor(1, "notify")
+)

@@ -47,7 +47,7 @@ def send_email(message: Message) -> None:
 
 
 def call_webhook(message: Message) -> None:
-    import httpx  # slow to import, and most installations have no hook
+    import httpx  # It is slow to import, and most installations have no webhook.
 
     # Chat services show `text`, and would read <...> in it as a link or a mention.
     text = html.escape(f"{message.subject}\n{message.body}", quote=False)
@@ -61,7 +61,8 @@ def call_webhook(message: Message) -> None:
         with httpx.stream("POST", url, content=body, headers=headers, timeout=timeout) as reply:
             if not reply.is_success:
                 raise Undelivered(f"The webhook answered {reply.status_code}. {advice}")
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:  # whose text may hold the URL
+    # The error's own text may hold the URL, which is a secret.
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise Unreachable(f"The webhook failed with {type(error).__name__}. {advice}") from None
 
 

@@ -19,13 +19,13 @@ from scheduler_app.reports.results import model_caveat, model_round, result_roun
 from scheduler_app.units import counted
 
 STALE = timedelta(days=7)
-MOST_AT_ONCE = 5  # more messages than this become one digest
-LISTED = 20  # runs in a message, or experiments in a digest
-MESSAGE_END = 3000  # characters; a traceback ends with what matters
+MOST_AT_ONCE = 5  # More messages than this become one digest.
+LISTED = 20  # A message lists this many runs, and a digest as many experiments.
+MESSAGE_END = 3000  # The last characters are kept, since a traceback ends with what matters.
 
 
 @dataclass(frozen=True)
-class News:
+class Notice:
     subject: str
     body: str
     data: dict[str, Any]
@@ -44,15 +44,15 @@ def announce_endings() -> None:
         return
     with transaction.atomic():
         experiments = Experiment.objects.filter(pk__in=due.values("run__experiment")).select_for_update()
-        news = [told for experiment in experiments.order_by("pk") if (told := _take_news(experiment))]
-        if len(news) > MOST_AT_ONCE:
-            _post_digest(news)
+        notices = [each for experiment in experiments.order_by("pk") if (each := _take_notice(experiment))]
+        if len(notices) > MOST_AT_ONCE:
+            _post_digest(notices)
         else:
-            for each in news:
+            for each in notices:
                 post(each.subject, each.body, each.data, also_to=[each.owner_address])
 
 
-def _take_news(experiment: Experiment) -> News | None:
+def _take_notice(experiment: Experiment) -> Notice | None:
     endings = Ending.objects.filter(run__experiment=experiment)
     wanted = settings.ROUNDHOUSE_NOTIFY_ON
     if experiment.state in ENDED:
@@ -64,9 +64,10 @@ def _take_news(experiment: Experiment) -> News | None:
     return _first_failure(experiment, first) if State.FAILED in wanted else None
 
 
-def _ended(experiment: Experiment) -> News:
+def _ended(experiment: Experiment) -> Notice:
     counts = Counter(experiment.runs.values_list("state", flat=True))
-    runs = list(experiment.runs.order_by("state", "number")[:LISTED])  # FAILED sorts first
+    # FAILED sorts first, so failures are always listed.
+    runs = list(experiment.runs.order_by("state", "number")[:LISTED])
     if experiment.is_set:
         outcome = "ended: " + ", ".join(f"{counts[state]:,} {state}" for state in ENDED if counts[state])
         lines = [_line(run) for run in runs]
@@ -74,37 +75,39 @@ def _ended(experiment: Experiment) -> News:
             lines.append(f"and {experiment.run_count - LISTED:,} more")
     else:
         outcome, lines = _outcome(runs[0]), _details(runs[0])
-    return _news(experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, counts=dict(counts))
+    return _notice(
+        experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, counts=dict(counts)
+    )
 
 
-def _first_failure(experiment: Experiment, ending: Ending) -> News:
-    run = ending.run  # as it was then: it may have been resumed since
+def _first_failure(experiment: Experiment, ending: Ending) -> Notice:
+    run = ending.run  # Show the run as it was when it failed, since it may have been resumed.
     run.state, run.reason, run.message = ending.state, ending.reason, ending.message
     lines = _details(run)
     if experiment.is_set:
         lines += ["", "The set goes on. The next message comes when all of it has ended."]
-    return _news(experiment, "run.failed", f"{run} {_outcome(run)}", lines, [run])
+    return _notice(experiment, "run.failed", f"{run} {_outcome(run)}", lines, [run])
 
 
-def _news(
+def _notice(
     experiment: Experiment, event: str, headline: str, lines: list[str], runs: list[JobRun], **more: Any
-) -> News:
+) -> Notice:
     url = f"{settings.ROUNDHOUSE_URL}/experiments/{experiment}/" if settings.ROUNDHOUSE_URL else None
     body = "\n".join([*lines, "", url or f"For more: roundhouse status {experiment}"])
     documents = [_document(run) for run in runs]
     data = {"event": event, "url": url, "experiment": experiment_heading(experiment), "runs": documents}
     owner = experiment.owner
     address = owner.email if owner and owner.is_active else ""
-    return News(f"{one_line(experiment.name)} {headline}", body, data | more, address)
+    return Notice(f"{one_line(experiment.name)} {headline}", body, data | more, address)
 
 
-def _post_digest(news: list[News]) -> None:
-    lines = [each.subject for each in reversed(news[-LISTED:])]
-    if len(news) > LISTED:
-        lines.append(f"and {len(news) - LISTED:,} earlier ones")
-    data = {"event": "digest", "count": len(news), "items": [each.data for each in news[-LISTED:]]}
-    owners = [each.owner_address for each in news]
-    post(f"News of {counted(len(news), 'experiment')}", "\n".join(lines), data, also_to=owners)
+def _post_digest(notices: list[Notice]) -> None:
+    lines = [each.subject for each in reversed(notices[-LISTED:])]
+    if len(notices) > LISTED:
+        lines.append(f"and {len(notices) - LISTED:,} earlier ones")
+    data = {"event": "digest", "count": len(notices), "items": [each.data for each in notices[-LISTED:]]}
+    owners = [each.owner_address for each in notices]
+    post(f"News of {counted(len(notices), 'experiment')}", "\n".join(lines), data, also_to=owners)
 
 
 def _outcome(run: JobRun) -> str:

@@ -12,8 +12,8 @@ from scheduler_app.notify.channels import SENDERS, Undelivered, Unreachable, cha
 
 logger = logging.getLogger(__name__)
 
-FIRST_WAIT, LONGEST_WAIT = 15, 3600  # seconds; each failure doubles it
-CLAIM = timedelta(minutes=2)  # after which another process takes over from a sender that died
+FIRST_WAIT, LONGEST_WAIT = 15, 3600  # These are seconds. Each failure doubles the wait.
+CLAIM = timedelta(minutes=2)  # After this long, another process takes over from a sender that died.
 
 
 def post(
@@ -25,7 +25,7 @@ def post(
     Message.objects.bulk_create(
         Message(channel=channel, recipient=recipient, next_try_at=clock.now(), **content)
         for channel in channels_set_up()
-        # A row each, so that one refused address holds up no other.
+        # Each recipient has its own row, so that one refused address holds up no other.
         for recipient in (addresses if channel == Message.Channel.EMAIL else [""])
     )
 
@@ -40,7 +40,7 @@ def deliver_due() -> None:
                 SENDERS[channel](message)
             except Undelivered as error:
                 _put_off(message, str(error))
-                if isinstance(error, Unreachable):  # the rest would each wait for the same timeout
+                if isinstance(error, Unreachable):  # The other messages would each wait for the same timeout.
                     break
             else:
                 message.delete()

@@ -28,7 +28,7 @@ def is_visible(name: str) -> bool:
 
 
 def unzip(source: Path, folder: Path) -> Path:
-    """Returns the folder that holds more than just another folder."""
+    """Unpacks the zip, and returns the first folder that holds more than just another folder."""
     try:
         with _Bounded(source) as file, zipfile.ZipFile(file) as archive:
             for member in _members(archive, source.name):
@@ -41,7 +41,7 @@ def unzip(source: Path, folder: Path) -> Path:
 
 
 class _Bounded(io.FileIO):
-    """zipfile reads the list of members at one go, and keeps ten times its size before we can count them."""
+    """Limits a single read, as zipfile loads the whole list of members before we can count them."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > MAX_LISTING_BYTES:
@@ -70,7 +70,7 @@ def _members(archive: zipfile.ZipFile, name: str) -> list[zipfile.ZipInfo]:
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:
-    """Finder writes UTF-8 without saying so, with accents apart from their letters, as no source has them."""
+    """Mends Finder's names, which are UTF-8 without saying so and have accents apart from their letters."""
     name = member.filename
     if not member.flag_bits & NAMED_IN_UTF8:
         with suppress(UnicodeError):

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import chain
@@ -17,7 +17,8 @@ from scheduler_app.spec.outline import Outline, read_outline
 from scheduler_app.spec.source import module_paths, parse, read_source
 
 FOLDER_ENTRY = "job.py"
-MAX_CHECKED_BYTES = 4 << 20  # of a folder's modules; a mistake in the rest shows on the worker
+# Only this much of a folder's modules is checked. A mistake in the rest shows on the worker.
+MAX_CHECKED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def _check_syntax(folder: Path) -> None:
 
 
 def _surely_run(path: str, tree: ast.AST) -> Iterator[ast.AST]:
-    """What no `if` guards and, outside the main file, no function holds."""
+    """The statements that no `if` guards and, outside the main file, that no function holds."""
     skipped = ast.If if path == FOLDER_ENTRY else (ast.If, ast.FunctionDef, ast.AsyncFunctionDef)
     waiting = [tree]
     while waiting:
@@ -94,7 +95,7 @@ def _imported(
     entry: str,
     nodes: Callable[[str, ast.AST], Iterator[ast.AST]] = lambda _, tree: ast.walk(tree),
 ) -> Iterator[Path]:
-    """Parses each on the way, and so refuses a syntax error."""
+    """Finds the modules that the job imports. Parsing them on the way refuses any syntax error."""
     seen, waiting = set(), [entry]
     while waiting:
         if (path := waiting.pop()) in seen:
@@ -143,3 +144,8 @@ def _write(folder: Path, files: Iterable[Path], target: Path) -> None:
             source = read_source(path) if path.suffix.lower() == ".py" else None
             with BytesIO(source) if source else path.open("rb") as reader, bundle.open(member, "w") as writer:
                 shutil.copyfileobj(reader, writer)
+
+
+def own_or_example(path: Path, name: str, examples: Mapping[str, Path]) -> Path:
+    """The user's code at `path` wins over the example `name`, but a folder of data called mnist does not."""
+    return examples[name] if name in examples and not (path.is_file() or any(path.rglob("*.py"))) else path

@@ -22,12 +22,13 @@ REQUIRED = {"make_model": "an nn.Module", "make_data": "a Dataset or an iterable
 SETTINGS_WITH_SIGNATURE_DEFAULTS = ("lr", "batch_size", "seed")
 UNSTORABLE = dict.fromkeys([0, *range(0xD800, 0xE000)])
 MAX_SEARCHED_BYTES = 2 << 20
-MAX_SHOWN = 200  # characters of a computed default
-MISSPELT = 0.82  # as alike as collate_fn is to collate
+MAX_SHOWN = 200  # This many characters of a computed default are shown.
+MISSPELT = 0.82  # A name counts as misspelt if it is as alike as collate_fn is to collate.
 
-ReadFile = Callable[[str], bytes | None]  # a file of the job, by its path from the job's folder
+ReadFile = Callable[[str], bytes | None]  # This reads a file of the job, by its path from the job's folder.
 Trees = Callable[[str], ast.Module | None]
-Definition = tuple[str, ast.Module, ast.AST]  # a file, its tree, and the statement or value in it
+# A definition is a file, its tree, and the statement or value in it.
+Definition = tuple[str, ast.Module, ast.AST]
 
 
 class Outline(BaseModel):
@@ -36,9 +37,11 @@ class Outline(BaseModel):
     parameters: list[Parameter] = []
     dependencies: list[str] = []
     include: list[str] = []
-    settings: dict[str, Any] = {}  # the job's own defaults: its header over its signatures
-    unused_settings: dict[str, str] = {}  # each with the reason
-    overruled: dict[str, str] = {}  # a warning for each setting that replaces a default in a signature
+    # These are the job's own defaults, where its header wins over its signatures.
+    settings: dict[str, Any] = {}
+    unused_settings: dict[str, str] = {}  # Each has the reason why it is unused.
+    # This has a warning for each setting that replaces a default in a signature.
+    overruled: dict[str, str] = {}
 
 
 def read_outline(entry: str, read: ReadFile) -> Outline:

@@ -39,9 +39,10 @@ class Parameter(BaseModel):
     type: ParameterType = "literal"
     required: bool = False
     default: Any = None
-    computed: str | None = None  # the source of a default that only running the job can tell
-    defaults: dict[str, Any] = {}  # by function, if they differ; a computed one by its source
-    unused: str = ""  # why a value for it would have no effect
+    computed: str | None = None  # This is the source code of a default that only running the job can tell.
+    # Where functions differ, this has each one's default, or its source code if it is computed.
+    defaults: dict[str, Any] = {}
+    unused: str = ""  # This says why a value for it would have no effect.
 
     @property
     def written_default(self) -> Any:
@@ -77,7 +78,7 @@ class Parameter(BaseModel):
 
 
 def shown(value: Any) -> str:
-    """For a refusal. Python writes no number of over 4,300 digits, which 0x can make from fewer."""
+    """Writes a value for a refusal, even a number of over 4,300 digits, which Python will not print."""
     try:
         return repr(value)[:80]
     except ValueError:

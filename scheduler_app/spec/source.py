@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 from scheduler_app.errors import BadInput, LineError
 from scheduler_app.text import decode, encoding_of
 
-MAX_BYTES = 1 << 20  # a syntax tree takes some hundred times the size of its source
+MAX_BYTES = 1 << 20  # A syntax tree takes some hundred times the memory of its source.
 
 
 def read_source(path: Path) -> bytes | None:
-    """As Python can import it, which it cannot UTF-16. None for what is no file, or too large to parse."""
+    """Converts UTF-16, which Python cannot import. Gives None for a missing or oversized file."""
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         return None
     raw = path.read_bytes()
@@ -23,7 +23,7 @@ def text_of(path: str, source: bytes) -> str:
     try:
         return decode_source(source)
     except (SyntaxError, ValueError, LookupError):
-        decode(source, path)  # names the line, if a stray byte is the cause
+        decode(source, path)  # If a stray byte is the cause, this raises an error that names its line.
         raise BadInput(f"{path} is not in the coding that it declares. Remove that comment.", "job") from None
 
 
@@ -32,7 +32,8 @@ def parse(path: str, source: bytes) -> ast.Module:
         raise BadInput(f"{path} is not Python source. Save it as UTF-8 text.", "job")
     text = text_of(path, source)
     try:
-        with warnings.catch_warnings(action="ignore"):  # the worker prints them, as the job's output
+        # The worker will print these warnings, as the job's output.
+        with warnings.catch_warnings(action="ignore"):
             # Only compiling finds a `return` outside a function, and the like. It runs nothing.
             compile(text, path, "exec", dont_inherit=True)
             return ast.parse(text, path)

@@ -7,7 +7,7 @@ import ast
 from collections.abc import Iterator, Mapping
 
 SEES_EVERY_ARGUMENT = {"locals", "vars", "eval", "exec", "inspect"}
-MAX_RETURNS = 10  # each costs a pass over the function
+MAX_RETURNS = 10  # Each `return` that is followed costs a pass over the function.
 NO_DATASET = (ast.GeneratorExp, ast.List, ast.ListComp, ast.Tuple)
 Function = ast.FunctionDef | ast.Lambda
 
@@ -16,14 +16,14 @@ def unused_by(definitions: Mapping[str, ast.AST]) -> dict[str, str]:
     """Each name with the reason. `definitions` has the statement or value that makes each job function."""
     functions = {name: node for name, node in definitions.items() if isinstance(node, Function)}
     if set(definitions) - set(functions) - {"collate"}:
-        return {}  # a function that is made at run time may take anything
+        return {}  # A function that is made at run time may take anything.
     taken = {name: [each.arg for each in (*f.args.args, *f.args.kwonlyargs)] for name, f in functions.items()}
     used = {argument for name, node in functions.items() for argument in _used(node, taken[name])}
 
     unused = {
         name: f"{function} takes it and never uses it" for function in taken for name in taken[function]
     }
-    for name in ("lr", "batch_size", "seed"):  # the built-in loop uses these too
+    for name in ("lr", "batch_size", "seed"):  # The built-in loop uses these too.
         unused.pop(name, None)
     if "make_optimizer" in functions:
         unused["lr"] = "make_optimizer sets its own rate. Make it take lr and use it"
@@ -42,7 +42,7 @@ def _used(function: Function, arguments: list[str]) -> list[str]:
 
 
 def _makes_batches(function: Function, *, has_collate: bool) -> bool:
-    """As opposed to a Dataset, which we batch."""
+    """Whether the job makes its own batches, and not a Dataset that we batch."""
     nodes = list(_own_nodes(function))
     if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes):
         return not has_collate
@@ -67,7 +67,7 @@ def _behind(value: ast.expr | None, nodes: list[ast.AST]) -> ast.expr | None:
 
 
 def _own_nodes(parent: ast.AST) -> Iterator[ast.AST]:
-    """Without those of the functions and classes that it defines."""
+    """A function's nodes, without those of the functions and classes that it defines."""
     waiting = [parent]
     while waiting:
         for node in ast.iter_child_nodes(waiting.pop()):

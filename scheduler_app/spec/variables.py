@@ -9,7 +9,7 @@ from typing import Any
 MAX_ENTRIES = 1000
 MAX_VALUE_LENGTH = 8192
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-# By whole words, so that TOKENIZERS_PARALLELISM and MAX_TOKENS are ordinary.
+# Only whole words count, so that TOKENIZERS_PARALLELISM and MAX_TOKENS are not taken for secrets.
 SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE|SECRET)KEY"
     r"|(^|_)(KEY|PASS|PWD|PAT|AUTH|AUTHORIZATION|COOKIE|WEBHOOK))\d*(_|$)",
@@ -31,13 +31,13 @@ def as_entries(given: Any) -> Any:
 
 
 def checked(entries: list[str]) -> list[str]:
-    """Raises ValueError, as a validator does."""
+    """Checks the entries for pydantic, which expects a ValueError."""
     if len(entries) > MAX_ENTRIES:
         raise ValueError(f"it is over the limit of {MAX_ENTRIES:,} variables. Put them in the job's files")
     by_name: dict[str, str] = {}
     for entry in entries:
         name, equals, value = entry.partition("=")
-        if name.strip() != name:  # as in NAME = VALUE
+        if name.strip() != name:  # The user wrote NAME = VALUE, with spaces.
             name, value = name.strip(), value.strip()
         if not NAME.fullmatch(name):
             raise ValueError("write NAME=VALUE, or only the NAME of a secret, in letters, digits and _")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.errors import BadInput, LineError
-from scheduler_app.spec.examples import own_or_example
+from scheduler_app.spec.bundle import own_or_example
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.parameters import DECIMAL_COMMA
 from scheduler_app.spec.settings import Settings, plain_name
@@ -34,7 +34,8 @@ class ExperimentFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.entries = self._named(read_tree(path), "the file", plain_name)
-        self.lines = {name: item.line for name, item in self.entries.items()}  # by the field of a BadInput
+        # The keys are those that a BadInput gives as its field.
+        self.lines = {name: item.line for name, item in self.entries.items()}
         if key := next((key for key in self.entries if key in WANDB_KEYS), None):
             cause = (
                 f"{key} is a key of a Weights & Biases sweep. Ours tries every combination, and is written:"
@@ -44,14 +45,14 @@ class ExperimentFile:
             raise BadInput(f"{path} names no job. Add a line such as `job: my_job.py`.")
 
     def job(self, examples: Mapping[str, Path]) -> Path:
-        """Beside this file, or else the example of that name."""
+        """Finds the job beside this file, or else among the examples."""
         item = self.entries["job"]
         if not isinstance(item.value, str):
             raise self._refusal(item, "job takes the path of a job, such as my_job.py.")
         return own_or_example(self._beside(item.value), item.value, examples)
 
     def settings(self, outline: Outline) -> dict[str, Any]:
-        """As flags would give them: text, which each setting or parameter then reads by its own type."""
+        """Gives text, as flags do, which each setting or parameter then reads by its own type."""
         types = {parameter.name: parameter.type for parameter in outline.parameters}
         by_plain_name = {plain_name(name): name for name in types}
 
@@ -84,7 +85,7 @@ class ExperimentFile:
     def _line_of(self, error: BadInput, flags: Mapping[str, Any]) -> int | None:
         field = error.field or ""
         section, _, name = field.partition(".")
-        if field in ("params", "sweep"):  # the first name that the message mentions is at fault
+        if field in ("params", "sweep"):  # The first name that the message mentions is the one at fault.
             known = [key.partition(".")[2] for key in self.lines if key.startswith(f"{field}.")]
             known += flags.get(field, {})
             name = next((word for word in re.findall(r"[\w-]+", str(error)) if word in known), "")

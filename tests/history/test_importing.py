@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from scheduler_app.errors import BadInput
-from scheduler_app.history import importing, news
+from scheduler_app.history import alerts, importing
 from scheduler_app.history.importing import forget, import_logs
 from scheduler_app.models import Batch, Case, Result, Series
 from tests.history.logs import FIRST, second, third, write_batch
@@ -157,7 +157,7 @@ def test_an_import_cut_short_goes_on_and_sends_one_message(tmp_path, monkeypatch
 
     def record_once(batch, entries):
         if Case.objects.exists():
-            news.announce()  # as a scheduler might, meanwhile
+            alerts.announce()  # as a scheduler might, meanwhile
             raise KeyboardInterrupt
         return record(batch, entries)
 

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from scheduler_app import actions
 from scheduler_app.models import Coordinator, Ending, Experiment, JobRun, Message, Reason, State
-from scheduler_app.notify import post, send_news
+from scheduler_app.notify import post, send_messages
 from tests.dashboard.people import queue
 from tests.support import run_command, until
 
@@ -58,8 +58,8 @@ def test_a_failure_reaches_the_owner_too_as_plain_text(write_job, mail_server):
     owner = User.objects.create_user("owner", "owner@example.org")
     experiment = queue(write_job(), owner, name="two\nBcc: lines é")
     fail(experiment.runs.get())
-    send_news()
-    send_news()
+    send_messages()
+    send_messages()
     assert [mail["To"] for mail in mail_server.mails] == ["ops@example.org", "owner@example.org"]
     mail = mail_server.mails[0]
     assert mail["Subject"].strip() == f"[Roundhouse] two Bcc: lines é {experiment} FAILED (job_error)"
@@ -72,10 +72,10 @@ def test_a_run_whose_owner_died_is_reported_by_whoever_has_the_settings(write_jo
     actions.submit(actions.snapshot(write_job()), {}, coordinator=coordinator)
     Coordinator.objects.update(process_start="another process")
     actions.release_abandoned()
-    send_news()
+    send_messages()
 
     settings.ROUNDHOUSE_NOTIFY_WEBHOOK = hook.url
-    send_news()
+    send_messages()
     assert [call["runs"][0]["reason"] for call in hook.calls] == ["interrupted"]
 
 
@@ -83,7 +83,7 @@ def test_a_large_set_sends_its_first_failure_and_one_summary(write_job, hook):
     experiment = queue(write_job(), sweep={"seed": list(range(60))})
     for run in experiment.runs.all():
         fail(run) if run.number % 2 == 0 else run.let_go(State.FINISHED)
-        send_news()
+        send_messages()
     first, summary = hook.calls
     assert (first["event"], first["runs"][0]["id"]) == ("run.failed", f"{experiment}.2")
     assert summary["counts"] == {"FINISHED": 30, "FAILED": 30}
@@ -96,9 +96,9 @@ def test_a_failure_is_reported_even_if_the_run_was_resumed_first(write_job, hook
     runs = queue(write_job()).runs.all()
     fail(runs.get())
     actions.resume(runs, {})
-    send_news()
+    send_messages()
     runs.get().let_go(State.FINISHED)
-    send_news()
+    send_messages()
     assert [call["runs"][0]["state"] for call in hook.calls] == ["FAILED", "FINISHED"]
 
 
@@ -106,7 +106,7 @@ def test_a_backlog_becomes_one_digest_without_stale_news(write_job, hook):
     experiments = [queue(write_job()) for _ in range(8)]
     actions.stop(JobRun.objects.all())
     Experiment.objects.filter(pk=experiments[0].pk).update(ended_at=timezone.now() - timedelta(days=8))
-    send_news()
+    send_messages()
     assert [(call["event"], call["count"]) for call in hook.calls] == [("digest", 7)]
 
 
@@ -115,11 +115,11 @@ def test_the_operator_may_want_only_failures(write_job, hook, settings):
     finished, failed = (queue(write_job()).runs.get() for _ in range(2))
     finished.let_go(State.FINISHED)
     fail(failed)
-    send_news()
+    send_messages()
     assert [call["runs"][0]["id"] for call in hook.calls] == [failed.label]
 
 
 def test_nothing_is_queued_where_nothing_is_set_up(write_job):
     fail(queue(write_job()).runs.get())
-    send_news()
+    send_messages()
     assert not Message.objects.exists()

@@ -7,7 +7,7 @@ from django.db import connection
 from django.utils import timezone
 
 from scheduler_app.models import Message
-from scheduler_app.notify import post, send_news
+from scheduler_app.notify import post, send_messages
 from tests.support import run_command, until
 
 pytestmark = pytest.mark.django_db
@@ -15,14 +15,14 @@ pytestmark = pytest.mark.django_db
 
 def send_what_waits():
     Message.objects.update(next_try_at=timezone.now())
-    send_news()
+    send_messages()
 
 
 def test_a_mail_server_that_is_down_loses_nothing(mail_server):
     mail_server.stop()
     post("first", "body", {})
     post("second", "body", {})
-    send_news()
+    send_messages()
     mail_server.start()
     first, second = Message.objects.order_by("id")
     assert (first.tries, second.tries) == (1, 0)
@@ -40,7 +40,7 @@ def test_a_mail_server_that_is_down_loses_nothing(mail_server):
 def test_a_refused_address_holds_up_no_other(mail_server):
     mail_server.refused.add("ops@example.org")
     post("subject", "body", {}, also_to=["bad\naddress", "owner@example.org", "", "ops@example.org"])
-    send_news()
+    send_messages()
     assert [mail["To"] for mail in mail_server.mails] == ["owner@example.org"]
     assert Message.objects.count() == 2
     assert "No such mailbox" in Message.objects.get(recipient="ops@example.org").problem
@@ -53,7 +53,7 @@ def test_a_failing_hook_is_tried_ever_later_with_the_same_id(hook, mail_server):
         before = timezone.now()
         send_what_waits()
         assert before <= Message.objects.get().next_try_at - timedelta(seconds=wait) <= timezone.now()
-    send_news()
+    send_messages()
     assert (len(hook.calls), len(mail_server.mails)) == (3, 1)
 
     hook.status = 200
@@ -66,7 +66,7 @@ def test_a_failing_hook_is_tried_ever_later_with_the_same_id(hook, mail_server):
 def test_a_mistyped_hook_keeps_its_message_and_its_secret(settings, caplog, url):
     settings.ROUNDHOUSE_NOTIFY_WEBHOOK = url
     post("subject", "body", {})
-    send_news()
+    send_messages()
     assert "Check ROUNDHOUSE_NOTIFY_WEBHOOK" in caplog.text
     assert "secret-path" not in caplog.text + str(Message.objects.values().get())
 
@@ -74,7 +74,7 @@ def test_a_mistyped_hook_keeps_its_message_and_its_secret(settings, caplog, url)
 def test_a_hook_is_signed_and_its_text_mentions_nobody(hook, settings):
     settings.ROUNDHOUSE_WEBHOOK_SECRET = "shared"
     post("<!channel>", "a & b", {})
-    send_news()
+    send_messages()
     (call,) = hook.calls
     assert call["text"] == "&lt;!channel&gt;\na &amp; b"
     assert (
@@ -85,7 +85,7 @@ def test_a_hook_is_signed_and_its_text_mentions_nobody(hook, settings):
 
 def test_a_slow_hook_locks_nothing_and_is_not_called_twice(transactional_db, hook):
     def send():
-        send_news()
+        send_messages()
         connection.close()
 
     hook.may_answer.clear()
@@ -93,7 +93,7 @@ def test_a_slow_hook_locks_nothing_and_is_not_called_twice(transactional_db, hoo
     with ThreadPoolExecutor() as threads:
         sending = threads.submit(send)
         until(lambda: hook.calls)
-        send_news()
+        send_messages()
         assert Message.objects.update(problem="") == 1
         hook.may_answer.set()
         sending.result()

@@ -96,7 +96,7 @@ def test_a_lone_write_waits_its_turn_and_a_read_does_not(postgres):
 
 def test_an_ending_is_told_once(write_job, hook):
     actions.stop(queue(write_job()).runs.all())
-    race(notify.send_news)
+    race(notify.send_messages)
     assert [call["event"] for call in hook.calls] == ["experiment.ended"]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from scheduler_app import actions
 from scheduler_app.actions.control import check_whole
 from scheduler_app.errors import BadInput, RoundhouseError
-from scheduler_app.history.dependents import dependents
+from scheduler_app.history.schedules import dependents
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.models import Experiment
 from scheduler_app.reports.formats import one_line

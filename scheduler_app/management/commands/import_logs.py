@@ -5,13 +5,13 @@ from typing import Any
 
 from scheduler_app import notify
 from scheduler_app.errors import RoundhouseError
-from scheduler_app.history import news
+from scheduler_app.history import alerts
 from scheduler_app.history.importing import Imported, import_logs
 from scheduler_app.history.log_folders import IMPLEMENT_TYPES
 from scheduler_app.history.wording import regression_document, result_document, tally
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.checking import result_lines
 from scheduler_app.management.terminal.screen import Screen
-from scheduler_app.management.terminal.verdicts import verdict_lines
 from scheduler_app.models.history import Verdict
 from scheduler_app.units import counted
 
@@ -43,14 +43,14 @@ class Command(RoundhouseCommand):
 
     def handle(self, folder: Path, **options: Any) -> None:
         imported = import_logs(folder, {name: options[name] for name in FACTS})
-        news.announce()
+        alerts.announce()
         try:
             if options["json"]:
                 self.print_json(document(imported))
             else:
                 summarise(imported, self.screen)
         finally:
-            notify.send_news()
+            notify.send_messages()
         if options["check"] and not (imported.results or imported.known):
             raise RoundhouseError("No file could be read, so nothing was checked.")
         if options["check"] and imported.regressions:
@@ -69,7 +69,7 @@ def document(imported: Imported) -> dict[str, Any]:
 def summarise(imported: Imported, screen: Screen) -> None:
     screen.show([("Skipped: ", "yellow"), (f"{name}: {reason}", "")] for name, reason in imported.skipped)
     others = [each for each in imported.results if each.verdict != Verdict.REGRESSION]
-    screen.show(verdict_lines([*others, *imported.regressions]))
+    screen.show(result_lines([*others, *imported.regressions]))
     counts = {
         "failed": sum(each.verdict == Verdict.FAILED for each in imported.results),
         "skipped": len(imported.skipped),

@@ -62,7 +62,7 @@ class Command(RoundhouseCommand):
         )
 
     def handle(self, verb: str | None, **options: Any) -> None:
-        if verb != "release":  # that must work without the database
+        if verb != "release":  # Releasing machines must work even without the database.
             self.release_abandoned()
         getattr(self, f"do_{verb or 'list'}")(**options)
 
@@ -148,7 +148,7 @@ class Command(RoundhouseCommand):
             raise RoundhouseError(outcome.problem)
 
     def check_nodes(self, nodes: list[Node]) -> bool:
-        """Whether all of them can be used."""
+        """Checks the nodes, and returns whether all of them can be used."""
         asyncio.run(inventory.check_all(nodes))
         for node in nodes:
             mark = ("✗ ", "red") if node.problem else ("✓ ", "green")

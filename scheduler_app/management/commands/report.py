@@ -12,7 +12,7 @@ from scheduler_app.reports.figures.timeline import COLOURS
 from scheduler_app.reports.gantt import DEAD, gantt
 from scheduler_app.reports.log import log_lines
 
-GANTT_WIDTH = 100  # where there is no terminal to fit
+GANTT_WIDTH = 100  # This is the width where there is no terminal to fit.
 STYLES = COLOURS | {"heading": "bold", DEAD: COLOURS["failed"]}
 
 
@@ -50,7 +50,8 @@ class Command(RoundhouseCommand):
 
 
 def html(run: JobRun) -> str:
-    from scheduler_app.reports.html import render_html  # the other formats need no numpy
+    # It is imported late, because the other formats start faster without it.
+    from scheduler_app.reports.html import render_html
 
     return render_html(run)
 

@@ -25,4 +25,4 @@ class Command(TrainingCommand):
             follower.skip_the_past()
             actions.resume(follower.runs, given_settings(options), coordinator=coordinator)
             self.log.say("It runs the code as it was submitted, without your edits since.", "dim")
-            self.see_through(follower, coordinator)
+            self.train_to_end(follower, coordinator)

@@ -61,7 +61,7 @@ class Command(RoundhouseCommand):
         try:
             while row.exists() and not done.is_set():
                 logs.update(experiment.runs.filter(rounds_done__gt=0), done)
-                time.sleep(POLL_SECONDS)  # done.wait could deadlock with the signal handler
+                time.sleep(POLL_SECONDS)  # `done.wait` could deadlock with the signal handler.
         finally:
             row.delete()
 
@@ -98,7 +98,7 @@ def _launch(folder: Path) -> str:
         port=0,
         # TensorBoard has no sign-in, so only those who are shown this URL can find it.
         path_prefix=f"/{secrets.token_urlsafe(12)}",
-        load_fast="false",  # which would start a second process, with an open port of its own
+        load_fast="false",  # Fast loading would start a second process, with an open port of its own.
         reload_interval=2,
     )
     return board.launch()
@@ -107,7 +107,8 @@ def _launch(folder: Path) -> str:
 def _told_to_end(*, or_input_closed: bool) -> threading.Event:
     done = threading.Event()
 
-    def watch_input() -> None:  # it closes even if the server that started this is killed
+    # Standard input closes even if the server that started this process is killed.
+    def watch_input() -> None:
         while os.read(sys.stdin.fileno(), 1024):
             pass
         done.set()

@@ -39,16 +39,16 @@ class Command(TrainingCommand):
                 raise BadInput(f"--{flag} needs a real run. Leave out --{flag} or --dry-run.")
         with self.coordinating(options) as coordinator:
             experiment = submit(source, given_settings(options), coordinator=coordinator, dry_run=dry_run)
-            if coordinator is None:  # otherwise they come with the log
+            if coordinator is None:  # A run that starts here has these in its log.
                 for warning in warnings_of(experiment):
                     self.aside.say(f"Warning: {warning}", "yellow")
             if coordinator and experiment.is_set and experiment.spec.backend == "vast":
                 self.quote_set(experiment)
-            self.see_through(self.follower(experiment.runs.all()), coordinator)
+            self.train_to_end(self.follower(experiment.runs.all()), coordinator)
 
     def quote_set(self, experiment: Experiment) -> None:
-        """Each run's log gives only that run's share of the price."""
-        with suppress(BadInput):  # the runs will meet the same obstacle, and say so
+        """Prints the whole set's price, since each run's log gives only its own share."""
+        with suppress(BadInput):  # The runs will meet the same obstacle, and report it.
             _, quote = renting.search(*(run.spec for run in experiment.runs.all()))
             self.log.say(one_line(f"The set rents up to {quote}"), "bold")
 

@@ -17,7 +17,7 @@ from scheduler_app.models import ENDED, LIVE, JobRun, State
 from scheduler_app.reports.formats import gist, pairs
 
 POLL_SECONDS = 0.15
-BRIEF_WAIT = 3.0  # as between two runs of a set
+BRIEF_WAIT = 3.0  # A shorter wait, such as that between two runs of a set, needs no explanation.
 
 
 class Follower:
@@ -56,7 +56,7 @@ class Follower:
             self.obstacle = obstacle
 
     def print_all(self) -> None:
-        """What is there now, lines that are still being written included."""
+        """Prints what there is now, including lines that are still being written."""
         self.catch_up()
         for tail in self.tails.values():
             self.screen.show(self._labelled(tail.run, tail.rest()))
@@ -101,11 +101,11 @@ class Follower:
                 yield
             finally:
                 over.set()
-        if error := following.exception():  # the model and the summary matter more
+        if error := following.exception():  # A broken log must not cost the user the model and the summary.
             self.screen.say(f"The live log broke off: {error!r}", "yellow")
 
     def _pause(self) -> float:
-        """Each look takes time from fast rounds, which are shown only so often anyway."""
+        """Polls less often for fast rounds, which each poll slows and which are thinned anyway."""
         thinning = any(tail.has_thinned and not tail.run.ended for tail in self.tails.values())
         return BRIEF_EVERY if thinning else POLL_SECONDS
 

@@ -19,7 +19,7 @@ def bars(live: list[JobRun], ended: int, total: int, width: int) -> RenderableTy
     grid = Table.grid(
         *(Column(no_wrap=True) for _ in range(3)), Column(no_wrap=True, ratio=1), padding=(0, 1), expand=True
     )
-    grid.width = width - 4  # room for the echo of ^C, which would wrap and leave a bar behind
+    grid.width = width - 4  # Leave room for the echo of ^C, which would wrap the line and leave a bar behind.
     for run in live[:MOST_BARS]:
         rounds = run.settings["rounds"]
         grid.add_row(

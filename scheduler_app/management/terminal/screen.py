@@ -11,7 +11,7 @@ from rich.style import Style
 
 from scheduler_app.reports.formats import plain
 
-Line = list[tuple[str, str]]  # (text, style)
+Line = list[tuple[str, str]]  # Each span is a text and its style.
 
 STATE_STYLES = {
     "RUNNING": "cyan",
@@ -45,7 +45,7 @@ class Screen:
 
     @property
     def width(self) -> int | None:
-        """None for a pipe or a file, where no line is wrapped or cut."""
+        """It is None for a pipe or a file, where no line is wrapped or cut."""
         return self.console.width if self.console.file.isatty() else None
 
     def outlive_reader(self) -> None:
@@ -61,7 +61,7 @@ class Screen:
             self.console.print(segments(batch), crop=False)
 
     def write(self, document: str) -> None:
-        """JSON, CSV or HTML, exactly as it is."""
+        """Writes JSON, CSV or HTML exactly as it is."""
         self.console.print(Segments([Segment(document)]), crop=False)
 
 

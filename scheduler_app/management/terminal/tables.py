@@ -11,14 +11,14 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.reports.tables import Cell, Column, Table
 
-NARROWEST = 7  # that a column of free text is squeezed to
-SHORTENED = ("MESSAGE", "NAME", "PROJECT")  # other free text is wrapped
+NARROWEST = 7  # A column of free text is squeezed to this width at most.
+SHORTENED = ("MESSAGE", "NAME", "PROJECT")  # These are cut short, and other free text is wrapped.
 INDENT = " " * 6
 
 
 @dataclass
-class Place:
-    """Where one column goes."""
+class SizedColumn:
+    """One column's cells, and the width that it gets."""
 
     column: Column
     texts: list[str]
@@ -52,17 +52,22 @@ def table_lines(table: Table, width: int | None) -> Iterator[Line]:
     if not table.rows:
         yield [(table.empty, "")]
         return
-    places = [_place(table, index, brief=bool(width)) for index in range(len(table.columns))]
+    columns = [_sized(table, index, brief=bool(width)) for index in range(len(table.columns))]
     below = []
-    if width and sum(place.narrowest + 1 for place in places) - 1 > width:
-        places, below = [each for each in places if not each.wraps], [each for each in places if each.wraps]
-    gap = _share_out(places, width)
-    yield _line(places, [(place.column.name, "bold") for place in places], gap)
+    if width and sum(sized.narrowest + 1 for sized in columns) - 1 > width:
+        columns, below = (
+            [each for each in columns if not each.wraps],
+            [each for each in columns if each.wraps],
+        )
+    gap = _share_out(columns, width)
+    yield _line(columns, [(sized.column.name, "bold") for sized in columns], gap)
     for row in range(len(table.rows)):
-        for pieces in itertools.zip_longest(*(place.pieces(row) for place in places), fillvalue=""):
-            yield _line(places, list(zip(pieces, (place.styles[row] for place in places), strict=True)), gap)
-        for place in below:
-            text = place.texts[row] and f"{place.column.name.lower()}: {place.texts[row]}"
+        for pieces in itertools.zip_longest(*(sized.pieces(row) for sized in columns), fillvalue=""):
+            yield _line(
+                columns, list(zip(pieces, (sized.styles[row] for sized in columns), strict=True)), gap
+            )
+        for sized in below:
+            text = sized.texts[row] and f"{sized.column.name.lower()}: {sized.texts[row]}"
             yield from ([(INDENT + piece, "dim")] for piece in _wrapped(text, (width or 0) - len(INDENT)))
 
 
@@ -72,37 +77,37 @@ def field_lines(fields: Mapping[str, Cell]) -> Iterator[Line]:
         yield [(f"{name}:".ljust(room), "bold"), (cell.text, state_style(cell.state))]
 
 
-def _place(table: Table, index: int, *, brief: bool) -> Place:
+def _sized(table: Table, index: int, *, brief: bool) -> SizedColumn:
     today = f"{datetime.now(UTC):%Y-%m-%d} "
-    place = Place(table.columns[index], [], [])
+    sized = SizedColumn(table.columns[index], [], [])
     for row in table.rows:
         cell = row.cells[index]
         text = cell.text.removeprefix(today) if brief and isinstance(cell.value, datetime) else cell.text
-        place.texts.append(text if index else row.branch + text)
-        place.styles.append(state_style(cell.state))
-    return place
+        sized.texts.append(text if index else row.branch + text)
+        sized.styles.append(state_style(cell.state))
+    return sized
 
 
-def _share_out(places: list[Place], width: int | None) -> int:
-    """Gives each place its room, and returns the gap between them."""
-    widest = [place.widest for place in places]
-    for place, most in zip(places, widest, strict=True):
-        place.room = place.narrowest if width else most
+def _share_out(columns: list[SizedColumn], width: int | None) -> int:
+    """Gives each column its width, and returns the gap between columns."""
+    widest = [sized.widest for sized in columns]
+    for sized, most in zip(columns, widest, strict=True):
+        sized.room = sized.narrowest if width else most
     if not width:
         return 2
-    comfortable = sum(max(place.room, min(most, 16)) + 2 for place, most in zip(places, widest, strict=True))
+    comfortable = sum(max(sized.room, min(most, 16)) + 2 for sized, most in zip(columns, widest, strict=True))
     gap = 2 if comfortable - 2 <= width else 1
-    for _ in range(width + gap - sum(place.room + gap for place in places)):
-        if wanting := [place for place, most in zip(places, widest, strict=True) if place.room < most]:
-            min(wanting, key=lambda place: place.room).room += 1
+    for _ in range(width + gap - sum(sized.room + gap for sized in columns)):
+        if wanting := [sized for sized, most in zip(columns, widest, strict=True) if sized.room < most]:
+            min(wanting, key=lambda sized: sized.room).room += 1
     return gap
 
 
-def _line(places: list[Place], cells: Sequence[tuple[str, str]], gap: int) -> Line:
+def _line(columns: list[SizedColumn], cells: Sequence[tuple[str, str]], gap: int) -> Line:
     spans = []
-    for place, (text, style) in zip(places, cells, strict=True):
-        padding = " " * (place.room - cell_len(text))
-        spans.append(((padding + text if place.column.numeric else text + padding) + " " * gap, style))
+    for sized, (text, style) in zip(columns, cells, strict=True):
+        padding = " " * (sized.room - cell_len(text))
+        spans.append(((padding + text if sized.column.numeric else text + padding) + " " * gap, style))
     while spans and not spans[-1][0].strip():
         spans.pop()
     return [*spans[:-1], *((text.rstrip(), style) for text, style in spans[-1:])]

@@ -14,9 +14,9 @@ from scheduler_app.reports.log import event_line, stamp
 ROUTINE = (Kind.ROUND_START, Kind.PUSH, Kind.TRAIN, Kind.PULL, Kind.AGGREGATE, Kind.ROUND_END)
 STYLES: dict[str, str] = {Kind.ROUND_START: "bold", Kind.ROUND_END: "bold", Kind.EVALUATE: "green"}
 ROUNDS_IN_FULL = 3
-SLOW_ROUND = 1.0  # seconds; faster ones scroll by too quickly to read
+SLOW_ROUND = 1.0  # Rounds of fewer seconds than this scroll by too quickly to read.
 BRIEF_EVERY = 0.5
-REDRAW_EVERY = 5.0  # how often a line that keeps redrawing itself, as tqdm's does, is shown
+REDRAW_EVERY = 5.0  # A line that keeps redrawing itself, as tqdm's does, is shown once in this many seconds.
 LONGEST_LINE = 10_000
 
 
@@ -24,7 +24,7 @@ LONGEST_LINE = 10_000
 class Wanted:
     events: bool = True
     thinned: bool = True
-    rank: int | None = None  # only this worker
+    rank: int | None = None  # With a rank, only that worker is shown.
 
 
 class Thinner:
@@ -58,10 +58,11 @@ class Tail:
     def __init__(self, run: JobRun, wanted: Wanted, *, seq: int = 0, output_id: int = 0) -> None:
         self.run, self.wanted = run, wanted
         self.seq, self.output_id = seq, output_id
-        self.clock = Clock(0)  # each read sets it
+        self.clock = Clock(0)  # Each read sets this anew.
         self.thinner = Thinner()
         self.has_thinned = False
-        self.unfinished: dict[int, tuple[Output, str]] = {}  # by worker: the line's first piece, and its text
+        # For each worker, this has the first piece of its unfinished line, and the text so far.
+        self.unfinished: dict[int, tuple[Output, str]] = {}
 
     def read(self, run: JobRun) -> Iterator[Line]:
         """Everything up to the state in which `run` was read."""

@@ -20,8 +20,8 @@ from scheduler_app.notify.endings import STALE
 from scheduler_app.reports.formats import gist
 from scheduler_app.units import counted
 
-LISTED = 100  # regressions in a message, and as many failures
-ABANDONED = timedelta(hours=1)  # after which an import that has stored nothing more is taken for dead
+LISTED = 100  # A message lists this many regressions, and as many failures.
+ABANDONED = timedelta(hours=1)  # An import that has stored nothing for this long is taken to have died.
 
 
 def announce() -> None:
@@ -42,20 +42,21 @@ def announce() -> None:
 @transaction.atomic
 def _announce(batch: Batch) -> None:
     cases = Case.objects.filter(batch=batch, untold=True)
-    if not list(cases.select_for_update().values_list("pk")):  # another process came first
+    # Another process has sent this batch's message already.
+    if not list(cases.select_for_update().values_list("pk")):
         return
-    bad = list(Result.objects.bad_news().filter(case__in=cases).in_full().order_by("id"))
+    alerts = list(Result.objects.bad_news().filter(case__in=cases).in_full().order_by("id"))
     cases.update(untold=False)
-    if bad:
-        _post(batch, bad)
+    if alerts:
+        _post(batch, alerts)
 
 
-def _post(batch: Batch, bad: list[Result]) -> None:
-    regressions = [each for each in bad if each.verdict == Verdict.REGRESSION]
+def _post(batch: Batch, alerts: list[Result]) -> None:
+    regressions = [each for each in alerts if each.verdict == Verdict.REGRESSION]
     regressions.sort(key=lambda each: -abs(wording.regression_document(each).get("change", 0)))
     failures = [
         {"name": str(each.case), "what": str(each.series), "reason": each.failure, "url": _url(each.case)}
-        for each in bad
+        for each in alerts
         if each.verdict == Verdict.FAILED
     ]
     experiment = batch.experiment
@@ -66,7 +67,7 @@ def _post(batch: Batch, bad: list[Result]) -> None:
 
     counts = {"regression": len(regressions), "failed case": len(failures)}
     subject = f"{batch.title}: " + " and ".join(counted(n, noun) for noun, n in counts.items() if n)
-    first, *others = ({*wording.short_facts(each.case).items()} for each in bad)
+    first, *others = ({*wording.short_facts(each.case).items()} for each in alerts)
     url = settings.ROUNDHOUSE_URL and f"{settings.ROUNDHOUSE_URL}/history/"
     context = {
         "subject": subject,

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from scheduler_app.history import news
+from scheduler_app.history import alerts
 from scheduler_app.history.runs import record_finished, unrecorded
 from scheduler_app.models import Batch, Message, Result, State
 from scheduler_app.notify.outbox import deliver_due
@@ -12,7 +12,7 @@ from tests.history.logs import finish, stored_run, third
 
 def send():
     record_finished(unrecorded())
-    news.announce()
+    alerts.announce()
     deliver_due()
 
 
