@@ -21,17 +21,27 @@ Result = TypeVar("Result")
 
 # Not Channels' sync thread: every websocket message waits for that one.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="runner-database")
+# Renewing a lease must not wait behind the writes of all the live runs, or a busy process would seem dead.
+_lease_thread = ThreadPoolExecutor(1, thread_name_prefix="runner-lease")
 
 
 async def db(work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    return await _in(_thread, lambda: work(*args, **kwargs))
+
+
+async def in_lease_thread(work: Callable[[], Result]) -> Result:
+    return await _in(_lease_thread, work)
+
+
+async def _in(thread: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
     def run() -> Result:
         try:
-            return work(*args, **kwargs)
+            return work()
         except Error:
             connection.close()  # the next call connects afresh
             raise
 
-    return await asyncio.get_running_loop().run_in_executor(_thread, run)
+    return await asyncio.get_running_loop().run_in_executor(thread, run)
 
 
 def was_cut_off(error: Exception) -> bool:

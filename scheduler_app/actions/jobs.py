@@ -37,6 +37,12 @@ def tentative_snapshot(source: Path) -> Iterator[Job]:
         raise
 
 
+def discard_unused() -> None:
+    """Removes the jobs and files that no experiment uses, once they are a day old."""
+    _discard(Job.objects.filter(created_at__lt=timezone.now() - timedelta(seconds=store.UNUSED_SECONDS)))
+    store.drop_leftovers()
+
+
 def _snapshot(source: Path) -> tuple[Job, bool]:
     source = own_or_example(source, str(source), examples())
     if not os.path.exists(source):  # noqa: PTH110  (Path raises on a name that is too long)
@@ -45,8 +51,7 @@ def _snapshot(source: Path) -> tuple[Job, bool]:
             f"or the name of an example: {', '.join(examples())}.",
             "job",
         )
-    _discard(Job.objects.filter(created_at__lt=timezone.now() - timedelta(seconds=store.UNUSED_SECONDS)))
-    store.drop_old_drafts()
+    discard_unused()
     with store.draft() as draft:
         try:
             bundle = pack(source, draft)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -13,6 +14,7 @@ from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Experiment, Job
 from scheduler_app.models.jobs import stored_file
 
+DIGEST = re.compile("[0-9a-f]{64}")
 UNUSED_SECONDS = 86400  # for which what no experiment uses is kept, as a form may be open on it
 
 
@@ -49,9 +51,17 @@ def dropped_on_failure(digest: str) -> Iterator[None]:
         raise
 
 
-def drop_old_drafts() -> None:
-    """A process that was killed leaves its draft behind."""
-    for folder in stored_file("").glob("draft-*"):
+def drop_leftovers() -> None:
+    """A process that was killed leaves its draft behind, or a file that no row names."""
+    named = {
+        *Job.objects.values_list("digest", flat=True),
+        *Experiment.objects.exclude(init_digest="").values_list("init_digest", flat=True),
+    }
+    for path in stored_file("").glob("*"):
         with suppress(OSError):  # its owner has just removed it
-            if time.time() - folder.stat().st_mtime > UNUSED_SECONDS:
-                shutil.rmtree(folder)
+            if path.name in named or time.time() - path.stat().st_mtime <= UNUSED_SECONDS:
+                continue
+            if path.name.startswith("draft-"):
+                shutil.rmtree(path)
+            elif DIGEST.fullmatch(path.name):
+                path.unlink()

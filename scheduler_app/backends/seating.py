@@ -1,6 +1,7 @@
 """Gives out the slots, cores, memory and GPUs of this machine and of the inventory."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from django.db import transaction
@@ -13,6 +14,7 @@ from scheduler_app.models.coordinators import this_host
 from scheduler_app.spec.settings import MAX_WORKERS, Settings
 from scheduler_app.units import GIB, counted
 
+NO_ROOM = "Waiting for room for"
 SEATED_BACKENDS = (Node.Backend.LOCAL, Node.Backend.INVENTORY)
 
 
@@ -75,8 +77,11 @@ def check_possible(wanted: Settings) -> None:
     )
 
 
-def seat(run: JobRun) -> str | None:
-    """Seats every rank of a run, or none and returns what it must wait for. Needs a transaction."""
+def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
+    """Seats every rank of a run, or none and returns what it must wait for. Needs a transaction.
+
+    It takes no room that one of the `older` runs will need.
+    """
     wanted = run.spec
     if wanted.backend not in SEATED_BACKENDS:
         return None
@@ -88,11 +93,27 @@ def seat(run: JobRun) -> str | None:
     seats = _arrange(rooms, wanted)
     if len(seats) < wanted.nodes:
         needed = counted(wanted.nodes, "worker") + _each(wanted)
-        return f"Waiting for room for {needed}; there is room for {len(seats)}."
+        return f"{NO_ROOM} {needed}; there is room for {len(seats)}."
+    for other in older:
+        if _would_delay(other, rooms):
+            return f"Waiting behind run {other}, which is older and needs the room."
     for each in seats:
         each.run = run
     Seat.objects.bulk_create(seats)
     return None
+
+
+def _would_delay(older: JobRun, rooms: list[Room]) -> bool:
+    """Whether the seats of younger runs, the unsaved ones included, are enough to keep it out."""
+    wanted = older.spec
+    younger = {
+        None,
+        *Seat.objects.filter(run__experiment__gt=older.experiment_id).values_list("pk", flat=True),
+    }
+    idle = [Room(room.node) for room in rooms]
+    left = [Room(room.node, [each for each in room.seats if each.pk in younger]) for room in rooms]
+    # One that no longer fits even on idle nodes must not hold up the queue.
+    return len(_arrange(left, wanted)) < wanted.nodes <= len(_arrange(idle, wanted))
 
 
 @transaction.atomic

@@ -18,6 +18,7 @@ from scheduler_app.database import Lease
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State, clock
 
 SUSPECT_CRASHES = 2
+MOST_OVERTAKES = 3  # younger runs that may start ahead of one before room is kept for it
 
 
 def waiting_for(coordinator: Coordinator) -> QuerySet[JobRun]:
@@ -76,7 +77,7 @@ def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease |
     if experiment.runs.filter(state__in=LIVE).count() >= concurrency:
         obstacle: str | None = f"Waiting for its turn: concurrency is {concurrency}."
     else:
-        obstacle = _suspects_in_the_way(coordinator, run) or seating.seat(run)
+        obstacle = _suspects_in_the_way(coordinator, run) or seating.seat(run, _overtaken(run))
     if obstacle:
         if run.message != obstacle:
             waiting.update(message=obstacle)
@@ -85,6 +86,21 @@ def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease |
     run.owner, run.attempt = coordinator, run.attempt + 1
     run.change_state(State.STARTING)
     return Lease(run.pk, coordinator.pk, run.attempt)
+
+
+def _overtaken(run: JobRun) -> Iterator[JobRun]:
+    """The older runs for which room is kept, so that a stream of small ones cannot starve them."""
+    alike = JobRun.objects.filter(settings__backend=run.settings["backend"])
+    waiting = alike.filter(
+        experiment__lt=run.experiment_id, state=State.PENDING, message__startswith=seating.NO_ROOM
+    )
+    for older in JobRun.objects.filter(
+        pk__in=waiting.values("experiment").annotate(first=Min("id")).values("first")
+    ):
+        ahead = alike.filter(experiment__gt=older.experiment_id, attempt__gt=0).order_by()[:MOST_OVERTAKES]
+        will_be_claimed = not older.owner.lease_expired if older.owner else Coordinator.scheduler_is_up()
+        if will_be_claimed and ahead.count() == MOST_OVERTAKES:
+            yield older
 
 
 def _suspects_in_the_way(coordinator: Coordinator, run: JobRun) -> str | None:

@@ -11,9 +11,10 @@ from django.db import Error, transaction
 from scheduler_app import actions, notify
 from scheduler_app.actions import inventory
 from scheduler_app.actions.control import hand_back
+from scheduler_app.actions.jobs import discard_unused
 from scheduler_app.backends import local
 from scheduler_app.backends.cloud.reconciler import reconcile
-from scheduler_app.database import Lease, db
+from scheduler_app.database import Lease, db, in_lease_thread
 from scheduler_app.engine.driver import load_engine
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.chores import fire_schedules, record_results
@@ -23,6 +24,7 @@ from scheduler_app.runner.execution import Ending, Execution
 
 POLL_SECONDS = 0.5
 IDLE_SECONDS = 5.0  # added to each chore's pause while every run has ended
+TIDY_SECONDS = 3600.0
 SHUT_DOWN = "Its coordinator was shut down."
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ class Scheduler:
         """Until shut down or, for a `train`, until its own runs have ended."""
         await _logged(db(actions.release_abandoned))
         chores = [(self._check_new_nodes, POLL_SECONDS), (self._prepare_to_inherit, 2.0), *CHORES]
+        chores.append((lambda: db(discard_unused), TIDY_SECONDS))
         tasks = [asyncio.create_task(self._repeat(*chore), name="chore") for chore in chores]
         tasks.append(asyncio.create_task(self._keep_lease(), name="lease"))
         try:
@@ -72,12 +75,13 @@ class Scheduler:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+        await in_lease_thread(lambda: None)  # a renewal that is under way would bring the row back
         await _logged(db(self._leave))
         await asyncio.gather(*(_logged(chore()) for chore, _ in CHORES))
 
     async def _keep_lease(self) -> None:
         while True:
-            await _logged(db(self.coordinator.renew))
+            await _logged(in_lease_thread(self.coordinator.renew))
             await asyncio.sleep(min(2.0, settings.ROUNDHOUSE_LEASE_SECONDS / 10))
 
     async def _repeat(self, chore: Callable[[], Awaitable[None]], seconds: float) -> None:

@@ -73,6 +73,24 @@ def test_a_request_that_could_never_be_met_is_refused(submit, asked, words):
     assert not JobRun.objects.exists()
 
 
+def test_small_runs_overtake_a_large_one_only_three_times(submit):
+    add_node("a", slots=2)
+    scheduler = Coordinator.for_this_process(takes_queue=True)
+    live, large = submit(nodes=1), submit(nodes=2)
+    assert claims.claim_next(scheduler).run_id == live.pk
+    for _ in range(3):
+        small = submit(nodes=1)
+        assert claims.claim_next(scheduler).run_id == small.pk
+        JobRun.find(live.label).let_go("FINISHED")
+        live = small
+
+    late = submit(nodes=1)
+    assert claims.claim_next(scheduler) is None
+    assert JobRun.find(late.label).message.startswith(f"Waiting behind run {large},")
+    JobRun.find(live.label).let_go("FINISHED")
+    assert claims.claim_next(scheduler).run_id == large.pk
+
+
 def test_only_the_latest_claim_may_write(submit):
     add_node("a", slots=2)
     scheduler = Coordinator.for_this_process(takes_queue=True)
