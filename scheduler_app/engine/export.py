@@ -1,51 +1,107 @@
-"""Turns a checkpoint into a file that `make_model()` loads with strict=True."""
+"""Turns a checkpoint into a file that `make_model()` loads with strict=True.
 
+A web process does this for a download, so it goes piece by piece and never holds a whole tensor.
+"""
+
+import json
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from scheduler_app.engine import checkpoint_files as files
-from scheduler_app.engine.checkpoints import Pointer, restore
+from scheduler_app.engine.checkpoint_files import DTYPE_CODES, Damaged, Reader, flush
+from scheduler_app.engine.checkpoints import Pointer
 from scheduler_app.errors import BadInput, RoundhouseError, RunFailed
-from scheduler_app.protocol.tensors import DTYPES
+from scheduler_app.protocol.layout import TensorSpec
+from scheduler_app.protocol.tensors import DTYPES, bytes_of
+
+
+class Source(NamedTuple):
+    """Where one of the model's tensors is stored."""
+
+    spec: TensorSpec
+    reader: Reader
+    name: str
+    first: int = 0
 
 
 def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool) -> list[str]:
     if best:
         pointers = [pointer | {"file": pointer["best"]} for pointer in pointers if pointer["best"]]
-    try:
-        restored = restore(folder, pointers)
-        frozen_file = restored.pointers[0]["frozen"]
-        frozen = files.load(folder / frozen_file)[0] if frozen_file else {}
-    except RunFailed as error:
-        raise BadInput(str(error)) from None
-    except files.Damaged as error:
-        raise BadInput(
-            f"The run's frozen weights are damaged ({error}). Restore {folder} from a backup."
-        ) from None
+    notes: list[str] = []
+    with ExitStack() as stack:  # an open file stays readable if a live run prunes it
 
-    layout, snapshot, notes = restored.layout, restored.snapshot, restored.warnings
-    if notes:
-        notes.append(f"This is the model after {snapshot.progress.rounds} rounds.")
-    if layout.frozen and not frozen:
-        notes.append("The frozen weights exceed 1 GiB and are left out. Load this file with strict=False.")
-    values = [
-        *zip(layout.trainable, layout.split(snapshot.weights), strict=True),
-        *zip(layout.buffers, snapshot.buffers, strict=True),
-        *((spec, frozen[spec.name]) for spec in layout.frozen if frozen),
-    ]
-    # Copies, because safetensors refuses tensors that share memory, as tied ones do.
-    state = {
-        name: tensor.to(DTYPES[spec.dtype], copy=True)
-        for spec, tensor in values
-        for name in (spec.name, *spec.aliases)
-    }
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")  # so that a failure spoils no file
-    try:
-        files.write(partial, state, {"format": "pt"})
-        files.flush(partial)
-        partial.replace(target)
-    except OSError as error:
-        raise RoundhouseError(f"Cannot write {target}: {error.strerror or error}.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+        def verified(name: str) -> Reader:
+            reader = stack.enter_context(closing(Reader(folder / name)))
+            try:
+                reader.verify()
+            except RunFailed as error:
+                raise BadInput(str(error)) from None
+            return reader
+
+        for pointer in pointers:
+            try:
+                checkpoint = verified(pointer["file"])
+                break
+            except Damaged as error:
+                notes.append(f"The checkpoint after {pointer['rounds']} rounds is damaged ({error}).")
+        else:
+            raise BadInput(f"{' '.join(notes)} Restore {folder} from a backup, or start a new run.")
+        try:
+            frozen = verified(pointer["frozen"]) if pointer["frozen"] else None
+        except Damaged as error:
+            raise BadInput(
+                f"The run's frozen weights are damaged ({error}). Restore {folder} from a backup."
+            ) from None
+
+        if notes:
+            notes.append(
+                f"This is the model after {json.loads(checkpoint.facts)['progress']['rounds']} rounds."
+            )
+        if checkpoint.layout().frozen and not frozen:
+            notes.append(
+                "The frozen weights exceed 1 GiB and are left out. Load this file with strict=False."
+            )
+        partial = target.with_name(
+            f".{target.name}.{os.getpid()}.partial"
+        )  # so that a failure spoils no file
+        try:
+            _write(partial, list(_sources(checkpoint, frozen)))
+            flush(partial)
+            partial.replace(target)
+        except Damaged as error:
+            raise RoundhouseError(f"Cannot read the checkpoint in {folder}: {error}.") from None
+        except OSError as error:
+            raise RoundhouseError(f"Cannot write {target}: {error.strerror or error}.") from None
+        finally:
+            partial.unlink(missing_ok=True)
     return notes
+
+
+def _sources(checkpoint: Reader, frozen: Reader | None) -> Iterator[Source]:
+    layout, first = checkpoint.layout(), 0
+    for spec in layout.trainable:
+        yield Source(spec, checkpoint, "weights", first)
+        first += spec.count
+    yield from (Source(spec, checkpoint, f"buffer.{index}") for index, spec in enumerate(layout.buffers))
+    if frozen:
+        yield from (Source(spec, frozen, spec.name) for spec in layout.frozen)
+
+
+def _write(path: Path, sources: list[Source]) -> None:
+    """As safetensors, whose own writer needs every tensor in memory. Wide types go first, to stay aligned."""
+    sources = sorted(sources, key=lambda source: -DTYPES[source.spec.dtype].itemsize)
+    named = {name: source for source in sources for name in (source.spec.name, *source.spec.aliases)}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (spec, *_) in named.items():
+        start, end = end, end + spec.nbytes
+        header[name] = {"dtype": DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for spec, reader, name, first in named.values():
+            for piece in reader.pieces(name, first, spec.count):
+                file.write(bytes_of(piece.to(DTYPES[spec.dtype])))

@@ -39,9 +39,9 @@ class Projected:
 
 def measure(run: JobRun) -> Measured:
     """Of a dry run that has finished."""
-    from scheduler_app.engine.checkpoint_files import load_snapshot  # imports torch
+    from scheduler_app.engine.checkpoint_files import read_layout  # imports torch
 
-    layout, _ = load_snapshot(run.folder / run.checkpoints[0]["file"])
+    layout = read_layout(run.folder / run.checkpoints[0]["file"])
     first, *warm = run.rounds.all()
     worker = run.workers.latest("pk")
     evaluation = run.events.filter(kind=Kind.EVALUATE).values_list("duration", flat=True).last()
