@@ -1,4 +1,4 @@
-"""Runs the benchmarks of speed one after another, which takes about 40 minutes. Keep the machine quiet.
+"""Runs the benchmarks of speed one after another, which takes about 90 minutes. Keep the machine quiet.
 
 Each also runs alone, as `python -m benchmarks.rounds --help` shows. `benchmarks.churn` takes 12 minutes
 more, `benchmarks.fleet` 3, and `benchmarks.plot` draws the results. The exit status is 1 if a target is
@@ -11,14 +11,24 @@ from pathlib import Path
 
 from benchmarks.support.report import parser_for
 
-NAMES = ["footprint", "scaling", "capacity", "responsiveness", "unequal", "slow_link", "rounds", "quality"]
+NAMES = [
+    "footprint",
+    "scaling",
+    "capacity",
+    "responsiveness",
+    "unequal",
+    "busy",
+    "slow_link",
+    "rounds",
+    "quality",
+]
 NAMES += ["import_logs"]
 
 parser = parser_for(__doc__)
 parser.add_argument("--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds")
 options = parser.parse_args()
 shared = ["--smoke"] * options.smoke + (["--results", options.results] if options.results else [])
-own = {"rounds": ["--flower-python", options.flower_python]}
+own = {name: ["--flower-python", options.flower_python] for name in ("rounds", "slow_link")}
 statuses = [
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *shared, *own.get(name, [])]).returncode
     for name in NAMES

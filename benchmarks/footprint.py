@@ -41,6 +41,19 @@ def measure(report: Report, options: Namespace) -> None:
             )
             report.add(f"{nodes} workers: spooled to disk", use.spool / workload.model_bytes, "models")
 
+        # The method that holds the most: weights, momentum, a compressed base and its last step.
+        for overlap in ("off", "on"):
+            method = {"strategy": "diloco", "compress": "int8", "overlap": overlap}
+            training = bench.train(
+                MLP, nodes=4, **workload.settings | method | {"local_steps": 8 if overlap == "on" else 1}
+            )
+            gauge = Gauge(training)
+            wait_for(training, lambda training=training: len(training.ends()) >= 4, "four rounds")
+            training.process.stop()
+            use = gauge.use()
+            name = f"4 workers, diloco, int8, overlap {overlap}: peak above idle"
+            report.add(name, (use.peak - use.idle) / workload.model_bytes, "models", at_most(4))
+
         report.add("Bytes in a round of 2 workers: fp32", uncompressed[2] / MB, "MB")
         for compress, limit in (("int8", 0.26), ("int4", 0.135)):
             training = bench.train(MLP, nodes=2, rounds=3, compress=compress, **workload.settings)

@@ -1,48 +1,90 @@
-"""Validation loss of DiLoCo with int4 against synchronous training, on jobs/char_gpt.py.
+"""Validation loss of each strategy against synchronous training, on three workloads in short and long runs.
 
-4 workers take 2,400 steps of batch 8 each, in rounds of 25. Synchronous training is one worker that
-takes 2,400 steps of batch 32: the same gradients as an all-reduce at every step, and as many samples.
+4 workers take steps of batch 8 in rounds of 25, with overlap and int8 as remote workers have them by default.
+Synchronous training is one worker with batch 32: the same gradients as an all-reduce at every step. The
+strategies are compared on local workers. char_gpt's long run is then repeated over OpenSSH with no method
+named.
 """
 
+import json
 import statistics
+import sysconfig
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
 from benchmarks.support.report import Report, at_most, main, parser_for
-from benchmarks.support.roundhouse import Training, open_bench
-from benchmarks.support.timing import require
+from benchmarks.support.roundhouse import Bench, Training, open_bench
 from benchmarks.support.workloads import CHAR_GPT
 
-WORKERS, BATCH = 4, 8
+WORKERS, BATCH, LOCAL_STEPS = 4, 8, 25
+STRATEGIES = ("average", "diloco")
 
 
-def samples(training: Training) -> int:
-    return sum(round["samples"] for round in training.rounds())
+def mean_loss(training: Training) -> float:
+    training.process.finish()
+    return statistics.fmean(training.results("loss"))
+
+
+def automatic_strategy(bench: Bench, job: Path, **settings: Any) -> str:
+    queued = bench.train(job, "--detach", backend="inventory", compress="auto", **settings)
+    queued.process.finish()
+    return json.loads(queued.runs()[0]["settings"])["strategy"]
+
+
+def compare(report: Report, bench: Bench, name: str, job: Path, **settings: Any) -> float:
+    """Returns the loss of synchronous training."""
+    settings |= {"local_steps": LOCAL_STEPS, "eval_every": settings["rounds"]}
+    name = f"{name}, {settings['rounds']} rounds"
+    synchronous = mean_loss(bench.train(job, nodes=1, batch_size=WORKERS * BATCH, concurrency=3, **settings))
+    report.add(f"{name}: synchronous loss", synchronous)
+    settings |= {"nodes": WORKERS, "batch_size": BATCH}
+    losses = {}
+    for strategy in STRATEGIES:
+        losses[strategy] = mean_loss(
+            bench.train(job, strategy=strategy, overlap="on", compress="int8", **settings)
+        )
+        report.add(f"{name}: {strategy} / synchronous", losses[strategy] / synchronous)
+    chosen = automatic_strategy(bench, job, **settings)
+    report.add(f"{name}: auto ({chosen}) / average", losses[chosen] / losses["average"], target=at_most(1))
+    return synchronous
 
 
 def measure(report: Report, options: Namespace) -> None:
-    seeds, rounds, steps = ((0, 1), 6, 2) if options.smoke else ((0, 1, 2), 96, 25)
-    shared = {"rounds": rounds, "local_steps": steps, "eval_every": rounds, "concurrency": len(seeds)}
-    shared |= {"sweep": {"seed": ",".join(map(str, seeds))}, "param": {"context": options.context}}
+    seeds, lengths = ("0", (2,)) if options.smoke else ("0,1,2", (16, 96))
+    sweep, context = {"seed": seeds}, {"context": options.context}
     report.add("Context", options.context, "bytes")
     with open_bench() as bench:
-        # Nothing here is timed, so all of it runs at once.
-        synchronous = bench.train(CHAR_GPT, nodes=1, batch_size=WORKERS * BATCH, **shared)
-        diloco = bench.train(
-            CHAR_GPT, nodes=WORKERS, batch_size=BATCH, strategy="diloco", compress="int4", **shared
+        bench.add_machines(WORKERS)
+        for rounds in lengths:
+            synchronous = compare(
+                report, bench, "char_gpt", CHAR_GPT, rounds=rounds, sweep=sweep, param=context
+            )
+        remote = {"backend": "inventory", "nodes": WORKERS, "compress": "auto", "rounds": lengths[-1]}
+        loss = mean_loss(by_default := bench.train(CHAR_GPT, sweep=sweep, param=context, **remote))
+        report.add(
+            "char_gpt over OpenSSH, by default / synchronous", loss / synchronous, target=at_most(1.03)
         )
-        diloco.finish()
-        synchronous.finish()
-        require(samples(diloco) == samples(synchronous), "The two saw different numbers of samples.")
-        losses = {"synchronous": synchronous.results("loss"), "DiLoCo with int4": diloco.results("loss")}
 
-    for method, each in losses.items():
-        for seed, loss in zip(seeds, each, strict=True):
-            report.add(f"Validation loss: {method}, seed {seed}", loss)
-    theirs, ours = map(statistics.fmean, losses.values())
-    report.add("Mean validation loss: DiLoCo with int4 / synchronous", ours / theirs, target=at_most(1.02))
+        pretrained, text = bench.folder / "pretrained.safetensors", bench.folder / "source.txt"
+        bench.manage("export", f"{by_default.runs()[0]['experiment_id']}.1", pretrained)
+        modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py"))
+        text.write_bytes(b"".join(path.read_bytes() for path in modules))
+        others = {"convnet": {}, "lora_gpt": context | {"pretrained": pretrained, "text": text}}
+        for name, param in others.items():
+            for rounds in lengths:
+                compare(
+                    report,
+                    bench,
+                    name,
+                    bench.beside_examples(f"{name}.py"),
+                    rounds=rounds,
+                    sweep=sweep,
+                    param=param,
+                )
 
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--context", type=int, default=64, help="The job's parameter (64)")
+    parser.add_argument("--context", type=int, default=32, help="char_gpt's parameter (32)")
     main("quality", measure, parser)

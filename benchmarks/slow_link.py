@@ -1,123 +1,107 @@
-"""int4 against fp32 on a slow link: jobs/char_gpt.py on 2 workers over OpenSSH. Needs root and tc.
+"""Wall time to a given loss on a slow link, against blocking rounds and Flower at their best lengths.
 
-The link is the loopback of a network namespace that this process makes for itself. It is slowed until
-uncompressed rounds train 45 to 50% of the time. Both runs see the same batches at a constant learning
-rate, and the loss to reach is the lowest training loss of a round in the uncompressed one.
+4 workers train jobs/char_gpt.py at a constant rate, over OpenSSH and behind one shaped link with latency, on
+which a blocking int8 exchange takes as long as 12 steps. Blocking rounds use the same strategy and
+compression as the defaults. The loss to reach is the lowest validation loss that the other method has within
+a minute.
 """
 
-import ctypes
 import json
-import os
-import shutil
-import subprocess
+import time
 from argparse import Namespace
-from sqlite3 import Row
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
-from benchmarks.support.report import Report, at_least, at_most, between, main, parser_for
-from benchmarks.support.roundhouse import Training, end_of, open_bench
-from benchmarks.support.timing import require, run_for, wait_for
-from benchmarks.support.workloads import CHAR_GPT
+from benchmarks.support.link import Line
+from benchmarks.support.report import Report, at_most, main, parser_for
+from benchmarks.support.roundhouse import Bench, free_port, open_bench
+from benchmarks.support.timing import wait_for
 
-CLONE_NEWNET = 0x40000000
-WANTED_SHARE, CLOSE_ENOUGH = 0.475, 0.01
-FRAMING = 1.07  # bytes on the link for each one of payload
-
-
-class PrivateLink:
-    """Making one moves this thread, and all that it starts, off the machine's own network."""
-
-    def __init__(self) -> None:
-        require(shutil.which("tc") and shutil.which("ip"), "This needs tc and ip: apt install iproute2.")
-        failed = ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET)
-        require(not failed, f"Cannot make a network namespace ({os.strerror(ctypes.get_errno())}). Be root.")
-        subprocess.run(["ip", "link", "set", "lo", "mtu", "1500", "up"], check=True)
-        self.bits_per_second = 0.0
-
-    def shape(self, bits_per_second: float) -> None:
-        """All workers and both directions share the rate."""
-        self.bits_per_second = bits_per_second
-        bucket = ["rate", f"{bits_per_second:.0f}bit", "burst", "4kb", "limit", "4mb"]
-        subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", "tbf", *bucket], check=True)
+WORKERS, LINE, STEPS_BETWEEN_EVALUATIONS = 4, Line(35, 35, 0.04), 96
+Curve = list[tuple[float, float]]  # seconds since the first round began, and the loss
 
 
-def next_rounds(training: Training, count: int) -> list[Row]:
-    """The round in flight, and `count` whole ones after it."""
-    done = len(training.rounds())
-    wait_for(training, lambda: len(training.rounds()) > done + count, "more rounds")
-    return training.rounds()[done:]
+def ours(bench: Bench, seconds: float, **settings: Any) -> Curve:
+    job = bench.beside_examples("paced_gpt.py")
+    training = bench.train(
+        job, backend="inventory", nodes=WORKERS, compress="auto", param={"context": 32}, **settings
+    )
+    began = wait_for(training, training.rounds, "the first round")[0]["started_at"]
+    time.sleep(max(0.0, began + seconds - time.time()))
+    wait_for(training, lambda: training.rows("metric", "name = 'eval/loss'"), "an evaluation")
+    training.process.stop()
+    return [(each["time"] - began, each["value"]) for each in training.rows("metric", "name = 'eval/loss'")]
 
 
-def training_share(training: Training, rounds: list[Row]) -> float:
-    """Of the rounds after the first, by the workers' own clocks: the link delays what they report."""
-    numbers = f"round BETWEEN {rounds[1]['number']} AND {rounds[-1]['number']}"
-    trained = [
-        json.loads(each["data"])["seconds"]
-        for each in training.rows("event", f"kind = 'train' AND {numbers}")
+def flower(bench: Bench, python: Path, seconds: float, steps: int) -> Curve:
+    (folder := bench.folder / f"flower-{steps}").mkdir()
+    peer = [python, "-m", "benchmarks.peers.flower_gpt"]
+    env = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+    port = free_port()
+    [near] = bench.shape(
+        Line(LINE.down_mbit, LINE.up_mbit, LINE.round_trip), [port]
+    )  # here the workers connect
+    server = bench.spawn(*peer, "server", f"127.0.0.1:{port}", WORKERS, folder, **env)
+    clients = [
+        bench.spawn(*peer, "client", f"127.0.0.1:{near}", rank, steps, **env) for rank in range(WORKERS)
     ]
-    return sum(trained) / rounds[-1]["workers"] / (end_of(rounds[-1]) - end_of(rounds[0]))
+    wait_for(server, lambda: list(folder.glob("at-*")), "Flower's first round")
+    time.sleep(max(0.0, float((folder / "began").read_text()) + seconds - time.time()))
+    for process in (server, *clients):
+        process.kill()
+    bench.spawn(*peer, "score", folder, **env).finish()
+    return json.loads((folder / "curve.json").read_text())
 
 
-def odds(share: float) -> float:
-    """Seconds of waiting for each second of training."""
-    return 1 / share - 1
+def time_to(loss: float, curve: Curve) -> float:
+    """Between two evaluations the loss is taken to fall in a straight line."""
+    for (before, higher), (after, lower) in pairwise([(0.0, float("inf")), *curve]):
+        if lower <= loss:
+            return after - (after - before) * (loss - lower) / (higher - lower)
+    return float("inf")
 
 
-def calibrate(link: PrivateLink, training: Training, tries: int) -> None:
-    free = next_rounds(training, 1)[-1]
-    bits = 8 * FRAMING * (free["pushed_bytes"] + free["pulled_bytes"])
-    link.shape(bits / (free["train_seconds"] * odds(WANTED_SHARE)))
-    for _ in range(tries):
-        share = training_share(training, next_rounds(training, 3))
-        link.shape(link.bits_per_second * odds(share) / odds(WANTED_SHARE))
-        if abs(share - WANTED_SHARE) < CLOSE_ENOUGH:
-            break
-    training.stop()
-
-
-def curve(training: Training) -> list[tuple[float, float]]:
-    """Seconds since the first round began, and the loss, for each round."""
-    rounds = training.rounds()
-    return [(end_of(round) - rounds[0]["started_at"], round["loss"]) for round in rounds]
-
-
-def report_parts(report: Report, compress: str, rounds: list[Row], share: float) -> None:
-    count = len(rounds) - 1
-    whole = (end_of(rounds[-1]) - end_of(rounds[0])) / count
-    moved = rounds[-1]["pushed_bytes"] + rounds[-1]["pulled_bytes"]
-    rate = next(row.value for row in report.rows if row.what == "Link") * 1e6
-    parts = {
-        "training": share * whole,
-        "its bytes on the link": 8 * FRAMING * moved / rate,
-        "merging": sum(each["merge_seconds"] for each in rounds[1:]) / count,
-    }
-    for name, seconds in (parts | {"the rest": whole - sum(parts.values())}).items():
-        report.add(f"A round, compress {compress}: {name}", 1000 * seconds, "ms")
+def compare(report: Report, name: str, curves: dict[int, Curve], default: Curve, target: Any = None) -> None:
+    steps, (seconds, loss) = min(
+        ((steps, min(curve, key=lambda point: point[1])) for steps, curve in curves.items()),
+        key=lambda each: each[1][1],
+    )
+    report.add(f"{name}: best round length", steps, "steps")
+    report.add(f"{name}: lowest loss", loss)
+    report.add(f"{name}: time to it", seconds, "s")
+    report.add(f"Time to that loss: the defaults / {name}", time_to(loss, default) / seconds, target=target)
+    report.details[name] = curves[steps]
 
 
 def measure(report: Report, options: Namespace) -> None:
-    link = PrivateLink()
-    seconds, steps, tries = (3, 10, 1) if options.smoke else (60, 50, 2)
-    settings = {"backend": "inventory", "nodes": 2, "local_steps": steps, "param": {"warmup": 0}}
+    seconds, lengths = (5, (24,)) if options.smoke else (60, (24, 48, 96))
+    report.details["link"] = str(LINE)
     with open_bench() as bench:
-        bench.add_machines(2)
-        calibrate(link, bench.train(CHAR_GPT, **settings), tries)
-        report.add("Link", link.bits_per_second / 1e6, "Mbit/s")
-        for compress, target in (("none", between(45, 50)), ("int4", at_least(85))):
-            training = bench.train(CHAR_GPT, compress=compress, **settings)
-            run_for(training, seconds)
-            training.stop()
-            share = training_share(training, training.rounds())
-            report.add(f"Time spent training: compress {compress}", 100 * share, "%", target)
-            report_parts(report, compress, training.rounds(), share)
-            report.details[compress] = curve(training)
-
-    plain_seconds, loss = min(report.details["none"], key=lambda point: point[1])
-    reached = [at for at, each in report.details["int4"] if each <= loss]
-    report.add("Loss to reach", loss)
-    report.add("Time to reach it: compress none", plain_seconds, "s")
-    report.add("Time to reach it: compress int4", int4_seconds := min(reached, default=float("inf")), "s")
-    report.add("Time to reach it: int4 / none", int4_seconds / plain_seconds, target=at_most(0.65))
+        bench.add_machines(WORKERS, behind=LINE)
+        default = report.details["the defaults"] = ours(
+            bench, seconds, rounds=None, steps=10**6, eval_every=4
+        )
+        blocking = {
+            steps: ours(
+                bench,
+                seconds,
+                overlap="off",
+                local_steps=steps,
+                eval_every=STEPS_BETWEEN_EVALUATIONS // steps,
+            )
+            for steps in lengths
+        }
+        compare(report, "blocking rounds", blocking, default, at_most(0.8))
+        python = options.flower_python.absolute()
+        compare(
+            report, "Flower", {steps: flower(bench, python, seconds, steps) for steps in lengths}, default
+        )
 
 
 if __name__ == "__main__":
-    main("slow_link", measure, parser_for(__doc__))
+    parser = parser_for(__doc__)
+    parser.add_argument(
+        "--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds"
+    )
+    main("slow_link", measure, parser)

@@ -13,10 +13,11 @@ from pydantic import ValidationError
 
 from scheduler_app.errors import BadInput
 from scheduler_app.reports.page_wording import for_page
+from scheduler_app.spec.methods import as_asked
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.plan import SWEEPABLE, layered
-from scheduler_app.spec.settings import Settings, automatic_compression, plain_name
+from scheduler_app.spec.settings import Settings, plain_name
 
 PARAMETERS, SWEEP, DETAILS = "Job parameters", "Sweep", "Name and variables"
 ALWAYS_OPEN = (PARAMETERS, "Training", "Machines", SWEEP)
@@ -53,7 +54,7 @@ class SubmitForm(forms.Form):
         self.own_sweep = layered(outline.settings)["sweep"]
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
         defaults |= layered(outline.settings)
-        start = defaults | _as_asked(earlier) if earlier else defaults
+        start = defaults | as_asked(dict(earlier)) if earlier else defaults
         self.own_variables = Settings.parse({"env": defaults["env"]}).variables
         self.earlier_sweep = start["sweep"]
         self.defaults = self._texts(defaults)
@@ -160,12 +161,6 @@ class SubmitForm(forms.Form):
             value = settings["params"].get(parameter.name, None if parameter.defaults else parameter.default)
             texts[name] = repr(value) if parameter.type == "literal" and value is not None else _text(value)
         return texts
-
-
-def _as_asked(earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """A run stores what `auto` came to, which would be wrong after a change of backend."""
-    automatic = earlier["compress"] == automatic_compression(earlier["backend"])
-    return {**earlier, "compress": "auto" if automatic else earlier["compress"]}
 
 
 def _group_of(name: str) -> str:

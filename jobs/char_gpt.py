@@ -4,7 +4,6 @@
 # local-steps = 25
 # batch-size = 8
 # lr = 3e-3
-# outer-warmup = 12  # with diloco: well past the rate's own warm-up
 # ///
 """Predict the next character of a text with a small transformer.
 

@@ -11,12 +11,14 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from benchmarks.support.timing import Broken, require
+from benchmarks.support.link import Line
+from benchmarks.support.timing import Broken, require, wait_for
 from benchmarks.support.workloads import ROOT, WORKLOADS
-from scheduler_app.backends.ssh.loopback import LoopbackSshd, kill_tree
+from scheduler_app.backends.ssh.loopback import LoopbackSshd, free_port, kill_tree
 
 MANAGE = [sys.executable, str(ROOT / "manage.py")]
 ENDLESS = 10**9
@@ -47,7 +49,7 @@ class Bench:
         flags = list(switches)
         for setting, given in ({"rounds": ENDLESS, "compress": "none"} | ONE_THREAD | settings).items():
             values = [f"{key}={each}" for key, each in given.items()] if isinstance(given, dict) else [given]
-            flags += [f"--{setting.replace('_', '-')}={value}" for value in values]
+            flags += [f"--{setting.replace('_', '-')}={value}" for value in values if value is not None]
         return Training(self, name, self.spawn(*MANAGE, "train", job, "--name", name, *flags))
 
     def beside_examples(self, workload: str) -> Path:
@@ -55,13 +57,25 @@ class Bench:
         shutil.copytree(ROOT / "jobs", self.folder / "jobs", dirs_exist_ok=True)
         return Path(shutil.copy(WORKLOADS / workload, self.folder / "jobs"))
 
-    def add_machines(self, count: int) -> list[LoopbackSshd]:
+    def add_machines(self, count: int, behind: Line | None = None) -> list[LoopbackSshd]:
         """Puts that many OpenSSH servers in the inventory, with room for one worker each."""
         servers = [self.cleanup.enter_context(LoopbackSshd(self.folder / f"sshd-{n}")) for n in range(count)]
         listing = self.folder / "machines.txt"
-        listing.write_text("".join(f"{server.line}\n" for server in servers))
+        ports = [server.port for server in servers]
+        reached = zip(servers, self.shape(behind, ports) if behind else ports, strict=True)
+        listing.write_text(
+            "".join(f"{each.line.replace(f'-p {each.port}', f'-p {port}')}\n" for each, port in reached)
+        )
         self.manage("nodes", "import", listing)
         return servers
+
+    def shape(self, line: Line, ports: list[int]) -> list[int]:
+        """Returns ports that lead to those over one shared slow line."""
+        near = [free_port() for _ in ports]
+        pairs = (f"{ours}:{theirs}" for ours, theirs in zip(near, ports, strict=True))
+        relay = self.spawn(sys.executable, "-m", "benchmarks.support.link", *astuple(line), *pairs)
+        wait_for(relay, relay.log.read_text, "the relay")
+        return near
 
     def query(self, sql: str, *values: object) -> list[sqlite3.Row]:
         with closing(sqlite3.connect(self.folder / "data" / "roundhouse.sqlite3", timeout=20)) as database:

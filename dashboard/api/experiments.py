@@ -123,7 +123,7 @@ def stop(request: HttpRequest, id: str) -> Any:
     ),
 )
 def resume(request: HttpRequest, id: str) -> Any:
-    """Queues the runs of `7`, or only `7.2`, to go on from their checkpoints. `rounds` is the new total."""
+    """Queues the runs of `7`, or only `7.2`, to go on from their checkpoints. A length is the new total."""
     experiment = Experiment.find(id)
     rules.check_resume(request.user, experiment)
     is_form = request.content_type == "multipart/form-data"

@@ -36,12 +36,14 @@ def controls(
         stopping=Count("pk", filter=Q(stop_requested=True)),
         ended=Count("pk", filter=Q(state__in=ENDED)),
         cut_short=Count("pk", filter=Q(state__in=(State.FAILED, State.KILLED))),
-        rounds_done=Max("rounds_done"),
+        rounds=Max("rounds_done"),
+        steps=Max("steps_done"),
     )
     settings = runs[0].settings if page == "run" else experiment.settings
     settings = settings | {"budget": experiment.settings["budget"]}  # the runs of a set share it
+    length, unused = ("steps", "rounds") if settings["steps"] else ("rounds", "steps")
     suggested = {
-        "rounds": None if counts["cut_short"] else 2 * max(settings["rounds"], counts["rounds_done"]),
+        length: None if counts["cut_short"] else 2 * max(settings[length], counts[length]),
         "budget": _higher_budget(runs, settings["budget"]),
     }
     fields = [
@@ -53,7 +55,7 @@ def controls(
             "suggested": suggested.get(name) or "",
         }
         for name in CHANGEABLE_ON_RESUME
-        if Settings.group_of(name) != "Renting" or settings["backend"] == "vast"
+        if name != unused and (Settings.group_of(name) != "Renting" or settings["backend"] == "vast")
     ]
     return counts | {
         "label": label,

@@ -14,10 +14,11 @@ from scheduler_app.backends.cloud.budget import check_not_spent
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State
+from scheduler_app.spec.methods import resolved
 from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
 
-CHANGEABLE_ON_RESUME = ("rounds", "nodes", "budget", "max_price")
+CHANGEABLE_ON_RESUME = ("rounds", "steps", "nodes", "budget", "max_price")
 STOPPED = "Stopped on request."
 MAX_CRASHES = 3
 
@@ -63,7 +64,7 @@ def resume(
         experiment = Experiment.objects.get(runs=runs[0])
         shared = {"budget": experiment.settings["budget"]}  # another run's resume may have changed it
         for run in runs.select_for_update():
-            settings = Settings.parse(run.settings | shared | changes)
+            settings = _changed(run, shared | changes)
             if refusal := _why_not_resume(run, settings, coordinator):
                 refusals.append(BadInput(refusal))
                 continue
@@ -150,27 +151,37 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
         return f"Run {run} is {run.state} in {run.owner}. Stop it first."
     if run.state == State.PENDING and not run.owner and not coordinator:
         return f"Run {run} is already waiting in the queue."
-    saved = run.rounds_saved
-    finished, planned = run.state == State.FINISHED, run.spec.rounds
-    done = planned if finished and not run.spec.patience else saved
-    example = f"such as --rounds {2 * max(done, planned)}"
-    if settings.rounds < done or (finished and settings.rounds == done):
-        return f"Run {run} has done {counted(done, 'round')}. To extend it give a higher total, {example}."
+    _, planned, unit = run.extent
+    finished, total = run.state == State.FINISHED, settings.steps or settings.rounds
+    done = planned if finished and not run.spec.patience else _saved(run)
+    example = f"such as --{unit}s {2 * max(done, planned)}"
+    if total < done or (finished and total == done):
+        return f"Run {run} has done {counted(done, unit)}. To extend it give a higher total, {example}."
     # Patience starts again only when the total changes, so with the same one it would finish at once.
-    if finished and settings.rounds == planned:
+    if finished and total == planned:
         return (
-            f"Run {run} finished early, after {done} of {planned} rounds. To give it another chance, "
+            f"Run {run} finished early, after {done} of {planned} {unit}s. To give it another chance, "
             f"give any total above {done} other than {planned}, {example}."
         )
     return None
 
 
+def _changed(run: JobRun, changes: dict[str, Any]) -> Settings:
+    own, other = ("steps", "rounds") if run.extent.unit == "step" else ("rounds", "steps")
+    if other in changes:
+        raise BadInput(f"Run {run} is counted in {own}. Give its new total with --{own}.", other)
+    return resolved(Settings.parse(run.settings | changes))
+
+
+def _saved(run: JobRun) -> int:
+    return run.checkpoints[0][f"{run.extent.unit}s"] if run.checkpoints else 0
+
+
 def _announce_rate_jump(run: JobRun, settings: Settings) -> None:
-    before = run.spec.rounds
-    if settings.rounds != before and run.checkpoints and "lr_scale" in run.experiment.job.outline.functions:
-        done = run.rounds_saved
+    (_, before, unit), after, done = run.extent, settings.steps or settings.rounds, _saved(run)
+    if after != before and run.checkpoints and "lr_scale" in run.experiment.job.outline.functions:
         text = (
-            f"The learning rate jumps: with {settings.rounds} rounds instead of {before}, "
-            f"lr_scale's progress goes from {done / before:.2f} to {done / settings.rounds:.2f}."
+            f"The learning rate jumps: with {after} {unit}s instead of {before}, "
+            f"lr_scale's progress goes from {done / before:.2f} to {done / after:.2f}."
         )
         run.append_event(Kind.NOTE, text=text, warning=True)

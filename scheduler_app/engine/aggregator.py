@@ -78,6 +78,7 @@ class Aggregator:
             self.timeline.warn(f"{warning} Continuing from the one after {progress.rounds}.")
         self.recorder.rewind(progress.rounds, progress.evaluated)
         self.recorder.result(progress.result)
+        self.recorder.account(self.assignment.account, progress.steps)
         layout = Layout(restored.layout.specs, most_fragments(self.settings))
         await self._take_model(layout, restored.snapshot, restored.pointers)
         return self.driver.handle(v.ModelLoaded(progress, len(layout.fragments)))
@@ -87,6 +88,7 @@ class Aggregator:
 
         async def read(reply: m.Weights) -> None:
             snapshot, frozen = await receive_first_weights(session.link, reply, layout)
+            self.driver.account.carried("first weights", reply.size)
             await self._take_model(layout, snapshot, [])
             self.checkpoints.frozen = frozen
             self.checkpoints.offer(snapshot.progress)
@@ -124,6 +126,7 @@ class Aggregator:
         interval, model = command.interval, self.model
         contributors = {self.driver.sessions[rank] for rank in command.weights}
         updates = [self.spool_of(rank) for rank in command.weights]
+        self.driver.account.set_cause("merge", True)
         async with self.checkpoints.changing_weights():
             began = time.time()
             await model.merge(interval, updates, list(command.weights.values()))
@@ -137,6 +140,8 @@ class Aggregator:
                     command, progress.samples, model.weight_squares, model.delta_squares
                 )
                 self._warn_of_oddities(command)
+                self.driver.record_account()
+        self.driver.account.set_cause("merge", False)
         for session in self.driver.sessions.values():
             session.outbox.note_merge(interval.fragments, merged_theirs=session in contributors)
         self.driver.handle(v.Merged())
@@ -163,11 +168,13 @@ class Aggregator:
 
         async def see_through() -> None:
             staged = None
+            self.driver.account.set_cause("evaluate", command.exact)
             if self.settings.best:  # this takes the lock on the weights before any later merge can
                 staged = await self.checkpoints.stage_model(command.progress, exact=command.exact)
             await self._until(lambda: bool(results) or not session.is_live)
             if results:
                 await self._collect_files(wait=command.exact)
+            self.driver.account.set_cause("evaluate", False)
             if results and self.driver.state.evaluation is command:
                 self._staged_model = staged
                 self.driver.handle(v.Evaluated(command.rank, results[0]))
@@ -204,6 +211,7 @@ class Aggregator:
         folder, secrets = self.assignment.folder / "files", list(self.assignment.secrets.values())
         for warning in await receive_files(session.link, reply, folder, secrets, may_write):
             self.timeline.warn(warning)
+        self.driver.account.carried("files", reply.size)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

@@ -33,7 +33,9 @@ INTERVAL = 3.0
 AT_RISK_SECONDS = 5.0
 logger = logging.getLogger(__name__)
 
-Pointer = dict[str, Any]  # "rounds", and the paths "file", "best" and "frozen" within the run's folder
+Pointer = dict[
+    str, Any
+]  # "rounds", "steps", and the paths "file", "best" and "frozen" within the run's folder
 
 
 @dataclass(frozen=True)
@@ -144,17 +146,19 @@ class Checkpoints:
             self.frozen = {}
         snapshot = Snapshot(progress, model.weights, model.buffers, model.momentum)
         await asyncio.to_thread(files.save_snapshot, self.folder / news["file"], model.layout, snapshot)
-        self._committing = asyncio.create_task(self._commit(news, progress.rounds), name="checkpoint")
+        self._committing = asyncio.create_task(self._commit(news, progress), name="checkpoint")
 
-    async def _commit(self, news: Pointer, rounds: int) -> None:
+    async def _commit(self, news: Pointer, progress: Progress) -> None:
         for name in news.values():
             await asyncio.to_thread(files.flush, self.folder / name)
         older = self.pointers[0] if self.pointers else {"best": None, "frozen": None}
-        pointers = [older | news | {"rounds": rounds}, *self.pointers][:KEPT]
+        pointers = [older | news | {"rounds": progress.rounds, "steps": progress.steps}, *self.pointers][
+            :KEPT
+        ]
         await self.recorder.commit_checkpoints(pointers)
         self.pointers, self._save_seconds = pointers, time.monotonic() - self._began_at
         self._staged.difference_update(news.values())
-        logger.debug("%s: saved %d rounds in %.3f s", self.folder.name, rounds, self._save_seconds)
+        logger.debug("%s: saved %d rounds in %.3f s", self.folder.name, progress.rounds, self._save_seconds)
         await asyncio.to_thread(self._prune)
 
     def _new_name(self, kind: str) -> str:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, assert_never
 
 from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.account import Account
 from scheduler_app.engine.clock import AwakeClock
 from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
@@ -46,6 +47,7 @@ class Driver:
         self.assignment, self.placer, self.recorder = assignment, placer, recorder
         self.state = RunState(policy_of(assignment))
         self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
+        self.account = Account(assignment.account)
         self.sessions: dict[int, WorkerSession] = {}  # each rank's latest
         self.has_aggregator = asyncio.Event()
         self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
@@ -68,6 +70,8 @@ class Driver:
             ending = "FINISHED"
             return message
         finally:
+            if ending != "FINISHED" and self.state.schedule:
+                self.record_account()
             for session in self.sessions.values():
                 session.record.ended(ending, exit_code=0 if ending == "FINISHED" else None)
             if self.has_aggregator.is_set():
@@ -88,6 +92,11 @@ class Driver:
             self._timer.cancel()
         if (delay := self.state.wake_at - now) < math.inf:
             self._timer = asyncio.get_running_loop().call_later(delay, self.handle, v.TimePassed())
+
+    def record_account(self) -> None:
+        for session in self.sessions.values():
+            session.count_bytes()
+        self.recorder.account(self.account.totals(), self.state.progress.steps)
 
     def report_loss(self, rank: int, failure: v.WorkerFailure) -> None:
         woke_at = self.clock.woke_at
@@ -123,9 +132,11 @@ class Driver:
                 self.aggregator.keep_evaluation(command)
             case v.ShowRunning():
                 self.timeline.show_running(command.shortage)
+                self.account.set_cause("recover", bool(command.shortage))
             case v.Note():
                 self.timeline.note(command.text, warning=command.warning)
             case v.Finish():
+                self.record_account()
                 self.tasks.finish(command.message)
             case _:
                 assert_never(command)

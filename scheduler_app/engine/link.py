@@ -38,7 +38,7 @@ class Link:
 
     def __init__(self, stream: Stream, on_notice: Callable[[Notice], None] = lambda notice: None) -> None:
         self.stream, self.on_notice = stream, on_notice
-        self.bytes_read = self.data_read = 0
+        self.bytes_read = self.bytes_written = self.data_read = 0
         self.is_listening = False  # silence counts only then
         self._unread = 0  # of the current data frame
         self._writing = asyncio.Lock()
@@ -98,3 +98,4 @@ class Link:
             with suppress(OSError):  # the reader finds out why
                 for part in parts:
                     await self.stream.write(memoryview(part))
+                    self.bytes_written += len(part)

@@ -36,6 +36,8 @@ from scheduler_app.units import GIB
 from scheduler_app.worker.resources import memory
 
 MAX_EXPORTED_FROZEN_BYTES = GIB
+# Outer momentum overshoots while the model is young, so DiLoCo grows out of plain averaging.
+RISING_ROUNDS = 30
 Result = TypeVar("Result")
 
 # Merging is bound by memory, and more threads would only take cores from local workers.
@@ -122,10 +124,14 @@ class SharedModel:
 
     def _outer_optimizer(self, round: int) -> Nesterov | None:
         settings = self.settings
-        if settings.strategy != "diloco" or round < settings.outer_warmup:
+        if settings.strategy != "diloco" or round < (settings.outer_warmup or 0):
             return None
         if self.momentum is None:
             self.momentum = torch.zeros_like(self.weights)
+        if settings.outer_warmup is None and (risen := (round + 1) / RISING_ROUNDS) < 1:
+            return Nesterov(
+                1 + risen * (settings.outer_lr - 1), risen * settings.outer_momentum, self.momentum
+            )
         return Nesterov(settings.outer_lr, settings.outer_momentum, self.momentum)
 
     def _advance_base(self, fragment: int) -> None:

@@ -42,6 +42,7 @@ class Outbox:
         self._model: SharedModel | None = None  # once the worker trains
         self._held: list[int] = []
         self._needed: tuple[int, ...] = ()
+        self._confirmed: set[int] = set()
         self._never_sent: set[int] = set()
         self._merged_theirs: set[int] = set()
 
@@ -64,6 +65,11 @@ class Outbox:
         self._queue.extendleft([Queued(message), *(Queued(each.message, each.data) for each in pushes[::-1])])
         self._woken.set()
 
+    @property
+    def has_delivered_base(self) -> bool:
+        """Whether the worker has confirmed a good copy of every fragment, of whatever version."""
+        return self._model is not None and len(self._confirmed) == len(self._held)
+
     def note_merge(self, fragments: list[int], *, merged_theirs: bool) -> None:
         self._merged_theirs.update(fragments if merged_theirs else ())
         self._woken.set()
@@ -72,7 +78,9 @@ class Outbox:
         if not self.unconfirmed or self.unconfirmed[0].message.fragment != reply.fragment:
             raise ProtocolError("a receipt for weights that it was not sent")
         sent = self.unconfirmed.popleft()
-        if not reply.matches:
+        if reply.matches:
+            self._confirmed.add(reply.fragment)
+        else:
             if sent.message.form == "whole":
                 raise ProtocolError("the wrong hash for weights that it was given whole")
             self._held[reply.fragment] = -1

@@ -27,6 +27,7 @@ class Assignment:
     secrets: dict[str, str] = field(repr=False)
     link_timeout: float
     node_wait: float
+    account: dict[str, Any]  # of the earlier attempts
 
 
 class Stream(Protocol):
@@ -88,6 +89,7 @@ class Recorder(Protocol):
     def round(self, record: RoundRecord) -> None: ...
     def metrics(self, round: int, samples: int, values: dict[str, float]) -> None: ...
     def result(self, values: dict[str, float]) -> None: ...
+    def account(self, totals: dict[str, Any], steps: int) -> None: ...
     def rewind(self, rounds: int, evaluated: int) -> None:
         """Keeps the first `rounds` rounds, and the evaluations of the first `evaluated`."""
 

@@ -1,12 +1,21 @@
-"""Cuts a run into rounds, and each round into one interval for each fragment."""
+"""Cuts a run into rounds, and each round into one interval for each fragment.
+
+Short rounds train best, and long ones hide the link. Where the length is ours to choose, an interval lasts as
+long as a fragment takes to go up, be merged and come back. Each is then back before the next one leaves, and
+a link that is slower for a while still has the slack of the lookahead.
+"""
 
 import math
+import statistics
+from collections import deque
 from dataclasses import dataclass
 
 from scheduler_app.engine.progress import Progress
 from scheduler_app.protocol.messages import Interval
 
 EVALUATIONS_BY_DEFAULT = 20
+SHORTEST_INTERVAL = 0.05  # seconds; below that, the hook's own cost begins to show
+RECENT_DELAYS = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Schedule:
         self._intervals = self._fragment = 0
         self._steps_at_evaluation = self.steps
         self._ends_early = False
+        self._delays: dict[int, deque[float]] = {}  # by rank
+        self._fitted = self._announced = 0  # local steps
 
     @property
     def lookahead(self) -> int:
@@ -43,7 +54,33 @@ class Schedule:
 
         It bounds staleness: a merge is back a third of a round later.
         """
-        return 1 if self.fragments == 1 else 1 + math.ceil(self.fragments / 3)
+        if self.fragments == 1 or (self.length.fits_link and not self._fitted):
+            return 1  # nothing is planned ahead until the link has been measured
+        return 1 + math.ceil(self.fragments / 3)
+
+    def fit(self, rank: int, delay: float, steps_per_second: dict[int, float]) -> str | None:
+        """Takes the seconds that a merge took to reach a worker, and the speeds of those that are training.
+
+        Returns what to tell the user, if the rounds' length has changed much.
+        """
+        self._delays.setdefault(rank, deque(maxlen=RECENT_DELAYS)).append(delay)
+        delays = [
+            statistics.median_low(self._delays[each]) for each in steps_per_second if each in self._delays
+        ]
+        if not (self.length.fits_link and delays):
+            return None
+        speed = max(steps_per_second.values())
+        wanted = self.fragments * math.ceil(max(*delays, SHORTEST_INTERVAL) * speed)
+        if 0.7 * self._fitted <= wanted <= 1.1 * self._fitted:
+            return None
+        self.local_steps = self._fitted = wanted
+        if 0.6 * self._announced < wanted < 1.6 * self._announced:
+            return None
+        self._announced = wanted
+        return (
+            f"Rounds are now {wanted:,} steps long, which is what the link can hide: a step takes "
+            f"{1 / speed:.3g} s, and each of {self.fragments} fragments comes back in {max(delays):.3g} s."
+        )
 
     def end_early(self) -> None:
         """Workers that have trained past the last merge need one more interval, to send that too."""

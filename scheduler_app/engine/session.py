@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.account import Activity
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.link import Link, validated
 from scheduler_app.engine.machines import Environment, Usage
@@ -46,16 +47,17 @@ class WorkerSession:
     def __init__(self, rank: int, driver: "Driver") -> None:
         self.rank, self.driver = rank, driver
         self.assignment, self.settings = driver.assignment, driver.assignment.settings
-        self.clock, self.timeline = driver.clock, driver.timeline
+        self.clock, self.timeline, self.account = driver.clock, driver.timeline, driver.account
         self.name = f"{self.assignment.folder.name}.{rank}"
         self.record = driver.recorder.worker(rank)
         self.outbox = Outbox()
-        self._is_ready = self._was_dropped = False
+        self._is_linked = self._is_ready = self._is_busy = self._was_dropped = False
         self.has_ended = asyncio.Event()
         self._tasks = Tasks[None]()
         self._masker = Masker(self.assignment.secrets.values())
         self._tail = ""  # the end of what it printed
-        self._statuses = self._strays = 0
+        self._statuses = self._strays = self._bytes_counted = 0
+        self._explained_at = time.monotonic()  # its busy time since then is not accounted for yet
         self._trains: dict[int, m.Train] = {}  # sent and not answered, by id
         self._answered = -1
         self._replies: dict[type, Callable[[Any], Awaitable[None]]] = {}  # what reads each awaited reply
@@ -74,7 +76,7 @@ class WorkerSession:
         placement = None
         try:
             placement = await self._place()
-            self.link = Link(placement.stream, self._take_notice)
+            self.link, self._is_linked = Link(placement.stream, self._take_notice), True
             self.outbox.put(setup(placement))
             for work in (
                 self._listen(placement),
@@ -91,6 +93,7 @@ class WorkerSession:
                 self.driver.report_loss(self.rank, failure)
         finally:
             self.timeline.flush_worker(self.rank)
+            self.count_bytes()
             try:
                 if placement:
                     await uninterrupted(placement.stream.close())
@@ -110,7 +113,13 @@ class WorkerSession:
         if self.settings.round_timeout and (message.is_last or not model.overlaps):
             self._late_at = self.clock.now() + self.settings.round_timeout
         self._trains[message.id] = message
+        self._account_for_state()
         return self.outbox.put_after_base(message, model)
+
+    def count_bytes(self) -> None:
+        total = self.link.bytes_read + self.link.bytes_written if self._is_linked else 0
+        self.account.carried("messages", total - self._bytes_counted)
+        self._bytes_counted = total
 
     def expect(self, reply: type[m.FromWorker], read: Callable[[Any], Awaitable[None]]) -> None:
         """Has `read` take such a message and its data.
@@ -131,8 +140,17 @@ class WorkerSession:
             metrics = self._masked(reply.metrics)
             duration = time.time() - began if command.exact else min(reply.seconds, time.time() - began)
             self.driver.recorder.event(
-                Kind.EVALUATE, round=number, rank=self.rank, duration=duration, bytes=size, metrics=metrics
+                Kind.EVALUATE,
+                round=number,
+                rank=self.rank,
+                duration=duration,
+                bytes=size,
+                metrics=metrics,
+                seconds=reply.seconds,
             )
+            self.account.carried("evaluation", size)
+            if self._is_busy:
+                self._explain(reply.seconds, "evaluate")
             self._resume_activity()
             on_result(metrics)
 
@@ -184,6 +202,8 @@ class WorkerSession:
             device=self.environment.device,
         )
         self._doing(Kind.LOST)
+        self.account.carried("code", sent)
+        self.account.enter(self.rank, "join")
         await self.driver.has_aggregator.wait()
         self.driver.aggregator.check_model(self.rank, reply.tensors)
         self.ready, self._is_ready, self._progress_at = reply, True, self.clock.now()
@@ -240,6 +260,7 @@ class WorkerSession:
         self.timeline.add(Kind.TRAIN, self.rank, train.round, began, update=update)
         if train.ends_round:
             self.timeline.flush(Kind.TRAIN, self.rank, output=self._last_line)
+        self._explain(update.seconds, "train")
         self.record.peaked(update.peak_memory)
         self._tell(v.UpdateBegan(self.rank, update))
 
@@ -260,6 +281,8 @@ class WorkerSession:
 
         self._trains = {id: each for id, each in self._trains.items() if id > train.id}
         self._answered, self._strays, self._progress_at = train.id, 0, self.clock.now()
+        self.account.carried("updates", size)
+        self._account_for_state()
         self._late_at = self._late_at if self._trains else math.inf
         self._resume_activity()
         if train.ends_round and update.complete:
@@ -303,10 +326,13 @@ class WorkerSession:
                 raise WorkerFailure("died", _cause_of_death(notice.code), notice.code)
 
     def _take_receipt(self, receipt: m.Synced) -> None:
+        is_joining = not self.outbox.has_delivered_base
         sent, model = self.outbox.confirm(receipt), self.driver.aggregator.model
         base, is_last_fragment = sent.message, receipt.fragment + 1 == len(model.versions)
         round = next((each.round for each in self._trains.values()), self.driver.state.progress.rounds)
         self.timeline.add(Kind.PUSH, self.rank, round, sent.at, sent.size)
+        self.account.carried("first weights" if is_joining else "merges", sent.size)
+        self._account_for_state()
         if not receipt.matches:
             if base.form == "step":
                 self.timeline.warn(
@@ -364,6 +390,16 @@ class WorkerSession:
 
     # Recording.
 
+    def _account_for_state(self) -> None:
+        is_busy = bool(self._trains)
+        if self.outbox.has_delivered_base and is_busy != self._is_busy:
+            self._is_busy, self._explained_at = is_busy, time.monotonic()
+            self.account.enter(self.rank, "busy" if is_busy else "idle")
+
+    def _explain(self, seconds: float, activity: Activity) -> None:
+        self.account.move(seconds, activity)
+        self._explained_at = time.monotonic()
+
     def _doing(self, kind: Kind, round: int | None = None) -> float:
         self._activity = (kind, round, now := time.time())
         return now
@@ -378,6 +414,9 @@ class WorkerSession:
 
     def _record_failure(self, failure: WorkerFailure) -> None:
         logger.info("%s: lost, %s: %r", self.name, failure.reason, failure.headline)
+        if self._is_busy:  # what it had trained since its last update is lost with it
+            self._explain(time.monotonic() - self._explained_at, "recover")
+        self.account.enter(self.rank, "recover")
         self._print(self._masker.flush())
         self.timeline.flush_worker(self.rank)
         kind, round, began = self._activity

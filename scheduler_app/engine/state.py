@@ -43,6 +43,7 @@ RETRY_SECONDS, LONGEST_RETRY = 2.0, 300.0  # for a machine that is away
 TRIES_OF_A_FAULT = 3  # before an exception in a run that has trained is called the job's
 HURRY_AFTER = 0.25  # of an interval
 LEAST_GRACE = 0.25  # seconds
+RECENT_INTERVALS = 32
 CAREFUL_ROUNDS = 3  # by then the data of an update that was not finite has been tried again
 DIVERGED = (
     "Training diverged: no update was finite, even with bad batches set aside. The last good model is kept. "
@@ -147,6 +148,7 @@ class RunState:
         self._round_is_open = self._evaluation_is_due = False
         self._round_ranks: set[int] = set()
         self._round_steps = self._failed_evaluations = 0
+        self._sent_at: dict[int, float] = {}  # when the quorum began to send each recent interval
         self._careful_until = 0.0  # a round's number
 
     def handle(self, event: v.Event, now: float) -> list[v.Command]:
@@ -166,6 +168,8 @@ class RunState:
                 self._take_update(self.workers[event.rank], train, event.update, finite=event.finite)
             case v.Merged():
                 self.merging = False
+            case v.MergeDelivered() if self.schedule and event.interval in self._sent_at:
+                self._fit_rounds(self.schedule, event.rank, now - self._sent_at[event.interval])
             case v.Evaluated() if self.evaluation and self.evaluation.rank == event.rank:
                 self._take_result(self.evaluation.progress, event.result)
         self._advance()
@@ -410,6 +414,9 @@ class RunState:
                 worker.work.missed.update(interval.fragments)
                 if worker.phase is Phase.TRAINING and worker.rank not in head.began:
                     worker.phase = Phase.LAGGING
+        if head.quorum_began_at is not None:
+            self._sent_at[interval.number] = head.quorum_began_at
+        self._sent_at.pop(interval.number - RECENT_INTERVALS, None)
         self._round_steps += interval.steps
         workers = len(self._round_ranks)
         updates = self._end_round(interval, live) if interval.ends_round else {}
@@ -439,6 +446,12 @@ class RunState:
         self._round_ranks = {each.rank for each in live if self.open and each.phase is Phase.TRAINING}
         self._evaluation_is_due |= interval.evaluates
         return updates
+
+    def _fit_rounds(self, schedule: Schedule, rank: int, delay: float) -> None:
+        training = (each for each in self.workers.values() if each.phase is Phase.TRAINING)
+        speeds = {each.rank: each.steps_per_second for each in training if each.steps_per_second}
+        if text := schedule.fit(rank, delay, speeds):
+            self._commands.append(v.Note(text, warning=False))
 
     # Evaluating.
 

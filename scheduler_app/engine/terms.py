@@ -9,9 +9,14 @@ from scheduler_app.engine.state import Policy, RunState
 from scheduler_app.protocol.messages import Setup, Training
 from scheduler_app.spec.settings import Settings
 
+FRAGMENTS = 8
+
 
 def most_fragments(settings: Settings) -> int:
-    return 1
+    """Each fragment needs a step of its own in the round."""
+    if settings.overlap != "on":
+        return 1
+    return FRAGMENTS if settings.round_seconds else min(FRAGMENTS, settings.local_steps or FRAGMENTS)
 
 
 def policy_of(assignment: Assignment) -> Policy:
@@ -19,7 +24,9 @@ def policy_of(assignment: Assignment) -> Policy:
     return Policy(
         length=Length(
             rounds=settings.rounds,
-            local_steps=settings.local_steps,
+            local_steps=settings.local_steps or Settings.model_fields["local_steps"].default,
+            steps=settings.steps,
+            fits_link=settings.local_steps is None,
             round_seconds=settings.round_seconds,
             eval_every=settings.eval_every,
         ),

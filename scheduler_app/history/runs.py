@@ -22,15 +22,15 @@ TIMING_ERROR = 0.01  # Any timing may be off by this many seconds.
 MEDIAN_ERROR = 1.86
 
 _BATCH = ("batch_size", "accumulate", "precision")
-_ROUND = ("local_steps", "round_seconds", "strategy", "compress")
+_ROUND = ("local_steps", "round_seconds", "strategy", "compress", "overlap")
 _OUTER = ("outer_lr", "outer_momentum", "outer_warmup")
 _SPEED = (*_BATCH, *_ROUND, "loader_workers", "compile", "backend", "cpus", "concurrency")
 AFFECTING = {
     "speed": _SPEED,
     "memory": (*_BATCH, "compress", "loader_workers", "compile"),
     "max_batch": ("accumulate", "precision", "compile", "mem"),
-    "cost": (*_SPEED, "rounds", "patience", "interruptible", "disk"),
-    "eval": (*_BATCH, *_ROUND, *_OUTER, "rounds", "lr", "seed", "patience", "init_from"),
+    "cost": (*_SPEED, "rounds", "steps", "patience", "interruptible", "disk"),
+    "eval": (*_BATCH, *_ROUND, *_OUTER, "rounds", "steps", "lr", "seed", "patience", "init_from"),
 }
 
 
@@ -175,6 +175,8 @@ def _settings(run: JobRun, metric: str) -> dict[str, Any]:
         "init_from": experiment.init_digest[:12],
     }
     idle = {"local_steps"} if spec.round_seconds else set()
+    idle |= {"rounds"} if spec.steps else set()
+    idle |= {"overlap"} if spec.overlap == "off" else set()  # so that older runs stay in the series
     idle |= set() if spec.strategy == "diloco" else set(_OUTER)
     idle |= {name for name in ("concurrency", "accumulate") if values[name] == 1}
     chosen = {name: values[name] for name in AFFECTING[metric] if name not in idle}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from scheduler_app.actions import renting
@@ -10,7 +11,8 @@ from scheduler_app.errors import BadInput
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines
 from scheduler_app.models import JobRun
-from scheduler_app.reports.dry_run import measure, project
+from scheduler_app.reports.breakdown import LABELS
+from scheduler_app.reports.dry_run import measure, project, recommend
 from scheduler_app.reports.formats import duration, one_line, percent, size
 from scheduler_app.reports.tables import Cell
 from scheduler_app.spec.settings import Settings
@@ -38,20 +40,32 @@ def report_dry_run(run: JobRun, screen: Screen) -> dict[str, Any]:
     expected = {
         "Round": span("round_seconds", duration),
         "Transfer share": span("transfer_share", percent),
+        "Time": ", ".join(f"{span('spent', partial(_share, key))} {LABELS[key]}" for key in best.spent),
         "Whole run": span("seconds", duration),
     }
     if machines:
         expected["Cost"] = span("cost_usd", lambda cost: f"${renting.dollars(cost)}")
-    plan = f"{counted(wanted.rounds, 'round')} on {counted(wanted.nodes, 'worker')}"
+    length = counted(wanted.steps, "step") if wanted.steps else counted(wanted.rounds, "round")
+    plan = f"{length} on {counted(wanted.nodes, 'worker')}"
     for title, fields in (("Measured", found), (f"Projected for {plan}", expected)):
         screen.show([[], [(title, "bold")], *field_lines({key: Cell(text) for key, text in fields.items()})])
     if wanted.nodes > 1:
         screen.say("The higher figures hold if the coordinator's link is the limit.", "dim")
+    changes, seconds = recommend(measured, wanted) or ({}, worst.seconds)
+    if changes:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items() if value)
+        flags += " in place of rounds and local-steps" * ("steps" in changes)
+        screen.say(f"With {flags}, the same training would take at most {duration(seconds)}.", "yellow")
     if runs > 1:
         screen.say(f"That is the first of the set's {runs:,} runs.")
     if wanted.budget and (least := (best.cost_usd or 0) * runs) > wanted.budget:
         screen.say(f"The budget is too low: it would take about ${renting.dollars(least)}.", "yellow")
-    return {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst), "runs": runs}
+    figures = {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst)}
+    return figures | {"recommended": changes, "runs": runs}
+
+
+def _share(key: str, spent: dict[str, float]) -> str:
+    return percent(spent[key] / sum(spent.values()))
 
 
 def _machines(wanted: Settings, screen: Screen) -> list[Priced]:

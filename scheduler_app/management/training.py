@@ -24,6 +24,7 @@ from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
 from scheduler_app.reports.document import experiment_document
 from scheduler_app.reports.formats import gist
+from scheduler_app.reports.settings import length_of, method_of
 from scheduler_app.units import counted
 
 
@@ -93,9 +94,7 @@ class TrainingCommand(RoundhouseCommand):
             plan = f"{counted(count, 'run')}, {min(count, experiment.settings['concurrency'])} at a time"
         else:
             spec = runs[0].spec
-            length = f"{spec.round_seconds:g}s" if spec.round_seconds else counted(spec.local_steps, "step")
-            workers = counted(spec.nodes, f"{spec.backend} worker")
-            plan = f"{counted(spec.rounds, 'round')} of {length} on {workers}"
+            plan = f"{length_of(spec)} on {counted(spec.nodes, f'{spec.backend} worker')}{method_of(spec)}"
         self.log.show([[(f"Experiment {experiment}", "bold"), (f" ({gist(experiment.name)}): {plan}", "")]])
 
     def _leave_queued(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:

@@ -1,6 +1,6 @@
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from django.conf import settings as django_settings
 from django.db import models
@@ -20,6 +20,17 @@ ID = re.compile(r"(\d{1,18})(?:\.(\d{1,9}))?", re.ASCII)
 class UnknownId(BadInput):
     def __init__(self, label: str) -> None:
         super().__init__(f"There is no experiment or run {label}. `status --all` lists them.")
+
+
+class Extent(NamedTuple):
+    """How far a run is, in the unit that its length was given in."""
+
+    done: int
+    total: int
+    unit: str  # "round" or "step"
+
+    def __str__(self) -> str:
+        return f"{self.done:,}/{self.total:,} {self.unit}s"
 
 
 class Experiment(models.Model):
@@ -88,6 +99,8 @@ class JobRun(models.Model):
     message = models.TextField(blank=True)
     result = models.JSONField(default=dict)  # the latest evaluation, as strict JSON
     rounds_done = models.PositiveIntegerField(default=0)
+    steps_done = models.PositiveBigIntegerField(default=0)  # by each worker, in those rounds
+    account = models.JSONField(default=dict)  # the totals of engine.account; empty for older runs
     cost_usd = models.FloatField(default=0.0)
     environment = models.JSONField(default=dict)
     started_at = models.DateTimeField(null=True, blank=True)
@@ -100,7 +113,7 @@ class JobRun(models.Model):
     stop_requested = models.BooleanField(default=False)
     last_seq = models.PositiveBigIntegerField(default=0)
     last_batch = models.UUIDField(null=True, editable=False)  # tells whether a commit went through
-    # Newest first: {"file", "rounds", "best" (a file or null), "frozen" (a file or null)}.
+    # Newest first: {"file", "rounds", "steps", "best" (a file or null), "frozen" (a file or null)}.
     checkpoints = models.JSONField(default=list)
 
     class Meta:
@@ -139,6 +152,12 @@ class JobRun(models.Model):
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def extent(self) -> Extent:
+        if steps := self.settings["steps"]:
+            return Extent(self.steps_done, steps, "step")
+        return Extent(self.rounds_done, self.settings["rounds"], "round")
 
     @property
     def rounds_saved(self) -> int:

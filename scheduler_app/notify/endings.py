@@ -122,7 +122,7 @@ def _line(run: JobRun) -> str:
 def _details(run: JobRun) -> list[str]:
     took = total_seconds(run)
     facts = {
-        "Rounds": f"{run.rounds_done} of {run.settings['rounds']}",
+        f"{run.extent.unit.title()}s": f"{run.extent.done} of {run.extent.total}",
         "Time": took and duration(took),
         "Params": pairs(run.params)[:500],
         "Result": result_text(run, most=500),

@@ -1,20 +1,33 @@
 """Where a run's time went, how fast it goes, and what would make it faster."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from django.db.models import Count, Min, Sum
 
 from scheduler_app.models import LIVE, JobRun
 from scheduler_app.reports.formats import duration, one_line
+from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
 RECENT_ROUNDS = 100
 ACCEPTABLE_SHARE = 0.2  # of the time, for any one thing other than training
+LABELS = {
+    "train": "training",
+    "evaluate": "evaluating",
+    "transfer": "transfer",
+    "wait": "waiting for the slowest",
+    "merge": "merging",
+    "join": "joining",
+    "recover": "recovering",
+}
+Spent = Mapping[str, float]  # seconds of one worker on average, by the keys of LABELS
 
 
 @dataclass(frozen=True)
 class Share:
-    key: str  # train, transfer, wait, merge or recover
+    key: str
     label: str
     seconds: float
     share: float  # 0 to 1
@@ -33,60 +46,51 @@ class Slowest:
 @dataclass(frozen=True)
 class Breakdown:
     shares: list[Share]
+    bytes: dict[str, int]  # by what they were for, most first; empty for older runs
     samples_per_second: float
     seconds_left: float | None  # None unless the run is live
     slowest: Slowest | None  # None with one worker
     advice: str
 
 
-@dataclass(frozen=True)
-class Spent:
-    """Seconds, over all rounds."""
-
-    train: float
-    transfer: float
-    wait: float
-    merge: float
-    recover: float
-
-    @property
-    def total(self) -> float:
-        return self.train + self.transfer + self.wait + self.merge + self.recover
-
-    def shares(self) -> list[Share]:
-        return [
-            Share(key, label, getattr(self, key), getattr(self, key) / self.total)
-            for key, label in LABELS.items()
-        ]
-
-
-LABELS = {
-    "train": "training",
-    "transfer": "transfer",
-    "wait": "waiting for the slowest",
-    "merge": "merging",
-    "recover": "recovering",
-}
+def shares_of(spent: Spent) -> list[Share]:
+    total = sum(spent.values())
+    return [
+        Share(key, label, spent[key], spent[key] / total) for key, label in LABELS.items() if key in spent
+    ]
 
 
 def breakdown(run: JobRun) -> Breakdown | None:
     """None until a round has been merged."""
-    fields = ("seconds", "train_seconds", "transfer_seconds", "merge_seconds", "recover_seconds", "samples")
-    sums = run.rounds.aggregate(*(Sum(field) for field in fields))
-    seconds, train, transfer, merge, recover, samples = (sums[f"{field}__sum"] for field in fields)
-    if not seconds:
+    spent = _accounted(run) or _in_rounds(run)
+    if not (run.rounds.exists() and any(spent.values())):
         return None
-    spent = Spent(train, transfer, max(0.0, seconds - train - transfer - merge), merge, recover)
-    slowest = _slowest(run)
+    sums = run.rounds.aggregate(
+        samples=Sum("samples", default=0), time=Sum("seconds") + Sum("recover_seconds")
+    )
+    slowest, carried = _slowest(run), run.account.get("bytes", {})
     return Breakdown(
-        shares=spent.shares(),
-        samples_per_second=samples / (seconds + recover),
+        shares=shares_of(spent),
+        bytes={
+            name: carried[name] for name in sorted(carried, key=carried.get, reverse=True) if carried[name]
+        },
+        samples_per_second=sums["samples"] / (sums["time"] or math.inf),
         seconds_left=seconds_left(run),
         slowest=slowest,
-        advice=advice(
-            spent, run.settings["local_steps"], run.settings["round_seconds"], slowest, run.rounds_done
-        ),
+        advice=advice(spent, run.spec, slowest, run.rounds_done),
     )
+
+
+def _accounted(run: JobRun) -> Spent:
+    seconds = run.account.get("seconds")
+    return {key: seconds.get(key, 0.0) / run.settings["nodes"] for key in LABELS} if seconds else {}
+
+
+def _in_rounds(run: JobRun) -> Spent:
+    """For a run from before there were accounts. It leaves out what happened between rounds."""
+    parts = {key: Sum(f"{key}_seconds", default=0.0) for key in ("train", "transfer", "merge", "recover")}
+    spent = run.rounds.aggregate(**parts, wait=Sum("seconds", default=0.0))
+    return spent | {"wait": max(0.0, spent["wait"] - spent["train"] - spent["transfer"] - spent["merge"])}
 
 
 def seconds_left(run: JobRun) -> float | None:
@@ -94,41 +98,47 @@ def seconds_left(run: JobRun) -> float | None:
     if run.state not in LIVE:
         return None
     began = run.workers.filter(attempt=run.attempt).aggregate(first=Min("started_at"))["first"]
-    latest = run.rounds.order_by("-number").values_list("started_at", "seconds")[:RECENT_ROUNDS]
-    recent = [(start, seconds) for start, seconds in latest if began is None or start >= began.timestamp()]
+    latest = run.rounds.order_by("-number").values_list("started_at", "seconds", "steps", "survivors")
+    recent = [each for each in latest[:RECENT_ROUNDS] if began is None or each[0] >= began.timestamp()]
     if not recent:
         return None
-    pace = (sum(recent[0]) - recent[-1][0]) / len(recent)
-    return pace * max(0, run.settings["rounds"] - run.rounds_done)
+    done, total, unit = run.extent
+    covered = len(recent) if unit == "round" else sum(steps / max(1, by) for _, _, steps, by in recent)
+    return (sum(recent[0][:2]) - recent[-1][0]) / (covered or 1) * max(0, total - done)
 
 
-def advice(
-    spent: Spent, local_steps: int, round_seconds: float | None, slowest: Slowest | None, rounds: int
-) -> str:
+def advice(spent: Spent, settings: Settings, slowest: Slowest | None, rounds: int) -> str:
     """One sentence on the largest use of time other than training."""
-    training, *others = spent.shares()
-    worst = max(others, key=lambda each: each.share)
-    if worst.share <= ACCEPTABLE_SHARE or not spent.train:
+    training, *others = shares_of(spent)
+    worst, total = max(others, key=lambda each: each.share), sum(spent.values())
+    train, wait, round_seconds = spent["train"], spent["wait"], settings.round_seconds
+    if worst.share <= ACCEPTABLE_SHARE or not train:
         return f"{training.share:.0%} is training, and nothing else takes over {worst.share:.0%}."
     fact = f"{worst.share:.0%} is {worst.label}"
-    if worst.key == "recover":
-        faster = spent.recover / (spent.total - spent.recover)
+    if worst.key in ("recover", "join"):
+        faster = worst.seconds / (total - worst.seconds)
         return f"{fact}: with no lost workers the run would be {faster:.0%} faster."
+    if worst.key == "evaluate":
+        return f"{fact}: raise eval-every, or let evaluate use fewer samples."
+    if settings.overlap == "on" and not (settings.local_steps or round_seconds):
+        fewer_bytes = "compress int4" if settings.compress != "int4" else "fewer workers"
+        return f"{fact}: the run is short for its link. More steps or {fewer_bytes} would lower that."
+    if worst.key == "transfer" and settings.overlap == "on" and not round_seconds:
+        return f"{fact}: give steps and no local-steps, and the rounds will be made to fit the link."
     if worst.key == "wait" and slowest and not round_seconds:
-        gain = spent.wait / spent.train
-        length = float(f"{(spent.train + spent.wait) / max(1, rounds):.2g}")
+        length = float(f"{(train + wait) / max(1, rounds):.2g}")
         return (
             f"{fact}, most often {slowest}: round-seconds {length:g} would let the others "
-            f"train meanwhile, for up to {gain:.0%} more training in the same time."
+            f"train meanwhile, for up to {wait / train:.0%} more training in the same time."
         )
     # Longer rounds stretch the training, and with fixed steps the wait for the slowest too.
-    stretched = spent.train + (spent.wait if worst.key != "wait" and not round_seconds else 0)
+    stretched = train + (wait if worst.key != "wait" and not round_seconds else 0)
     factor = 2
-    while (share := worst.seconds / (spent.total + (factor - 1) * stretched)) > ACCEPTABLE_SHARE:
+    while (share := worst.seconds / (total + (factor - 1) * stretched)) > ACCEPTABLE_SHARE:
         factor *= 2
     if round_seconds:
         return f"{fact}: rounds of {duration(round_seconds * factor)} would make it {share:.0%}."
-    return f"{fact}: {counted(local_steps * factor, 'local step')} would make it {share:.0%}."
+    return f"{fact}: {counted((settings.local_steps or 1) * factor, 'local step')} would make it {share:.0%}."
 
 
 def _slowest(run: JobRun) -> Slowest | None:

@@ -68,6 +68,8 @@ def _run_document(run: JobRun, result_round: int | None) -> dict[str, Any]:
         "model_round": model_round(run),
         "cost_usd": run.cost_usd,
         "rounds_done": run.rounds_done,
+        "steps_done": run.steps_done,
+        "account": run.account,
         "attempt": run.attempt,
         "started_at": _seconds(run.started_at),
         "ended_at": _seconds(run.ended_at),

@@ -1,15 +1,22 @@
 """What a dry run measured, and what follows from it for the run that it stands for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
+
+from django.db.models import Sum
 
 from scheduler_app.backends.cloud.vast.offers import Priced
 from scheduler_app.engine.events import Kind
+from scheduler_app.engine.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
+from scheduler_app.engine.terms import FRAGMENTS
 from scheduler_app.models import JobRun
 from scheduler_app.spec.settings import Settings
 
 GB = 10**9
+BYTES_PER_VALUE = {"none": 4, "int8": 1.008, "int4": 0.508}
+CLEAR_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,12 +34,14 @@ class Measured:
     merge_seconds: float
     evaluation_seconds: float
     start_seconds: float
+    push_share: float = 0.5  # of transfer_seconds
 
 
 @dataclass(frozen=True)
 class Projected:
     round_seconds: float
     transfer_share: float  # of a round
+    spent: dict[str, float]  # seconds from the first step to the end, as a run's breakdown has them
     seconds: float  # of one run
     cost_usd: float | None  # of one run, where there are prices
 
@@ -44,7 +53,11 @@ def measure(run: JobRun) -> Measured:
     layout = read_layout(run.folder / run.checkpoints[0]["file"])
     first, *warm = run.rounds.all()
     worker = run.workers.latest("pk")
-    evaluation = run.events.filter(kind=Kind.EVALUATE).values_list("duration", flat=True).last()
+    evaluation = run.events.filter(kind=Kind.EVALUATE).last()
+    pushes, pulls = (
+        run.events.filter(kind=kind, round__gt=0).aggregate(all=Sum("duration", default=0.0))["all"]
+        for kind in (Kind.PUSH, Kind.PULL)
+    )
     return Measured(
         parameters=layout.count,
         model_bytes=4 * layout.count,
@@ -55,20 +68,44 @@ def measure(run: JobRun) -> Measured:
         pulled_bytes=warm[-1].pulled_bytes,
         transfer_seconds=fmean(each.transfer_seconds for each in warm),
         merge_seconds=fmean(each.merge_seconds for each in warm),
-        evaluation_seconds=evaluation or 0.0,
+        evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
         start_seconds=first.started_at - worker.started_at.timestamp(),
+        push_share=pushes / (pushes + pulls or 1),
     )
 
 
 def project(measured: Measured, wanted: Settings, machines: list[Priced], *, one_link: bool) -> Projected:
     """With `one_link` the workers share the bandwidth that was measured. Otherwise each has as much."""
-    train = wanted.round_seconds or wanted.local_steps * measured.step_seconds
-    transfer = measured.transfer_seconds * (wanted.nodes if one_link else 1)
-    round = train + transfer + wanted.nodes * measured.merge_seconds
-    evaluating = math.ceil(wanted.rounds / wanted.rounds_between_evaluations) * measured.evaluation_seconds
-    seconds = measured.start_seconds + wanted.rounds * round + evaluating
-    turns = wanted.rounds * wanted.nodes / max(1, len(machines))
-    down, up = turns * measured.pushed_bytes / GB, turns * measured.pulled_bytes / GB
+    sharing = wanted.nodes if one_link else 1
+    exchange, merge = measured.transfer_seconds * sharing, wanted.nodes * measured.merge_seconds
+    fitted = max(exchange + merge, FRAGMENTS * max(SHORTEST_INTERVAL, measured.step_seconds))
+    train = wanted.round_seconds or (wanted.local_steps or 0) * measured.step_seconds or fitted
+    rounds = wanted.steps * measured.step_seconds / train if wanted.steps else wanted.rounds
+    evaluations = math.ceil(rounds / (wanted.eval_every or max(1, round(rounds / EVALUATIONS_BY_DEFAULT))))
+    # An exact evaluation waits for the whole model in fp32, on a link that it has to itself.
+    push = measured.transfer_seconds * measured.push_share
+    exact = measured.evaluation_seconds and push * measured.model_bytes / max(1, measured.pushed_bytes)
+    evaluating = evaluations * (measured.evaluation_seconds + exact)
+    spent = {
+        "train": rounds * train,
+        "evaluate": evaluating,
+        "transfer": rounds * exchange,
+        "merge": rounds * merge,
+    }
+    transfer, round_seconds = exchange, train + exchange + merge
+    if wanted.overlap == "on":  # both directions are in use at once, and only the last exchange blocks
+        transfer = max(0.0, exchange * max(measured.push_share, 1 - measured.push_share) - train)
+        round_seconds = train + transfer
+        evaluating = measured.evaluation_seconds * (1 + (evaluations - 1) / wanted.nodes) + exact
+        last = exchange * (1 - measured.push_share)
+        spent |= {
+            "evaluate": evaluating,
+            "transfer": (rounds - min(1, rounds)) * transfer + last,
+            "merge": merge,
+        }
+    seconds = measured.start_seconds + sum(spent.values())
+    exchanges = rounds * wanted.nodes / max(1, len(machines))
+    down, up = exchanges * measured.pushed_bytes / GB, exchanges * measured.pulled_bytes / GB
     costs = [
         each.hourly * seconds / 3600
         + each.image_cost
@@ -76,4 +113,24 @@ def project(measured: Measured, wanted: Settings, machines: list[Priced], *, one
         + up * each.offer.inet_up_cost
         for each in machines
     ]
-    return Projected(round, transfer / round, seconds, sum(costs) if costs else None)
+    return Projected(round_seconds, transfer / round_seconds, spent, seconds, sum(costs) if costs else None)
+
+
+def recommend(measured: Measured, wanted: Settings) -> tuple[dict[str, Any], float] | None:
+    """The fewest changes that make the same training clearly faster on a shared link, with its seconds."""
+
+    def seconds_with(changes: dict[str, Any]) -> float:
+        scale = BYTES_PER_VALUE[changes.get("compress", wanted.compress)] / BYTES_PER_VALUE[wanted.compress]
+        scaled = {name: getattr(measured, name) * scale for name in ("transfer_seconds", "pushed_bytes")}
+        return project(
+            replace(measured, **scaled), wanted.model_copy(update=changes), [], one_link=True
+        ).seconds
+
+    overlap = {} if wanted.overlap == "on" else {"overlap": "on"}
+    fit = {"steps": wanted.steps or wanted.rounds * (wanted.local_steps or 0), "local_steps": None}
+    methods = [{}, overlap] + ([] if wanted.round_seconds or not wanted.local_steps else [overlap | fit])
+    codecs: list[dict[str, Any]] = [{}, {"compress": "int8"}, {"compress": "int4"}]
+    options = [(method | codec, seconds_with(method | codec)) for codec in codecs for method in methods]
+    fastest = min(seconds for _, seconds in options)
+    changes, seconds = next(each for each in options if each[1] <= (1 + CLEAR_GAIN) * fastest)
+    return (changes, seconds) if changes else None

@@ -56,6 +56,11 @@ def _round(events: list[Event], cells: int) -> Iterator[Spans]:
         if event.rank is not None:
             lanes[event.rank].append(event)
     scheduler = [event for event in spans if event.kind != Kind.TRAIN and not event.error]
+    for (
+        lane
+    ) in lanes.values():  # overlapped transfers would hide the training, so only the scheduler has them
+        if any(event.kind == Kind.TRAIN and "spans" in event.data for event in lane):
+            lane[:] = [event for event in lane if event.kind == Kind.TRAIN or event.error]
     for label, lane in [
         ("scheduler", scheduler),
         *((f"worker {rank}", lanes[rank]) for rank in sorted(lanes)),

@@ -6,6 +6,7 @@ from scheduler_app.models import JobRun
 from scheduler_app.reports.formats import number
 from scheduler_app.spec.effects import without_effect
 from scheduler_app.spec.settings import Settings
+from scheduler_app.units import counted
 
 
 def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
@@ -27,3 +28,19 @@ def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
 
 def _marked(value: Any, why_unused: str | None) -> Any:
     return f"{number(value)} (no effect)" if why_unused else value
+
+
+def length_of(spec: Settings) -> str:
+    if spec.steps:
+        return counted(spec.steps, "step") + (
+            f" in rounds of {spec.local_steps:,}" if spec.local_steps else ""
+        )
+    each = f"{spec.round_seconds:g}s" if spec.round_seconds else counted(spec.local_steps or 0, "step")
+    return f"{counted(spec.rounds, 'round')} of {each}"
+
+
+def method_of(spec: Settings) -> str:
+    """Empty for the plain blocking average."""
+    parts = {spec.strategy: spec.strategy != "average", "overlapped": spec.overlap == "on"}
+    named = [name for name, applies in (parts | {spec.compress: spec.compress != "none"}).items() if applies]
+    return f" ({', '.join(named)})" if named else ""

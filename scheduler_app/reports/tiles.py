@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from django.db.models import Count, Sum
+from django.db.models import Sum
 
 from scheduler_app.models import JobRun
 from scheduler_app.reports.clock import total_seconds
@@ -18,22 +18,23 @@ class Tile:
 
 def tiles(run: JobRun) -> list[Tile]:
     totals = run.rounds.aggregate(
-        rounds=Count("pk"), pushed=Sum("pushed_bytes", default=0), pulled=Sum("pulled_bytes", default=0)
+        pushed=Sum("pushed_bytes", default=0), pulled=Sum("pulled_bytes", default=0)
     )
-    rounds, pushed, pulled = totals["rounds"], totals["pushed"], totals["pulled"]
+    pushed, pulled = totals["pushed"], totals["pulled"]
     last = run.rounds.last()
-    workers, planned = run.settings["nodes"], run.settings["rounds"]
+    workers, (done, planned, unit) = run.settings["nodes"], run.extent
+    carried = sum(run.account.get("bytes", {}).values()) or pushed + pulled
     norm = last.weight_norm if last else None
     seconds = total_seconds(run)
     return [
-        Tile("Rounds", f"{rounds:,}" if rounds == planned else f"{rounds:,}/{planned:,}", rounds),
+        Tile(f"{unit.title()}s", f"{done:,}" if done == planned else f"{done:,}/{planned:,}", done),
         Tile(
             "Workers",
             f"{last.survivors}/{workers}" if last and last.survivors < workers else str(workers),
             workers,
         ),
         Tile("Total Time", duration(seconds), seconds),
-        Tile("Data Transferred", size(pushed + pulled), pushed + pulled),
+        Tile("Data Transferred", size(carried), carried),
         Tile("Params Pushed", size(pushed), pushed),
         Tile("Weights Pulled", size(pulled), pulled),
         Tile("Final |W|", UNKNOWN if norm is None else f"{norm:.2f}", norm),

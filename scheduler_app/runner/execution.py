@@ -123,5 +123,6 @@ class Execution:
             secrets=secrets_for(run.spec, queued=run.queued),
             link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
             node_wait=settings.ROUNDHOUSE_NODE_WAIT,
+            account=run.account,
         )
         return assignment, fleet_for(run, self.lease, self.recorder)

@@ -54,6 +54,9 @@ class DatabaseRecorder:
     def result(self, values: dict[str, float]) -> None:
         self._batch.run["result"] = strict_json(values)
 
+    def account(self, totals: dict[str, Any], steps: int) -> None:
+        self._batch.run |= {"account": totals, "steps_done": steps}
+
     def rewind(self, rounds: int, evaluated: int) -> None:
         if self.lease.attempt > 1:
             self._batch.rewind = (rounds, evaluated)

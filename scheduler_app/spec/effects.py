@@ -15,9 +15,11 @@ def without_effect(outline: Outline, settings: Settings) -> dict[str, str]:
     reasons = dict(outline.unused_settings)
     if settings.round_seconds:
         reasons["local_steps"] = "round-seconds sets the length of a round"
+    if settings.steps:
+        reasons["rounds"] = "steps sets the length of the run"
     if settings.strategy != "diloco":
         reasons |= dict.fromkeys(OUTER, "only the strategy diloco uses it")
-    elif settings.outer_warmup >= settings.rounds:
+    elif settings.local_steps and (settings.outer_warmup or 0) >= settings.rounds:
         reason = f"DiLoCo would start only after {settings.outer_warmup} rounds. Lower outer-warmup"
         reasons |= dict.fromkeys(("strategy", "outer_lr", "outer_momentum"), reason)
     if settings.backend != "vast":

@@ -10,8 +10,9 @@ from typing import Any
 
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.spec.effects import warnings_for
+from scheduler_app.spec.methods import AUTOMATIC, resolved
 from scheduler_app.spec.outline import Outline
-from scheduler_app.spec.settings import Settings, automatic_compression, plain_name, with_plain_names
+from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
 MAX_RUNS = 10_000
 MAX_SET_BYTES = 100 << 20
@@ -51,6 +52,8 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
         earlier = merged.get("sweep", {})
         sweep = {name: earlier[name] for name in earlier if fixed.isdisjoint([name, plain_name(name)])}
         params = merged.get("params", {}) | (layer.get("params") or {})
+        if "rounds" in {*layer, *(layer.get("sweep") or {})}:  # it replaces an earlier length in steps
+            merged.pop("steps", None)
         if "env" in layer:
             layer["env"] = _layered_env(merged.get("env", []), layer["env"])
         merged |= layer | {"params": params, "sweep": sweep | (layer.get("sweep") or {})}
@@ -65,19 +68,26 @@ def _layered_env(earlier: list[str], given: Any) -> list[str]:
 
 
 def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
-    settings = Settings.parse(layered(outline.settings, given))
+    asked = layered(outline.settings, given)
+    if asked.get("steps") or "steps" in asked["sweep"]:
+        asked.setdefault("local_steps", None)
+    settings = Settings.parse(asked)
     if settings.best and "evaluate" not in outline.functions:
         raise BadInput("best needs figures to compare. Add evaluate(model, device) to the job.", "best")
-    compress = automatic_compression(settings.backend) if settings.compress == "auto" else settings.compress
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
     _check_size(math.prod(map(len, sweep.values())))
     _check_weight(outline, settings, sweep)
     params = _read_params(outline, settings.params)
     gpus = 0 if settings.gpus is None and settings.processes > 1 else settings.gpus
-    resolved = {"compress": compress, "gpus": gpus, "sweep": sweep, "params": params}
-    settings = settings.model_copy(update=resolved)
+    settings = settings.model_copy(update={"gpus": gpus, "sweep": sweep, "params": params})
     combinations = (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
     runs = [_plan_run(outline, settings, swept) for swept in combinations]
+    # What a sweep makes differ from run to run stays as it was asked for.
+    alike = [name for name in (*AUTOMATIC, "rounds", "local_steps") if name not in sweep]
+    values = {name: {getattr(run.settings, name) for run in runs} for name in alike}
+    shared = resolved(settings)
+    kept = {name: each.pop() if len(each) == 1 else getattr(settings, name) for name, each in values.items()}
+    settings = shared.model_copy(update=kept)
     return Plan(
         settings, runs, warnings_for(outline, layered(given), settings, [run.settings for run in runs])
     )
@@ -86,8 +96,14 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
 def dry_run_of(plan: Plan) -> Plan:
     """A few steps of its first run, on one worker."""
     run = plan.runs[0]
-    few = {"rounds": DRY_ROUNDS, "eval_every": DRY_ROUNDS, "round_seconds": None, "profile": False}
-    few["local_steps"] = min(run.settings.local_steps, DRY_STEPS)
+    few: dict[str, Any] = {
+        "rounds": DRY_ROUNDS,
+        "eval_every": DRY_ROUNDS,
+        "round_seconds": None,
+        "profile": False,
+    }
+    few["local_steps"] = min(run.settings.local_steps or DRY_STEPS, DRY_STEPS)
+    few |= {"steps": None, "overlap": "off"}  # so that training and transfer can be timed apart
     settings = run.settings.model_copy(update=few | {"nodes": 1, "min_nodes": 1})
     return Plan(settings, [PlannedRun(settings, run.params)], plan.warnings)
 
@@ -96,9 +112,9 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
     own = {parameter.name for parameter in outline.parameters}
     params = base.params | _read_params(outline, {name: swept[name] for name in swept if name in own})
     changed = {name: value for name, value in swept.items() if name not in own}
-    if changed.get("compress") == "auto":
-        raise BadInput("A sweep of compress takes none, int8 and int4. Leave out auto.", "sweep")
-    settings = Settings.parse(dict(base) | changed | {"params": params, "sweep": {}})
+    if automatic := next((name for name in AUTOMATIC if changed.get(name) == "auto"), None):
+        raise BadInput(f"A sweep of {automatic} takes the values to compare. Leave out auto.", "sweep")
+    settings = resolved(Settings.parse(dict(base) | changed | {"params": params, "sweep": {}}))
 
     shown = {}
     for parameter in outline.parameters:

@@ -26,7 +26,6 @@ from scheduler_app.spec.parameters import as_json, shown, whole_number
 from scheduler_app.spec.variables import as_entries, checked
 
 MAX_WORKERS = 256
-EVALUATIONS_BY_DEFAULT = 20
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 Label = Annotated[str, Field(min_length=1, max_length=100)]
@@ -55,6 +54,11 @@ def _in_units(**units: float) -> BeforeValidator:
 def _any_case(given: Any) -> Any:
     word = given.strip().lower() if isinstance(given, str) else None
     return {"bfloat16": "bf16", "float32": "fp32"}.get(word, word) if word else given
+
+
+def _on_or_off(given: Any) -> Any:
+    """YAML may read `on` as true."""
+    return ("on" if given else "off") if isinstance(given, bool) else given
 
 
 def _sizes(base: int) -> BeforeValidator:
@@ -100,7 +104,10 @@ class TrainingSettings(Group):
 
     nodes: int = setting(2, "Workers that train side by side", ge=1, le=MAX_WORKERS)
     rounds: Count = setting(10, "Times that the workers' weights are merged")
-    local_steps: Count = setting(50, "Optimizer steps by each worker in a round")
+    steps: Count | None = setting(None, "Optimizer steps by each worker in the whole run, instead of rounds")
+    local_steps: Count | None = setting(
+        50, "Optimizer steps by each worker in a round; with steps, as few as the link can hide"
+    )
     lr: float = setting(0.01, "Learning rate", ge=0)
     batch_size: Count = setting(32, "Samples in one process's batch")
     seed: int = setting(0, "Seeds the weights, the shuffle and dropout", ge=0, lt=2**63)
@@ -187,10 +194,17 @@ class EvaluationSettings(Group):
 class MethodSettings(Group):
     heading = "Method"
 
-    strategy: Annotated[Literal["average", "diloco"], AnyCase] = setting("average", "How updates are merged")
+    strategy: Annotated[Literal["auto", "average", "diloco"], AnyCase] = setting(
+        "auto", "How updates are merged; auto takes diloco where it is known to do better"
+    )
+    overlap: Annotated[Literal["auto", "on", "off"], AnyCase, BeforeValidator(_on_or_off)] = setting(
+        "auto", "Merge in fragments while training goes on; auto does so wherever weights are compressed"
+    )
     outer_lr: Positive = setting(0.7, "DiLoCo's outer learning rate")
     outer_momentum: float = setting(0.9, "DiLoCo's outer momentum", ge=0, lt=1)
-    outer_warmup: int = setting(4, "Rounds of plain averaging before DiLoCo starts", ge=0)
+    outer_warmup: int | None = setting(
+        None, "Rounds of plain averaging before DiLoCo starts; by default its momentum rises slowly", ge=0
+    )
     compress: Annotated[Literal["auto", "none", "int8", "int4"], AnyCase] = setting(
         "auto", "How weights travel; auto is none on this machine and int8 elsewhere"
     )
@@ -275,12 +289,12 @@ class Settings(
         if self.backend == "vast" and self.gpus_per_machine % (self.gpus or 1):
             fix = f"Make it a multiple of gpus ({self.gpus}), or leave it out"
             raise BadInput(f"gpu-count is {self.gpu_count}, which would leave GPUs idle. {fix}.", "gpu_count")
+        if self.steps and self.round_seconds:
+            raise BadInput(
+                "steps counts the run in steps, and round-seconds by the clock. Leave one out.", "steps"
+            )
         if self.round_timeout and self.round_seconds and self.round_timeout <= self.round_seconds:
             raise BadInput("round-timeout must be longer than round-seconds. Raise it.", "round_timeout")
-
-    @property
-    def rounds_between_evaluations(self) -> int:
-        return self.eval_every or max(1, round(self.rounds / EVALUATIONS_BY_DEFAULT))
 
     @property
     def gpus_per_machine(self) -> int:
@@ -319,10 +333,6 @@ def watched_by(best: str | None, evaluated: Container[str]) -> tuple[str, bool]:
     """The figure that `best` names, perhaps as its curve is titled, and whether higher is better."""
     name, _, direction = (best or "").rpartition(":")
     return name if name in evaluated else name.removeprefix("eval/"), direction == "max"
-
-
-def automatic_compression(backend: str) -> str:
-    return "none" if backend == "local" else "int8"
 
 
 def plain_name(name: object) -> str:

@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 
 from scheduler_app.backends.cloud.vast.offers import Priced
@@ -7,7 +5,7 @@ from scheduler_app.backends.cloud.vast.rows import Offer
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import Ending, Experiment, JobRun
 from scheduler_app.models.history import Case
-from scheduler_app.reports.dry_run import Measured, project
+from scheduler_app.reports.dry_run import Measured, project, recommend
 from scheduler_app.spec.settings import Settings
 from tests.training import fresh_model, functions_of
 
@@ -48,15 +46,42 @@ def test_what_could_not_work_is_refused(command, write_job, flags):
     assert not Experiment.objects.exists()
 
 
+MEASURED = Measured(0, 8 * 10**8, "", 0, 0.5, 2 * 10**8, 10**8, 9.0, 0.25, 30.0, 120.0, push_share=2 / 3)
+WANTED = {"nodes": 4, "rounds": 100, "local_steps": 100, "eval_every": 25, "compress": "int8"}
+
+
 def test_the_projection_by_hand():
-    measured = Measured(0, 0, "", 0, 0.5, 2 * 10**8, 10**8, 9.0, 0.25, 30.0, 120.0)
-    wanted = Settings(nodes=4, rounds=100, local_steps=100, eval_every=25)
     offer = Offer.model_construct(inet_down_cost=0.01, inet_up_cost=0.02)
     machines = [Priced(offer, 0.36, 0, None, 0)] * 4
 
-    best, worst = (project(measured, wanted, machines, one_link=shared) for shared in (False, True))
+    best, worst = (project(MEASURED, Settings(**WANTED), machines, one_link=each) for each in (False, True))
 
+    # Each of 4 evaluations takes 30 s, after 24 s for the exact weights.
+    assert best.spent == pytest.approx({"train": 5000, "evaluate": 216, "transfer": 900, "merge": 100})
+    assert (best.round_seconds, best.transfer_share, best.seconds) == pytest.approx((60, 0.15, 6336))
     # Each machine: its hours, a 5 GB image, 20 GB down and 10 GB up.
-    cost = 4 * (0.624 + 0.05 + 0.2 + 0.2)
-    assert dataclasses.astuple(best) == pytest.approx((60, 0.15, 120 + 6000 + 4 * 30, cost))
+    assert best.cost_usd == pytest.approx(4 * (0.6336 + 0.05 + 0.2 + 0.2))
     assert (worst.round_seconds, worst.transfer_share) == pytest.approx((87, 36 / 87))
+
+
+def test_overlap_hides_all_but_the_last_exchange_unless_a_direction_is_slower_than_the_round():
+    hidden, short = (
+        project(MEASURED, Settings(**WANTED | {"local_steps": steps}, overlap="on"), [], one_link=True)
+        for steps in (100, 40)
+    )
+
+    # Three evaluations stop one worker of four, and the last stops all.
+    assert hidden.spent == pytest.approx({"train": 5000, "evaluate": 22.5 + 54, "transfer": 12, "merge": 1})
+    assert (short.round_seconds, short.spent["transfer"]) == pytest.approx((24, 99 * 4 + 12))
+
+
+@pytest.mark.parametrize(
+    ("given", "changes"),
+    [
+        ({"overlap": "on"}, None),
+        ({"overlap": "off"}, {"overlap": "on"}),
+        ({"overlap": "on", "local_steps": 10}, {"steps": 1000, "local_steps": None}),
+    ],
+)
+def test_the_fewest_changes_that_help_are_recommended(given, changes):
+    assert (recommend(MEASURED, Settings(**WANTED | given)) or [None])[0] == changes

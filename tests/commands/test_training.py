@@ -147,3 +147,15 @@ def test_training_outlives_the_reader_of_its_log(spawn, write_job, tmp_path):
     assert train.stderr.read() == ""
     assert train.wait() == 0
     assert load_file(tmp_path / "model.safetensors")
+
+
+def test_a_run_that_is_counted_in_steps_is_shown_and_extended_in_steps(command, write_job):
+    done = command("train", write_job(), *["--steps", "7", "--local-steps", "3"])
+    run = JobRun.objects.get()
+
+    assert "7 steps in rounds of 3 on 2 local workers" in done.out + done.err
+    assert "7/7" in command("status", "--all").out
+    assert "is counted in steps" in command("resume", run, "--rounds", 9).err
+    assert "has done 7 steps" in command("resume", run, "--steps", 7).err
+    assert command("resume", run, "--steps", 12).status == 0
+    assert [each.steps for each in run.rounds.all()] == [6, 6, 2, 6, 4]

@@ -33,7 +33,12 @@ def outline_of(source):
         (PLAIN + "def prepare(a_b=1): ...", {"params": {"a_b": 2}}, "a_b has no effect: prepare takes it"),
         (PLAIN, {"eval_every": 2}, "eval-every has no effect: the job has no evaluate"),
         (PLAIN, {"outer_lr": 1, "outer_momentum": 0}, "outer-lr, outer-momentum have no effect"),
-        (PLAIN, {"strategy": "diloco", "rounds": 4}, "strategy has no effect: DiLoCo would start only"),
+        (
+            PLAIN,
+            {"strategy": "diloco", "rounds": 4, "outer_warmup": 4},
+            "strategy has no effect: DiLoCo would start only",
+        ),
+        (PLAIN, {"steps": 50, "rounds": 9}, "rounds has no effect: steps sets"),
         (PLAIN, {"local_steps": 5, "round_seconds": 9}, "local-steps has no effect"),
         (PLAIN, {"gpu_type": "H100"}, "gpu-type has no effect: the backend local rents nothing"),
         (PLAIN, {"concurrency": 4}, "concurrency has no effect"),
@@ -44,7 +49,7 @@ def outline_of(source):
         ),
         (PLAIN + "def make_optimizer(lr=RATE * 2): return Adam(lr)", {}, "The default lr=RATE * 2 has no"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_value_without_effect_is_warned_of(source, given, start):
     [warning] = make_plan(outline_of(source), given).warnings

@@ -9,7 +9,7 @@ from scheduler_app.models import JobRun
 
 
 class Command(TrainingCommand):
-    help = "Continue from the last checkpoint, or extend a finished run. Rounds and budget are new totals."
+    help = "Continue from the last checkpoint, or extend a finished run. Length and budget are new totals."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(

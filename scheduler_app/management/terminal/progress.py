@@ -21,11 +21,10 @@ def bars(live: list[JobRun], ended: int, total: int, width: int) -> RenderableTy
     )
     grid.width = width - 4  # Leave room for the echo of ^C, which would wrap the line and leave a bar behind.
     for run in live[:MOST_BARS]:
-        rounds = run.settings["rounds"]
         grid.add_row(
             Text(f"{symbol(run.state)} {run}", state_style(run.state)),
-            ProgressBar(rounds, run.rounds_done, width=24),
-            Text(f"{run.rounds_done:,}/{rounds:,} rounds"),
+            ProgressBar(run.extent.total, run.extent.done, width=24),
+            Text(str(run.extent)),
             Text(_outlook(run), "dim"),
         )
     if total > 1:

@@ -11,7 +11,7 @@ from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Experiment, JobRun, Reason, State
 from scheduler_app.reports.breakdown import breakdown
-from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, state_text, usd
+from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, size, state_text, usd
 from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.results import model_caveat, result_text
 from scheduler_app.reports.tables import Listing, set_table, summary_table
@@ -54,6 +54,8 @@ def breakdown_lines(run: JobRun, width: int | None) -> Iterator[Line]:
         return
     shares = [f"{percent(each.share)} {each.label}" for each in found.shares if each.share >= 0.005]
     yield from _flowed([f"Time: {shares[0]}", *shares[1:]], ", ", width)
+    if carried := [f"{size(amount)} {payload}" for payload, amount in found.bytes.items()]:
+        yield from _flowed([f"Bytes: {carried[0]}", *carried[1:]], ", ", width)
     speed = [f"Speed: {found.samples_per_second:,.{0 if found.samples_per_second >= 100 else 2}f} samples/s"]
     speed += [] if found.seconds_left is None else [f"{duration(found.seconds_left)} left"]
     speed += [f"slowest is {found.slowest}"] if found.slowest else []

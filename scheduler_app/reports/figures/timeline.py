@@ -34,6 +34,15 @@ MOST_WORKER_ROUNDS = 1500
 SCHEDULER = -1  # the lane above those of the ranks
 HEADING_PIXELS, PAUSE_PIXELS = 38, 18
 MOST_PAUSE_LABELS = 6
+SMALLEST_GAP = 0.02  # of the span that it is in
+# The offset and width of what may go on during training, and so gets a strip of its own in the lane.
+STRIPS = {"evaluate": (0.33, 0.12)}
+OVERLAPPED_STRIPS = {
+    "push": (-0.42, 0.14),
+    "train": (-0.24, 0.48),
+    "evaluate": (-0.24, 0.48),
+    "pull": (0.28, 0.14),
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,8 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
     newest = newest_round(run)
     if newest is None:
         return blank("No round was started" if run.ended else "Waiting for the first round")
-    count = max(1, min(count, MOST_WORKER_ROUNDS // run.settings["nodes"]))
+    overlaps = run.settings["overlap"] == "on"
+    count = max(1, min(count, MOST_WORKER_ROUNDS // (run.settings["nodes"] * (4 if overlaps else 1))))
     first = max(0, min(newest if first is None else first, newest - count + 1))
     last = min(newest, first + count - 1)
     events = _events(run, first, last)
@@ -69,7 +79,8 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
     by_kind = defaultdict(list)
     for span in spans:
         by_kind[span.kind].append(span)
-    bars = [_bars(kind, by_kind[kind]) for kind in COLOURS if by_kind[kind]]
+    strips = OVERLAPPED_STRIPS if overlaps else STRIPS
+    bars = [_bars(kind, by_kind[kind], *strips.get(kind, (-0.28, 0.56))) for kind in COLOURS if by_kind[kind]]
     lane_pixels = 34 if len(lanes) <= 9 else 18
     heading_lanes = HEADING_PIXELS / lane_pixels
     pause_pixels = PAUSE_PIXELS * len(pauses[-MOST_PAUSE_LABELS:])
@@ -129,10 +140,23 @@ def _finished(events: list[Event]) -> list[Span]:
             continue
         length = 0 if event.kind == Kind.ROUND_END else event.duration or 0
         lane = SCHEDULER if event.rank is None else event.rank
-        spans.append(Span(kind, lane, event.time - length, event.time, _hover(event)))
+        began, hover = event.time - length, _hover(event)
+        parts = event.data.get("spans", [(0, length)]) if kind != "failed" else [(0, length)]
+        own = [Span(kind, lane, began + start, began + end, hover) for start, end in _joined(parts, length)]
+        spans += own
         if kind in (Kind.PUSH, Kind.PULL):
-            spans.append(replace(spans[-1], lane=SCHEDULER))
+            spans += (replace(span, lane=SCHEDULER) for span in own)
     return spans
+
+
+def _joined(parts: list[tuple[float, float]], length: float) -> list[tuple[float, float]]:
+    """An overlapped round has a part for each fragment. Gaps too small to see are not drawn."""
+    joined = parts[:1]
+    for start, end in parts[1:]:
+        if start - joined[-1][1] < SMALLEST_GAP * length:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    return joined
 
 
 def _training(events: list[Event], now: float | None) -> list[Span]:
@@ -204,14 +228,13 @@ def _placed(spans: list[Span]) -> dict[str, Any]:
     }
 
 
-def _bars(kind: str, spans: list[Span]) -> dict[str, Any]:
+def _bars(kind: str, spans: list[Span], offset: float, width: float) -> dict[str, Any]:
     marker = {
         "color": COLOURS[kind],
         "opacity": [0.45 if span.open else 1 for span in spans],
         "line": {"color": COLOURS[kind], "width": 1.5},  # the outline shows a span of any length
     }
-    # Evaluation may overlap the next round's training, so it is a strip beneath.
-    shape = {"width": 0.12, "offset": 0.33} if kind == "evaluate" else {"width": 0.56}
+    shape = {"offset": offset, "width": width}
     return _placed(spans) | shape | {"name": kind, "legendrank": LEGEND.index(kind), "marker": marker}
 
 

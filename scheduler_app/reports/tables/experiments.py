@@ -209,7 +209,7 @@ def _run_cells(run: JobRun) -> dict[str, Cell]:
         "STATE": state_cell(run.state),
         "AGE": value_cell(run.started_at, age),
         "TYPE": text_cell("Experiment"),
-        "PROGRESS": _progress(run.rounds_done, run.settings["rounds"], "rounds"),
+        "PROGRESS": _progress(run.extent.done, run.extent.total, f"{run.extent.unit}s"),
         "PARAMS": value_cell(run.params, pairs),
         "COST": _run_cost(run),
     }
