@@ -30,7 +30,7 @@ async def receive_files(
             masker = Masker(secrets)
             with partial.open("wb") as file:
                 async for chunk in link.data(size):
-                    await asyncio.to_thread(file.write, masker.feed(chunk))
+                    await asyncio.to_thread(file.write, masker.next_chunk(chunk))
                 file.write(masker.flush())
             if masker.found and not await asyncio.to_thread(_is_text, partial):
                 warnings.append(f"{relative} is not brought back: it holds a secret, and is not text.")

@@ -25,7 +25,7 @@ class Masker:
     def whole(self, text: str) -> str:
         return self._mask(text.encode()).decode() if self.secrets else text
 
-    def feed(self, chunk: bytes) -> bytes:
+    def next_chunk(self, chunk: bytes) -> bytes:
         """What is safe to pass on. An end that may be the start of a secret waits for more."""
         if not self.secrets:
             return chunk

@@ -309,7 +309,7 @@ class WorkerSession:
             case m.Synced():
                 self._take_receipt(notice)
             case m.Printed():
-                self._print(self._masker.feed(notice.text.encode()))
+                self._print(self._masker.next_chunk(notice.text.encode()))
             case m.Log():
                 logger.debug("%s says: %r", self.name, self._masker.whole(notice.text))
             case m.Sample():

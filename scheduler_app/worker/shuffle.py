@@ -48,8 +48,8 @@ class Shuffle:
     def _permute(self, values: Tensor, epoch: int, half_bits: int) -> Tensor:
         mask = (1 << half_bits) - 1
         left, right = values >> half_bits, values & mask
-        for turn in range(FEISTEL_ROUNDS):
-            mixed = right ^ (derive_seed(self.seed, epoch, turn) & LOW_31_BITS)
+        for index in range(FEISTEL_ROUNDS):
+            mixed = right ^ (derive_seed(self.seed, epoch, index) & LOW_31_BITS)
             for multiplier in (0x5BD1E995, 0x45D9F3B):
                 mixed = (mixed * multiplier) & LOW_31_BITS
                 mixed ^= mixed >> 15

@@ -131,7 +131,7 @@ def test_a_secret_reaches_the_job_and_is_stored_nowhere(train, monkeypatch, sett
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 def test_a_secret_is_masked_wherever_the_chunks_are_cut(size):
     masker, text = Masker(["abcdeabc", "stuvwxyz"]), b"ab abcdeabc stu stuvwxyz abcdea"
-    chunks = [masker.feed(text[start : start + size]) for start in range(0, len(text), size)]
+    chunks = [masker.next_chunk(text[start : start + size]) for start in range(0, len(text), size)]
 
     assert b"".join([*chunks, masker.flush()]) == b"ab ******** stu ******** abcdea"
 

@@ -2,9 +2,9 @@
 const KEY = `ticks ${location.pathname}`;
 
 // A fresh visit starts without ticks, unlike a reload, Back, or a link to another view of the same list.
-const [visit] = performance.getEntriesByType("navigation");
+const [pageLoad] = performance.getEntriesByType("navigation");
 const cameFromHere = document.referrer.split("?")[0] === location.origin + location.pathname;
-if (visit.type === "navigate" && !cameFromHere) sessionStorage.removeItem(KEY);
+if (pageLoad.type === "navigate" && !cameFromHere) sessionStorage.removeItem(KEY);
 const ticked = new Set(JSON.parse(sessionStorage.getItem(KEY)));
 
 function spareBox(id) {
