@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from scheduler_app.backends.cloud.provider import get_provider
 from scheduler_app.backends.cloud.vast import offers
 from scheduler_app.backends.cloud.vast.standin import StandIn
 from scheduler_app.models import Worker
@@ -37,6 +38,10 @@ def start_vast(tmp_path, ssh_folder, settings, monkeypatch):
 @pytest.fixture
 def vast(start_vast):
     return start_vast()
+
+
+def vast_client():
+    return get_provider().client
 
 
 def sent(standin, route):

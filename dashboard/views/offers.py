@@ -11,6 +11,7 @@ from dashboard.accounts import rules
 from dashboard.forms import SubmitForm
 from dashboard.views.common import whole_number
 from scheduler_app.actions import renting
+from scheduler_app.backends.cloud.budget import STAY_ON
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job, JobRun
 from scheduler_app.reports.tables.renting import offers_table
@@ -31,7 +32,7 @@ def offers(request: HttpRequest) -> HttpResponse:
     except BadInput as error:
         return render(request, "renting/offers.html", {"problem": str(error)})
     table = offers_table(found[: max(SHOWN, len(quote.chosen))])
-    context = {"table": table, "quote": str(quote), "hourly": quote.hourly, "stay_on": renting.STAY_ON}
+    context = {"table": table, "quote": str(quote), "hourly": quote.hourly, "stay_on": STAY_ON}
     return render(request, "renting/offers.html", context)
 
 

@@ -1,107 +1,31 @@
-"""Adding, reaching, checking and removing the user's own machines."""
+"""Adding, checking and removing the user's own machines."""
 
 import asyncio
 import itertools
 from collections.abc import Iterable
-from functools import partial
-from typing import TYPE_CHECKING
 
-from channels.db import database_sync_to_async
-from django.conf import settings
 from django.db import transaction
-from django.utils import timezone
 
 from scheduler_app.actions.control import release_abandoned
-from scheduler_app.backends.machine import Machine
+from scheduler_app.backends.inventory import check
 from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.backends.ssh.listing import Entry
-from scheduler_app.errors import BadInput, NodeError, RoundhouseError, suggestion
+from scheduler_app.backends.tasks import finish_all
+from scheduler_app.errors import BadInput, RoundhouseError, suggestion
 from scheduler_app.models import JobRun, Node
-from scheduler_app.protocol.messages import storable
 from scheduler_app.spec.settings import MAX_WORKERS
 
-if TYPE_CHECKING:
-    from scheduler_app.backends.ssh.machine import SshMachine
-
 CHECKS_AT_ONCE = 32
-in_database = partial(database_sync_to_async, thread_sensitive=False)
-
-
-class PinnedKeys:
-    """Read afresh at each login, so forgetting a key also helps a run that is under way."""
-
-    def __init__(self, node: Node) -> None:
-        self._row = Node.objects.filter(pk=node.pk)
-
-    async def pinned(self, name: str) -> str | None:
-        keys = await in_database(self._row.values_list("host_keys", flat=True).first)()
-        # ssh writes host names in lower case, and a stored pin may be as the user typed it.
-        return next((key for known, key in (keys or {}).items() if known.lower() == name.lower()), None)
-
-    async def pin(self, name: str, key: str) -> str:
-        return await in_database(self._pin)(name, key)
-
-    @transaction.atomic
-    def _pin(self, name: str, key: str) -> str:
-        keys = {name: key} | (self._row.select_for_update().values_list("host_keys", flat=True).first() or {})
-        self._row.update(host_keys=keys)
-        return keys[name]
-
-
-def machine_for(node: Node) -> Machine:
-    if node.backend == Node.Backend.LOCAL:
-        from scheduler_app.backends.local import LocalMachine
-
-        return LocalMachine(home=str(settings.ROUNDHOUSE_HOME / "node"))
-
-    if node.backend == Node.Backend.VAST and not node.ssh:
-        raise NodeError(f"{node} has not come up yet.")
-    return ssh_machine(node, SshLine.parse(node.ssh))
-
-
-def ssh_machine(node: Node, line: SshLine) -> "SshMachine":
-    from scheduler_app.backends.ssh.machine import SshMachine
-    from scheduler_app.backends.ssh.route import resolve
-
-    return SshMachine(
-        node.name,
-        partial(resolve, line),
-        PinnedKeys(node),
-        python=node.python,
-        home=node.folder,
-        link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
-    )
-
-
-async def check(node: Node) -> None:
-    """Stores what the node has, or why it cannot be used."""
-    from scheduler_app.backends.launch import probe
-
-    found: dict[str, object] = {}
-    try:
-        machine = machine_for(node)
-        try:
-            facts = await probe(machine)
-        finally:
-            await machine.close()
-        found = {"facts": facts.model_dump(), "problem": ""}
-        if node.slots_follow_gpus:
-            found["slots"] = len(facts.gpus) or 1
-    except (NodeError, BadInput) as error:
-        found = {"problem": storable(str(error))}
-    found["checked_at"] = timezone.now()
-    await in_database(Node.objects.filter(pk=node.pk).update)(**found)
-    vars(node).update(found)
 
 
 async def check_all(nodes: Iterable[Node]) -> None:
-    turns = asyncio.Semaphore(CHECKS_AT_ONCE)
+    limit = asyncio.Semaphore(CHECKS_AT_ONCE)
 
-    async def in_turn(node: Node) -> None:
-        async with turns:
+    async def limited(node: Node) -> None:
+        async with limit:
             await check(node)
 
-    await asyncio.gather(*map(in_turn, nodes))
+    await finish_all(map(limited, nodes))
 
 
 def find(name: str) -> Node:

@@ -6,22 +6,36 @@ carry it are destroyed with nothing written, and the next listing that can be st
 """
 
 import asyncio
+import logging
 from dataclasses import dataclass, field
 
 from django.db import Error
 
 from scheduler_app import actions, reserve
-from scheduler_app.actions.renting import find_rental, paced, vast_client
-from scheduler_app.backends.cloud.reconciler import DESTROY_TRIES, destroy_released, reconcile
-from scheduler_app.backends.cloud.survey import survey
-from scheduler_app.backends.cloud.vast.errors import VastError
-from scheduler_app.backends.cloud.vast.rows import Instance
+from scheduler_app.actions.renting import find_rental
+from scheduler_app.backends.cloud.provider import (
+    RENTING_BACKEND,
+    Instance,
+    Provider,
+    ProviderError,
+    get_provider,
+)
+from scheduler_app.backends.cloud.reconciler import (
+    DESTROY_TRIES,
+    destroy_released,
+    is_ours,
+    poll_instances,
+    reconcile,
+)
+from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import db
 from scheduler_app.disk import as_disk_full
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun, Rental, Schedule
-from scheduler_app.models.rentals import BY_HAND, Phase, label_prefix
+from scheduler_app.models.rentals import BY_HAND, Phase
 from scheduler_app.units import counted
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -37,7 +51,8 @@ class Outcome:
             self.done.append(f"Left alone, as not this installation's: {ids}.")
         if left:
             self.problem = (
-                f"{counted(left, 'machine')} may still be billing. Try again, or use vast.ai's console."
+                f"{counted(left, 'machine')} may still be billing. "
+                f"Try again, or use {get_provider().name}'s console."
             )
 
 
@@ -72,12 +87,13 @@ async def _release_recorded(names: list[str], outcome: Outcome) -> None:
     named = {(await db(find_rental, name)).pk for name in names}
     if not named:
         outcome.done += await db(_stop_renting)
-    await survey()  # it finds those that have no record yet
+    provider = get_provider()
+    await poll_instances(provider)  # This finds those that have no record yet.
     chosen = named or await db(lambda: {rental.pk for rental in Rental.objects.open()})
     rentals = Rental.objects.open().filter(pk__in=chosen)
     await db(rentals.release, BY_HAND)
-    await destroy_released()
-    listing = await survey()
+    await destroy_released(provider)
+    listing = await poll_instances(provider)
     outcome.count(len(chosen), await db(rentals.count), listing.others)
     if listing.problem:
         outcome.problem = f"What the account holds is unknown. {listing.problem}"
@@ -85,34 +101,41 @@ async def _release_recorded(names: list[str], outcome: Outcome) -> None:
 
 def _stop_renting() -> list[str]:
     done = []
-    schedules = Schedule.objects.filter(enabled=True, experiment__settings__backend="vast")
+    schedules = Schedule.objects.filter(enabled=True, experiment__settings__backend=RENTING_BACKEND)
     if paused := schedules.update(enabled=False):
         done.append(f"Switched off {counted(paused, 'schedule')}, which would have rented again.")
-    if stopped := actions.stop(JobRun.objects.filter(settings__backend="vast")):
+    if stopped := actions.stop(JobRun.objects.filter(settings__backend=RENTING_BACKEND)):
         done.append(f"Stopped {counted(stopped, 'run')}, which would have rented again.")
     return done
 
 
 async def _release_by_label(names: list[str], outcome: Outcome) -> None:
+    provider = get_provider()
     try:
-        client = vast_client()
-        listed = await client.instances()
-        others = [each for each in listed if not (each.label or "").startswith(label_prefix())]
+        listed = await provider.instances()
+        others = [each for each in listed if not is_ours(each)]
         ours = [each for each in listed if each not in others]
         chosen = left = {_find_instance(ours, name).id for name in names} or {each.id for each in ours}
         for attempt in range(DESTROY_TRIES):
             if left:
-                await asyncio.sleep(paced(3 * attempt))
-                # The listing judges, so one refusal does not keep the rest from being tried.
-                await asyncio.gather(*map(client.destroy, left), return_exceptions=True)
-                left = left & {each.id for each in await client.instances()}
+                await provider.clock.sleep(3 * attempt)
+                await finish_all(_try_to_destroy(provider, each) for each in left)
+                left = left & {each.id for each in await provider.instances()}
         outcome.count(len(chosen), len(left), others)
-    except VastError as error:
+    except ProviderError as error:
         outcome.problem = f"What the account holds is unknown. {error}"
+
+
+async def _try_to_destroy(provider: Provider, instance_id: int) -> None:
+    """The next listing says whether it worked, so one refusal does not keep the rest from being tried."""
+    try:
+        await provider.destroy(instance_id)
+    except ProviderError as error:
+        logger.debug("Instance %s was not destroyed. %s", instance_id, error)
 
 
 def _find_instance(instances: list[Instance], name: str) -> Instance:
     for instance in instances:
-        if name in (str(instance.id), str(Rental(label=instance.label or ""))):
+        if name in (str(instance.id), str(Rental(label=instance.label))):
             return instance
-    raise BadInput(f"vast.ai lists no machine of this installation called {name}.")
+    raise BadInput(f"{get_provider().name} lists no machine of this installation called {name}.")

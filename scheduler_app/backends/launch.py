@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import io
+import logging
 import secrets
 import zipfile
 import zlib
@@ -22,6 +23,7 @@ from scheduler_app.protocol.frames import ProtocolError
 PACKAGE = Path(scheduler_app.__file__).parent
 MAX_LOGIN_NOISE = 1 << 20
 START_SECONDS = 120
+logger = logging.getLogger(__name__)
 
 
 async def start_worker(machine: Machine) -> Stream:
@@ -31,12 +33,14 @@ async def start_worker(machine: Machine) -> Stream:
     try:
         async with asyncio.timeout(START_SECONDS):
             if await _skip_past(stream, marker.encode()) == b"-":
+                logger.debug("%s: sending the worker program, %s bytes.", machine.name, len(program))
                 await stream.write(len(program).to_bytes(4, "little") + program)
     except (OSError, EOFError, ProtocolError) as error:
         raise await _failure(machine, stream, error) from None
     except BaseException:
         await stream.close()
         raise
+    logger.debug("%s: the worker program has started.", machine.name)
     return stream
 
 

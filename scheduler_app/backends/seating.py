@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from django.db import transaction
 from django.utils import timezone
 
+from scheduler_app.backends import allotment
 from scheduler_app.backends.local import local_facts
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun, Node, Seat
@@ -48,7 +49,7 @@ class Room:
             slot=next(slot for slot in itertools.count() if slot not in used),
             cpus=wanted.cpus or 0,
             mem=wanted.mem or 0,
-            gpus=self.free_gpus()[: 1 if wanted.gpus is None else wanted.gpus],
+            gpus=allotment.gpus(wanted, self.free_gpus()),
         )
         self.seats.append(seat)
         return seat

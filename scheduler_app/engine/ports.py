@@ -55,7 +55,7 @@ class Placement:
     node: str
     seat: str  # a newer worker given the same seat on a machine ends the older one
     gpus: list[str]  # UUIDs
-    threads: int | None  # None takes every core
+    threads: int | None  # for each process; None takes every core
 
 
 class Placer(Protocol):

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from scheduler_app.actions import renting
-from scheduler_app.backends.cloud.vast.offers import Priced
+from scheduler_app.backends.cloud.budget import dollars
+from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.errors import BadInput
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines
@@ -44,7 +45,7 @@ def report_dry_run(run: JobRun, screen: Screen) -> dict[str, Any]:
         "Whole run": span("seconds", duration),
     }
     if machines:
-        expected["Cost"] = span("cost_usd", lambda cost: f"${renting.dollars(cost)}")
+        expected["Cost"] = span("cost_usd", lambda cost: f"${dollars(cost)}")
     length = counted(wanted.steps, "step") if wanted.steps else counted(wanted.rounds, "round")
     plan = f"{length} on {counted(wanted.nodes, 'worker')}"
     for title, fields in (("Measured", found), (f"Projected for {plan}", expected)):
@@ -59,7 +60,7 @@ def report_dry_run(run: JobRun, screen: Screen) -> dict[str, Any]:
     if runs > 1:
         screen.say(f"That is the first of the set's {runs:,} runs.")
     if wanted.budget and (least := (best.cost_usd or 0) * runs) > wanted.budget:
-        screen.say(f"The budget is too low: it would take about ${renting.dollars(least)}.", "yellow")
+        screen.say(f"The budget is too low: it would take about ${dollars(least)}.", "yellow")
     figures = {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst)}
     return figures | {"recommended": changes, "runs": runs}
 
@@ -68,7 +69,7 @@ def _share(key: str, spent: dict[str, float]) -> str:
     return percent(spent[key] / sum(spent.values()))
 
 
-def _machines(wanted: Settings, screen: Screen) -> list[Priced]:
+def _machines(wanted: Settings, screen: Screen) -> list[Offer]:
     try:
         return renting.search(wanted)[1].chosen if wanted.backend == "vast" else []
     except BadInput as error:

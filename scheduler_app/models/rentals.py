@@ -1,6 +1,5 @@
 """Rented machines. A time is seconds since the epoch, and a price is USD."""
 
-import math
 import secrets
 import time
 from typing import Self
@@ -30,7 +29,6 @@ class Phase(models.TextChoices):
     STRAY = "STRAY"  # has this installation's label but was not rented here; only reported
 
 
-SILENT_SECONDS = 25.0  # two listings have then been missed
 BY_HAND = "it was released by hand"
 WANTED = (Phase.ASKING, Phase.LOADING, Phase.READY)
 HELD = models.Q(berth__isnull=False, run__state__in=LIVE, run__attempt=models.F("attempt"))
@@ -42,6 +40,12 @@ class RentalQuerySet(models.QuerySet["Rental"]):
 
     def wanted(self) -> Self:
         return self.filter(phase__in=WANTED)
+
+    def at(self, position: int) -> Self:
+        return self.wanted().filter(berth=position)
+
+    def ever_reached(self) -> Self:
+        return self.exclude(fed_at=None)
 
     def held(self) -> Self:
         """Those that a run is using."""
@@ -106,7 +110,7 @@ class Rental(models.Model):
     answered_at = models.FloatField(null=True, blank=True)  # when the create ended, with or without a reply
     kept_at = models.FloatField(default=time.time)  # when a coordinator last wanted it
     fed_at = models.FloatField(null=True, blank=True)
-    watched = models.BooleanField(default=False)  # its watchdog was alive, and had its key, at that feeding
+    watched = models.BooleanField(default=False)  # its watchdog was alive, and had its key, at that check-in
     metered_at = models.FloatField(default=time.time)
     destroyed_at = models.FloatField(null=True, blank=True)  # when the service accepted the destroy
 
@@ -118,23 +122,24 @@ class Rental(models.Model):
     def __str__(self) -> str:
         return f"vast-{self.label[-6:]}"
 
-    @property
-    def status_text(self) -> str:
-        """In the provider's own words."""
-        return ": ".join(filter(None, [self.listed.get("actual_status"), self.listed.get("status_msg")]))
+    # These two give plain names to released fields.
 
     @property
-    def silent_seconds(self) -> float:
-        """For how long the service has not been heard on it; 0 while listings come as they should."""
-        seconds = time.time() - self.metered_at
-        overdue = seconds > SILENT_SECONDS * settings.ROUNDHOUSE_VAST_PACE
-        return seconds if overdue and self.phase != Phase.GONE else 0.0
+    def position(self) -> int | None:
+        return self.berth
+
+    @position.setter
+    def position(self, position: int | None) -> None:
+        self.berth = position
 
     @property
-    def assumed_usd(self) -> float:
-        """Its cost in that silence, at its full price. Only a listing adds to `cost_usd`."""
-        billed = min(self.silent_seconds, (self.destroyed_at or math.inf) - self.metered_at)
-        return self.hourly * max(0.0, billed) / 3600
+    def checked_in_at(self) -> float | None:
+        """When a login last reset its watchdog."""
+        return self.fed_at
+
+    @checked_in_at.setter
+    def checked_in_at(self, when: float) -> None:
+        self.fed_at = when
 
     def charge(self, usd: float) -> None:
         """Adds to its cost and to its run's. The caller's transaction holds its row."""

@@ -118,7 +118,7 @@ class Setup(ToWorker):
     processes: int
     seat: str  # a newer worker with the same seat on a machine ends the older one
     gpus: list[str]  # UUIDs
-    threads: int | None  # None takes every core
+    threads: int | None  # for each process; None takes every core
     bundle: str  # the job's zip, by its SHA-256
     entry: str
     dependencies: list[str]

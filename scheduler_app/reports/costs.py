@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from django.db.models import Avg, F, Sum
 
+from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Rental, State
 from scheduler_app.models.rentals import Phase, RentalQuerySet
 from scheduler_app.reports.breakdown import seconds_left
@@ -38,7 +39,7 @@ def cost_text(metered: float, assumed: float) -> str:
 
 
 def assumed_usd(**which: object) -> float:
-    return sum(rental.assumed_usd for rental in Rental.objects.open().filter(**which))
+    return sum(unconfirmed_usd(rental) for rental in Rental.objects.open().filter(**which))
 
 
 def run_cost(run: JobRun) -> str:
@@ -51,7 +52,7 @@ def experiment_cost(experiment: Experiment) -> Cost | None:
         return None
     rentals = Rental.objects.filter(experiment=experiment)
     spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"] + assumed_usd(experiment=experiment)
-    silence = max((rental.silent_seconds for rental in rentals.open()), default=0.0)
+    silence = max((silent_seconds(rental) for rental in rentals.open()), default=0.0)
     hourly, projected = _hourly(rentals.wanted()), _projected(experiment, spent)
     return Cost(spent, experiment.settings["budget"], hourly, projected, silence)
 
@@ -98,6 +99,6 @@ def _why_billing(rental: Rental, alive: list[Coordinator]) -> str:
         why = "It is being destroyed, and vast.ai has not confirmed that yet."
     else:
         why = "No run is using it." if attended else "No coordinator is looking after it."
-    if attended and rental.silent_seconds and not rental.problem and rental.phase != Phase.STRAY:
-        why += f" vast.ai has not answered for {duration(rental.silent_seconds)}."
+    if attended and silent_seconds(rental) and not rental.problem and rental.phase != Phase.STRAY:
+        why += f" vast.ai has not answered for {duration(silent_seconds(rental))}."
     return f"{rental} ({known_as}, up to ${rental.hourly:.3f}/h): {why} {rental.problem}"

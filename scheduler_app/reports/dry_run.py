@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db.models import Sum
 
-from scheduler_app.backends.cloud.vast.offers import Priced
+from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
 from scheduler_app.engine.terms import FRAGMENTS
@@ -74,7 +74,7 @@ def measure(run: JobRun) -> Measured:
     )
 
 
-def project(measured: Measured, wanted: Settings, machines: list[Priced], *, one_link: bool) -> Projected:
+def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_link: bool) -> Projected:
     """With `one_link` the workers share the bandwidth that was measured. Otherwise each has as much."""
     sharing = wanted.nodes if one_link else 1
     exchange, merge = measured.transfer_seconds * sharing, wanted.nodes * measured.merge_seconds
@@ -107,10 +107,7 @@ def project(measured: Measured, wanted: Settings, machines: list[Priced], *, one
     exchanges = rounds * wanted.nodes / max(1, len(machines))
     down, up = exchanges * measured.pushed_bytes / GB, exchanges * measured.pulled_bytes / GB
     costs = [
-        each.hourly * seconds / 3600
-        + each.image_cost
-        + down * each.offer.inet_down_cost
-        + up * each.offer.inet_up_cost
+        each.hourly * seconds / 3600 + each.image_cost + down * each.down_price + up * each.up_price
         for each in machines
     ]
     return Projected(round_seconds, transfer / round_seconds, spent, seconds, sum(costs) if costs else None)

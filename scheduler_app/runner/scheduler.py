@@ -102,7 +102,7 @@ class Scheduler:
         self._busy.set()
         await db(actions.release_abandoned)
         await db(self._release_forgotten, [execution.lease.run_id for execution in self.executions])
-        # In one visit to the database thread: each waits behind the writes of all the live runs.
+        # In one call to the database thread: each waits behind the writes of all the live runs.
         claimed: list[Lease] = []
         try:
             await db(claimed.extend, claims.claim_share(self.coordinator))
@@ -113,7 +113,7 @@ class Scheduler:
             self.shut_down()
 
     async def _check_new_nodes(self) -> None:
-        await asyncio.gather(*map(inventory.check, await db(claims.unchecked_nodes, self.coordinator)))
+        await inventory.check_all(await db(claims.unchecked_nodes, self.coordinator))
 
     async def _prepare_to_inherit(self) -> None:
         """A scheduler that has been idle imports torch while another's lease runs out, not afterwards."""

@@ -51,8 +51,8 @@ class JobLoop:
         self._reported_at = 0.0
         self._round = -1
         self._trace: Trace | None = None
-        threads = setup.threads or min(torch.get_num_threads(), math.ceil(cpus()))
-        torch.set_num_threads(max(1, threads // setup.processes))
+        # torch's own choice does not know a container's limit.
+        torch.set_num_threads(setup.threads or min(torch.get_num_threads(), math.ceil(cpus())))
         self.device = _pick_device(self.settings["gpus"], workspace.index)
         self.group = group = join_group(setup.processes, workspace, self.device)
         self.rank = setup.rank * group.size + group.index

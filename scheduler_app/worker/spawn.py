@@ -73,7 +73,7 @@ def launch_for(setup: Setup, python: str) -> Launch:
         "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)]),
     }
     if setup.threads:
-        variables["OMP_NUM_THREADS"] = str(max(1, setup.threads // setup.processes))
+        variables["OMP_NUM_THREADS"] = str(setup.threads)
     # Without nvidia-smi no GPU was given out, and torch may use whichever it finds.
     if setup.gpus or setup.training["gpus"] == 0 or shutil.which("nvidia-smi"):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpus)

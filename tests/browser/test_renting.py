@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from scheduler_app import actions
-from scheduler_app.backends.cloud.survey import survey
+from scheduler_app.backends.cloud.provider import get_provider
+from scheduler_app.backends.cloud.reconciler import poll_instances
 from scheduler_app.models import Experiment
 from scheduler_app.models.rentals import new_label
 from tests.vast import lose_one_to_a_higher_bid, paused_job
@@ -52,7 +53,7 @@ def test_the_banner_leads_to_releasing_everything(vast, sign_in, page):
     stranger = vast.rent_by_hand("someone-elses")
     vast.rent_by_hand(new_label())
     with ThreadPoolExecutor() as thread:  # Playwright's loop is running in this one
-        thread.submit(asyncio.run, survey()).result()
+        thread.submit(asyncio.run, poll_instances(get_provider())).result()
     sign_in("--no-scheduler")
     page.locator("#still-billing").get_by_role("link", name="Release everything").click()
     page.get_by_role("button", name="Destroy all rented machines").click()

@@ -1,7 +1,8 @@
+import dataclasses
+
 import pytest
 
-from scheduler_app.backends.cloud.vast.offers import Priced
-from scheduler_app.backends.cloud.vast.rows import Offer
+from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import Ending, Experiment, JobRun
 from scheduler_app.models.history import Case
@@ -51,8 +52,8 @@ WANTED = {"nodes": 4, "rounds": 100, "local_steps": 100, "eval_every": 25, "comp
 
 
 def test_the_projection_by_hand():
-    offer = Offer.model_construct(inet_down_cost=0.01, inet_up_cost=0.02)
-    machines = [Priced(offer, 0.36, 0, None, 0)] * 4
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(Offer))
+    machines = [Offer(**blank | {"hourly": 0.36, "down_price": 0.01, "up_price": 0.02})] * 4
 
     best, worst = (project(MEASURED, Settings(**WANTED), machines, one_link=each) for each in (False, True))
 

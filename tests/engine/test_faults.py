@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from scheduler_app.backends import fleet
+from scheduler_app.backends import inventory
 from scheduler_app.engine import aggregator, state
 from scheduler_app.engine.checkpoints import restore
 from scheduler_app.engine.spool import Spool
@@ -306,12 +306,12 @@ def test_below_min_nodes_the_run_waits_visibly_then_fails_and_can_be_resumed(tra
 def test_a_run_that_has_trained_waits_for_its_machine_however_long(train, tmp_path, monkeypatch, settings):
     refusals = [NodeError("no route to host")] * 5
 
-    async def start_worker(machine, start=fleet.start_worker):
+    async def start_worker(machine, start=inventory.start_worker):
         if (tmp_path / "fault").exists() and refusals:
             raise refusals.pop()
         return await start(machine)
 
-    monkeypatch.setattr(fleet, "start_worker", start_worker)
+    monkeypatch.setattr(inventory, "start_worker", start_worker)
     monkeypatch.setattr(state, "RETRY_SECONDS", 0.1)
     settings.ROUNDHOUSE_NODE_WAIT = 0.1
     run = train(source(tools(tmp_path), at_step("os._exit(1)", rank=0)), nodes=1, rounds=4, max_restarts=1)
@@ -353,13 +353,13 @@ def test_a_replacement_with_other_frozen_weights_is_dropped_and_the_run_goes_on(
 
 
 def test_machines_that_are_rented_in_vain_use_up_restarts_even_below_min_nodes(train, tmp_path, monkeypatch):
-    async def place(self, rank, status, honest=fleet.SeatedFleet.place):
+    async def place(self, rank, status, honest=inventory.SeatedFleet.place):
         if not (tmp_path / "fault").exists():
             return await honest(self, rank, status)
         status("Renting a machine")
         raise MachineUnfit("it never booted")
 
-    monkeypatch.setattr(fleet.SeatedFleet, "place", place)
+    monkeypatch.setattr(inventory.SeatedFleet, "place", place)
     run = train(source(tools(tmp_path), at_step("os._exit(1)", rank=0)), nodes=1, rounds=4, max_restarts=1)
 
     assert (run.reason, [worker.reason for worker in run.workers.all()]) == ("nodes_lost", ["died", "unfit"])

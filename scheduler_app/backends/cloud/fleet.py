@@ -1,168 +1,242 @@
-"""The rented machines of one attempt at a run. A berth is a place for one, with its ranks."""
+"""The rented machines of one attempt at a run: from a rental to a started worker, and the watch over them.
+
+The provider's listings go into the records (reconciler.py), and this module acts on the records.
+
+An outage of the provider or of our own link proves nothing about a machine, so it is waited out while the
+budget lasts. A machine that stays useless while the provider can be reached is released.
+If it never ran a worker, that uses up a restart, or a bad image would rent for ever.
+"""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from django.conf import settings
 
-from scheduler_app.actions.inventory import machine_for
-from scheduler_app.actions.renting import paced
-from scheduler_app.backends.cloud import money
-from scheduler_app.backends.cloud.bring_up import Unfit, bring_up, check_gpu
-from scheduler_app.backends.cloud.login import feed, feeding_interval
-from scheduler_app.backends.cloud.rentals import Ledger
+from scheduler_app.backends import allotment, inventory
+from scheduler_app.backends.cloud import login
+from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE
+from scheduler_app.backends.cloud.provider import Provider
+from scheduler_app.backends.cloud.reconciler import POLL_SECONDS, poll_instances
+from scheduler_app.backends.cloud.rentals import RunRentals
 from scheduler_app.backends.cloud.renter import Renter
-from scheduler_app.backends.cloud.survey import POLL_SECONDS, survey
-from scheduler_app.backends.cloud.vast.rows import Instance
 from scheduler_app.backends.launch import start_worker
 from scheduler_app.backends.machine import Machine
+from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import Lease, db
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.ports import Placement, Recorder
 from scheduler_app.engine.tasks import alongside
 from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
-from scheduler_app.models import JobRun, Node, Reason, Rental
-from scheduler_app.models.rentals import Phase
+from scheduler_app.models import JobRun, Reason, Rental
+from scheduler_app.models.rentals import WANTED, Phase
 
-UNUSED_SECONDS = 120.0  # longer than a worker waits to be restarted
+BOOT_SHARE = 2 / 3  # of setup-timeout, so 40 minutes by default
+LOGIN_SECONDS = 300.0
+DIRECT_SECONDS = 30.0  # The direct port may be listed late, and it is much faster than the proxy.
+RETRY_SECONDS = 5.0
+UNUSED_SECONDS = 120.0  # This is longer than a worker waits to be restarted.
 LAST_READING_SECONDS = 3.0
+
+Status = Callable[[str], None]
+Result = TypeVar("Result")
+logger = logging.getLogger(__name__)
+
+
+class Unusable(Exception):
+    """Its text completes the sentence "The machine is given up: …"."""
 
 
 class RentedFleet:
-    """Only records what is to be destroyed. The reconciler does that, and keeps the rest for a next run."""
-
-    def __init__(self, run: JobRun, lease: Lease, recorder: Recorder) -> None:
-        self.ledger, self.wanted, self.recorder = Ledger(run, lease), run.spec, recorder
-        self.renter = Renter(self.ledger, self._note)
-        self._adopted = self.ledger.adopt()
-        self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+    def __init__(self, run: JobRun, lease: Lease, recorder: Recorder, provider: Provider) -> None:
+        self.wanted, self.recorder, self.provider, self.clock = run.spec, recorder, provider, provider.clock
+        self.rentals = RunRentals(run, lease, provider)
+        self.renter = Renter(self.rentals, self._note)
+        self._check_in_seconds = login.check_in_interval(provider, self.wanted.orphan_timeout)
+        self._adopted = self.rentals.adopt()
+        self._proven = {rental.pk for rental in self._adopted if rental.phase == Phase.READY}
+        self._locks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by position
+        self._used_at: dict[int | None, float] = {}  # by position
         self._machines: dict[int, dict[int, Machine]] = defaultdict(dict)  # by rental, then rank
-        self._placed: set[int] = set()
-        self._mourned: set[int] = set()
-        self._unwatched: set[int] = set()
-        self._used_at: dict[int | None, float] = {}
+        self._placed_ranks: set[int] = set()
+        self._reported_lost: set[int] = set()
+        self._reported_unwatched: set[int] = set()
 
-    async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
-        try:
-            return await self._place(rank, status)
-        except NodeError as error:  # the machine bills while it is tried again
-            raise MachineUnfit(str(error)) from None
-
-    async def _place(self, rank: int, status: Callable[[str], None]) -> Placement:
-        berth, slot = divmod(rank, self.wanted.workers_per_machine)
+    async def place(self, rank: int, status: Status) -> Placement:
+        position = rank // self.wanted.workers_per_machine
         while True:
             try:
-                async with self._turns[berth]:
-                    rental = await db(self.ledger.at, berth) or await self.renter.rent(berth, status)
-                    node = await bring_up(self.ledger, rental, status)
-                if self._gpus_of(slot) and (rental.phase != Phase.READY or rank in self._placed):
-                    status(f"{rental}: checking its GPU")
-                    for index in self._gpus_of(slot):
-                        await check_gpu(node, index)
-                return await self._start(rank, slot, rental, node)
-            except Unfit as unfit:
-                await db(self.ledger.release, rental, str(unfit), blamed=True)
-                # Losing one that had worked has been counted against max-restarts already.
-                if rental.phase != Phase.READY and (await db(self.ledger.get, rental)).instance_id:
-                    raise NodeError(f"{rental} is given up: {unfit}.") from None
+                # Ranks that share a machine must not each rent one.
+                async with self._locks[position]:
+                    rental = await db(self.rentals.at, position) or await self.renter.rent(position, status)
+                    logger.debug("%s: bringing it up for worker %s.", rental, rank)
+                    await self._keep_trying(rental, status, self._log_in)
+                return await self._keep_trying(rental, status, partial(self._start, rank, status))
+            except Unusable as why:
+                await db(self.rentals.release, rental, str(why), blamed=True)
+                # The loss of a machine that had worked has used up a restart already.
+                if rental.phase != Phase.READY and (await db(self.rentals.reload, rental)).instance_id:
+                    raise MachineUnfit(f"{rental} is given up: {why}.") from None
 
     async def watch(self) -> None:
         if self._adopted:
             self._note(f"Using the experiment's machines: {', '.join(map(str, self._adopted))}.")
-        # Apart, so that neither a slow service nor a silent machine delays the rest.
-        await alongside(
-            self._mind_budget(), self._mind_service(), *map(self._feed, range(self.ledger.berths))
-        )
+        # These are separate tasks, so that neither a slow provider nor a silent machine delays the rest.
+        check_ins = map(self._keep_checking_in, range(self.rentals.count))
+        await alongside(self._watch_budget(), self._watch_listings(), *check_ins)
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close() for ranks in self._machines.values() for each in ranks.values()))
-        used = await db(lambda: list(self.ledger.mine().open().select_related("node").exclude(fed_at=None)))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_READING_SECONDS):
-                await asyncio.gather(*map(feed, used), return_exceptions=True)
-        await self._mourn()
+        """The machines stay rented. The reconciler keeps them for a next run, or destroys them."""
+        await finish_all(each.close() for ranks in self._machines.values() for each in ranks.values())
+        used = await db(lambda: list(self.rentals.mine().open().select_related("node").ever_reached()))
+        await finish_all(map(self._read_last_traffic, used))
+        await self._report_lost()
 
-    async def _start(self, rank: int, slot: int, rental: Rental, node: Node) -> Placement:
-        await db(self.ledger.mark_ready, rental)
-        machine = self._machines[rental.pk][rank] = machine_for(node)
+    # Bringing a machine up.
+
+    async def _keep_trying(
+        self, rental: Rental, status: Status, step: Callable[[Rental, float], Awaitable[Result]]
+    ) -> Result:
+        """Once the instance runs, repeats `step` until it raises no NodeError. Raises Unusable.
+
+        The step gets the current record, and the seconds for which it has been tried.
+        """
+        boot_seconds = self.wanted.setup_timeout * BOOT_SHARE
+        boot_ends = (time.time() if rental.checked_in_at else rental.asked_at) + boot_seconds
+        needs_key = not rental.checked_in_at
+        first_try: float | None = None
+        while True:
+            rental = await db(self.rentals.reload, rental)
+            if rental.phase not in WANTED or not rental.node:
+                raise Unusable(rental.reason)
+            if needs_key and rental.instance_id and not rental.checked_in_at:
+                needs_key = False
+                await login.attach_key(self.provider, rental)
+            listed = self.provider.read_instance(rental.listed)
+            if listed and listed.running:
+                # While the provider cannot be reached either, the fault is probably at this end.
+                first_try = self.clock.now() if first_try is None or rental.problem else first_try
+                waited = self.clock.now() - first_try
+                status(f"{rental}: {rental.problem or 'logging in'}")
+                try:
+                    return await step(rental, waited)
+                except NodeError as error:
+                    logger.debug("%s: not usable after %.0f s. %s", rental, waited, error)
+                    if waited > LOGIN_SECONDS:
+                        cause = login.for_viewers(error).rstrip(".")
+                        seconds = self.clock.real(LOGIN_SECONDS)
+                        raise Unusable(f"it could not be used for {seconds:g} s. {cause}") from None
+            elif listed and rental.metered_at > boot_ends:
+                raise Unusable(f"it did not boot within {boot_seconds:g} s ({listed.status_text})")
+            else:
+                progress = (listed and listed.status_text) or f"waiting for {self.provider.name} to list it"
+                status(f"{rental}: {rental.problem or progress}")
+            await self.clock.sleep(RETRY_SECONDS)
+
+    async def _log_in(self, rental: Rental, waited: float) -> None:
+        assert rental.node
+        by_proxy = waited > DIRECT_SECONDS or bool(rental.checked_in_at or rental.problem)
+        await login.check_in(self.provider, rental, by_proxy=by_proxy)
+        if not rental.node.facts and (failure := await inventory.check(rental.node)):
+            raise failure
+
+    async def _start(self, rank: int, status: Status, rental: Rental, waited: float) -> Placement:
+        node, workers = rental.node, self.wanted.workers_per_machine
+        assert node
+        slot = rank % workers
+        # A GPU is checked on a new machine, and again after a worker was lost, in case it was the cause.
+        if rank in self._placed_ranks or rental.pk not in self._proven:
+            for index in allotment.gpus(self.wanted, list(range(self.wanted.gpus_per_machine)), slot):
+                status(f"{rental}: checking its GPU")
+                if fault := await login.gpu_fault(node, index):
+                    raise Unusable(f"its GPU does not work ({fault})")
+        machine = self._machines[rental.pk][rank] = inventory.machine_for(node)
         stream = await start_worker(machine)
-        self._placed.add(rank)
-        gpus = [gpu["uuid"] for index, gpu in enumerate(node.facts["gpus"]) if index in self._gpus_of(slot)]
-        workers = self.wanted.workers_per_machine
-        share = self.wanted.cpus or (node.facts["cpus"] / workers if workers > 1 else None)
-        seat = f"{settings.ROUNDHOUSE_INSTALLATION}-{slot}"
-        return Placement(stream, node.name, seat, gpus, max(1, round(share)) if share else None)
+        await db(self.rentals.mark_ready, rental)
+        self._placed_ranks.add(rank)
+        gpus = allotment.gpus(self.wanted, [gpu["uuid"] for gpu in node.facts["gpus"]], slot)
+        threads = allotment.threads(self.wanted, cores=node.facts["cpus"], workers=workers)
+        return Placement(stream, node.name, f"{settings.ROUNDHOUSE_INSTALLATION}-{slot}", gpus, threads)
 
-    def _gpus_of(self, slot: int) -> range:
-        each = 1 if self.wanted.gpus is None else self.wanted.gpus
-        return range(slot * each, (slot + 1) * each)
+    # Watching.
 
-    async def _mind_budget(self) -> None:
+    async def _watch_budget(self) -> None:
         while True:
-            await db(self.ledger.keep)
-            await asyncio.sleep(min(paced(5), feeding_interval(self.wanted.orphan_timeout)))
+            await db(self.rentals.keep)
+            await asyncio.sleep(min(self.clock.real(5), self._check_in_seconds))
 
-    async def _mind_service(self) -> None:
+    async def _watch_listings(self) -> None:
         while True:
-            await survey(max_age=paced(POLL_SECONDS))
-            self._used_at |= dict.fromkeys(await db(self.ledger.berths_with_workers), time.monotonic())
-            for rental in await db(self.ledger.held):
-                await self._judge(rental)
-            await self._mourn()
-            await asyncio.sleep(paced(2))
+            await poll_instances(self.provider, max_age=POLL_SECONDS)
+            self._used_at |= dict.fromkeys(await db(self.rentals.positions_with_workers), time.monotonic())
+            for rental in await db(self.rentals.held):
+                await db(self._release_if_useless, rental)
+            await self._report_lost()
+            await self.clock.sleep(2)
 
-    async def _judge(self, rental: Rental) -> None:
-        listed = Instance.model_validate(rental.listed) if rental.listed else None
-        limit = self.wanted.max_price
-        if listed and listed.image_is_missing and not await db(self.ledger.image_has_run):
-            message = f"The image {self.wanted.image} cannot be pulled ({listed.status_msg}). Check its name."
-            raise RunFailed(Reason.JOB_ERROR, message)
-        if listed and (reason := listed.hopeless()):
-            await db(self.ledger.release, rental, reason, blamed=True)
-        elif limit and rental.hourly > limit + money.PRICE_TOLERANCE:
-            await db(
-                self.ledger.release, rental, f"it costs ${rental.hourly:.3f}/h, above max-price", blamed=True
-            )
-        elif await db(self.ledger.is_above_shown_price, rental):
-            reason = f"it costs ${rental.hourly:.3f}/h, above the price that was shown"
-            await db(self.ledger.release, rental, reason, blamed=True)
-        elif time.monotonic() - self._used_at.setdefault(rental.berth, time.monotonic()) > UNUSED_SECONDS:
-            await db(self.ledger.release, rental, "its worker was given up", blamed=False)
+    def _release_if_useless(self, rental: Rental) -> None:
+        listed = self.provider.read_instance(rental.listed)
+        release, costs = partial(self.rentals.release, rental), f"it costs ${rental.hourly:.3f}/h"
+        if listed and listed.image_is_missing and not self.rentals.image_has_run():
+            message = f"The image {self.wanted.image} cannot be pulled ({listed.status_message})."
+            raise RunFailed(Reason.JOB_ERROR, f"{message} Check its name.")
+        if listed and listed.hopeless:
+            release(listed.hopeless, blamed=True)
+        elif self.wanted.max_price and rental.hourly > self.wanted.max_price + PRICE_TOLERANCE:
+            release(f"{costs}, above max-price", blamed=True)
+        elif self.rentals.is_above_shown_price(rental):
+            release(f"{costs}, above the price that was shown", blamed=True)
+        elif time.monotonic() - self._used_at.setdefault(rental.position, time.monotonic()) > UNUSED_SECONDS:
+            release("its worker was given up", blamed=False)
 
-    async def _mourn(self) -> None:
+    async def _report_lost(self) -> None:
         """Says why each machine was lost, and ends its streams, which may only have gone silent."""
-        lost = self.ledger.mine().filter(phase__in=(Phase.RELEASING, Phase.GONE)).exclude(instance_id=None)
-        for rental in await db(list, lost.exclude(pk__in=self._mourned)):
-            self._mourned.add(rental.pk)
+        lost = self.rentals.mine().filter(phase__in=(Phase.RELEASING, Phase.GONE)).exclude(instance_id=None)
+        for rental in await db(list, lost.exclude(pk__in=self._reported_lost)):
+            self._reported_lost.add(rental.pk)
             self._note(f"Releasing {rental}: {rental.reason}.", warning=True)
-            await asyncio.gather(*(machine.close() for machine in self._machines[rental.pk].values()))
+            await finish_all(machine.close() for machine in self._machines[rental.pk].values())
 
-    async def _feed(self, berth: int) -> None:
-        told = ""
+    async def _keep_checking_in(self, position: int) -> None:
+        has_warned = False
         while True:
-            await asyncio.sleep(feeding_interval(self.wanted.orphan_timeout))
+            await asyncio.sleep(self._check_in_seconds)
             try:
-                if rental := await db(self.ledger.at, berth):
-                    await feed(rental)
-                    await self._check_watchdog(berth)
-                told = ""
+                if rental := await db(self.rentals.at, position):
+                    await login.check_in(self.provider, rental)
+                    await self._report_missing_watchdog(position)
+                has_warned = False
             except NodeError as error:
-                if rental and rental.phase == Phase.READY and not told:
-                    self._note(
-                        told := f"A fresh login to {rental} failed. {error} Trying again.", warning=True
-                    )
+                if rental and rental.phase == Phase.READY and not has_warned:
+                    has_warned = True
+                    cause = login.for_viewers(error)
+                    self._note(f"A fresh login to {rental} failed. {cause} Trying again.", warning=True)
 
-    async def _check_watchdog(self, berth: int) -> None:
-        rental = await db(self.ledger.at, berth)  # a refusal may have erased the one that was there
-        if rental and rental.phase == Phase.READY and not rental.watched and rental.pk not in self._unwatched:
-            self._unwatched.add(rental.pk)
+    async def _report_missing_watchdog(self, position: int) -> None:
+        rental = await db(self.rentals.at, position)  # A refusal may have erased the one that was there.
+        if not rental or rental.phase != Phase.READY or rental.watched:
+            return
+        if rental.pk not in self._reported_unwatched:
+            self._reported_unwatched.add(rental.pk)
             self._note(
                 f"{rental} shows no working watchdog. If this coordinator vanishes, it will go on billing.",
                 warning=True,
             )
 
+    async def _read_last_traffic(self, rental: Rental) -> None:
+        """The run's end must be stored whatever happens here."""
+        try:
+            async with asyncio.timeout(LAST_READING_SECONDS):
+                await login.check_in(self.provider, rental)
+        except (NodeError, TimeoutError) as error:
+            logger.debug("%s: its last traffic could not be read: %r", rental, error)
+        except Exception:
+            logger.exception("The last traffic of %s could not be charged.", rental)
+
     def _note(self, text: str, *, warning: bool = False) -> None:
+        logger.debug("%s", text)
         self.recorder.event(Kind.NOTE, text=text, warning=warning)

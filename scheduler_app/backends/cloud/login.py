@@ -1,71 +1,108 @@
-"""A fresh login to a rented machine: it proves the key, feeds the watchdog and reads the traffic."""
+"""What the coordinator does on a rented machine besides starting workers. Each is a fresh SSH login."""
 
 import asyncio
+import logging
+import shlex
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from django.conf import settings
 from django.db import transaction
 from filelock import FileLock
 
-from scheduler_app.actions.inventory import ssh_machine
-from scheduler_app.actions.renting import paced, vast_client
-from scheduler_app.backends.cloud.money import meter_traffic
-from scheduler_app.backends.cloud.vast import aboard
-from scheduler_app.backends.cloud.vast.errors import VastError
-from scheduler_app.backends.cloud.vast.rows import Address, Instance
+from scheduler_app.backends.cloud.budget import meter_traffic
+from scheduler_app.backends.cloud.provider import Address, Provider, ProviderError, WatchdogReport
+from scheduler_app.backends.cloud.rentals import lock_with_runs
+from scheduler_app.backends.inventory import ssh_machine
 from scheduler_app.backends.ssh.keys import write_key
 from scheduler_app.backends.ssh.line import SshLine
-from scheduler_app.backends.ssh.login import KeyRefused
+from scheduler_app.backends.ssh.login import HostKeyChanged, KeyRefused
 from scheduler_app.database import db
 from scheduler_app.errors import NodeError
 from scheduler_app.models import Node, Rental
 
+RESET_SECONDS = 30.0  # between two resets of a watchdog
+GPU_CHECK_SECONDS = 180.0
+MARKER, WORKS = "roundhouse-says", "works"
+# The stand-in sets ROUNDHOUSE_CHECK_DEVICE, because its instances have no GPU.
+GPU_CHECK = f"""
+import importlib.util, os, subprocess, sys
+device = os.environ.get("ROUNDHOUSE_CHECK_DEVICE", "cuda:" + sys.argv[1])
+try:
+    if importlib.util.find_spec("torch"):
+        import torch
+        ones = torch.ones(64, 64, device=device)
+        assert (ones @ ones).sum().item() == 64**3, "it multiplies wrongly"
+    if device != "cpu":
+        subprocess.run(["nvidia-smi", "-i", sys.argv[1]], check=True, capture_output=True)
+    outcome = "{WORKS}"
+except Exception as error:
+    outcome = " ".join(str(error).split())[:300]
+print("{MARKER}", outcome)
+"""
+logger = logging.getLogger(__name__)
 
-async def visit(rental: Rental, addresses: list[Address]) -> None:
-    """Tries each address, and makes the one that works its node's. Raises NodeError."""
-    failure = NodeError("vast.ai lists no SSH address for it.")
-    for address in addresses:
-        assert rental.node
-        line = await asyncio.to_thread(_line, rental, address)
+
+async def check_in(provider: Provider, rental: Rental, *, by_proxy: bool = True) -> None:
+    """Proves that our key works, resets the watchdog and charges the traffic. Raises NodeError.
+
+    The address that works becomes the node's. An instance that is not running is left alone.
+    """
+    listed = provider.read_instance(rental.listed)
+    if not (rental.node and listed and listed.running):
+        return
+    last = SshLine.parse(rental.node.ssh) if rental.node.ssh else SshLine("")
+    addresses = filter(None, (listed.direct, listed.proxy if by_proxy else None))
+    failure = NodeError(f"{provider.name} lists no SSH address for it.")
+    for address in sorted(addresses, key=lambda address: address != (last.host, last.port)):
+        alias = f"{rental.node.backend}-{listed.id}"
+        line = await asyncio.to_thread(_line, address, listed.user, alias)
         began = time.time()
         try:
-            output = await ssh_machine(rental.node, line).run_script(aboard.FEED)
+            report = await provider.reset_watchdog(ssh_machine(rental.node, line).run_script)
         except KeyRefused:
-            await attach_key(rental)  # the service has been seen to wipe keys after some hours
-            raise KeyRefused("It refuses the SSH key that vast.ai was asked to attach.") from None
+            await attach_key(provider, rental)  # A provider has been seen to wipe keys after some hours.
+            raise KeyRefused(f"It refuses the SSH key that {provider.name} was asked to attach.") from None
         except NodeError as error:
+            logger.debug("%s: the check-in failed. %s", rental, error)
             failure = error
             continue
-        if (counters := aboard.said(output)) is None:
-            raise NodeError(f"Its watchdog cannot be fed: {output.strip()[-200:]}")
+        logger.debug("%s: checked in at %s:%s, %s.", rental, *address, report)
         rental.node.ssh = str(line)
-        await db(
-            _record, rental.pk, str(line), aboard.traffic(counters), began, watched=aboard.WATCHED in output
-        )
+        await db(_record, rental.pk, str(line), report, began)
         return
     raise failure
 
 
-async def feed(rental: Rental) -> None:
-    """By the address that last worked, first. Raises NodeError."""
-    if rental.node and rental.listed and (listed := Instance.model_validate(rental.listed)).running:
-        last = SshLine.parse(rental.node.ssh) if rental.node.ssh else SshLine("")
-        addresses = filter(None, (listed.direct, listed.proxy))
-        await visit(rental, sorted(addresses, key=lambda address: address != (last.host, last.port)))
+def check_in_interval(provider: Provider, orphan_timeout: float) -> float:
+    """In real seconds. Several check-ins in a row may fail before the watchdog fires."""
+    return min(provider.clock.real(RESET_SECONDS), orphan_timeout / 5)
 
 
-def feeding_interval(orphan_timeout: float) -> float:
-    return min(paced(30), orphan_timeout / 5)
+async def gpu_fault(node: Node, index: int) -> str | None:
+    """What is wrong with a GPU, if anything. Raises NodeError if the check could not be run."""
+    script = shlex.join([node.facts["python_path"], "-c", GPU_CHECK, str(index)]) + "\n"
+    output = await ssh_machine(node, SshLine.parse(node.ssh)).run_script(script, GPU_CHECK_SECONDS)
+    outcome = output.rpartition(MARKER)[2].strip()[-300:]
+    logger.debug("%s: the check of GPU %s says: %s", node, index, outcome)
+    return None if outcome == WORKS else outcome or "the check said nothing"
 
 
-async def attach_key(rental: Rental) -> None:
-    """A failure shows as a refused login, which asks again."""
+async def attach_key(provider: Provider, rental: Rental) -> None:
+    """A failure shows later as a refused login, which asks again."""
     public = await asyncio.to_thread(lambda: Path(f"{_own_key()}.pub").read_text().strip())
-    if rental.instance_id:
-        with suppress(VastError):
-            await vast_client().attach_key(rental.instance_id, public)
+    try:
+        if rental.instance_id:
+            await provider.attach_key(rental.instance_id, public)
+    except ProviderError as error:
+        logger.debug("%s: its key was not attached. %s", rental, error)
+
+
+def for_viewers(error: NodeError) -> str:
+    """Every user can read a run's records, and the cause of a failed login names the machine's address."""
+    if isinstance(error, HostKeyChanged):
+        return "Its host key has changed."
+    return "It cannot be reached over SSH." if error.public else str(error)
 
 
 def _own_key() -> Path:
@@ -76,23 +113,20 @@ def _own_key() -> Path:
     return path
 
 
-def _line(rental: Rental, address: Address) -> SshLine:
+def _line(address: Address, user: str, alias: str) -> SshLine:
     """Nothing of the user's own SSH set-up is shown to a stranger's machine."""
     host, port = address
-    options = ("IdentityAgent=none", f"HostKeyAlias=vast-{rental.instance_id}")
-    user = rental.listed.get("ssh_user") or "root"
+    options = ("IdentityAgent=none", f"HostKeyAlias={alias}")
     return SshLine(host, user, port, keys=(str(_own_key()),), config="none", options=options)
 
 
 @transaction.atomic
-def _record(
-    rental_id: int, line: str, counters: tuple[int, int] | None, began: float, *, watched: bool
-) -> None:
-    rental, now = Rental.objects.select_for_update().get(pk=rental_id), time.time()
-    # Of two visits at once the later reading may be stored first, and the earlier would look like a reboot.
-    if counters and began > (rental.fed_at or 0):
-        meter_traffic(rental, *counters, now)
-    rental.watched = watched
-    rental.fed_at = now
-    rental.save()
-    Node.objects.filter(rental=rental).update(ssh=line)
+def _record(rental_id: int, line: str, report: WatchdogReport, began: float) -> None:
+    for rental in lock_with_runs(Rental.objects.filter(pk=rental_id)):
+        now = time.time()
+        # Of two check-ins at once, the later may be stored first. The earlier would then look like a reboot.
+        if report.traffic and began > (rental.checked_in_at or 0):
+            meter_traffic(rental, *report.traffic, now)
+        rental.watched, rental.checked_in_at = report.is_alive, now
+        rental.save()
+        Node.objects.filter(rental=rental).update(ssh=line)

@@ -1,100 +1,244 @@
-"""Destroys the recorded rentals that nothing wants any more, and keeps those between two runs alive."""
+"""Makes the records agree with the provider's listing, and destroys the rentals that nothing wants any more.
+
+Any process may do this at any time, with or without a run. A listing proves an instance gone only if it is
+complete, began after the instance was asked for, and comes from the account that rented it. Instances without
+this installation's label are never touched.
+"""
 
 import asyncio
+import logging
 import time
-from contextlib import suppress
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
-from django.conf import settings
 from django.db import transaction
 
-from scheduler_app.actions.renting import paced, vast_client
-from scheduler_app.backends.cloud import money
-from scheduler_app.backends.cloud.survey import POLL_SECONDS, survey
-from scheduler_app.backends.cloud.vast.aboard import watchdog_delay
-from scheduler_app.backends.cloud.vast.errors import VastError
-from scheduler_app.backends.cloud.vast.rows import Instance
+from scheduler_app.backends.cloud import budget
+from scheduler_app.backends.cloud.provider import Instance, Provider, ProviderError, get_provider
+from scheduler_app.backends.cloud.rentals import lock_with_runs
+from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import db
 from scheduler_app.errors import NodeError
-from scheduler_app.models import LIVE, JobRun, Rental, State, clock
-from scheduler_app.models.rentals import Phase
+from scheduler_app.models import LIVE, JobRun, Node, Rental, State, clock
+from scheduler_app.models.locks import lock, update_all
+from scheduler_app.models.rentals import Phase, label_prefix
 
+POLL_SECONDS = 10.0
 QUIET_SECONDS = 300.0  # between listings while nothing is rented
+GRACE_SECONDS = 120.0  # for a new instance to show in the listing
 DESTROY_TRIES = 4  # in one pass; the next pass goes on, for ever
+logger = logging.getLogger(__name__)
 
 
 async def reconcile() -> None:
-    """One pass. It asks nothing of the service for an installation that has never rented."""
+    """Makes one pass. An installation that has never rented asks nothing of the provider."""
     if not await db(Rental.objects.exists):
         return
-    busy = await db(Rental.objects.open().exclude(phase=Phase.STRAY).exists)
-    if not busy:
-        await survey(max_age=paced(QUIET_SECONDS))
+    provider = get_provider()
+    if not await db(Rental.objects.open().exclude(phase=Phase.STRAY).exists):
+        await poll_instances(provider, max_age=QUIET_SECONDS)
         return
-    # What needs no answer from the service comes first, as that may hang.
-    await asyncio.gather(*map(_feed, await db(_sort_out)), _list_and_destroy())
+    # What needs no answer from the provider comes first, because the provider may hang.
+    due = await db(_release_unwanted, provider)
+    await finish_all([*(_keep_alive(provider, rental) for rental in due), _poll_and_destroy(provider)])
 
 
-async def _list_and_destroy() -> None:
-    await survey(max_age=paced(POLL_SECONDS))
-    await destroy_released()
+async def _poll_and_destroy(provider: Provider) -> None:
+    await poll_instances(provider, max_age=POLL_SECONDS)
+    await destroy_released(provider)
 
 
-async def destroy_released() -> None:
-    """Carries out the recorded intents, and has a listing confirm them."""
-    for attempt in range(DESTROY_TRIES):
-        doomed = await db(_releasing)
-        if not doomed:
-            return
-        await asyncio.sleep(paced(3 * attempt))
-        for rental in doomed:
-            await _destroy(rental)
-        await survey()
+# Listing.
 
 
-def _releasing() -> list[Rental]:
-    return list(Rental.objects.filter(phase=Phase.RELEASING, service=settings.VAST_URL))
+@dataclass
+class Poll:
+    began: float = 0.0
+    problem: str = ""
+    others: list[Instance] = field(default_factory=list)  # those that are not this installation's
 
 
-async def _destroy(rental: Rental) -> None:
-    row = Rental.objects.filter(pk=rental.pk, phase=Phase.RELEASING)
-    try:
-        client = vast_client()
-        if rental.instance_id and rental.account == await client.account_id():
-            await client.destroy(rental.instance_id)
-            await db(row.update, destroyed_at=time.time(), problem="")
-    except VastError as error:
-        await db(row.update, problem=str(error))
+_latest: WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[asyncio.Lock, Poll]] = WeakKeyDictionary()
+
+
+async def poll_instances(provider: Provider, max_age: float = 0.0) -> Poll:
+    """Records a listing. All the runs of a process share one. If it fails, nothing is concluded."""
+    wanted_since = time.time() - provider.clock.real(max_age)
+    polling, latest = _latest.setdefault(asyncio.get_running_loop(), (asyncio.Lock(), Poll()))
+    async with polling:
+        if wanted_since <= latest.began <= time.time():
+            return latest
+        latest.began = time.time()
+        try:
+            account, instances = await provider.account_id(), await provider.instances()
+            latest.others = await db(_record_listing, provider, account, instances, latest.began)
+            latest.problem = ""
+        except ProviderError as error:
+            unknown = await db(update_all, Rental.objects.open(), problem=str(error))
+            if unknown and latest.problem != str(error):
+                logger.warning("The state of the rented machines is unknown. %s", error)
+            latest.problem = str(error)
+    return latest
+
+
+def is_ours(instance: Instance) -> bool:
+    return instance.label.startswith(label_prefix())
 
 
 @transaction.atomic
-def _sort_out() -> list[Rental]:
-    """Releases what is not wanted, and returns the idle rentals that are due to be fed."""
-    from scheduler_app.backends.cloud.login import feeding_interval
+def _record_listing(
+    provider: Provider, account: str, instances: list[Instance], began: float
+) -> list[Instance]:
+    """Returns the instances that are not this installation's."""
+    ours = list(filter(is_ours, instances))
+    unmatched, by_label = {each.id: each for each in instances}, {each.label: each for each in ours}
+    here = Rental.objects.filter(service=provider.url, account=account)
+    listed_here = here.filter(label__in=by_label) | here.filter(instance_id__in=[each.id for each in ours])
+    rentals = lock_with_runs(Rental.objects.open() | listed_here)
+    held, now = set(here.held().values_list("pk", flat=True)), time.time()
 
-    now, due = time.time(), []
+    for rental in rentals:
+        if (rental.service, rental.account) != (provider.url, account):
+            rental.problem = (
+                f"It was rented at {rental.service} by account {rental.account}, and this is {provider.url} "
+                f"as account {account}. Set VAST_URL and the key as they were."
+            )
+            rental.save(update_fields=["problem"])
+            continue
+        listed = unmatched.get(rental.instance_id) if rental.instance_id else by_label.get(rental.label)
+        if listed:
+            unmatched.pop(listed.id, None)
+        if rental.metered_at > began:  # Another process has recorded a newer listing.
+            continue
+        if listed:
+            _note_present(rental, listed, now)
+        elif rental.phase != Phase.GONE:
+            _note_absent(provider, rental, began, now, held=rental.pk in held)
+        rental.save()
+        detail = rental.reason or (listed and listed.status_text)
+        logger.debug("%s: %s (%s), $%.4f so far.", rental, rental.phase, detail, rental.cost_usd)
+
+    for stray in filter(is_ours, unmatched.values()):
+        _note_stray(provider, stray, account)
+    Node.objects.filter(rental__in=[each for each in rentals if each.phase == Phase.GONE]).delete()
+    return [each for each in unmatched.values() if not is_ours(each)]
+
+
+def _note_present(rental: Rental, listed: Instance, now: float) -> None:
+    if rental.phase == Phase.ASKING:
+        rental.phase = Phase.LOADING
+    elif rental.phase == Phase.GONE and rental.offer_id is None:  # It is a stray that was forgotten.
+        rental.phase = Phase.STRAY
+    elif rental.phase == Phase.GONE:
+        rental.phase, rental.reason = Phase.RELEASING, "it appeared after it was given up"
+    if rental.phase != Phase.RELEASING:  # There the problem says why it is not destroyed yet.
+        rental.problem = ""
+    rental.hourly = max(listed.hourly or rental.hourly, rental.hourly if not listed.bills_gpu else 0)
+    budget.meter(rental, listed, now)
+    rental.instance_id, rental.listed = listed.id, listed.row
+
+
+def _note_absent(provider: Provider, rental: Rental, began: float, now: float, *, held: bool) -> None:
+    if not rental.listed:
+        if rental.answered_at is None and not held:  # Whoever asked for it is gone.
+            rental.answered_at = now
+        grace = provider.clock.real(GRACE_SECONDS)
+        may_yet_appear = rental.answered_at is None or began < rental.answered_at + grace
+        if may_yet_appear and not (rental.destroyed_at and rental.destroyed_at < began):
+            return
+    if rental.instance_id:
+        budget.meter(rental, None, now)
+    rental.reason = rental.reason or ("it is gone" if rental.instance_id else "it was never created")
+    rental.phase, rental.problem, rental.position, rental.metered_at = Phase.GONE, "", None, now
+
+
+def _note_stray(provider: Provider, stray: Instance, account: str) -> None:
+    same = Rental.objects.filter(service=provider.url, account=account, instance_id=stray.id)
+    label_is_taken = Rental.objects.filter(label=stray.label).exclude(pk__in=same).exists()
+    # Another process may be recording the same stray, and there is no row to lock yet.
+    Rental.objects.get_or_create(
+        label=f"{stray.label[:230]}-{stray.id}" if label_is_taken else stray.label[:256],
+        defaults={
+            "service": provider.url,
+            "account": account,
+            "phase": Phase.STRAY,
+            "description": stray.gpu_name,
+            "instance_id": stray.id,
+            "listed": stray.row,
+            "hourly": stray.hourly or 0.0,
+        },
+    )
+    logger.warning(
+        "%s instance %s has this installation's label but no record here, so it is left alone. "
+        "`nodes release --all` destroys it.",
+        provider.name,
+        stray.id,
+    )
+
+
+# Destroying.
+
+
+async def destroy_released(provider: Provider) -> None:
+    """Carries out the recorded intents, and has a listing confirm them."""
+    releasing = Rental.objects.filter(phase=Phase.RELEASING, service=provider.url)
+    for attempt in range(DESTROY_TRIES):
+        if not (rentals := await db(lambda: list(releasing.all()))):
+            return
+        await provider.clock.sleep(3 * attempt)
+        for rental in rentals:
+            await _destroy(provider, rental)
+        await poll_instances(provider)
+
+
+async def _destroy(provider: Provider, rental: Rental) -> None:
+    row = Rental.objects.filter(pk=rental.pk, phase=Phase.RELEASING)
+    try:
+        if rental.instance_id and rental.account == await provider.account_id():
+            logger.debug("%s: destroying instance %s, as %s.", rental, rental.instance_id, rental.reason)
+            await provider.destroy(rental.instance_id)
+            await db(row.update, destroyed_at=time.time(), problem="")
+    except ProviderError as error:
+        logger.debug("%s: it was not destroyed. %s", rental, error)
+        await db(row.update, problem=str(error))
+
+
+# Between two runs.
+
+
+@transaction.atomic
+def _release_unwanted(provider: Provider) -> list[Rental]:
+    """Returns the idle rentals that are kept, and whose watchdogs are due for a reset."""
+    from scheduler_app.backends.cloud.login import check_in_interval  # asyncssh is slow to import
+
+    rentals = lock(Rental.objects.wanted().select_related("node"))
     idle = set(Rental.objects.idle().values_list("pk", flat=True))
-    for rental in Rental.objects.wanted().select_related("node").select_for_update(of=["self"]):
-        row = Rental.objects.filter(pk=rental.pk)
-        if now - rental.kept_at > watchdog_delay(rental.orphan_timeout):
+    now, due = time.time(), []
+    for rental in rentals:
+        row, unkept_seconds = Rental.objects.filter(pk=rental.pk), now - rental.kept_at
+        if unkept_seconds > provider.watchdog_delay(rental.orphan_timeout):
             row.release("it had no coordinator for longer than orphan-timeout")
         elif rental.pk not in idle:
             continue
-        elif reason := _why_not_keep(rental):
+        elif reason := _why_not_keep(provider, rental):
             row.release(reason)
-        elif _set_is_under_way(rental) and now - rental.kept_at > feeding_interval(rental.orphan_timeout):
+        elif _set_is_under_way(rental) and unkept_seconds > check_in_interval(
+            provider, rental.orphan_timeout
+        ):
             row.update(kept_at=now)
             due.append(rental)
     return due
 
 
-def _why_not_keep(idle: Rental) -> str | None:
+def _why_not_keep(provider: Provider, idle: Rental) -> str | None:
     # A STARTING run may not have adopted its machines yet.
     next_runs = JobRun.objects.filter(experiment__rentals=idle, state__in=(State.PENDING, State.STARTING))
     if idle.experiment_id is None or not next_runs.exists():
         return "no run needs it any more"
-    if money.headroom(idle.experiment_id) <= 0:
+    if budget.headroom(idle.experiment_id) <= 0:
         return "the budget is used up"
-    return Instance.model_validate(idle.listed).hopeless() if idle.listed else None
+    listed = provider.read_instance(idle.listed)
+    return listed.hopeless if listed else None
 
 
 def _set_is_under_way(idle: Rental) -> bool:
@@ -102,8 +246,10 @@ def _set_is_under_way(idle: Rental) -> bool:
     return runs.filter(owner__lease_until__gt=clock.now()).exists()
 
 
-async def _feed(rental: Rental) -> None:
-    from scheduler_app.backends.cloud.login import feed  # imports asyncssh, which a local run does without
+async def _keep_alive(provider: Provider, idle: Rental) -> None:
+    from scheduler_app.backends.cloud.login import check_in  # asyncssh is slow to import
 
-    with suppress(NodeError):
-        await feed(rental)
+    try:
+        await check_in(provider, idle)
+    except NodeError as error:
+        logger.debug("%s: its watchdog was not reset. %s", idle, error)

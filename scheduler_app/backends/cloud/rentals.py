@@ -1,31 +1,55 @@
-"""One attempt's reads and writes of its rentals. Each write is fenced by the run's lease.
+"""The records of rented machines, which must stay right whenever the coordinator dies.
 
-All of it runs in the database thread.
+A request to the provider and a write to the database cannot be one transaction. So the intent is committed
+first, the request follows, and only a complete listing of the account says what came of it:
+
+    ASKING ──created──▶ LOADING ──a worker started──▶ READY
+       └───────────────────┴───────────┬────────────────┘
+                                   RELEASING ──no longer listed──▶ GONE
+
+- A rental is on disk, with a unique label, before it is asked for. If the reply is lost, the label finds the
+  instance in a listing. A create is never sent twice.
+- A run never destroys anything. It marks a rental RELEASING, and any reconciler, in any process, destroys it
+  until a listing no longer has it. An instance that shows up after it was given up is released again.
+- A run writes only while it holds its lease. What the provider answered is recorded whoever owns the run.
+- If no coordinator is left, the watchdog on each instance destroys it, and the budget holds that wait back.
+
+A run's machines are numbered by position, from 0. A replacement takes the position of the one that it
+replaces. A rental that no live run holds is idle, and the experiment's next run adopts it.
+
+Transactions lock rows in the order of models/locks.py: runs, experiments, rentals, then nodes. Everything
+here runs in the database thread.
 """
 
+import logging
+import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from django.conf import settings
+from django.db import transaction
 from django.db.models import Q
 
-from scheduler_app.actions.renting import Quote, clearly_above, machines_for
-from scheduler_app.backends.cloud import money
-from scheduler_app.backends.cloud.budget import advice, spent, total_to_go_on
-from scheduler_app.backends.cloud.vast.errors import NoOffers, Unavailable
-from scheduler_app.backends.cloud.vast.offers import Priced
+from scheduler_app.backends.cloud import budget
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Provider, Unavailable
 from scheduler_app.database import Lease
-from scheduler_app.errors import NodeError, RunFailed
-from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, Node, Reason, Rental, Worker
-from scheduler_app.models.rentals import Phase, RentalQuerySet
+from scheduler_app.errors import NodeError
+from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, Node, Rental, Worker
+from scheduler_app.models.locks import lock
+from scheduler_app.models.rentals import WANTED, Phase, RentalQuerySet
 
-TAKEN_SECONDS = 600  # for which an offer that could not be had is passed over
+TAKEN_SECONDS = 600  # An offer that could not be had is passed over for so long.
+AVOID_SECONDS = 3 * 86400
+logger = logging.getLogger(__name__)
 
 
-class Ledger:
-    def __init__(self, run: JobRun, lease: Lease) -> None:
-        self.lease, self.wanted = lease, run.spec
+class RunRentals:
+    """The rentals of one attempt at a run."""
+
+    def __init__(self, run: JobRun, lease: Lease, provider: Provider) -> None:
+        self.lease, self.wanted, self.provider = lease, run.spec, provider
         self.experiment_id = run.experiment_id
-        self.berths = machines_for(self.wanted)
+        self.count = budget.machines_for(self.wanted)
 
     def mine(self) -> RentalQuerySet:
         return Rental.objects.filter(run_id=self.lease.run_id, attempt=self.lease.attempt)
@@ -33,144 +57,181 @@ class Ledger:
     def held(self) -> list[Rental]:
         return list(self.mine().wanted().select_related("node"))
 
-    def at(self, berth: int) -> Rental | None:
-        return self.mine().wanted().select_related("node").filter(berth=berth).first()
+    def at(self, position: int) -> Rental | None:
+        return self.mine().at(position).select_related("node").first()
 
-    def get(self, rental: Rental) -> Rental:
+    def reload(self, rental: Rental) -> Rental:
         return Rental.objects.select_related("node").get(pk=rental.pk)
+
+    def positions_with_workers(self) -> set[int]:
+        live = Worker.objects.filter(run_id=self.lease.run_id).exclude(state__in=ENDED)
+        return {rank // self.wanted.workers_per_machine for rank in live.values_list("rank", flat=True)}
+
+    def has_trained(self) -> bool:
+        return self.lease.rows().filter(rounds_done__gt=0).exists()
+
+    def image_has_run(self) -> bool:
+        return self._of_experiment().ever_reached().exists()
+
+    def taken_offers(self) -> set[int | None]:
+        refused = Q(listed={}, asked_at__gt=time.time() - TAKEN_SECONDS)
+        taken = Rental.objects.filter(refused | ~Q(phase=Phase.GONE), service=self.provider.url)
+        return set(taken.values_list("offer_id", flat=True))
+
+    def is_above_shown_price(self, rental: Rental) -> bool:
+        """A host may charge more than it offered. If the total is then too high, the dearest machine goes."""
+        shown, rentals = self._shown_hourly(), list(self._of_experiment().wanted())
+        if not shown or not budget.clearly_above(sum(each.hourly for each in rentals), shown):
+            return False
+        return rental == max(rentals, key=lambda each: each.hourly)
 
     def adopt(self) -> list[Rental]:
         """Takes over what an earlier run or attempt of the experiment left."""
-        with self.lease.writing() as run:
-            idle = Rental.objects.idle().filter(experiment_id=self.experiment_id, service=settings.VAST_URL)
-            best = idle.order_by("-phase", "berth")  # READY, LOADING, ASKING
-            if self.wanted.max_price:
-                best = best.filter(hourly__lte=self.wanted.max_price + money.PRICE_TOLERANCE)
-            adopted = list(best.select_for_update()[: self.berths])
-            for berth, rental in enumerate(adopted):
-                rental.run, rental.attempt, rental.berth = run, run.attempt, berth
+        with self._writing() as run:
+            idle = self._of_experiment().idle().filter(service=self.provider.url)
+            limit = (self.wanted.max_price or math.inf) + budget.PRICE_TOLERANCE
+            affordable = [rental for rental in idle if rental.hourly <= limit]
+            affordable.sort(key=lambda each: (-WANTED.index(Phase(each.phase)), each.position or 0))
+            adopted = affordable[: self.count]  # Those that are furthest along come first.
+            for position, rental in enumerate(adopted):
+                rental.run, rental.attempt, rental.position = run, run.attempt, position
                 rental.answered_at = rental.answered_at or time.time()
                 rental.kept_at = time.time()
                 rental.save()
+                logger.debug("%s: adopted by run %s, at position %s.", rental, run, position)
             if run.experiment.runs.filter(state__in=LIVE).count() >= self.wanted.concurrency:
                 idle.release("no run needs it any more")
         return adopted
 
-    def taken_offers(self) -> set[int | None]:
-        refused = Q(listed={}, asked_at__gt=time.time() - TAKEN_SECONDS)
-        taken = Rental.objects.filter(refused | ~Q(phase=Phase.GONE), service=settings.VAST_URL)
-        return set(taken.values_list("offer_id", flat=True))
-
-    def intend(self, berth: int, quote: Quote, account: str) -> Rental:
+    def intend(self, position: int, quote: budget.Quote, account: str) -> Rental:
         """Records a quote's first machine before it is asked for, if the budget pays for them all."""
-        choice: Priced = quote.chosen[0]
-        offer = choice.offer
-        with self.lease.writing(durable=True) as run:
+        offer = quote.chosen[0]
+        with self._writing(durable=True) as run:
             if run.stop_requested:
                 raise NodeError("The run is being stopped.")
             self._check_price(quote)
-            if quote.least_budget > money.headroom(self.experiment_id):
-                if run.experiment.rentals.filter(phase=Phase.RELEASING).exists():
-                    raise Unavailable("The budget allows no other machine until the released ones are gone.")
-                # One machine may have been asked for, but a resume starts with all of them.
-                committed = money.budget(self.experiment_id) - money.headroom(self.experiment_id)
-                raise self.out_of_budget(committed + quote.least_budget * self.berths / len(quote.chosen))
+            self._check_budget(quote)
             rental = Rental(
-                service=settings.VAST_URL,
+                service=self.provider.url,
                 account=account,
                 experiment_id=self.experiment_id,
                 run=run,
                 attempt=run.attempt,
-                berth=berth,
                 offer_id=offer.id,
                 machine_id=offer.machine_id,
                 description=" in ".join(filter(None, [offer.gpus, offer.country]))[:300],
-                hourly=choice.hourly,
-                disk_hourly=choice.disk_hourly,
-                down_price=offer.inet_down_cost,
-                up_price=offer.inet_up_cost,
+                hourly=offer.hourly,
+                disk_hourly=offer.disk_hourly,
+                down_price=offer.down_price,
+                up_price=offer.up_price,
                 orphan_timeout=self.wanted.orphan_timeout,
             )
+            rental.position = position
             rental.node = Node.objects.create(
-                name=str(rental), backend=Node.Backend.VAST, slots=offer.num_gpus
+                name=str(rental), backend=RENTING_BACKEND, slots=self.wanted.gpus_per_machine
             )
             rental.save()
+        logger.debug("%s: recorded for run %s, as offer %s at $%.3f/h.", rental, run, offer.id, offer.hourly)
         return rental
 
-    def _check_price(self, quote: Quote) -> None:
+    def mark_ready(self, rental: Rental) -> None:
+        with self._writing():
+            self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY)
+
+    def release(self, rental: Rental, reason: str, *, blamed: bool) -> None:
+        with self._writing(durable=True):
+            self.mine().filter(pk=rental.pk).release(reason, blamed=blamed)
+
+    def keep(self) -> None:
+        """Marks its rentals as still wanted or, when the budget says so, releases them and ends the run."""
+        with self._writing():
+            holds_any = self.mine().wanted().update(kept_at=time.time())
+            if not holds_any or budget.headroom(self.experiment_id) > 0:
+                return
+            for rentals in (self.mine(), self._of_experiment().idle()):
+                rentals.release("the budget is used up")
+        raise budget.used_up(self.experiment_id, budget.total_to_go_on(self.experiment_id, self.wanted))
+
+    @contextmanager
+    def _writing(self, *, durable: bool = False) -> Iterator[JobRun]:
+        """Holding the experiment keeps two runs of a set from each spending the last of its budget."""
+        with self.lease.writing(durable=durable) as run:
+            lock(Experiment.objects.filter(pk=self.experiment_id))
+            lock(self._of_experiment().open())
+            yield run
+
+    def _check_price(self, quote: budget.Quote) -> None:
         if shown := self._shown_hourly():
-            hourly = quote.hourly + sum(each.hourly for each in self._of_experiment())
-            if clearly_above(hourly, shown):
+            hourly = quote.hourly + sum(each.hourly for each in self._of_experiment().wanted())
+            if budget.clearly_above(hourly, shown):
                 raise NoOffers(
                     f"With the best offers left, renting would cost ${hourly:.2f} an hour, not the "
                     f"${shown:.2f} that was shown. Wait for cheaper ones, or accept that price.",
                     "max_price",
                 )
 
-    def is_above_shown_price(self, rental: Rental) -> bool:
-        """A host may charge more than it offered. If the total is then too high, the dearest machine goes."""
-        shown, rentals = self._shown_hourly(), self._of_experiment()
-        if not shown or not clearly_above(sum(each.hourly for each in rentals), shown):
-            return False
-        return rental == max(rentals, key=lambda each: each.hourly)
+    def _check_budget(self, quote: budget.Quote) -> None:
+        headroom = budget.headroom(self.experiment_id)
+        if quote.least_budget <= headroom:
+            return
+        if self._of_experiment().filter(phase=Phase.RELEASING).exists():
+            raise Unavailable("The budget allows no other machine until the released ones are gone.")
+        # The quote may be for one machine, but a resume starts with all of them.
+        for_all = quote.least_budget * self.count / len(quote.chosen)
+        raise budget.used_up(self.experiment_id, budget.total(self.experiment_id) - headroom + for_all)
 
     def _shown_hourly(self) -> float | None:
-        """Read afresh, as resuming another run of the set changes it."""
+        """It is read afresh, because resuming another run of the set changes it."""
         return Experiment.objects.get(pk=self.experiment_id).shown_hourly
 
-    def _of_experiment(self) -> list[Rental]:
-        return list(Rental.objects.wanted().filter(experiment_id=self.experiment_id))
-
-    def release(self, rental: Rental, reason: str, *, blamed: bool) -> None:
-        with self.lease.writing(durable=True):
-            self.mine().filter(pk=rental.pk).release(reason, blamed=blamed)
-
-    def mark_ready(self, rental: Rental) -> None:
-        with self.lease.writing():
-            self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY)
-
-    def keep(self) -> None:
-        """Marks its rentals as still wanted or, when the budget says so, releases them and ends the run."""
-        with self.lease.writing():
-            if not self.mine().wanted().update(kept_at=time.time()) or money.headroom(self.experiment_id) > 0:
-                return
-            for rentals in (self.mine(), Rental.objects.idle().filter(experiment_id=self.experiment_id)):
-                rentals.release("the budget is used up")
-        raise self.out_of_budget(total_to_go_on(self.experiment_id, self.wanted))
-
-    def out_of_budget(self, enough: float) -> RunFailed:
-        used, budget = spent(self.experiment_id), money.budget(self.experiment_id)
-        return RunFailed(
-            Reason.BUDGET,
-            f"${used:.2f} of the ${budget:.2f} budget is spent, and the rest is too little to go on "
-            "with, given what is held back for teardown and orphan-timeout. " + advice(enough),
-        )
-
-    def berths_with_workers(self) -> set[int]:
-        live = Worker.objects.filter(run_id=self.lease.run_id).exclude(state__in=ENDED)
-        return {rank // self.wanted.workers_per_machine for rank in live.values_list("rank", flat=True)}
-
-    def image_has_run(self) -> bool:
-        return Rental.objects.filter(experiment_id=self.experiment_id, fed_at__isnull=False).exists()
+    def _of_experiment(self) -> RentalQuerySet:
+        return Rental.objects.filter(experiment_id=self.experiment_id)
 
 
-# What the service answered is recorded whoever owns the run by then.
-
-
+@transaction.atomic
 def record_answer(rental: Rental, instance_id: int | None) -> None:
-    row = Rental.objects.filter(pk=rental.pk)
-    row.update(answered_at=time.time())
-    if instance_id:
-        row.update(instance_id=instance_id)
-        row.filter(phase=Phase.ASKING).update(phase=Phase.LOADING)
-        row.filter(phase=Phase.GONE).update(phase=Phase.RELEASING)
+    """Records that the create has ended. Without an id, nobody knows yet whether it made an instance."""
+    for current in lock(Rental.objects.filter(pk=rental.pk)):
+        current.answered_at = time.time()
+        if instance_id:
+            following = {Phase.ASKING: Phase.LOADING, Phase.GONE: Phase.RELEASING}
+            current.instance_id = instance_id
+            current.phase = following.get(Phase(current.phase), current.phase)
+        current.save(update_fields=["answered_at", "instance_id", "phase"])
 
 
+@transaction.atomic
 def record_refusal(rental: Rental, reason: str | None) -> None:
     """Nothing was created. Without a `reason` the offer was not at fault, and no trace is kept."""
-    Node.objects.filter(rental=rental).delete()
     row = Rental.objects.filter(pk=rental.pk)
-    if reason:
-        row.update(phase=Phase.GONE, reason=reason, berth=None)
-    else:
+    mark_gone(row, reason or "")
+    if not reason:
         row.delete()
+
+
+@transaction.atomic
+def mark_gone(rentals: RentalQuerySet, reason: str) -> None:
+    """Closes them without the word of a listing."""
+    for rental in lock_with_runs(rentals):
+        rental.phase, rental.reason, rental.problem, rental.position = Phase.GONE, reason, "", None
+        rental.save()
+        Node.objects.filter(rental=rental).delete()
+
+
+def lock_with_runs(rentals: RentalQuerySet) -> list[Rental]:
+    """A charge changes the run that pays, and deleting a node its workers. So the runs are locked first."""
+    while True:
+        with transaction.atomic():
+            runs = {run.pk for run in lock(JobRun.objects.filter(pk__in=rentals.values("run")))}
+            lock(Experiment.objects.filter(pk__in=rentals.values("experiment")))
+            locked = lock(rentals)
+            if all(rental.run_id is None or rental.run_id in runs for rental in locked):
+                return locked
+            # Another run has rented or adopted one meanwhile. Rolling back gives the locks up again.
+            transaction.set_rollback(True)
+
+
+def avoided_machines(provider: Provider) -> set[int | None]:
+    """The machines that lately let a run down."""
+    lately = Rental.objects.filter(service=provider.url, metered_at__gt=time.time() - AVOID_SECONDS)
+    return set(lately.filter(blamed=True).values_list("machine_id", flat=True))

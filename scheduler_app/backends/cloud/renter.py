@@ -1,112 +1,121 @@
 """Rents one machine at a time for a run: the next best offer, recorded before it is asked for."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
-from scheduler_app.actions.renting import STAY_ON, Quote, avoided_machines, paced, vast_client
-from scheduler_app.backends.cloud.rentals import Ledger, record_answer, record_refusal
-from scheduler_app.backends.cloud.vast import aboard
-from scheduler_app.backends.cloud.vast.client import Client
-from scheduler_app.backends.cloud.vast.errors import (
+from scheduler_app.backends.cloud.budget import STAY_ON, Quote
+from scheduler_app.backends.cloud.provider import (
     AccountError,
     LeftStopped,
     NoCredit,
     NoOffers,
     NotFound,
+    Offer,
+    ProviderError,
     QuotaExceeded,
     Unanswered,
     Unavailable,
-    VastError,
 )
-from scheduler_app.backends.cloud.vast.offers import Priced, find_offers
+from scheduler_app.backends.cloud.rentals import RunRentals, avoided_machines, record_answer, record_refusal
 from scheduler_app.database import db
 from scheduler_app.engine.tasks import uninterrupted
-from scheduler_app.errors import NodeError, RunFailed
+from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
 from scheduler_app.models import Reason, Rental
 
-RETRY_SECONDS = 15.0
-SHORTAGE_SECONDS = 120.0  # between searches while the run goes on with fewer machines
+OUTAGE_SECONDS = 15.0  # between tries while the provider cannot be asked
+SHORTAGE_SECONDS = 120.0  # between searches while no machine can be had
+logger = logging.getLogger(__name__)
 
 
 class Renter:
-    def __init__(self, ledger: Ledger, note: Callable[..., None]) -> None:
-        self.ledger, self.wanted, self.note = ledger, ledger.wanted, note
-        self._turn = asyncio.Lock()  # creates are rate limited, and two berths must not choose one offer
-        self._quoted = False
+    def __init__(self, rentals: RunRentals, note: Callable[..., None]) -> None:
+        self.rentals, self.note = rentals, note
+        self.wanted, self.provider = rentals.wanted, rentals.provider
+        self._choosing = asyncio.Lock()  # Two positions must not choose the same offer.
+        self._has_quoted = False
 
-    async def rent(self, berth: int, status: Callable[[str], None]) -> Rental:
-        """Waits out an outage, and a shortage too while the run has enough other machines."""
+    async def rent(self, position: int, status: Callable[[str], None]) -> Rental:
+        """Waiting costs nothing and happens in here, so that it uses up none of a worker's restarts."""
         told = ""
         while True:
             status("Renting a machine")
             try:
-                async with self._turn:
-                    if rental := await self._ask(berth):
+                async with self._choosing:
+                    if rental := await self._ask(position):
                         return rental
                 continue
             except Unavailable as error:
-                obstacle, pause = str(error), RETRY_SECONDS
+                obstacle, pause = str(error), OUTAGE_SECONDS
             except (AccountError, NoCredit, NoOffers, QuotaExceeded, RunFailed) as error:
-                if len(await db(self.ledger.held)) * self.wanted.workers_per_machine < self.wanted.min_nodes:
-                    raise _as_failure(error) from None
-                cause = "The budget does not pay for another." if isinstance(error, RunFailed) else error
-                obstacle, pause = f"Going on with fewer machines. {cause}", SHORTAGE_SECONDS
-            except VastError as error:
+                obstacle, pause = await db(self._why_wait, error), SHORTAGE_SECONDS
+            except ProviderError as error:
                 raise NodeError(str(error)) from None
+            logger.debug("No machine for position %s; trying again in %g s. %s", position, pause, obstacle)
             status(obstacle)
             if obstacle != told:
                 self.note(told := obstacle, warning=True)
-            await asyncio.sleep(paced(pause))
+            await self.provider.clock.sleep(pause)
 
-    async def _ask(self, berth: int) -> Rental | None:
-        """None if that offer could not be had."""
-        client = vast_client()
-        account = await client.account_id()
-        held = len(await db(self.ledger.held))
-        avoid, taken = await db(avoided_machines), await db(self.ledger.taken_offers)
-        offers = await find_offers(client, self.wanted, avoid=avoid, taken=taken)
-        # A start is paid for as a whole, so that no money goes on a part of what was asked for.
-        quote = Quote(self.wanted, offers[: 1 if held or self._quoted else self.ledger.berths])
-        rental = await db(self.ledger.intend, berth, quote, account)
-        if not self._quoted and not held:
+    def _why_wait(self, error: ProviderError | RunFailed) -> str:
+        """What to tell the user while no machine can be had. Raises RunFailed if waiting is of no use."""
+        if len(self.rentals.held()) * self.wanted.workers_per_machine >= self.wanted.min_nodes:
+            cause = "The budget does not pay for another." if isinstance(error, RunFailed) else error
+            return f"Going on with fewer machines. {cause}"
+        if isinstance(error, RunFailed):
+            raise error
+        # A shortage passes by itself. But before the first round, the filters are more likely at fault.
+        is_shortage = isinstance(error, NoOffers | QuotaExceeded)
+        if is_shortage and self.rentals.has_trained():
+            return f"Waiting for a machine to rent. {error}"
+        reason = Reason.NODES_LOST if is_shortage else Reason.SYSTEM_ERROR
+        raise RunFailed(reason, f"{error} Then resume the run.")
+
+    async def _ask(self, position: int) -> Rental | None:
+        """Returns None if the offer could not be had."""
+        account = await self.provider.account_id()
+        is_start = not self._has_quoted and not await db(self.rentals.held)
+        avoid, taken = await db(avoided_machines, self.provider), await db(self.rentals.taken_offers)
+        offers = await self.provider.find_offers(self.wanted, at_least=1, avoid=avoid, taken=taken)
+        # The budget must pay for a start as a whole, so that no money goes on a part of what was asked for.
+        quote = Quote(self.wanted, offers[: self.rentals.count if is_start else 1])
+        rental = await db(self.rentals.intend, position, quote, account)
+        if is_start:
             self.note(f"Renting {quote}")
             self.note(STAY_ON)
-        self._quoted = True
-        # Cut short, a create would leave it unknown for minutes whether something is billing.
-        await uninterrupted(self._create(client, rental, quote.chosen[0]))
-        return await db(self.ledger.at, berth)
+        self._has_quoted = True
+        # A create that was cut short would leave it unknown for minutes whether something is billing.
+        await uninterrupted(self._create(rental, quote.chosen[0]))
+        return await db(self.rentals.at, position)
 
-    async def _create(self, client: Client, rental: Rental, choice: Priced) -> None:
+    async def _create(self, rental: Rental, offer: Offer) -> None:
         try:
-            instance_id = await client.create(
-                choice.offer.id,
-                image=self.wanted.image,
-                disk=self.wanted.disk,
-                label=rental.label,
-                onstart=aboard.watchdog(client.url, self.wanted.orphan_timeout),
-                bid=choice.bid,
-            )
-        except Unanswered as error:
-            await db(record_answer, rental, None)
-            self.note(f"{error} Looking for {rental} by its label instead of asking twice.", warning=True)
-        except LeftStopped as error:
-            await db(record_answer, rental, error.instance_id)
-            await db(self.ledger.release, rental, "the bid was too low", blamed=True)
-        except NotFound:
-            await db(record_refusal, rental, "the offer was gone")
-        except VastError as error:
-            offer_at_fault = type(error) is VastError
-            await db(record_refusal, rental, str(error) if offer_at_fault else None)
-            raise
+            instance_id = await self.provider.create(offer, self.wanted, rental.label)
+        except ProviderError as error:
+            logger.debug("%s: the create failed. %s", rental, error)
+            await self._record_failure(rental, error)
         else:
+            logger.debug("%s: created as instance %s.", rental, instance_id)
             await db(record_answer, rental, instance_id)
             self.note(
                 f"Rented {rental}: {rental.description} at ${rental.hourly:.3f}/h (instance {instance_id})."
             )
 
-
-def _as_failure(error: Exception) -> RunFailed:
-    if isinstance(error, RunFailed):
-        return error
-    reason = Reason.NODES_LOST if isinstance(error, NoOffers | QuotaExceeded) else Reason.SYSTEM_ERROR
-    return RunFailed(reason, f"{error} Then resume the run.")
+    async def _record_failure(self, rental: Rental, error: ProviderError) -> None:
+        """Raises, unless renting can simply go on."""
+        match error:
+            case Unanswered():
+                await db(record_answer, rental, None)
+                self.note(f"{error} Looking for {rental} by its label instead of asking twice.", warning=True)
+            case LeftStopped():
+                await db(record_answer, rental, error.instance_id)
+                await db(self.rentals.release, rental, "the bid was too low", blamed=True)
+            case NotFound():
+                await db(record_refusal, rental, "the offer was gone")
+            case AccountError() | NoCredit() | QuotaExceeded() | Unavailable():
+                await db(record_refusal, rental, None)
+                raise error
+            case _:
+                # An unexplained refusal uses up a restart, or a run would ask for every offer there is.
+                await db(record_refusal, rental, str(error))
+                raise MachineUnfit(str(error)) from None

@@ -1,39 +1,47 @@
 """The actors of one attempt at a run. Ray keeps the inventory, so its machines have no Node."""
 
-import math
+import logging
 from collections.abc import Callable
 
 from django.conf import settings
 
+from scheduler_app.backends import allotment
 from scheduler_app.backends.launch import start_worker
 from scheduler_app.backends.ray.machine import Cluster, Needs, NoNodeFits, RayMachine
 from scheduler_app.engine.ports import Placement
 from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import JobRun, Reason
 
+logger = logging.getLogger(__name__)
+
 
 class RayFleet:
     def __init__(self, run: JobRun, attempt: int) -> None:
-        self.label, self.needs = run.label, Needs.of(run.spec)
+        self.label, self.wanted, self.needs = run.label, run.spec, Needs.of(run.spec)
         self.cluster = Cluster(f"roundhouse-{settings.ROUNDHOUSE_INSTALLATION}-{run.label}", attempt)
+        self.has_trained = bool(run.checkpoints)
         self.has_placed = False
 
     async def place(self, rank: int, status: Callable[[str], None]) -> Placement:
+        """A cluster or a node that has served the run may come back, so only a first failure is final."""
+        logger.debug("Run %s: asking Ray for %s for worker %s.", self.label, self.needs, rank)
         machine = RayMachine(self.cluster, self.needs, settings.ROUNDHOUSE_RAY_WAIT, on_wait=status)
         try:
             stream = await start_worker(machine)
         except NoNodeFits as error:
-            if self.has_placed:  # so such a node may come back
+            if self.has_placed:
                 raise
             raise RunFailed(Reason.NODES_LOST, str(error)) from None
         except NodeError as error:
-            if self.cluster.was_reached:  # so it may come back
+            if self.cluster.was_reached or self.has_trained:
                 raise
             raise RunFailed(Reason.SYSTEM_ERROR, str(error)) from None
         self.has_placed = True
-        # With the node's id, as the nodes of a cluster may share their home folder.
+        # The seat includes the node's id, because the nodes of a cluster may share their home folder.
         seat = f"{settings.ROUNDHOUSE_INSTALLATION}-{machine.node_id}-{self.label}.{rank}"
-        return Placement(stream, machine.name, seat, machine.gpu_uuids, math.ceil(self.needs.cpus))
+        # The actor's cores are all that the worker may count on, whatever else the node has.
+        threads = allotment.threads(self.wanted, cores=self.needs.cpus, workers=1) or 1
+        return Placement(stream, machine.name, seat, machine.gpu_uuids, threads)
 
     async def watch(self) -> None:
         pass

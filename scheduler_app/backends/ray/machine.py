@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from scheduler_app.backends import allotment
 from scheduler_app.backends.local import LocalStream, start_python
 from scheduler_app.backends.machine import DEFAULT_HOME
 from scheduler_app.backends.ray.address import checked_address
@@ -23,6 +25,7 @@ CONNECT_TRIES = 3
 # A head starts a server for each ray:// client, which now and then dies as it is forked.
 PASSING_FAILURE = "Initialization failure from server"
 EXIT_SECONDS = 6
+logger = logging.getLogger(__name__)
 
 
 class NoNodeFits(NodeError):
@@ -60,9 +63,11 @@ class Cluster:
         address = await asyncio.to_thread(checked_address)
         for _ in range(CONNECT_TRIES):
             if not (failure := await self._start_driver(address)):
+                logger.debug("Connected to Ray, in the namespace %s.", self.namespace)
                 self.was_reached = True
                 return
             await self.close()
+            logger.debug("Ray was not reached: %s", failure)
             if PASSING_FAILURE not in failure:
                 break
         raise NodeError(f"Cannot use the Ray cluster at {address} (RAY_ADDRESS): {failure}")
@@ -119,7 +124,7 @@ class Needs:
 
     @classmethod
     def of(cls, wanted: Settings) -> Self:
-        return cls(wanted.cpus or wanted.processes, round((wanted.mem or 0) * GIB), wanted.gpus)
+        return cls(allotment.reserved_cores(wanted), round((wanted.mem or 0) * GIB), wanted.gpus)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Logs in to one host, and says exactly why when it cannot."""
 
 import asyncio
+import logging
 import os
 import random
 import socket
@@ -28,7 +29,8 @@ HOST_KEY_TYPES = (
     "rsa-sha2-512",
     "rsa-sha2-256",
 )
-_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, asyncio.Semaphore]] = WeakKeyDictionary()
+logger = logging.getLogger(__name__)
+_limits: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, asyncio.Semaphore]] = WeakKeyDictionary()
 
 
 class KeyRefused(NodeError):
@@ -60,14 +62,15 @@ class _Client(asyncssh.SSHClient):
 async def log_in(
     hop: Hop, through: asyncssh.SSHClientConnection | None, host_keys: HostKeys, link_timeout: float
 ) -> asyncssh.SSHClientConnection:
-    turns = _turns.setdefault(asyncio.get_running_loop(), defaultdict(lambda: asyncio.Semaphore(AT_ONCE)))
-    async with turns[f"{hop}"]:
+    limits = _limits.setdefault(asyncio.get_running_loop(), defaultdict(lambda: asyncio.Semaphore(AT_ONCE)))
+    async with limits[f"{hop}"]:
         client = _Client(await host_keys.pinned(hop.pin_name))
         ring = Keyring()
         try:
             async with asyncio.timeout(LOGIN_SECONDS), keyring(hop) as ring:
                 connection = await _connect_patiently(hop, through, client, ring, link_timeout)
         except (OSError, asyncssh.Error, ValueError) as error:
+            logger.debug("No login to %s: %r", hop, error)
             raise _explained(error, hop, client, ring) from None
     try:
         client.pin = client.pin or await host_keys.pin(hop.pin_name, client.shown)
@@ -76,6 +79,7 @@ async def log_in(
     except BaseException:
         connection.abort()
         raise
+    logger.debug("Logged in to %s.", hop)
     return connection
 
 

@@ -13,6 +13,7 @@ from scheduler_app.backends.ssh.pythons import find_python, shell_path
 from scheduler_app.backends.ssh.route import Hop
 from scheduler_app.backends.ssh.scripts import SCRIPT_SECONDS, run_script
 from scheduler_app.backends.ssh.stream import SshStream
+from scheduler_app.backends.tasks import finish_all
 from scheduler_app.errors import NodeError
 
 WINDOW = 16 << 20  # seven times the default's download speed at a 50 ms round trip
@@ -56,7 +57,7 @@ class SshMachine:
             return await run_script(connection, self.name, script, seconds)
 
     async def close(self) -> None:
-        await asyncio.gather(*(stream.close() for stream in list(self._streams)))
+        await finish_all(stream.close() for stream in list(self._streams))
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[tuple[asyncssh.SSHClientConnection, ExitStack]]:

@@ -2,6 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from scheduler_app.actions import renting
+from scheduler_app.backends.cloud.budget import STAY_ON
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.flags import add_setting_flags, given_settings
@@ -39,4 +40,4 @@ class Command(RoundhouseCommand):
         )
         who = "A run" if wanted.concurrency == 1 else f"{wanted.concurrency} runs at once"
         self.screen.say(one_line(f"{who} would rent {quote}"), "bold")
-        self.screen.say(renting.STAY_ON)
+        self.screen.say(STAY_ON)

@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 from django.db.models import Count, F, QuerySet, Sum, Window
 from django.db.models.functions import RowNumber
 
+from scheduler_app.backends.cloud.budget import unconfirmed_usd
 from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental, State
 from scheduler_app.reports.costs import assumed_usd, experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
@@ -224,7 +225,7 @@ def _costs(renting: list[Experiment]) -> dict[int, dict[str, Cell]]:
     sums = JobRun.objects.filter(experiment__in=renting).order_by().values_list("experiment")
     assumed: dict[int | None, float] = defaultdict(float)
     for rental in Rental.objects.open().filter(experiment__in=renting):
-        assumed[rental.experiment_id] += rental.assumed_usd
+        assumed[rental.experiment_id] += unconfirmed_usd(rental)
     return {pk: {"COST": cost_cell(total, assumed[pk])} for pk, total in sums.annotate(Sum("cost_usd"))}
 
 

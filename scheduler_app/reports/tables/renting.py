@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from scheduler_app.backends.cloud.vast.offers import Priced
+from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
+from scheduler_app.backends.cloud.provider import Offer, get_provider
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
 from scheduler_app.reports.costs import cost_text
@@ -17,7 +18,7 @@ LIKE = {
 }
 
 
-def offers_table(offers: Iterable[Priced]) -> Table:
+def offers_table(offers: Iterable[Offer]) -> Table:
     figures = ("VRAM", "$/H", "ALL-IN", "$/TB ↓↑", "MBIT/S ↓↑", "RELIAB", "CUDA")
     columns = [
         Column("OFFER"),
@@ -28,18 +29,17 @@ def offers_table(offers: Iterable[Priced]) -> Table:
     return Table(columns, [Row(_offer_cells(each)) for each in offers])
 
 
-def _offer_cells(priced: Priced) -> list[Cell]:
-    offer = priced.offer
+def _offer_cells(offer: Offer) -> list[Cell]:
     return [
         value_cell(offer.id, str),
         text_cell(offer.gpus),
-        value_cell(offer.gpu_ram / 1024, "{:.0f}GB".format),
-        value_cell(priced.hourly, "{:.3f}".format),
-        value_cell(priced.all_in, "{:.3f}".format),
-        text_cell(f"{offer.inet_down_cost * 1000:.0f}/{offer.inet_up_cost * 1000:.0f}"),
-        text_cell(f"{offer.inet_down:.0f}/{offer.inet_up:.0f}"),
+        value_cell(offer.gpu_memory, "{:.0f}GB".format),
+        value_cell(offer.hourly, "{:.3f}".format),
+        value_cell(offer.all_in, "{:.3f}".format),
+        text_cell(f"{offer.down_price * 1000:.0f}/{offer.up_price * 1000:.0f}"),
+        text_cell(f"{offer.down_speed:.0f}/{offer.up_speed:.0f}"),
         value_cell(offer.reliability, "{:.1%}".format),
-        value_cell(offer.cuda_max_good, "{:.1f}".format),
+        value_cell(offer.cuda, "{:.1f}".format),
         text_cell(offer.country),
     ]
 
@@ -58,7 +58,7 @@ def rentals_table(rentals: Iterable[Rental]) -> Table:
                 text_cell(str(rental.instance_id or "")),
                 text_cell(rental.description),
                 value_cell(rental.hourly, "${:.3f}/h".format),
-                cost_cell(rental.cost_usd, rental.assumed_usd),
+                cost_cell(rental.cost_usd, unconfirmed_usd(rental)),
                 text_cell(rental_note(rental)),
             ]
         )
@@ -77,6 +77,7 @@ def phase_cell(rental: Rental) -> Cell:
 
 
 def rental_note(rental: Rental) -> str:
-    if rental.silent_seconds and not rental.problem and rental.phase != Phase.STRAY:
-        return f"unconfirmed by vast.ai for {duration(rental.silent_seconds)}"
-    return rental.problem or rental.reason or ("" if rental.phase == Phase.READY else rental.status_text)
+    if silent_seconds(rental) and not rental.problem and rental.phase != Phase.STRAY:
+        return f"unconfirmed by vast.ai for {duration(silent_seconds(rental))}"
+    listed = None if rental.phase == Phase.READY else get_provider().read_instance(rental.listed)
+    return rental.problem or rental.reason or (listed.status_text if listed else "")

@@ -6,6 +6,7 @@ import pytest
 from scheduler_app import actions
 from scheduler_app.actions.control import hand_back
 from scheduler_app.backends.cloud.fleet import RentedFleet
+from scheduler_app.backends.cloud.provider import get_provider
 from scheduler_app.backends.cloud.reconciler import reconcile
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, JobRun, Rental, State
@@ -22,7 +23,7 @@ class Attempt:
         self.lease = claim_next(coordinator)
         self.run = JobRun.objects.get(pk=self.lease.run_id)
         self.recorder = DatabaseRecorder(self.lease)
-        self.fleet = RentedFleet(self.run, self.lease, self.recorder)
+        self.fleet = RentedFleet(self.run, self.lease, self.recorder, get_provider())
         self.statuses = []
 
     async def place(self, rank=0):

@@ -1,15 +1,17 @@
 """A rental's life, up to a worker program that waits on a real SSH stream."""
 
 import asyncio
+import math
+import re
 
 import pytest
 
-from scheduler_app.backends.cloud import bring_up, fleet
-from scheduler_app.backends.cloud.vast import aboard
+from scheduler_app.backends.cloud import fleet, login, renter
+from scheduler_app.backends.cloud.vast import offers, watchdog
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.database import LeaseLost, db
-from scheduler_app.errors import NodeError, RunFailed
-from scheduler_app.models import Node, Rental
+from scheduler_app.errors import MachineUnfit, RunFailed
+from scheduler_app.models import JobRun, Node, Rental
 from tests.backends.cloud.conftest import Attempt, nothing_open, reconcile_until, reconciling, rentals
 from tests.support import eventually
 from tests.vast import Hold, sent
@@ -70,9 +72,9 @@ async def test_a_machine_that_never_works_is_named_destroyed_and_avoided(
     vast, attempt, monkeypatch, fault, reason
 ):
     async with attempt(fault) as run:
-        with monkeypatch.context() as impatient, pytest.raises(NodeError, match=reason):
-            impatient.setattr(bring_up, "BOOT_SHARE", 0 if fault == Fault.NEVER_BOOTS else 1)
-            impatient.setattr(bring_up, "LOGIN_SECONDS", 10)
+        with monkeypatch.context() as impatient, pytest.raises(MachineUnfit, match=reason):
+            impatient.setattr(fleet, "BOOT_SHARE", 0 if fault == Fault.NEVER_BOOTS else 1)
+            impatient.setattr(fleet, "LOGIN_SECONDS", 10)
             await run.place()
         await eventually(lambda: not Rental.objects.open().exists())
         await run.place()
@@ -91,14 +93,14 @@ async def test_the_providers_own_words_show_while_a_machine_loads(vast, attempt)
 
 async def test_a_gpu_that_does_not_work_is_given_up(attempt):
     async with attempt(Fault.BROKEN_GPU, gpus=1) as run:
-        with pytest.raises(NodeError, match=r"its GPU does not work \(.*(CUDA|NVIDIA)"):
+        with pytest.raises(MachineUnfit, match=r"its GPU does not work \(.*(CUDA|NVIDIA)"):
             await run.place()
 
 
 async def test_a_price_above_the_limit_is_not_paid(vast, attempt):
     vast.boot_seconds = 3600
     async with attempt(Fault.PRICE_RISES, max_price=0.1) as run:
-        with pytest.raises(NodeError, match="above max-price"):
+        with pytest.raises(MachineUnfit, match="above max-price"):
             await run.place()
 
 
@@ -150,15 +152,15 @@ async def test_what_no_other_offer_would_mend_ends_the_run(vast, attempt, fault,
 
 
 async def test_a_run_with_enough_machines_waits_out_a_shortage(vast, attempt, monkeypatch):
-    async def feed_while_refused(rental):
-        if rental.berth == 1 and not erased.is_set():
+    async def check_in_while_refused(provider, rental, **options):
+        if rental.position == 1 and not rental.listed and not erased.is_set():
             hold.let_go()
             await eventually(lambda: not Rental.objects.filter(pk=rental.pk).exists())
             erased.set()
-        await feed(rental)
+        await check_in(provider, rental, **options)
 
-    feed, hold, erased = fleet.feed, Hold("create"), asyncio.Event()
-    monkeypatch.setattr(fleet, "feed", feed_while_refused)
+    check_in, hold, erased = login.check_in, Hold("create"), asyncio.Event()
+    monkeypatch.setattr(login, "check_in", check_in_while_refused)
     async with attempt(nodes=2) as run:
         await run.place(0)
         vast.before = hold
@@ -174,8 +176,8 @@ async def test_a_set_reuses_its_machines_and_releases_those_left_over(vast, subm
     coordinator = await db(submit, sweep={"nodes": [2, 1]})
     async with await db(Attempt, coordinator) as first:
         used = {each.node for each in await asyncio.gather(first.place(0), first.place(1))}
-    fed_at = max(each.fed_at for each in await rentals())
-    await reconcile_until(lambda: Rental.objects.wanted().filter(fed_at__gt=fed_at).count() == 2)
+    latest = max(each.checked_in_at for each in await rentals())
+    await reconcile_until(lambda: Rental.objects.wanted().filter(fed_at__gt=latest).count() == 2)
 
     async with reconciling(), await db(Attempt, coordinator) as second:
         assert (await second.place()).node in used
@@ -192,7 +194,7 @@ async def test_an_owner_that_lost_its_lease_neither_rents_nor_releases(vast, sub
         with pytest.raises(LeaseLost):
             await run.fleet.place(1, run.statuses.append)
         with pytest.raises(LeaseLost):
-            await db(run.fleet.ledger.release, (await rentals())[0], "stale", blamed=False)
+            await db(run.fleet.rentals.release, (await rentals())[0], "stale", blamed=False)
     assert len(vast.history) == await db(Rental.objects.wanted().count) == 1
 
 
@@ -213,7 +215,7 @@ async def test_a_machine_without_a_working_watchdog_is_named(vast, attempt, monk
     async with attempt() as run:
         await run.place()
         await eventually(Rental.objects.filter(watched=True).exists)
-        monkeypatch.setattr(aboard, "FEED", aboard.FEED.replace("-watching", "-never-written"))
+        monkeypatch.setattr(watchdog, "RESET", watchdog.RESET.replace("-watching", "-never-written"))
         await run.noted("no working watchdog")
 
 
@@ -222,3 +224,60 @@ async def test_a_worker_with_two_gpus_rents_a_machine_with_two_for_itself(vast, 
         placed = await asyncio.gather(*map(run.place, range(2)))
         assert placed[0].node != placed[1].node
         await run.noted("2 machines with 2 × ")
+
+
+async def test_a_shortage_ends_a_new_run_and_is_waited_out_by_one_that_has_trained(
+    vast, attempt, monkeypatch
+):
+    async with attempt() as run:
+        market, vast.offers = vast.offers, {}
+        monkeypatch.setattr(offers, "CACHE_SECONDS", 0)
+        monkeypatch.setattr(renter, "SHORTAGE_SECONDS", 2)
+        with pytest.raises(RunFailed, match="No offer matches"):
+            await run.place()
+
+        await db(JobRun.objects.update, rounds_done=1)
+        placing = asyncio.create_task(run.place())
+        await run.noted("Waiting for a machine to rent. No offer matches")
+        vast.offers = market
+        await placing
+
+
+async def test_an_outage_of_our_own_link_costs_no_machine_and_shows_no_address(vast, attempt, monkeypatch):
+    async with attempt() as run:
+        first = await run.place()
+        [instance] = ours(vast)
+        address = rf"127\.0\.0\.1|\b({instance.direct.port}|{instance.proxy.port})\b"
+        vast.faults.always(Fault.LIST_FAILS)
+        instance.direct.dead = instance.proxy.dead = True
+        await eventually(Rental.objects.exclude(problem="").exists)
+        monkeypatch.setattr(fleet, "LOGIN_SECONDS", 1)
+        run.statuses.clear()
+        placing = asyncio.create_task(run.place())
+        await eventually(lambda: len(run.statuses) > 1 or placing.done())
+        await run.noted("failed. It cannot be reached over SSH.")
+
+        monkeypatch.setattr(fleet, "LOGIN_SECONDS", 300)
+        instance.direct.dead = instance.proxy.dead = False
+        vast.faults.arm(Fault.LIST_FAILS, 0)
+        assert (await placing).node == first.node
+    events = await db(list, run.run.events.values_list("data", flat=True))
+    assert not re.search(address, str([events, run.statuses]))
+
+
+async def test_a_machine_that_is_never_reached_is_given_up_without_its_address(vast, attempt, monkeypatch):
+    monkeypatch.setattr(fleet, "LOGIN_SECONDS", 1)
+    monkeypatch.setattr(fleet, "DIRECT_SECONDS", math.inf)  # The proxy would let it in.
+    async with attempt(Fault.DEAD_DIRECT_PORT) as run:
+        with pytest.raises(MachineUnfit, match=r" s\. It cannot be reached over SSH\.$"):
+            await run.place()
+        assert "127.0.0.1" not in (await rentals())[0].reason
+
+
+async def test_a_rental_can_be_followed_in_the_debug_log(vast, attempt, caplog):
+    caplog.set_level("DEBUG", "scheduler_app.backends")
+    async with attempt() as run:
+        name = (await run.place()).node
+    steps = ["recorded for run", "created as", "checked in", "the worker program has", "destroying", "GONE"]
+    assert re.search(".*".join(f"{name}: {step}" for step in steps), caplog.text, re.DOTALL)
+    assert vast.key not in caplog.text

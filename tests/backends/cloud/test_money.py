@@ -2,8 +2,9 @@ import time
 
 import pytest
 
-from scheduler_app.backends.cloud import login, money
-from scheduler_app.backends.cloud.vast.rows import Instance
+from scheduler_app.backends.cloud import budget, login
+from scheduler_app.backends.cloud.provider import WatchdogReport
+from scheduler_app.backends.cloud.vast.rows import InstanceRow
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.database import db
 from scheduler_app.errors import BadInput, RunFailed
@@ -33,14 +34,14 @@ def test_ten_hours_away_are_charged_as_the_worst_that_can_have_happened(before, 
     rental = Rental.objects.create(
         hourly=1.1, disk_hourly=0.1, orphan_timeout=900, metered_at=0, listed=listed
     )
-    money.meter(rental, after and Instance(id=1, actual_status=after), 10 * HOUR)
+    budget.meter(rental, after and InstanceRow(id=1, actual_status=after).instance(), 10 * HOUR)
     assert Rental.objects.get().cost_usd == pytest.approx(usd)
 
 
 def test_traffic_is_charged_each_way_and_across_a_restart():
     rental = Rental.objects.create(down_price=0.01, up_price=0.1)
     for down, up in ((2e9, 1e9), (3e9, 1e9), (1e9, 0)):
-        money.meter_traffic(rental, down, up, 0)
+        budget.meter_traffic(rental, down, up, 0)
     assert rental.cost_usd == pytest.approx(4 * 0.01 + 0.1)
 
 
@@ -76,7 +77,7 @@ async def test_what_is_held_back_covers_a_coordinator_that_vanishes(start_vast, 
     vast = start_vast(price_factor=600, pace=1)
     run = await db(Attempt, await db(submit, budget=1000, orphan_timeout=1))
     rental = await run.fleet.renter.rent(0, run.statuses.append)
-    held_back = 1000 - await db(money.headroom, rental.experiment_id)
+    held_back = 1000 - await db(budget.headroom, rental.experiment_id)
 
     await eventually(lambda: not vast.instances)
 
@@ -88,8 +89,8 @@ def test_a_reading_that_was_overtaken_is_not_taken_for_a_reboot():
     rental = Rental.objects.create(down_price=0.01)
     began = time.time()
 
-    login._record(rental.pk, "", (20 * 10**9, 0), began, watched=True)
-    login._record(rental.pk, "", (20 * 10**9 - 500, 0), began, watched=True)
+    login._record(rental.pk, "", WatchdogReport(True, (20 * 10**9, 0)), began)
+    login._record(rental.pk, "", WatchdogReport(True, (20 * 10**9 - 500, 0)), began)
 
     assert Rental.objects.get().cost_usd == pytest.approx(0.2)
 
@@ -97,5 +98,5 @@ def test_a_reading_that_was_overtaken_is_not_taken_for_a_reboot():
 @pytest.mark.parametrize(("status", "usd"), [("loading", 5 * 0.01), ("stopped", 0)])
 def test_the_image_is_charged_only_to_a_machine_that_pulls_it(status, usd):
     rental = Rental.objects.create(down_price=0.01, metered_at=0)
-    money.meter(rental, Instance(id=1, actual_status=status), 0)
+    budget.meter(rental, InstanceRow(id=1, actual_status=status).instance(), 0)
     assert rental.cost_usd == pytest.approx(usd)

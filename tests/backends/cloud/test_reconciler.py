@@ -7,9 +7,9 @@ import time
 import pytest
 
 from scheduler_app import actions
-from scheduler_app.actions.renting import forget, vast_client
-from scheduler_app.backends.cloud.reconciler import reconcile
-from scheduler_app.backends.cloud.survey import survey
+from scheduler_app.actions.renting import forget
+from scheduler_app.backends.cloud.provider import get_provider
+from scheduler_app.backends.cloud.reconciler import poll_instances, reconcile
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.backends.ssh import loopback
 from scheduler_app.database import db
@@ -18,7 +18,7 @@ from scheduler_app.models.rentals import Phase, new_label
 from scheduler_app.reports.costs import still_billing
 from tests.backends.cloud.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
 from tests.support import eventually, need, run_command, until
-from tests.vast import Hold, sent
+from tests.vast import Hold, sent, vast_client
 
 pytestmark = pytest.mark.django_db(transaction=True)
 FLAGS = ["--backend", "vast", "--budget", 50, "--gpus", 0, "--nodes", 1]
@@ -139,7 +139,7 @@ def pass_time(tmp_path, monkeypatch):
     return advance
 
 
-async def test_the_watchdog_waits_while_fed_then_fires_and_a_woken_coordinator_rents_again(
+async def test_the_watchdog_waits_while_it_is_reset_then_fires_and_a_woken_coordinator_rents_again(
     vast, submit, pass_time
 ):
     async with await db(Attempt, await db(submit, orphan_timeout=900)) as run:
@@ -175,7 +175,7 @@ async def test_another_service_or_account_proves_nothing_gone(vast, start_vast, 
     other = start_vast()
     for service in (vast.url, other.url):
         await db(Rental.objects.update, service=service, problem="")
-        await survey()
+        await poll_instances(get_provider())
         await reconcile()
         assert f"rented at {service} by account {vast.account_id}" in (await db(still_billing))[0]
     assert not sent(other, "destroy")
@@ -200,7 +200,7 @@ async def test_strays_are_only_reported_until_the_panic_button_which_spares_stra
     stray = vast.rent_by_hand(new_label())  # as the original's would look to a restored backup
     async with reconciling(), await db(Attempt, await db(submit)) as run:
         await run.place()
-        await survey()
+        await poll_instances(get_provider())
         [warning] = await db(still_billing)
         assert f"instance {stray.id}" in warning and not stray.destroyed_by
 
@@ -219,10 +219,10 @@ def test_the_panic_button_does_not_claim_what_it_cannot_know(vast):
 
 async def test_forgetting_a_stray_never_destroys_it(vast):
     stray = vast.rent_by_hand(new_label())
-    await survey()
+    await poll_instances(get_provider())
 
     await db(forget, await rentals())
-    await survey()
+    await poll_instances(get_provider())
     await reconcile()
 
     assert [rental.phase for rental in await rentals()] == [Phase.STRAY]

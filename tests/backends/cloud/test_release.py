@@ -9,8 +9,8 @@ import pytest
 from django.db import OperationalError
 
 from scheduler_app import actions
-from scheduler_app.backends.cloud.reconciler import reconcile
-from scheduler_app.backends.cloud.survey import survey
+from scheduler_app.backends.cloud.provider import get_provider
+from scheduler_app.backends.cloud.reconciler import poll_instances, reconcile
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, JobRun, Rental
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 @pytest.fixture
 def rental(vast, submit):
     asyncio.run(Attempt(submit()).fleet.renter.rent(0, [].append))
-    asyncio.run(survey())
+    asyncio.run(poll_instances(get_provider()))
     return Rental.objects.get()
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scheduler_app.backends.cloud import money
-from scheduler_app.backends.cloud.budget import advised_total
+from scheduler_app.backends.cloud.budget import advised_total, headroom
 from scheduler_app.models import Experiment, Round
 from scheduler_app.reports.costs import experiment_cost
 from tests.support import PATIENCE, until
@@ -58,7 +57,7 @@ def test_a_set_stops_within_its_shared_budget_and_resumes_with_a_higher_one(star
         until(Round.objects.exists)
         experiment = run.experiment
         assert experiment_cost(experiment).projected > 0
-        budget = 1000 - money.headroom(experiment.pk) + 0.01
+        budget = 1000 - headroom(experiment.pk) + 0.01
         Experiment.objects.update(settings=experiment.settings | {"budget": budget})
 
     first, second = experiment.runs.all()

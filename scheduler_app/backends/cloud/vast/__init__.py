@@ -1,1 +1,1 @@
-"""Renting from vast.ai. Only `client` imports httpx."""
+"""All that knows vast.ai. The rest of Roundhouse sees only provider.py, as a `Provider`."""

@@ -2,29 +2,34 @@
 
 import asyncio
 import json
+import logging
+import os
+import re
 import ssl
 import threading
 import time
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
 from pydantic import ValidationError
 
-from scheduler_app.backends.cloud.vast.errors import (
+from scheduler_app.backends.cloud.provider import (
     AccountError,
+    Clock,
     LeftStopped,
     NoCredit,
     NotFound,
+    ProviderError,
     QuotaExceeded,
     Unanswered,
     Unavailable,
-    VastError,
 )
-from scheduler_app.backends.cloud.vast.key import account_key
-from scheduler_app.backends.cloud.vast.rows import Account, Instance, Offer
+from scheduler_app.backends.cloud.vast.rows import Account, InstanceRow, OfferRow
+from scheduler_app.text import decode_leniently
 
 # The least time between two calls of a kind. Searches may come in bursts, and are cached instead.
 GAPS = {"create": 4.6, "destroy": 3.1, "list": 1.1, "attach": 1.1, "account": 0.0, "search": 0.0}
@@ -32,7 +37,13 @@ TRIES = 5  # of a request that was refused as too frequent
 TIMEOUT = httpx.Timeout(30.0, connect=10.0)
 PAGE = 25
 RUNTYPE = "ssh_direc ssh_proxy"  # the official client's spelling
+NO_CREDIT = "The vast.ai account has too little credit. Add some under Billing in its console."
+NO_QUOTA = (
+    "Today's vast.ai search quota is used up. It is renewed at midnight UTC; "
+    "machines that are already rented go on."
+)
 
+logger = logging.getLogger(__name__)
 _accounts: dict[tuple[str, str], str] = {}
 _free_at: dict[tuple[str, str], float] = {}
 _free_at_lock = threading.Lock()
@@ -44,9 +55,9 @@ def _certificates() -> ssl.SSLContext:
 
 
 class Client:
-    def __init__(self, url: str, pace: float = 1.0) -> None:
+    def __init__(self, url: str, clock: Clock) -> None:
         """Raises AccountError without a key, so nothing is ever sent for a user who has none."""
-        self.url, self.pace = url, pace
+        self.url, self.clock = url, clock
         self._key, self._key_source = account_key()
 
     async def account(self) -> Account:
@@ -60,14 +71,14 @@ class Client:
             _accounts[self.url, self._key] = str((await self.account()).id)
         return _accounts[self.url, self._key]
 
-    async def search(self, query: dict[str, Any]) -> list[Offer]:
+    async def search(self, query: dict[str, Any]) -> list[OfferRow]:
         rows = (await self._call("search", "POST", "/api/v0/bundles/", json=query)).get("offers")
         if not isinstance(rows, list):
             raise Unavailable("vast.ai answered a search without a list of offers.")
         offers = []
         for row in rows:
-            with suppress(ValidationError):  # one whose cost is not known is not worth renting
-                offers.append(Offer.model_validate(row))
+            with suppress(ValidationError):  # An offer whose cost is not known is not worth renting.
+                offers.append(OfferRow.model_validate(row))
         return offers
 
     async def create(
@@ -81,9 +92,9 @@ class Client:
             raise Unanswered("vast.ai did not say which instance it made.")
         return instance_id
 
-    async def instances(self) -> list[Instance]:
+    async def instances(self) -> list[InstanceRow]:
         """Every instance of the account, or an error. Never a part of them."""
-        found: dict[int, Instance] = {}
+        found: dict[int, InstanceRow] = {}
         query = {"select_filters": "{}", "order_by": json.dumps([{"col": "id", "dir": "asc"}]), "limit": PAGE}
         totals, tokens = [], set()
         while True:
@@ -91,7 +102,7 @@ class Client:
             try:
                 if not isinstance(rows := page["instances"], list):
                     raise TypeError
-                found |= {instance.id: instance for instance in map(Instance.model_validate, rows)}
+                found |= {instance.id: instance for instance in map(InstanceRow.model_validate, rows)}
                 totals.append(int(page.get("total_instances") or 0))
                 token = page.get("next_token")
             except (KeyError, TypeError, ValueError):
@@ -116,29 +127,30 @@ class Client:
 
     async def _call(self, kind: str, method: str, path: str, **request: Any) -> dict[str, Any]:
         for attempt in range(TRIES):
-            await self._wait_for_turn(kind)
+            await self._respect_rate_limit(kind)
             response = await self._send(method, path, request)
+            logger.debug("%s %s: HTTP %s", method, path, response.status_code)
             body = self._body(response)
             if response.status_code != 429:
                 break
             if body.get("error") == "search_quota_exceeded":
-                raise QuotaExceeded
+                raise QuotaExceeded(NO_QUOTA)
             if attempt < TRIES - 1:
-                await asyncio.sleep(self._pause(response, attempt))
+                await self.clock.sleep(self._pause(response, attempt))
         if response.is_success and body and body.get("success") is not False:
             return body
         raise self._explain(response.status_code, body)
 
-    async def _wait_for_turn(self, kind: str) -> None:
+    async def _respect_rate_limit(self, kind: str) -> None:
         with _free_at_lock:
             now = time.monotonic()
-            turn = max(now, _free_at.get((self.url, kind), 0.0))
-            _free_at[self.url, kind] = turn + GAPS[kind] * self.pace
-        await asyncio.sleep(turn - now)
+            due = max(now, _free_at.get((self.url, kind), 0.0))
+            _free_at[self.url, kind] = due + self.clock.real(GAPS[kind])
+        await asyncio.sleep(due - now)
 
     def _pause(self, response: httpx.Response, attempt: int) -> float:
         asked = response.headers.get("Retry-After", "")
-        return (min(int(asked), 60) if asked.isdecimal() else 2 ** (attempt + 1)) * self.pace
+        return min(int(asked), 60) if asked.isdecimal() else 2 ** (attempt + 1)
 
     async def _send(self, method: str, path: str, request: dict[str, Any]) -> httpx.Response:
         try:
@@ -167,7 +179,7 @@ class Client:
     def _masked(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= 16 else text
 
-    def _explain(self, status: int, body: dict[str, Any]) -> VastError:
+    def _explain(self, status: int, body: dict[str, Any]) -> ProviderError:
         code = str(body.get("error") or "")
         text = " ".join(str(body.get("msg") or body.get("message") or body.get("detail") or code).split())[
             :300
@@ -181,7 +193,7 @@ class Client:
                 "console; a scoped key needs misc, user_read, instance_read and instance_write."
             )
         if code == "insufficient_credit":
-            return NoCredit()
+            return NoCredit(NO_CREDIT)
         # A bare 404 proves nothing: a bad key gives one too.
         if code == "not_found" or any(name in code + text for name in ("no_such_ask", "no_such_instance")):
             return NotFound(f"vast.ai no longer has it: {said}.")
@@ -189,4 +201,26 @@ class Client:
             return Unavailable("vast.ai says that requests are too frequent.")
         if status >= 500 or status == 408 or (status < 300 and not body):
             return Unanswered(f"vast.ai failed: {said}.")
-        return VastError(f"vast.ai refused the request: {said}.")
+        return ProviderError(f"vast.ai refused the request: {said}.")
+
+
+def account_key() -> tuple[str, str]:
+    """The key and where it was found, looked for where the official client keeps it."""
+    key, source = _find_key()
+    if not re.fullmatch(r"[!-~]+", key):
+        raise AccountError(f"The vast.ai key in {source} is not one word of plain characters. Copy it again.")
+    return key, source
+
+
+def _find_key() -> tuple[str, str]:
+    if key := os.environ.get("VAST_API_KEY", "").strip():
+        return key, "VAST_API_KEY"
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    for path in (config / "vastai" / "vast_api_key", Path.home() / ".vast_api_key"):
+        with suppress(OSError):
+            if key := decode_leniently(path.read_bytes()).strip():
+                return key, str(path)
+    raise AccountError(
+        "There is no vast.ai key. Make one under Keys in vast.ai's console, then export it as VAST_API_KEY "
+        "or save it in ~/.config/vastai/vast_api_key. To rehearse without one, run the `standin` command."
+    )

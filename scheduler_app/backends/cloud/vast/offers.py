@@ -1,24 +1,23 @@
 """Finds the offers that meet a run's settings, cheapest first by all that they will cost."""
 
+import logging
 import math
 import re
 import time
 from collections.abc import Awaitable, Callable, Container
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from scheduler_app.backends.cloud.vast.errors import NoOffers, QuotaExceeded
-from scheduler_app.backends.cloud.vast.rows import HOURS_IN_MONTH, Offer
+from scheduler_app.backends.cloud.provider import IMAGE_GB, NoOffers, Offer, QuotaExceeded
+from scheduler_app.backends.cloud.vast.client import NO_QUOTA, Client
+from scheduler_app.backends.cloud.vast.rows import HOURS_IN_MONTH, OfferRow
 from scheduler_app.errors import suggestion
 from scheduler_app.spec.settings import Settings
 
-if TYPE_CHECKING:
-    from scheduler_app.backends.cloud.vast.client import Client
+logger = logging.getLogger(__name__)
 
 CACHE_SECONDS = 60.0
 LIMIT = 256
-IMAGE_GB = 5.0  # about the default image; its download is billed as traffic
-RANKING_HOURS = 2.0  # over which that download is spread
+RANKING_HOURS = 2.0  # over which the image's download is spread
 BID_MARGIN = 1.1  # the least bid is outbid by the next one
 LEAST_DURATION = 86400
 OLDEST_GPU = 700  # compute capability 7.0, the oldest in current builds of torch
@@ -33,43 +32,24 @@ FILTERS = (
     "disk",
 )
 
-_cache: dict[str, tuple[float, list[Offer]]] = {}
+_cache: dict[str, tuple[float, list[OfferRow]]] = {}
 _quota_ends: dict[str, float] = {}
 
 
-@dataclass(frozen=True)
-class Priced:
-    """An offer with its prices for one run, in USD."""
-
-    offer: Offer
-    hourly: float  # with the disk; what max-price limits
-    disk_hourly: float
-    bid: float | None
-    all_in: float  # an hour, with the expected traffic
-
-    @property
-    def image_cost(self) -> float:
-        return IMAGE_GB * self.offer.inet_down_cost
-
-
 async def find_offers(
-    client: "Client",
+    client: Client,
     wanted: Settings,
-    *,
-    at_least: int = 1,
-    avoid: Container[int | None] = (),
-    taken: Container[int | None] = (),
-) -> list[Priced]:
-    """Without the machines to `avoid` and the offers already `taken`. Raises NoOffers if too few."""
+    at_least: int,
+    avoid: Container[int | None],
+    taken: Container[int | None],
+) -> list[Offer]:
+    async def search(query: dict[str, Any]) -> list[OfferRow]:
+        rows = await _search(client, query)
+        return [row for row in rows if row.machine_id not in avoid and row.id not in taken]
 
-    async def search(query: dict[str, Any]) -> list[Priced]:
-        offers = await _search(client, query)
-        return [
-            price(each, wanted) for each in offers if each.machine_id not in avoid and each.id not in taken
-        ]
-
-    # The service's filters are checked again: what it ignored would be paid for.
-    matching = [each for each in await search(query_for(wanted)) if not _failed(each, wanted)]
+    # The service's filters are checked again, because what it ignored would be paid for.
+    matching = [price(row, wanted) for row in await search(query_for(wanted)) if not _failed(row, wanted)]
+    logger.debug("%s offers match, and %s are needed.", len(matching), at_least)
     if len(matching) < at_least:
         problem = (
             f"Only {len(matching)} of {at_least} machines are on offer." if matching else "No offer matches."
@@ -79,10 +59,10 @@ async def find_offers(
         except QuotaExceeded:
             setting, advice = "max_price", "Raise max-price or loosen another filter."
         raise NoOffers(f"{problem} {advice}", setting)
-    return sorted(matching, key=lambda each: (each.all_in, -each.offer.reliability))
+    return sorted(matching, key=lambda each: (each.all_in, -each.reliability))
 
 
-def price(offer: Offer, wanted: Settings) -> Priced:
+def price(offer: OfferRow, wanted: Settings) -> Offer:
     disk = wanted.disk * offer.storage_cost / HOURS_IN_MONTH
     hourly, bid = offer.dph_total, None
     if wanted.interruptible:
@@ -91,8 +71,22 @@ def price(offer: Offer, wanted: Settings) -> Priced:
         bid = max(least, math.floor(min(least * BID_MARGIN, most) * 1e4) / 1e4)
         hourly = bid + disk
     traffic = wanted.traffic * (offer.inet_up_cost + offer.inet_down_cost)
-    return Priced(
-        offer, hourly, disk, bid, hourly + traffic + IMAGE_GB * offer.inet_down_cost / RANKING_HOURS
+    return Offer(
+        id=offer.id,
+        machine_id=offer.machine_id,
+        gpus=offer.gpus,
+        gpu_memory=offer.gpu_ram / 1024,
+        cuda=offer.cuda_max_good,
+        country=offer.country,
+        reliability=offer.reliability,
+        down_speed=offer.inet_down,
+        up_speed=offer.inet_up,
+        down_price=offer.inet_down_cost,
+        up_price=offer.inet_up_cost,
+        hourly=hourly,
+        disk_hourly=disk,
+        all_in=hourly + traffic + IMAGE_GB * offer.inet_down_cost / RANKING_HOURS,
+        bid=bid,
     )
 
 
@@ -147,12 +141,11 @@ def _megabytes(gigabytes: float) -> float:
     return gigabytes * 1000  # not 1024: a 24 GB card reads 24564
 
 
-def _failed(priced: Priced, wanted: Settings) -> list[str]:
+def _failed(offer: OfferRow, wanted: Settings) -> list[str]:
     """The settings that it does not meet."""
-    offer = priced.offer
     met = {
         "gpu_count": offer.num_gpus == wanted.gpus_per_machine,
-        "max_price": priced.hourly <= (wanted.max_price or math.inf) + 1e-9,
+        "max_price": price(offer, wanted).hourly <= (wanted.max_price or math.inf) + 1e-9,
         "gpu_type": not wanted.gpu_type or offer.gpu_name in gpu_names(wanted),
         "gpu_memory": offer.gpu_ram >= _megabytes(wanted.gpu_memory or 0),
         "country": not wanted.country or offer.country in wanted.country.split(","),
@@ -166,15 +159,15 @@ def _failed(priced: Priced, wanted: Settings) -> list[str]:
     return [name for name, holds in met.items() if not holds]
 
 
-async def _search(client: "Client", query: dict[str, Any]) -> list[Offer]:
+async def _search(client: Client, query: dict[str, Any]) -> list[OfferRow]:
     """Cached, as searches have a daily quota. Once that is used up, an old answer has to do."""
     name, now = f"{client.url} {query}", time.time()
     searched_at, offers = _cache.get(name, (-math.inf, []))
-    if now - searched_at < CACHE_SECONDS * client.pace:
+    if now - searched_at < client.clock.real(CACHE_SECONDS):
         return offers
     try:
         if now < _quota_ends.get(client.url, 0):
-            raise QuotaExceeded
+            raise QuotaExceeded(NO_QUOTA)
         offers = await client.search(query)
     except QuotaExceeded:
         _quota_ends[client.url] = (now // 86400 + 1) * 86400
@@ -189,14 +182,14 @@ async def _search(client: "Client", query: dict[str, Any]) -> list[Offer]:
 
 
 async def _what_to_loosen(
-    search: Callable[[dict[str, Any]], Awaitable[list[Priced]]], wanted: Settings, found: int, needed: int
+    search: Callable[[dict[str, Any]], Awaitable[list[OfferRow]]], wanted: Settings, found: int, needed: int
 ) -> tuple[str, str]:
     """Looks at the market without the filters, to find the setting that is in the way."""
     names = gpu_names(wanted)
     market = await search(_any_offer(wanted) | ({"gpu_name": {"in": names}} if names else {}))
     if not market:
         others = await search(_any_offer(wanted)) if names else []
-        if not (known := list(dict.fromkeys(each.offer.gpu_name for each in others))):
+        if not (known := list(dict.fromkeys(each.gpu_name for each in others))):
             return "gpu_count", f"Change gpu-count: no machine with {wanted.gpus_per_machine} is free."
         hint = suggestion(names[0], known) or f" Others are {', '.join(known[:8])}."
         return (
@@ -206,7 +199,7 @@ async def _what_to_loosen(
 
     faults = [(each, _failed(each, wanted)) for each in market]
     for name in FILTERS:
-        freed = sorted(each.hourly for each, failed in faults if failed == [name])
+        freed = sorted(price(each, wanted).hourly for each, failed in faults if failed == [name])
         if len(freed) >= needed - found:
             if name == "max_price":
                 return name, f"Raise max-price to {math.ceil(freed[needed - found - 1] * 100) / 100:.2f}."

@@ -12,9 +12,8 @@ from pydantic import (
     WrapValidator,
 )
 
+from scheduler_app.backends.cloud.provider import Address, Instance
 from scheduler_app.protocol.messages import Amount, Size, storable
-
-Address = tuple[str, int]
 
 HOURS_IN_MONTH = 720
 HALTED = ("stopped", "exited", "frozen")
@@ -54,7 +53,7 @@ class Account(Row):
     credit: Annotated[float | None, Lenient] = None
 
 
-class Offer(Row):
+class OfferRow(Row):
     id: Size
     machine_id: Size
     gpu_name: Text
@@ -83,7 +82,7 @@ class Offer(Row):
         return self.gpu_name if self.num_gpus == 1 else f"{self.num_gpus} × {self.gpu_name}"
 
 
-class Instance(Row):
+class InstanceRow(Row):
     id: Size
     label: MaybeText = None
     machine_id: Annotated[Size | None, Lenient] = None
@@ -102,17 +101,29 @@ class Instance(Row):
     image_runtype: MaybeText = None
     ssh_user: MaybeText = None  # only the stand-in sends this, as it may not be root
 
+    def instance(self) -> Instance:
+        loading = self.actual_status in (None, "created", "loading")
+        return Instance(
+            id=self.id,
+            label=self.label or "",
+            gpu_name=self.gpu_name or "",
+            hourly=self.dph_total,
+            status=self.actual_status or "",
+            status_message=self.status_msg or "",
+            loading=loading,
+            running=self.running,
+            bills_gpu=not loading and self.actual_status not in ("stopped", "exited", "offline"),
+            image_is_missing=self.image_is_missing,
+            hopeless=self.hopeless(),
+            user=self.ssh_user or "root",
+            direct=self.direct,
+            proxy=self.proxy,
+            row=self.model_dump(),
+        )
+
     @property
     def running(self) -> bool:
         return self.actual_status == "running"
-
-    @property
-    def loading(self) -> bool:
-        return self.actual_status in (None, "created", "loading")
-
-    @property
-    def bills_gpu(self) -> bool:
-        return not self.loading and self.actual_status not in ("stopped", "exited", "offline")
 
     @property
     def image_is_missing(self) -> bool:
@@ -131,7 +142,6 @@ class Instance(Row):
         return _address(self.ssh_host, self.ssh_port + shift) if self.ssh_port else None
 
     def hopeless(self) -> str | None:
-        """Why it will not run (again) by itself, or not soon enough to be worth its disk."""
         status, said = self.actual_status, f" ({self.status_msg})" if self.status_msg else ""
         if status in HALTED or self.cur_state == self.next_state == self.intended_status == "stopped":
             return "it was outbid" if self.is_bid else f"it was stopped{said}"

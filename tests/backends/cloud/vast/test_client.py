@@ -4,12 +4,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from scheduler_app.actions.renting import vast_client
-from scheduler_app.backends.cloud.vast import errors
-from scheduler_app.backends.cloud.vast.key import account_key
-from scheduler_app.backends.cloud.vast.rows import Instance
+from scheduler_app.backends.cloud import provider
+from scheduler_app.backends.cloud.vast.client import account_key
+from scheduler_app.backends.cloud.vast.rows import InstanceRow
 from scheduler_app.backends.cloud.vast.standin import Fault
-from tests.vast import sent
+from tests.vast import sent, vast_client
 
 
 @pytest.fixture
@@ -30,7 +29,7 @@ def test_tests_cannot_reach_the_real_service_or_key(settings):
 def test_the_key_is_found_where_the_official_client_keeps_it(ssh_folder, tmp_path, monkeypatch):
     monkeypatch.delenv("VAST_API_KEY")
     monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
-    with pytest.raises(errors.AccountError, match="export it as VAST_API_KEY"):
+    with pytest.raises(provider.AccountError, match="export it as VAST_API_KEY"):
         vast_client()
     for key, path in enumerate([Path.home() / ".vast_api_key", Path.home() / ".config/vastai/vast_api_key"]):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +38,7 @@ def test_the_key_is_found_where_the_official_client_keeps_it(ssh_folder, tmp_pat
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     assert account_key()[0] == "key0"
     monkeypatch.setenv("VAST_API_KEY", "two\nlines")
-    with pytest.raises(errors.AccountError, match="not one word") as refusal:
+    with pytest.raises(provider.AccountError, match="not one word") as refusal:
         account_key()
     assert "lines" not in str(refusal.value)
 
@@ -47,21 +46,21 @@ def test_the_key_is_found_where_the_official_client_keeps_it(ssh_folder, tmp_pat
 @pytest.mark.parametrize(
     ("fault", "error", "made"),
     [
-        (Fault.OFFER_GONE, errors.NotFound, 0),
-        (Fault.OFFER_GONE_404, errors.NotFound, 0),
-        (Fault.OFFER_GONE_410, errors.NotFound, 0),
-        (Fault.BID_TOO_LOW, errors.LeftStopped, 1),
-        (Fault.NO_CREDIT, errors.NoCredit, 0),
-        (Fault.SPEND_LIMIT, errors.VastError, 0),
-        (Fault.BAD_INPUT, errors.VastError, 0),
-        (Fault.CREATE_REPLY_LOST, errors.Unanswered, 1),
-        (Fault.CREATE_502, errors.Unanswered, 1),
-        (Fault.CREATE_LOST, errors.Unanswered, 0),
+        (Fault.OFFER_GONE, provider.NotFound, 0),
+        (Fault.OFFER_GONE_404, provider.NotFound, 0),
+        (Fault.OFFER_GONE_410, provider.NotFound, 0),
+        (Fault.BID_TOO_LOW, provider.LeftStopped, 1),
+        (Fault.NO_CREDIT, provider.NoCredit, 0),
+        (Fault.SPEND_LIMIT, provider.ProviderError, 0),
+        (Fault.BAD_INPUT, provider.ProviderError, 0),
+        (Fault.CREATE_REPLY_LOST, provider.Unanswered, 1),
+        (Fault.CREATE_502, provider.Unanswered, 1),
+        (Fault.CREATE_LOST, provider.Unanswered, 0),
     ],
 )
 async def test_a_failed_create_is_told_apart_and_never_sent_again(vast, fault, error, made):
     vast.faults.arm(fault)
-    with pytest.raises(errors.VastError) as failure:
+    with pytest.raises(provider.ProviderError) as failure:
         await create(bid=1.0)
     assert type(failure.value) is error
     assert (len(sent(vast, "create")), len(vast.instances)) == (1, made)
@@ -82,7 +81,7 @@ async def test_a_listing_is_whole_or_an_error_and_holds_no_secret(vast):
     assert vast.key not in repr(await vast_client().account())
     for fault in (Fault.LIST_FAILS, Fault.LIST_PARTIAL):
         vast.faults.arm(fault)
-        with pytest.raises(errors.Unavailable):
+        with pytest.raises(provider.Unavailable):
             await vast_client().instances()
 
 
@@ -100,7 +99,7 @@ async def test_only_the_services_own_word_makes_an_instance_gone(vast, monkeypat
     for absent in (1, 2):  # one for each way that it says so
         await vast_client().destroy(absent)
     monkeypatch.setenv("VAST_API_KEY", "a-wrong-key-of-some-length")
-    with pytest.raises(errors.AccountError, match="refused the key in VAST_API_KEY") as refusal:
+    with pytest.raises(provider.AccountError, match="refused the key in VAST_API_KEY") as refusal:
         await vast_client().destroy(instance_id)  # this is a 404 too
     assert "a-wrong-key" not in str(refusal.value)
 
@@ -114,7 +113,7 @@ async def test_only_the_services_own_word_makes_an_instance_gone(vast, monkeypat
     ],
 )
 def test_addresses_are_read_in_pairs(row, direct, proxy):
-    listed = Instance.model_validate(
+    listed = InstanceRow.model_validate(
         {"id": 1, "public_ipaddr": "203.0.113.5\n", "ssh_host": "ssh4.example", "ssh_port": 100} | row
     )
     assert (listed.direct, listed.proxy) == (direct, proxy)
@@ -134,4 +133,4 @@ def test_addresses_are_read_in_pairs(row, direct, proxy):
     ],
 )
 def test_which_states_are_hopeless(row, hopeless):
-    assert bool(Instance.model_validate({"id": 1} | row).hopeless()) == hopeless
+    assert bool(InstanceRow.model_validate({"id": 1} | row).hopeless()) == hopeless

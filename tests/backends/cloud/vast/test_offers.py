@@ -48,7 +48,7 @@ def test_every_filter_holds_even_if_the_service_ignores_it(vast, monkeypatch, se
     found = search(
         nodes=1, gpu_memory=24, max_price=0.31, country="us, pl", min_bandwidth=500, min_reliability=0.99
     )
-    assert [each.offer.id for each in found] == [7020, 7024, 7034]
+    assert [each.id for each in found] == [7020, 7024, 7034]
 
 
 def test_offers_are_ranked_with_their_disk_and_traffic(vast):
@@ -56,13 +56,14 @@ def test_offers_are_ranked_with_their_disk_and_traffic(vast):
     assert best.hourly == pytest.approx(0.28 * 1.03 + 100 * 0.15 / 720)
     assert others[-1].hourly < best.hourly  # its traffic costs ten times as much
     vast.offers[7032]["inet_down_cost"] = 0.002
-    assert search(gpu_type="RTX_4090", disk=101, traffic=0)[0].offer.id == 7032
+    assert search(gpu_type="RTX_4090", disk=101, traffic=0)[0].id == 7032
 
 
 def test_a_bid_has_a_margin_and_stays_within_max_price(vast):
     found = search(gpu_type="RTX_4090", interruptible=True, max_price=0.185)
-    assert all(each.offer.min_bid <= each.bid and each.hourly <= 0.185 for each in found)
-    assert found[0].bid == pytest.approx(found[0].offer.min_bid * 1.1, abs=1e-4)
+    least = {row.id: row.min_bid for _, rows in offers._cache.values() for row in rows}
+    assert all(least[each.id] <= each.bid and each.hourly <= 0.185 for each in found)
+    assert found[0].bid == pytest.approx(least[found[0].id] * 1.1, abs=1e-4)
 
 
 @pytest.mark.parametrize(

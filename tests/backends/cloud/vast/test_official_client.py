@@ -9,12 +9,11 @@ import subprocess
 
 import pytest
 
-from scheduler_app.actions.renting import vast_client
 from scheduler_app.backends.cloud.vast.offers import query_for
 from scheduler_app.backends.ssh.keys import write_key
 from scheduler_app.spec.settings import Settings
 from tests.support import PATIENCE
-from tests.vast import sent
+from tests.vast import sent, vast_client
 
 pytestmark = pytest.mark.skipif("VASTAI_CLI" not in os.environ, reason="VASTAI_CLI is not set")
 

@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
-from scheduler_app.actions.renting import vast_client
-from scheduler_app.backends.cloud.vast import aboard
+from scheduler_app.backends.cloud.vast import watchdog
 from scheduler_app.backends.cloud.vast.standin import Fault
 from tests.support import eventually, need
+from tests.vast import vast_client
 
 
 @pytest.mark.parametrize("tool", ["curl", "wget", "python3"])
-async def test_an_unfed_watchdog_destroys_its_instance_with_any_one_tool(vast, tmp_path, tool):
+async def test_a_watchdog_that_is_not_reset_destroys_its_instance_with_any_one_tool(vast, tmp_path, tool):
     tools = tmp_path / "tools"
     tools.mkdir()
     for name in ("touch", "date", "sleep", "rm", tool):
@@ -19,7 +19,7 @@ async def test_an_unfed_watchdog_destroys_its_instance_with_any_one_tool(vast, t
     stranger = vast.rent_by_hand("stranger")
     vast.faults.arm(Fault.DESTROY_FAILS)
 
-    onstart = f"PATH={tools}\n{aboard.watchdog(vast.url, 0.1)}"
+    onstart = f"PATH={tools}\n{watchdog.start_script(vast.url, 0.1)}"
     ours = vast.find(
         await vast_client().create(7001, image="img", disk=8, label="a", onstart=onstart, bid=None)
     )
@@ -33,5 +33,5 @@ def test_traffic_is_read_from_every_interface_but_loopback():
         f"{name}:{down} 1 0 0 0 0 0 0 {up} 1 0 0 0 0 0 0\n"
         for name, down, up in (("   lo", 999, 999), (" eth0", 10, 3), ("eth1", 5, 4), ("bad", "1e9", -1))
     )
-    assert aboard.traffic(text) == (15, 7)
-    assert aboard.traffic("cat: no such file") is None
+    assert watchdog.traffic(text) == (15, 7)
+    assert watchdog.traffic("cat: no such file") is None

@@ -1,13 +1,18 @@
-"""What runs on an instance besides the worker: the watchdog, its feeding, and the check of the GPUs."""
+"""The watchdog: a shell loop on each instance that destroys it once no coordinator has reset it for a while.
+
+A reset touches a file, which the loop removes. The files' names stay as they are, because a coordinator may
+adopt an instance that an earlier release started.
+"""
 
 import math
 import shlex
 
-MARKER, WORKS = "roundhouse-says", "works"
-WATCHED = "roundhouse-watched"
-# `ROUNDHOUSE_NET_DEV` and `ROUNDHOUSE_CHECK_DEVICE` are set by the stand-in, which has neither a
-# network interface nor a GPU of its own.
-FEED = f"""
+from scheduler_app.backends.cloud.provider import WatchdogReport
+from scheduler_app.errors import NodeError
+
+MARKER, WATCHED = "roundhouse-says", "roundhouse-watched"
+# The stand-in sets ROUNDHOUSE_NET_DEV, because its instances have no network interface of their own.
+RESET = f"""
 touch ~/.roundhouse-fed || exit
 [ -n "$(find ~/.roundhouse-watching -mmin -3 2>/dev/null)" ] && echo {WATCHED}
 echo {MARKER}
@@ -30,40 +35,19 @@ u.urlopen(u.Request(sys.argv[1], None, {"Authorization": sys.argv[2]}, method="D
 }
 (
   trap '' HUP
-  fed=$(date +%s)
+  reset_at=$(date +%s)
   while :; do
     if [ -n "$CONTAINER_ID" ] && [ -n "$CONTAINER_API_KEY" ]; then touch .roundhouse-watching; fi
     sleep @PAUSE@
-    if rm .roundhouse-fed 2>/dev/null; then fed=$(date +%s); fi
-    if [ $(($(date +%s) - fed)) -gt @TIMEOUT@ ]; then destroy; fi
+    if rm .roundhouse-fed 2>/dev/null; then reset_at=$(date +%s); fi
+    if [ $(($(date +%s) - reset_at)) -gt @TIMEOUT@ ]; then destroy; fi
   done
 ) </dev/null >.roundhouse-watchdog.log 2>&1 &
 """
 
-GPU_CHECK = f"""
-import importlib.util, os, subprocess, sys
-device = os.environ.get("ROUNDHOUSE_CHECK_DEVICE", "cuda:" + sys.argv[1])
-try:
-    if importlib.util.find_spec("torch"):
-        import torch
-        ones = torch.ones(64, 64, device=device)
-        assert (ones @ ones).sum().item() == 64**3, "it multiplies wrongly"
-    if device != "cpu":
-        subprocess.run(["nvidia-smi", "-i", sys.argv[1]], check=True, capture_output=True)
-    verdict = "{WORKS}"
-except Exception as error:
-    verdict = " ".join(str(error).split())[:300]
-print("{MARKER}", verdict)
-"""
 
-
-def gpu_check(python: str, index: int) -> str:
-    """A script that says WORKS, or what is wrong with that GPU."""
-    return shlex.join([python, "-c", GPU_CHECK, str(index)]) + "\n"
-
-
-def watchdog(url: str, timeout: float) -> str:
-    """An onstart script that destroys its instance, with the instance's own key, once it goes unfed."""
+def start_script(url: str, timeout: float) -> str:
+    """It runs at each boot, and destroys the instance with the instance's own key."""
     values = {"@URL@": shlex.quote(url), "@PAUSE@": _pause(timeout), "@TIMEOUT@": math.ceil(timeout)}
     script = WATCHDOG
     for name, value in values.items():
@@ -71,8 +55,8 @@ def watchdog(url: str, timeout: float) -> str:
     return script
 
 
-def watchdog_delay(timeout: float) -> float:
-    """The longest that an instance outlives its last feeding."""
+def delay(timeout: float) -> float:
+    """The longest that an instance outlives the last reset."""
     return math.ceil(timeout) + 2 * _pause(timeout) + 1
 
 
@@ -80,10 +64,12 @@ def _pause(timeout: float) -> int:
     return min(10, math.ceil(timeout / 20))
 
 
-def said(output: str) -> str | None:
-    """What one of the programs above printed, without what the login did. None if it did not get that far."""
-    _, marker, text = output.rpartition(MARKER)
-    return text.strip() if marker else None
+def read_report(output: str) -> WatchdogReport:
+    """Reads what RESET printed, after whatever the login did."""
+    _, marker, counters = output.rpartition(MARKER)
+    if not marker:
+        raise NodeError(f"Its watchdog cannot be reset: {output.strip()[-200:]}")
+    return WatchdogReport(WATCHED in output, traffic(counters))
 
 
 def traffic(net_dev: str) -> tuple[int, int] | None:

@@ -1,0 +1,180 @@
+"""What Roundhouse needs from a company that rents out machines. Prices are USD."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from django.conf import settings
+
+from scheduler_app.errors import RoundhouseError
+from scheduler_app.spec.settings import Settings
+
+RENTING_BACKEND = "vast"
+IMAGE_GB = 5.0  # This is about the default image, whose download is billed as traffic.
+
+Address = tuple[str, int]
+
+
+def get_provider() -> "Provider":
+    from scheduler_app.backends.cloud.vast.provider import Vast  # httpx is slow to import
+
+    return Vast(settings.VAST_URL, Clock(settings.ROUNDHOUSE_VAST_PACE))
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Counts the provider's seconds. A stand-in's are shorter, so that a test need not wait for minutes."""
+
+    pace: float = 1.0  # real seconds in one of the provider's
+
+    def now(self) -> float:
+        return time.monotonic() / self.pace
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(self.real(seconds))
+
+    def real(self, seconds: float) -> float:
+        """Converts a duration for use with bills and stored times."""
+        return seconds * self.pace
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A machine that can be rented, priced for one run."""
+
+    id: int
+    machine_id: int
+    gpus: str  # such as "2 × RTX 4090"
+    gpu_memory: float  # GiB
+    cuda: float
+    country: str
+    reliability: float
+    down_speed: float  # megabits a second
+    up_speed: float
+    down_price: float  # per GB
+    up_price: float
+    hourly: float  # with the disk; what max-price limits
+    disk_hourly: float
+    all_in: float  # an hour, with the expected traffic
+    bid: float | None  # None unless it is interruptible
+
+    @property
+    def image_cost(self) -> float:
+        return IMAGE_GB * self.down_price
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A machine of the account, as one listing showed it."""
+
+    id: int
+    label: str
+    gpu_name: str
+    hourly: float | None
+    status: str  # Both are in the provider's own words.
+    status_message: str
+    loading: bool
+    running: bool
+    bills_gpu: bool
+    image_is_missing: bool
+    hopeless: str | None  # why it will not run by itself, or not soon enough to be worth its disk
+    user: str
+    direct: Address | None
+    proxy: Address | None
+    row: dict[str, Any]  # what `Rental.listed` stores, and `Provider.read_instance` reads
+
+    @property
+    def status_text(self) -> str:
+        return ": ".join(filter(None, [self.status, self.status_message]))
+
+
+@dataclass(frozen=True)
+class WatchdogReport:
+    is_alive: bool  # It is running, and has the key with which to destroy its instance.
+    traffic: tuple[int, int] | None  # bytes down and up since the instance booted
+
+
+class Provider(Protocol):
+    """Every call to the service may raise a ProviderError."""
+
+    name: str  # as users know it
+    url: str
+    clock: Clock
+    destroy_seconds: float  # for each instance, by its rate limit
+
+    async def account_id(self) -> str: ...
+
+    async def check_credit(self) -> None:
+        """Raises NoCredit."""
+
+    async def find_offers(
+        self, wanted: Settings, *, at_least: int, avoid: Container[int | None], taken: Container[int | None]
+    ) -> list[Offer]:
+        """Cheapest first, without the machines to `avoid` and the offers `taken`. Raises NoOffers."""
+
+    async def create(self, offer: Offer, wanted: Settings, label: str) -> int:
+        """Returns the id of a new instance, which runs a watchdog from its first boot.
+
+        After Unanswered, look for `label` in a listing. Asking again could rent a second machine.
+        """
+
+    async def instances(self) -> list[Instance]:
+        """Every instance of the account, or an error. Never a part of them."""
+
+    def read_instance(self, row: dict[str, Any]) -> Instance | None:
+        """None for the empty row of a rental that has never been listed."""
+
+    async def attach_key(self, instance_id: int, public_key: str) -> None: ...
+
+    async def destroy(self, instance_id: int) -> None:
+        """Succeeds for an instance that is gone already. Only a listing confirms that it worked."""
+
+    async def reset_watchdog(self, run_script: Callable[[str], Awaitable[str]]) -> WatchdogReport:
+        """`run_script` runs a shell script on the instance. Raises NodeError."""
+
+    def watchdog_delay(self, orphan_timeout: float) -> float:
+        """The most real seconds for which an instance outlives the last reset of its watchdog."""
+
+
+class ProviderError(RoundhouseError):
+    """The service refused a request, or could not be asked."""
+
+
+class AccountError(ProviderError):
+    """The key is missing, wrong or too weak. Nothing works until a person acts."""
+
+
+class NoCredit(ProviderError):
+    pass
+
+
+class NoOffers(ProviderError):
+    def __init__(self, message: str, setting: str) -> None:
+        super().__init__(message)
+        self.setting = setting  # the one to loosen
+
+
+class QuotaExceeded(ProviderError):
+    """No more searches are allowed for now."""
+
+
+class NotFound(ProviderError):
+    """The service itself says that it has no such offer or instance."""
+
+
+class Unavailable(ProviderError):
+    """The request had no effect, and may work later."""
+
+
+class Unanswered(Unavailable):
+    """The request may or may not have had its effect."""
+
+
+class LeftStopped(ProviderError):
+    """A create failed, and yet made an instance whose disk is billed."""
+
+    def __init__(self, message: str, instance_id: int) -> None:
+        super().__init__(message)
+        self.instance_id = instance_id

@@ -1,0 +1,60 @@
+from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+from scheduler_app.backends.cloud.provider import Clock, Instance, NoCredit, Offer, WatchdogReport
+from scheduler_app.backends.cloud.vast import offers, watchdog
+from scheduler_app.backends.cloud.vast.client import GAPS, NO_CREDIT, Client
+from scheduler_app.backends.cloud.vast.rows import InstanceRow
+from scheduler_app.spec.settings import Settings
+
+
+@dataclass
+class Vast:
+    """vast.ai as a Provider. The key is read for each request, so that sums of money need none."""
+
+    url: str
+    clock: Clock
+    name: str = "vast.ai"
+    destroy_seconds: float = GAPS["destroy"]
+
+    @property
+    def client(self) -> Client:
+        return Client(self.url, self.clock)
+
+    async def account_id(self) -> str:
+        return await self.client.account_id()
+
+    async def check_credit(self) -> None:
+        credit = (await self.client.account()).credit
+        if credit is not None and credit <= 0:
+            raise NoCredit(NO_CREDIT)
+
+    async def find_offers(
+        self, wanted: Settings, *, at_least: int, avoid: Container[int | None], taken: Container[int | None]
+    ) -> list[Offer]:
+        return await offers.find_offers(self.client, wanted, at_least, avoid, taken)
+
+    async def create(self, offer: Offer, wanted: Settings, label: str) -> int:
+        onstart = watchdog.start_script(self.url, wanted.orphan_timeout)
+        return await self.client.create(
+            offer.id, image=wanted.image, disk=wanted.disk, label=label, onstart=onstart, bid=offer.bid
+        )
+
+    async def instances(self) -> list[Instance]:
+        return [row.instance() for row in await self.client.instances()]
+
+    def read_instance(self, row: dict[str, Any]) -> Instance | None:
+        return InstanceRow.model_validate(row).instance() if row else None
+
+    async def attach_key(self, instance_id: int, public_key: str) -> None:
+        await self.client.attach_key(instance_id, public_key)
+
+    async def destroy(self, instance_id: int) -> None:
+        await self.client.destroy(instance_id)
+
+    async def reset_watchdog(self, run_script: Callable[[str], Awaitable[str]]) -> WatchdogReport:
+        return watchdog.read_report(await run_script(watchdog.RESET))
+
+    def watchdog_delay(self, orphan_timeout: float) -> float:
+        return watchdog.delay(orphan_timeout)
