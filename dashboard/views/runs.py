@@ -11,7 +11,7 @@ from dashboard.output import last_lines
 from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.control import controls
 from dashboard.views.downloads import output_files
-from scheduler_app.models import LIVE, Board, Experiment, JobRun, State
+from scheduler_app.models import LIVE, Board, Experiment, JobRun, Reason, State, Worker
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.clock import attempts_of
 from scheduler_app.reports.event_batches import read_batch
@@ -21,10 +21,12 @@ from scheduler_app.reports.results import best_model_text, model_caveat, model_r
 from scheduler_app.reports.settings import settings_of
 from scheduler_app.reports.tables import gpus_table, monitor_table, processes_table, workers_table
 from scheduler_app.reports.tiles import tiles
+from scheduler_app.units import counted
 
 FIRST_EVENTS = 1000
 OUTPUT_LINES = 1000
-LOST_WORKERS, LAST_WORDS = 20, 12
+FAILED_WORKERS, LAST_WORDS = 20, 12
+FAULTS_OF_THE_JOB = ("job_error", "wrong_model", "too_large", "not_finite")  # a worker's reasons
 LISTED_FILES = 100
 
 
@@ -35,7 +37,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     run = JobRun.find(label)
     itself = JobRun.objects.filter(pk=run.pk)
     workers = list(run.workers.all())
-    lost = sorted((each for each in workers if each.state == State.FAILED), key=lambda each: -each.pk)
+    failed = sorted((each for each in workers if each.state == State.FAILED), key=lambda each: -each.pk)
     has_gpus = any(worker.gpus for worker in workers)
     cores = {each.node_name: each.usage.get("per_core") for each in workers if each.state in LIVE}
     summaries = {summary.name: summary for summary in run.summaries.all()}
@@ -64,12 +66,25 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "samples_version": run.samples.values_list("pk", flat=True).last(),
         # Of a first attempt, the head of the page says it all.
         "attempts": attempts_of(run) if run.attempt > 1 or run.state == State.PENDING else [],
-        "lost_count": len(lost),
-        "lost": [(each, last_lines(each.output.all(), LAST_WORDS)) for each in lost[:LOST_WORKERS]],
+        "failure_notice": _failure_notice(run, failed),
+        "failed_count": len(failed),
+        "failed": [(each, last_lines(each.output.all(), LAST_WORDS)) for each in failed[:FAILED_WORKERS]],
         "files": [(name, path.stat().st_size) for name, path in islice(output_files(run), LISTED_FILES)],
         "settings": settings_of(run),
     }
     return render(request, "run/page.html", context)
+
+
+def _failure_notice(run: JobRun, failed: list[Worker]) -> str:
+    """A worker that the job's own fault ended was not lost, and a run that it ended says so already."""
+    faults = [each for each in failed if each.reason in FAULTS_OF_THE_JOB]
+    sentences = []
+    if lost := len(failed) - len(faults):
+        sentences.append(f"{counted(lost, 'worker')} {'was' if lost == 1 else 'were'} lost.")
+    is_told = run.reason == Reason.DIVERGED or any(each.message == run.message for each in faults)
+    if faults and not is_told:
+        sentences.append(f"The job failed on {counted(len(faults), 'worker')}.")
+    return " ".join(sentences)
 
 
 @explains_refusals

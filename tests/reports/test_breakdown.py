@@ -53,7 +53,10 @@ def test_shares_speed_and_the_slowest_node():
             {"train": 2, "wait": 1, "transfer": 2, "round_seconds": 2},
             "40% is transfer: rounds of 8.00s would make it 18%.",
         ),
-        ({"train": 3, "recover": 1}, "25% is recovering: with no lost workers the run would be 33% faster."),
+        (
+            {"train": 3, "recover": 1},
+            "25% is recovering: with no failed workers the run would be 33% faster.",
+        ),
         ({"train": 92, "transfer": 5, "merge": 3}, "92% is training, and nothing else takes over 5%."),
         (
             {"train": 80, "wait": 40},

@@ -38,17 +38,25 @@ def test_a_failed_run_shows_the_users_traceback(staff, train):
     text = staff.get(f"/runs/{run}/").text
     assert "ValueError: &lt;my mistake&gt;" in text
     assert 'tiny.py", line' in unescape(text) and "Failed: job_error" in text
+    assert 'id="lost-notice"' not in text and "Lost workers" not in text
 
 
 def test_a_lost_worker_is_shown_with_when_why_and_its_last_output(staff, train, tmp_path):
     run = train(DIES_ONCE.format(mark=str(tmp_path / "died")))
     lost = run.workers.get(state="FAILED")
     section = staff.get(f"/runs/{run}/").text.partition('id="lost"')[2].partition("</section>")[0]
-    assert lost.exit_code == 7
+    assert lost.exit_code == 7 and "1 worker was lost." in staff.get(f"/runs/{run}/").text
     for fact in ("Worker 1", lost.ended_at.isoformat(), lost.reason, lost.message, "my last words"):
         assert fact and fact in unescape(section)
     traces = staff.get(f"/runs/{run}/timeline/").json()["data"]
     assert [trace["y"] for trace in traces if trace.get("name") == "failed"] == [[1]]
+
+
+def test_an_error_that_a_run_got_over_is_the_jobs_and_no_loss(staff):
+    run = store_run()
+    for rank, reason in enumerate(["job_error", "not_finite", "died"]):
+        run.workers.create(rank=rank, attempt=1, state="FAILED", reason=reason, message="why")
+    assert "1 worker was lost. The job failed on 2 workers. <a" in staff.get(f"/runs/{run}/").text
 
 
 def test_everything_that_a_run_leaves_downloads(staff, train):
