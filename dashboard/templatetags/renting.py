@@ -4,7 +4,7 @@ from typing import Any
 
 from django import template
 
-from scheduler_app.models import Experiment, Rental
+from scheduler_app.models import Coordinator, Experiment, Rental
 from scheduler_app.reports import costs, formats
 from scheduler_app.reports.tables import Table
 from scheduler_app.reports.tables.renting import rentals_table
@@ -19,7 +19,8 @@ register.simple_tag(costs.experiment_cost)
 @register.inclusion_tag("renting/banner.html", takes_context=True)
 def still_billing(context: Any) -> dict[str, Any]:
     user = context.get("user")
-    return {"warnings": costs.still_billing() if user and user.is_authenticated else [], "user": user}
+    warnings = costs.still_billing() if user and user.is_authenticated else []
+    return {"warnings": warnings, "user": user, "scheduler_is_up": Coordinator.scheduler_is_up}
 
 
 @register.simple_tag

@@ -55,6 +55,7 @@ def test_the_banner_leads_to_releasing_everything(vast, sign_in, page):
     with ThreadPoolExecutor() as thread:  # Playwright's loop is running in this one
         thread.submit(asyncio.run, poll_instances(get_provider())).result()
     sign_in("--no-scheduler")
+    expect(page.locator("#still-billing")).to_contain_text("may still be billing. No scheduler is running.")
     page.locator("#still-billing").get_by_role("link", name="Release everything").click()
     page.get_by_role("button", name="Destroy all rented machines").click()
     expect(page.locator("#release")).to_contain_text("Confirmed gone: 1 of 1 machine.")
