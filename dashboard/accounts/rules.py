@@ -7,6 +7,7 @@ from django.contrib.auth.models import AnonymousUser, Permission, User
 from django.core.exceptions import PermissionDenied
 from django.db import models
 
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import Experiment, Job
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.settings import Settings
@@ -19,7 +20,7 @@ RENT = "scheduler_app.rent_machines"
 USE_RAY = "scheduler_app.use_ray"
 GUARDED_BACKENDS = {
     "local": (RUN_LOCAL, "run jobs on the server itself"),
-    "vast": (RENT, "rent machines"),
+    RENTING_BACKEND: (RENT, "rent machines"),
     "ray": (USE_RAY, "run jobs on the Ray cluster"),  # from which a job can reach the server
 }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from django import template
 
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import Coordinator, Experiment, Rental
 from scheduler_app.reports import costs, formats
 from scheduler_app.reports.tables import Table
@@ -27,7 +28,7 @@ def still_billing(context: Any) -> dict[str, Any]:
 def rented(experiment: Experiment | None = None) -> Table | None:
     """An experiment's machines, newest first, or all that are not gone."""
     rentals = Rental.objects.filter(experiment=experiment) if experiment else Rental.objects.open()
-    if experiment and experiment.settings["backend"] != "vast":
+    if experiment and experiment.settings["backend"] != RENTING_BACKEND:
         return None
     shown = list(rentals.order_by("-id")[:SHOWN_RENTALS])
     return rentals_table(shown) if shown else None

@@ -19,6 +19,7 @@ from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.backends.cloud.budget import advised_total
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.schedules import dependents
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State
@@ -55,7 +56,7 @@ def controls(
             "suggested": suggested.get(name) or "",
         }
         for name in CHANGEABLE_ON_RESUME
-        if name != unused and (Settings.group_of(name) != "Renting" or settings["backend"] == "vast")
+        if name != unused and (Settings.group_of(name) != "Renting" or settings["backend"] == RENTING_BACKEND)
     ]
     return counts | {
         "label": label,

@@ -12,6 +12,7 @@ from dashboard.forms import SubmitForm
 from dashboard.views.common import whole_number
 from scheduler_app.actions import renting
 from scheduler_app.backends.cloud.budget import STAY_ON
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job, JobRun
 from scheduler_app.reports.tables.renting import offers_table
@@ -25,7 +26,7 @@ SHOWN = 6
 @require_POST  # a search uses up the account's quota
 def offers(request: HttpRequest) -> HttpResponse:
     """The part of the submit page that shows what its fields would rent. It takes that page's query."""
-    if "vast" not in rules.allowed_backends(request.user):
+    if RENTING_BACKEND not in rules.allowed_backends(request.user):
         raise PermissionDenied("You may not rent machines. Ask staff for that permission.")
     try:
         found, quote = renting.search(*_planned_runs(request))

@@ -10,6 +10,7 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
 from dashboard.views.common import explains_refusals
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.history.schedules import ScheduleForm, spent
 from scheduler_app.models import Coordinator, Experiment, Schedule
 
@@ -23,7 +24,7 @@ def schedule_page(request: HttpRequest, label: str) -> HttpResponse:
     # The form writes into this one, also when it is refused.
     draft = Schedule.objects.filter(experiment=experiment).first() or Schedule(experiment=experiment)
     form = ScheduleForm(request.POST if request.method == "POST" else None, instance=draft)
-    if experiment.spec.backend != "vast":
+    if experiment.spec.backend != RENTING_BACKEND:
         del form.fields["budget"], form.fields["total_budget"]
     if form.is_bound:
         rules.check_change(request.user, experiment)

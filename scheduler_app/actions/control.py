@@ -11,6 +11,7 @@ from scheduler_app.actions import renting, store
 from scheduler_app.actions.submission import first_message, secrets_for
 from scheduler_app.backends import seating
 from scheduler_app.backends.cloud.budget import check_not_spent
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State
@@ -54,7 +55,8 @@ def resume(
     release_abandoned()
     if shown_hourly is not None:  # ahead of the transaction, which must not wait for vast.ai
         planned = {
-            run: Settings.parse(run.settings | changes) for run in runs.filter(settings__backend="vast")
+            run: Settings.parse(run.settings | changes)
+            for run in runs.filter(settings__backend=RENTING_BACKEND)
         }
         going_on = [each for run, each in planned.items() if not _why_not_resume(run, each, coordinator)]
         renting.check_price(going_on, shown_hourly)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from django.db import transaction
 
 from scheduler_app.actions.control import release_abandoned
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.backends.inventory import check
 from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.backends.ssh.listing import Entry
@@ -83,7 +84,7 @@ def forget_host_keys(nodes: Iterable[Node]) -> None:
 def remove(node: Node) -> None:
     """A node that is in use is disabled instead, so that no run loses a worker."""
     if node.backend != Node.Backend.INVENTORY:
-        rented = node.backend == Node.Backend.VAST
+        rented = node.backend == RENTING_BACKEND
         raise BadInput(
             f"{node} is rented. End that with `nodes release {node}`."
             if rented

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from scheduler_app.actions import renting, store
 from scheduler_app.actions.exports import export_model
 from scheduler_app.backends import seating
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.backends.ray.address import checked_address
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput, NodeError
@@ -70,7 +71,7 @@ def submit(
             dry_run_of=stands_for,
             init_digest=init_digest,
             run_count=len(plan.runs),
-            shown_hourly=shown_hourly if settings.backend == "vast" else None,
+            shown_hourly=shown_hourly if settings.backend == RENTING_BACKEND else None,
         )
         message = first_message(coordinator)
         JobRun.objects.bulk_create(

@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import Exists, Min, OuterRef, QuerySet
 from django.utils import timezone
 
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.history.metrics import Measurement, evaluation_direction
 from scheduler_app.history.recording import Entry, key_of, record
 from scheduler_app.models import JobRun, State
@@ -60,7 +61,7 @@ def _record(run: JobRun, measurements: list[Measurement]) -> None:
         "commit": job.commit,
         "code": job.digest[:8],
         **{name: run.environment.get(name) for name in ("torch", "cuda", "cudnn", "python", "threads")},
-        "image": run.spec.image if run.spec.backend == "vast" else None,
+        "image": run.spec.image if run.spec.backend == RENTING_BACKEND else None,
         "profile": run.spec.profile and "on",
         "find-max-batch": run.spec.find_max_batch and "on",
     }

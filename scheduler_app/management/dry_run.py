@@ -7,7 +7,7 @@ from typing import Any
 
 from scheduler_app.actions import renting
 from scheduler_app.backends.cloud.budget import dollars
-from scheduler_app.backends.cloud.provider import Offer
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
 from scheduler_app.errors import BadInput
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines
@@ -71,7 +71,7 @@ def _share(key: str, spent: dict[str, float]) -> str:
 
 def _machines(wanted: Settings, screen: Screen) -> list[Offer]:
     try:
-        return renting.search(wanted)[1].chosen if wanted.backend == "vast" else []
+        return renting.search(wanted)[1].chosen if wanted.backend == RENTING_BACKEND else []
     except BadInput as error:
         screen.say(f"The cost cannot be projected. {error}", "yellow")
         return []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from django.db.models import Avg, F, Sum
 
 from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, get_provider
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Rental, State
 from scheduler_app.models.rentals import Phase, RentalQuerySet
 from scheduler_app.reports.breakdown import seconds_left
@@ -29,12 +30,12 @@ class Cost:
                 f"about {usd(self.projected)} in all{' (over budget)' * (self.projected > self.budget)}"
             )
         if self.silent_seconds:
-            parts.append(f"unconfirmed by vast.ai for {duration(self.silent_seconds)}")
+            parts.append(f"unconfirmed by {get_provider().name} for {duration(self.silent_seconds)}")
         return ", ".join(parts)
 
 
 def cost_text(metered: float, assumed: float) -> str:
-    """A cost goes on rising while vast.ai is silent, and is marked as assumed."""
+    """A cost goes on rising while the provider is silent, and is marked as assumed."""
     return f"~{usd(metered + assumed)}" if assumed else usd(metered)
 
 
@@ -48,7 +49,7 @@ def run_cost(run: JobRun) -> str:
 
 def experiment_cost(experiment: Experiment) -> Cost | None:
     """None unless it rents."""
-    if experiment.settings["backend"] != "vast":
+    if experiment.settings["backend"] != RENTING_BACKEND:
         return None
     rentals = Rental.objects.filter(experiment=experiment)
     spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"] + assumed_usd(experiment=experiment)
@@ -96,9 +97,9 @@ def _why_billing(rental: Rental, alive: list[Coordinator]) -> str:
     if rental.phase == Phase.STRAY:
         why = "It has this installation's label but no record here, so it is left alone."
     elif rental.phase == Phase.RELEASING:
-        why = "It is being destroyed, and vast.ai has not confirmed that yet."
+        why = f"It is being destroyed, and {get_provider().name} has not confirmed that yet."
     else:
         why = "No run is using it." if attended else "No coordinator is looking after it."
     if attended and silent_seconds(rental) and not rental.problem and rental.phase != Phase.STRAY:
-        why += f" vast.ai has not answered for {duration(silent_seconds(rental))}."
+        why += f" {get_provider().name} has not answered for {duration(silent_seconds(rental))}."
     return f"{rental} ({known_as}, up to ${rental.hourly:.3f}/h): {why} {rental.problem}"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import JobRun
 from scheduler_app.reports.formats import number
 from scheduler_app.spec.effects import without_effect
@@ -14,7 +15,7 @@ def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
     idle = without_effect(job.outline, spec)
     unused = idle | {each.name: each.unused for each in job.outline.parameters}  # a sweep lists both
     groups = {"Parameters": {name: _marked(value, unused.get(name)) for name, value in run.params.items()}}
-    hidden = ["Job"] if run.settings["backend"] == "vast" else ["Job", "Renting"]
+    hidden = ["Job"] if run.settings["backend"] == RENTING_BACKEND else ["Job", "Renting"]
     for name in Settings.model_fields:
         if Settings.group_of(name) not in hidden and run.settings.get(name) is not None:
             group = groups.setdefault(Settings.group_of(name), {})

@@ -6,6 +6,7 @@ from typing import Any
 from scheduler_app import actions
 from scheduler_app.actions import renting
 from scheduler_app.actions.submission import warnings_of
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.training import TrainingCommand
@@ -42,7 +43,7 @@ class Command(TrainingCommand):
             if coordinator is None:  # A run that starts here has these in its log.
                 for warning in warnings_of(experiment):
                     self.aside.say(f"Warning: {warning}", "yellow")
-            if coordinator and experiment.is_set and experiment.spec.backend == "vast":
+            if coordinator and experiment.is_set and experiment.spec.backend == RENTING_BACKEND:
                 self.quote_set(experiment)
             self.train_to_end(self.follower(experiment.runs.all()), coordinator)
 

@@ -9,6 +9,7 @@ from django.db.models import Count, F, QuerySet, Sum, Window
 from django.db.models.functions import RowNumber
 
 from scheduler_app.backends.cloud.budget import unconfirmed_usd
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental, State
 from scheduler_app.reports.costs import assumed_usd, experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
@@ -49,7 +50,7 @@ def experiments_table(
     `whole` is for a file: it hangs all of them, and each repeats its experiment's name, project and user.
     """
     experiments, paging = find_experiments(listing)
-    costs = _costs([each for each in experiments if each.settings["backend"] == "vast"])
+    costs = _costs([each for each in experiments if each.settings["backend"] == RENTING_BACKEND])
     metric = listing.shown_metric()
     columns = [
         Column("ID", "id"),
@@ -100,7 +101,7 @@ def set_table(experiment: Experiment, listing: Listing) -> Table:
         Column("AGE", "age", numeric=True, minor=True),
         *OUTCOME,
         Column("PROGRESS", "progress", numeric=True),
-        *(COST if experiment.settings["backend"] == "vast" else []),
+        *(COST if experiment.settings["backend"] == RENTING_BACKEND else []),
         *_metric_columns(metric),
     ]
     named = (cells | {"EXP ID": cells["ID"]} for cells in _cells_of(runs, listing, metric))
@@ -217,7 +218,9 @@ def _run_cells(run: JobRun) -> dict[str, Cell]:
 
 
 def _run_cost(run: JobRun) -> Cell:
-    assumed = assumed_usd(run=run) if run.state in LIVE and run.settings["backend"] == "vast" else 0.0
+    assumed = (
+        assumed_usd(run=run) if run.state in LIVE and run.settings["backend"] == RENTING_BACKEND else 0.0
+    )
     return cost_cell(run.cost_usd, assumed) if run.cost_usd or assumed else BLANK
 
 

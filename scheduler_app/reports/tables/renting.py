@@ -78,6 +78,6 @@ def phase_cell(rental: Rental) -> Cell:
 
 def rental_note(rental: Rental) -> str:
     if silent_seconds(rental) and not rental.problem and rental.phase != Phase.STRAY:
-        return f"unconfirmed by vast.ai for {duration(silent_seconds(rental))}"
+        return f"unconfirmed by {get_provider().name} for {duration(silent_seconds(rental))}"
     listed = None if rental.phase == Phase.READY else get_provider().read_instance(rental.listed)
     return rental.problem or rental.reason or (listed.status_text if listed else "")
