@@ -63,7 +63,7 @@ def _service(variable: str, schemes: tuple[str, ...], module: str, example: str)
 
 
 def _postgresql(url: str) -> dict[str, Any]:
-    server = env.db_url_config(url, engine="dashboard.postgresql")
+    server = env.db_url_config(url)
     # A server that vanishes without a word is then noticed in 15 s, not in a quarter of an hour.
     impatient = {
         "connect_timeout": 5,
@@ -72,7 +72,8 @@ def _postgresql(url: str) -> dict[str, Any]:
         "keepalives_interval": 3,
     }
     options = {"application_name": "roundhouse", **impatient, **server.get("OPTIONS", {})}
-    return server | {"OPTIONS": options, "CONN_MAX_AGE": None}  # or each poll would sign in anew
+    # Connections are kept, or each poll would sign in anew.
+    return server | {"OPTIONS": options, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}
 
 
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
@@ -154,7 +155,7 @@ REDIS_URL = _service(
 )
 if DATABASE_URL:
     DATABASES["default"] = _postgresql(DATABASE_URL)
-    MIDDLEWARE.insert(0, "dashboard.postgresql.middleware.few_at_once")
+    MIDDLEWARE.insert(0, "dashboard.middleware.few_at_once")
 if REDIS_URL:
     # The client's own timeout is no longer than the layer's 5 s wait for a message, and would end each.
     _redis = {"address": REDIS_URL, "socket_timeout": 15, "max_connections": 1000}

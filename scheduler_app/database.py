@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import ParamSpec, TypeVar
 
-from django.db import Error, OperationalError, connection, transaction
+from django.db import Error, connection, transaction
 from django.db.models import QuerySet
 
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.models import JobRun
+from scheduler_app.models.connections import wait_for_database
+from scheduler_app.models.locks import lock
 
 SHARED_SECONDS = 0.1
 Arguments = ParamSpec("Arguments")
@@ -35,6 +37,7 @@ async def in_lease_thread(work: Callable[[], Result]) -> Result:
 
 async def _in(thread: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
     def run() -> Result:
+        wait_for_database()
         try:
             return work()
         except Error:
@@ -42,12 +45,6 @@ async def _in(thread: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
             raise
 
     return await asyncio.get_running_loop().run_in_executor(thread, run)
-
-
-def was_cut_off(error: Exception) -> bool:
-    """PostgreSQL hung up, or kept it waiting for its turn: the work itself was not at fault."""
-    state = getattr(error.__cause__, "sqlstate", "")
-    return isinstance(error, OperationalError) and (state is None or state.startswith(("08", "55P03", "57P")))
 
 
 class LeaseLost(RoundhouseError):
@@ -82,9 +79,9 @@ class Lease:
             connection.cursor().execute("PRAGMA synchronous=FULL")
         try:
             with transaction.atomic():
-                if (run := self.rows().select_for_update().first()) is None:
+                if not (held := lock(self.rows())):
                     raise LeaseLost
-                yield run
+                yield held[0]
         finally:
             if flushing:
                 connection.cursor().execute("PRAGMA synchronous=NORMAL")

@@ -11,6 +11,7 @@ from tests.support import need, run_command
 # Its arguments are the data folder, where to mount the disk, the KiB to leave free, and the command.
 SCRIPT = """
 mount -t tmpfs -o size=16m tmpfs "$2" && cp "$1"/installation "$1"/secret-key "$1"/roundhouse.sqlite3* "$2"
+truncate -s 32k "$2/roundhouse.sqlite3-shm" # SQLite would shrink a larger one, and so make room
 dd if=/dev/zero of="$2/room" bs=1k count="$3" 2>/dev/null
 cat /dev/zero >"$2/filler" 2>/dev/null
 rm "$2/room"

@@ -13,6 +13,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.accounts.models import SignInLink, digest_of
+from scheduler_app.models.locks import lock_key
 
 LIFETIME = timedelta(hours=1)
 
@@ -20,6 +21,7 @@ LIFETIME = timedelta(hours=1)
 @transaction.atomic
 def first_staff_user() -> User:
     """Whoever can run commands on the data folder acts as this user, who is made if there is none."""
+    lock_key("first staff user")
     if found := User.objects.filter(is_active=True, is_staff=True).order_by("-is_superuser", "id").first():
         return found
     names = itertools.chain(["admin"], (f"admin{number}" for number in itertools.count(2)))

@@ -12,6 +12,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 
 from dashboard.accounts.models import FailedSignIn, digest_of
+from scheduler_app.models.locks import lock_key
 
 MEMORY = timedelta(hours=24)
 FIRST_WAIT, LONGEST_WAIT = 15, 900  # seconds; each further failure doubles it
@@ -22,6 +23,7 @@ FREE_FAILURES = {("name_digest", "address"): 5, ("address",): 30, ("name_digest"
 @transaction.atomic
 def admit(request: HttpRequest, username: str) -> int:
     """The seconds left to wait. With none, the try counts as failed until `forgive`, so bursts count too."""
+    lock_key("sign-in")
     now, who = timezone.now(), _who(request, username)
     FailedSignIn.objects.filter(at__lt=now - MEMORY).delete()
     wait = 0.0

@@ -15,6 +15,7 @@ from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State
+from scheduler_app.models.locks import lock, lock_key
 from scheduler_app.spec.methods import resolved
 from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
@@ -28,7 +29,7 @@ def stop(runs: QuerySet[JobRun]) -> int:
     """Waiting runs end at once; live ones checkpoint first. Returns how many had not ended."""
     release_abandoned()
     with transaction.atomic():
-        unfinished = list(runs.exclude(state__in=ENDED).select_for_update())
+        unfinished = lock(runs.exclude(state__in=ENDED))
         for run in unfinished:
             if run.state in LIVE:
                 run.stop_requested = True
@@ -63,9 +64,11 @@ def resume(
     with transaction.atomic():
         resumed: list[JobRun] = []
         refusals: list[BadInput] = []
-        experiment = Experiment.objects.get(runs=runs[0])
+        if not (held := lock(runs)):
+            raise BadInput("The experiment was deleted meanwhile.")
+        [experiment] = lock(Experiment.objects.filter(pk=held[0].experiment_id))
         shared = {"budget": experiment.settings["budget"]}  # another run's resume may have changed it
-        for run in runs.select_for_update():
+        for run in held:
             settings = _changed(run, shared | changes)
             if refusal := _why_not_resume(run, settings, coordinator):
                 refusals.append(BadInput(refusal))
@@ -97,10 +100,13 @@ def delete(experiment: Experiment) -> None:
     """Also removes its job and starting weights, unless another experiment has them."""
     digests = (experiment.job.digest, experiment.init_digest)
     release_abandoned()
-    with transaction.atomic():
-        runs = list(experiment.runs.select_for_update())
+    with store.locked():
+        runs = lock(experiment.runs.all())
         if any(run.state in LIVE for run in runs):
             raise BadInput(f"Experiment {experiment} is still running. Stop it first.")
+        lock(Experiment.objects.filter(pk=experiment.pk))
+        lock(experiment.rentals.all())  # these and its history outlive it, and cease to point to it
+        lock_key("history")
         experiment.delete()
         Job.objects.filter(pk=experiment.job_id, experiments=None).delete()
     for run in runs:
@@ -111,19 +117,25 @@ def delete(experiment: Experiment) -> None:
 
 def release_abandoned() -> None:
     """Every face calls this before it shows a state, so a run without an owner never shows as live."""
-    gone = [each.pk for each in Coordinator.objects.all() if each.is_gone()]
-    if not gone:
-        return
-    with transaction.atomic():
-        for coordinator in Coordinator.objects.filter(pk__in=gone).select_for_update():
-            if coordinator.is_gone():
-                _release_runs_of(coordinator)
-                coordinator.delete()
+    for coordinator in Coordinator.objects.all():
+        if coordinator.is_gone():
+            _remove(coordinator)
+
+
+@transaction.atomic
+def _remove(seemingly_gone: Coordinator) -> None:
+    """It may wake and claim a run meanwhile. A claim renews its lease, so that is checked again, last."""
+    runs = lock(seemingly_gone.runs.all())
+    lock(Experiment.objects.filter(pk__in={run.experiment_id for run in runs}))
+    for coordinator in lock(Coordinator.objects.filter(pk=seemingly_gone.pk)):
+        if coordinator.is_gone():
+            _release_runs_of(coordinator)
+            coordinator.delete()
 
 
 def _release_runs_of(gone: Coordinator) -> None:
     """A run is blamed for the death only if it had the scheduler to itself, which runner.claims arranges."""
-    runs = list(gone.runs.select_for_update())
+    runs = lock(gone.runs.all())
     for run in runs:
         run.crashes += run.queued
         if run.crashes >= MAX_CRASHES and len(runs) == 1 and not run.stop_requested:

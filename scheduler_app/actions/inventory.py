@@ -14,6 +14,7 @@ from scheduler_app.backends.ssh.listing import Entry
 from scheduler_app.backends.tasks import finish_all
 from scheduler_app.errors import BadInput, RoundhouseError, suggestion
 from scheduler_app.models import JobRun, Node
+from scheduler_app.models.locks import lock, lock_key, update_all
 from scheduler_app.spec.settings import MAX_WORKERS
 
 CHECKS_AT_ONCE = 32
@@ -40,9 +41,10 @@ def find(name: str) -> Node:
 def add(entries: Iterable[Entry]) -> list[Node]:
     """Stores all or none. A login that is there already is updated and enabled, unless the entry
     gives it another name, which makes it a second node."""
+    lock_key("inventory")
     known = {
         node: SshLine.parse(node.ssh)
-        for node in Node.objects.filter(backend=Node.Backend.INVENTORY).exclude(ssh="")
+        for node in lock(Node.objects.filter(backend=Node.Backend.INVENTORY).exclude(ssh=""))
     }
     added = []
     for entry in entries:
@@ -78,7 +80,7 @@ def validate(node: Node) -> None:
 
 
 def forget_host_keys(nodes: Iterable[Node]) -> None:
-    Node.objects.filter(pk__in=[node.pk for node in nodes]).update(host_keys={})
+    update_all(Node.objects.filter(pk__in=[node.pk for node in nodes]), host_keys={})
 
 
 def remove(node: Node) -> None:

@@ -6,7 +6,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from django.conf import settings
-from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
@@ -57,23 +56,21 @@ def _snapshot(source: Path) -> tuple[Job, bool]:
             bundle = pack(source, draft)
         except OSError as error:
             raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
-        digest = store.keep(draft)
-    folder = source if source.is_dir() else source.parent
-    identity = {
-        "name": bundle.name,
-        "digest": digest,
-        "entry": bundle.entry,
-        "commit": _git(folder, "rev-parse", "--verify", "HEAD"),
-        "branch": _git(folder, "branch", "--show-current"),
-    }
-    job = Job.objects.filter(**identity).first() or Job(**identity)
-    is_new = job.pk is None
-    # A job that an earlier version stored gains what this one can tell of it.
-    job.declared = bundle.outline.model_dump()
-    if not is_new and not job.experiments.exists():
-        job.created_at = timezone.now()  # or it might be discarded under the form that opens now
-    with store.dropped_on_failure(digest):
-        job.save()
+        folder = source if source.is_dir() else source.parent
+        identity = {
+            "name": bundle.name,
+            "entry": bundle.entry,
+            "commit": _git(folder, "rev-parse", "--verify", "HEAD"),
+            "branch": _git(folder, "branch", "--show-current"),
+        }
+        with store.keeping(draft) as digest:
+            job = Job.objects.filter(digest=digest, **identity).first() or Job(digest=digest, **identity)
+            is_new = job.pk is None
+            # A job that an earlier version stored gains what this one can tell of it.
+            job.declared = bundle.outline.model_dump()
+            if not is_new and not job.experiments.exists():
+                job.created_at = timezone.now()  # or it might be discarded under the form that opens now
+            job.save()
     return job, is_new
 
 
@@ -81,7 +78,7 @@ def _discard(jobs: QuerySet[Job]) -> None:
     """Those of them that no experiment uses."""
     unused = jobs.filter(experiments=None)
     if digests := set(unused.values_list("digest", flat=True)):
-        with transaction.atomic():
+        with store.locked():
             unused.delete()
         for digest in digests:
             store.drop_if_unused(digest)

@@ -10,9 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from django.db import transaction
+
 from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Experiment, Job
 from scheduler_app.models.jobs import stored_file
+from scheduler_app.models.locks import lock_key
 
 DIGEST = re.compile("[0-9a-f]{64}")
 UNUSED_SECONDS = 86400  # for which what no experiment uses is kept, as a form may be open on it
@@ -28,27 +31,33 @@ def draft() -> Iterator[Path]:
             yield Path(scratch, "file")
 
 
-def keep(path: Path) -> str:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        os.fsync(file.fileno())
-    path.replace(stored_file(digest))
-    return digest
-
-
-def drop_if_unused(digest: str) -> None:
-    if digest and not (Job.objects.filter(digest=digest) or Experiment.objects.filter(init_digest=digest)):
-        stored_file(digest).unlink(missing_ok=True)
+@contextmanager
+def locked() -> Iterator[None]:
+    """A transaction during which nobody else adds or removes a job or a file."""
+    with transaction.atomic():
+        lock_key("store")
+        yield
 
 
 @contextmanager
-def dropped_on_failure(digest: str) -> Iterator[None]:
-    """Around the storing of the row that is to name a file just kept."""
+def keeping(path: Path) -> Iterator[str]:
+    """Moves a draft into the store, and gives its digest to a transaction that stores a row to name it."""
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        os.fsync(file.fileno())
     try:
-        yield
+        with locked():
+            path.replace(stored_file(digest))
+            yield digest
     except Exception:
         drop_if_unused(digest)
         raise
+
+
+@locked()
+def drop_if_unused(digest: str) -> None:
+    if digest and not (Job.objects.filter(digest=digest) or Experiment.objects.filter(init_digest=digest)):
+        stored_file(digest).unlink(missing_ok=True)
 
 
 def drop_leftovers() -> None:
@@ -64,4 +73,4 @@ def drop_leftovers() -> None:
             if path.name.startswith("draft-"):
                 shutil.rmtree(path)
             elif DIGEST.fullmatch(path.name):
-                path.unlink()
+                drop_if_unused(path.name)

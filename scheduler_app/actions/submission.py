@@ -1,13 +1,13 @@
 import os
 import shutil
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from django.conf import settings as django_settings
 from django.contrib.auth.models import User
-from django.db import transaction
 from safetensors import SafetensorError, safe_open
 
 from scheduler_app.actions import renting, store
@@ -53,13 +53,12 @@ def submit(
     if coordinator or user:
         renting.check_possible([run.settings for run in plan.runs], shown_hourly)
         _check_cluster(settings)
-    init_digest = _keep_starting_weights(settings.init_from, files=user is None) if settings.init_from else ""
     name, stands_for = settings.name or job.name, {}
     if dry_run:
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}
         name, plan = f"{name} (dry run)", dry_run_of(plan)
 
-    with store.dropped_on_failure(init_digest), transaction.atomic():
+    with _storing(settings.init_from, files=user is None) as init_digest:
         if not Job.objects.filter(pk=job.pk).exists():
             raise BadInput("The job was removed meanwhile. Submit it again.", "job")
         experiment = Experiment.objects.create(
@@ -121,7 +120,13 @@ def _check_cluster(settings: Settings) -> None:
             raise BadInput(str(error), "backend") from None
 
 
-def _keep_starting_weights(source: str, *, files: bool) -> str:
+@contextmanager
+def _storing(source: str | None, *, files: bool) -> Iterator[str]:
+    """A transaction that holds the store, with the starting weights in it. Gives their digest, or ""."""
+    if not source:
+        with store.locked():
+            yield ""
+        return
     with store.draft() as draft:
         if ID.fullmatch(source):
             try:
@@ -132,7 +137,8 @@ def _keep_starting_weights(source: str, *, files: bool) -> str:
             raise BadInput("Over the web, init-from takes the id of a run, such as 7.2.", "init_from")
         else:
             _copy_weights(source, draft)
-        return store.keep(draft)
+        with store.keeping(draft) as digest:
+            yield digest
 
 
 def _copy_weights(source: str, target: Path) -> None:

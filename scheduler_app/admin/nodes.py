@@ -12,6 +12,7 @@ from scheduler_app.actions import inventory
 from scheduler_app.backends.ssh.line import SshLine, fingerprint
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Node
+from scheduler_app.models.locks import lock_key, update_all
 from scheduler_app.reports.machines import describe
 from scheduler_app.reports.page_wording import for_page
 from scheduler_app.spec.settings import MAX_WORKERS
@@ -44,6 +45,7 @@ class NodeForm(forms.ModelForm):
             raise forms.ValidationError(str(error)) from None
 
     def clean(self) -> Any:
+        lock_key("inventory")  # until the view has saved it
         given = self.cleaned_data
         if "ssh" in given and given.get("name") == "":
             line = SshLine.parse(given["ssh"])
@@ -78,7 +80,8 @@ class NodeAdmin(admin.ModelAdmin):
         return _is_users_own(obj) and super().has_delete_permission(request, obj)
 
     def save_model(self, request: HttpRequest, node: Node, form: Any, change: bool) -> None:
-        node.save()
+        # Only what was edited: a check may have stored its findings, or a login its host key, meanwhile.
+        node.save(update_fields=[*form.changed_data, "slots_follow_gpus"] if change else None)
         if {"ssh", "python", "slots"} & set(form.changed_data):
             # Not inside the view's transaction, which would hold up every run while a host is silent.
             transaction.on_commit(lambda: self._check(request, [node]))
@@ -105,12 +108,12 @@ class NodeAdmin(admin.ModelAdmin):
 
     @admin.action(description="Disable selected nodes", permissions=["change"])
     def disable(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        count = nodes.filter(backend=Node.Backend.INVENTORY).update(enabled=False)
+        count = update_all(nodes.filter(backend=Node.Backend.INVENTORY), enabled=False)
         self.message_user(request, f"Disabled {counted(count, 'node')}. Running workers go on.")
 
     @admin.action(description="Enable selected nodes", permissions=["change"])
     def enable(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        count = nodes.filter(backend=Node.Backend.INVENTORY).update(enabled=True)
+        count = update_all(nodes.filter(backend=Node.Backend.INVENTORY), enabled=True)
         self.message_user(request, f"Enabled {counted(count, 'node')}.")
 
     @admin.action(description="Forget the host keys of selected nodes", permissions=["change"])

@@ -21,6 +21,7 @@ from scheduler_app.database import Lease, db
 from scheduler_app.engine.ports import Placement
 from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.models import JobRun, Node, Seat
+from scheduler_app.models.locks import lock
 from scheduler_app.protocol.messages import storable
 
 if TYPE_CHECKING:
@@ -149,6 +150,6 @@ class PinnedKeys:
 
     @transaction.atomic
     def _pin(self, name: str, key: str) -> str:
-        keys = {name: key} | (self._row.select_for_update().values_list("host_keys", flat=True).first() or {})
+        keys = {name: key} | next((node.host_keys for node in lock(self._row)), {})
         self._row.update(host_keys=keys)
         return keys[name]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from scheduler_app.backends import allotment
@@ -12,6 +13,7 @@ from scheduler_app.backends.local import local_facts
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun, Node, Seat
 from scheduler_app.models.coordinators import this_host
+from scheduler_app.models.locks import lock
 from scheduler_app.spec.settings import MAX_WORKERS, Settings
 from scheduler_app.units import GIB, counted
 
@@ -139,15 +141,15 @@ def _local_name() -> str:
     return f"local ({this_host().split()[0]})"
 
 
-def _nodes(wanted: Settings, *, lock: bool = False) -> list[Node]:
+def _nodes(wanted: Settings) -> QuerySet[Node]:
     nodes = Node.objects.filter(backend=wanted.backend, enabled=True).order_by("id")
     if wanted.backend == Node.Backend.LOCAL:
         nodes = nodes.filter(name=_local_name())
-    return list(nodes.select_for_update() if lock else nodes)
+    return nodes
 
 
 def _rooms(wanted: Settings) -> list[Room]:
-    rooms = {node.pk: Room(node) for node in _nodes(wanted, lock=True)}
+    rooms = {node.pk: Room(node) for node in lock(_nodes(wanted))}
     for taken in Seat.objects.filter(node__in=rooms):
         rooms[taken.node_id].seats.append(taken)
     return list(rooms.values())

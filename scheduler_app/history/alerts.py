@@ -14,6 +14,7 @@ from scheduler_app.history.metrics import amount
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import ENDED, State
 from scheduler_app.models.history import Batch, Case, Result, Verdict
+from scheduler_app.models.locks import lock_key
 from scheduler_app.notify import post
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.endings import STALE
@@ -41,10 +42,8 @@ def announce() -> None:
 
 @transaction.atomic
 def _announce(batch: Batch) -> None:
+    lock_key("history")  # Of two processes, the second then finds nothing untold.
     cases = Case.objects.filter(batch=batch, untold=True)
-    # Another process has sent this batch's message already.
-    if not list(cases.select_for_update().values_list("pk")):
-        return
     alerts = list(Result.objects.bad_news().filter(case__in=cases).in_full().order_by("id"))
     cases.update(untold=False)
     if alerts:

@@ -9,12 +9,15 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
+from django.db import transaction
+
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.index_files import Unreadable, lines_of, read_index
 from scheduler_app.history.log_folders import LogFolder, find_folders
 from scheduler_app.history.recording import Entry, key_of, record
 from scheduler_app.history.versions import place_of
 from scheduler_app.models.history import Batch, Case, Result, Series
+from scheduler_app.models.locks import lock_key
 from scheduler_app.reports.formats import one_line
 from scheduler_app.text import SAMPLE_BYTES, decode_leniently
 
@@ -75,9 +78,11 @@ def import_logs(folder: Path, given: Mapping[str, str]) -> Imported:
 
 def forget(batch: Batch) -> None:
     """Deletes a batch with its results and logs, and the series that it leaves empty."""
-    series = list(Result.objects.filter(case__batch=batch).values_list("series", flat=True).distinct())
-    batch.delete()
-    Series.objects.filter(pk__in=series, results=None).delete()
+    with transaction.atomic():
+        lock_key("history")
+        series = list(Result.objects.filter(case__batch=batch).values_list("series", flat=True).distinct())
+        batch.delete()
+        Series.objects.filter(pk__in=series, results=None).delete()
     shutil.rmtree(batch.folder, ignore_errors=True)
 
 

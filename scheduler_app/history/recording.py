@@ -13,6 +13,7 @@ from django.utils import timezone
 from scheduler_app.history.check import Value, judge
 from scheduler_app.history.metrics import Measurement
 from scheduler_app.models.history import Batch, Better, Case, Result, Series, Verdict
+from scheduler_app.models.locks import lock_key
 
 # The empty name counts, because a CI checkout is often on no branch.
 MAIN_BRANCHES = ("", "main", "master", "develop", "trunk")
@@ -44,7 +45,7 @@ def key_of(*parts: Any) -> str:
 @transaction.atomic
 def record(batch: Batch, entries: list[Entry]) -> list[Result]:
     """Stores and checks the entries in order. A case that is already stored is passed over."""
-    # The update locks the batch's row, so that it has one writer at a time.
+    lock_key("history")  # so that each result is checked against all before it, and ids commit in order
     Batch.objects.filter(pk=batch.pk).update(updated_at=timezone.now())
     stored = Case.objects.filter(key__in=[entry.case.key for entry in entries])
     known = set(stored.values_list("key", flat=True))

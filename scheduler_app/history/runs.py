@@ -14,6 +14,7 @@ from scheduler_app.history.metrics import Measurement, evaluation_direction
 from scheduler_app.history.recording import Entry, key_of, record
 from scheduler_app.models import JobRun, State
 from scheduler_app.models.history import Batch, Better, Case
+from scheduler_app.models.locks import lock
 from scheduler_app.reports.formats import one_line
 from scheduler_app.units import counted
 
@@ -47,7 +48,8 @@ def record_finished(runs: QuerySet[JobRun]) -> None:
         if run := unrecorded().select_related("experiment__job", "experiment__project").filter(pk=pk).first():
             measurements = list(measure(run))  # This reads many rows, so it runs before any lock is taken.
             with transaction.atomic():
-                if unrecorded().filter(pk=pk, attempt=run.attempt).select_for_update().exists():
+                lock(JobRun.objects.filter(pk=pk))
+                if unrecorded().filter(pk=pk, attempt=run.attempt).exists():
                     _record(run, measurements)
 
 

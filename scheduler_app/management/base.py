@@ -111,8 +111,10 @@ class RoundhouseCommand(BaseCommand):
         self.warn_of_billing()
 
     def warn_of_billing(self) -> None:
+        from scheduler_app.models.connections import wait_for_database
         from scheduler_app.reports.costs import still_billing
 
+        wait_for_database()  # A server's main thread has not used its connection since it started.
         if warnings := still_billing():
             advice = f"May still be billing; `{typed('nodes release --all')}` destroys all of ours:"
             self.aside.say("\n  ".join([advice, *warnings]), "bold red")

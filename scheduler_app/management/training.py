@@ -22,6 +22,7 @@ from scheduler_app.management.terminal.follower import Follower
 from scheduler_app.management.terminal.summary import ending_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
+from scheduler_app.models.connections import wait_for_database
 from scheduler_app.reports.document import experiment_document
 from scheduler_app.reports.formats import gist
 from scheduler_app.reports.settings import length_of, method_of
@@ -72,6 +73,7 @@ class TrainingCommand(RoundhouseCommand):
         if experiment.settings["backend"] == "local":
             local.warm_up()  # Start early, because the first round waits for the worker's import of torch.
         interrupted = self._run(follower, coordinator)
+        wait_for_database()  # This thread's connection lay idle meanwhile.
         self.log.show(ending_lines(runs, self.log.width))
         finished = runs.filter(state=State.FINISHED)
         saved = (

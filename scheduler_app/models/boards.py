@@ -3,7 +3,9 @@ from typing import Self
 
 from django.db import models, transaction
 
+from scheduler_app.models import fields
 from scheduler_app.models.coordinators import process_start, this_host
+from scheduler_app.models.locks import lock
 from scheduler_app.models.runs import Experiment
 
 
@@ -11,10 +13,10 @@ class Board(models.Model):
     """A process that serves TensorBoard for an experiment. It ends when its row is deleted."""
 
     experiment = models.OneToOneField(Experiment, models.CASCADE, related_name="+")
-    url = models.CharField(max_length=200)
-    host = models.CharField(max_length=300)
-    pid = models.PositiveIntegerField()
-    process_start = models.CharField(max_length=40)
+    url = fields.CharField(max_length=200)
+    host = fields.CharField(max_length=300)
+    pid = models.PositiveBigIntegerField()
+    process_start = fields.CharField(max_length=40)
 
     def __str__(self) -> str:
         return self.url
@@ -31,6 +33,7 @@ class Board(models.Model):
     @classmethod
     @transaction.atomic
     def for_this_process(cls, experiment: Experiment, url: str) -> Self:
+        lock(Experiment.objects.filter(pk=experiment.pk))
         cls.objects.filter(experiment=experiment).delete()
         pid = os.getpid()
         return cls.objects.create(

@@ -8,6 +8,7 @@ from typing import Self
 import psutil
 from django.db import models, transaction
 
+from scheduler_app.models import fields
 from scheduler_app.models.clock import has_run_out, lease_end
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -37,7 +38,7 @@ def process_start(pid: int) -> str | None:
 class Installation(models.Model):
     """The one row names the data folder that a PostgreSQL database belongs with."""
 
-    name = models.CharField(max_length=64)
+    name = fields.CharField(max_length=64)
 
     def __str__(self) -> str:
         return self.name
@@ -46,9 +47,9 @@ class Installation(models.Model):
 class Coordinator(models.Model):
     """A process that runs round loops. Its one lease covers all the runs that it owns."""
 
-    host = models.CharField(max_length=300)
-    pid = models.PositiveIntegerField()
-    process_start = models.CharField(max_length=40)
+    host = fields.CharField(max_length=300)
+    pid = models.PositiveBigIntegerField()
+    process_start = fields.CharField(max_length=40)
     takes_queue = models.BooleanField(help_text="A scheduler, as opposed to one `train` command.")
     lease_until = models.DateTimeField(default=lease_end)
 
@@ -78,7 +79,10 @@ class Coordinator(models.Model):
         # It was suspended. Another scheduler can take a scheduler's place, but a `train` is waited for.
         return self.lease_expired and self.takes_queue and self.pid != os.getpid()
 
-    @transaction.atomic  # so that its term begins after any wait for the turn to write
+    @transaction.atomic  # so that on SQLite its term begins after any wait for the turn to write
     def renew(self) -> None:
+        """One that was frozen has lost its row with its lease, and two of its threads may put it back."""
         self.lease_until = lease_end()
-        self.save()
+        Coordinator.objects.bulk_create(
+            [self], update_conflicts=True, unique_fields=["id"], update_fields=["lease_until"]
+        )

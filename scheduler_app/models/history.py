@@ -8,6 +8,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.utils import timezone
 
+from scheduler_app.models import fields
 from scheduler_app.models.runs import Experiment, JobRun
 
 
@@ -19,16 +20,16 @@ class Better(models.TextChoices):
 class Series(models.Model):
     """One metric of one job, under the same settings, on the same hardware and in the same unit."""
 
-    key = models.CharField(max_length=64, unique=True, editable=False)  # a hash of all that
-    project = models.CharField(max_length=100, blank=True)  # empty for imported logs
-    job = models.CharField(max_length=255, db_index=True)
-    settings = models.JSONField(default=dict)
-    machine_type = models.CharField(max_length=100)
-    device_type = models.CharField(max_length=255, blank=True)
-    metric = models.CharField(max_length=210)
-    unit = models.CharField(max_length=40, blank=True)
+    key = fields.CharField(max_length=64, unique=True, editable=False)  # a hash of all that
+    project = fields.CharField(max_length=100, blank=True)  # empty for imported logs
+    job = fields.CharField(max_length=255, db_index=True)
+    settings = fields.JSONField(default=dict)
+    machine_type = fields.CharField(max_length=100)
+    device_type = fields.CharField(max_length=255, blank=True)
+    metric = fields.CharField(max_length=210)
+    unit = fields.CharField(max_length=40, blank=True)
 
-    better = models.CharField(
+    better = fields.CharField(
         max_length=6, choices=Better, blank=True, help_text="Without a direction nothing is checked."
     )
     checked = models.BooleanField(default=True, help_text="Whether a new result can raise an alert.")
@@ -62,7 +63,7 @@ class Series(models.Model):
 class Batch(models.Model):
     """One experiment or one import: what one message is about."""
 
-    key = models.CharField(max_length=64, unique=True)
+    key = fields.CharField(max_length=64, unique=True)
     title = models.TextField()
     experiment = models.ForeignKey(Experiment, models.SET_NULL, null=True, blank=True, related_name="+")
     importing = models.BooleanField(default=False)
@@ -84,14 +85,14 @@ class Batch(models.Model):
 class Case(models.Model):
     """One finish of a run, or one index file. It outlives its run."""
 
-    key = models.CharField(max_length=64, unique=True)  # so that nothing is recorded twice
+    key = fields.CharField(max_length=64, unique=True)  # so that nothing is recorded twice
     batch = models.ForeignKey(Batch, models.CASCADE, related_name="cases")
     run = models.ForeignKey(JobRun, models.SET_NULL, null=True, blank=True, related_name="cases")
-    attempt = models.PositiveIntegerField(null=True, blank=True)  # None for a file
+    attempt = models.PositiveBigIntegerField(null=True, blank=True)  # None for a file
     name = models.TextField()  # the run's id, or the file's name
-    branch = models.CharField(max_length=255, blank=True)
-    environment = models.JSONField(default=dict)  # commit, framework, cuda, cudnn, image and the like
-    logs = models.JSONField(default=dict)  # the original name of each kind of log that is kept
+    branch = fields.CharField(max_length=255, blank=True)
+    environment = fields.JSONField(default=dict)  # commit, framework, cuda, cudnn, image and the like
+    logs = fields.JSONField(default=dict)  # the original name of each kind of log that is kept
     measured_at = models.DateTimeField()
     untold = models.BooleanField(default=False, db_index=True)  # has bad news that no message holds yet
 
@@ -139,14 +140,14 @@ class Result(models.Model):
 
     series = models.ForeignKey(Series, models.CASCADE, related_name="results")
     case = models.ForeignKey(Case, models.CASCADE, related_name="results")
-    place = models.CharField(max_length=120, blank=True)  # sorts by framework version; empty for a run
+    place = fields.CharField(max_length=120, blank=True)  # sorts by framework version; empty for a run
     value = models.FloatField(null=True, blank=True)  # None where it failed
     uncertainty = models.FloatField(default=0.0)  # its standard error, as a share of it
     failure = models.TextField(blank=True)
 
-    verdict = models.CharField(max_length=11, choices=Verdict, blank=True, db_index=True)
+    verdict = fields.CharField(max_length=11, choices=Verdict, blank=True, db_index=True)
     # By base ("mean", then "best" or "pinned"): history.check.Comparison.
-    comparisons = models.JSONField(default=dict)
+    comparisons = fields.JSONField(default=dict)
     dismissed = models.BooleanField(default=False)
 
     objects = ResultQuerySet.as_manager()
@@ -167,10 +168,10 @@ class Schedule(models.Model):
         models.CASCADE,
         help_text="Owns each submission, which needs their permissions as they are then.",
     )
-    cron = models.CharField(
+    cron = fields.CharField(
         max_length=200, help_text="Minute, hour, day, month and weekday: 0 3 * * 1 is Mondays at 03:00."
     )
-    time_zone = models.CharField(max_length=64, default="UTC", help_text="Such as UTC or Europe/Berlin.")
+    time_zone = fields.CharField(max_length=64, default="UTC", help_text="Such as UTC or Europe/Berlin.")
     budget = models.FloatField(
         null=True,
         blank=True,

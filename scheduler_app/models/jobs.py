@@ -4,6 +4,7 @@ from pathlib import Path
 from django.conf import settings
 from django.db import models
 
+from scheduler_app.models import fields
 from scheduler_app.spec.outline import Outline
 
 
@@ -13,7 +14,7 @@ def stored_file(digest: str) -> Path:
 
 
 class Project(models.Model):
-    name = models.CharField(max_length=100, unique=True)
+    name = fields.CharField(max_length=100, unique=True)
 
     def __str__(self) -> str:
         return self.name
@@ -24,13 +25,13 @@ class Job(models.Model):
 
     FORMAT = 1  # of the bundle and of `declared`
 
-    name = models.CharField(max_length=255)
-    digest = models.CharField(max_length=64, db_index=True)
-    format = models.PositiveSmallIntegerField(default=FORMAT)
-    entry = models.CharField(max_length=255)
-    declared = models.JSONField(default=dict)
-    commit = models.CharField(max_length=80, blank=True)
-    branch = models.CharField(max_length=255, blank=True)
+    name = fields.CharField(max_length=255)
+    digest = fields.CharField(max_length=64, db_index=True)
+    format = models.PositiveBigIntegerField(default=FORMAT)
+    entry = fields.CharField(max_length=255)
+    declared = fields.JSONField(default=dict)
+    commit = fields.CharField(max_length=80, blank=True)
+    branch = fields.CharField(max_length=255, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 from django.db import models
 
 from scheduler_app.engine.machines import Facts
+from scheduler_app.models import fields
 from scheduler_app.models.runs import JobRun
 
 
@@ -12,24 +13,24 @@ class Node(models.Model):
         INVENTORY = "inventory"
         VAST = "vast"
 
-    name = models.CharField(max_length=255, unique=True)
-    backend = models.CharField(max_length=10, choices=Backend, default=Backend.INVENTORY)
+    name = fields.CharField(max_length=255, unique=True)
+    backend = fields.CharField(max_length=10, choices=Backend, default=Backend.INVENTORY)
     enabled = models.BooleanField(default=True, help_text="A disabled node gets no new workers.")
-    slots = models.PositiveIntegerField(default=1, help_text="How many workers it may hold at once.")
+    slots = models.PositiveBigIntegerField(default=1, help_text="How many workers it may hold at once.")
     slots_follow_gpus = models.BooleanField(default=False)  # each check sets one slot per GPU
 
     ssh = models.TextField("ssh line", blank=True)
-    python = models.CharField(
+    python = fields.CharField(
         max_length=1000, blank=True, help_text="Its path on the node. Leave empty to have one found."
     )
-    folder = models.CharField(
+    folder = fields.CharField(
         max_length=1000,
         blank=True,
         help_text="Where it caches code, environments and data. ~/.cache/roundhouse if empty.",
     )
-    host_keys = models.JSONField(default=dict, blank=True)  # its own and its jump hosts', by address
+    host_keys = fields.JSONField(default=dict, blank=True)  # its own and its jump hosts', by address
 
-    facts = models.JSONField(default=dict, blank=True)  # from the last check that succeeded
+    facts = fields.JSONField(default=dict, blank=True)  # from the last check that succeeded
     problem = models.TextField(blank=True)  # why the last check, or the last start of a worker, failed
     checked_at = models.DateTimeField(null=True, blank=True)
 
@@ -54,12 +55,12 @@ class Seat(models.Model):
     """The slot and resources that one rank of a live run holds on a node."""
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="seats")
-    rank = models.PositiveIntegerField()
+    rank = models.PositiveBigIntegerField()
     node = models.ForeignKey(Node, models.PROTECT, related_name="seats")
-    slot = models.PositiveIntegerField()
+    slot = models.PositiveBigIntegerField()
     cpus = models.FloatField(default=0.0)
     mem = models.FloatField(default=0.0)  # GiB
-    gpus = models.JSONField(default=list)  # UUIDs
+    gpus = fields.JSONField(default=list)  # UUIDs
 
     class Meta:
         constraints = [

@@ -3,13 +3,15 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
+from scheduler_app.models import fields
+
 
 class Ending(models.Model):
     """A run's end that people have not been told of. Any process may write one, even one without mail."""
 
     run = models.ForeignKey("JobRun", models.CASCADE, related_name="endings")
-    state = models.CharField(max_length=10)
-    reason = models.CharField(max_length=20, blank=True)
+    state = fields.CharField(max_length=10)
+    reason = fields.CharField(max_length=20, blank=True)
     message = models.TextField(blank=True)
     at = models.DateTimeField(default=timezone.now, db_index=True)
     told = models.BooleanField(default=False)  # as a set's first failure; kept until the set ends
@@ -26,14 +28,14 @@ class Message(models.Model):
         WEBHOOK = "webhook"
 
     key = models.UUIDField(default=uuid.uuid4)  # lets a receiver drop a repeat
-    channel = models.CharField(max_length=10, choices=Channel)
-    recipient = models.CharField(max_length=254, blank=True)  # a hook's URL is a secret, and is not stored
+    channel = fields.CharField(max_length=10, choices=Channel)
+    recipient = fields.CharField(max_length=254, blank=True)  # a hook's URL is a secret, and is not stored
     subject = models.TextField()
     body = models.TextField()
     html = models.TextField(blank=True)  # the same for a mail program that shows it
-    data = models.JSONField(default=dict)
+    data = fields.JSONField(default=dict)
     created_at = models.DateTimeField(default=timezone.now)
-    tries = models.PositiveIntegerField(default=0)
+    tries = models.PositiveBigIntegerField(default=0)
     next_try_at = models.DateTimeField(default=timezone.now)
     problem = models.TextField(blank=True)  # why the last try failed
 

@@ -3,6 +3,7 @@
 from django.db import models
 from django.utils import timezone
 
+from scheduler_app.models import fields
 from scheduler_app.models.nodes import Node
 from scheduler_app.models.runs import JobRun
 from scheduler_app.models.states import State
@@ -12,20 +13,20 @@ class Worker(models.Model):
     """One start of one rank on one node."""
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="workers")
-    rank = models.PositiveIntegerField()
-    attempt = models.PositiveIntegerField(default=1)
+    rank = models.PositiveBigIntegerField()
+    attempt = models.PositiveBigIntegerField(default=1)
     node = models.ForeignKey(Node, models.SET_NULL, null=True, blank=True, related_name="workers")
-    node_name = models.CharField(max_length=255, blank=True)  # outlives the node
+    node_name = fields.CharField(max_length=255, blank=True)  # outlives the node
     pid = models.PositiveBigIntegerField(null=True, blank=True)
-    follower_pids = models.JSONField(default=list)  # where it is several processes
+    follower_pids = fields.JSONField(default=list)  # where it is several processes
     peak_memory = models.PositiveBigIntegerField(null=True, blank=True)  # of one process, on its device
-    gpus = models.JSONField(default=list)  # UUIDs; the request is in the run's settings
-    environment = models.JSONField(default=dict)  # engine.machines.Environment
-    usage = models.JSONField(default=dict)  # the latest engine.machines.Usage
-    state = models.CharField(max_length=10, choices=State, default=State.STARTING)
-    reason = models.CharField(max_length=20, blank=True)
+    gpus = fields.JSONField(default=list)  # UUIDs; the request is in the run's settings
+    environment = fields.JSONField(default=dict)  # engine.machines.Environment
+    usage = fields.JSONField(default=dict)  # the latest engine.machines.Usage
+    state = fields.CharField(max_length=10, choices=State, default=State.STARTING)
+    reason = fields.CharField(max_length=20, blank=True)
     message = models.TextField(blank=True)
-    exit_code = models.IntegerField(null=True, blank=True)  # negative for a signal
+    exit_code = models.BigIntegerField(null=True, blank=True)  # negative for a signal
     started_at = models.DateTimeField(default=timezone.now)
     ended_at = models.DateTimeField(null=True, blank=True)
 
@@ -59,9 +60,9 @@ class Round(models.Model):
     """A merged round."""
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="rounds", db_index=False)
-    number = models.PositiveIntegerField()
-    workers = models.PositiveIntegerField()
-    survivors = models.PositiveIntegerField()
+    number = models.PositiveBigIntegerField()
+    workers = models.PositiveBigIntegerField()
+    survivors = models.PositiveBigIntegerField()
     samples = models.PositiveBigIntegerField()
     steps = models.PositiveBigIntegerField()  # of all survivors together
     started_at = models.FloatField()
@@ -76,7 +77,7 @@ class Round(models.Model):
     transfer_seconds = models.FloatField()
     merge_seconds = models.FloatField()
     recover_seconds = models.FloatField()  # before `started_at`: failed tries, and waiting for workers
-    slowest_rank = models.PositiveIntegerField()
+    slowest_rank = models.PositiveBigIntegerField()
 
     class Meta:
         ordering = ["number"]
@@ -91,14 +92,14 @@ class Event(models.Model):
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="events", db_index=False)
     seq = models.PositiveBigIntegerField()
-    kind = models.CharField(max_length=20)
+    kind = fields.CharField(max_length=20)
     time = models.FloatField()
-    round = models.PositiveIntegerField(null=True, blank=True)
-    rank = models.PositiveIntegerField(null=True, blank=True)
+    round = models.PositiveBigIntegerField(null=True, blank=True)
+    rank = models.PositiveBigIntegerField(null=True, blank=True)
     duration = models.FloatField(null=True, blank=True)
     bytes = models.PositiveBigIntegerField(null=True, blank=True)
     error = models.TextField(blank=True)
-    data = models.JSONField(default=dict)
+    data = fields.JSONField(default=dict)
     superseded = models.BooleanField(default=False)  # its round was run again after a rewind
 
     class Meta:
@@ -114,8 +115,8 @@ class Metric(models.Model):
     """Names begin with `train/` (loss, lr, the rest of the loss dict) or `eval/`."""
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="metrics", db_index=False)
-    name = models.CharField(max_length=210)
-    round = models.PositiveIntegerField()
+    name = fields.CharField(max_length=210)
+    round = models.PositiveBigIntegerField()
     samples = models.PositiveBigIntegerField()  # merged so far
     time = models.FloatField()
     value = models.FloatField(null=True, blank=True)  # null is NaN, which SQLite cannot store
@@ -131,11 +132,11 @@ class MetricSummary(models.Model):
     """Lets lists sort by a metric without reading its history. Only finite values count."""
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="summaries", db_index=False)
-    name = models.CharField(max_length=210, db_index=True)
+    name = fields.CharField(max_length=210, db_index=True)
     last = models.FloatField(null=True, blank=True)
     lowest = models.FloatField(null=True, blank=True)
     highest = models.FloatField(null=True, blank=True)
-    sketched = models.PositiveIntegerField(default=0)  # the rounds before this have their sketches
+    sketched = models.PositiveBigIntegerField(default=0)  # the rounds before this have their sketches
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["run", "name"], name="summary_once")]
@@ -148,8 +149,8 @@ class MetricSketch(models.Model):
     """The points that draw a stretch of a metric's rounds. reports.figures.sketches writes and reads them."""
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="sketches", db_index=False)
-    name = models.CharField(max_length=210)
-    end = models.PositiveIntegerField()  # the first round after the stretch
+    name = fields.CharField(max_length=210)
+    end = models.PositiveBigIntegerField()  # the first round after the stretch
     points = models.BinaryField()
 
     class Meta:
@@ -163,7 +164,7 @@ class ResourceSample(models.Model):
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="samples")
     worker = models.ForeignKey(Worker, models.CASCADE, related_name="samples")
     time = models.FloatField()
-    usage = models.JSONField()  # engine.machines.Usage
+    usage = fields.JSONField()  # engine.machines.Usage
 
     class Meta:
         ordering = ["id"]

@@ -7,6 +7,8 @@ from typing import Self
 from django.conf import settings
 from django.db import models
 
+from scheduler_app.models import fields
+from scheduler_app.models.locks import update_all
 from scheduler_app.models.nodes import Node
 from scheduler_app.models.runs import Experiment, JobRun
 from scheduler_app.models.states import LIVE, State
@@ -65,20 +67,16 @@ class RentalQuerySet(models.QuerySet["Rental"]):
 
     def release(self, reason: str, *, blamed: bool = False) -> int:
         """Commits the intent to destroy them, which any reconciler then carries out."""
-        chosen = self.model.objects.filter(pk__in=list(self.open().values_list("pk", flat=True)))
-        return (
-            chosen.open()
-            .exclude(phase=Phase.RELEASING)
-            .update(phase=Phase.RELEASING, reason=reason, blamed=blamed, berth=None)
-        )
+        chosen = self.open().exclude(phase=Phase.RELEASING)
+        return update_all(chosen, phase=Phase.RELEASING, reason=reason, blamed=blamed, berth=None)
 
 
 class Rental(models.Model):
-    label = models.CharField(max_length=256, unique=True, default=new_label)
+    label = fields.CharField(max_length=256, unique=True, default=new_label)
     # A listing says nothing about what another service or account holds.
-    service = models.CharField(max_length=300)
-    account = models.CharField(max_length=40)
-    phase = models.CharField(max_length=10, choices=Phase, default=Phase.ASKING, db_index=True)
+    service = fields.CharField(max_length=300)
+    account = fields.CharField(max_length=40)
+    phase = fields.CharField(max_length=10, choices=Phase, default=Phase.ASKING, db_index=True)
     reason = models.TextField(blank=True)  # why it was given up
     blamed = models.BooleanField(default=False)  # its machine is avoided for a while
     problem = models.TextField(blank=True)  # why it could not be listed or destroyed
@@ -86,15 +84,15 @@ class Rental(models.Model):
     experiment = models.ForeignKey(Experiment, models.SET_NULL, null=True, blank=True, related_name="rentals")
     # The run that holds it, or last did, pays for it.
     run = models.ForeignKey(JobRun, models.SET_NULL, null=True, blank=True, related_name="rentals")
-    attempt = models.PositiveIntegerField(default=0)
-    berth = models.PositiveIntegerField(null=True, blank=True)  # which of the run's machines it is
+    attempt = models.PositiveBigIntegerField(default=0)
+    berth = models.PositiveBigIntegerField(null=True, blank=True)  # which of the run's machines it is
     node = models.OneToOneField(Node, models.SET_NULL, null=True, blank=True, related_name="rental")
 
     offer_id = models.BigIntegerField(null=True, blank=True)
     machine_id = models.BigIntegerField(null=True, blank=True)
-    description = models.CharField(max_length=300, blank=True)
+    description = fields.CharField(max_length=300, blank=True)
     instance_id = models.BigIntegerField(null=True, blank=True)
-    listed = models.JSONField(default=dict, blank=True)  # the latest nodes.vast.instances.Instance
+    listed = fields.JSONField(default=dict, blank=True)  # the latest nodes.vast.instances.Instance
 
     hourly = models.FloatField(default=0.0)  # while it runs, with its disk
     disk_hourly = models.FloatField(default=0.0)

@@ -3,14 +3,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from django.conf import settings as django_settings
-from django.db import models
+from django.db import models, transaction
 from django.utils import timezone
 
 from scheduler_app.engine.events import Kind, strict_json
 from scheduler_app.errors import BadInput
+from scheduler_app.models import fields
 from scheduler_app.models.coordinators import Coordinator
 from scheduler_app.models.fields import SettingsField
 from scheduler_app.models.jobs import Job, Project
+from scheduler_app.models.locks import lock
 from scheduler_app.models.states import ENDED, LIVE, Reason, State, state_of_set
 from scheduler_app.spec.settings import Settings
 
@@ -38,14 +40,14 @@ class Experiment(models.Model):
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="experiments")
     job = models.ForeignKey(Job, models.PROTECT, related_name="experiments")
-    name = models.CharField(max_length=255)
+    name = fields.CharField(max_length=255)
     owner = models.ForeignKey(django_settings.AUTH_USER_MODEL, models.SET_NULL, null=True, blank=True)
     settings = SettingsField()
-    init_digest = models.CharField(max_length=64, blank=True)
-    run_count = models.PositiveIntegerField(default=1)
+    init_digest = fields.CharField(max_length=64, blank=True)
+    run_count = models.PositiveBigIntegerField(default=1)
     shown_hourly = models.FloatField(null=True, blank=True)  # the USD an hour that its user agreed to
-    dry_run_of = models.JSONField(default=dict)  # for a dry run: the real "settings", and how many "runs"
-    state = models.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
+    dry_run_of = fields.JSONField(default=dict)  # for a dry run: the real "settings", and how many "runs"
+    state = fields.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
     created_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True, blank=True)
     ended_at = models.DateTimeField(null=True, blank=True)
@@ -78,7 +80,11 @@ class Experiment(models.Model):
     def is_set(self) -> bool:
         return self.run_count > 1
 
+    @transaction.atomic(savepoint=False)
     def follow_runs(self) -> None:
+        """Of two runs that end at once, the second waits here, and so sees the end of the first."""
+        [stored] = lock(Experiment.objects.filter(pk=self.pk))
+        self.started_at, self.ended_at = stored.started_at, stored.ended_at
         self.state = state_of_set(set(self.runs.order_by().values_list("state", flat=True).distinct()))
         if self.state in LIVE:
             self.started_at = self.started_at or timezone.now()
@@ -90,31 +96,31 @@ class JobRun(models.Model):
     """One training."""
 
     experiment = models.ForeignKey(Experiment, models.CASCADE, related_name="runs")
-    number = models.PositiveIntegerField()
+    number = models.PositiveBigIntegerField()
     settings = SettingsField()
-    params = models.JSONField(default=dict)
+    params = fields.JSONField(default=dict)
 
-    state = models.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
-    reason = models.CharField(max_length=20, choices=Reason, blank=True)
+    state = fields.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
+    reason = fields.CharField(max_length=20, choices=Reason, blank=True)
     message = models.TextField(blank=True)
-    result = models.JSONField(default=dict)  # the latest evaluation, as strict JSON
-    rounds_done = models.PositiveIntegerField(default=0)
+    result = fields.JSONField(default=dict)  # the latest evaluation, as strict JSON
+    rounds_done = models.PositiveBigIntegerField(default=0)
     steps_done = models.PositiveBigIntegerField(default=0)  # by each worker, in those rounds
-    account = models.JSONField(default=dict)  # the totals of engine.account; empty for older runs
+    account = fields.JSONField(default=dict)  # the totals of engine.account; empty for older runs
     cost_usd = models.FloatField(default=0.0)
-    environment = models.JSONField(default=dict)
+    environment = fields.JSONField(default=dict)
     started_at = models.DateTimeField(null=True, blank=True)
     ended_at = models.DateTimeField(null=True, blank=True)
 
     queued = models.BooleanField(default=True)  # any scheduler may take it; otherwise only its owner
     owner = models.ForeignKey(Coordinator, models.SET_NULL, null=True, blank=True, related_name="runs")
-    attempt = models.PositiveIntegerField(default=0)
-    crashes = models.PositiveIntegerField(default=0)  # deaths of its scheduler since it last saved a round
+    attempt = models.PositiveBigIntegerField(default=0)
+    crashes = models.PositiveBigIntegerField(default=0)  # deaths of its scheduler since it last saved a round
     stop_requested = models.BooleanField(default=False)
     last_seq = models.PositiveBigIntegerField(default=0)
     last_batch = models.UUIDField(null=True, editable=False)  # tells whether a commit went through
     # Newest first: {"file", "rounds", "steps", "best" (a file or null), "frozen" (a file or null)}.
-    checkpoints = models.JSONField(default=list)
+    checkpoints = fields.JSONField(default=list)
 
     class Meta:
         ordering = ["experiment_id", "number"]

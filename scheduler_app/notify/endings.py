@@ -10,6 +10,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from scheduler_app.models import ENDED, Ending, Experiment, JobRun, State
+from scheduler_app.models.locks import lock
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.outbox import post
 from scheduler_app.reports.clock import total_seconds
@@ -43,8 +44,9 @@ def announce_endings() -> None:
     if not channels_set_up() or not (due := ended | failures).exists():
         return
     with transaction.atomic():
-        experiments = Experiment.objects.filter(pk__in=due.values("run__experiment")).select_for_update()
-        notices = [each for experiment in experiments.order_by("pk") if (each := _take_notice(experiment))]
+        experiments = lock(Experiment.objects.filter(pk__in=due.values("run__experiment")))
+        still_due = set(due.values_list("run__experiment", flat=True))  # Another process may have been first.
+        notices = [notice for each in experiments if each.pk in still_due and (notice := _take_notice(each))]
         if len(notices) > MOST_AT_ONCE:
             _post_digest(notices)
         else:

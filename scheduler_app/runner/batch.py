@@ -8,7 +8,8 @@ from typing import Any
 from django.db.models import Max, Min, Q
 
 from scheduler_app.engine.events import Kind
-from scheduler_app.models import Event, JobRun, Metric, MetricSummary, Round
+from scheduler_app.models import Event, Experiment, JobRun, Metric, MetricSummary, Node, Round
+from scheduler_app.models.locks import lock
 from scheduler_app.reports.figures import sketches
 from scheduler_app.runner.worker_records import StoredWorker, WorkerChanges
 
@@ -28,6 +29,10 @@ class Batch:
 
     def write(self, run: JobRun) -> None:
         """Needs a transaction that holds the run's row."""
+        if names := {changes.fields.get("node_name") for _, changes in self.workers} - {None}:
+            # A node must not be deleted as a worker is pointed at it. The experiment is earlier in the order.
+            lock(Experiment.objects.filter(pk=run.experiment_id))
+            lock(Node.objects.filter(name__in=names))
         if self.rewind:
             _rewind(run, *self.rewind)
         for worker, changes in self.workers:

@@ -16,6 +16,7 @@ from django.db.models import Count, Max, Min, Q, QuerySet
 from scheduler_app.backends import seating
 from scheduler_app.database import Lease
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State, clock
+from scheduler_app.models.locks import lock
 
 SUSPECT_CRASHES = 2
 MOST_OVERTAKES = 3  # younger runs that may start ahead of one before room is kept for it
@@ -58,21 +59,21 @@ def _is_busier_than_another(coordinator: Coordinator) -> bool:
 
 def claim_next(coordinator: Coordinator) -> Lease | None:
     """Claims the oldest run that there is room for. Those passed over say what they wait for."""
-    firsts = waiting_for(coordinator).values("experiment_id").annotate(first=Min("id"), most=Max("crashes"))
-    for row in list(firsts.order_by("-most", "experiment_id")):
-        if lease := _claim(coordinator, row["experiment_id"], row["first"]):
+    experiments = waiting_for(coordinator).values("experiment_id").annotate(most=Max("crashes"))
+    for row in list(experiments.order_by("-most", "experiment_id")):
+        if lease := _claim(coordinator, row["experiment_id"]):
             return lease
     return None
 
 
 @transaction.atomic
-def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease | None:
+def _claim(coordinator: Coordinator, experiment_id: int) -> Lease | None:
     waiting = waiting_for(coordinator).filter(experiment_id=experiment_id)
-    run = waiting.filter(pk=run_id).select_for_update().first()
-    # Holding the experiment keeps two schedulers from each starting its last allowed run.
-    experiment = Experiment.objects.filter(pk=experiment_id).select_for_update().first()
-    if run is None or experiment is None:
+    # If another scheduler takes the first run meanwhile, this gives the next.
+    if (run := waiting.select_for_update(no_key=True).first()) is None:
         return None
+    # Holding the experiment keeps two schedulers from each starting its last allowed run.
+    [experiment] = lock(Experiment.objects.filter(pk=experiment_id))
     concurrency = run.spec.concurrency
     if experiment.runs.filter(state__in=LIVE).count() >= concurrency:
         obstacle: str | None = f"Waiting for its turn: concurrency is {concurrency}."
@@ -80,7 +81,9 @@ def _claim(coordinator: Coordinator, experiment_id: int, run_id: int) -> Lease |
         obstacle = _suspects_in_the_way(coordinator, run) or seating.seat(run, _overtaken(run))
     if obstacle:
         if run.message != obstacle:
-            waiting.update(message=obstacle)
+            # Whoever holds another run of the set may be waiting for the experiment, so it is passed over.
+            free = waiting.select_for_update(no_key=True, skip_locked=True)
+            waiting.filter(pk__in=free.values("pk")).update(message=obstacle)
         return None
     coordinator.renew()  # one that was frozen has lost its lease, and its row with it
     run.owner, run.attempt = coordinator, run.attempt + 1

@@ -11,12 +11,13 @@ from scheduler_app import reserve
 from scheduler_app.actions.control import STOPPED
 from scheduler_app.actions.submission import secrets_for
 from scheduler_app.backends.fleet import Fleet, fleet_for
-from scheduler_app.database import Lease, LeaseLost, db, was_cut_off
+from scheduler_app.database import Lease, LeaseLost, db
 from scheduler_app.engine.driver import train
 from scheduler_app.engine.ports import Assignment
 from scheduler_app.engine.tasks import alongside, uninterrupted
 from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
+from scheduler_app.models.connections import was_cut_off
 from scheduler_app.models.jobs import stored_file
 from scheduler_app.runner.recording import DatabaseRecorder
 

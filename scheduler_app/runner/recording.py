@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from django.conf import settings
-from django.db import InterfaceError, OperationalError
+from django.db import InterfaceError, InternalError, OperationalError
 
 from scheduler_app import reserve
 from scheduler_app.database import Lease, db
@@ -122,7 +122,7 @@ class DatabaseRecorder:
         while True:
             try:
                 return await db(work)
-            except (OperationalError, InterfaceError) as error:
+            except (OperationalError, InterfaceError, InternalError) as error:
                 if reserve.disk_is_full():
                     self._disk_was_full = True
                     if reserve.spend():

@@ -19,6 +19,7 @@ from scheduler_app.engine.driver import load_engine
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.chores import fire_schedules, record_results
 from scheduler_app.models import LIVE, Coordinator, JobRun, Node, State
+from scheduler_app.models.locks import lock
 from scheduler_app.runner import claims
 from scheduler_app.runner.execution import Ending, Execution
 
@@ -140,13 +141,13 @@ class Scheduler:
         forgotten = self.coordinator.runs.filter(state__in=LIVE).exclude(pk__in=executing)
         if forgotten.exists():
             with transaction.atomic():
-                for run in forgotten.select_for_update():
+                for run in lock(forgotten):
                     hand_back(run, "The database failed while it ran.")
 
     @transaction.atomic
     def _leave(self) -> None:
         assert self._ending
-        for run in self.coordinator.runs.select_for_update():
+        for run in lock(self.coordinator.runs.all()):
             self._ending(run)
         Coordinator.objects.filter(pk=self.coordinator.pk).delete()
 

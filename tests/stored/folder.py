@@ -14,10 +14,11 @@ class Folder:
     """A data folder, used only as a user can."""
 
     home: Path
+    database_url: str = ""
 
     @property
     def env(self):
-        return NONE | {"ROUNDHOUSE_HOME": str(self.home)}
+        return NONE | {"ROUNDHOUSE_HOME": str(self.home), "DATABASE_URL": self.database_url}
 
     def run(self, *arguments):
         done = run_command(*arguments, env=self.env)

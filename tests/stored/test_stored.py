@@ -29,9 +29,13 @@ def stored(request, tmp_path):
 
 
 def test_its_records_models_and_pages_open(stored):
+    assert_opens_whole(stored)
+
+
+def assert_opens_whole(stored, database_url=""):
     expected = json.loads((stored / "expected.json").read_text())
 
-    with Folder(stored / "home").serving(expected["token"]) as web:
+    with Folder(stored / "home", database_url).serving(expected["token"]) as web:
         for route, then in expected["answers"].items():
             assert kept(then, web.get(f"/api/{route}").json()) == then
         for index, route in enumerate(expected["models"]):

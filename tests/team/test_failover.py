@@ -14,6 +14,7 @@ from websockets.sync.client import connect
 from dashboard.accounts.models import Token
 from scheduler_app import actions
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental, Schedule
+from scheduler_app.models.connections import wait_for_database
 from tests.dashboard.people import person, queue
 from tests.dashboard.test_event_stream import read
 from tests.runner.test_recovery import MODEL, SETTINGS, assert_as_if_undisturbed
@@ -52,7 +53,7 @@ def freeze(process):
 
 
 def freeze_inside_a_transaction(process, postgres):
-    """Its next renewal takes the turn to write, and then waits for the row that is held here."""
+    """Its next renewal begins a transaction, and then waits for the row that is held here."""
     with psycopg.connect(postgres.url) as holder:
         row = "SELECT 1 FROM scheduler_app_coordinator WHERE pid = %s FOR NO KEY UPDATE"
         holder.execute(row, [process.pid])
@@ -73,7 +74,7 @@ def client(serve):
 
 
 def test_a_run_and_its_event_stream_outlive_redis_a_frozen_scheduler_a_killed_one_and_the_database(
-    capfd, client, start_schedulers, postgres, redis, job, train, tmp_path, settings
+    capfd, client, start_schedulers, postgres, redis, job, train, tmp_path
 ):
     assert client.get("/healthz").json()["scheduler"] is False
     schedulers = start_schedulers(2, lease=10 * PATIENCE)  # so that none runs out unasked
@@ -90,7 +91,6 @@ def test_a_run_and_its_event_stream_outlive_redis_a_frozen_scheduler_a_killed_on
     with connect(address, additional_headers=token, proxy=None, max_queue=None) as stream:
         its_workers = [worker.pid for worker in run.workers.all()]
         backend = freeze_inside_a_transaction(sleeper, postgres)
-        settings.ROUNDHOUSE_LEASE_SECONDS = SHORT_LEASE  # so that this write soon takes the turn from it
         Coordinator.objects.filter(pid=sleeper.pid).update(lease_until=timezone.now() - timedelta(days=1))
         (tmp_path / "quarter-1").touch()
         heir = schedulers.pop(until_held(run, 20))
@@ -106,6 +106,7 @@ def test_a_run_and_its_event_stream_outlive_redis_a_frozen_scheduler_a_killed_on
             assert (reply.status_code, reply.json()) == (503, {"status": "database unavailable"})
         with postgres.down(signal.SIGQUIT):  # a crash, while it trains
             (tmp_path / "quarter-3").touch()
+        wait_for_database()
         until(lambda: current(run).ended)
         assert read(stream, last := current(run).last_seq) == list(range(1, last + 1))
 
@@ -155,7 +156,20 @@ def test_a_lease_that_ran_out_while_the_database_was_down_gets_a_new_term(
     remote = Coordinator.objects.create(host="far", pid=1, process_start="1", takes_queue=True)
     with postgres.down(signal.SIGINT):
         remote.lease_until = timezone.now()
+    wait_for_database()
     settings.ROUNDHOUSE_LEASE_SECONDS = PATIENCE
     assert not remote.is_gone()
     settings.ROUNDHOUSE_LEASE_SECONDS = 0
     assert remote.is_gone()
+
+
+def test_a_log_that_is_followed_outlasts_a_restart_of_the_database(spawn, postgres, write_job):
+    experiment = queue(write_job())
+    logs = spawn("logs", experiment, "-f", env={"PYTHONUNBUFFERED": "1"})
+    assert "Waiting for a scheduler" in logs.stdout.readline()
+    with postgres.down(signal.SIGINT):
+        pass
+    wait_for_database()
+    actions.stop(experiment.runs.all())
+    printed, errors = logs.communicate(timeout=PATIENCE)
+    assert (logs.returncode, errors) == (0, "") and "Stopped on request" in printed

@@ -4,6 +4,8 @@ import json
 import math
 
 import pytest
+from django.apps import apps
+from django.db import connection
 
 from scheduler_app.models import JobRun, Node, Worker
 from tests.dashboard.people import person, with_session
@@ -22,6 +24,17 @@ def test_long_text_and_large_numbers_are_kept(db):
     given = {"rank": 2**40, "exit_code": -(2**62), "reason": "x" * 5000}
     Worker.objects.create(run=store_run(), **given)
     assert Worker.objects.filter(**given).values(*given).get() == given
+
+
+def test_no_field_has_a_narrow_column():
+    """A new field is one of scheduler_app.models.fields, or a 64-bit integer."""
+    fields = [
+        each for model in apps.get_app_config("scheduler_app").get_models() for each in model._meta.fields
+    ]
+    narrow = ("varchar", "jsonb", "smallint", "integer")
+    assert [
+        each for each in fields if not each.is_relation and each.db_type(connection).startswith(narrow)
+    ] == []
 
 
 def test_names_sort_as_in_python(db):

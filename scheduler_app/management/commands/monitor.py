@@ -9,6 +9,7 @@ from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.terminal.screen import Line, segments
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import ENDED, JobRun
+from scheduler_app.models.connections import skipped_if_cut_off
 from scheduler_app.reports.tables import gpus_table, monitor_table
 
 REFRESH_SECONDS = 1.0
@@ -33,7 +34,10 @@ class Command(RoundhouseCommand):
         if self.screen.width and not once:
             legend = "MEM is in GiB. Ctrl-C leaves." if gpu else LEGEND
             with Live(console=self.screen.console, auto_refresh=False, transient=True) as live:
-                while runs is None or runs.exclude(state__in=ENDED).exists():
-                    live.update(segments([*lines(), [], [(legend, "dim")]]), refresh=True)
+                while True:
+                    with skipped_if_cut_off():
+                        if runs is not None and not runs.exclude(state__in=ENDED).exists():
+                            break
+                        live.update(segments([*lines(), [], [(legend, "dim")]]), refresh=True)
                     time.sleep(REFRESH_SECONDS)
         self.screen.show(lines())

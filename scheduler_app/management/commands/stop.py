@@ -7,6 +7,7 @@ from scheduler_app.errors import RoundhouseError
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.overview import typed
 from scheduler_app.models import ENDED, JobRun
+from scheduler_app.models.connections import skipped_if_cut_off
 from scheduler_app.units import counted
 
 PATIENCE = 60.0
@@ -35,11 +36,14 @@ class Command(RoundhouseCommand):
             self.screen.say(f"Asked {counted(stopped, 'run')} to stop.")
             return
         deadline = time.monotonic() + PATIENCE
-        while runs.filter(stop_requested=True).exclude(state__in=ENDED).exists():
+        while True:
+            with skipped_if_cut_off():
+                actions.release_abandoned()
+                if not runs.filter(stop_requested=True).exclude(state__in=ENDED).exists():
+                    break
             if time.monotonic() > deadline:
                 raise RoundhouseError(
                     f"{id} is still stopping after {PATIENCE:.0f} s. The request stands; see `status {id}`."
                 )
             time.sleep(0.1)
-            actions.release_abandoned()
         self.screen.say(f"Stopped {counted(stopped, 'run')}. To continue: {typed(f'resume {id}')}")

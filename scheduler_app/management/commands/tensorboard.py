@@ -17,6 +17,7 @@ from django.db.models import QuerySet
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.models import Board, Experiment, JobRun
+from scheduler_app.models.connections import skipped_if_cut_off
 from scheduler_app.reports.event_files import EventFile, check_tensorboard
 from scheduler_app.reports.formats import pairs
 from scheduler_app.units import counted
@@ -59,8 +60,11 @@ class Command(RoundhouseCommand):
         self.stdout.write(board.url)
         self.stdout.flush()
         try:
-            while row.exists() and not done.is_set():
-                logs.update(experiment.runs.filter(rounds_done__gt=0), done)
+            while not done.is_set():
+                with skipped_if_cut_off():
+                    if not row.exists():
+                        break
+                    logs.update(experiment.runs.filter(rounds_done__gt=0), done)
                 time.sleep(POLL_SECONDS)  # `done.wait` could deadlock with the signal handler.
         finally:
             row.delete()

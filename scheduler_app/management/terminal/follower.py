@@ -14,6 +14,7 @@ from scheduler_app.management.terminal.progress import MOST_BARS, bars
 from scheduler_app.management.terminal.screen import Line, Screen
 from scheduler_app.management.terminal.tail import BRIEF_EVERY, Tail, Wanted
 from scheduler_app.models import ENDED, LIVE, JobRun, State
+from scheduler_app.models.connections import skipped_if_cut_off, wait_for_database
 from scheduler_app.reports.formats import gist, pairs
 
 POLL_SECONDS = 0.15
@@ -74,14 +75,16 @@ class Follower:
             live.start()
         try:
             while True:
-                self.catch_up()
-                self.explain_wait(after=BRIEF_WAIT)
-                if self.screen.width:
-                    self._draw(live)
-                if is_over():
-                    break
+                with skipped_if_cut_off():
+                    self.catch_up()
+                    self.explain_wait(after=BRIEF_WAIT)
+                    if self.screen.width:
+                        self._draw(live)
+                    if is_over():
+                        break
         finally:
             live.stop()
+        wait_for_database()
         self.print_all()
 
     @contextmanager

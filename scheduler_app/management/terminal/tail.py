@@ -74,7 +74,6 @@ class Tail:
                 events.filter(rank=self.wanted.rank),
                 output.filter(worker__rank=self.wanted.rank),
             )
-        self.seq = run.last_seq
         sources: list[Iterator[Event | Output]] = [
             output.iterator(),
             *([events.iterator()] if self.wanted.events else []),
@@ -84,6 +83,8 @@ class Tail:
                 yield from self._printed(record)
             else:
                 yield from self._happened(record)
+                self.seq = record.seq  # If the database goes away now, the next read begins here.
+        self.seq = run.last_seq
         if run.ended:
             yield from self.rest()
 

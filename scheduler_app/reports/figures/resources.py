@@ -5,7 +5,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from django.db.models import Case, F, FloatField, IntegerField, Max, Min, Value, When
-from django.db.models.fields.json import KT
 from django.db.models.functions import Cast
 
 from scheduler_app.models import JobRun
@@ -46,7 +45,7 @@ def resource_figure(run: JobRun, key: str) -> Figure:
     peaks = (
         run.samples.exclude(**{f"usage__{resource.path}": None})
         .values(rank=F("worker__rank"), stretch=stretch)
-        .annotate(at=Min("time"), peak=Max(Cast(KT(f"usage__{resource.path}"), FloatField())))
+        .annotate(at=Min("time"), peak=Max(Cast(f"usage__{resource.path}", FloatField())))
         .order_by("rank", "stretch")
     )
     points = defaultdict(list)

@@ -9,6 +9,7 @@ from django.db.models import Q, QuerySet
 from django.db.models.fields.json import KeyTransform
 
 from scheduler_app.models import JobRun
+from scheduler_app.models.fields import Parsed
 from scheduler_app.models.runs import ID
 from scheduler_app.spec.settings import plain_name
 
@@ -23,7 +24,8 @@ def search(runs: QuerySet[JobRun], text: str) -> QuerySet[JobRun]:
         if match := ASSIGNMENT.fullmatch(word):
             name, value = match.groups()
             runs = runs.alias(
-                param=KeyTransform(name, "params"), setting=KeyTransform(plain_name(name), "settings")
+                param=KeyTransform(name, Parsed("params")),
+                setting=KeyTransform(plain_name(name), Parsed("settings")),
             )
             # A job's own parameter hides a setting of the same name.
             found |= _equals("param", value) | (_equals("setting", value) & Q(param__isnull=True))
