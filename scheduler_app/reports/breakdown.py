@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from django.db.models import Count, Min, Sum
 
-from scheduler_app.models import LIVE, JobRun
+from scheduler_app.models import LIVE, JobRun, Reason
 from scheduler_app.reports.formats import duration, one_line
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
 RECENT_ROUNDS = 100
 ACCEPTABLE_SHARE = 0.2  # of the time, for any one thing other than training
+MEND_THE_JOB = "Mend the job's error first: these shares include the time spent on trying it again."
 LABELS = {
     "train": "training",
     "evaluate": "evaluating",
@@ -77,7 +78,9 @@ def breakdown(run: JobRun) -> Breakdown | None:
         samples_per_second=sums["samples"] / (sums["time"] or math.inf),
         seconds_left=seconds_left(run),
         slowest=slowest,
-        advice=advice(spent, run.spec, slowest, run.rounds_done),
+        advice=MEND_THE_JOB
+        if run.reason == Reason.JOB_ERROR
+        else advice(spent, run.spec, slowest, run.rounds_done),
     )
 
 
