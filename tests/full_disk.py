@@ -12,6 +12,7 @@ from tests.support import need, run_command
 SCRIPT = """
 mount -t tmpfs -o size=16m tmpfs "$2" && cp "$1"/installation "$1"/secret-key "$1"/roundhouse.sqlite3* "$2"
 truncate -s 32k "$2/roundhouse.sqlite3-shm" # SQLite would shrink a larger one, and so make room
+[ -z "$HAS_RENTED" ] || touch "$2/rentals-key"
 dd if=/dev/zero of="$2/room" bs=1k count="$3" 2>/dev/null
 cat /dev/zero >"$2/filler" 2>/dev/null
 rm "$2/room"
@@ -29,9 +30,10 @@ def on_full_disk(transactional_db, tmp_path):
         pytest.skip("this system does not let a user mount a disk")
     (disk := tmp_path / "disk").mkdir()
 
-    def run(*arguments, free_kib=0):
+    def run(*arguments, free_kib=0, has_rented=False):
         connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or its log has room to write in
         within = [*private, "sh", "-c", SCRIPT, "sh", settings.ROUNDHOUSE_HOME, disk, str(free_kib)]
-        return run_command(*arguments, within=within, env={"ROUNDHOUSE_HOME": str(disk), "TMPDIR": str(disk)})
+        env = {"ROUNDHOUSE_HOME": str(disk), "TMPDIR": str(disk), "HAS_RENTED": "yes" * has_rented}
+        return run_command(*arguments, within=within, env=env)
 
     return run

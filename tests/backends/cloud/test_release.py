@@ -91,6 +91,8 @@ def test_the_panic_button_needs_no_database(vast, rental):
 def test_the_panic_button_works_on_a_full_disk(vast, orphan, on_full_disk):
     looked = on_full_disk("status")
     assert "is full" in looked.stderr and "Traceback" not in looked.stderr
+    refused = on_full_disk("stop", orphan.run, has_rented=True)
+    assert "nodes release --all` destroys rented machines even now" in refused.stderr
     done = on_full_disk("nodes", "release", "--all")
     assert done.returncode == 0 and "Confirmed gone: 1 of 1" in done.stdout
     assert "(the disk is full)" in done.stdout and not vast.instances
