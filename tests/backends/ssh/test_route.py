@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from scheduler_app.actions.inventory import PinnedKeys
+from scheduler_app.backends.inventory import PinnedKeys
 from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.backends.ssh.route import Hop, resolve
 from scheduler_app.errors import NodeError
