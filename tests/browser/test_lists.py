@@ -58,9 +58,11 @@ WIDE_WITH_LEGEND_ABOVE = """section => {
 
 def test_a_timeline_is_legible_on_a_phone(page, sign_in, tmp_path):
     run = store_run()
+    add_event(run, "state", 0, {"state": "RUNNING"})
     add_round_events(run, 0, at=0, seconds=1)
     add_round_events(run, 1, at=1, seconds=1)
     add_event(run, "state", 2, {"state": "KILLED"})
+    add_event(run, "state", 3602, {"state": "RUNNING"})
     add_round_events(run, 2, at=3602, seconds=0.15)
     report = tmp_path / "report.html"
     report.write_text(render_html(run))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from scheduler_app.engine.events import Kind
-from scheduler_app.models import LIVE, Event, JobRun, State
+from scheduler_app.models import Event, JobRun, State
 from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.style import (
     GREY,
@@ -72,7 +72,7 @@ def timeline_figure(run: JobRun, count: int, first: int | None = None) -> Figure
     events = _events(run, first, last)
     now = time.time() if run.state == State.RUNNING and last == newest else None
     spans = [*_headings(events, now), *_finished(events), *_training(events, now)]
-    spans, pauses = _without_pauses(spans, events, events[0].time - Clock.of(run).at(events[0].time))
+    spans, pauses = _on_clock(spans, Clock.of(run))
 
     ranks = range(max(run.settings["nodes"], *(span.lane + 1 for span in spans)))
     lanes = {SCHEDULER: "scheduler"} | {rank: f"worker {rank}" for rank in ranks}
@@ -176,26 +176,15 @@ def _training(events: list[Event], now: float | None) -> list[Span]:
     ]
 
 
-def _without_pauses(
-    spans: list[Span], events: list[Event], origin: float
-) -> tuple[list[Span], list[tuple[float, float]]]:
-    """Counts from `origin`, and cuts out the time between attempts, which would dwarf the rounds."""
-    cuts: list[tuple[float, float]] = []
-    stopped = None
-    for event in events:
-        if event.kind == Kind.STATE and event.data.get("state") not in LIVE:
-            stopped = event.time
-        elif event.kind == Kind.ROUND_START and stopped:
-            began = max((span.end for span in spans if span.end <= stopped), default=stopped)
-            cuts.append((began, event.time - began))
-            stopped = None
+def _on_clock(spans: list[Span], clock: Clock) -> tuple[list[Span], list[tuple[float, float]]]:
+    """The spans in the log's seconds, and the place and length of each pause among them."""
 
     def shown(moment: float) -> float:
-        cut = sum(min(length, moment - began) for began, length in cuts if began < moment)
-        return round(moment - origin - cut, 5)
+        return round(clock.at(moment), 5)
 
-    moved = [replace(span, start=shown(span.start), end=shown(span.end)) for span in spans]
-    return moved, [(shown(began), length) for began, length in cuts]
+    start, end = min(span.start for span in spans), max(span.end for span in spans)
+    pauses = [(shown(since), until - since) for since, until in clock.pauses if start < until <= end]
+    return [replace(span, start=shown(span.start), end=shown(span.end)) for span in spans], pauses
 
 
 def _hover(event: Event) -> str:

@@ -43,13 +43,20 @@ def test_a_window_holds_just_its_rounds(first, shown):
 
 def test_a_resume_hides_superseded_rounds_and_the_hour_in_between():
     run = store_run()
+    add_event(run, "state", at=0, data={"state": "RUNNING"})
     add_round_events(run, 0, at=0, seconds=1)
     add_round_events(run, 1, at=1, seconds=1, superseded=True)
     add_event(run, "state", at=2, data={"state": "KILLED"})
-    add_round_events(run, 1, at=3601, seconds=2)
+    add_event(run, "state", at=3602, data={"state": "RUNNING"})
+    add_round_events(run, 1, at=3614, seconds=2)
     figure = timeline_figure(run, 8)
-    assert (traces(figure)["rounds"]["base"], traces(figure)["rounds"]["x"]) == ([0, 1], [1, 2])
-    assert figure["layout"]["annotations"][0]["text"] == "paused for 1h 00m"
+    assert (traces(figure)["rounds"]["base"], traces(figure)["rounds"]["x"]) == ([0, 14], [1, 2])
+    assert [(each["text"], each["x"]) for each in figure["layout"]["annotations"]] == [
+        ("paused for 1h 00m", 2)
+    ]
+    alone = timeline_figure(run, 1)
+    assert traces(alone)["rounds"]["base"] == [14], "its place does not depend on the rounds beside it"
+    assert not alone["layout"].get("annotations")
 
 
 def test_a_worker_lost_between_rounds_and_training_in_progress_both_show():
