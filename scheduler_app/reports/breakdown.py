@@ -120,7 +120,8 @@ def advice(spent: Spent, settings: Settings, slowest: Slowest | None, rounds: in
     fact = f"{worst.share:.0%} is {worst.label}"
     if worst.key in ("recover", "join"):
         faster = worst.seconds / (total - worst.seconds)
-        return f"{fact}: with no failed workers the run would be {faster:.0%} faster."
+        cure = "no failed workers" if worst.key == "recover" else "no workers that come late or restart"
+        return f"{fact}: with {cure} the run would be {faster:.0%} faster."
     if worst.key == "evaluate":
         return f"{fact}: raise eval-every, or let evaluate use fewer samples."
     if settings.overlap == "on" and not (settings.local_steps or round_seconds):

@@ -69,6 +69,14 @@ def test_the_advice_follows_from_the_figures(spent, advice):
     assert spending(**spent).advice == advice
 
 
+def test_time_spent_joining_is_not_put_down_to_failures():
+    run = store_run(account={"seconds": {"train": 3, "join": 1}})
+    add_round(run, seconds=1)
+    assert breakdown(run).advice == (
+        "25% is joining: with no workers that come late or restart the run would be 33% faster."
+    )
+
+
 def test_a_run_that_its_job_ended_does_not_blame_the_workers():
     run = store_run()
     add_round(run, seconds=1, train_seconds=1, recover_seconds=20)
