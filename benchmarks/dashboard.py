@@ -56,9 +56,9 @@ missed = []
 
 
 def report(what, value, unit="", most=None):
-    verdict = "" if most is None else f"at most {most}: {'met' if value <= most else 'MISSED'}"
-    missed.extend([what] * verdict.endswith("MISSED"))
-    print(f"{what:<62} {value:>7.0f} {unit:<3} {verdict}", flush=True)
+    outcome = "" if most is None else f"at most {most}: {'met' if value <= most else 'MISSED'}"
+    missed.extend([what] * outcome.endswith("MISSED"))
+    print(f"{what:<62} {value:>7.0f} {unit:<3} {outcome}", flush=True)
 
 
 def lists(server, headers, scale):

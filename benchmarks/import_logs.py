@@ -51,14 +51,14 @@ def measure(report: Report, options: Namespace) -> None:
             bench.manage("import_logs", bench.folder / "archive")
             report.add(f"{what} {side**2:,} files", time.monotonic() - began, "s", target)
             counts.append(bench.query("select count(*) from scheduler_app_result")[0][0])
-        verdicts = bench.query(
+        outcomes = bench.query(
             "select verdict from scheduler_app_result join scheduler_app_series series"
             " on series.id = series_id where metric = 'speed'"
         )
-    require(len(verdicts) == side**2 and counts[0] == counts[1], "Each file must be imported exactly once.")
+    require(len(outcomes) == side**2 and counts[0] == counts[1], "Each file must be imported exactly once.")
     report.add("Results stored", counts[0])
-    alarms = sum(row["verdict"] == "regression" for row in verdicts)
-    report.add("Speeds that raised a false alarm", 100 * alarms / len(verdicts), "%", under(2))
+    alarms = sum(row["verdict"] == "regression" for row in outcomes)
+    report.add("Speeds that raised a false alarm", 100 * alarms / len(outcomes), "%", under(2))
 
 
 if __name__ == "__main__":

@@ -57,11 +57,11 @@ class Row:
     value: float
     unit: str
     target: str
-    verdict: str
+    outcome: str
 
     def __str__(self) -> str:
         value = f"{self.value:,.0f}" if abs(self.value) >= 1000 else f"{self.value:.4g}"
-        return f"  {self.what:<66}{value:>9} {self.unit:<8}{self.target:<15}{self.verdict}".rstrip()
+        return f"  {self.what:<66}{value:>9} {self.unit:<8}{self.target:<15}{self.outcome}".rstrip()
 
 
 class Report:
@@ -72,11 +72,11 @@ class Report:
         self.details: dict[str, Any] = {}  # for the JSON file alone
 
     def add(self, what: str, value: float, unit: str = "", target: Target | None = None) -> None:
-        verdict = ""
+        outcome = ""
         if target:
-            verdict = "MET" if target.is_met(value) else "MISSED"
-            verdict = verdict if target.binding else verdict.lower()
-        self.rows.append(Row(what, value, unit, target.text if target else "", verdict))
+            outcome = "MET" if target.is_met(value) else "MISSED"
+            outcome = outcome if target.binding else outcome.lower()
+        self.rows.append(Row(what, value, unit, target.text if target else "", outcome))
         print(self.rows[-1], flush=True)
 
 
@@ -113,7 +113,7 @@ def main(name: str, measure: Callable[[Report, Any], None], parser: argparse.Arg
         }
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.json").write_text(json.dumps(strict_json(document), indent=1) + "\n")
-    if not options.smoke and any(row.verdict == "MISSED" for row in report.rows):
+    if not options.smoke and any(row.outcome == "MISSED" for row in report.rows):
         sys.exit(MISSED)
 
 

@@ -6,21 +6,21 @@ from django.db.models import Count, Max, Q
 from scheduler_app.history import wording
 from scheduler_app.history.metrics import amount
 from scheduler_app.models import Experiment, JobRun, Result, Schedule, Series
-from scheduler_app.models.history import Verdict
+from scheduler_app.models.history import Outcome
 
 TRACE_FILE = "profiler-trace.json"
-TONES = {Verdict.REGRESSION: "FAILED", Verdict.FAILED: "FAILED", Verdict.IMPROVEMENT: "FINISHED"}
+TONES = {Outcome.REGRESSION: "FAILED", Outcome.FAILED: "FAILED", Outcome.IMPROVEMENT: "FINISHED"}
 
 register = template.Library()
 for write in (amount, wording.signed, wording.finding, wording.changed_before, wording.version_of):
     register.filter(write)
 
 
-@register.inclusion_tag("history/verdict.html")
-def verdict(result: Result) -> dict[str, Any]:
+@register.inclusion_tag("history/outcome.html")
+def outcome(result: Result) -> dict[str, Any]:
     if result.dismissed:
         return {"text": "DISMISSED", "tone": "KILLED"}
-    return {"text": result.verdict.upper(), "tone": result.verdict and TONES[Verdict(result.verdict)]}
+    return {"text": result.verdict.upper(), "tone": result.verdict and TONES[Outcome(result.verdict)]}
 
 
 @register.filter

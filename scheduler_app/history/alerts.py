@@ -13,7 +13,7 @@ from scheduler_app.history import wording
 from scheduler_app.history.metrics import amount
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import ENDED, State
-from scheduler_app.models.history import Batch, Case, Result, Verdict
+from scheduler_app.models.history import Batch, Case, Outcome, Result
 from scheduler_app.models.locks import lock_key
 from scheduler_app.notify import post
 from scheduler_app.notify.channels import channels_set_up
@@ -51,12 +51,12 @@ def _announce(batch: Batch) -> None:
 
 
 def _post(batch: Batch, alerts: list[Result]) -> None:
-    regressions = [each for each in alerts if each.verdict == Verdict.REGRESSION]
+    regressions = [each for each in alerts if each.verdict == Outcome.REGRESSION]
     regressions.sort(key=lambda each: -abs(wording.regression_document(each).get("change", 0)))
     failures = [
         {"name": str(each.case), "what": str(each.series), "reason": each.failure, "url": _url(each.case)}
         for each in alerts
-        if each.verdict == Verdict.FAILED
+        if each.verdict == Outcome.FAILED
     ]
     experiment = batch.experiment
     for run in experiment.runs.filter(state=State.FAILED) if experiment else ():

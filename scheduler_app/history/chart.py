@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from scheduler_app.history import wording
-from scheduler_app.models.history import Better, Result, Series, Verdict
+from scheduler_app.models.history import Better, Outcome, Result, Series
 from scheduler_app.reports.figures.style import (
     GREY,
     PALETTE,
@@ -22,8 +22,8 @@ TICKS = 6
 BLUE, GREEN, RED = PALETTE[0], PALETTE[2], PALETTE[7]
 MARKS = {  # Each has a colour, a symbol and a size. The symbol is for those who cannot tell colours apart.
     "": (BLUE, "circle", 6),
-    Verdict.IMPROVEMENT: (GREEN, "diamond", 9),
-    Verdict.REGRESSION: (RED, "square", 9),
+    Outcome.IMPROVEMENT: (GREEN, "diamond", 9),
+    Outcome.REGRESSION: (RED, "square", 9),
     "dismissed": (GREY, "square", 8),
 }
 

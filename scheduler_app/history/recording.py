@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from scheduler_app.history.check import Value, judge
 from scheduler_app.history.metrics import Measurement
-from scheduler_app.models.history import Batch, Better, Case, Result, Series, Verdict
+from scheduler_app.models.history import Batch, Better, Case, Outcome, Result, Series
 from scheduler_app.models.locks import lock_key
 
 # The empty name counts, because a CI checkout is often on no branch.
@@ -61,15 +61,15 @@ def record(batch: Batch, entries: list[Entry]) -> list[Result]:
         result = Result(series=series, case=case, place=place, value=measurement.value)
         result.uncertainty, result.failure = measurement.uncertainty, measurement.failure
         if measurement.value is None:
-            result.verdict = Verdict.FAILED
+            result.verdict = Outcome.FAILED
         else:
             value = Value(measurement.value, measurement.uncertainty)
             point = Point(place, NEWEST + order, batch.pk, case.branch, value)
             # The runs of one sweep are measured together, and say nothing about each other.
             _check(result, value, _earlier(points, point, series.baseline_id, siblings=case.attempt is None))
-            value = value._replace(regression=result.verdict == Verdict.REGRESSION)
+            value = value._replace(regression=result.verdict == Outcome.REGRESSION)
             insort(points, point._replace(value=value))
-        case.untold |= result.verdict in (Verdict.REGRESSION, Verdict.FAILED)
+        case.untold |= result.verdict in (Outcome.REGRESSION, Outcome.FAILED)
         results.append(result)
     Case.objects.bulk_create(entry.case for entry in entries)
     return Result.objects.bulk_create(results)
@@ -103,10 +103,10 @@ def _points_of(all_series: list[Series]) -> dict[int, list[Point]]:
     rows = Result.objects.filter(series__in={series.pk for series in all_series}).exclude(value=None)
     fields = ("series", "place", "id", "case__batch", "case__branch")
     points = defaultdict(list)
-    for series, place, pk, batch, branch, value, uncertainty, verdict in rows.values_list(
+    for series, place, pk, batch, branch, value, uncertainty, outcome in rows.values_list(
         *fields, "value", "uncertainty", "verdict"
     ):
-        measured = Value(value, uncertainty, verdict == Verdict.REGRESSION)
+        measured = Value(value, uncertainty, outcome == Outcome.REGRESSION)
         points[series].append(Point(place, pk, batch, branch, measured))
     return points
 
@@ -137,4 +137,4 @@ def _check(result: Result, value: Value, earlier: list[Point]) -> None:
     bases = {"mean": judgement.mean, "best" if pinned is None else "pinned": judgement.standard}
     result.comparisons = {name: vars(comparison) for name, comparison in bases.items() if comparison}
     if judgement.regression or judgement.improvement:
-        result.verdict = Verdict.REGRESSION if judgement.regression else Verdict.IMPROVEMENT
+        result.verdict = Outcome.REGRESSION if judgement.regression else Outcome.IMPROVEMENT

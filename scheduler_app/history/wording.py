@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from scheduler_app.history.metrics import amount
-from scheduler_app.models.history import Better, Case, Result, Verdict
+from scheduler_app.models.history import Better, Case, Outcome, Result
 from scheduler_app.reports.formats import UNKNOWN, one_line
 from scheduler_app.units import counted
 
@@ -25,7 +25,7 @@ def deciding(result: Result) -> tuple[str, dict[str, float]] | None:
 
 def finding(result: Result) -> str:
     """Such as: 94 samples/s, -6.0% from the recent mean of 100 (threshold 5.0%)."""
-    if result.verdict == Verdict.FAILED:
+    if result.verdict == Outcome.FAILED:
         return f"failed. {result.failure}"
     value = amount(result.value, result.series.unit)
     if (decided := deciding(result)) is None:
@@ -78,7 +78,7 @@ def result_document(result: Result) -> dict[str, Any]:
         "metric": series.metric,
         "value": result.value,
         "unit": series.unit,
-        "failed": result.verdict == Verdict.FAILED,
+        "failed": result.verdict == Outcome.FAILED,
     }
 
 

@@ -9,12 +9,12 @@ from scheduler_app.history.runs import record_finished
 from scheduler_app.history.wording import changed_before, regression_document, sentence, tally
 from scheduler_app.management.terminal.screen import Line, Screen
 from scheduler_app.models import JobRun, Result
-from scheduler_app.models.history import Verdict
+from scheduler_app.models.history import Outcome
 
 LABELS = {  # The worst comes last, where a terminal leaves it in view.
-    Verdict.IMPROVEMENT: ("Improved: ", "green"),
-    Verdict.FAILED: ("Failed: ", "yellow"),
-    Verdict.REGRESSION: ("Regression: ", "bold red"),
+    Outcome.IMPROVEMENT: ("Improved: ", "green"),
+    Outcome.FAILED: ("Failed: ", "yellow"),
+    Outcome.REGRESSION: ("Regression: ", "bold red"),
 }
 
 
@@ -31,8 +31,8 @@ def check_runs(runs: QuerySet[JobRun], screen: Screen) -> list[dict[str, Any]]:
 
 def result_lines(results: Iterable[Result]) -> Iterator[Line]:
     results = list(results)
-    for verdict, label in LABELS.items():
-        for result in (each for each in results if each.verdict == verdict):
+    for outcome, label in LABELS.items():
+        for result in (each for each in results if each.verdict == outcome):
             yield [label, (sentence(result), "")]
-            if verdict == Verdict.REGRESSION and (changed := changed_before(result)):
+            if outcome == Outcome.REGRESSION and (changed := changed_before(result)):
                 yield [(f"  Since the previous point: {', '.join(changed)}", "dim")]

@@ -113,7 +113,7 @@ class Case(models.Model):
         return self.batch.folder / f"{self.key}-{kind}"
 
 
-class Verdict(models.TextChoices):
+class Outcome(models.TextChoices):
     REGRESSION = "regression"
     IMPROVEMENT = "improvement"
     FAILED = "failed"
@@ -121,10 +121,10 @@ class Verdict(models.TextChoices):
 
 class ResultQuerySet(models.QuerySet["Result"]):
     def alerts(self) -> "ResultQuerySet":
-        return self.filter(verdict=Verdict.REGRESSION, dismissed=False)
+        return self.filter(verdict=Outcome.REGRESSION, dismissed=False)
 
     def bad_news(self) -> "ResultQuerySet":
-        return self.filter(verdict__in=(Verdict.REGRESSION, Verdict.FAILED), dismissed=False)
+        return self.filter(verdict__in=(Outcome.REGRESSION, Outcome.FAILED), dismissed=False)
 
     def up_to(self, last: "Result") -> "ResultQuerySet":
         """`last` and those before it in its series. An old version may have been imported after it."""
@@ -145,7 +145,7 @@ class Result(models.Model):
     uncertainty = models.FloatField(default=0.0)  # its standard error, as a share of it
     failure = models.TextField(blank=True)
 
-    verdict = fields.CharField(max_length=11, choices=Verdict, blank=True, db_index=True)
+    verdict = fields.CharField(max_length=11, choices=Outcome, blank=True, db_index=True)
     # By base ("mean", then "best" or "pinned"): history.check.Comparison.
     comparisons = fields.JSONField(default=dict)
     dismissed = models.BooleanField(default=False)

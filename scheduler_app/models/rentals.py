@@ -92,7 +92,7 @@ class Rental(models.Model):
     machine_id = models.BigIntegerField(null=True, blank=True)
     description = fields.CharField(max_length=300, blank=True)
     instance_id = models.BigIntegerField(null=True, blank=True)
-    listed = fields.JSONField(default=dict, blank=True)  # the latest nodes.vast.instances.Instance
+    listed = fields.JSONField(default=dict, blank=True)  # the latest Instance of backends/cloud/provider.py
 
     hourly = models.FloatField(default=0.0)  # while it runs, with its disk
     disk_hourly = models.FloatField(default=0.0)

@@ -78,9 +78,9 @@ def finish(run, speed=100.0, *, rounds=None, samples=(), result=None, **environm
     workers = [run.workers.create(rank=rank, environment=run.environment) for rank in range(run.spec.nodes)]
     unused = ("steps", "pushed_bytes", "pulled_bytes", "weight_norm", "delta_norm", "loss", "slowest_rank")
     unused += tuple(f"{part}_seconds" for part in ("train", "transfer", "merge", "recover"))
-    crew = {"workers": len(workers), "survivors": len(workers)} | dict.fromkeys(unused, 0)
+    counts = {"workers": len(workers), "survivors": len(workers)} | dict.fromkeys(unused, 0)
     for number, seconds in enumerate(rounds or [1000 / speed] * 3):
-        run.rounds.create(number=number, samples=1000, started_at=began + number, seconds=seconds, **crew)
+        run.rounds.create(number=number, samples=1000, started_at=began + number, seconds=seconds, **counts)
     for offset, usage in samples:
         run.samples.create(worker=workers[0], time=began + offset, usage=usage)
     run.let_go(State.FINISHED)

@@ -34,8 +34,8 @@ def test_the_first_value_is_the_best_without_anyone_saying_so(load):
 
 @pytest.mark.parametrize("record", [{"index": 2}, {"UNIT": "s/epoch"}])
 def test_more_memory_or_more_seconds_is_worse(load, record):
-    verdicts = [only(load({"a": third(value, **record)})).verdict for value in (100, 100, 80, 120)]
-    assert verdicts == ["", "", "improvement", "regression"]
+    outcomes = [only(load({"a": third(value, **record)})).verdict for value in (100, 100, 80, 120)]
+    assert outcomes == ["", "", "improvement", "regression"]
 
 
 def test_a_speed_below_one_is_a_speed(load):

@@ -12,7 +12,7 @@ from scheduler_app.history.wording import regression_document, result_document, 
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
 from scheduler_app.management.checking import result_lines
 from scheduler_app.management.terminal.screen import Screen
-from scheduler_app.models.history import Verdict
+from scheduler_app.models.history import Outcome
 from scheduler_app.units import counted
 
 FACTS = {
@@ -68,10 +68,10 @@ def document(imported: Imported) -> dict[str, Any]:
 
 def summarise(imported: Imported, screen: Screen) -> None:
     screen.show([("Skipped: ", "yellow"), (f"{name}: {reason}", "")] for name, reason in imported.skipped)
-    others = [each for each in imported.results if each.verdict != Verdict.REGRESSION]
+    others = [each for each in imported.results if each.verdict != Outcome.REGRESSION]
     screen.show(result_lines([*others, *imported.regressions]))
     counts = {
-        "failed": sum(each.verdict == Verdict.FAILED for each in imported.results),
+        "failed": sum(each.verdict == Outcome.FAILED for each in imported.results),
         "skipped": len(imported.skipped),
         "imported before": imported.known,
     }
