@@ -68,7 +68,7 @@ class SubmitForm(forms.Form):
 
         for name, parameter in self.parameters.items():
             self.fields[name] = _parameter_field(parameter, initial[name])
-        for name in (each for each in Settings.model_fields if each != "params"):
+        for name in (each for each in Settings.model_fields if each not in ("params", "args")):
             self.fields[name] = _setting_field(name, backends)
 
     @property
@@ -154,7 +154,9 @@ class SubmitForm(forms.Form):
         return bool(field.errors) or field.value() != self.defaults[field.name]
 
     def _texts(self, settings: Mapping[str, Any]) -> dict[str, str]:
-        texts = {name: _text(settings[name]) for name in Settings.model_fields if name != "params"}
+        texts = {
+            name: _text(settings[name]) for name in Settings.model_fields if name not in ("params", "args")
+        }
         texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
         texts["env"] = "\n".join(settings["env"])
         for name, parameter in self.parameters.items():

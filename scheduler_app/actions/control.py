@@ -165,6 +165,9 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
         return f"Run {run} is {run.state} in {run.owner}. Stop it first."
     if run.state == State.PENDING and not run.owner and not coordinator:
         return f"Run {run} is already waiting in the queue."
+    if run.is_script:
+        advice = f"To train on, run it again with --init-from {run}."
+        return f"The script of run {run} has ended. {advice}" if run.state == State.FINISHED else None
     _, planned, unit = run.extent
     finished, total = run.state == State.FINISHED, settings.steps or settings.rounds
     done = planned if finished and not run.spec.patience else _saved(run)
@@ -181,6 +184,13 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
 
 
 def _changed(run: JobRun, changes: dict[str, Any]) -> Settings:
+    if run.is_script and (
+        name := next((each for each in ("rounds", "steps", "nodes") if each in changes), None)
+    ):
+        cause = "which has planned its own length and data"
+        raise BadInput(
+            f"{name} cannot change for a script, {cause}. Run it anew with --init-from {run}.", name
+        )
     own, other = ("steps", "rounds") if run.extent.unit == "step" else ("rounds", "steps")
     if other in changes:
         raise BadInput(f"Run {run} is counted in {own}. Give its new total with --{own}.", other)

@@ -46,6 +46,10 @@ def submit(
     """
     plan = make_plan(job.outline, given)
     settings = plan.settings
+    if dry_run and settings.is_script:
+        raise BadInput(
+            "A dry run cannot shorten a script. Try it with its own flags for a few steps instead."
+        )
     if coordinator or user:  # of a detached run, only the scheduler that takes it can tell
         secrets_for(settings, queued=coordinator is None)
     largest = max((run.settings for run in plan.runs), key=lambda each: each.nodes)

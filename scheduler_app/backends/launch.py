@@ -21,6 +21,13 @@ from scheduler_app.protocol import messages
 from scheduler_app.protocol.frames import ProtocolError
 
 PACKAGE = Path(scheduler_app.__file__).parent
+PROGRAM = (
+    "roundhouse/__init__.py",
+    "roundhouse/run.py",
+    "scheduler_app/__init__.py",
+    "scheduler_app/protocol/*.py",
+    "scheduler_app/worker/**/*.py",
+)
 MAX_LOGIN_NOISE = 1 << 20
 START_SECONDS = 120
 logger = logging.getLogger(__name__)
@@ -86,9 +93,7 @@ async def _failure(machine: Machine, stream: Stream, error: Exception) -> NodeEr
 def _program() -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in sorted(
-            [PACKAGE / "__init__.py", *PACKAGE.glob("worker/*.py"), *PACKAGE.glob("protocol/*.py")]
-        ):
+        for path in sorted(path for pattern in PROGRAM for path in PACKAGE.parent.glob(pattern)):
             member = zipfile.ZipInfo(path.relative_to(PACKAGE.parent).as_posix())
             archive.writestr(member, path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

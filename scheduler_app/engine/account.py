@@ -11,7 +11,9 @@ from collections import Counter, defaultdict
 from typing import Any, Literal
 
 Activity = Literal["train", "evaluate", "transfer", "wait", "merge", "join", "recover"]
-Payload = Literal["updates", "merges", "first weights", "evaluation", "code", "files", "messages"]
+Payload = Literal[
+    "updates", "merges", "first weights", "final weights", "evaluation", "code", "files", "messages"
+]
 State = Literal["busy", "idle", "join", "recover"]
 
 

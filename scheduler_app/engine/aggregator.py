@@ -4,15 +4,12 @@ import asyncio
 import math
 import statistics
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.checkpoint_files import Snapshot
 from scheduler_app.engine.checkpoints import Checkpoints, Pointer, restore
-from scheduler_app.engine.job_files import receive_files
+from scheduler_app.engine.events import Kind
 from scheduler_app.engine.model import (
     SharedModel,
     check_description,
@@ -46,7 +43,6 @@ class Aggregator:
         self.changes_per_step: dict[int, float] = {}  # by rank, in this round
         self._spools: dict[int, Spool] = {}
         self._staged_model: str | None = None
-        self._file_owners: dict[Path, int] = {}
 
     async def close(self) -> None:
         for spool in self._spools.values():
@@ -171,7 +167,7 @@ class Aggregator:
             self.driver.account.set_cause("evaluate", command.exact)
             if self.settings.best:  # this takes the lock on the weights before any later merge can
                 staged = await self.checkpoints.stage_model(command.progress, exact=command.exact)
-            await self._until(lambda: bool(results) or not session.is_live)
+            await self.driver.until(lambda: bool(results) or not session.is_live)
             if results:
                 await self._collect_files(wait=command.exact)
             self.driver.account.set_cause("evaluate", False)
@@ -190,30 +186,20 @@ class Aggregator:
         self.checkpoints.settle(self._staged_model, is_best=command.is_best)
         self.checkpoints.offer(self.driver.state.progress)
 
+    def keep_result(self, command: v.KeepResult) -> None:
+        """A script's own evaluation. Of several in one round, the curve keeps the last."""
+        progress = self.driver.state.progress
+        number = progress.evaluated - 1
+        self.recorder.event(Kind.EVALUATE, round=number, rank=command.rank, metrics=command.result)
+        self.recorder.metrics(number, progress.samples, self.timeline.named("eval", command.result))
+        self.recorder.result(progress.result)
+        if not self.driver.state.merging:  # or else the merge offers it
+            self.checkpoints.offer(progress)
+
     async def _collect_files(self, *, wait: bool) -> None:
-        def are_in() -> bool:
-            return not (wait and any(each.is_asked_for(m.Files) for each in self.driver.live_sessions))
-
-        await self._until(are_in)  # an answer that is still on its way may lack the newest files
-        self._file_owners.clear()
-        for session in self.driver.live_sessions:
-            if session.ready.writes_files and not session.is_asked_for(m.Files):
-                session.expect(m.Files, partial(self._receive_files, session))
-                session.outbox.put(m.SendFiles())
-        await self._until(are_in)
-
-    async def _receive_files(self, session: WorkerSession, reply: m.Files) -> None:
-        def may_write(path: Path) -> bool:
-            """Where two workers wrote the same name, the lower rank wins."""
-            self._file_owners[path] = min(session.rank, self._file_owners.get(path, session.rank))
-            return self._file_owners[path] == session.rank
-
-        folder, secrets = self.assignment.folder / "files", list(self.assignment.secrets.values())
-        for warning in await receive_files(session.link, reply, folder, secrets, may_write):
-            self.timeline.warn(warning)
-        self.driver.account.carried("files", reply.size)
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self.driver.replied.clear()
-            await self.driver.replied.wait()
+        files, sessions = self.driver.files, self.driver.live_sessions
+        writers = [each for each in sessions if each.ready.writes_files]
+        if wait:
+            await files.collect(writers)
+        elif not files.collecting.locked():
+            self.driver.tasks.start(files.collect(writers))

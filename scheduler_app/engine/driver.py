@@ -6,14 +6,18 @@ This module does not import torch, so workers start up while the coordinator is 
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, assert_never
+from typing import TYPE_CHECKING, assert_never, cast
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.account import Account
 from scheduler_app.engine.clock import AwakeClock
+from scheduler_app.engine.job_files import RunFiles
 from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
+from scheduler_app.engine.script_session import ScriptSession
+from scheduler_app.engine.script_state import ScriptState
 from scheduler_app.engine.session import WorkerSession
 from scheduler_app.engine.state import RunState
 from scheduler_app.engine.tasks import Tasks, uninterrupted
@@ -45,9 +49,11 @@ class Driver:
 
     def __init__(self, assignment: Assignment, placer: Placer, recorder: Recorder) -> None:
         self.assignment, self.placer, self.recorder = assignment, placer, recorder
-        self.state = RunState(policy_of(assignment))
+        self.is_script = assignment.settings.is_script
+        self.state = (ScriptState if self.is_script else RunState)(policy_of(assignment))
         self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
         self.account = Account(assignment.account)
+        self.files = RunFiles(assignment, self.timeline.warn)
         self.sessions: dict[int, WorkerSession] = {}  # each rank's latest
         self.has_aggregator = asyncio.Event()
         self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
@@ -93,6 +99,12 @@ class Driver:
         if (delay := self.state.wake_at - now) < math.inf:
             self._timer = asyncio.get_running_loop().call_later(delay, self.handle, v.TimePassed())
 
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """For a condition that only a worker's reply or loss can bring about."""
+        while not condition():
+            self.replied.clear()
+            await self.replied.wait()
+
     def record_account(self) -> None:
         for session in self.sessions.values():
             session.count_bytes()
@@ -130,6 +142,10 @@ class Driver:
                 self.aggregator.start_evaluation(command)
             case v.KeepEvaluation():
                 self.aggregator.keep_evaluation(command)
+            case v.KeepResult():
+                self.aggregator.keep_result(command)
+            case v.SendFinal():
+                cast(ScriptSession, self.sessions[command.rank]).send_final(command.step)
             case v.ShowRunning():
                 self.timeline.show_running(command.shortage)
                 self.account.set_cause("recover", bool(command.shortage))
@@ -152,9 +168,10 @@ class Driver:
     async def _run_worker(self, rank: int) -> None:
         if earlier := self.sessions.get(rank):
             await earlier.has_ended.wait()
-        session = self.sessions[rank] = WorkerSession(rank, self)
+        session = self.sessions[rank] = (ScriptSession if self.is_script else WorkerSession)(rank, self)
         measures = rank == 0 and not earlier and not self.assignment.checkpoints
-        await session.run(partial(setup_for, self.assignment, rank, self.state, measures=measures))
+        files = await asyncio.to_thread(self.files.sizes) if self.is_script and rank == 0 else {}
+        await session.run(partial(setup_for, self.assignment, rank, self.state, files, measures=measures))
         self._building.pop(rank, None)
 
     def _warn_of_short_secrets(self) -> None:

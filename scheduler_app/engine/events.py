@@ -39,7 +39,7 @@ class RoundRecord:
     pulled_bytes: int
     weight_norm: float
     delta_norm: float
-    loss: float
+    loss: float | None  # a script may log none
     train_seconds: float
     transfer_seconds: float
     merge_seconds: float

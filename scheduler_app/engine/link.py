@@ -1,7 +1,7 @@
 """The coordinator's end of one worker's stream, which may end, or lie, at any byte."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from scheduler_app.engine.ports import Stream
 from scheduler_app.protocol import frames
 from scheduler_app.protocol.frames import Bytes, ProtocolError
-from scheduler_app.protocol.messages import FromWorker, Notice, ToWorker, storable
+from scheduler_app.protocol.messages import FilePart, FromWorker, Notice, ToWorker, storable
 
 KINDS = {kind.__name__: kind for kind in FromWorker.__subclasses__()}
 Model = TypeVar("Model")
@@ -38,6 +38,7 @@ class Link:
 
     def __init__(self, stream: Stream, on_notice: Callable[[Notice], None] = lambda notice: None) -> None:
         self.stream, self.on_notice = stream, on_notice
+        self.on_file: Callable[[FilePart, bytes], Awaitable[None]] | None = None  # while files are asked for
         self.bytes_read = self.bytes_written = self.data_read = 0
         self.is_listening = False  # silence counts only then
         self._unread = 0  # of the current data frame
@@ -73,10 +74,22 @@ class Link:
                 await asyncio.sleep(0)  # a node that floods us must not starve the others
                 return None
             message = read_untrusted(await self._read_exactly(length))
-            if not isinstance(message, Notice):
+            if isinstance(message, FilePart) and self.on_file:
+                await self.on_file(message, await self._file_data(message))
+            elif isinstance(message, Notice):
+                self.on_notice(message)
+            else:
                 return message
-            self.on_notice(message)
             await asyncio.sleep(0)
+
+    async def _file_data(self, part: FilePart) -> bytes:
+        length = min(frames.CHUNK, part.size - part.offset)
+        if part.size and frames.parse_header(await self._read_exactly(frames.HEADER.size)) != (
+            frames.DATA,
+            length,
+        ):
+            raise ProtocolError("files of the wrong size")
+        return await self._read_exactly(max(0, length))
 
     async def _read_exactly(self, size: int) -> bytes:
         chunks = []

@@ -50,11 +50,16 @@ class Outbox:
         self._queue.append(Queued(message, data))
         self._woken.set()
 
-    def put_after_base(self, message: ToWorker, model: "SharedModel") -> None:
-        """It waits until the worker has the base as it is now, or a newer one."""
+    def follow(self, model: "SharedModel") -> None:
+        """From now on, the worker's base is kept up to date."""
         if self._model is None:
             self._model, self._held = model, [-1] * len(model.versions)
             self._never_sent = set(range(len(model.versions)))
+            self._woken.set()
+
+    def put_after_base(self, message: ToWorker, model: "SharedModel") -> None:
+        """It waits until the worker has the base as it is now, or a newer one."""
+        self.follow(model)
         self._needed = tuple(model.versions)
         self._queue.append(Queued(message, needs=self._needed))
         self._woken.set()

@@ -27,6 +27,7 @@ class Length:
     steps: int | None = None  # if given, `rounds` is ignored
     round_seconds: float | None = None
     eval_every: int | None = None
+    is_open: bool = False  # a script ends the run, and evaluates by itself
     fits_link: bool = False  # `local_steps` is only where the rounds' length starts
 
     @property
@@ -42,6 +43,7 @@ class Schedule:
         self.local_steps = length.local_steps
         self.rounds, self.steps = progress.rounds, progress.steps
         self.is_over = self.steps >= length.steps if length.steps else self.rounds >= length.rounds
+        self.is_over &= not length.is_open
         self._intervals = self._fragment = 0
         self._steps_at_evaluation = self.steps
         self._ends_early = False
@@ -87,10 +89,15 @@ class Schedule:
         self._ends_early = True
         self.is_over = self.is_over or self.fragments == 1 or not self._intervals
 
+    def last_interval(self, round: int) -> Interval:
+        """In place of those that were planned and not merged, which `round` is the first of."""
+        self.rounds, self._ends_early = round, True
+        return self.next_interval()
+
     def evaluation_is_due(self) -> bool:
         length = self.length
-        if self.is_over:
-            return True
+        if self.is_over or length.is_open:
+            return not length.is_open
         if length.steps and not length.eval_every:
             return (self.steps - self._steps_at_evaluation) * EVALUATIONS_BY_DEFAULT >= length.steps
         return self.rounds % (length.eval_every or max(1, round(length.rounds / EVALUATIONS_BY_DEFAULT))) == 0
@@ -105,7 +112,7 @@ class Schedule:
         else:
             progress = (self.rounds + fragment / count, 1 / count, length.rounds)
             is_last = self.rounds + 1 == length.rounds and fragment + 1 == count
-        self.is_over = is_last or self._ends_early
+        self.is_over = (is_last and not length.is_open) or self._ends_early
         ends_round = self.is_over or fragment + 1 == count
 
         number, round = self._intervals, self.rounds

@@ -12,12 +12,14 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.account import Activity
 from scheduler_app.engine.events import Kind
+from scheduler_app.engine.job_files import Delivery
 from scheduler_app.engine.link import Link, validated
 from scheduler_app.engine.machines import Environment, Usage
 from scheduler_app.engine.masking import Masker
@@ -42,6 +44,7 @@ logger = logging.getLogger(__name__)
 class WorkerSession:
     link: Link
     environment: Environment
+    _setup: m.Setup
     ready: m.Ready
 
     def __init__(self, rank: int, driver: "Driver") -> None:
@@ -56,7 +59,9 @@ class WorkerSession:
         self._tasks = Tasks[None]()
         self._masker = Masker(self.assignment.secrets.values())
         self._tail = ""  # the end of what it printed
-        self._statuses = self._strays = self._bytes_counted = 0
+        self._statuses = self._strays = self._bytes_counted = self._code_bytes = 0
+        self._delivery: Delivery | None = None
+        self._files_due_at = math.inf
         self._explained_at = time.monotonic()  # its busy time since then is not accounted for yet
         self._trains: dict[int, m.Train] = {}  # sent and not answered, by id
         self._answered = -1
@@ -77,7 +82,8 @@ class WorkerSession:
         try:
             placement = await self._place()
             self.link, self._is_linked = Link(placement.stream, self._take_notice), True
-            self.outbox.put(setup(placement))
+            self._setup = setup(placement)
+            self.outbox.put(self._setup)
             for work in (
                 self._listen(placement),
                 self.outbox.keep_sending(self.link),
@@ -128,8 +134,19 @@ class WorkerSession:
         """
         self._replies[reply] = read
 
-    def is_asked_for(self, reply: type[m.FromWorker]) -> bool:
-        return reply in self._replies and self.is_live
+    async def fetch_files(self, request: m.SendFiles, delivery: Delivery) -> bool:
+        """False if the worker was lost first."""
+
+        async def take(part: m.FilePart, data: bytes) -> None:
+            self._files_due_at = self.clock.now() + self.settings.setup_timeout
+            self.account.carried("files", len(data))
+            await asyncio.to_thread(delivery.take, part, data)
+
+        self._delivery, self.link.on_file = delivery, take
+        self._files_due_at = self.clock.now() + self.settings.setup_timeout
+        self.outbox.put(request)
+        await self.driver.until(lambda: self._delivery is None or self._tasks.are_over)
+        return self._delivery is None
 
     def evaluate(self, command: v.StartEvaluation, on_result: Callable[[dict[str, float]], None]) -> None:
         number, began = command.progress.rounds - 1, time.time()
@@ -182,32 +199,36 @@ class WorkerSession:
 
     async def _get_ready(self, placement: Placement) -> None:
         files = {
-            path.name: path for path in (self.assignment.bundle, self.assignment.starting_weights) if path
+            each.name: [each] for each in (self.assignment.bundle, self.assignment.starting_weights) if each
         }
-        sent = 0
+        files[m.OWN_FILES] = [self.driver.files.folder / name for name in self._setup.files]
         while isinstance(reply := await self.link.receive(), m.Need) and reply.digest in files:
-            path = files.pop(reply.digest)
-            sent += (size := path.stat().st_size)
-            self.outbox.put(m.File(size), self._contents(path))
+            paths = files.pop(reply.digest)
+            self._code_bytes += (size := sum(path.stat().st_size for path in paths))
+            self.outbox.put(m.File(size), chain.from_iterable(map(self._contents, paths)))
         if not isinstance(reply, m.Ready):
             raise ProtocolError(f"{type(reply).__name__} before it was ready")
-        self.environment = validated(Environment, reply.environment)
-        self.record.ready(reply.pids, self.environment)
-        self.driver.recorder.event(
-            Kind.DEPLOY,
-            rank=self.rank,
-            duration=time.time() - self._activity[2],
-            bytes=sent,
-            node=placement.node,
-            device=self.environment.device,
-        )
-        self._doing(Kind.LOST)
-        self.account.carried("code", sent)
+        self._record_start(placement, reply.pids, reply.environment)
         self.account.enter(self.rank, "join")
         await self.driver.has_aggregator.wait()
         self.driver.aggregator.check_model(self.rank, reply.tensors)
         self.ready, self._is_ready, self._progress_at = reply, True, self.clock.now()
-        self._tell(v.WorkerReady(self.rank, reply.dataset_size))
+        self._announce()
+
+    def _announce(self) -> None:
+        self._tell(v.WorkerReady(self.rank, self.ready.dataset_size))
+
+    def _record_start(self, placement: Placement, pids: list[int], environment: dict[str, Any]) -> None:
+        self.environment = validated(Environment, environment)
+        self.record.ready(pids, self.environment)
+        if self._activity[0] == Kind.DEPLOY:  # a script says more of itself when it joins
+            where: dict[str, Any] = {"node": placement.node, "device": self.environment.device}
+            seconds = time.time() - self._activity[2]
+            self.driver.recorder.event(
+                Kind.DEPLOY, rank=self.rank, duration=seconds, bytes=self._code_bytes, **where
+            )
+            self._doing(Kind.LOST)
+            self.account.carried("code", self._code_bytes)
 
     def _contents(self, path: Path) -> Iterator[bytes]:
         with path.open("rb") as file:
@@ -227,19 +248,22 @@ class WorkerSession:
             while True:
                 message = await self.link.receive()
                 self._progress_at = self.clock.now()
-                if isinstance(message, m.Update):
-                    await self._take_update(message)
-                elif read := self._replies.get(type(message)):
-                    await read(message)
-                    del self._replies[type(message)]
-                    self.driver.replied.set()
-                else:
-                    raise ProtocolError(f"{type(message).__name__} when it was asked for something else")
+                await self._take_message(message)
         except ProtocolError as error:
             raise WorkerFailure("protocol", f"sent {error}") from None
         except EOFError:
             ending = self._masker.whole(m.storable(await placement.stream.close()))
             raise WorkerFailure("disconnected", ending or "its process or its connection ended") from None
+
+    async def _take_message(self, message: m.FromWorker) -> None:
+        if isinstance(message, m.Update):
+            await self._take_update(message)
+        elif read := self._replies.get(type(message)):
+            await read(message)
+            del self._replies[type(message)]
+            self.driver.replied.set()
+        else:
+            raise ProtocolError(f"{type(message).__name__} when it was asked for something else")
 
     async def _take_update(self, update: m.Update) -> None:
         if not self._trains and self._answered < 0:
@@ -267,14 +291,11 @@ class WorkerSession:
         began = self._doing(Kind.PULL, train.round)
         await spool.fill(self.link.data(size), train.fragments, update.buffers)
         norm = await model.norm_of(spool, train.fragments)
-        finite = math.isfinite(norm + update.metrics.get("loss", math.nan if update.samples else 0))
-        error = (
-            "update rejected: no samples"
-            if not update.samples
-            else ""
-            if finite
-            else "update rejected: not finite"
-        )
+        # A script need not log a loss, nor have samples that we can count.
+        is_empty = not (update.samples or self.settings.is_script)
+        loss = 0 if self.settings.is_script else update.metrics.get("loss", 0 if is_empty else math.nan)
+        finite = math.isfinite(norm + loss)
+        error = "update rejected: no samples" if is_empty else "" if finite else "update rejected: not finite"
         self.timeline.add(Kind.PULL, self.rank, train.round, began, size)
         if train.ends_round or error:
             self.timeline.flush(Kind.PULL, self.rank, error=error)
@@ -319,6 +340,10 @@ class WorkerSession:
             case m.Status() if self._activity[0] == Kind.DEPLOY and self._statuses < MAX_STATUSES:
                 self._statuses += 1
                 self._status(notice.state, self._masker.whole(notice.text))
+            case m.FilesSent() if self._delivery:
+                self._delivery.end(notice.removed)
+                self._delivery, self.link.on_file, self._files_due_at = None, None, math.inf
+                self.driver.replied.set()
             case m.Error():
                 reason = "job_error" if notice.signature else "setup_failed"
                 raise WorkerFailure(reason, self._masker.whole(notice.text), 1, notice.signature)
@@ -381,12 +406,24 @@ class WorkerSession:
                 raise WorkerFailure(
                     "late", f"not done after {self.settings.round_timeout:g} s (round-timeout)"
                 )
-            if not self._is_ready or self._replies:
+            if now > self._files_due_at:
+                raise WorkerFailure("setup_timeout", "its files did not come (setup-timeout)")
+            if not self._is_timed():
+                self._progress_at = now
+            elif doing := self._long_work():
                 if now - self._progress_at > (seconds := self.settings.setup_timeout):
-                    doing = "evaluating" if m.Evaluation in self._replies else "building or loading"
                     raise WorkerFailure("setup_timeout", f"still {doing} after {seconds:g} s (setup-timeout)")
             elif now - self._progress_at > (seconds := self.settings.stall_timeout):
                 raise WorkerFailure("stalled", f"no progress for {seconds:g} s (stall-timeout)")
+
+    def _is_timed(self) -> bool:
+        return True
+
+    def _long_work(self) -> str | None:
+        """What it is doing, if that gets setup-timeout and not stall-timeout."""
+        if m.Evaluation in self._replies:
+            return "evaluating"
+        return "building or loading" if self._replies or not self._is_ready else None
 
     # Recording.
 

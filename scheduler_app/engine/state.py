@@ -82,6 +82,10 @@ class Phase(Enum):
     TRAINING = auto()
     LAGGING = auto()  # passed over or evaluating, and not heard from since
     GIVEN_UP = auto()
+    # The rest are a script's.
+    FINISHING = auto()  # its loop is over, and it waits for the final weights
+    ENDING = auto()  # it has them, and runs the rest of its script
+    ENDED = auto()
 
 
 ABSENT = (Phase.WAITING, Phase.STARTING, Phase.GIVEN_UP)
@@ -154,6 +158,19 @@ class RunState:
     def handle(self, event: v.Event, now: float) -> list[v.Command]:
         """Raises RunFailed when the run cannot go on."""
         self._now, self._commands, self.wake_at = now, [], math.inf
+        self._take(event)
+        self._advance()
+        return self._commands
+
+    def asked(self, rank: int, train_id: int) -> Train | None:
+        """What an update answers. None if it is stale or a duplicate."""
+        return self.workers[rank].work.asked.get(train_id)
+
+    def cursors_of(self, rank: int) -> list[Cursor]:
+        processes = range(rank * self.policy.processes, (rank + 1) * self.policy.processes)
+        return [self.progress.cursors.get(process, (0, 0)) for process in processes]
+
+    def _take(self, event: v.Event) -> None:
         match event:
             case v.WorkerReady():
                 worker = self.workers[event.rank]
@@ -169,19 +186,9 @@ class RunState:
             case v.Merged():
                 self.merging = False
             case v.MergeDelivered() if self.schedule and event.interval in self._sent_at:
-                self._fit_rounds(self.schedule, event.rank, now - self._sent_at[event.interval])
+                self._fit_rounds(self.schedule, event.rank, self._now - self._sent_at[event.interval])
             case v.Evaluated() if self.evaluation and self.evaluation.rank == event.rank:
                 self._take_result(self.evaluation.progress, event.result)
-        self._advance()
-        return self._commands
-
-    def asked(self, rank: int, train_id: int) -> Train | None:
-        """What an update answers. None if it is stale or a duplicate."""
-        return self.workers[rank].work.asked.get(train_id)
-
-    def cursors_of(self, rank: int) -> list[Cursor]:
-        processes = range(rank * self.policy.processes, (rank + 1) * self.policy.processes)
-        return [self.progress.cursors.get(process, (0, 0)) for process in processes]
 
     def _advance(self) -> None:
         """Does all that has become possible, whatever the event was."""
@@ -250,7 +257,7 @@ class RunState:
             self._deal(schedule, live)
         if not self.open:
             if schedule.is_over and not self.evaluation:
-                self._commands.append(v.Finish(self._closing_message))
+                self._finish(live)
             return
         for each in self.open:
             if self._is_time(each.hurry_at):
@@ -261,19 +268,16 @@ class RunState:
         if self._may_merge(self.open[0], live):
             self._merge(self.open.popleft(), live)
 
+    def _finish(self, live: list[Worker]) -> None:
+        self._commands.append(v.Finish(self._closing_message))
+
     def _deal(self, schedule: Schedule, live: list[Worker]) -> None:
         all_start_afresh = not self.open
         while len(self.open) < schedule.lookahead and not schedule.is_over:
             self.open.append(OpenInterval(schedule.next_interval()))
         if not self.open:
             return
-        idle = [worker for worker in live if worker.phase is Phase.IDLE]
-        # Without overlap a latecomer would make the others wait, so it is taken in only if it is needed.
-        empty = sum(not weight for weight in self.open[0].weights.values())
-        is_needed = len(live) - len(idle) - empty < self.policy.min_nodes
-        if all_start_afresh or is_needed or schedule.fragments > 1:
-            for worker in idle:
-                worker.phase = Phase.TRAINING if all_start_afresh or is_needed else Phase.JOINING
+        self._admit(live, all_start_afresh=all_start_afresh)
         for each in self.open:
             for worker in live:
                 if worker.phase is not Phase.IDLE and worker.work.dealt_through < each.interval.number:
@@ -281,6 +285,16 @@ class RunState:
         if not self._round_is_open:
             self._round_is_open = True
             self._commands.append(v.OpenRound(self.progress.rounds, len(self._round_ranks)))
+
+    def _admit(self, live: list[Worker], *, all_start_afresh: bool) -> None:
+        assert self.schedule
+        idle = [worker for worker in live if worker.phase is Phase.IDLE]
+        # Without overlap a latecomer would make the others wait, so it is taken in only if it is needed.
+        empty = sum(not weight for weight in self.open[0].weights.values())
+        is_needed = len(live) - len(idle) - empty < self.policy.min_nodes
+        if all_start_afresh or is_needed or self.schedule.fragments > 1:
+            for worker in idle:
+                worker.phase = Phase.TRAINING if all_start_afresh or is_needed else Phase.JOINING
 
     def _ask(self, worker: Worker, interval: Interval, schedule: Schedule) -> None:
         work = worker.work

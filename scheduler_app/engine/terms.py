@@ -6,7 +6,9 @@ from typing import cast
 from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.engine.schedule import Length
 from scheduler_app.engine.state import Policy, RunState
+from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_SCRIPT_BYTES
 from scheduler_app.protocol.messages import Setup, Training
+from scheduler_app.spec.scripts import filled
 from scheduler_app.spec.settings import Settings
 
 FRAGMENTS = 8
@@ -19,6 +21,10 @@ def most_fragments(settings: Settings) -> int:
     return FRAGMENTS if settings.round_seconds else min(FRAGMENTS, settings.local_steps or FRAGMENTS)
 
 
+def most_file_bytes(settings: Settings) -> int:
+    return MAX_SCRIPT_BYTES if settings.is_script else MAX_OUTPUT_DIR_BYTES
+
+
 def policy_of(assignment: Assignment) -> Policy:
     settings = assignment.settings
     return Policy(
@@ -26,6 +32,7 @@ def policy_of(assignment: Assignment) -> Policy:
             rounds=settings.rounds,
             local_steps=settings.local_steps or Settings.model_fields["local_steps"].default,
             steps=settings.steps,
+            is_open=settings.is_script,
             fits_link=settings.local_steps is None,
             round_seconds=settings.round_seconds,
             eval_every=settings.eval_every,
@@ -44,7 +51,13 @@ def policy_of(assignment: Assignment) -> Policy:
 
 
 def setup_for(
-    assignment: Assignment, rank: int, state: RunState, placement: Placement, *, measures: bool
+    assignment: Assignment,
+    rank: int,
+    state: RunState,
+    files: dict[str, int],
+    placement: Placement,
+    *,
+    measures: bool,
 ) -> Setup:
     settings, outline = assignment.settings, assignment.outline
     return Setup(
@@ -55,6 +68,9 @@ def setup_for(
         threads=placement.threads,
         bundle=assignment.bundle.name,
         entry=assignment.entry,
+        args=None if settings.args is None else filled(settings.args, settings.params),
+        files=files,
+        most_file_bytes=most_file_bytes(settings),
         dependencies=outline.dependencies,
         defaults={each.name: each.default for each in outline.parameters if not each.required},
         cache_name=assignment.cache_name,

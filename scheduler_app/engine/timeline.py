@@ -104,7 +104,7 @@ class Timeline:
         number, seconds = merge.interval.round, max(0.0, time.time() - self._began)
         updates = [update for done in merge.updates.values() for update in done]
         metrics = self.named("train", _mean_metrics(updates))
-        loss, survivors = metrics.get("train/loss", 0.0), len(merge.updates)
+        loss, survivors = metrics.get("train/loss", math.nan), len(merge.updates)
         weight_norm, delta_norm = math.sqrt(sum(weight_squares)), math.sqrt(sum(delta_squares))
         event = self.recorder.event
         event(
@@ -139,7 +139,7 @@ class Timeline:
                 pulled_bytes=self._bytes[Kind.PULL],
                 weight_norm=weight_norm,
                 delta_norm=delta_norm,
-                loss=loss,
+                loss=loss if math.isfinite(loss) else None,
                 train_seconds=statistics.fmean(each[Kind.TRAIN] for each in spent.values()),
                 transfer_seconds=statistics.fmean(
                     each[Kind.PUSH] + each[Kind.PULL] for each in spent.values()
@@ -163,11 +163,12 @@ class Timeline:
 
 
 def _mean_metrics(updates: list[Update]) -> dict[str, float]:
-    """Weighted by samples, over the updates that have each name."""
+    """Weighted by samples, or else by steps, over the updates that have each name."""
     reports: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for update in updates:
-        for name, value in update.metrics.items() if update.samples else ():
-            reports[name].append((value, update.samples))
+        for name, value in update.metrics.items():
+            if update.samples or (update.steps and not math.isnan(value)):
+                reports[name].append((value, update.samples or update.steps))
     totals = {name: sum(samples for _, samples in pairs) for name, pairs in reports.items()}
     return {
         name: sum(value * (samples / totals[name]) for value, samples in reports[name]) for name in reports

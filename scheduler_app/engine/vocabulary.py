@@ -76,8 +76,34 @@ class Evaluated:
     result: dict[str, float]
 
 
+@dataclass(frozen=True)
+class ScriptStarted:
+    rank: int
+
+
+@dataclass(frozen=True)
+class ResultLogged:
+    rank: int
+    result: dict[str, float]
+
+
+@dataclass(frozen=True)
+class WorkerFinishing:
+    rank: int
+    step: int
+
+
+@dataclass(frozen=True)
+class ScriptEnded:
+    """With status 0, and its files are in."""
+
+    rank: int
+
+
+ScriptEvent = ScriptStarted | ResultLogged | WorkerFinishing | ScriptEnded
 Event = (
-    TimePassed
+    ScriptEvent
+    | TimePassed
     | WorkerReady
     | WorkerLost
     | ModelLoaded
@@ -148,6 +174,20 @@ class KeepEvaluation:
 
 
 @dataclass(frozen=True)
+class KeepResult:
+    rank: int
+    result: dict[str, float]
+
+
+@dataclass(frozen=True)
+class SendFinal:
+    """Answered by ScriptEnded, or by the worker's loss."""
+
+    rank: int
+    step: int
+
+
+@dataclass(frozen=True)
 class ShowRunning:
     shortage: str = ""
 
@@ -172,6 +212,8 @@ Command = (
     | Merge
     | StartEvaluation
     | KeepEvaluation
+    | KeepResult
+    | SendFinal
     | ShowRunning
     | Note
     | Finish

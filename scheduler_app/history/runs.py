@@ -1,6 +1,7 @@
 """The results of our own runs."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any
@@ -16,6 +17,7 @@ from scheduler_app.models import JobRun, State
 from scheduler_app.models.history import Batch, Better, Case
 from scheduler_app.models.locks import lock
 from scheduler_app.reports.formats import one_line
+from scheduler_app.spec.scripts import INAPPLICABLE
 from scheduler_app.units import counted
 
 MIB = 1 << 20
@@ -178,11 +180,13 @@ def _settings(run: JobRun, metric: str) -> dict[str, Any]:
         "init_from": experiment.init_digest[:12],
     }
     idle = {"local_steps"} if spec.round_seconds else set()
+    idle |= set(INAPPLICABLE) if spec.is_script else set()
     idle |= {"rounds"} if spec.steps else set()
     idle |= {"overlap"} if spec.overlap == "off" else set()  # so that older runs stay in the series
     idle |= set() if spec.strategy == "diloco" else set(_OUTER)
     idle |= {name for name in ("concurrency", "accumulate") if values[name] == 1}
     chosen = {name: values[name] for name in AFFECTING[metric] if name not in idle}
-    own = {parameter.name for parameter in experiment.job.outline.parameters}
+    own = {parameter.name for parameter in experiment.job.outline.parameters} | set(spec.params)
     params = {name: value for name, value in run.params.items() if name in own}
+    params |= {"args": shlex.join(spec.args)} if spec.args else {}
     return {name: value for name, value in chosen.items() if value or name in ("lr", "seed")} | params

@@ -20,6 +20,8 @@ NOT_FINISHED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 
 class Parser(CommandParser):
+    hint = ""
+
     def error(self, message: str) -> NoReturn:
         hint = ""
         if message.startswith("unrecognized arguments: --"):
@@ -27,7 +29,10 @@ class Parser(CommandParser):
             shown = [action for action in self._actions if action.help != argparse.SUPPRESS]
             flags = [each.lstrip("-") for action in shown for each in action.option_strings if len(each) > 2]
             hint = suggestion(flag, flags).replace("mean ", "mean --")
-            hint += f" A parameter of the job is set with --param {flag}=VALUE." if "param" in flags else ""
+            if "param" in flags and not self.hint:
+                hint += f" A parameter of the job is set with --param {flag}=VALUE."
+        if message.startswith("unrecognized arguments") and self.hint:
+            hint += f" {self.hint}"
         raise CommandError(f"{message}.{hint} See `{self.prog} --help`.", returncode=BAD_INPUT)
 
 
@@ -38,6 +43,7 @@ class RoundhouseCommand(BaseCommand):
     """
 
     requires_system_checks: list[str] = []
+    unknown_flag_hint = ""
     usage: str | None = None  # This replaces argparse's list of every flag.
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
@@ -49,6 +55,7 @@ class RoundhouseCommand(BaseCommand):
             formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32),
             **kwargs,
         )
+        parser.hint = self.unknown_flag_hint
         # Django's own options still work, but stay out of the help.
         for flag in ("--settings", "--pythonpath"):
             parser.add_argument(flag, help=argparse.SUPPRESS)

@@ -22,8 +22,9 @@ PLACEHOLDERS = {
 
 
 def add_setting_flags(
-    parser: argparse.ArgumentParser, names: Iterable[str], *, defaults: bool = True
+    parser: argparse.ArgumentParser, names: Iterable[str], *, defaults: Mapping[str, Any] | None = {}
 ) -> None:
+    """The help shows each setting's default, or the one in `defaults`. With None it shows none."""
     groups: dict[str, argparse._ArgumentGroup] = {}
     for name in names:
         field, title = Settings.model_fields[name], Settings.group_of(name)
@@ -35,8 +36,8 @@ def add_setting_flags(
         elif isinstance(field.default, dict | list):
             options["action"] = "append"
             help += " (repeatable)"
-        elif defaults and field.default is not None:
-            help += f" ({field.default:g})" if isinstance(field.default, float) else f" ({field.default})"
+        elif defaults is not None and (default := defaults.get(name, field.default)) is not None:
+            help += f" ({default:g})" if isinstance(default, float) else f" ({default})"
         flag = RENAMED.get(name, name).replace("_", "-")
         group.add_argument(f"--{flag}", dest=name, help=help, **options)
         if "_" in name:  # The spelling of YAML, with underscores, works as a flag too.

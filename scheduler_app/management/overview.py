@@ -6,6 +6,7 @@ from pathlib import Path
 COMMANDS = {
     "Train": {
         "init": "Write a starter job",
+        "run": "Run your own training script, here and now",
         "train": "Train a job or a YAML experiment, here and now",
         "stop": "Stop a run or a set, with a checkpoint",
         "resume": "Continue a run, or extend a finished one",

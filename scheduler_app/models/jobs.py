@@ -23,7 +23,7 @@ class Project(models.Model):
 class Job(models.Model):
     """An immutable snapshot of code."""
 
-    FORMAT = 1  # of the bundle and of `declared`
+    FORMAT = 2  # of the bundle and of `declared`; 1 has no scripts
 
     name = fields.CharField(max_length=255)
     digest = fields.CharField(max_length=64, db_index=True)

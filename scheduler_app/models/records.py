@@ -71,7 +71,7 @@ class Round(models.Model):
     pulled_bytes = models.PositiveBigIntegerField()
     weight_norm = models.FloatField()
     delta_norm = models.FloatField()
-    loss = models.FloatField()
+    loss = models.FloatField(null=True, blank=True)  # a script may log none
     # The first two are means over the survivors. What the three leave of `seconds` went to waiting.
     train_seconds = models.FloatField()
     transfer_seconds = models.FloatField()

@@ -28,11 +28,11 @@ class Extent(NamedTuple):
     """How far a run is, in the unit that its length was given in."""
 
     done: int
-    total: int
+    total: int  # 0 where a script does not say
     unit: str  # "round" or "step"
 
     def __str__(self) -> str:
-        return f"{self.done:,}/{self.total:,} {self.unit}s"
+        return f"{self.done:,}{f'/{self.total:,}' * bool(self.total)} {self.unit}s"
 
 
 class Experiment(models.Model):
@@ -106,6 +106,7 @@ class JobRun(models.Model):
     result = fields.JSONField(default=dict)  # the latest evaluation, as strict JSON
     rounds_done = models.PositiveBigIntegerField(default=0)
     steps_done = models.PositiveBigIntegerField(default=0)  # by each worker, in those rounds
+    steps_planned = models.PositiveBigIntegerField(default=0)  # by a script, if it says
     account = fields.JSONField(default=dict)  # the totals of engine.account; empty for older runs
     cost_usd = models.FloatField(default=0.0)
     environment = fields.JSONField(default=dict)
@@ -160,9 +161,13 @@ class JobRun(models.Model):
         return self.state in ENDED
 
     @property
+    def is_script(self) -> bool:
+        return self.settings["args"] is not None
+
+    @property
     def extent(self) -> Extent:
-        if steps := self.settings["steps"]:
-            return Extent(self.steps_done, steps, "step")
+        if self.settings["steps"] or self.is_script:
+            return Extent(self.steps_done, self.settings["steps"] or self.steps_planned, "step")
         return Extent(self.rounds_done, self.settings["rounds"], "round")
 
     @property

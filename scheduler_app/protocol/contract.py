@@ -27,7 +27,16 @@ COMMON_ARGUMENTS = (
 MAX_PROCESSES = 64  # in one worker
 MAX_METRIC_NAMES = 1000
 MAX_OUTPUT_DIR_BYTES = 1 << 30
+MAX_SCRIPT_BYTES = 100 << 30  # of the files that a script writes, which hold its checkpoints
 MAX_OUTPUT_DIR_FILES = 20_000
+HOW_TO_JOIN = """Each node would train a model of its own. Leave nodes at 1, or add these lines:
+    import roundhouse
+    run = roundhouse.join(model, optimizer)  # once the model is on its device
+    loader = run.shard(loader)"""
+
+
+def files_limit(most_bytes: int) -> str:
+    return f"{most_bytes / 2**30:g} GiB or {MAX_OUTPUT_DIR_FILES:,} files"
 
 
 def own_arguments(function: str, required: dict[str, bool]) -> dict[str, str]:

@@ -15,7 +15,13 @@ A worker's life, with the coordinator's messages on the left:
     Evaluate + data           ->
                               <-  Evaluation
     SendFiles                 ->
-                              <-  Files + data
+                              <-  FilePart + data, for each MiB of each file; then FilesSent
+
+A script sends Started at once, and Ready when it joins, if it ever does. It is never asked to evaluate.
+
+                              <-  Finishing     its loop is over, and it answers only the last Train
+    Final + data              ->
+                              <-  Exited
 
 Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
 even between the data frames of another message. The worker ends when its stream does.
@@ -34,7 +40,8 @@ from typing import Annotated, Any, Literal, TypedDict
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
 from scheduler_app.protocol.frames import HEADER, MESSAGE, parse_message
 
-VERSION = 1
+VERSION = 2
+OWN_FILES = "files"
 
 
 class Checked:
@@ -121,6 +128,9 @@ class Setup(ToWorker):
     threads: int | None  # for each process; None takes every core
     bundle: str  # the job's zip, by its SHA-256
     entry: str
+    args: list[str] | None  # of a script; None for a job
+    files: dict[str, int]  # the names and sizes of what an earlier start of the script wrote
+    most_file_bytes: int
     dependencies: list[str]
     defaults: dict[str, Any]  # of the job's parameters
     cache_name: str
@@ -209,8 +219,15 @@ class Evaluate(ToWorker):
 
 
 @dataclass(frozen=True)
+class Final(ToWorker):
+    size: int  # of the exact weights and buffers that follow
+    step: int
+
+
+@dataclass(frozen=True)
 class SendFiles(ToWorker):
-    pass
+    skip: list[str]  # those of a lower rank
+    finished_only: bool  # leave out what is still being written
 
 
 # From a supervisor to its trainers, before it passes the coordinator's messages on.
@@ -289,7 +306,58 @@ class Exited(FromWorker):
     code: Annotated[int, Checked(ge=-255, le=255)]
 
 
-Notice = Alive | Progressing | Printed | Log | Status | Warn | Sample | Synced | Error | Exited
+@dataclass(frozen=True)
+class FilePart(FromWorker):
+    """Its one data frame follows at once, unless the file is empty. So files never hold up an update."""
+
+    name: Name
+    size: Size
+    offset: Size
+
+
+@dataclass(frozen=True)
+class FilesSent(FromWorker):
+    removed: Annotated[list[Name], Checked(max_length=MAX_OUTPUT_DIR_FILES)]
+
+
+@dataclass(frozen=True)
+class Started(FromWorker):
+    pids: Annotated[list[Count], Checked(min_length=1, max_length=MAX_PROCESSES)]
+    environment: dict[str, Any]  # engine.machines.Environment, as far as it is known without torch
+
+
+@dataclass(frozen=True)
+class Planned(FromWorker):
+    steps: Count
+
+
+@dataclass(frozen=True)
+class FirstStep(FromWorker):
+    fingerprints: Annotated[list[Name], Checked(max_length=2)]  # of its batch and of its gradient
+
+
+@dataclass(frozen=True)
+class Result(FromWorker):
+    """From `run.log(eval=True)`."""
+
+    metrics: Metrics
+
+
+ScriptNotice = Started | Planned | FirstStep | Result
+Notice = (
+    Alive
+    | Progressing
+    | Printed
+    | Log
+    | Status
+    | Warn
+    | Sample
+    | Synced
+    | Error
+    | Exited
+    | FilesSent
+    | ScriptNotice
+)
 
 
 @dataclass(frozen=True)
@@ -299,7 +367,7 @@ class Facts(FromWorker):
 
 @dataclass(frozen=True)
 class Need(FromWorker):
-    digest: Name
+    digest: Name  # or OWN_FILES, for the contents of all `Setup.files` in their order
 
 
 @dataclass(frozen=True)
@@ -358,8 +426,5 @@ class Evaluation(FromWorker):
 
 
 @dataclass(frozen=True)
-class Files(FromWorker):
-    """The data is their contents, in order."""
-
-    files: Annotated[dict[Name, Size], Checked(max_length=MAX_OUTPUT_DIR_FILES)]
-    size: Size
+class Finishing(FromWorker):
+    step: Count

@@ -32,6 +32,8 @@ def _marked(value: Any, why_unused: str | None) -> Any:
 
 
 def length_of(spec: Settings) -> str:
+    if spec.is_script:
+        return "a script"
     if spec.steps:
         return counted(spec.steps, "step") + (
             f" in rounds of {spec.local_steps:,}" if spec.local_steps else ""

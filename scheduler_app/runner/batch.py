@@ -61,9 +61,17 @@ class Batch:
 
 
 def _add_metrics(run: JobRun, rows: list[Row]) -> None:
+    last = {
+        (row["name"], row["round"]): row for row in rows
+    }.values()  # a script may evaluate twice in a round
     Metric.objects.bulk_create(
-        Metric(run_id=run.pk, **row | {"value": None if math.isnan(row["value"]) else row["value"]})
-        for row in rows
+        (
+            Metric(run_id=run.pk, **row | {"value": None if math.isnan(row["value"]) else row["value"]})
+            for row in last
+        ),
+        update_conflicts=True,
+        unique_fields=["run", "name", "round"],
+        update_fields=["samples", "time", "value"],
     )
     known = {each.name: each for each in run.summaries.all()}
     for row in rows:

@@ -57,6 +57,9 @@ class DatabaseRecorder:
     def account(self, totals: dict[str, Any], steps: int) -> None:
         self._batch.run |= {"account": totals, "steps_done": steps}
 
+    def planned(self, steps: int) -> None:
+        self._batch.run["steps_planned"] = steps
+
     def rewind(self, rounds: int, evaluated: int) -> None:
         if self.lease.attempt > 1:
             self._batch.rewind = (rounds, evaluated)

@@ -1,22 +1,30 @@
 """Packs a job (a file, a folder or a zip) into one zip whose bytes depend only on its files."""
 
 import ast
+import glob
 import os
+import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import chain
-from pathlib import Path
+from itertools import chain, islice, product
+from pathlib import Path, PurePosixPath
 
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.archive import check_limits, is_visible, unzip
 from scheduler_app.spec.outline import Outline, read_outline
+from scheduler_app.spec.scripts import PLACEHOLDER, outline_of_script
 from scheduler_app.spec.source import module_paths, parse, read_source
 
 FOLDER_ENTRY = "job.py"
+SCRIPT_ENTRIES = ("train.py", "main.py", "__main__.py")
+OURS = ("roundhouse", "scheduler_app")  # a node gets these with its worker
+HYDRA_TARGET = re.compile(rb"""_target_: *["']?([\w.]+)""")
+MAX_NAMED_BYTES = 100 << 20  # A larger file is data, and is not taken along unasked.
+MAX_SEARCHED_FILES = 2000
 # Only this much of a folder's modules is checked. A mistake in the rest shows on the worker.
 MAX_CHECKED_BYTES = 4 << 20
 
@@ -41,9 +49,63 @@ def pack(source: Path, target: Path) -> Bundle:
 
     folder = source.parent
     outline = _outline(folder, source.name)
-    _write(folder, chain(_imported(folder, source.name), _included(folder, outline.include)), target)
+    _write(dict(_imported(folder, source.name)), folder, _included(folder, outline.include), target)
     name = folder.resolve().name if source.name == FOLDER_ENTRY else source.stem
     return Bundle(name, source.name, outline)
+
+
+def pack_script(source: Path, args: Sequence[str], target: Path) -> Bundle:
+    """A script runs from the folder that it was named from, if it lies within that, and else from its own."""
+    if source.suffix.lower() == ".zip" and source.is_file():
+        with tempfile.TemporaryDirectory() as scratch:
+            return _pack_script_folder(unzip(source, Path(scratch)), source.stem, target)
+    if source.is_dir():
+        return _pack_script_folder(source, source.resolve().name, target)
+    if source.suffix.lower() != ".py" or not source.is_file():
+        raise BadInput(f"{source.name} is not a script. Give a .py file, or a folder or zip with one.", "job")
+    folder = source.parent if source.is_absolute() or ".." in source.parts else Path()
+    entry = source.relative_to(folder).as_posix()
+    outline = outline_of_script(folder, entry)
+    modules = dict(_imported(folder, entry))
+    named = list(_named(folder, source.parent, modules.values(), args))
+    configs = (read_source(path) or b"" for path in named if path.suffix in (".yaml", ".yml"))
+    targets = (each.decode() for config in configs for each in HYDRA_TARGET.findall(config))
+    modules = dict(
+        _imported(folder, entry, by_name=[path for each in targets for path in module_paths("", each, 0)])
+    )
+    _write(modules, folder, chain(named, _included(folder, outline.include)), target)
+    is_generic = source.name in SCRIPT_ENTRIES
+    return Bundle(source.resolve().parent.name or source.stem if is_generic else source.stem, entry, outline)
+
+
+def _pack_script_folder(folder: Path, name: str, target: Path) -> Bundle:
+    scripts = [path.name for path in folder.glob("*.py") if is_visible(path.name)]
+    entries = scripts if len(scripts) == 1 else [each for each in SCRIPT_ENTRIES if each in scripts]
+    if not entries:
+        raise BadInput(f"{name} has no train.py or main.py at its top. Give the script that name.", "job")
+    outline = outline_of_script(folder, entries[0])
+    _write({}, folder, chain(_visible_files(folder), _included(folder, outline.include)), target)
+    return Bundle(name, entries[0], outline)
+
+
+def _named(folder: Path, beside: Path, modules: Iterable[Path], args: Sequence[str]) -> Iterator[Path]:
+    """The files that a script's code or arguments name, and the YAML files of such a folder, as Hydra has."""
+    trees = (parse(path.name, read_source(path) or b"") for path in modules)
+    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    texts = {glob.escape(each) for each in constants if isinstance(each, str) and 0 < len(each) < 200}
+    texts |= {PLACEHOLDER.sub("*", glob.escape(each)) for arg in args for each in arg.split("=")}
+    root = os.path.abspath(folder)  # noqa: PTH100 (resolving would follow links out of the folder)
+    for text, base, suffix in product(texts, {folder, beside}, ("", ".yaml")):
+        if "\0" in text or not text.isprintable() or not text.strip("*./"):
+            continue
+        for match in glob.glob(text + suffix, root_dir=base):  # noqa: PTH207 (it takes any text)
+            relative = Path(os.path.relpath(base / match, root))
+            if relative.parts and all(part != ".." and is_visible(part) for part in relative.parts):
+                if (path := folder / relative).is_dir():
+                    found = islice(_visible_files(path), MAX_SEARCHED_FILES)
+                    yield from (each for each in found if each.suffix in (".yaml", ".yml"))
+                elif path.is_file() and path.stat().st_size <= MAX_NAMED_BYTES:
+                    yield path
 
 
 def _pack_folder(folder: Path, name: str, target: Path) -> Bundle:
@@ -53,7 +115,7 @@ def _pack_folder(folder: Path, name: str, target: Path) -> Bundle:
         raise BadInput(f"{name} has no {FOLDER_ENTRY} at its top. Give {main} that name.", "job")
     outline = _outline(folder, FOLDER_ENTRY)
     _check_syntax(folder)
-    _write(folder, chain(_visible_files(folder), _included(folder, outline.include)), target)
+    _write({}, folder, chain(_visible_files(folder), _included(folder, outline.include)), target)
     return Bundle(name, FOLDER_ENTRY, outline)
 
 
@@ -76,7 +138,7 @@ def _is_content(folder: Path) -> bool:
 def _check_syntax(folder: Path) -> None:
     """A folder may hold scripts for another Python, so only modules that the job surely imports count."""
     total = 0
-    for path in _imported(folder, FOLDER_ENTRY, _surely_run):
+    for _, path in _imported(folder, FOLDER_ENTRY, _surely_run):
         if (total := total + path.stat().st_size) > MAX_CHECKED_BYTES:
             break
 
@@ -94,53 +156,64 @@ def _imported(
     folder: Path,
     entry: str,
     nodes: Callable[[str, ast.AST], Iterator[ast.AST]] = lambda _, tree: ast.walk(tree),
-) -> Iterator[Path]:
-    """Finds the modules that the job imports. Parsing them on the way refuses any syntax error."""
-    seen, waiting = set(), [entry]
+    by_name: Iterable[str] = (),
+) -> Iterator[tuple[str, Path]]:
+    """Finds the modules that the job imports, each with its name in the bundle.
+
+    Parsing them on the way refuses any syntax error. Those on PYTHONPATH are put beside the main file.
+    """
+    home = PurePosixPath(entry).parent
+    on_path = (Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)
+    roots = [(folder / home, home), (folder, PurePosixPath())]
+    roots += [(each, home) for each in on_path if each.name not in ("site-packages", "dist-packages")]
+    seen, waiting = set(), [*by_name, PurePosixPath(entry).name]
     while waiting:
-        if (path := waiting.pop()) in seen:
+        if (module := waiting.pop()) in seen or module.partition("/")[0] in OURS:
             continue
-        seen.add(path)
-        if not os.path.isfile(folder / path):  # noqa: PTH113 (Path raises on a name that is too long)
+        seen.add(module)
+        # Path would raise on a name that is too long.
+        places = ((root / module, str(inside / module)) for root, inside in roots)
+        path, name = next((each for each in places if os.path.isfile(each[0])), (None, ""))  # noqa: PTH113
+        if path is None:
             continue
-        yield folder / path
-        for node in nodes(path, parse(path, read_source(folder / path) or b"")):
+        yield name, path
+        for node in nodes(name, parse(name, read_source(path) or b"")):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 parent, level = getattr(node, "module", None), getattr(node, "level", 0)
                 for alias in node.names:
-                    waiting += module_paths(path, f"{parent}.{alias.name}" if parent else alias.name, level)
+                    waiting += module_paths(module, f"{parent}.{alias.name}" if parent else alias.name, level)
 
 
 def _included(folder: Path, globs: list[str]) -> Iterator[Path]:
-    for glob in globs:
-        if not glob.strip("./") or Path(glob).is_absolute() or ".." in Path(glob).parts:
-            raise BadInput(f"include cannot be {glob!r}. Name files inside the job's folder.", "job")
+    for pattern in globs:
+        if not pattern.strip("./") or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+            raise BadInput(f"include cannot be {pattern!r}. Name files inside the job's folder.", "job")
         try:
-            matches = list(folder.glob(glob))
+            matches = list(folder.glob(pattern))
         except ValueError as error:
-            raise BadInput(f"include cannot be {glob!r}. {error}.", "job") from None
+            raise BadInput(f"include cannot be {pattern!r}. {error}.", "job") from None
         if not matches:
             raise BadInput(
-                f"include names {glob}, but no such file is beside the job. To upload both, zip them.", "job"
+                f"include names {pattern}, but no such file is beside the job. To upload both, zip them.",
+                "job",
             )
         for match in matches:
             yield from _visible_files(match) if match.is_dir() else [match]
 
 
-def _write(folder: Path, files: Iterable[Path], target: Path) -> None:
-    sizes: dict[Path, int] = {}
+def _write(modules: Mapping[str, Path], folder: Path, files: Iterable[Path], target: Path) -> None:
+    paths: dict[str, Path] = {}
     total = 0
-    for path in files:
-        if path not in sizes and path.is_file():
-            sizes[path] = path.stat().st_size
-            total += sizes[path]
-            check_limits(len(sizes), total)
+    for name, path in chain(modules.items(), ((each.relative_to(folder).as_posix(), each) for each in files)):
+        if name not in paths and path.is_file():
+            paths[name], total = path, total + path.stat().st_size
+            check_limits(len(paths), total)
     with zipfile.ZipFile(target, "w") as bundle:
-        for path in sorted(sizes):
-            member = zipfile.ZipInfo(path.relative_to(folder).as_posix())
+        for name in sorted(paths, key=PurePosixPath):
+            member, path = zipfile.ZipInfo(name), paths[name]
             if os.fsencode(member.filename).decode(errors="ignore") != member.filename:
                 raise BadInput(f"The name of {member.filename!a} is not UTF-8. Rename that file.", "job")
-            member.compress_type, member.file_size = zipfile.ZIP_DEFLATED, sizes[path]
+            member.compress_type, member.file_size = zipfile.ZIP_DEFLATED, path.stat().st_size
             source = read_source(path) if path.suffix.lower() == ".py" else None
             with BytesIO(source) if source else path.open("rb") as reader, bundle.open(member, "w") as writer:
                 shutil.copyfileobj(reader, writer)

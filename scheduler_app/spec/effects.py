@@ -38,7 +38,7 @@ def warnings_for(
         reasons["concurrency"] = "there is no sweep"
     swept_settings = set(settings.sweep) - {each.name for each in outline.parameters}
     # A header's other settings are defaults for whoever needs them, such as a budget for renting.
-    asked = {*_chosen(given), *swept_settings, *(set(outline.settings) & set(outline.unused_settings))}
+    asked = {*chosen(given), *swept_settings, *(set(outline.settings) & set(outline.unused_settings))}
     idle = {name.replace("_", "-"): why for name, why in reasons.items() if name in asked}
     idle |= {
         each.name: each.unused
@@ -55,7 +55,7 @@ def warnings_for(
     ]
 
 
-def _chosen(given: Mapping[str, Any]) -> Iterable[str]:
+def chosen(given: Mapping[str, Any]) -> Iterable[str]:
     """A schedule gives a copy of every setting, of which the user chose only some."""
     is_copy = set(given) >= {*OUTER, *RENTING}
     return (name for name in given if not is_copy or given[name] != Settings.model_fields[name].default)

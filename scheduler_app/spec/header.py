@@ -21,6 +21,7 @@ class Header:
     dependencies: list[str] = field(default_factory=list)
     include: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    has_dependencies: bool = False  # even an empty list of them
 
 
 def read_header(entry: str, source: str) -> Header:
@@ -72,7 +73,8 @@ def _header(table: dict[str, Any]) -> Header:
     own.pop("include", None)
     Settings.parse(own, partial=True)
     try:
-        return Header([str(Requirement(line)) for line in _texts(table, "dependencies")], include, own)
+        dependencies = [str(Requirement(line)) for line in _texts(table, "dependencies")]
+        return Header(dependencies, include, own, "dependencies" in table)
     except InvalidRequirement as error:
         raise BadInput(f'Write each dependency like "peft>=0.10". {error}', "dependencies") from None
 

@@ -18,7 +18,7 @@ def resolved(settings: Settings) -> Settings:
     if settings.strategy == "auto":
         chosen["strategy"] = "diloco" if not is_exact and _momentum_wins(settings) else "average"
     if settings.local_steps is None and not (
-        settings.steps and chosen.get("overlap", settings.overlap) == "on"
+        (settings.steps or settings.is_script) and chosen.get("overlap", settings.overlap) == "on"
     ):
         chosen["local_steps"] = Settings.model_fields["local_steps"].default
     if settings.steps and (local_steps := chosen.get("local_steps", settings.local_steps)):

@@ -19,7 +19,7 @@ def whole_number(given: Any) -> Any:
     return Decimal(text) if re.fullmatch(r"\d{1,9}(\.\d{1,9})?[eE]\+?0?\d", text) else given
 
 
-ParameterType = Literal["int", "float", "bool", "str", "literal"]
+ParameterType = Literal["int", "float", "bool", "str", "literal", "argument"]
 STRICT_NUMBERS = ConfigDict(allow_inf_nan=False)
 SCALARS: dict[str, tuple[TypeAdapter[Any], str]] = {
     "int": (
@@ -31,6 +31,7 @@ SCALARS: dict[str, tuple[TypeAdapter[Any], str]] = {
     "str": (TypeAdapter(str, config=ConfigDict(coerce_numbers_to_str=True)), "text"),
 }
 DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?(e-\d\d?)?")
 WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -51,6 +52,8 @@ class Parameter(BaseModel):
     def read(self, value: Any) -> Any:
         if self.type == "literal":
             return self._read_literal(value)
+        if self.type == "argument":
+            return self._read_argument(value)
         optional = self.default is None and not self.required
         if optional and (value is None or value in ("None", "none", "null")):
             return None
@@ -72,6 +75,24 @@ class Parameter(BaseModel):
             return as_json(value)
         except (TypeError, ValueError):
             raise self._refusal(value, "finite numbers, text, or lists and mappings of them") from None
+
+    def _read_argument(self, value: Any) -> Any:
+        """A script gets text. It is stored as a number only where that cannot change it, as 3.10 would."""
+        if not isinstance(value, str | int | float):
+            raise self._refusal(value, "one word or number")
+        try:
+            number = (
+                as_json(json.loads(value))
+                if isinstance(value, str) and PLAIN_NUMBER.fullmatch(value)
+                else None
+            )
+            return (
+                number
+                if number is not None and (str(number) == value or "e" in str(value))
+                else as_json(value)
+            )
+        except ValueError:
+            raise self._refusal(value, "text or a finite number") from None
 
     def _refusal(self, value: Any, wanted: str) -> BadInput:
         return BadInput(f"{self.name} cannot be {shown(value)}: it takes {wanted}.", f"params.{self.name}")

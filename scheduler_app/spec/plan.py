@@ -12,6 +12,7 @@ from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.spec.effects import warnings_for
 from scheduler_app.spec.methods import AUTOMATIC, resolved
 from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.scripts import refuse_inapplicable, with_placeholders
 from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
 MAX_RUNS = 10_000
@@ -69,7 +70,11 @@ def _layered_env(earlier: list[str], given: Any) -> list[str]:
 
 def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     asked = layered(outline.settings, given)
-    if asked.get("steps") or "steps" in asked["sweep"]:
+    if outline.is_script:
+        asked = {"nodes": 1} | asked | {"args": asked.get("args") or []}
+        outline = with_placeholders(outline, Settings.parse({"args": asked["args"]}).args or [])
+    refuse_inapplicable(outline, asked)
+    if asked.get("steps") or "steps" in asked["sweep"] or outline.is_script:
         asked.setdefault("local_steps", None)
     settings = Settings.parse(asked)
     if settings.best and "evaluate" not in outline.functions:
@@ -120,9 +125,10 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
     for parameter in outline.parameters:
         name = parameter.name
         if parameter.required and name not in params:
-            raise BadInput(
-                f"The job's {name} has no default. Set it: --param {name}=VALUE.", f"params.{name}"
-            )
+            text = f"The job's {name} has no default. Set it: --param {name}=VALUE."
+            if outline.is_script:
+                text = f"{{{name}}} needs --param {name}=VALUE. For plain braces, write {{{{{name}}}}}."
+            raise BadInput(text, f"params.{name}")
         if name in params or not parameter.computed:
             shown[name] = params.get(name, parameter.default)
         if name not in params:  # each function keeps its own default
@@ -138,6 +144,10 @@ def _read_params(outline: Outline, given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if name in known:
             continue
+        if outline.is_script:
+            raise BadInput(
+                f"Nothing would take {name}. Put {{{name}}} among the script's arguments.", "params"
+            )
         if plain_name(name) in Settings.model_fields:
             hint = f" It is a setting: use --{plain_name(name).replace('_', '-')}."
         else:

@@ -5,6 +5,7 @@ stays flat for users, and it checks only what spans two groups. stored.py has th
 """
 
 import re
+import shlex
 from collections.abc import Callable, Container, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -126,10 +127,23 @@ class JobSettings(Group):
     project: Label = setting("default", "A name that groups experiments")
     name: Label | None = setting(None, "A name for this experiment; the job's by default")
     env: list[Verbatim] = setting([], "A variable for the job: NAME=VALUE, or a secret's NAME alone")
+    args: list[Verbatim] | None = setting(None, "A script's arguments; {NAME} is filled from param or sweep")
 
     _labels_storable = field_validator("project", "name")(_storable)
     _env_as_entries = field_validator("env", mode="before")(as_entries)
     _env_checked = field_validator("env")(checked)
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _as_words(cls, given: Any) -> Any:
+        """One text is split as a shell would, but nothing in it is expanded."""
+        if isinstance(given, list):
+            return as_json([str(each) if type(each) in (int, float) else each for each in given])
+        return shlex.split(as_json(given)) if isinstance(given, str) else given
+
+    @property
+    def is_script(self) -> bool:
+        return self.args is not None
 
     @property
     def variables(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""An experiment in a YAML file: `job:`, any settings, `params:` and `sweep:`."""
+"""An experiment in a YAML file: `job:` or `script:`, any settings, `params:` and `sweep:`."""
 
 import os
 import re
@@ -41,14 +41,25 @@ class ExperimentFile:
                 f"{key} is a key of a Weights & Biases sweep. Ours tries every combination, and is written:"
             )
             raise self._refusal(self.entries[key], cause + OUR_FORM)
-        if "job" not in self.entries:
-            raise BadInput(f"{path} names no job. Add a line such as `job: my_job.py`.")
+        self.kind = "script" if "script" in self.entries else "job"
+        if self.kind not in self.entries:
+            raise BadInput(f"{path} names no job. Add a line such as `job: my_job.py` or `script: train.py`.")
+        if self.kind == "script" and "job" in self.entries:
+            raise self._refusal(self.entries["job"], "an experiment has a job or a script. Remove one.")
+        self.lines["job"] = self.lines[self.kind]
+
+    def args(self) -> list[str] | None:
+        """Those of its script, or None if it has a job."""
+        given = self._setting("args", self.entries["args"]) if "args" in self.entries else []
+        return Settings.parse({"args": given}).args if self.kind == "script" else None
 
     def job(self, examples: Mapping[str, Path]) -> Path:
         """Finds the job beside this file, or else among the examples."""
-        item = self.entries["job"]
+        item = self.entries[self.kind]
         if not isinstance(item.value, str):
-            raise self._refusal(item, "job takes the path of a job, such as my_job.py.")
+            raise self._refusal(
+                item, f"{self.kind} takes the path of a {self.kind}, such as my_{self.kind}.py."
+            )
         return own_or_example(self._beside(item.value), item.value, examples)
 
     def settings(self, outline: Outline) -> dict[str, Any]:
@@ -66,7 +77,7 @@ class ExperimentFile:
                 self.lines |= {f"{key}.{name}": each.line for name, each in named.items()}
                 read = self._fixed if key == "params" else self._swept
                 given[key] = {name: read(each, types.get(name)) for name, each in named.items()}
-            elif key != "job":
+            elif key != self.kind:
                 given[key] = self._setting(key, item)
         return given
 
@@ -114,6 +125,11 @@ class ExperimentFile:
         field = Settings.model_fields.get(name)
         if name == "env":
             return item.data(as_text=True) or []
+        if name == "args":
+            words = item.data(as_text=True) or []
+            if isinstance(words, dict) or not all(isinstance(word, str) for word in words):
+                raise self._refusal(item, 'args takes a list of words. Put braces in quotes: [--lr, "{lr}"].')
+            return words
         several = name in ("gpu_type", "country")
         if field and several and not isinstance(item.value, dict):
             items = item.value if isinstance(item.value, list) else [item] if item.value else []

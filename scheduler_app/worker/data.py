@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from scheduler_app.protocol.messages import Cursor, Range, Training
 from scheduler_app.protocol.tensors import HOST
+from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.group import Group
-from scheduler_app.worker.job import Job, JobError, derive_seed, seed_everything
+from scheduler_app.worker.job import Job, derive_seed, seed_everything
 from scheduler_app.worker.shuffle import Shuffle
 
 INDICES_AT_ONCE = 1 << 14
@@ -251,23 +252,23 @@ def _fields(batch: Any) -> dict[str, Any]:
     return {each.name: getattr(batch, each.name) for each in dataclasses.fields(batch)} if is_record else {}
 
 
+def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield batch
+        return
+    named = batch if isinstance(batch, Mapping) else _fields(batch)
+    for item in batch if isinstance(batch, list | tuple) else named.values():
+        yield from tensors_in(item)
+
+
 def sample_count(batch: Any) -> int | None:
     """The length of the first tensor."""
-    if isinstance(batch, torch.Tensor):
-        return len(batch) if batch.ndim else 1
-    named = batch if isinstance(batch, Mapping) else _fields(batch)
-    items = batch if isinstance(batch, list | tuple) else named.values()
-    return next((count for count in map(sample_count, items) if count is not None), None)
+    return next((len(each) if each.ndim else 1 for each in tensors_in(batch)), None)
 
 
 def _bad_rows(batch: Any, size: int) -> set[int]:
-    if isinstance(batch, torch.Tensor):
-        has_rows = batch.shape[:1] == (size,) and batch.layout == torch.strided and batch.numel()
-        return (
-            set((~batch.isfinite()).reshape(size, -1).any(1).nonzero().flatten().tolist())
-            if has_rows
-            else set()
-        )
-    named = batch if isinstance(batch, Mapping) else _fields(batch)
-    items = batch if isinstance(batch, list | tuple) else named.values()
-    return {row for item in items for row in _bad_rows(item, size)}
+    with_rows = (
+        each for each in tensors_in(batch) if each.shape[:1] == (size,) and each.layout == torch.strided
+    )
+    are_bad = ((~each.isfinite()).reshape(size, -1).any(1) for each in with_rows if each.numel())
+    return {row for each in are_bad for row in each.nonzero().flatten().tolist()}

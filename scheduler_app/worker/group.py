@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import sys
+import pickle
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_app.protocol.messages import Workspace
+from scheduler_app.protocol.tensors import HOST, bytes_of
+from scheduler_app.worker.spawn import LOOPBACK_ONLY
 
 Value = TypeVar("Value")
 Forward = Callable[[Any], Any]
@@ -56,8 +58,7 @@ class Group:
 class DistributedGroup(Group):
     def __init__(self, index: int, size: int, device: torch.device, rendezvous: str) -> None:
         self.index, self.size, self.device = index, size, device
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # open no port to the network
-            os.environ[variable] = "lo" if sys.platform == "linux" else "lo0"
+        os.environ.update(LOOPBACK_ONLY)
         backend = "gloo"
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -87,8 +88,11 @@ class DistributedGroup(Group):
         for tensor in {id(state[name]): state[name] for name in names or state}.values():
             if tensor.numel() and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
                 whole = tensor.detach().contiguous()
-                dist.broadcast(whole.view(-1).view(torch.uint8), 0)  # not every type can be sent as it is
+                self._share(whole.view(-1).view(torch.uint8))  # not every type can be sent as it is
                 tensor.copy_(whole)
+
+    def _share(self, tensor: Tensor) -> None:
+        dist.broadcast(tensor, 0)
 
     def averaging_gradients(self, model: nn.Module, forward: Forward) -> Forward:
         with warnings.catch_warnings():  # a node's torch may be too old for the newer name
@@ -100,6 +104,26 @@ class DistributedGroup(Group):
     def accumulating(self, forward: Forward) -> AbstractContextManager[None]:
         assert isinstance(forward, DistributedDataParallel)
         return forward.no_sync()
+
+
+class SideGroup(DistributedGroup):
+    """For a script, which makes torch's default group itself and may destroy it before the run is over."""
+
+    def __init__(self, index: int, size: int, rendezvous: str) -> None:
+        self.index, self.size = index, size
+        self.gloo: Any = dist.ProcessGroupGloo(dist.FileStore(rendezvous, size), index, size, FOREVER)
+
+    def broadcast(self, value: Value, source: int = 0) -> Value:
+        packed = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        self._share(size := torch.tensor(len(packed), device=HOST), source)
+        self._share(packed := packed if source == self.index else packed.new_empty(int(size)), source)
+        return pickle.loads(bytes_of(packed))
+
+    def all_gather(self, value: Value) -> list[Value]:
+        return [self.broadcast(value, source) for source in range(self.size)]
+
+    def _share(self, tensor: Tensor, source: int = 0) -> None:
+        self.gloo.broadcast(tensor, source).wait()
 
 
 class Loss(nn.Module):

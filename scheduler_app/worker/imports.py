@@ -1,13 +1,22 @@
-"""Importing torch takes seconds, a good part of them in the garbage collector."""
+"""Importing torch quickly, and acting on a script's imports."""
 
+import copy
 import gc
 import importlib
+import sys
+from collections.abc import Callable
 from functools import cache
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
 
 @cache
 def import_quickly(*modules: str) -> None:
-    """Only the first call does anything. What is alive at that moment is never collected."""
+    """Importing torch takes seconds, a good part of them in the garbage collector.
+
+    Only the first call does anything. What is alive at that moment is never collected.
+    """
     gc.disable()
     try:
         for module in modules:
@@ -15,3 +24,23 @@ def import_quickly(*modules: str) -> None:
     finally:
         gc.freeze()  # or every full collection, and the exit, would walk it all again
         gc.enable()
+
+
+def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
+    """Calls `then` with the module right after its import, which may never come."""
+
+    class Finder:
+        def find_spec(self, wanted: str, *where: Any) -> ModuleSpec | None:
+            others = (each for each in sys.meta_path if each is not self) if wanted == name else ()
+            spec = next(filter(None, (each.find_spec(name, *where) for each in others)), None)
+            if spec and (loader := spec.loader):
+                spec.loader = copy.copy(loader)  # one loader may serve many modules
+
+                def execute(module: ModuleType) -> None:
+                    loader.exec_module(module)
+                    then(module)
+
+                vars(spec.loader)["exec_module"] = execute
+            return spec
+
+    sys.meta_path.insert(0, Finder())

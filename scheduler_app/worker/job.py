@@ -1,4 +1,4 @@
-"""The user's job file: importing it, calling its functions, and describing its failures."""
+"""The user's job file: importing it, calling its functions, and seeding them."""
 
 from __future__ import annotations
 
@@ -8,24 +8,17 @@ import inspect
 import os
 import random
 import sys
-import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
-from scheduler_app.protocol.messages import Error, Setup, Workspace
+from scheduler_app.protocol.messages import Setup, Workspace
 from scheduler_app.worker.folders import file_times, link_files
 from scheduler_app.worker.processes import locked
-
-OUR_CODE = str(Path(__file__).parents[1])
-MAX_TRACEBACK = 18_000
-LEFT_BEHIND = "If that file is beside the job, list it under `include` in the header, or train the folder."
-
-
-class JobError(Exception):
-    """The job broke the contract. The text says how to mend it."""
 
 
 class Job:
@@ -125,24 +118,17 @@ def seed_everything(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
-def describe(error: BaseException, folder: str) -> Error:
-    """The traceback without our frames, and a signature that is equal for the same fault on other workers."""
-    if isinstance(error, JobError):
-        return Error(str(error), str(error)[:40])
-    report = traceback.TracebackException.from_exception(error)
-    theirs = [frame for frame in report.stack if not frame.filename.startswith((OUR_CODE, "<frozen"))]
-    report.stack = traceback.StackSummary.from_list(theirs or report.stack)
-    places = [(frame.filename, frame.lineno) for frame in theirs]
-    places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
-    lines = [f"{file}, line {line}" for file, line in places if file.startswith(folder)]
-    text = "".join(report.format()).rstrip()[-MAX_TRACEBACK:]
-    if lines:  # a library's frames may bury the user's own
-        cause = next(line for line in report.format_exception_only() if not line.startswith(" "))
-        text = f"{lines[-1]}: {cause.splitlines()[0][:500]}\n\n{text}"
-    text = text.replace(folder + os.sep, "")
-    if isinstance(error, FileNotFoundError) and Path(folder, str(error.filename or "/")).is_relative_to(
-        folder
-    ):
-        text += f"\n{LEFT_BEHIND}"
-    signature = " ".join([type(error).__name__, *lines[-1:]]).replace(folder, "")
-    return Error(text, signature[:1000])
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Lends the host's global generators another seed."""
+    numpy = sys.modules.get("numpy.random")
+    states = random.getstate(), torch.get_rng_state(), numpy and numpy.get_state()
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if numpy:
+        numpy.seed(seed % 2**32)
+    yield
+    random.setstate(states[0])
+    torch.set_rng_state(states[1])
+    if numpy:
+        numpy.set_state(states[2])

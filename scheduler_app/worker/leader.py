@@ -19,7 +19,6 @@ from typing import Any
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel
-from scheduler_app.worker.outputs import Outputs
 from scheduler_app.worker.replica import Replica, Values
 
 PROGRESS_SECONDS = 0.1
@@ -44,10 +43,8 @@ class Start:
 
 
 class Leader:
-    def __init__(
-        self, channel: Channel, replica: Replica, outputs: Outputs, evaluate: Callable[[], dict[str, float]]
-    ) -> None:
-        self.channel, self.replica, self.outputs, self.evaluate = channel, replica, outputs, evaluate
+    def __init__(self, channel: Channel, replica: Replica, evaluate: Callable[[], dict[str, float]]) -> None:
+        self.channel, self.replica, self.evaluate = channel, replica, evaluate
         self._inbox: queue.SimpleQueue[tuple[m.ToWorker, Values | None] | BaseException] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._current: m.Train | None = None
@@ -56,13 +53,16 @@ class Leader:
         self._cursors: list[m.Cursor] | None = None
         self._was_reset = False
         self._hurried = -1
+        self._final_step: int | None = None
         self._reported_at = self._paused = 0.0
         for work in (self._receive, self._send):
             threading.Thread(target=self._report_errors, args=[work], name=work.__name__, daemon=True).start()
 
-    def next_interval(self) -> Start:
-        """Answers the coordinator until there is something to train on."""
-        self._serve(until=lambda: self._next_open_train() is not None)
+    def next_interval(self) -> Start | int:
+        """Answers the coordinator until there is something to train on, or a script's final step."""
+        self._serve(until=lambda: self._final_step is not None or self._next_open_train() is not None)
+        if self._final_step is not None:
+            return self._final_step
         train = self._current = self._next_open_train()
         assert train
         self._coming.popleft()
@@ -73,6 +73,25 @@ class Leader:
         self._ranges, self._cursors, self._was_reset, self._paused = [], None, False, 0.0
         logger.debug("begins interval %d of round %d, %d steps", train.number, train.round, train.steps)
         return start
+
+    def finish(self, step: int, figures: Callable[[], dict[str, Any]]) -> int:
+        """Sends what the last interval asks for, if there is one. The model then holds the final weights."""
+
+        def last_train() -> m.Train | None:
+            return next((each for each in (self._current, *self._coming) if each and each.is_last), None)
+
+        self.send_later(lambda: m.Finishing(step))
+        self._serve(until=lambda: self._final_step is not None or last_train() is not None)
+        if self._final_step is None:
+            self._current = last_train()
+            self.send_update(figures)
+            self._serve(until=lambda: self._final_step is not None)
+        assert self._final_step is not None
+        return self._final_step
+
+    def send_later(self, make: Callable[[], m.FromWorker]) -> None:
+        """The message is made in the background, where waiting for the device holds up nothing."""
+        self._outbox.put(lambda: self.channel.send(make()))
 
     def poll(self) -> News:
         """Does what has come in, without waiting."""
@@ -148,8 +167,9 @@ class Leader:
             case m.SendWeights():
                 size, data = self.replica.everything(frozen=message.frozen)
                 self.channel.send(m.Weights(size), data)
-            case m.SendFiles():
-                self._outbox.put(partial(self.outputs.send, self.channel))
+            case m.Final() if values:
+                self.replica.load(values)
+                self._final_step = message.step
 
     def _receive(self) -> None:
         held: list[m.ToWorker] = []
@@ -161,7 +181,7 @@ class Leader:
                 logger.debug(
                     "has fragment %d as a %s, and it matches: %s", message.fragment, message.form, matches
                 )
-            if isinstance(message, m.Evaluate) and message.size:
+            if isinstance(message, m.Evaluate | m.Final) and message.size:
                 self._inbox.put((message, self.replica.receive_exact(self.channel)))
                 continue
             held.append(message)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import platform
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,13 +16,13 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.codec import Codec
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.data import END, open_data
+from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.group import Group, join_group
-from scheduler_app.worker.job import Job, JobError, derive_seed, describe, seed_everything
+from scheduler_app.worker.job import Job, derive_seed, seed_everything
 from scheduler_app.worker.leader import PROGRESS_SECONDS, Leader, Start
-from scheduler_app.worker.measuring import LARGEST_TRIED, Trace, largest_batch, release_memory
-from scheduler_app.worker.outputs import Outputs
+from scheduler_app.worker.measuring import LARGEST_TRIED, Trace, environment_of, largest_batch, release_memory
 from scheduler_app.worker.replica import Replica
-from scheduler_app.worker.resources import cpu_name, cpus
+from scheduler_app.worker.resources import cpus
 from scheduler_app.worker.starting_weights import load_starting_weights
 from scheduler_app.worker.steps import Stepper
 from scheduler_app.worker.sync import Sync
@@ -73,7 +72,7 @@ class JobLoop:
         if len(set(group.all_gather(self.data.size))) > 1:
             raise JobError("make_data's length differs between processes. Return the whole Dataset on each.")
         pids = group.all_gather(os.getpid())
-        leader = Leader(channel, replica, Outputs(self.output_dir), self._evaluate) if replica else None
+        leader = Leader(channel, replica, self._evaluate) if replica else None
         self.sync = Sync(self, self.model, self.device, group, leader)
         if replica:
             self._report_ready(pids, replica, max_batch)
@@ -211,7 +210,7 @@ class JobLoop:
             self._tell(m.Warn(text))
         ready = m.Ready(
             pids=pids,
-            environment=_environment(self.device) | {"max_batch": max_batch},
+            environment=environment_of(self.device) | {"max_batch": max_batch},
             tensors=list(replica.layout.specs),
             dataset_size=self.data.size,
             evaluates=job.has("evaluate"),
@@ -234,16 +233,3 @@ def _number(name: object, value: Any) -> float:
         raise JobError(
             f"{name} in evaluate's dict is not one number. Write other results to output_dir."
         ) from None
-
-
-def _environment(device: torch.device) -> dict[str, Any]:
-    cuda = device.type == "cuda"
-    return {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda if cuda else None,
-        "cudnn": str(torch.backends.cudnn.version()) if cuda else None,
-        "device": device.type,
-        "device_name": torch.cuda.get_device_name(device) if cuda else cpu_name(),
-        "threads": torch.get_num_threads(),
-    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import platform
 import resource
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 
 from scheduler_app.worker.data import sample_count
-from scheduler_app.worker.job import JobError
-from scheduler_app.worker.resources import memory
+from scheduler_app.worker.errors import JobError
+from scheduler_app.worker.resources import cpu_name, memory
 from scheduler_app.worker.steps import Stepper
 from scheduler_app.worker.tally import Tally
 
@@ -114,3 +115,16 @@ class Trace:
             self.steps_left = 0
             self.profiler.stop()
             self.profiler.export_chrome_trace(str(self.folder / TRACE_FILE))
+
+
+def environment_of(device: torch.device) -> dict[str, Any]:
+    cuda = device.type == "cuda"
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda if cuda else None,
+        "cudnn": str(torch.backends.cudnn.version()) if cuda else None,
+        "device": device.type,
+        "device_name": torch.cuda.get_device_name(device) if cuda else cpu_name(),
+        "threads": torch.get_num_threads(),
+    }

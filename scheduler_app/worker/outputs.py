@@ -1,52 +1,100 @@
-"""What the job wrote to `output_dir` since it was last asked for."""
+"""Sends back what a job or script has written since it was last asked.
+
+A script's files leave while it runs, and may be all that its successor has to go on from. So a file that is
+still being written is held back, and with it the rest of a new folder, such as one checkpoint's.
+"""
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
 
-from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_OUTPUT_DIR_FILES
-from scheduler_app.protocol.frames import CHUNK
-from scheduler_app.protocol.messages import Files, Warn
+from scheduler_app.protocol import frames
+from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, files_limit
+from scheduler_app.protocol.messages import FilePart, FilesSent, SendFiles, Warn
 from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.processes import files_being_written
+
+LOG_SUFFIXES = (".log", ".txt", ".out", ".csv", ".tsv", ".jsonl", ".wandb")
+Version = tuple[int, int]  # the size and the time of the last change
 
 
 class Outputs:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.sent: dict[Path, tuple[int, int]] = {}
+    def __init__(self, folder: Path, scratch: Path, most_bytes: int) -> None:
+        """What is in the folder by now came from the coordinator."""
+        self.folder, self.scratch, self.most_bytes = folder.resolve(), scratch, most_bytes
+        self.sent = dict(self._versions())
+        self.given = dict(self.sent)
 
-    def send(self, channel: Channel) -> None:
-        stats = {}
-        for path in filter(Path.is_file, sorted(self.folder.rglob("*"))):
-            with suppress(FileNotFoundError):  # the job trains on meanwhile, and may remove its files
-                stats[path] = path.stat()
-        for path in [path for path in stats if not str(path).isprintable()]:
-            channel.send(Warn(f"{path.name!a} is not brought back. Give it a plain name."))
-            del stats[path]
-        found = {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
-        if (
-            len(found) > MAX_OUTPUT_DIR_FILES
-            or sum(size for size, _ in found.values()) > MAX_OUTPUT_DIR_BYTES
-        ):
-            limit = f"1 GiB or {MAX_OUTPUT_DIR_FILES:,} files"
+    def send(self, channel: Channel, request: SendFiles) -> None:
+        found = dict(self._versions())
+        own = [version[0] for name, version in found.items() if self.given.get(name) != version]
+        if len(own) > MAX_OUTPUT_DIR_FILES or sum(own) > self.most_bytes:
+            limit = files_limit(self.most_bytes)
             channel.send(Warn(f"output_dir is over the limit of {limit}, so it was not brought back."))
-            found = {}
-        sizes = {path: version[0] for path, version in found.items() if self.sent.get(path) != version}
-        files = {path.relative_to(self.folder).as_posix(): size for path, size in sizes.items()}
-        channel.send(Files(files, sum(sizes.values())), _contents(sizes))
-        self.sent = found
+            return channel.send(FilesSent([]))
+        changed = {name for name, version in found.items() if self.sent.get(name) != version}
+        held = self._unfinished(changed) if request.finished_only else set()
+        skipped = set(request.skip)
+        for name in sorted(changed - held):
+            if not name.isprintable():
+                channel.send(Warn(f"{Path(name).name!a} is not brought back. Give it a plain name."))
+            elif name not in skipped and not self._send_file(channel, name, found[name], request):
+                held.add(name)
+                continue
+            self.sent[name] = found[name]
+        # An old checkpoint must stay until the one that replaces it is there.
+        removed = [] if held else sorted(self.sent.keys() - found.keys())[:MAX_OUTPUT_DIR_FILES]
+        for name in removed:
+            del self.sent[name]
+        return channel.send(FilesSent(removed))
 
+    def _versions(self) -> Iterator[tuple[str, Version]]:
+        for parent, folders, files in os.walk(self.folder):
+            folders[:] = [name for name in folders if name != "__pycache__"]
+            for path in filter(Path.is_file, (Path(parent, name) for name in files)):
+                with suppress(FileNotFoundError):  # the job goes on meanwhile, and may remove its files
+                    yield path.relative_to(self.folder).as_posix(), _version(path)
 
-def _contents(sizes: dict[Path, int]) -> Iterator[bytes]:
-    for path, size in sizes.items():
-        file: BinaryIO = BytesIO()
-        with suppress(FileNotFoundError):
+    def _unfinished(self, changed: set[str]) -> set[str]:
+        written = files_being_written()
+        busy = {name for name in changed if self.folder / name in written and not _is_log(name)}
+        new_folders = {Path(name).parent for name in busy} - {Path(name).parent for name in self.sent}
+        return busy | {name for name in changed if Path(name).parent in new_folders}
+
+    def _send_file(self, channel: Channel, name: str, version: Version, request: SendFiles) -> bool:
+        path, size = self.folder / name, version[0]
+        try:
+            if request.finished_only and not _is_log(name):  # the link may be slower than the next save
+                copy = shutil.copyfile(path, self.scratch)
+                if _version(path) != version:
+                    return False
+                path = copy
             file = path.open("rb")
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            channel.send(Warn(f"{name} could not be brought back: {error.strerror}."))
+            return False
+        finally:
+            self.scratch.unlink(missing_ok=True)
         with file:
-            for start in range(0, size, CHUNK):
-                count = min(CHUNK, size - start)
-                yield file.read(count).ljust(count, b"\0")  # a background writer may have shortened it
+            for offset in range(0, size or 1, frames.CHUNK):
+                count = min(frames.CHUNK, size - offset)
+                data = file.read(count).ljust(count, b"\0")  # a background writer may have shortened it
+                header = frames.HEADER.pack(frames.DATA, count) if count else b""
+                channel.write(FilePart(name, size, offset).frame() + header + data)
+        return True
+
+
+def _version(path: Path) -> Version:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _is_log(name: str) -> bool:
+    """A log only grows, so any beginning of it is of use."""
+    return name.endswith(LOG_SUFFIXES) or "tfevents" in name

@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import os
 import signal
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -40,16 +41,28 @@ def exit_with_descendants() -> NoReturn:
     os._exit(0)
 
 
+def files_being_written() -> set[Path]:
+    """Those that a descendant has open for writing. Only Linux tells."""
+    found = set()
+    for pid in _descendants():
+        with suppress(OSError):
+            for link in list(Path(f"/proc/{pid}/fd").iterdir()):
+                with suppress(OSError):
+                    if link.lstat().st_mode & stat.S_IWUSR:
+                        found.add(link.readlink())
+    return found
+
+
 def _descendants() -> list[int]:
     """The living ones. A zombie whose threads are still ending has not yet given up its children."""
     children: dict[int, list[int]] = {}
     zombies = set()
-    for stat in Path("/proc").glob("[0-9]*"):
+    for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, ValueError):
-            state, parent = (stat / "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            children.setdefault(int(parent), []).append(int(stat.name))
+            state, parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[:2]
+            children.setdefault(int(parent), []).append(int(process.name))
             if state == b"Z":
-                zombies.add(int(stat.name))
+                zombies.add(int(process.name))
     found = [os.getpid()]
     for pid in found:
         found += children.pop(pid, [])

@@ -31,7 +31,7 @@ from scheduler_app.protocol.messages import Base, Train
 from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of, digest_of, same_bytes
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.copier import Copier
-from scheduler_app.worker.job import JobError
+from scheduler_app.worker.errors import JobError
 
 FROZEN_CHECK_SHARE = 0.02  # of the time
 Encoded = tuple[list[int], int, Iterator[memoryview]]  # the buffers that changed, the size, and the bytes
@@ -194,14 +194,17 @@ class Replica:
         for part in self.parts:
             part.residual.zero_()
 
+    def load(self, values: Values) -> None:
+        for part, fragment in zip(self.parts, values.fragments, strict=True):
+            self._write(part, fragment, Tensor.copy_)
+        self._write_buffers(values.buffers)
+
     @contextmanager
     def holding(self, values: Values) -> Iterator[None]:
         """Lends the model other weights. Without overlap it keeps them, since the base is loaded next."""
         tensors = [*self.trainable, *self._tensors(self.layout.buffers)] if self.overlaps else []
         own = [tensor.detach().to(HOST, copy=True) for tensor in tensors]
-        for part, fragment in zip(self.parts, values.fragments, strict=True):
-            self._write(part, fragment, Tensor.copy_)
-        self._write_buffers(values.buffers)
+        self.load(values)
         yield
         if self.overlaps:
             for tensor, saved in zip(

@@ -22,6 +22,9 @@ from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.imports import import_quickly
 
 RESTART = "import sys; sys.path[0] = sys.argv[1]; from scheduler_app.worker import spawn; spawn.restarted()"
+LOOPBACK_ONLY = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ def _roomy(end: socket.socket) -> int:
     return end.detach()
 
 
-def launch_for(setup: Setup, python: str) -> Launch:
+def launches_for(setup: Setup, python: str) -> list[Launch]:
+    """One for each process."""
     variables = {
         "PYTHONHASHSEED": "0",  # or a vocabulary built from a set would differ from worker to worker
         "PYTHONUNBUFFERED": "1",
@@ -78,9 +82,25 @@ def launch_for(setup: Setup, python: str) -> Launch:
     if setup.gpus or setup.training["gpus"] == 0 or shutil.which("nvidia-smi"):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpus)
     # A fork that has torch loaded starts seconds sooner. But CUDA does not survive a fork, and many
-    # variables are read only when Python or torch starts.
-    may_stay = python == sys.executable and not setup.gpus and not setup.variables
-    return Launch(python, variables | setup.variables | setup.secrets, may_stay)
+    # variables are read only when Python or torch starts. A script must also end as Python does.
+    may_stay = python == sys.executable and not setup.gpus and not setup.variables and setup.args is None
+    own = (
+        _as_torchrun(setup.processes)
+        if setup.args is not None and setup.processes > 1
+        else [{}] * setup.processes
+    )
+    return [Launch(python, variables | each | setup.variables | setup.secrets, may_stay) for each in own]
+
+
+def _as_torchrun(size: int) -> list[dict[str, str]]:
+    """The variables that `torchrun --standalone` gives its processes."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+    shared = (
+        {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "none"} | address | LOOPBACK_ONLY
+    )
+    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size))
+    return [shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) for index in range(size)]
 
 
 def _start(channel: Channel) -> NoReturn:
@@ -113,6 +133,11 @@ def _train(channel: Channel) -> NoReturn:
         )
         for number in (1, 2)
     )
+
+    if setup.args is not None:
+        from scheduler_app.worker.script import Script
+
+        Script(channel, setup, workspace).execute()
 
     import_quickly("torch", "torch._dynamo")  # the first optimizer needs the second
     from scheduler_app.worker.loop import serve

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of
-from scheduler_app.worker.job import JobError
+from scheduler_app.worker.errors import JobError
 
 NAMES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
 

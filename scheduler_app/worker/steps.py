@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from scheduler_app.protocol.messages import Training
 from scheduler_app.worker.data import sample_count, to_device
+from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.group import Group
-from scheduler_app.worker.job import Job, JobError
+from scheduler_app.worker.job import Job
 from scheduler_app.worker.tally import Tally
 
 

@@ -32,8 +32,9 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.worker import folders, processes
 from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.environment import BuildFailed, python_for
+from scheduler_app.worker.outputs import Outputs
 from scheduler_app.worker.resources import Sampler, machine_facts
-from scheduler_app.worker.spawn import Trainer, fork_trainers, launch_for
+from scheduler_app.worker.spawn import Trainer, fork_trainers, launches_for
 
 HEARTBEAT_SECONDS = 0.5
 FIRST_FRAME_SECONDS = 600
@@ -66,6 +67,7 @@ class Supervisor:
     def __init__(self, coordinator: Channel, home: Path, setup: m.Setup) -> None:
         self.coordinator, self.home, self.setup = coordinator, home, setup
         self.inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
+        self.file_requests: queue.SimpleQueue[m.SendFiles] = queue.SimpleQueue()
         self.own_folder = home / "work" / setup.seat
         self.seat = home / "seats" / setup.seat
         self.seated = self.leaving = False
@@ -89,21 +91,23 @@ class Supervisor:
         processes.take_seat(self.seat)
         self.seated = True
         try:
-            launch, workspace = self._prepare()
+            launches, workspace = self._prepare()
         except BuildFailed as error:
             return self.coordinator.send(m.Error(str(error), "build" if error.job_at_fault else ""))
         except OSError as error:
             return self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
-        logger.debug("starts %s in %s", launch.python, workspace.folder)
+        logger.debug("starts %s in %s", launches[0].python, workspace.folder)
+        outputs = Outputs(Path(workspace.output_dir), self.own_folder / "copy", self.setup.most_file_bytes)
+        self._in_background(partial(self._send_files, outputs))
         for index, trainer in enumerate(self.trainers):
-            for message in (launch, self.setup, replace(workspace, index=index)):
+            for message in (launches[index], self.setup, replace(workspace, index=index)):
                 trainer.channel.send(message)
         self._in_background(self._pass_down)
         self._in_background(self._sample)
         self._in_background(partial(folders.keep_tidy, self.home))
         return self._pass_up()
 
-    def _prepare(self) -> tuple[m.Launch, m.Workspace]:
+    def _prepare(self) -> tuple[list[m.Launch], m.Workspace]:
         setup, own = self.setup, self.own_folder
         shutil.rmtree(own, ignore_errors=True)
         for folder in (own / "output", cache_dir := self.home / "cache" / setup.cache_name):
@@ -112,11 +116,13 @@ class Supervisor:
         # A copy of its own, so that nothing that a job writes can change another run's code.
         with zipfile.ZipFile(self._cached(setup.bundle)) as bundle:
             bundle.extractall(own / "job")
+        if setup.files:
+            self._put_back(setup.files, own / "job")
         workspace = m.Workspace(
             index=0,
             folder=str(own / "job"),
             cache_dir=str(cache_dir),
-            output_dir=str(own / "output"),
+            output_dir=str(own / ("output" if setup.args is None else "job")),
             starting_weights=setup.starting_weights and str(self._cached(setup.starting_weights)),
             rendezvous=str(own / "group"),
         )
@@ -126,7 +132,7 @@ class Supervisor:
             announce=lambda text: self.coordinator.send(m.Status("BUILDING", text)),
             show=lambda text: self.coordinator.send(m.Printed(text)),
         )
-        return launch_for(setup, python), workspace
+        return launches_for(setup, python), workspace
 
     def _cached(self, digest: str) -> Path:
         path = self.home / "downloads" / digest
@@ -151,12 +157,30 @@ class Supervisor:
                 "The job's files are damaged in the coordinator's data folder. Submit it again."
             )
 
+    def _put_back(self, files: dict[str, int], folder: Path) -> None:
+        self.coordinator.send(m.Status("STARTING", "Putting back the files that the script wrote"))
+        self.coordinator.send(m.Need(m.OWN_FILES))
+        self.inbox.get()
+        unread = memoryview(b"")
+        for name, size in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("wb") as file:
+                while missing := size - file.tell():
+                    unread = unread or memoryview(self.inbox.get()[1])
+                    unread = unread[file.write(unread[:missing]) :]
+
+    def _send_files(self, outputs: Outputs) -> None:
+        while True:
+            outputs.send(self.coordinator, self.file_requests.get())
+
     def _listen(self) -> None:
         """Never waits for the trainer, so that a coordinator that has left is always noticed."""
-        ping = m.Ping().frame()[frames.HEADER.size :]
         while True:
-            frame = self.coordinator.read_frame()
-            if frame != (frames.MESSAGE, ping):
+            kind, body = frame = self.coordinator.read_frame()
+            message = m.read_trusted(body) if kind == frames.MESSAGE else None
+            if isinstance(message, m.SendFiles):
+                self.file_requests.put(message)
+            elif not isinstance(message, m.Ping):
                 self.inbox.put(frame)
 
     def _beat(self) -> None:
@@ -179,21 +203,29 @@ class Supervisor:
                 self.trainers[0].channel.forward(*frame)
 
     def _pass_up(self) -> None:
-        _, status = os.waitpid(self._pass_frames_until_an_end().pid, 0)
+        """The first end of a job's process is the worker's. A script's processes may each end well."""
+        running, code, is_script = list(self.trainers), 0, self.setup.args is not None
+        while running:
+            running.remove(ended := self._pass_frames_until_an_end(running))
+            code = os.waitstatus_to_exitcode(os.waitpid(ended.pid, 0)[1])
+            if code or not is_script:
+                break
         if select.select([self.output], [], [], 0)[0]:
             self._pass_output()
         if not self.leaving:  # or our own kill would pass for the job's crash
-            self.coordinator.send(m.Exited(os.waitstatus_to_exitcode(status)))
+            self.coordinator.send(m.Exited(code))
+        if is_script:  # its files are still to be fetched
+            threading.Event().wait()
 
-    def _pass_frames_until_an_end(self) -> Trainer:
-        sources = [self.output, *(each.channel.reads for each in self.trainers)]
+    def _pass_frames_until_an_end(self, trainers: list[Trainer]) -> Trainer:
+        sources = [self.output, *(each.channel.reads for each in trainers)]
         while True:
             readable, _, _ = select.select(sources, [], [])
             # Output goes first: it was printed before the message that waits beside it.
             if self.output in readable and not self._pass_output():
                 sources.remove(self.output)
             waiting = []  # a death goes before the errors that it causes in the others
-            for trainer in self.trainers:
+            for trainer in trainers:
                 if trainer.channel.reads in readable:
                     try:
                         waiting.append(trainer.channel.read_frame())

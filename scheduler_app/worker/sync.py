@@ -43,6 +43,7 @@ class Sync:
         self.loop, self.model, self.device, self.group, self.leader = loop, model, device, group, leader
         self.fragments = group.broadcast(len(leader.replica.layout.fragments) if leader else 0)
         self.tally = Tally()
+        self.final_step: int | None = None  # once a script holds the final weights
         self._share = 0.0  # of the interval that is done
         self._steps_left = 0
         self._began = 0.0
@@ -55,7 +56,9 @@ class Sync:
 
     def start(self) -> None:
         """Returns once the model holds the run's weights."""
-        start: Start = self._from_leader(Leader.next_interval)
+        start: Start | int = self._from_leader(Leader.next_interval)
+        if isinstance(start, int):
+            return self._take_final(start)
         self.group.copy_from_leader(self.model, start.changed)
         self.train, self.tally = start.train, Tally()
         # Steps that a hurried worker left out are made up if it can, but no more than a round of them.
@@ -66,6 +69,7 @@ class Sync:
         self._share = 0.0 if self.train.seconds else (self.train.steps - self._steps_left) / self.train.steps
         self.loop.begin_interval(start)
         self._began = time.monotonic()
+        return None
 
     def after_step(self) -> None:
         train, tally = self.train, self.tally
@@ -93,6 +97,27 @@ class Sync:
 
     def end_interval(self, *, complete: bool = False) -> None:
         """The loop calls this itself if it runs out of data."""
+        self._send_update(complete=complete)
+        self.start()
+
+    def finish(self, step: int) -> None:
+        """Returns once the model holds the final weights."""
+        if self.tally.steps and not self.train.is_last:
+            self._send_update(complete=False)
+            self.tally, self._began = Tally(), time.monotonic()
+        figures = self._figures(complete=False)
+        self._take_final(self._from_leader(lambda leader: leader.finish(step, figures)))
+
+    def _take_final(self, step: int) -> None:
+        self.group.copy_from_leader(self.model, None)
+        self.final_step = step
+
+    def _send_update(self, *, complete: bool) -> None:
+        figures = self._figures(complete=complete)
+        if self.leader:
+            self.leader.send_update(figures)
+
+    def _figures(self, *, complete: bool) -> Callable[[], dict[str, Any]]:
         tally, cursor = self.tally, self.loop.end_interval()
 
         def gather() -> dict[str, Any]:
@@ -103,9 +128,7 @@ class Sync:
         # Reading the tally waits for the device, so it is left to the background where that is possible.
         gathered = None if self.fragments > 1 and self.group.size == 1 else gather()
         timing = {"seconds": time.monotonic() - self._began, "complete": complete}
-        if self.leader:
-            self.leader.send_update(lambda: (gathered or gather()) | timing)
-        self.start()
+        return lambda: (gathered or gather()) | timing
 
     def _from_leader(self, ask: Callable[[Leader], Any]) -> Any:
         return self.group.broadcast(ask(self.leader) if self.leader else None)

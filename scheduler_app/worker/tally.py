@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scheduler_app.worker.job import JobError
+from scheduler_app.worker.errors import JobError
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,14 @@ class Tally:
                 raise _not_one_number(name)
             if name != "samples":
                 self.values[str(name)].append((value.detach() if isinstance(value, Tensor) else value, count))
+
+    def count(self, samples: int) -> None:
+        self.counts.append(samples)
+
+    def note(self, figures: Mapping[str, Any]) -> None:
+        """Those of `run.log`, which all weigh the same."""
+        for name, value in figures.items():
+            self.values[name].append((value, 1))
 
     def absorb(self, other: Tally) -> None:
         self.counts += other.counts

@@ -5,7 +5,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from scheduler_app.worker.data import to_device
-from scheduler_app.worker.job import JobError
+from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.tally import Tally
 
 

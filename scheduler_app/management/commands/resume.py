@@ -16,7 +16,7 @@ class Command(TrainingCommand):
             "id", metavar="ID", help="An experiment, such as 7, or one of its runs, such as 7.2"
         )
         super().add_arguments(parser)
-        add_setting_flags(parser, CHANGEABLE_ON_RESUME, defaults=False)
+        add_setting_flags(parser, CHANGEABLE_ON_RESUME, defaults=None)
 
     def handle(self, id: str, **options: Any) -> None:
         with self.coordinating(options) as coordinator:

@@ -5,6 +5,7 @@ from typing import Any
 
 from scheduler_app import actions
 from scheduler_app.actions import renting
+from scheduler_app.actions.jobs import script_examples
 from scheduler_app.actions.submission import warnings_of
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput
@@ -13,7 +14,7 @@ from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Experiment
 from scheduler_app.reports.formats import one_line
 from scheduler_app.spec.plan import layered
-from scheduler_app.spec.settings import Settings
+from scheduler_app.spec.scripts import settings_for, with_placeholders
 from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
 
 
@@ -32,14 +33,19 @@ class Command(TrainingCommand):
         parser.add_argument(
             "--dry-run", action="store_true", help="Try a few steps on one worker, and project time and cost"
         )
-        add_setting_flags(parser, Settings.model_fields)
+        add_setting_flags(parser, settings_for(script=False))
 
     def handle(self, source: Path, dry_run: bool, **options: Any) -> None:
         for flag in ("output", "detach", "check"):
             if dry_run and options[flag]:
                 raise BadInput(f"--{flag} needs a real run. Leave out --{flag} or --dry-run.")
+        self.start(source, given_settings(options), options, dry_run=dry_run)
+
+    def start(
+        self, source: Path, flags: dict[str, Any], options: dict[str, Any], *, dry_run: bool = False
+    ) -> None:
         with self.coordinating(options) as coordinator:
-            experiment = submit(source, given_settings(options), coordinator=coordinator, dry_run=dry_run)
+            experiment = submit(source, flags, coordinator=coordinator, dry_run=dry_run)
             if coordinator is None:  # A run that starts here has these in its log.
                 for warning in warnings_of(experiment):
                     self.aside.say(f"Warning: {warning}", "yellow")
@@ -56,8 +62,12 @@ class Command(TrainingCommand):
 
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
     if not is_yaml(source):
-        with actions.tentative_snapshot(source) as job:
+        with actions.tentative_snapshot(source, flags.get("args")) as job:
             return actions.submit(job, flags, **how)
     file = ExperimentFile(source)
-    with file.naming_lines(except_for=flags), actions.tentative_snapshot(file.job(actions.examples())) as job:
-        return actions.submit(job, layered(file.settings(job.outline), flags), **how)
+    with file.naming_lines(except_for=flags):
+        args = flags.get("args", file.args())
+        examples = actions.examples() if args is None else script_examples()
+        with actions.tentative_snapshot(file.job(examples), args) as job:
+            outline = job.outline if args is None else with_placeholders(job.outline, args)
+            return actions.submit(job, layered(file.settings(outline), flags), **how)

@@ -1,0 +1,148 @@
+"""The session of a worker that runs a script, which starts before it joins and goes on after it finishes."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.ports import Placement
+from scheduler_app.engine.session import WorkerSession
+from scheduler_app.engine.vocabulary import WorkerFailure
+from scheduler_app.protocol import messages as m
+
+if TYPE_CHECKING:
+    from scheduler_app.engine.driver import Driver
+
+FILES_SECONDS = 3.0
+EXIT_SECONDS = 10.0  # that a script which has raised gets for its exit handlers
+SAME_BATCHES = (
+    "Workers train on the same batches, so more of them gain nothing. Add `loader = run.shard(loader)` after "
+    "join, or draw batches with a seed that depends on run.rank."
+)
+
+
+class ScriptSession(WorkerSession):
+    def __init__(self, rank: int, driver: "Driver") -> None:
+        super().__init__(rank, driver)
+        self.planned_steps: int | None = None
+        self.fingerprints: set[str] = set()
+        self.is_done = False  # its script has ended, and its files are in
+        self.has_exited = asyncio.Event()
+        self._placement: Placement | None = None
+        self._has_started = self._fetches_weights = self._has_final = self._is_ending = False
+
+    def send_final(self, step: int) -> None:
+        data = self.driver.aggregator.model.exact_bytes()
+        self.account.carried("final weights", size := sum(map(len, data)))
+        self.account.set_cause("evaluate", True)
+        self.outbox.put(m.Final(size, step), data)
+        self._has_final = True
+
+    async def _get_ready(self, placement: Placement) -> None:
+        self._placement = placement
+        await super()._get_ready(placement)
+
+    def _announce(self) -> None:
+        """Nobody passes a script's worker over, so a latecomer enters only once it has the weights."""
+        state, aggregator = self.driver.state, self.driver.aggregator
+        self._fetches_weights = bool(state.open) and aggregator.model.overlaps
+        if self._fetches_weights:
+            self.outbox.follow(aggregator.model)
+        else:
+            super()._announce()
+
+    def _take_receipt(self, receipt: m.Synced) -> None:
+        super()._take_receipt(receipt)
+        if self._fetches_weights and self.outbox.has_delivered_base:
+            self._fetches_weights = False
+            super()._announce()
+
+    async def _take_message(self, message: m.FromWorker) -> None:
+        if not isinstance(message, m.Finishing):
+            return await super()._take_message(message)
+        self._trains = {id: each for id, each in self._trains.items() if each.is_last}
+        self._account_for_state()
+        self._resume_activity()
+        return self._tell(v.WorkerFinishing(self.rank, message.step))
+
+    def _take_notice(self, notice: m.Notice) -> None:
+        match notice:
+            case m.Started() if self._placement and not self._has_started:
+                self._has_started = True
+                self._record_start(self._placement, notice.pids, notice.environment)
+                self._tell(v.ScriptStarted(self.rank))
+                if self.rank == 0:
+                    self._tasks.start(self._keep_collecting())
+            case m.Planned():
+                self._take_plan(notice.steps)
+            case m.FirstStep():
+                self.fingerprints = set(notice.fingerprints)
+                if any(self.fingerprints & each.fingerprints for each in self._others()):
+                    self.timeline.warn(SAME_BATCHES)
+            case m.Result() if self in self.driver.live_sessions[:1]:
+                self._tell(v.ResultLogged(self.rank, self._masked(notice.metrics)))
+            case m.Error() if self._has_started and notice.signature:
+                self._end_after(
+                    WorkerFailure("job_error", self._masker.whole(notice.text), 1, notice.signature)
+                )
+            case m.Exited() if self._has_started and notice.code >= 0:
+                self.has_exited.set()
+                text = f"The script exited with status {notice.code}."
+                self._end_after(WorkerFailure("job_error", text, notice.code, text) if notice.code else None)
+            case _:
+                super()._take_notice(notice)
+
+    def _others(self) -> list["ScriptSession"]:
+        return [
+            each for each in self.driver.live_sessions if each is not self and isinstance(each, ScriptSession)
+        ]
+
+    def _take_plan(self, steps: int) -> None:
+        self.planned_steps = steps
+        self.driver.recorder.planned(steps)
+        if other := next((each for each in self._others() if each.planned_steps not in (None, steps)), None):
+            self.timeline.warn(
+                f"Worker {self.rank} plans {steps:,} steps and worker {other.rank} {other.planned_steps:,}, "
+                "so one will train on alone. Split the data with `loader = run.shard(loader)`."
+            )
+
+    def _is_timed(self) -> bool:
+        """A script that trains alone may never join, and says nothing of its progress."""
+        is_alone = self._has_started and not self._is_ready and self.settings.nodes == 1
+        return not (is_alone or self._is_ending)
+
+    def _long_work(self) -> str | None:
+        return "standing still after its training" if self._has_final else super()._long_work()
+
+    async def _keep_collecting(self) -> None:
+        took = 0.0
+        while not self._is_ending:
+            await asyncio.sleep(max(FILES_SECONDS, took))  # files get half of the link at most
+            began = time.monotonic()
+            await self.driver.files.collect([self], finished_only=True)
+            took = time.monotonic() - began
+
+    def _end_after(self, failure: WorkerFailure | None) -> None:
+        async def end() -> None:
+            if not failure:
+                # The first worker's files go first, which spares the others sending the same ones.
+                await self.driver.until(
+                    lambda: not any(each.rank == 0 and not each.is_done for each in self._others())
+                )
+                await self.driver.files.collect([self])
+                self.is_done = True
+                self.driver.replied.set()
+                return self._tell(v.ScriptEnded(self.rank))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.has_exited.wait(), EXIT_SECONDS)
+            if self.settings.nodes == 1:  # nobody waits for it, and its files may tell what went wrong
+                await self.driver.files.collect([self], finished_only=True)
+            if failure.signature.startswith(("SystemExit", "The script exited")) and self._tail.strip():
+                last = "\n".join(f"  {line}" for line in self._tail.strip().splitlines()[-5:])
+                failure.args = (f"{failure}\nIt last printed:\n{last}",)
+            raise failure
+
+        if not self._is_ending:
+            self._is_ending = True
+            self._tasks.start(end())

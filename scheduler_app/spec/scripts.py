@@ -1,0 +1,105 @@
+"""What sets a script apart from a job: its arguments, its dependencies, and the settings that it lacks."""
+
+import ast
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from scheduler_app.errors import BadInput, LineError
+from scheduler_app.spec.effects import chosen
+from scheduler_app.spec.header import read_header
+from scheduler_app.spec.outline import UNSTORABLE, Outline
+from scheduler_app.spec.parameters import Parameter
+from scheduler_app.spec.settings import Settings, plain_name
+from scheduler_app.spec.source import MAX_BYTES, parse, read_source, text_of
+from scheduler_app.text import decode
+
+# ${NAME} is Hydra's, and {{NAME}} stands for the text {NAME}.
+PLACEHOLDER = re.compile(r"(?<!\$)\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
+REQUIREMENTS = "requirements.txt"
+_OWN_LOOP = "it has its own loop. Pass its own flag after --"
+INAPPLICABLE = (
+    dict.fromkeys(("rounds", "steps", "patience"), "its end is the run's end")
+    | dict.fromkeys(("lr", "batch_size", "accumulate", "precision", "loader_workers", "compile"), _OWN_LOOP)
+    | dict.fromkeys(("find_max_batch", "profile"), "it has its own loop")
+    | dict.fromkeys(("eval_every", "best"), "it evaluates by itself. Report with run.log(eval=True, ...)")
+    | {"round_seconds": "its workers keep in step. Use local-steps"}
+)
+
+
+def settings_for(*, script: bool) -> list[str]:
+    return [name for name in Settings.model_fields if name not in (INAPPLICABLE if script else ["args"])]
+
+
+def refuse_inapplicable(outline: Outline, asked: Mapping[str, Any]) -> None:
+    if not outline.is_script:
+        if asked.get("args") is not None:
+            raise BadInput("Only a script takes args. Give a job's values with param.", "args")
+        return
+    swept = set(asked["sweep"]) - {each.name for each in outline.parameters}
+    for name in (*chosen(asked), *map(plain_name, sorted(swept))):
+        if name in INAPPLICABLE:
+            example = f", as in -- --{name.replace('_', '-')} {{{name}}}" * (INAPPLICABLE[name] == _OWN_LOOP)
+            example = example if name in map(plain_name, swept) else ""
+            text = f"{name.replace('_', '-')} cannot apply to a script: {INAPPLICABLE[name]}{example}."
+            raise BadInput(text, name if name in asked else "sweep")
+    if stray := sorted(name for name in swept if plain_name(name) not in Settings.model_fields):
+        raise BadInput(
+            f"Nothing would take {stray[0]}. Put {{{stray[0]}}} among the script's arguments.", "sweep"
+        )
+
+
+def with_placeholders(outline: Outline, args: list[str]) -> Outline:
+    """A script's parameters are the names in its arguments."""
+    names = dict.fromkeys(name for arg in args for name in PLACEHOLDER.findall(arg) if name.isidentifier())
+    parameters = [Parameter(name=name, type="argument", required=True) for name in names]
+    return outline.model_copy(update={"parameters": parameters})
+
+
+def filled(args: list[str], params: Mapping[str, Any]) -> list[str]:
+    return [PLACEHOLDER.sub(lambda found: str(params.get(found[1], found[1])), arg) for arg in args]
+
+
+def outline_of_script(folder: Path, entry: str) -> Outline:
+    if (source := read_source(folder / entry)) is None:
+        raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
+    tree, header = parse(entry, source), read_header(entry, text_of(entry, source))
+    places = ((folder / entry).with_name(REQUIREMENTS), folder / REQUIREMENTS)
+    listed = None if header.has_dependencies else next(filter(Path.is_file, places), None)
+    return Outline(
+        is_script=True,
+        summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
+        dependencies=_requirements(listed, ()) if listed else header.dependencies,
+        include=header.include,
+        settings=header.settings,
+    )
+
+
+def _requirements(path: Path, outer: tuple[Path, ...]) -> list[str]:
+    """Follows -r. pip's other options would make a node install from wherever the file says."""
+    if path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{path.name} is over the limit of 1 MiB. List only what the script needs.", "job")
+    found, line = [], ""
+    for number, part in enumerate(decode(path.read_bytes(), path.name).splitlines(), start=1):
+        line += re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", part).strip()
+        if line.endswith("\\"):
+            line = f"{line[:-1]} "
+            continue
+        other = re.fullmatch(r"(?:-r|--requirement)[ =]*(.+)", line)
+        if other and (named := path.parent / other[1]).is_file() and named.resolve() not in outer:
+            found += _requirements(named, (*outer, path.resolve()))
+        elif line.strip():
+            try:
+                found.append(str(Requirement(line)))
+            except InvalidRequirement:
+                advice = (
+                    "Write lines like peft>=0.10, or list the dependencies in the script's header instead."
+                )
+                raise LineError(
+                    path.name, number, f"a node cannot install `{line:.80}`. {advice}", "job"
+                ) from None
+        line = ""
+    return found

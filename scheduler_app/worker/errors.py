@@ -1,0 +1,45 @@
+"""Describes what went wrong in a job or script, for the coordinator."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from pathlib import Path
+
+from scheduler_app.protocol.messages import Error
+
+OUR_CODE = (str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "roundhouse"), "<frozen")
+MAX_TRACEBACK = 18_000
+LEFT_BEHIND = "If that file is beside the job, list it under `include` in the header, or train the folder."
+NOT_INSTALLED = (
+    "If that is a package, list it under `dependencies` in the header, or in a script's requirements.txt."
+)
+
+
+class JobError(Exception):
+    """The job broke the contract. The text says how to mend it."""
+
+
+def describe(error: BaseException, folder: str) -> Error:
+    """The traceback without our frames, and a signature that is equal for the same fault on other workers."""
+    if isinstance(error, JobError):
+        return Error(str(error), str(error)[:40])
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in report.stack if not frame.filename.startswith(OUR_CODE)]
+    report.stack = traceback.StackSummary.from_list(theirs or report.stack)
+    places = [(frame.filename, frame.lineno) for frame in theirs]
+    places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
+    lines = [f"{file}, line {line}" for file, line in places if file.startswith(folder)]
+    text = "".join(report.format()).rstrip()[-MAX_TRACEBACK:]
+    if lines:  # a library's frames may bury the user's own
+        cause = next(line for line in report.format_exception_only() if not line.startswith(" "))
+        text = f"{lines[-1]}: {cause.splitlines()[0][:500]}\n\n{text}"
+    text = text.replace(folder + os.sep, "")
+    if isinstance(error, FileNotFoundError) and Path(folder, str(error.filename or "/")).is_relative_to(
+        folder
+    ):
+        text += f"\n{LEFT_BEHIND}"
+    if isinstance(error, ModuleNotFoundError):
+        text += f"\n{NOT_INSTALLED}"
+    signature = " ".join([type(error).__name__, *lines[-1:]]).replace(folder, "")
+    return Error(text, signature[:1000])

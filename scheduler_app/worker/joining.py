@@ -1,0 +1,196 @@
+"""`roundhouse.join` on a worker, and the checks that catch a script's mistakes while they are cheap."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from scheduler_app.protocol.contract import HOW_TO_JOIN
+from scheduler_app.protocol.messages import FirstStep
+from scheduler_app.protocol.tensors import digest_of
+from scheduler_app.worker.data import tensors_in
+from scheduler_app.worker.script_run import ScriptRun
+
+if TYPE_CHECKING:
+    from scheduler_app.worker.script import Script
+
+SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
+SCHEDULERS_CHECKED_AT = 3  # steps after join
+FROM_THE_STEP = "Write `for step in range(run.step, total)`, or `for batch in run.shard(loader)`."
+
+
+def prepare(script: Script) -> None:
+    """All workers start from one seed, so that they build the same model and split their data alike."""
+    torch.manual_seed(script.setup.training["seed"])
+
+    def check(*_: object) -> None:
+        if script.run is None:
+            script.refuse(f"An optimizer took a step before the script joined the run. {HOW_TO_JOIN}")
+
+    if script.setup.training["nodes"] > 1:
+        register_optimizer_step_pre_hook(torch.compiler.disable(check))
+
+
+def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> ScriptRun:
+    modules: dict[str, nn.Module] = {}
+    optimizers: list[Optimizer] = []
+    schedulers = []
+    for name, thing in [*(("", each) for each in things), *named.items()]:
+        if isinstance(thing, nn.Module):
+            if name in modules or (modules and not (name and all(modules))):
+                script.refuse("Give several modules by keyword: join(g_opt, d_opt, generator=g, critic=d).")
+            modules[name] = unwrapped(script, thing)
+        elif isinstance(thing, Optimizer):
+            optimizers.append(thing)
+        elif hasattr(thing, "step") and not isinstance(thing, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            schedulers.append(thing)
+        else:
+            kind = type(thing).__name__
+            script.refuse(
+                f"join takes modules, optimizers and schedulers that step with them. Leave out the {kind}."
+            )
+    if not (modules and optimizers):
+        script.refuse("join needs the model and its optimizer: roundhouse.join(model, optimizer).")
+    if steps is not None and not (isinstance(steps, int) and 0 <= steps < 2**40):
+        script.refuse(f"steps is {steps!r}. Give join the whole number of steps that the script will take.")
+
+    run = ScriptRun(script, modules.get("") or nn.ModuleDict(modules))
+    run.plan(steps)
+    run.seed_by_rank()
+    wind_on(schedulers, min(run._step, steps or run._step))
+    Watch(run, list(modules.values()), optimizers, schedulers)
+    return run
+
+
+def unwrapped(script: Script, module: nn.Module) -> nn.Module:
+    """Without what DDP and torch.compile put around it, so that the export has the plain names."""
+    if kind := next((each.__name__ for each in type(module).__mro__ if each.__name__ in SHARDED), None):
+        script.refuse(f"Each worker holds the whole model, so {kind} cannot be used. Use DDP, or no wrapper.")
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return unwrapped(script, module.module)
+    return unwrapped(script, inner) if (inner := module._modules.get("_orig_mod")) else module
+
+
+def wind_on(schedulers: list[Any], steps: int) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch would say that the optimizer should step first
+        for _ in range(steps if schedulers else 0):
+            for scheduler in schedulers:
+                scheduler.step()
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Has `wrapper(original, ...)` called in place of a method. Returns what undoes that."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    setattr(owner, name, wrapped)
+    return lambda: setattr(owner, name, original)
+
+
+class Watch:
+    """Counts a plain loop's steps, and looks out for what would train a wrong model in silence."""
+
+    def __init__(
+        self, run: ScriptRun, modules: list[nn.Module], optimizers: list[Optimizer], schedulers: list[Any]
+    ) -> None:
+        self.run, self.script, self.schedulers = run, run.script, schedulers
+        self.first_step, self.last_batch = run._step, None
+        self.optimizers = [_innermost(each) for each in optimizers]
+        self.known = {id(each) for each in (*optimizers, *self.optimizers)}
+        self.modules = {id(each) for module in modules for each in module.modules()}
+        self.positions = [getattr(each, "last_epoch", None) for each in schedulers]
+        self.stop_noting_batches = around(_BaseDataLoaderIter, "__next__", self._note_batch)
+        around(nn.Module, "load_state_dict", self._load_state_dict)
+        around(torch.amp.GradScaler, "step", self._scaled_step)
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._check_optimizer))
+        self.optimizers[-1].register_step_post_hook(torch.compiler.disable(self._after_step))
+
+    def _after_step(self, *_: object) -> None:
+        taken = self.run._step - self.first_step
+        if taken == 0 and not self.run.has_finished:
+            self._check_first_step()
+        elif taken == SCHEDULERS_CHECKED_AT:
+            self._check_schedulers()
+        self.run.count_step(self.optimizers[-1].param_groups[0].get("lr", 0.0))
+
+    def _scaled_step(self, step: Any, scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        """A step that the scaler skips still counts, as it does for the script's own loop and scheduler."""
+        before = self.run._step
+        result = step(scaler, optimizer, *arguments, **options)
+        if _innermost(optimizer) is self.optimizers[-1] and self.run._step == before:
+            self._after_step()
+        return result
+
+    def _note_batch(self, next_batch: Any, iterator: Any) -> Any:
+        self.last_batch = batch = next_batch(iterator)
+        return batch
+
+    def _check_first_step(self) -> None:
+        run, script = self.run, self.script
+        self.stop_noting_batches()
+        parameters = [each for group in self.optimizers[-1].param_groups for each in group["params"]]
+        if next(run.model.parameters()).device != run.device:
+            script.refuse("The model was moved after join. Put `model.to(device)` before it.")
+        if not run.knows_its_place and self.first_step:
+            script.refuse(f"The run is at step {self.first_step:,}, but the loop began at 0. {FROM_THE_STEP}")
+        if not run.knows_its_place:
+            script.warn(f"After a restart this loop would begin at 0 again, and fail. {FROM_THE_STEP}")
+        gradients = [
+            each.grad for each in parameters[-4:] if each.grad is not None and not each.grad.is_sparse
+        ]
+        found = (
+            [each for each in tensors_in(self.last_batch) if each.layout == torch.strided],
+            [each for each in gradients if each.any() and each.isfinite().all()],
+        )
+        if run.group.leads:
+            script.channel.send(FirstStep([digest_of(*each) for each in found if each]))
+        self.last_batch = None
+
+    def _check_schedulers(self) -> None:
+        for scheduler, position in zip(self.schedulers, self.positions, strict=True):
+            if position is not None and scheduler.last_epoch == position and self.run.is_within_an_epoch:
+                self.script.refuse(
+                    f"The {type(scheduler).__name__} does not step with the optimizer, so a restart would "
+                    "wind it too far. Leave it out of join: with run.shard, the loop over epochs winds it."
+                )
+
+    def _check_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if id(optimizer) in self.known or self.run.has_finished:
+            return
+        self.known.add(id(optimizer))
+        text = (
+            f"An optimizer ({type(optimizer).__name__}) takes steps, but was not given to join. If it is "
+            "part of the training, add it and its module: roundhouse.join(other_opt, opt, a=model, b=other)."
+        )
+        self.script.warn(text)
+
+    def _load_state_dict(self, load: Any, module: nn.Module, *arguments: Any, **options: Any) -> Any:
+        if not self.run.has_finished and any(id(each) in self.modules for each in module.modules()):
+            if self.run._step == self.first_step:
+                self.script.refuse(
+                    "Weights were loaded after join, which undoes the run's. Put load_state_dict before join."
+                )
+            self.script.warn(
+                "Weights were loaded while the run goes on, and are merged as if they had been trained. To "
+                "load the best ones at the end, call run.finish() first."
+            )
+        return load(module, *arguments, **options)
+
+
+def _innermost(optimizer: Any) -> Optimizer:
+    """Accelerate, Lightning and the like wrap the optimizer that really steps."""
+    inner = getattr(optimizer, "optimizer", None)
+    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
