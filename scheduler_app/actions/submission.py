@@ -3,6 +3,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from scheduler_app.spec.plan import dry_run_of, make_plan
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.stored import to_stored
 
+RUNS_AT_ONCE = 250
 NO_SCHEDULER = "Waiting for a scheduler. Start one with `serve`."
 
 
@@ -77,7 +79,7 @@ def submit(
             shown_hourly=shown_hourly if settings.backend == RENTING_BACKEND else None,
         )
         message = first_message(coordinator)
-        JobRun.objects.bulk_create(
+        runs = (
             JobRun(
                 experiment=experiment,
                 number=number,
@@ -89,6 +91,9 @@ def submit(
             )
             for number, run in enumerate(plan.runs, start=1)
         )
+        # PostgreSQL ends a transaction that falls silent, as this would while it prepared them all.
+        while some := list(islice(runs, RUNS_AT_ONCE)):
+            JobRun.objects.bulk_create(some)
         for text in plan.warnings:
             experiment.runs.get(number=1).append_event(Kind.NOTE, text=text, warning=True)
         together(experiment)

@@ -163,6 +163,16 @@ def test_there_is_one_first_user_one_node_for_a_login_and_one_board(pair):
     assert (User.objects.count(), Node.objects.exclude(ssh="").count(), Board.objects.count()) == (1, 1, 1)
 
 
+def test_an_edit_in_the_admin_keeps_a_host_key_that_is_pinned_meanwhile(admin_client):
+    node = Node.objects.create(name="a", ssh=str(SshLine.parse("ssh box")))
+    edit = {"ssh": node.ssh, "name": "b", "slots": 1}
+    overlap(
+        lambda: Node.objects.update(host_keys={"box": "key"}),
+        lambda: admin_client.post(f"/admin/scheduler_app/node/{node.pk}/change/", edit),
+    )
+    assert Node.objects.values_list("name", "enabled", "host_keys").get() == ("b", False, {"box": "key"})
+
+
 def test_the_last_free_sign_in_is_given_once(rf):
     def admit():
         return throttle.admit(rf.post("/"), "someone")
