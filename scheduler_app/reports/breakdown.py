@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from django.db.models import Count, Min, Sum
 
@@ -82,6 +83,16 @@ def breakdown(run: JobRun) -> Breakdown | None:
         if run.reason == Reason.JOB_ERROR
         else advice(spent, run.spec, slowest, run.rounds_done),
     )
+
+
+def account_so_far(run: JobRun) -> dict[str, Any]:
+    """What a new attempt adds to. A run from before there were accounts gets one from its rounds."""
+    if run.account or not run.rounds.exists():
+        return run.account
+    return {
+        "seconds": {key: seconds * run.settings["nodes"] for key, seconds in _in_rounds(run).items()},
+        "bytes": run.rounds.aggregate(merges=Sum("pushed_bytes"), updates=Sum("pulled_bytes")),
+    }
 
 
 def _accounted(run: JobRun) -> Spent:

@@ -19,6 +19,7 @@ from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.connections import was_cut_off
 from scheduler_app.models.jobs import stored_file
+from scheduler_app.reports.breakdown import account_so_far
 from scheduler_app.runner.recording import DatabaseRecorder
 
 Ending = Callable[[JobRun], None]
@@ -124,6 +125,6 @@ class Execution:
             secrets=secrets_for(run.spec, queued=run.queued),
             link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
             node_wait=settings.ROUNDHOUSE_NODE_WAIT,
-            account=run.account,
+            account=account_so_far(run),
         )
         return assignment, fleet_for(run, self.lease, self.recorder)
