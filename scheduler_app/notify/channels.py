@@ -13,6 +13,8 @@ from scheduler_app.errors import RoundhouseError
 from scheduler_app.models import Message
 from scheduler_app.reports.formats import one_line
 
+DISCORD_LIMIT = 2000  # UTF-16 code units
+
 
 class Undelivered(RoundhouseError):
     pass
@@ -20,6 +22,10 @@ class Undelivered(RoundhouseError):
 
 class Unreachable(Undelivered):
     """No other message would get through now either."""
+
+
+class Rejected(Undelivered):
+    """The message itself is at fault, so sending it again would not help."""
 
 
 def channels_set_up() -> list[str]:
@@ -51,7 +57,10 @@ def call_webhook(message: Message) -> None:
 
     # Chat services show `text`, and would read <...> in it as a link or a mention.
     text = html.escape(f"{message.subject}\n{message.body}", quote=False)
-    body = json.dumps(message.data | {"id": str(message.key), "text": text}).encode()
+    # Discord shows `content` instead, and is told to ping nobody that it names.
+    units = f"{message.subject}\n{message.body}".encode("utf-16-le", "replace")[: 2 * DISCORD_LIMIT]
+    discord = {"content": units.decode("utf-16-le", "ignore"), "allowed_mentions": {"parse": []}}
+    body = json.dumps(message.data | {"id": str(message.key), "text": text} | discord).encode()
     headers = {"Content-Type": "application/json"}
     if secret := settings.ROUNDHOUSE_WEBHOOK_SECRET:
         headers["Roundhouse-Signature"] = "sha256=" + hmac.new(secret.encode(), body, "sha256").hexdigest()
@@ -59,6 +68,8 @@ def call_webhook(message: Message) -> None:
     advice = "Check ROUNDHOUSE_NOTIFY_WEBHOOK."
     try:
         with httpx.stream("POST", url, content=body, headers=headers, timeout=timeout) as reply:
+            if reply.status_code in (400, 413, 422):
+                raise Rejected(f"The webhook answered {reply.status_code}, rejecting the message. {advice}")
             if not reply.is_success:
                 raise Undelivered(f"The webhook answered {reply.status_code}. {advice}")
     # The error's own text may hold the URL, which is a secret.

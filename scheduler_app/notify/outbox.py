@@ -8,11 +8,12 @@ from typing import Any
 from django.conf import settings
 
 from scheduler_app.models import Message, clock
-from scheduler_app.notify.channels import SENDERS, Undelivered, Unreachable, channels_set_up
+from scheduler_app.notify.channels import SENDERS, Rejected, Undelivered, Unreachable, channels_set_up
 
 logger = logging.getLogger(__name__)
 
 FIRST_WAIT, LONGEST_WAIT = 15, 3600  # These are seconds. Each failure doubles the wait.
+TRIES_IF_REJECTED, NEVER = 3, 100 * 365 * 86400
 CLAIM = timedelta(minutes=2)  # After this long, another process takes over from a sender that died.
 
 
@@ -39,15 +40,17 @@ def deliver_due() -> None:
             try:
                 SENDERS[channel](message)
             except Undelivered as error:
-                _put_off(message, str(error))
+                _put_off(message, error)
                 if isinstance(error, Unreachable):  # The other messages would each wait for the same timeout.
                     break
             else:
                 message.delete()
 
 
-def _put_off(message: Message, problem: str) -> None:
-    wait = min(FIRST_WAIT * 2 ** min(message.tries, 20), LONGEST_WAIT)
+def _put_off(message: Message, error: Undelivered) -> None:
+    problem, wait = str(error), min(FIRST_WAIT * 2 ** min(message.tries, 20), LONGEST_WAIT)
+    if isinstance(error, Rejected) and message.tries + 1 >= TRIES_IF_REJECTED:
+        wait = NEVER
     if problem != message.problem:
         logger.warning("Could not send %r, which stays in the outbox. %s", message.subject, problem)
     Message.objects.filter(pk=message.pk).update(

@@ -108,3 +108,13 @@ def test_a_mistyped_setting_is_named(variable, value):
     done = run_command("token", env={variable: value})
     assert done.returncode and variable in done.stderr
     assert "Traceback" not in done.stderr and "pass/" not in done.stderr
+
+
+def test_discord_gets_content_that_fits_and_a_rejected_message_is_not_sent_for_ever(hook):
+    hook.status = 400
+    post("@everyone", "🙂" * 2000, {})
+    for _ in range(3):
+        send_what_waits()
+    call = hook.calls[0]
+    assert (call["content"], call["allowed_mentions"]) == ("@everyone\n" + "🙂" * 995, {"parse": []})
+    assert Message.objects.get().next_try_at > timezone.now() + timedelta(days=365)
