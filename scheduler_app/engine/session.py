@@ -29,6 +29,7 @@ from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import MachineUnfit, NodeError
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.contract import GPU_FAULT
 from scheduler_app.protocol.frames import CHUNK, ProtocolError
 
 if TYPE_CHECKING:
@@ -344,6 +345,8 @@ class WorkerSession:
                 self._delivery.end(notice.removed)
                 self._delivery, self.link.on_file, self._files_due_at = None, None, math.inf
                 self.driver.replied.set()
+            case m.Error() if notice.signature == GPU_FAULT:
+                raise WorkerFailure(GPU_FAULT, self._masker.whole(notice.text), 1)
             case m.Error():
                 reason = "job_error" if notice.signature else "setup_failed"
                 raise WorkerFailure(reason, self._masker.whole(notice.text), 1, notice.signature)

@@ -2,6 +2,7 @@
 
 int8 and int4 cut it into blocks of 256. Each block has a bf16 scale, and each value a whole-number code.
 A code times its scale is exact in fp32, so every machine decodes the same bytes to the same values.
+Nothing here shifts bits, which Apple's GPUs cannot do before torch 2.5.
 """
 
 from __future__ import annotations
@@ -41,22 +42,22 @@ class Codec:
         exact = (blocks.abs().amax(1, keepdim=True) / self.largest_code).clamp(min=SMALLEST_SCALE)
         # bf16 is the upper half of fp32. Rounding up keeps the largest value from being clipped.
         bits = exact.nan_to_num(nan=torch.inf, posinf=torch.inf).view(torch.int32)
-        upper = (bits + 0xFFFF) >> 16
-        scales = (upper << 16).view(torch.float32)
+        scales = ((bits + 0xFFFF) & -0x10000).view(torch.float32)
+        upper = scales.view(torch.int16)[:, 1].clone(memory_format=torch.contiguous_format)
         codes = (blocks / scales).round_().clamp_(-self.largest_code, self.largest_code).to(torch.int8)
         if self.bits == 4:
-            codes = (codes[:, : BLOCK // 2] & 0x0F) | (codes[:, BLOCK // 2 :] << 4)
-        return torch.cat([upper.to(torch.int16).view(-1).view(torch.uint8), codes.view(-1).view(torch.uint8)])
+            codes = (codes[:, : BLOCK // 2] & 0x0F) | (codes[:, BLOCK // 2 :] * 16)
+        return torch.cat([upper.view(torch.uint8), codes.view(-1).view(torch.uint8)])
 
     def decode(self, piece: Piece, encoded: Tensor) -> Tensor:
         """The values of `size(piece)` bytes. The result may share their memory."""
         if not (self.lossy and piece.quantized):
             return encoded.view(torch.float32)
         blocks = _blocks(piece)
-        scales = (encoded[: 2 * blocks].view(torch.int16).to(torch.int32) << 16).view(torch.float32)
+        scales = (encoded[: 2 * blocks].view(torch.int16).to(torch.int32) * 0x10000).view(torch.float32)
         codes = encoded[2 * blocks :].view(torch.int8).view(blocks, -1)
         if self.bits == 4:
-            codes = torch.cat([(codes << 4) >> 4, codes >> 4], dim=1)
+            codes = torch.cat([((codes & 0x0F) ^ 8) - 8, (codes & -16) / 16], dim=1)
         return codes.float().mul_(scales[:, None]).view(-1)[: piece.count]
 
 

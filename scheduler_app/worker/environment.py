@@ -14,11 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from scheduler_app.worker.folders import in_use
+from scheduler_app.worker.gpus import driver_and_capability
 from scheduler_app.worker.processes import locked
 from scheduler_app.worker.resources import installed_version
 
 OLDEST_TORCH = (2, 3)
 TORCH_TO_INSTALL = "torch>=2.3"
+# From each of these releases on, PyPI's torch needs such a driver and compute capability.
+TORCH_NEEDS = (((2, 3), 525, 5.0), ((2, 8), 525, 7.0), ((2, 11), 580, 7.5))
 
 
 class BuildFailed(Exception):
@@ -28,13 +31,19 @@ class BuildFailed(Exception):
 
 
 def python_for(
-    dependencies: list[str], home: Path, announce: Callable[[str], None], show: Callable[[str], None]
+    dependencies: list[str],
+    home: Path,
+    announce: Callable[[str], None],
+    show: Callable[[str], None],
+    *,
+    for_gpu: bool = False,
 ) -> str:
     has_torch = _torch_version() >= OLDEST_TORCH
     if has_torch and all(map(_is_met, dependencies)):
         return sys.executable
 
     wanted = sorted(dependencies) + ([] if has_torch else [TORCH_TO_INSTALL])
+    wanted += _torch_limit() if for_gpu else []
     identity = repr((sys.executable, sys.version, installed_version("torch"), wanted))
     folder = home / "environments" / hashlib.sha256(identity.encode()).hexdigest()[:16]
     if not (folder / "complete").exists():
@@ -45,6 +54,24 @@ def python_for(
                 (folder / "complete").touch()
     in_use(folder)
     return str(folder / "bin" / "python")
+
+
+def _torch_limit() -> list[str]:
+    """Keeps pip from a torch that cannot use this node's GPU, also where a dependency would upgrade it."""
+    driver, capability = driver_and_capability()
+    for release, least_driver, least_capability in TORCH_NEEDS:
+        if (driver or least_driver) >= least_driver and (capability or least_capability) >= least_capability:
+            continue
+        if _torch_version() >= release:  # The node's own is another build, which its owner chose.
+            return []
+        if release == OLDEST_TORCH:
+            raise BuildFailed(
+                f"PyPI has no torch for this node's GPU: that needs driver {least_driver} and compute "
+                f"capability {least_capability}. Upgrade the driver, install a torch that suits it there, "
+                "or set gpus to 0."
+            )
+        return ["torch<{}.{}".format(*release)]
+    return []
 
 
 def _torch_version() -> tuple[int, ...]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import traceback
 from pathlib import Path
 
+from scheduler_app.protocol.contract import GPU_FAULT
 from scheduler_app.protocol.messages import Error
 
 OUR_CODE = (str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "roundhouse"), "<frozen")
@@ -13,6 +15,12 @@ MAX_TRACEBACK = 18_000
 LEFT_BEHIND = "If that file is beside the job, list it under `include` in the header, or train the folder."
 NOT_INSTALLED = (
     "If that is a package, list it under `dependencies` in the header, or in a script's requirements.txt."
+)
+# These arrive as ordinary exceptions. Running out of memory, a device-side assert and an illegal access are
+# not among them: they would happen on the next machine too.
+BROKEN_GPU = re.compile(
+    r"uncorrectable (ECC|NVLink) error|unspecified launch failure|GPU is lost|fallen off the bus"
+    r"|CUDA (error: )?unknown error|launch timed out and was terminated|busy or unavailable"
 )
 
 
@@ -41,5 +49,7 @@ def describe(error: BaseException, folder: str) -> Error:
         text += f"\n{LEFT_BEHIND}"
     if isinstance(error, ModuleNotFoundError):
         text += f"\n{NOT_INSTALLED}"
+    if isinstance(error, RuntimeError) and BROKEN_GPU.search(str(error)):
+        return Error(text, GPU_FAULT)
     signature = " ".join([type(error).__name__, *lines[-1:]]).replace(folder, "")
     return Error(text, signature[:1000])

@@ -5,11 +5,14 @@ from __future__ import annotations
 import csv
 import math
 import os
+import re
 import subprocess
+import sys
 from collections.abc import Collection
 from typing import Any
 
-PATIENCE = 5.0
+PATIENCE = 5.0  # for a sample, when a trainer keeps the driver loaded
+FIRST_PATIENCE = 90.0  # Without persistence mode the driver loads anew, which can take over 25 s.
 MIB = 1 << 20
 # Our name, nvidia-smi's, and the factor between them.
 FIGURES = (
@@ -20,16 +23,27 @@ FIGURES = (
     ("power_limit", "power.limit", 1.0),
     ("temperature", "temperature.gpu", 1.0),
 )
+MIG = re.compile(r"MIG +(\S+) +Device +\d+: +\(UUID: (MIG-[^\s)]+)\)")
+# This prints the UUIDs of the GPUs that CUDA sees, in its own order. It has a process of its own, since
+# one that has started CUDA cannot fork.
+ASK_CUDA = """
+import ctypes, uuid
+cuda, count, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+if cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0:
+    for index in range(count.value):
+        if cuda.cuDeviceGetUuid(found, index) == 0:
+            print(f"GPU-{uuid.UUID(bytes=found.raw)}")
+"""
 _hung: list[subprocess.Popen[str]] = []
 
 
-def read_gpus(pids: Collection[int] = ()) -> list[dict[str, Any]]:
+def read_gpus(pids: Collection[int] = (), seconds: float | None = None) -> list[dict[str, Any]]:
     """Every GPU, with the memory that the processes `pids` hold on it."""
     columns = ["index", "uuid", "name", "pci.bus_id", *(column for _, column, _ in FIGURES)]
     gpus: list[dict[str, Any]] = [
         {"index": int(index), "uuid": uuid, "name": name, "bus_id": bus_id}
         | {key: _number(text, factor) for (key, _, factor), text in zip(FIGURES, figures, strict=True)}
-        for index, uuid, name, bus_id, *figures in _query("gpu", columns)
+        for index, uuid, name, bus_id, *figures in _query("gpu", columns, seconds)
         if index.isdigit()
     ]
     holders = _query("compute-apps", ["gpu_uuid", "pid", "used_memory"]) if gpus and pids else []
@@ -46,18 +60,54 @@ def read_gpus(pids: Collection[int] = ()) -> list[dict[str, Any]]:
 def usable_gpus() -> list[dict[str, Any]]:
     """Those that the owner of this shell has not hidden with CUDA_VISIBLE_DEVICES."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in (visible or "").split(",") if name.strip()]
+    if visible is not None and not names:
+        return []
+    gpus = read_gpus(seconds=FIRST_PATIENCE)
     if visible is None:
-        return read_gpus()
-    names = [name.strip() for name in visible.split(",") if name.strip()]
-    return [gpu for gpu in read_gpus() if str(gpu["index"]) in names or gpu["uuid"].startswith(tuple(names))]
+        return gpus
+    if any(name.startswith("MIG-") for name in names):
+        gpus = _mig_slices(gpus)
+    # nvidia-smi counts in the order of the PCI bus, and CUDA from the fastest GPU.
+    is_mixed = len({gpu["name"] for gpu in gpus}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    if is_mixed and any(map(str.isdigit, names)):
+        names = _output([sys.executable, "-c", ASK_CUDA], FIRST_PATIENCE).split() or names
+    return [gpu for gpu in gpus if str(gpu["index"]) in names or gpu["uuid"].startswith(tuple(names))]
 
 
-def _query(subject: str, columns: list[str]) -> list[list[str]]:
+def driver_and_capability() -> tuple[float | None, float | None]:
+    """The driver's major version, and the compute capability of the oldest GPU."""
+    # They are asked for apart, as an old nvidia-smi refuses the second.
+    drivers, capabilities = (
+        [row[0] for row in _query("gpu", [column], FIRST_PATIENCE)]
+        for column in ("driver_version", "compute_cap")
+    )
+    driver = _number(drivers[0].partition(".")[0], 1) if drivers else None
+    return driver, min(filter(None, (_number(text, 1.0) for text in capabilities)), default=None)
+
+
+def _mig_slices(gpus: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """No query lists the slices of a partitioned GPU, and their figures are not known."""
+    slices = []
+    for lines in re.split(r"^(?=GPU \d)", _output(["nvidia-smi", "-L"], FIRST_PATIENCE), flags=re.MULTILINE):
+        for gpu in (gpu for gpu in gpus if f"(UUID: {gpu['uuid']})" in lines):
+            for profile, uuid in MIG.findall(lines):
+                name = f"{gpu['name']} MIG {profile}"
+                slices.append(gpu | {"uuid": uuid, "name": name} | {key: None for key, _, _ in FIGURES})
+    return slices
+
+
+def _query(subject: str, columns: list[str], seconds: float | None = None) -> list[list[str]]:
+    command = ["nvidia-smi", f"--query-{subject}={','.join(columns)}", "--format=csv,noheader,nounits"]
+    rows = csv.reader(_output(command, seconds or PATIENCE).splitlines(), skipinitialspace=True)
+    return [row for row in rows if len(row) == len(columns)]
+
+
+def _output(command: list[str], seconds: float) -> str:
     # One stuck in the driver survives SIGKILL, so wait for none and do not pile them up.
     _hung[:] = [process for process in _hung if process.poll() is None]
     if _hung:
-        return []
-    command = ["nvidia-smi", f"--query-{subject}={','.join(columns)}", "--format=csv,noheader,nounits"]
+        return ""
     try:
         process = subprocess.Popen(
             command,
@@ -66,14 +116,13 @@ def _query(subject: str, columns: list[str]) -> list[list[str]]:
             stderr=subprocess.DEVNULL,
             errors="replace",
         )
-        text, _ = process.communicate(timeout=PATIENCE)
+        return process.communicate(timeout=seconds)[0]
     except subprocess.TimeoutExpired:
         process.kill()
         _hung.append(process)
-        return []
+        return ""
     except OSError:
-        return []
-    return [row for row in csv.reader(text.splitlines(), skipinitialspace=True) if len(row) == len(columns)]
+        return ""
 
 
 def _number(text: str, factor: float) -> float | None:

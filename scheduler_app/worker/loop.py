@@ -20,7 +20,15 @@ from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.group import Group, join_group
 from scheduler_app.worker.job import Job, derive_seed, seed_everything
 from scheduler_app.worker.leader import PROGRESS_SECONDS, Leader, Start
-from scheduler_app.worker.measuring import LARGEST_TRIED, Trace, environment_of, largest_batch, release_memory
+from scheduler_app.worker.measuring import (
+    LARGEST_TRIED,
+    Trace,
+    bf16_warning,
+    environment_of,
+    forget_peak_memory,
+    largest_batch,
+    release_memory,
+)
 from scheduler_app.worker.replica import Replica
 from scheduler_app.worker.resources import cpus
 from scheduler_app.worker.starting_weights import load_starting_weights
@@ -59,6 +67,8 @@ class JobLoop:
             self._tell(
                 m.Warn(f"torch {torch.__version__} cannot use this node's GPU, so it trains on the CPU.")
             )
+        if self.settings["precision"] == "bf16" and (warning := bf16_warning(self.device)):
+            self._tell(m.Warn(warning))
 
         self.job = self._load_job(workspace)
         self.data = open_data(self.job, self.settings, group, self._report_progress)
@@ -184,13 +194,17 @@ class JobLoop:
             self.data.extend([(0, plain["batch_size"])])
             batch = self.data.take()
             found = largest_batch(
-                Stepper(self.job, self._make_model(None), plain, Group()), batch, plain["mem"]
+                Stepper(self.job, self._make_model(None), plain, Group()),
+                batch,
+                plain["mem"],
+                self.group.size,
             )
         except Exception as error:  # a job may well insist on its own batch size
             self._tell(m.Warn(f"The largest batch could not be measured: {error}"))
             return None
         finally:
             release_memory()
+            forget_peak_memory(self.device)
         if found == LARGEST_TRIED:
             self._tell(m.Warn(f"A batch of {found:,} fits, and no larger one is tried."))
         return found

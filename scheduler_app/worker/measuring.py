@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import platform
+import re
 import resource
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,34 @@ from scheduler_app.worker.resources import cpu_name, memory
 from scheduler_app.worker.steps import Stepper
 from scheduler_app.worker.tally import Tally
 
-LARGEST_TRIED = 1 << 16
+LARGEST_TRIED = (1 << 16) - 1  # CUDA's attention kernels take no more.
+# cuDNN says NOT_SUPPORTED when it finds no room for a workspace.
+TOO_LARGE = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|not enough memory|bad_alloc|_STATUS_ALLOC_FAILED"
+    r"|CUDNN_STATUS_NOT_SUPPORTED|unable to find (a valid cuDNN algorithm|an engine)",
+    re.IGNORECASE,
+)
 TRACED_STEPS = 5
 TRACE_FILE = "profiler-trace.json"
 
 
-def largest_batch(stepper: Stepper, batch: Any, mem: float | None) -> int:
+def largest_batch(stepper: Stepper, batch: Any, mem: float | None, processes: int = 1) -> int:
     """Trains `stepper`'s model, which is spoiled by it, on `batch` repeated to ever larger sizes."""
     if not (count := sample_count(batch)):
         raise JobError("there is no batch of tensors to enlarge")
     fitting, failing = 0, LARGEST_TRIED + 1
     with _memory_capped(stepper.device, mem):
+        # Several processes each keep a second copy of the gradients, to average them.
+        copies = [
+            torch.zeros_like(each)
+            for each in stepper.model.parameters()
+            if processes > 1 and each.requires_grad
+        ]
         size = min(count, LARGEST_TRIED)
         while failing - fitting > 1:
             fitting, failing = (size, failing) if _fits(stepper, batch, count, size) else (fitting, size)
             size = min(2 * size, LARGEST_TRIED) if failing > LARGEST_TRIED else (fitting + failing) // 2
+        copies.clear()
     return fitting
 
 
@@ -45,7 +59,7 @@ def _fits(stepper: Stepper, batch: Any, count: int, size: int) -> bool:
             stepper.step([_resized(batch, count, size)], 0, tally)
         tally.totals()
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not any(word in str(error) for word in ("memory", "alloc")):
+        if not isinstance(error, MemoryError) and not TOO_LARGE.search(str(error)):
             raise
     else:
         return True
@@ -59,6 +73,26 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def forget_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def bf16_warning(device: torch.device) -> str | None:
+    """Raises JobError where bf16 would fail, or be fp32 in silence."""
+    if device.type == "mps" and tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
+        raise JobError(
+            f"bf16 on Apple's GPU needs torch 2.6, not {torch.__version__}. Upgrade, or use precision fp32."
+        )
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device)
+        return f"{name} only emulates bf16, which is slower than fp32. Use precision fp32, or a newer GPU."
+    return None
 
 
 def release_memory() -> None:

@@ -131,6 +131,7 @@ class Supervisor:
             self.home,
             announce=lambda text: self.coordinator.send(m.Status("BUILDING", text)),
             show=lambda text: self.coordinator.send(m.Printed(text)),
+            for_gpu=bool(setup.gpus),
         )
         return launches_for(setup, python), workspace
 

@@ -1,10 +1,11 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 
 from scheduler_app.backends.local import local_facts
 from scheduler_app.reports.ray_train import train_runs
-from scheduler_app.worker import gpus, resources
+from scheduler_app.worker import environment, gpus, resources
 from tests.support import until
 from tests.training import in_background, journal, source, tools, warnings
 
@@ -16,6 +17,13 @@ case "$1" in
 --query-compute-apps=gpu_uuid,pid,used_memory)
   echo "GPU-aaaa, 4242, 20000"
   echo "GPU-aaaa, 7, [N/A]";;
+--query-gpu=driver_version) echo "$DRIVER";;
+--query-gpu=compute_cap) printf '%s\\n' $CAPABILITIES;;
+-L)
+  echo "GPU 0: NVIDIA GeForce RTX 4090 (UUID: GPU-aaaa)"
+  echo "GPU 1: NVIDIA H100 80GB HBM3 (UUID: GPU-bbbb)"
+  echo "  MIG 1g.10gb     Device  0: (UUID: MIG-cccc)"
+  echo "  MIG 3g.40gb     Device  1: (UUID: MIG-dddd)";;
 *) echo "Field is not a valid field to query."; exit 2;;
 esac
 """
@@ -44,9 +52,67 @@ def test_nvidia_smi_is_read_with_its_gaps(nvidia_smi, monkeypatch):
     )
     assert (busy["memory_total"], busy["process_memory"], busy["power"]) == (24564 << 20, 20000 << 20, 412.53)
     assert [odd[key] for key in ("utilization", "power", "power_limit", "process_memory")] == [None] * 4
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     for visible, expected in (("1", ["GPU-bbbb"]), ("GPU-aa", ["GPU-aaaa"]), ("", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert [gpu["uuid"] for gpu in gpus.usable_gpus()] == expected
+
+
+def test_a_slow_nvidia_smi_is_waited_for_when_the_gpus_are_counted(nvidia_smi, monkeypatch):
+    nvidia_smi.write_text(NVIDIA_SMI.replace("case", "sleep 0.1; case", 1))
+    monkeypatch.setattr(gpus, "PATIENCE", 0.01)
+    assert len(resources.machine_facts()["gpus"]) == 2
+
+
+def test_a_mig_slice_is_a_gpu(nvidia_smi, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-dddd")
+    [gpu] = gpus.usable_gpus()
+    assert (gpu["uuid"], gpu["name"]) == ("MIG-dddd", "NVIDIA H100 80GB HBM3 MIG 3g.40gb")
+
+
+def test_a_visible_index_means_cudas_order_where_gpus_differ(nvidia_smi, monkeypatch, tmp_path):
+    h100 = f"GPU-{'b' * 8}-bbbb-bbbb-bbbb-{'b' * 12}"
+    nvidia_smi.write_text(NVIDIA_SMI.replace("GPU-bbbb", h100))
+    (tmp_path / "sitecustomize.py").write_text("""
+import ctypes
+class Driver:
+    def __init__(self, name): pass
+    def cuInit(self, flags): return 0
+    def cuDeviceGetCount(self, count): count._obj.value = 1; return 0
+    def cuDeviceGetUuid(self, uuid, device): uuid.raw = bytes([0xBB] * 16); return 0
+ctypes.CDLL = Driver
+""")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    assert [gpu["uuid"] for gpu in gpus.usable_gpus()] == [h100]
+
+
+@pytest.mark.parametrize(
+    ("has", "driver", "capabilities", "installs"),
+    [
+        (None, "580.65.06", "8.9", ["torch>=2.3"]),
+        (None, "570.133.20", "8.9", ["torch>=2.3", "torch<2.11"]),
+        (None, "580.65.06", "8.9 7.0", ["torch>=2.3", "torch<2.11"]),
+        (None, "550.54", "6.1", ["torch>=2.3", "torch<2.8"]),
+        ("2.8.0", "570.133.20", "8.9", ["torch<2.11"]),  # or else the dependency may upgrade it
+        ("2.12.0+cu126", "570.133.20", "8.9", []),
+        (None, "470.57", "", None),
+    ],
+)
+def test_the_torch_that_is_installed_suits_the_driver_and_gpu(
+    nvidia_smi, monkeypatch, tmp_path, has, driver, capabilities, installs
+):
+    monkeypatch.setenv("DRIVER", driver)
+    monkeypatch.setenv("CAPABILITIES", capabilities)
+    monkeypatch.setattr(environment, "installed_version", {"torch": has}.get)
+    monkeypatch.setattr(environment, "_build", lambda folder, *_, **__: folder.mkdir(exist_ok=True))
+    said = []
+    with (
+        nullcontext() if installs is not None else pytest.raises(environment.BuildFailed, match="driver 525")
+    ):
+        environment.python_for(["torchvision"], tmp_path, said.append, print, for_gpu=True)
+        assert said == [f"Installing {', '.join(['torchvision', *installs])}"]
 
 
 @pytest.mark.parametrize(
