@@ -1,11 +1,13 @@
-"""The official `vastai` client against the stand-in. It is large and pins its dependencies, so it lives
-in a virtual environment of its own, and VASTAI_CLI gives the path of its program. See docs/vast.md."""
+"""The official `vastai` client against the stand-in. `scripts/test` installs it without its dependencies,
+which are large and pinned: these commands need only packages that we have anyway."""
 
 import asyncio
 import json
 import os
 import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +17,8 @@ from scheduler_app.spec.settings import Settings
 from tests.support import PATIENCE
 from tests.vast import sent, vast_client
 
-pytestmark = pytest.mark.skipif("VASTAI_CLI" not in os.environ, reason="VASTAI_CLI is not set")
+INSTALLED = Path(sys.prefix, "vastai")
+MAIN = "from vastai.cli.main import main; main()"
 
 
 @pytest.fixture
@@ -28,9 +31,16 @@ def vastai(vast, tmp_path):
         "HOME": str(tmp_path),
     }
 
+    if program := os.environ.get("VASTAI_CLI"):  # to try another release of it
+        client = [program]
+    elif INSTALLED.exists():
+        client, env["PYTHONPATH"] = [sys.executable, "-c", MAIN], str(INSTALLED)
+    else:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("scripts/test installs vastai")
+
     def run(line):
-        command = [os.environ["VASTAI_CLI"], *shlex.split(line)]
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE).stdout
+        command = [*client, *shlex.split(line)]
+        return subprocess.check_output(command, env=env, text=True, timeout=PATIENCE)
 
     return run
 
@@ -50,7 +60,7 @@ def test_our_search_means_what_its_search_means(vast, vastai):
         "geolocation in [US,CA] inet_up>=100 inet_down>=100 cuda_max_good>=12.8 disk_space>=40 "
         "compute_cap>=700 direct_port_count>=1"
     )
-    theirs = json.loads(vastai(f"search offers '{filters}' -o dph --limit 256 --storage 40 --raw"))
+    theirs = json.loads(vastai(f"search offers '{filters}' -o dlperf_usd- --limit 256 --storage 40 --raw"))
     given = {"gpu_type": "RTX_4090", "gpu_memory": 24, "max_price": 0.5, "country": "US,CA", "disk": 40}
     ours = asyncio.run(vast_client().search(query_for(Settings.parse(given))))
 
@@ -71,7 +81,7 @@ def test_it_creates_lists_attaches_and_destroys_with_the_requests_that_we_send(v
     assert len(json.loads(vastai("show instances --raw"))) == 27
     assert len(asyncio.run(client.instances())) == 27
     vastai(f"attach ssh {theirs.id} '{key}'")
-    assert key in theirs.sshd.authorized_keys.read_text()
+    assert key in theirs.authorized_keys.read_text()
     direct = asyncio.run(client.instances())[-1].direct
     assert vastai(f"ssh-url {theirs.id}").strip() == "ssh://root@{}:{}".format(*direct)
     vastai(f"destroy instance {theirs.id} -y")
