@@ -1,8 +1,8 @@
 """Runs the benchmarks of speed one after another, which takes about 90 minutes. Keep the machine quiet.
 
 Each also runs alone, as `python -m benchmarks.rounds --help` shows. `benchmarks.churn` takes 12 minutes
-more, `benchmarks.fleet` 3, and `benchmarks.plot` draws the results. The exit status is 1 if a target is
-missed, and 2 if a measurement failed.
+more, `benchmarks.fleet` 3 and `benchmarks.projection` 5, and `benchmarks.plot` draws the results. The exit
+status is 1 if a target is missed, and 2 if a measurement failed.
 """
 
 import subprocess

@@ -29,7 +29,8 @@ def offers(request: HttpRequest) -> HttpResponse:
     if RENTING_BACKEND not in rules.allowed_backends(request.user):
         raise PermissionDenied("You may not rent machines. Ask staff for that permission.")
     try:
-        found, quote = renting.search(*_planned_runs(request))
+        job, earlier = form_subject(request)
+        found, quote = renting.search(*_planned_runs(request, job, earlier), job=job)
     except BadInput as error:
         return render(request, "renting/offers.html", {"problem": str(error)})
     table = offers_table(found[: max(SHOWN, len(quote.chosen))])
@@ -53,9 +54,8 @@ def shown_hourly(request: HttpRequest) -> float:
     return renting.read_price(request.POST.get("shown_hourly") or "0")
 
 
-def _planned_runs(request: HttpRequest) -> list[Settings]:
+def _planned_runs(request: HttpRequest, job: Job | None, earlier: dict[str, Any] | None) -> list[Settings]:
     """Read as submitting will read them, so that the job's header and a sweep count."""
-    job, earlier = form_subject(request)
     outline = job.outline if job else Outline()
     form = SubmitForm(outline, rules.allowed_backends(request.user), earlier, request.POST)
     if not form.is_valid():

@@ -60,7 +60,8 @@ def resume(
             for run in runs.filter(settings__backend=RENTING_BACKEND)
         }
         going_on = [each for run, each in planned.items() if not _why_not_resume(run, each, coordinator)]
-        renting.check_price(going_on, shown_hourly)
+        if going_on:
+            renting.check_price(next(iter(planned)).experiment.job, going_on, shown_hourly)
     with transaction.atomic():
         resumed: list[JobRun] = []
         refusals: list[BadInput] = []

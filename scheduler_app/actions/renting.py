@@ -7,32 +7,29 @@ its machines together to it, however much later they are rented.
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
+from scheduler_app.backends.cloud import job_needs
 from scheduler_app.backends.cloud.budget import Quote, clearly_above, machines_for
+from scheduler_app.backends.cloud.choice import best_of, find_offers
 from scheduler_app.backends.cloud.provider import (
     RENTING_BACKEND,
-    NoOffers,
     Offer,
     ProviderError,
     get_provider,
 )
-from scheduler_app.backends.cloud.rentals import avoided_machines, mark_gone
+from scheduler_app.backends.cloud.rentals import mark_gone
 from scheduler_app.errors import BadInput
-from scheduler_app.models import ENDED, Experiment, Rental
+from scheduler_app.models import ENDED, Experiment, Job, Rental
 from scheduler_app.spec.settings import Settings
 
 # The settings that a search and its quote depend on.
-FILTERS = ["nodes", "cpus", "mem", "gpus", "concurrency"]
+FILTERS = ["nodes", "cpus", "mem", "gpus", "concurrency", "precision"]
 FILTERS += [
     name for name in Settings.model_fields if Settings.group_of(name) == "Renting" and name != "image"
 ]
-
-
-def machines_at_once(runs: Sequence[Settings]) -> int:
-    """The most that a set's runs can hold together."""
-    return sum(sorted(map(machines_for, runs), reverse=True)[: runs[0].concurrency])
 
 
 class PriceNotShown(BadInput):
@@ -44,20 +41,35 @@ class PriceNotShown(BadInput):
         self.quote = quote
 
 
-def search(*runs: Settings) -> tuple[list[Offer], Quote]:
-    """The offers, best first, and the quote for the most that `runs` rent at once. Raises BadInput."""
-    wanted = max(runs, key=machines_for)
-    least, count = machines_for(wanted), machines_at_once(runs)
-    provider = get_provider()
-    avoid = avoided_machines(provider)
-    try:
-        offers = asyncio.run(provider.find_offers(wanted, at_least=least, avoid=avoid, taken=()))
-    except ProviderError as error:
-        raise BadInput(str(error), error.setting if isinstance(error, NoOffers) else "backend") from None
-    return offers, Quote(wanted, offers[:count])
+def search(*runs: Settings, job: Job | None = None) -> tuple[list[Offer], Quote]:
+    """The offers, with those that would be rented first, and the quote for the most that `runs` rent at once.
+
+    Raises BadInput.
+    """
+    by_gpu: dict[object, list[Settings]] = defaultdict(list)  # A sweep may ask for several kinds.
+    for run in job_needs.with_known_memory(job, runs) if job else runs:
+        by_gpu[run.gpu_type, run.gpu_memory, run.precision].append(run)
+    largest = {gpu: max(alike, key=machines_for) for gpu, alike in by_gpu.items()}
+    found = {gpu: find_offers(run, at_least=machines_for(run)) for gpu, run in largest.items()}
+
+    # Each run chooses for itself, among the offers that the others have left.
+    first = {gpu: best_of(found[gpu], run) for gpu, run in largest.items()}
+    costs = [
+        (Quote(run, first[gpu][: machines_for(run)]).hourly, gpu, run)
+        for gpu in by_gpu
+        for run in by_gpu[gpu]
+    ]
+    costs.sort(key=lambda each: -each[0])
+    chosen: dict[int, Offer] = {}
+    for _, gpu, run in costs[: min(runs[0].concurrency, sum(map(len, found.values())))]:
+        chosen |= {
+            each.id: each for each in best_of([each for each in found[gpu] if each.id not in chosen], run)
+        }
+    offers = chosen | {each.id: each for alike in found.values() for each in alike}
+    return list(offers.values()), Quote(costs[0][2], list(chosen.values()))
 
 
-def check_possible(runs: Sequence[Settings], shown_hourly: float | None) -> None:
+def check_possible(job: Job, runs: Sequence[Settings], shown_hourly: float | None) -> None:
     """Refuses a new experiment that could not rent its machines, or not at the price that was shown."""
     wanted = runs[0]
     if wanted.backend != RENTING_BACKEND:
@@ -66,15 +78,20 @@ def check_possible(runs: Sequence[Settings], shown_hourly: float | None) -> None
         asyncio.run(get_provider().check_credit())
     except ProviderError as error:
         raise BadInput(str(error), "backend") from None
-    _, quote = search(*runs)
+    _, quote = search(*runs, job=job)
     if (wanted.budget or 0) < quote.least_budget:
         raise BadInput(f"budget is too low for {quote}", "budget")
-    check_price(runs, shown_hourly)
+    check_price(job, runs, shown_hourly)
 
 
-def check_price(runs: Sequence[Settings], shown_hourly: float | None) -> None:
-    if shown_hourly is not None and runs and runs[0].backend == RENTING_BACKEND:
-        _, quote = search(*runs)
+def warnings_for(job: Job, wanted: Settings, *, is_local_user: bool) -> list[str]:
+    rents = wanted.backend == RENTING_BACKEND
+    return job_needs.path_warnings(job, wanted, may_look=is_local_user) if rents else []
+
+
+def check_price(job: Job, runs: Sequence[Settings], shown_hourly: float | None) -> None:
+    if shown_hourly is not None and runs[0].backend == RENTING_BACKEND:
+        _, quote = search(*runs, job=job)
         if clearly_above(quote.hourly, shown_hourly):
             raise PriceNotShown(quote, shown_hourly)
 

@@ -57,8 +57,9 @@ def submit(
     largest = max((run.settings for run in plan.runs), key=lambda each: each.nodes)
     seating.check_possible(largest)
     if coordinator or user:
-        renting.check_possible([run.settings for run in plan.runs], shown_hourly)
+        renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly)
         _check_cluster(settings)
+    warnings = plan.warnings + renting.warnings_for(job, plan.runs[0].settings, is_local_user=user is None)
     name, stands_for = settings.name or job.name, {}
     if dry_run:
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}
@@ -94,7 +95,7 @@ def submit(
         # PostgreSQL ends a transaction that falls silent, as this would while it prepared them all.
         while some := list(islice(runs, RUNS_AT_ONCE)):
             JobRun.objects.bulk_create(some)
-        for text in plan.warnings:
+        for text in warnings:
             experiment.runs.get(number=1).append_event(Kind.NOTE, text=text, warning=True)
         together(experiment)
     return experiment

@@ -1,31 +1,43 @@
 """The report that ends `train --dry-run`."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from scheduler_app.actions import renting
 from scheduler_app.backends.cloud.budget import dollars
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
+from scheduler_app.backends.cloud.rentals import offer_of
 from scheduler_app.errors import BadInput
+from scheduler_app.management.flags import as_flags
+from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Screen
-from scheduler_app.management.terminal.tables import field_lines
+from scheduler_app.management.terminal.tables import field_lines, table_lines
 from scheduler_app.models import JobRun
 from scheduler_app.reports.breakdown import LABELS
-from scheduler_app.reports.dry_run import measure, project, recommend
+from scheduler_app.reports.dry_run import Measured, measure, project, recommend, rental_of
 from scheduler_app.reports.formats import duration, one_line, percent, size
-from scheduler_app.reports.tables import Cell
-from scheduler_app.spec.settings import Settings
+from scheduler_app.reports.rental_options import Option, best_within, one_machine_is_better, rental_options
+from scheduler_app.reports.tables import Cell, Column, Row, Table
+from scheduler_app.reports.tables.table import text_cell
+from scheduler_app.spec.settings import Settings, plain_name
 from scheduler_app.spec.stored import from_stored
 from scheduler_app.units import counted
 
+IN_OTHER_COLUMNS = ("gpu_type", "gpu_memory", "nodes")
 
-def report_dry_run(run: JobRun, screen: Screen) -> dict[str, Any]:
-    """Shows the figures of a dry run that has finished, and returns them for `--json`."""
+
+def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """Shows the figures of a dry run that has finished, and returns them for `--json`.
+
+    `source` and `flags` are what the command was given.
+    """
     stands_for = run.experiment.dry_run_of
     wanted, runs = Settings.model_validate(from_stored(stands_for["settings"])), stands_for["runs"]
-    measured, machines = measure(run), _machines(wanted, screen)
+    measured, machines = measure(run), _machines(run, wanted, screen)
     best, worst = (project(measured, wanted, machines, one_link=shared) for shared in (False, True))
 
     def span(name: str, write: Callable[[Any], str]) -> str:
@@ -54,24 +66,93 @@ def report_dry_run(run: JobRun, screen: Screen) -> dict[str, Any]:
         screen.say("The higher figures hold if the coordinator's link is the limit.", "dim")
     changes, seconds = recommend(measured, wanted) or ({}, worst.seconds)
     if changes:
-        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items() if value)
-        flags += " in place of rounds and local-steps" * ("steps" in changes)
-        screen.say(f"With {flags}, the same training would take at most {duration(seconds)}.", "yellow")
+        advice = shlex.join(as_flags(changes))
+        advice += " in place of rounds and local-steps" * ("steps" in changes)
+        screen.say(f"With {advice}, the same training would take at most {duration(seconds)}.", "yellow")
     if runs > 1:
         screen.say(f"That is the first of the set's {runs:,} runs.")
     if wanted.budget and (least := (best.cost_usd or 0) * runs) > wanted.budget:
         screen.say(f"The budget is too low: it would take about ${dollars(least)}.", "yellow")
-    figures = {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst)}
+    figures: dict[str, Any] = {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst)}
+    options = _options(run, measured, wanted, screen) if machines else []
+    if options:
+        figures |= _report_options(
+            options, (wanted.budget or 0) / runs, screen, partial(_command, source, flags)
+        )
     return figures | {"recommended": changes, "runs": runs}
+
+
+def _options(run: JobRun, measured: Measured, wanted: Settings, screen: Screen) -> list[Option]:
+    tried = (rental := rental_of(run)) and offer_of(rental)
+    try:
+        return rental_options(measured, wanted, tried) if tried and wanted.gpus != 0 else []
+    except BadInput as error:
+        screen.say(f"Other machines cannot be compared. {error}", "yellow")
+        return []
+
+
+def _report_options(
+    options: list[Option], budget: float, screen: Screen, command: Callable[[Option], str]
+) -> dict[str, Any]:
+    """`budget` is that of one run."""
+    best = dict(zip(("cheapest", "fastest"), best_within(options, budget) or (), strict=False))
+    columns = [Column("GPU"), *(Column(name, numeric=True) for name in ("WORKERS", "TIME", "COST"))]
+    columns += [Column("SPEED"), Column("NOTE"), Column("SETTINGS", wide=True)]
+
+    def row(option: Option) -> Row:
+        marks = ", ".join(name for name in best if best[name] is option)
+        rest = {name: value for name, value in option.settings.items() if name not in IN_OTHER_COLUMNS}
+        texts = [
+            option.gpu_name if option.gpus == 1 else f"{option.gpus} × {option.gpu_name}",
+            str(option.nodes),
+            duration(option.seconds),
+            f"${dollars(option.cost_usd)}",
+            "measured" if option.is_measured else "scaled",
+            "over budget" if option.least_budget > budget else marks,
+            shlex.join(as_flags(rest)),
+        ]
+        return Row([text_cell(text) if text else Cell("") for text in texts])
+
+    table = Table(columns, list(map(row, options)))
+    screen.show([[], [("The same samples on other machines", "bold")], *table_lines(table, screen.width)])
+    screen.say(
+        "Each counts boot, setup, data and traffic as measured, and one shared link to the coordinator. "
+        "A scaled speed comes from vast.ai's score, and holds only if the job keeps its GPU busy. "
+        "More workers may need more samples for the same loss.",
+        "dim",
+    )
+    screen.show([[]])
+    if not best:
+        least = min(option.least_budget for option in options)
+        screen.say(f"None fits the budget. The cheapest needs ${dollars(least)} for a run.", "yellow")
+    elif one_machine_is_better(best["cheapest"], options, budget):
+        screen.say(
+            "One machine is the better buy: several cost more, and finish little or no sooner.", "bold"
+        )
+    for name, option in best.items():
+        screen.say(f"The {name}, {duration(option.seconds)} for ${dollars(option.cost_usd)}:", "bold")
+        screen.write(f"  {one_line(command(option))}\n")
+    described = [asdict(option) | {"command": command(option)} for option in options]
+    return {"options": described} | {name: described[options.index(option)] for name, option in best.items()}
+
+
+def _command(source: Path, flags: dict[str, Any], option: Option) -> str:
+    replaced = {*option.settings, *(["rounds"] if "steps" in option.settings else [])}
+    kept = {name: value for name, value in flags.items() if name not in replaced}
+    kept["sweep"] = {
+        name: each for name, each in flags.get("sweep", {}).items() if plain_name(name) not in replaced
+    }
+    return typed(shlex.join(["train", str(source), *as_flags(kept | option.settings)]))
 
 
 def _share(key: str, spent: dict[str, float]) -> str:
     return percent(spent[key] / sum(spent.values()))
 
 
-def _machines(wanted: Settings, screen: Screen) -> list[Offer]:
+def _machines(run: JobRun, wanted: Settings, screen: Screen) -> list[Offer]:
     try:
-        return renting.search(wanted)[1].chosen if wanted.backend == RENTING_BACKEND else []
+        rents = wanted.backend == RENTING_BACKEND
+        return renting.search(wanted, job=run.experiment.job)[1].chosen if rents else []
     except BadInput as error:
         screen.say(f"The cost cannot be projected. {error}", "yellow")
         return []

@@ -55,6 +55,20 @@ def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
+def as_flags(given: Mapping[str, Any]) -> list[str]:
+    """The reverse of `given_settings`."""
+    words = []
+    for name, value in given.items():
+        flag = RENAMED.get(name, name).replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            several = [f"{key}={each}" for key, each in value.items()] if isinstance(value, dict) else value
+            for each in map(str, several if isinstance(several, list) else [value]):
+                words += [f"--{flag}={each}"] if each.startswith("-") else [f"--{flag}", each]
+    return words
+
+
 def _assignments(setting: str, texts: list[str]) -> dict[str, str]:
     flag = RENAMED.get(setting, setting)
     values: dict[str, str] = {}

@@ -30,6 +30,8 @@ from scheduler_app.units import counted
 
 
 class TrainingCommand(RoundhouseCommand):
+    asked: tuple[Path, dict[str, Any]]  # The job and the flags, for the commands that a dry run advises.
+
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
             "--output", metavar="FILE", help="Save the model as safetensors; a set saves one per run"
@@ -83,7 +85,7 @@ class TrainingCommand(RoundhouseCommand):
         if not experiment.dry_run_of:
             self.log.show(next_lines(runs, exported=any(saved)))
         elif finished:
-            measured = {"dry_run": report_dry_run(finished[0], self.log)}
+            measured = {"dry_run": report_dry_run(finished[0], self.log, *self.asked)}
         self.warn_of_billing()
         checked = {"regressions": check_runs(runs, self.log)} if self.checking else {}
         if self.json:

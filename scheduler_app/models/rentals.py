@@ -90,6 +90,9 @@ class Rental(models.Model):
 
     offer_id = models.BigIntegerField(null=True, blank=True)
     machine_id = models.BigIntegerField(null=True, blank=True)
+    offer = fields.JSONField(
+        default=dict, blank=True
+    )  # backends.cloud.provider.Offer; older rentals have none
     description = fields.CharField(max_length=300, blank=True)
     instance_id = models.BigIntegerField(null=True, blank=True)
     listed = fields.JSONField(default=dict, blank=True)  # the latest Instance of backends/cloud/provider.py

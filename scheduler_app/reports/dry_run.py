@@ -11,7 +11,7 @@ from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
 from scheduler_app.engine.terms import FRAGMENTS
-from scheduler_app.models import JobRun
+from scheduler_app.models import JobRun, Rental
 from scheduler_app.spec.settings import Settings
 
 GB = 10**9
@@ -35,6 +35,7 @@ class Measured:
     evaluation_seconds: float
     start_seconds: float
     push_share: float = 0.5  # of transfer_seconds
+    setup_bytes: int = 0  # that a rented machine downloaded besides its image: packages and data
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def measure(run: JobRun) -> Measured:
 
     layout = read_layout(run.folder / run.checkpoints[0]["file"])
     first, *warm = run.rounds.all()
-    worker = run.workers.latest("pk")
+    worker, rental = run.workers.latest("pk"), rental_of(run)
     evaluation = run.events.filter(kind=Kind.EVALUATE).last()
     pushes, pulls = (
         run.events.filter(kind=kind, round__gt=0).aggregate(all=Sum("duration", default=0.0))["all"]
@@ -71,7 +72,13 @@ def measure(run: JobRun) -> Measured:
         evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
         start_seconds=first.started_at - worker.started_at.timestamp(),
         push_share=pushes / (pushes + pulls or 1),
+        setup_bytes=max(0, rental.bytes_down - sum(each.pushed_bytes for each in warm)) if rental else 0,
     )
+
+
+def rental_of(run: JobRun) -> Rental | None:
+    """The machine that a dry run was measured on."""
+    return Rental.objects.filter(run=run).ever_reached().last()
 
 
 def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_link: bool) -> Projected:
@@ -105,7 +112,10 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
         }
     seconds = measured.start_seconds + sum(spent.values())
     exchanges = rounds * wanted.nodes / max(1, len(machines))
-    down, up = exchanges * measured.pushed_bytes / GB, exchanges * measured.pulled_bytes / GB
+    down, up = (
+        (exchanges * measured.pushed_bytes + measured.setup_bytes) / GB,
+        exchanges * measured.pulled_bytes / GB,
+    )
     costs = [
         each.hourly * seconds / 3600 + each.image_cost + down * each.down_price + up * each.up_price
         for each in machines

@@ -24,7 +24,7 @@ DRY_ROUNDS, DRY_STEPS = 3, 5
 SWEEPABLE = [
     name
     for name in Settings.model_fields
-    if Settings.group_of(name) in ("Training", "Method") and name != "init_from"
+    if (Settings.group_of(name) in ("Training", "Method") and name != "init_from") or name == "gpu_type"
 ]
 
 

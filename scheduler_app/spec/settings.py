@@ -263,6 +263,7 @@ class RentingSettings(Group):
     @field_validator("gpu_type", "country", mode="before")
     @classmethod
     def _several(cls, given: Any) -> Any:
+        given = [given] if type(given) is int else given  # YAML reads 4090 as a number.
         return ",".join(map(str, given)) if isinstance(given, list) else given
 
     @field_validator("country")

@@ -3,8 +3,12 @@
 provider.py     all that the rest knows of a provider; vast/ implements it
 rentals.py      the records, and the rules that the other modules rely on. Read it first
 budget.py       quotes, the meter, and what is held back
-renter.py       chooses an offer and asks for it
+job_needs.py    what a job's source and earlier runs say that it needs
+choice.py       which offers to rent together
+renter.py       asks for one
 fleet.py        brings a run's machines up and watches them
-login.py        resets a machine's watchdog and checks its GPUs, over SSH
+login.py        resets a machine's watchdog, over SSH
+fitness.py      checks its GPUs with worker/gpu_check.py, and installs a compiler
+stragglers.py   finds a machine that is worth replacing for its slowness
 reconciler.py   makes the records agree with the provider's listing, and destroys what is not wanted
 """

@@ -12,18 +12,20 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from django.conf import settings
 
 from scheduler_app.backends import allotment, inventory
-from scheduler_app.backends.cloud import login
+from scheduler_app.backends.cloud import fitness, job_needs, login
 from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE
-from scheduler_app.backends.cloud.provider import Provider
+from scheduler_app.backends.cloud.provider import Provider, ProviderError
 from scheduler_app.backends.cloud.reconciler import POLL_SECONDS, poll_instances
-from scheduler_app.backends.cloud.rentals import RunRentals
+from scheduler_app.backends.cloud.rentals import RunRentals, offer_of
 from scheduler_app.backends.cloud.renter import Renter
+from scheduler_app.backends.cloud.stragglers import Straggler, find_straggler
 from scheduler_app.backends.launch import start_worker
 from scheduler_app.backends.machine import Machine
 from scheduler_app.backends.tasks import finish_all
@@ -31,9 +33,11 @@ from scheduler_app.database import Lease, db
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.ports import Placement, Recorder
 from scheduler_app.engine.tasks import alongside
+from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
-from scheduler_app.models import JobRun, Reason, Rental
+from scheduler_app.models import JobRun, Node, Reason, Rental
 from scheduler_app.models.rentals import WANTED, Phase
+from scheduler_app.protocol.contract import GPU_FAULT
 
 BOOT_SHARE = 2 / 3  # of setup-timeout, so 40 minutes by default
 LOGIN_SECONDS = 300.0
@@ -41,6 +45,9 @@ DIRECT_SECONDS = 30.0  # The direct port may be listed late, and it is much fast
 RETRY_SECONDS = 5.0
 UNUSED_SECONDS = 120.0  # This is longer than a worker waits to be restarted.
 LAST_READING_SECONDS = 3.0
+STRAGGLER_SECONDS = 60.0  # between two looks for a slow machine
+WORTH_REPLACING = 1.25  # times the work for a dollar
+ON_CPU = "its worker trains on the CPU"
 
 Status = Callable[[str], None]
 Result = TypeVar("Result")
@@ -65,6 +72,11 @@ class RentedFleet:
         self._placed_ranks: set[int] = set()
         self._reported_lost: set[int] = set()
         self._reported_unwatched: set[int] = set()
+        self._by_proxy: set[int] = set()
+        self._started_by_proxy: set[int] = set()
+        self._reconnected: set[int] = set()
+        self._may_compile = self.wanted.compile or job_needs.may_compile(run.experiment.job)
+        self._compiler_tried: set[int] = set()
 
     async def place(self, rank: int, status: Status) -> Placement:
         position = rank // self.wanted.workers_per_machine
@@ -87,7 +99,7 @@ class RentedFleet:
             self._note(f"Using the experiment's machines: {', '.join(map(str, self._adopted))}.")
         # These are separate tasks, so that neither a slow provider nor a silent machine delays the rest.
         check_ins = map(self._keep_checking_in, range(self.rentals.count))
-        await alongside(self._watch_budget(), self._watch_listings(), *check_ins)
+        await alongside(self._watch_budget(), self._watch_listings(), self._watch_speeds(), *check_ins)
 
     async def close(self) -> None:
         """The machines stay rented. The reconciler keeps them for a next run, or destroys them."""
@@ -140,27 +152,99 @@ class RentedFleet:
     async def _log_in(self, rental: Rental, waited: float) -> None:
         assert rental.node
         by_proxy = waited > DIRECT_SECONDS or bool(rental.checked_in_at or rental.problem)
-        await login.check_in(self.provider, rental, by_proxy=by_proxy)
+        await self._check_in(rental, by_proxy=by_proxy)
         if not rental.node.facts and (failure := await inventory.check(rental.node)):
             raise failure
+        if self._may_compile and rental.pk not in self._compiler_tried:
+            await self._provide_compiler(rental, rental.node)
+            self._compiler_tried.add(rental.pk)
+
+    async def _provide_compiler(self, rental: Rental, node: Node) -> None:
+        if not (problem := await fitness.install_compiler(node)):
+            return
+        if not self.wanted.compile:  # The job's source only mentions it.
+            self._note(f"{rental} has no C compiler, which torch.compile needs ({problem}).", warning=True)
+        elif problem == fitness.NO_APT:
+            raise RunFailed(
+                Reason.JOB_ERROR,
+                f"compile needs gcc and g++, and {self.wanted.image} has neither them nor apt-get. "
+                "Choose an image that has them, or leave out compile.",
+            )
+        else:
+            raise Unusable(f"no compiler could be installed on it ({problem})")
+
+    async def _check_in(self, rental: Rental, *, by_proxy: bool = True) -> None:
+        """The proxy is slow, so it is the route only for as long as the direct port fails."""
+        await login.check_in(self.provider, rental, by_proxy=by_proxy)
+        if rental.pk in self._by_proxy and login.is_by_proxy(self.provider, rental):
+            with suppress(NodeError, TimeoutError):
+                async with asyncio.timeout(self._check_in_seconds):
+                    await login.check_in(self.provider, rental, by_proxy=False)
+        if not login.is_by_proxy(self.provider, rental):
+            if rental.pk in self._by_proxy:
+                self._by_proxy.remove(rental.pk)
+                self._note(f"The direct port of {rental} works again.")
+        elif rental.pk not in self._by_proxy:
+            self._by_proxy.add(rental.pk)
+            self._note(
+                f"The direct port of {rental} does not answer. Until it does, logins go through "
+                f"{self.provider.name}'s proxy, which is slow.",
+                warning=True,
+            )
 
     async def _start(self, rank: int, status: Status, rental: Rental, waited: float) -> Placement:
         node, workers = rental.node, self.wanted.workers_per_machine
         assert node
         slot = rank % workers
+        if self.wanted.gpus != 0 and len(node.facts["gpus"]) < self.wanted.gpus_per_machine:
+            raise Unusable(f"it shows {len(node.facts['gpus'])} of its {self.wanted.gpus_per_machine} GPUs")
+        if fault := await db(self._reported_fault, rental):
+            raise Unusable(fault)
+        gpus = allotment.gpus(self.wanted, [gpu["uuid"] for gpu in node.facts["gpus"]], slot)
         # A GPU is checked on a new machine, and again after a worker was lost, in case it was the cause.
-        if rank in self._placed_ranks or rental.pk not in self._proven:
-            for index in allotment.gpus(self.wanted, list(range(self.wanted.gpus_per_machine)), slot):
-                status(f"{rental}: checking its GPU")
-                if fault := await login.gpu_fault(node, index):
-                    raise Unusable(f"its GPU does not work ({fault})")
+        if gpus and (rank in self._placed_ranks or rental.pk not in self._proven):
+            status(f"{rental}: checking its GPU")
+            await self._check_gpus(
+                rental, node, gpus, has_trained=rank in self._machines[rental.pk] or rental.pk in self._proven
+            )
         machine = self._machines[rental.pk][rank] = inventory.machine_for(node)
         stream = await start_worker(machine)
         await db(self.rentals.mark_ready, rental)
         self._placed_ranks.add(rank)
-        gpus = allotment.gpus(self.wanted, [gpu["uuid"] for gpu in node.facts["gpus"]], slot)
+        if rental.pk in self._by_proxy:
+            self._started_by_proxy.add(rental.pk)
         threads = allotment.threads(self.wanted, cores=node.facts["cpus"], workers=workers)
         return Placement(stream, node.name, f"{settings.ROUNDHOUSE_INSTALLATION}-{slot}", gpus, threads)
+
+    async def _check_gpus(self, rental: Rental, node: Node, gpus: list[str], *, has_trained: bool) -> None:
+        check = partial(fitness.gpu_fault, node, gpus, self.clock, may_be_in_use=has_trained)
+        if (fault := await check()) and fitness.is_of_collectives(fault):
+            self._note(f"On {rental} {fault}. Trying it with NCCL_P2P_DISABLE=1.", warning=True)
+            await fitness.turn_off_p2p(node)
+            fault = await check()
+        if fault:
+            raise Unusable(f"its GPU does not work ({fault})")
+
+    def _reported_fault(self, rental: Rental) -> str | None:
+        """What its workers found wrong with its GPUs. Raises RunFailed if the job is the likelier cause."""
+        workers, listed = self.rentals.workers(), self.provider.read_instance(rental.listed)
+        own = workers.filter(node_name=str(rental))
+        if failed := own.filter(reason=GPU_FAULT).first():
+            return f"its GPU failed ({WorkerFailure(GPU_FAULT, failed.message).headline})"
+        # A script chooses its own device.
+        wants_gpu = self.wanted.gpus != 0 and not self.wanted.is_script and listed and listed.has_gpu
+        if not (wants_gpu and own.filter(environment__device="cpu").exists()):
+            return None
+        if (
+            self.rentals.mine().filter(reason=ON_CPU).exists()
+            and not workers.filter(environment__device="cuda").exists()
+        ):
+            raise RunFailed(
+                Reason.JOB_ERROR,
+                "The job's torch cannot use the GPU on a second machine, and trains on the CPU. Check that "
+                "the image and the job's dependencies give a CUDA build, and set min-cuda to match it.",
+            )
+        return ON_CPU
 
     # Watching.
 
@@ -186,12 +270,42 @@ class RentedFleet:
             raise RunFailed(Reason.JOB_ERROR, f"{message} Check its name.")
         if listed and listed.hopeless:
             release(listed.hopeless, blamed=True)
+        elif fault := self._reported_fault(rental):
+            release(fault, blamed=True)
         elif self.wanted.max_price and rental.hourly > self.wanted.max_price + PRICE_TOLERANCE:
             release(f"{costs}, above max-price", blamed=True)
         elif self.rentals.is_above_shown_price(rental):
             release(f"{costs}, above the price that was shown", blamed=True)
         elif time.monotonic() - self._used_at.setdefault(rental.position, time.monotonic()) > UNUSED_SECONDS:
             release("its worker was given up", blamed=False)
+
+    async def _watch_speeds(self) -> None:
+        while True:
+            await self.clock.sleep(STRAGGLER_SECONDS)
+            if straggler := await db(find_straggler, self.rentals):
+                await self._relieve(straggler)
+
+    async def _relieve(self, straggler: Straggler) -> None:
+        rental = straggler.rental
+        could_go_direct = rental.pk in self._started_by_proxy - self._by_proxy - self._reconnected
+        if straggler.is_by_link and could_go_direct:
+            self._reconnected.add(rental.pk)
+            self._note(f"{rental} is slow through the proxy, so its workers restart on its direct port.")
+            await finish_all(machine.close() for machine in self._machines[rental.pk].values())
+            return
+        try:
+            better = await self.renter.best_offers(instead_of=rental)
+        except ProviderError as error:
+            logger.debug("%s is slow, and nothing can replace it. %s", rental, error)
+            return
+        can_pay, own = await db(self.rentals.price_check, instead_of=rental), offer_of(rental)
+        # What its speed really buys, against what the next offer promises.
+        if own and self.wanted.gpus != 0:
+            gain = better[0].speed_per_dollar * straggler.lag.overall / (own.speed_per_dollar or 1)
+        else:
+            gain = rental.hourly * straggler.lag.overall / (better[0].hourly or 1)
+        if gain >= WORTH_REPLACING and can_pay(better[:1]):
+            await db(self.rentals.release, rental, str(straggler), blamed=True)
 
     async def _report_lost(self) -> None:
         """Says why each machine was lost, and ends its streams, which may only have gone silent."""
@@ -207,7 +321,7 @@ class RentedFleet:
             await asyncio.sleep(self._check_in_seconds)
             try:
                 if rental := await db(self.rentals.at, position):
-                    await login.check_in(self.provider, rental)
+                    await self._check_in(rental)
                     await self._report_missing_watchdog(position)
                 has_warned = False
             except NodeError as error:

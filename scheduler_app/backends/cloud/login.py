@@ -1,8 +1,7 @@
-"""What the coordinator does on a rented machine besides starting workers. Each is a fresh SSH login."""
+"""Logging in to a rented machine: its key, its two addresses, and the check-in that resets its watchdog."""
 
 import asyncio
 import logging
-import shlex
 import time
 from pathlib import Path
 
@@ -22,24 +21,6 @@ from scheduler_app.errors import NodeError
 from scheduler_app.models import Node, Rental
 
 RESET_SECONDS = 30.0  # between two resets of a watchdog
-GPU_CHECK_SECONDS = 180.0
-MARKER, WORKS = "roundhouse-says", "works"
-# The stand-in sets ROUNDHOUSE_CHECK_DEVICE, because its instances have no GPU.
-GPU_CHECK = f"""
-import importlib.util, os, subprocess, sys
-device = os.environ.get("ROUNDHOUSE_CHECK_DEVICE", "cuda:" + sys.argv[1])
-try:
-    if importlib.util.find_spec("torch"):
-        import torch
-        ones = torch.ones(64, 64, device=device)
-        assert (ones @ ones).sum().item() == 64**3, "it multiplies wrongly"
-    if device != "cpu":
-        subprocess.run(["nvidia-smi", "-i", sys.argv[1]], check=True, capture_output=True)
-    outcome = "{WORKS}"
-except Exception as error:
-    outcome = " ".join(str(error).split())[:300]
-print("{MARKER}", outcome)
-"""
 logger = logging.getLogger(__name__)
 
 
@@ -61,8 +42,9 @@ async def check_in(provider: Provider, rental: Rental, *, by_proxy: bool = True)
         try:
             report = await provider.reset_watchdog(ssh_machine(rental.node, line).run_script)
         except KeyRefused:
-            await attach_key(provider, rental)  # A provider has been seen to wipe keys after some hours.
-            raise KeyRefused(f"It refuses the SSH key that {provider.name} was asked to attach.") from None
+            problem = await attach_key(provider, rental)  # A provider may wipe keys after some hours.
+            refusal = f"It refuses the SSH key that {provider.name} was asked to attach. {problem}"
+            raise KeyRefused(refusal.strip()) from None
         except NodeError as error:
             logger.debug("%s: the check-in failed. %s", rental, error)
             failure = error
@@ -79,23 +61,26 @@ def check_in_interval(provider: Provider, orphan_timeout: float) -> float:
     return min(provider.clock.real(RESET_SECONDS), orphan_timeout / 5)
 
 
-async def gpu_fault(node: Node, index: int) -> str | None:
-    """What is wrong with a GPU, if anything. Raises NodeError if the check could not be run."""
-    script = shlex.join([node.facts["python_path"], "-c", GPU_CHECK, str(index)]) + "\n"
-    output = await ssh_machine(node, SshLine.parse(node.ssh)).run_script(script, GPU_CHECK_SECONDS)
-    outcome = output.rpartition(MARKER)[2].strip()[-300:]
-    logger.debug("%s: the check of GPU %s says: %s", node, index, outcome)
-    return None if outcome == WORKS else outcome or "the check said nothing"
+def is_by_proxy(provider: Provider, rental: Rental) -> bool:
+    """Whether its next login would go through the provider's proxy."""
+    listed, line = provider.read_instance(rental.listed), rental.node and rental.node.ssh
+    last = SshLine.parse(line) if line else None
+    return bool(listed and last and (last.host, last.port) == listed.proxy)
 
 
-async def attach_key(provider: Provider, rental: Rental) -> None:
-    """A failure shows later as a refused login, which asks again."""
-    public = await asyncio.to_thread(lambda: Path(f"{_own_key()}.pub").read_text().strip())
+async def public_key() -> str:
+    return await asyncio.to_thread(lambda: Path(f"{_own_key()}.pub").read_text().strip())
+
+
+async def attach_key(provider: Provider, rental: Rental) -> str:
+    """Returns why it failed, or "". The instance admits the key by itself too, so that may not matter."""
     try:
         if rental.instance_id:
-            await provider.attach_key(rental.instance_id, public)
+            await provider.attach_key(rental.instance_id, await public_key())
     except ProviderError as error:
         logger.debug("%s: its key was not attached. %s", rental, error)
+        return str(error)
+    return ""
 
 
 def for_viewers(error: NodeError) -> str:

@@ -46,7 +46,11 @@ class Offer:
 
     id: int
     machine_id: int
-    gpus: str  # such as "2 × RTX 4090"
+    gpu_name: str
+    gpu_count: int
+    capability: float  # such as 8.9
+    speed: float  # the provider's score for all of its GPUs, which follows steps a second; 0 if unknown
+    speed_is_guessed: bool
     gpu_memory: float  # GiB
     cuda: float
     country: str
@@ -59,6 +63,14 @@ class Offer:
     disk_hourly: float
     all_in: float  # an hour, with the expected traffic
     bid: float | None  # None unless it is interruptible
+
+    @property
+    def gpus(self) -> str:
+        return self.gpu_name if self.gpu_count == 1 else f"{self.gpu_count} × {self.gpu_name}"
+
+    @property
+    def speed_per_dollar(self) -> float:
+        return self.speed / self.all_in if self.all_in else 0.0
 
     @property
     def image_cost(self) -> float:
@@ -78,6 +90,7 @@ class Instance:
     loading: bool
     running: bool
     bills_gpu: bool
+    has_gpu: bool  # A stand-in's instances have none, and train on the CPU.
     image_is_missing: bool
     hopeless: str | None  # why it will not run by itself, or not soon enough to be worth its disk
     user: str
@@ -102,7 +115,8 @@ class Provider(Protocol):
     name: str  # as users know it
     url: str
     clock: Clock
-    destroy_seconds: float  # for each instance, by its rate limit
+    create_seconds: float  # Both are for each instance, by the rate limits.
+    destroy_seconds: float
 
     async def account_id(self) -> str: ...
 
@@ -112,10 +126,13 @@ class Provider(Protocol):
     async def find_offers(
         self, wanted: Settings, *, at_least: int, avoid: Container[int | None], taken: Container[int | None]
     ) -> list[Offer]:
-        """Cheapest first, without the machines to `avoid` and the offers `taken`. Raises NoOffers."""
+        """The best buy first, without the machines to `avoid` and the offers `taken`. Raises NoOffers."""
 
-    async def create(self, offer: Offer, wanted: Settings, label: str) -> int:
-        """Returns the id of a new instance, which runs a watchdog from its first boot.
+    def has_suitable_gpu(self, offer: Offer, wanted: Settings) -> bool:
+        """Whether its GPUs have the type, memory and precision that a run asks for."""
+
+    async def create(self, offer: Offer, wanted: Settings, label: str, public_key: str) -> int:
+        """Returns the id of a new instance, which runs a watchdog and admits the key from its first boot.
 
         After Unanswered, look for `label` in a listing. Asking again could rent a second machine.
         """
@@ -147,7 +164,7 @@ class AccountError(ProviderError):
 
 
 class NoCredit(ProviderError):
-    pass
+    """The account may not spend more now, on any offer."""
 
 
 class NoOffers(ProviderError):

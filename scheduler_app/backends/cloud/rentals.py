@@ -24,14 +24,15 @@ here runs in the database thread.
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
-from scheduler_app.backends.cloud import budget
-from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Provider, Unavailable
+from scheduler_app.backends.cloud import budget, job_needs
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Offer, Provider, Unavailable
 from scheduler_app.database import Lease
 from scheduler_app.errors import NodeError
 from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, Node, Rental, Worker
@@ -47,7 +48,8 @@ class RunRentals:
     """The rentals of one attempt at a run."""
 
     def __init__(self, run: JobRun, lease: Lease, provider: Provider) -> None:
-        self.lease, self.wanted, self.provider = lease, run.spec, provider
+        self.lease, self.provider = lease, provider
+        [self.wanted] = job_needs.with_known_memory(run.experiment.job, [run.spec])
         self.experiment_id = run.experiment_id
         self.count = budget.machines_for(self.wanted)
 
@@ -63,8 +65,11 @@ class RunRentals:
     def reload(self, rental: Rental) -> Rental:
         return Rental.objects.select_related("node").get(pk=rental.pk)
 
+    def workers(self) -> QuerySet[Worker]:
+        return Worker.objects.filter(run_id=self.lease.run_id)
+
     def positions_with_workers(self) -> set[int]:
-        live = Worker.objects.filter(run_id=self.lease.run_id).exclude(state__in=ENDED)
+        live = self.workers().exclude(state__in=ENDED)
         return {rank // self.wanted.workers_per_machine for rank in live.values_list("rank", flat=True)}
 
     def has_trained(self) -> bool:
@@ -78,6 +83,18 @@ class RunRentals:
         taken = Rental.objects.filter(refused | ~Q(phase=Phase.GONE), service=self.provider.url)
         return set(taken.values_list("offer_id", flat=True))
 
+    def price_check(self, *, instead_of: Rental | None = None) -> Callable[[list[Offer]], bool]:
+        """Tells whether the budget and the shown price leave room for more machines. `intend` decides."""
+        headroom, shown = budget.headroom(self.experiment_id), self._shown_hourly()
+        hourly = sum(each.hourly for each in self._of_experiment().wanted() if each != instead_of)
+
+        def can_pay(chosen: list[Offer]) -> bool:
+            quote = budget.Quote(self.wanted, chosen)
+            is_too_dear = shown and budget.clearly_above(hourly + quote.hourly, shown)
+            return quote.least_budget <= headroom and not is_too_dear
+
+        return can_pay
+
     def is_above_shown_price(self, rental: Rental) -> bool:
         """A host may charge more than it offered. If the total is then too high, the dearest machine goes."""
         shown, rentals = self._shown_hourly(), list(self._of_experiment().wanted())
@@ -90,7 +107,7 @@ class RunRentals:
         with self._writing() as run:
             idle = self._of_experiment().idle().filter(service=self.provider.url)
             limit = (self.wanted.max_price or math.inf) + budget.PRICE_TOLERANCE
-            affordable = [rental for rental in idle if rental.hourly <= limit]
+            affordable = [rental for rental in idle if rental.hourly <= limit and self._suits(rental)]
             affordable.sort(key=lambda each: (-WANTED.index(Phase(each.phase)), each.position or 0))
             adopted = affordable[: self.count]  # Those that are furthest along come first.
             for position, rental in enumerate(adopted):
@@ -119,6 +136,7 @@ class RunRentals:
                 attempt=run.attempt,
                 offer_id=offer.id,
                 machine_id=offer.machine_id,
+                offer=asdict(offer),
                 description=" in ".join(filter(None, [offer.gpus, offer.country]))[:300],
                 hourly=offer.hourly,
                 disk_hourly=offer.disk_hourly,
@@ -160,6 +178,11 @@ class RunRentals:
             lock(self._of_experiment().open())
             yield run
 
+    def _suits(self, rental: Rental) -> bool:
+        """The runs of a set may differ in the GPU that they ask for."""
+        offer = offer_of(rental)
+        return not offer or self.provider.has_suitable_gpu(offer, self.wanted)
+
     def _check_price(self, quote: budget.Quote) -> None:
         if shown := self._shown_hourly():
             hourly = quote.hourly + sum(each.hourly for each in self._of_experiment().wanted())
@@ -186,6 +209,10 @@ class RunRentals:
 
     def _of_experiment(self) -> RentalQuerySet:
         return Rental.objects.filter(experiment_id=self.experiment_id)
+
+
+def offer_of(rental: Rental) -> Offer | None:
+    return Offer(**rental.offer) if rental.offer else None
 
 
 @transaction.atomic

@@ -4,7 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
+from scheduler_app.backends.cloud import login
 from scheduler_app.backends.cloud.budget import STAY_ON, Quote
+from scheduler_app.backends.cloud.choice import choose
 from scheduler_app.backends.cloud.provider import (
     AccountError,
     LeftStopped,
@@ -17,7 +19,13 @@ from scheduler_app.backends.cloud.provider import (
     Unanswered,
     Unavailable,
 )
-from scheduler_app.backends.cloud.rentals import RunRentals, avoided_machines, record_answer, record_refusal
+from scheduler_app.backends.cloud.rentals import (
+    RunRentals,
+    avoided_machines,
+    offer_of,
+    record_answer,
+    record_refusal,
+)
 from scheduler_app.database import db
 from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
@@ -57,6 +65,16 @@ class Renter:
                 self.note(told := obstacle, warning=True)
             await self.provider.clock.sleep(pause)
 
+    async def best_offers(self, *, instead_of: Rental | None = None) -> list[Offer]:
+        """For the run's empty positions. Raises ProviderError."""
+        avoid, taken = await db(avoided_machines, self.provider), await db(self.rentals.taken_offers)
+        offers = await self.provider.find_offers(self.wanted, at_least=1, avoid=avoid, taken=taken)
+        held = [each for each in await db(self.rentals.held) if each != instead_of]
+        beside = list(filter(None, map(offer_of, held)))
+        can_pay = await db(self.rentals.price_check, instead_of=instead_of)
+        count = max(1, self.rentals.count - len(held))
+        return choose(offers, self.wanted, count, beside=beside, can_pay=can_pay)
+
     def _why_wait(self, error: ProviderError | RunFailed) -> str:
         """What to tell the user while no machine can be had. Raises RunFailed if waiting is of no use."""
         if len(self.rentals.held()) * self.wanted.workers_per_machine >= self.wanted.min_nodes:
@@ -75,8 +93,7 @@ class Renter:
         """Returns None if the offer could not be had."""
         account = await self.provider.account_id()
         is_start = not self._has_quoted and not await db(self.rentals.held)
-        avoid, taken = await db(avoided_machines, self.provider), await db(self.rentals.taken_offers)
-        offers = await self.provider.find_offers(self.wanted, at_least=1, avoid=avoid, taken=taken)
+        offers, key = await self.best_offers(), await login.public_key()
         # The budget must pay for a start as a whole, so that no money goes on a part of what was asked for.
         quote = Quote(self.wanted, offers[: self.rentals.count if is_start else 1])
         rental = await db(self.rentals.intend, position, quote, account)
@@ -85,12 +102,12 @@ class Renter:
             self.note(STAY_ON)
         self._has_quoted = True
         # A create that was cut short would leave it unknown for minutes whether something is billing.
-        await uninterrupted(self._create(rental, quote.chosen[0]))
+        await uninterrupted(self._create(rental, quote.chosen[0], key))
         return await db(self.rentals.at, position)
 
-    async def _create(self, rental: Rental, offer: Offer) -> None:
+    async def _create(self, rental: Rental, offer: Offer, key: str) -> None:
         try:
-            instance_id = await self.provider.create(offer, self.wanted, rental.label)
+            instance_id = await self.provider.create(offer, self.wanted, rental.label, key)
         except ProviderError as error:
             logger.debug("%s: the create failed. %s", rental, error)
             await self._record_failure(rental, error)

@@ -38,6 +38,9 @@ class Command(RoundhouseCommand):
         self.screen.say(
             f"$/H includes {wanted.disk:g} GB of disk; ALL-IN adds {wanted.traffic:g} GB each way.", "dim"
         )
+        self.screen.say(
+            "SPEED is vast.ai's DLPerf score (~ is a guess); SPEED/$ divides it by ALL-IN.", "dim"
+        )
         who = "A run" if wanted.concurrency == 1 else f"{wanted.concurrency} runs at once"
         self.screen.say(one_line(f"{who} would rent {quote}"), "bold")
         self.screen.say(STAY_ON)

@@ -44,6 +44,7 @@ class Command(TrainingCommand):
     def start(
         self, source: Path, flags: dict[str, Any], options: dict[str, Any], *, dry_run: bool = False
     ) -> None:
+        self.asked = source, flags
         with self.coordinating(options) as coordinator:
             experiment = submit(source, flags, coordinator=coordinator, dry_run=dry_run)
             if coordinator is None:  # A run that starts here has these in its log.
@@ -56,7 +57,7 @@ class Command(TrainingCommand):
     def quote_set(self, experiment: Experiment) -> None:
         """Prints the whole set's price, since each run's log gives only its own share."""
         with suppress(BadInput):  # The runs will meet the same obstacle, and report it.
-            _, quote = renting.search(*(run.spec for run in experiment.runs.all()))
+            _, quote = renting.search(*(run.spec for run in experiment.runs.all()), job=experiment.job)
             self.log.say(one_line(f"The set rents up to {quote}"), "bold")
 
 

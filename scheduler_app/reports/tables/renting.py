@@ -7,7 +7,7 @@ from scheduler_app.backends.cloud.provider import Offer, get_provider
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
 from scheduler_app.reports.costs import cost_text
-from scheduler_app.reports.formats import duration, symbol
+from scheduler_app.reports.formats import UNKNOWN, duration, symbol
 from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, value_cell
 
 LIKE = {
@@ -19,7 +19,7 @@ LIKE = {
 
 
 def offers_table(offers: Iterable[Offer]) -> Table:
-    figures = ("VRAM", "$/H", "ALL-IN", "$/TB ↓↑", "MBIT/S ↓↑", "RELIAB", "CUDA")
+    figures = ("VRAM", "$/H", "ALL-IN", "SPEED", "SPEED/$", "$/TB ↓↑", "MBIT/S ↓↑", "RELIAB", "CUDA")
     columns = [
         Column("OFFER"),
         Column("GPU"),
@@ -30,12 +30,17 @@ def offers_table(offers: Iterable[Offer]) -> Table:
 
 
 def _offer_cells(offer: Offer) -> list[Cell]:
+    def score(value: float) -> str:
+        return f"{'~' * offer.speed_is_guessed}{value:.0f}" if value else UNKNOWN
+
     return [
         value_cell(offer.id, str),
         text_cell(offer.gpus),
         value_cell(offer.gpu_memory, "{:.0f}GB".format),
         value_cell(offer.hourly, "{:.3f}".format),
         value_cell(offer.all_in, "{:.3f}".format),
+        value_cell(offer.speed, score),
+        value_cell(offer.speed_per_dollar, score),
         text_cell(f"{offer.down_price * 1000:.0f}/{offer.up_price * 1000:.0f}"),
         text_cell(f"{offer.down_speed:.0f}/{offer.up_speed:.0f}"),
         value_cell(offer.reliability, "{:.1%}".format),

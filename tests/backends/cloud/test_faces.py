@@ -1,6 +1,7 @@
 """Renting on the pages and in the tables."""
 
 import asyncio
+import time
 
 import pytest
 from django.contrib.auth.models import User
@@ -21,7 +22,7 @@ def test_offers_need_the_permission_to_rent(vast, client):
     assert not sent(vast, "search")
 
     rules.assign(user, rules.Role.MEMBER, rent=True)
-    vast.offers[7001]["gpu_name"] = "<b>RTX</b>"
+    vast.offers[7033]["gpu_name"] = "<b>RTX</b>"
     assert "&lt;b&gt;RTX" in client.post("/submit/offers/", {"nodes": "1"}).text
     assert "nodes cannot be many" in client.post("/submit/offers/", {"nodes": "many"}).text
 
@@ -30,6 +31,7 @@ def test_a_rental_shows_with_its_cost_and_can_be_released_in_the_admin(vast, sub
     asyncio.run(Attempt(submit(sweep={"seed": [0, 1]})).fleet.renter.rent(0, [].append))
     rental, experiment = Rental.objects.get(), Experiment.objects.get()
     Rental.objects.update(listed={"id": 1, "actual_status": "loading", "status_msg": "<i>Pulling</i>"})
+    Rental.objects.update(metered_at=time.time() + 3600)  # No listing is overdue, however long pages take.
     rental.charge(1.5)
 
     for page in ("/nodes/", f"/experiments/{experiment}/", f"/runs/{rental.run}/"):

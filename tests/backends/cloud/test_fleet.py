@@ -7,6 +7,7 @@ import re
 import pytest
 
 from scheduler_app.backends.cloud import fleet, login, renter
+from scheduler_app.backends.cloud.stragglers import Lag, Straggler
 from scheduler_app.backends.cloud.vast import offers, watchdog
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.database import LeaseLost, db
@@ -54,10 +55,18 @@ async def test_a_stumble_on_the_way_costs_no_restart(vast, attempt, fault, creat
         await eventually(lambda: len(ours(vast)) == 1)
 
 
-async def test_a_dead_direct_port_means_the_proxy(vast, attempt):
+async def test_a_dead_direct_port_means_the_proxy_until_it_works(vast, attempt):
     async with attempt(Fault.DEAD_DIRECT_PORT) as run:
-        await run.place()
-        assert ours(vast)[0].proxy.connections
+        first = await run.place()
+        [instance] = ours(vast)
+        assert instance.proxy.connections
+        await run.noted("proxy, which is slow")
+        instance.direct.dead = False
+        await run.noted("works again")
+        assert f"-p {instance.direct.port}" in (await db(Node.objects.get)).ssh
+        # If the proxy holds its worker back, that moves to the direct port and the machine stays.
+        await run.fleet._relieve(Straggler((await rentals())[0], Lag(overall=3, steps=1, link=9), saving=1))
+        assert await first.stream.read(1) == b"" and (await run.place()).node == first.node
 
 
 @pytest.mark.parametrize(
@@ -119,9 +128,10 @@ async def test_a_wiped_key_is_noticed_by_a_fresh_login_and_attached_again(vast, 
     async with attempt() as run:
         first = await run.place()
         instance = ours(vast)[0]
+        instance.kill_watchdog()  # It would put the key back.
         instance.wipe_keys()
         await run.noted("refuses the SSH key")
-        await eventually(instance.sshd.authorized_keys.read_text)
+        await eventually(instance.authorized_keys.read_text)
         assert (await run.place()).node == first.node
 
 
@@ -142,7 +152,12 @@ async def test_a_machine_whose_worker_was_given_up_is_released(vast, attempt, mo
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(Fault.NO_CREDIT, "too little credit"), (Fault.MISSING_IMAGE, "cannot be pulled")]
+    ("fault", "message"),
+    [
+        (Fault.NO_CREDIT, "too little credit"),
+        (Fault.SPEND_LIMIT, "spend rate limit.*Verify its e-mail"),
+        (Fault.MISSING_IMAGE, "cannot be pulled"),
+    ],
 )
 async def test_what_no_other_offer_would_mend_ends_the_run(vast, attempt, fault, message):
     async with attempt(fault) as run:

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from scheduler_app import actions
+from scheduler_app.backends.cloud import fleet, stragglers
 from scheduler_app.backends.cloud.budget import advised_total, headroom
-from scheduler_app.models import Experiment, Round
+from scheduler_app.backends.cloud.vast.standin import Fault
+from scheduler_app.models import Experiment, Rental, Round
 from scheduler_app.reports.costs import experiment_cost
 from tests.support import PATIENCE, until
-from tests.training import in_background, resume
+from tests.training import in_background, resume, source, tools
 from tests.vast import RENTING, lose_one_to_a_higher_bid, paused_job
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(600)]
@@ -78,5 +81,32 @@ def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn
 
     assert train.returncode == 0, said
     assert (len(vast.history), vast.instances) == (1, [])
-    assert json.loads(printed)["dry_run"]["best"]["cost_usd"] > 20
-    assert "The budget is too low" in said
+    figures = json.loads(printed)["dry_run"]
+    assert figures["best"]["cost_usd"] > 20
+    assert "The budget is too low" in said and "The same samples on other machines" in said
+    [pair] = [each for each in figures["options"] if (each["gpu_name"], each["nodes"]) == ("RTX 5090", 2)]
+    assert "--backend vast" in pair["command"] and "--rounds" not in pair["command"]
+    assert re.search(r"--gpu-type RTX_5090 .*--nodes 2 .*--steps \d+", pair["command"])
+
+
+def test_a_machine_whose_gpu_fails_and_one_that_is_slow_are_replaced_and_avoided(
+    vast, write_job, tmp_path, monkeypatch
+):
+    code = """
+        def after_step():
+            if once():
+                raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+            time.sleep(0.6 / float(os.environ["STANDIN_GPU_SPEED"]))
+    """
+    monkeypatch.setattr(stragglers, "WINDOW_SECONDS", 0)
+    monkeypatch.setattr(fleet, "STRAGGLER_SECONDS", 5)
+    given = RENTING | {"nodes": 2, "rounds": 10**6, "local_steps": 2, "overlap": "off"}
+    vast.before = lambda request: len(vast.history) == 2 and vast.faults.arm(Fault.SLOW_GPU)
+    with in_background(write_job(source(tools(tmp_path), code)), **given) as run:
+        until(lambda: len(vast.history) == 4, timeout=2 * PATIENCE)
+        actions.stop(run.experiment.runs.all())
+
+    failed, slow = Rental.objects.filter(blamed=True)
+    assert "its GPU failed" in failed.reason and "uncorrectable ECC" in failed.reason
+    assert slow.instance_id == vast.history[2].id and "far slower than its like: its steps" in slow.reason
+    assert len({each.offer["machine_id"] for each in vast.history}) == 4 and not vast.instances

@@ -8,7 +8,10 @@ import re
 import ssl
 import threading
 import time
-from contextlib import suppress
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,13 +34,19 @@ from scheduler_app.backends.cloud.provider import (
 from scheduler_app.backends.cloud.vast.rows import Account, InstanceRow, OfferRow
 from scheduler_app.text import decode_leniently
 
-# The least time between two calls of a kind. Searches may come in bursts, and are cached instead.
-GAPS = {"create": 4.6, "destroy": 3.1, "list": 1.1, "attach": 1.1, "account": 0.0, "search": 0.0}
+# A call of a kind waits so many seconds after the one before, or after the last so many in BURSTS.
+GAPS = {"create": 6.0, "destroy": 3.1, "list": 1.1, "attach": 1.1, "account": 0.0, "search": 61.0}
+BURSTS = {"search": 10}
+CREATE_PENALTY = 13.0  # The service bars a caller for 12 s whose creates come within 4.5 s.
 TRIES = 5  # of a request that was refused as too frequent
 TIMEOUT = httpx.Timeout(30.0, connect=10.0)
 PAGE = 25
 RUNTYPE = "ssh_direc ssh_proxy"  # the official client's spelling
 NO_CREDIT = "The vast.ai account has too little credit. Add some under Billing in its console."
+SPEND_LIMIT = (
+    "The vast.ai account is at its spend rate limit, which is very low while an account is new. "
+    "Verify its e-mail address and wait a few hours for the limit to rise, or rent fewer or cheaper machines."
+)
 NO_QUOTA = (
     "Today's vast.ai search quota is used up. It is renewed at midnight UTC; "
     "machines that are already rented go on."
@@ -45,8 +54,13 @@ NO_QUOTA = (
 
 logger = logging.getLogger(__name__)
 _accounts: dict[tuple[str, str], str] = {}
-_free_at: dict[tuple[str, str], float] = {}
-_free_at_lock = threading.Lock()
+_calls: dict[tuple[str, str], deque["_Call"]] = {}
+_calls_lock = threading.Lock()
+
+
+@dataclass
+class _Call:
+    at: float  # The service counts from its arrival, so this moves on from its start to its end.
 
 
 @cache
@@ -127,8 +141,8 @@ class Client:
 
     async def _call(self, kind: str, method: str, path: str, **request: Any) -> dict[str, Any]:
         for attempt in range(TRIES):
-            await self._respect_rate_limit(kind)
-            response = await self._send(method, path, request)
+            async with self._within_rate_limit(kind):
+                response = await self._send(method, path, request)
             logger.debug("%s %s: HTTP %s", method, path, response.status_code)
             body = self._body(response)
             if response.status_code != 429:
@@ -136,17 +150,27 @@ class Client:
             if body.get("error") == "search_quota_exceeded":
                 raise QuotaExceeded(NO_QUOTA)
             if attempt < TRIES - 1:
-                await self.clock.sleep(self._pause(response, attempt))
+                penalty = CREATE_PENALTY if kind == "create" else 0
+                await self.clock.sleep(max(penalty, self._pause(response, attempt)))
         if response.is_success and body and body.get("success") is not False:
             return body
         raise self._explain(response.status_code, body)
 
-    async def _respect_rate_limit(self, kind: str) -> None:
-        with _free_at_lock:
-            now = time.monotonic()
-            due = max(now, _free_at.get((self.url, kind), 0.0))
-            _free_at[self.url, kind] = due + self.clock.real(GAPS[kind])
-        await asyncio.sleep(due - now)
+    @asynccontextmanager
+    async def _within_rate_limit(self, kind: str) -> AsyncIterator[None]:
+        while True:
+            with _calls_lock:
+                calls = _calls.setdefault((self.url, kind), deque(maxlen=BURSTS.get(kind, 1)))
+                now = time.monotonic()
+                wait = calls[0].at + self.clock.real(GAPS[kind]) - now if len(calls) == calls.maxlen else 0
+                if wait <= 0:
+                    calls.append(call := _Call(now))
+                    break
+            await asyncio.sleep(wait)
+        try:
+            yield
+        finally:
+            call.at = time.monotonic()
 
     def _pause(self, response: httpx.Response, attempt: int) -> float:
         asked = response.headers.get("Retry-After", "")
@@ -187,6 +211,8 @@ class Client:
         said = f"{text.rstrip('.')} (HTTP {status})" if text else f"HTTP {status}"
         if isinstance(body.get("new_contract"), int):
             return LeftStopped(f"vast.ai could not start it: {said}", body["new_contract"])
+        if "spend_rate_limit" in code + text:  # Its status is not documented, and may be 403.
+            return NoCredit(SPEND_LIMIT)
         if status in (401, 403) or code == "auth_error":
             return AccountError(
                 f"vast.ai refused the key in {self._key_source}: {said}. Check it under Keys in vast.ai's "

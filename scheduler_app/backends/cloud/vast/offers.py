@@ -1,14 +1,15 @@
-"""Finds the offers that meet a run's settings, cheapest first by all that they will cost."""
+"""Finds the offers that meet a run's settings, and ranks them by speed for all that they will cost."""
 
 import logging
 import math
-import re
 import time
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Sequence
+from statistics import median
 from typing import Any
 
 from scheduler_app.backends.cloud.provider import IMAGE_GB, NoOffers, Offer, QuotaExceeded
 from scheduler_app.backends.cloud.vast.client import NO_QUOTA, Client
+from scheduler_app.backends.cloud.vast.gpu_names import listed_names
 from scheduler_app.backends.cloud.vast.rows import HOURS_IN_MONTH, OfferRow
 from scheduler_app.errors import suggestion
 from scheduler_app.spec.settings import Settings
@@ -20,11 +21,13 @@ LIMIT = 256
 RANKING_HOURS = 2.0  # over which the image's download is spread
 BID_MARGIN = 1.1  # the least bid is outbid by the next one
 LEAST_DURATION = 86400
-OLDEST_GPU = 700  # compute capability 7.0, the oldest in current builds of torch
+OLDEST_GPU = 700  # compute capability 7.0, the oldest in the default image's torch
+OLDEST_FOR_BF16 = 800  # Older ones emulate it, more slowly than they do fp32.
 FILTERS = (
     "max_price",
     "gpu_type",
     "gpu_memory",
+    "precision",
     "country",
     "min_reliability",
     "min_bandwidth",
@@ -48,7 +51,8 @@ async def find_offers(
         return [row for row in rows if row.machine_id not in avoid and row.id not in taken]
 
     # The service's filters are checked again, because what it ignored would be paid for.
-    matching = [price(row, wanted) for row in await search(query_for(wanted)) if not _failed(row, wanted)]
+    rows = await search(query_for(wanted))
+    matching = [price(row, wanted, rows) for row in rows if not _failed(row, wanted)]
     logger.debug("%s offers match, and %s are needed.", len(matching), at_least)
     if len(matching) < at_least:
         problem = (
@@ -59,10 +63,11 @@ async def find_offers(
         except QuotaExceeded:
             setting, advice = "max_price", "Raise max-price or loosen another filter."
         raise NoOffers(f"{problem} {advice}", setting)
-    return sorted(matching, key=lambda each: (each.all_in, -each.reliability))
+    matching.sort(key=lambda each: (each.all_in, -each.reliability))
+    return matching if wanted.gpus == 0 else sorted(matching, key=lambda each: -each.speed_per_dollar)
 
 
-def price(offer: OfferRow, wanted: Settings) -> Offer:
+def price(offer: OfferRow, wanted: Settings, others: Sequence[OfferRow] = ()) -> Offer:
     disk = wanted.disk * offer.storage_cost / HOURS_IN_MONTH
     hourly, bid = offer.dph_total, None
     if wanted.interruptible:
@@ -74,7 +79,11 @@ def price(offer: OfferRow, wanted: Settings) -> Offer:
     return Offer(
         id=offer.id,
         machine_id=offer.machine_id,
-        gpus=offer.gpus,
+        gpu_name=offer.gpu_name,
+        gpu_count=offer.num_gpus,
+        capability=(offer.compute_cap or 0) / 100,
+        speed=offer.dlperf or _guess_speed(offer, others),
+        speed_is_guessed=not offer.dlperf,
         gpu_memory=offer.gpu_ram / 1024,
         cuda=offer.cuda_max_good,
         country=offer.country,
@@ -90,17 +99,15 @@ def price(offer: OfferRow, wanted: Settings) -> Offer:
     )
 
 
+def _guess_speed(offer: OfferRow, others: Sequence[OfferRow]) -> float:
+    """As others with its GPU score. TFLOPS are on about the same scale, but undersell tensor cores."""
+    alike = [each.dlperf for each in others if each.dlperf and each.gpu_name == offer.gpu_name]
+    return median(alike) if alike else offer.total_flops or 0.0
+
+
 def gpu_names(wanted: Settings) -> list[str]:
-    return [_as_listed(name) for name in (wanted.gpu_type or "").split(",") if name.strip()]
-
-
-def _as_listed(name: str) -> str:
-    """rtx_4090, RTX4090 and 4090 are all RTX 4090. A word with capitals is taken as written."""
-    name = re.sub(r"[\s_-]+", " ", name).strip()
-    name = re.sub(r"^(nvidia )?(geforce )?", "", name, flags=re.I)
-    name = re.sub(r"^rtx ?|^(?=[2-5]0[5-9]0)", "RTX ", name, flags=re.I)
-    words = re.sub(r" ?ti\b", " Ti", name, flags=re.I).replace("tesla", "Tesla").split()
-    return " ".join(word.upper() if word.islower() else word for word in words)
+    written = filter(str.strip, (wanted.gpu_type or "").split(","))
+    return list(dict.fromkeys(name for each in written for name in listed_names(each)))
 
 
 def query_for(wanted: Settings) -> dict[str, Any]:
@@ -111,6 +118,7 @@ def query_for(wanted: Settings) -> dict[str, Any]:
         "geolocation": {"in": wanted.country.split(",")} if wanted.country else None,
         "cpu_cores_effective": {"gte": wanted.cpus * wanted.workers_per_machine} if wanted.cpus else None,
         "cpu_ram": {"gte": wanted.mem * 1024 * wanted.workers_per_machine} if wanted.mem else None,
+        "compute_cap": {"gte": OLDEST_FOR_BF16} if _needs_bf16(wanted) else None,
         "reliability": {"gte": wanted.min_reliability},
         "inet_up": {"gte": wanted.min_bandwidth},
         "inet_down": {"gte": wanted.min_bandwidth},
@@ -132,7 +140,8 @@ def _any_offer(wanted: Settings) -> dict[str, Any]:
         "duration": {"gte": LEAST_DURATION},
         "type": "bid" if wanted.interruptible else "on-demand",
         "allocated_storage": wanted.disk,
-        "order": [["dph_total", "asc"]],
+        # The service cuts the list short, so its order decides which offers are seen at all.
+        "order": [["dph_total", "asc"] if wanted.gpus == 0 else ["dlperf_per_dphtotal", "desc"]],
         "limit": LIMIT,
     }
 
@@ -143,11 +152,10 @@ def _megabytes(gigabytes: float) -> float:
 
 def _failed(offer: OfferRow, wanted: Settings) -> list[str]:
     """The settings that it does not meet."""
+    priced = price(offer, wanted)
     met = {
         "gpu_count": offer.num_gpus == wanted.gpus_per_machine,
-        "max_price": price(offer, wanted).hourly <= (wanted.max_price or math.inf) + 1e-9,
-        "gpu_type": not wanted.gpu_type or offer.gpu_name in gpu_names(wanted),
-        "gpu_memory": offer.gpu_ram >= _megabytes(wanted.gpu_memory or 0),
+        "max_price": priced.hourly <= (wanted.max_price or math.inf) + 1e-9,
         "country": not wanted.country or offer.country in wanted.country.split(","),
         "min_reliability": offer.reliability >= wanted.min_reliability,
         "min_bandwidth": min(offer.inet_up, offer.inet_down) >= wanted.min_bandwidth,
@@ -156,7 +164,20 @@ def _failed(offer: OfferRow, wanted: Settings) -> list[str]:
         "cpus": (offer.cpu_cores_effective or math.inf) >= (wanted.cpus or 0) * wanted.workers_per_machine,
         "mem": (offer.cpu_ram or math.inf) >= (wanted.mem or 0) * 1024 * wanted.workers_per_machine,
     }
+    return [name for name, holds in met.items() if not holds] + gpu_shortfalls(priced, wanted)
+
+
+def gpu_shortfalls(offer: Offer, wanted: Settings) -> list[str]:
+    met = {
+        "gpu_type": not wanted.gpu_type or offer.gpu_name in gpu_names(wanted),
+        "gpu_memory": offer.gpu_memory * 1024 >= _megabytes(wanted.gpu_memory or 0),
+        "precision": not _needs_bf16(wanted) or offer.capability * 100 >= OLDEST_FOR_BF16,
+    }
     return [name for name, holds in met.items() if not holds]
+
+
+def _needs_bf16(wanted: Settings) -> bool:
+    return wanted.precision == "bf16" and wanted.gpus != 0
 
 
 async def _search(client: Client, query: dict[str, Any]) -> list[OfferRow]:
@@ -187,6 +208,9 @@ async def _what_to_loosen(
     """Looks at the market without the filters, to find the setting that is in the way."""
     names = gpu_names(wanted)
     market = await search(_any_offer(wanted) | ({"gpu_name": {"in": names}} if names else {}))
+    if market and not names and wanted.max_price:  # The best buys may all be dearer than the cheapest.
+        cheapest = await search(_any_offer(wanted) | {"order": [["dph_total", "asc"]]})
+        market = list({each.id: each for each in market + cheapest}.values())
     if not market:
         others = await search(_any_offer(wanted)) if names else []
         if not (known := list(dict.fromkeys(each.gpu_name for each in others))):
@@ -203,6 +227,8 @@ async def _what_to_loosen(
         if len(freed) >= needed - found:
             if name == "max_price":
                 return name, f"Raise max-price to {math.ceil(freed[needed - found - 1] * 100) / 100:.2f}."
+            if name == "precision":
+                return name, "Those GPUs only emulate bf16. Choose a newer gpu-type, or precision fp32."
             return name, f"Loosen {_flag(name)}: {len(freed)} more would match without it."
     nearest = min((failed for _, failed in faults if failed), key=len, default=[])
     fixes = [f"lower nodes to {found * wanted.workers_per_machine}"] if found else []

@@ -16,6 +16,7 @@ class Vast:
     url: str
     clock: Clock
     name: str = "vast.ai"
+    create_seconds: float = GAPS["create"]
     destroy_seconds: float = GAPS["destroy"]
 
     @property
@@ -35,8 +36,11 @@ class Vast:
     ) -> list[Offer]:
         return await offers.find_offers(self.client, wanted, at_least, avoid, taken)
 
-    async def create(self, offer: Offer, wanted: Settings, label: str) -> int:
-        onstart = watchdog.start_script(self.url, wanted.orphan_timeout)
+    def has_suitable_gpu(self, offer: Offer, wanted: Settings) -> bool:
+        return not offers.gpu_shortfalls(offer, wanted)
+
+    async def create(self, offer: Offer, wanted: Settings, label: str, public_key: str) -> int:
+        onstart = watchdog.start_script(self.url, wanted.orphan_timeout, public_key)
         return await self.client.create(
             offer.id, image=wanted.image, disk=wanted.disk, label=label, onstart=onstart, bid=offer.bid
         )

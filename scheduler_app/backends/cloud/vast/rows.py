@@ -59,6 +59,9 @@ class OfferRow(Row):
     gpu_name: Text
     num_gpus: Size
     gpu_ram: Amount  # MB
+    compute_cap: MaybeAmount = None  # 890 is 8.9
+    dlperf: MaybeAmount = None  # Both are for all of its GPUs.
+    total_flops: MaybeAmount = None
     dph_total: Amount  # USD an hour, with the disk that was searched for
     storage_cost: Amount  # USD per GB-month
     min_bid: MaybeAmount = None
@@ -76,10 +79,6 @@ class OfferRow(Row):
     @property
     def country(self) -> str:
         return (self.geolocation or "").rpartition(",")[2].strip()
-
-    @property
-    def gpus(self) -> str:
-        return self.gpu_name if self.num_gpus == 1 else f"{self.num_gpus} × {self.gpu_name}"
 
 
 class InstanceRow(Row):
@@ -99,7 +98,9 @@ class InstanceRow(Row):
     ssh_host: MaybeText = None
     ssh_port: Annotated[Size | None, Lenient] = None
     image_runtype: MaybeText = None
-    ssh_user: MaybeText = None  # only the stand-in sends this, as it may not be root
+    # Only the stand-in sends these two.
+    ssh_user: MaybeText = None
+    has_no_gpu: Annotated[bool | None, Lenient] = None
 
     def instance(self) -> Instance:
         loading = self.actual_status in (None, "created", "loading")
@@ -113,6 +114,7 @@ class InstanceRow(Row):
             loading=loading,
             running=self.running,
             bills_gpu=not loading and self.actual_status not in ("stopped", "exited", "offline"),
+            has_gpu=not self.has_no_gpu,
             image_is_missing=self.image_is_missing,
             hopeless=self.hopeless(),
             user=self.ssh_user or "root",
@@ -123,7 +125,8 @@ class InstanceRow(Row):
 
     @property
     def running(self) -> bool:
-        return self.actual_status == "running"
+        """`unknown` is only a missed heartbeat of the host's, so logins decide."""
+        return self.actual_status in ("running", "unknown")
 
     @property
     def image_is_missing(self) -> bool:
@@ -145,7 +148,7 @@ class InstanceRow(Row):
         status, said = self.actual_status, f" ({self.status_msg})" if self.status_msg else ""
         if status in HALTED or self.cur_state == self.next_state == self.intended_status == "stopped":
             return "it was outbid" if self.is_bid else f"it was stopped{said}"
-        if status in ("offline", "unknown"):
+        if status == "offline":
             return "its host went offline"
         if status == "error" or self.image_is_missing or (not self.running and BAD_HOST.search(said)):
             return f"it cannot start{said}"

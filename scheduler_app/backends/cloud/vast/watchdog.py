@@ -2,6 +2,9 @@
 
 A reset touches a file, which the loop removes. The files' names stay as they are, because a coordinator may
 adopt an instance that an earlier release started.
+
+The same script prepares the instance for logins. It passes on the image's variables, which sshd would drop,
+and keeps our key in a file that sshd accepts: some hosts leave it with a wrong owner or mode, or wipe it.
 """
 
 import math
@@ -19,9 +22,19 @@ echo {MARKER}
 cat "${{ROUNDHOUSE_NET_DEV:-/proc/net/dev}}"
 """
 
+# It sets ROUNDHOUSE_ETC_ENVIRONMENT too, as the real file is the user's own.
 WATCHDOG = """\
 cd "${HOME:-/root}"
 touch .no_auto_tmux
+env | grep -E '^[A-Za-z_][A-Za-z0-9_]*=' |
+  grep -Ev '^(CONTAINER_API_KEY|JUPYTER_TOKEN|HOME|PWD|OLDPWD|SHLVL|TERM|_|SSH_[A-Z_]*)=' \\
+  >>"${ROUNDHOUSE_ETC_ENVIRONMENT:-/etc/environment}"
+authorize() {
+  mkdir -p .ssh
+  grep -qsF @KEY@ .ssh/authorized_keys || printf '\\n%s\\n' @KEY@ >>.ssh/authorized_keys
+  chown "$(id -u)" . .ssh .ssh/authorized_keys
+  chmod go-w . .ssh .ssh/authorized_keys
+}
 destroy() {
   url=@URL@/api/v0/instances/$CONTAINER_ID/
   auth="Bearer $CONTAINER_API_KEY"
@@ -37,6 +50,7 @@ u.urlopen(u.Request(sys.argv[1], None, {"Authorization": sys.argv[2]}, method="D
   trap '' HUP
   reset_at=$(date +%s)
   while :; do
+    authorize
     if [ -n "$CONTAINER_ID" ] && [ -n "$CONTAINER_API_KEY" ]; then touch .roundhouse-watching; fi
     sleep @PAUSE@
     if rm .roundhouse-fed 2>/dev/null; then reset_at=$(date +%s); fi
@@ -46,10 +60,10 @@ u.urlopen(u.Request(sys.argv[1], None, {"Authorization": sys.argv[2]}, method="D
 """
 
 
-def start_script(url: str, timeout: float) -> str:
+def start_script(url: str, timeout: float, public_key: str) -> str:
     """It runs at each boot, and destroys the instance with the instance's own key."""
     values = {"@URL@": shlex.quote(url), "@PAUSE@": _pause(timeout), "@TIMEOUT@": math.ceil(timeout)}
-    script = WATCHDOG
+    script = WATCHDOG.replace("@KEY@", shlex.quote(public_key))
     for name, value in values.items():
         script = script.replace(name, str(value))
     return script

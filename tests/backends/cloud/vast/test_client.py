@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from scheduler_app.backends.cloud import provider
-from scheduler_app.backends.cloud.vast.client import account_key
+from scheduler_app.backends.cloud.vast.client import Client, account_key
 from scheduler_app.backends.cloud.vast.rows import InstanceRow
 from scheduler_app.backends.cloud.vast.standin import Fault
 from tests.vast import sent, vast_client
@@ -51,7 +51,7 @@ def test_the_key_is_found_where_the_official_client_keeps_it(ssh_folder, tmp_pat
         (Fault.OFFER_GONE_410, provider.NotFound, 0),
         (Fault.BID_TOO_LOW, provider.LeftStopped, 1),
         (Fault.NO_CREDIT, provider.NoCredit, 0),
-        (Fault.SPEND_LIMIT, provider.ProviderError, 0),
+        (Fault.SPEND_LIMIT, provider.NoCredit, 0),
         (Fault.BAD_INPUT, provider.ProviderError, 0),
         (Fault.CREATE_REPLY_LOST, provider.Unanswered, 1),
         (Fault.CREATE_502, provider.Unanswered, 1),
@@ -71,6 +71,22 @@ async def test_creates_side_by_side_and_every_form_of_429_get_through(vast):
     made = await asyncio.gather(*map(create, (7001, 7002, 7003)))
     assert sorted(made) == [instance.id for instance in vast.instances]
     assert vast.faults.fired[Fault.RATE_LIMITED] == 3
+
+
+async def test_a_create_that_arrives_late_does_not_make_the_next_too_soon(vast, monkeypatch):
+    async def send(*request):
+        await asyncio.sleep(delays.pop())  # the time on the way
+        return await really_send(*request)
+
+    really_send, delays = Client._send, [0, 0, 0, 0, 0, vast.pace * 3]
+    monkeypatch.setattr(Client, "_send", send)
+    await create(7001), await create(7002)
+    assert [each.status for each in vast.requests] == [200, 200]
+
+
+async def test_searches_keep_within_ten_a_minute(vast):
+    await asyncio.gather(*(vast_client().search({"limit": 1}) for _ in range(12)))
+    assert [each.status for each in vast.requests] == [200] * 12
 
 
 async def test_a_listing_is_whole_or_an_error_and_holds_no_secret(vast):
@@ -122,11 +138,11 @@ def test_addresses_are_read_in_pairs(row, direct, proxy):
 @pytest.mark.parametrize(
     ("row", "hopeless"),
     [
-        *(({"actual_status": status}, False) for status in (None, "loading", "rebooting", "brand-new")),
         *(
-            ({"actual_status": status}, True)
-            for status in ("stopped", "frozen", "exited", "unknown", "offline")
+            ({"actual_status": status}, False)
+            for status in (None, "loading", "rebooting", "unknown", "brand-new")
         ),
+        *(({"actual_status": status}, True) for status in ("stopped", "frozen", "exited", "offline")),
         (dict.fromkeys(("cur_state", "next_state", "intended_status"), "stopped"), True),
         ({"actual_status": "loading", "status_msg": "write: no space left on device"}, True),
         ({"actual_status": "running", "status_msg": "earlier: unexpected EOF"}, False),

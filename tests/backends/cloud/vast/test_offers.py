@@ -23,10 +23,42 @@ def search(**given):
             for text in ("RTX_4090", "RTX 4090", "rtx4090", "4090", "NVIDIA GeForce RTX 4090")
         ),
         ("3080ti, h100_sxm, RTX A6000, Tesla V100", ["RTX 3080 Ti", "H100 SXM", "RTX A6000", "Tesla V100"]),
+        ("4070 ti super, rtx 4080 super, RTX 4090D", ["RTX 4070S Ti", "RTX 4080S", "RTX 4090D"]),
+        ("Titan RTX, Q RTX 8000", ["Titan RTX", "Q RTX 8000"]),
     ],
 )
 def test_gpu_names_are_spelled_as_the_service_does(written, names):
     assert offers.gpu_names(Settings.parse({"gpu_type": written})) == names
+
+
+def test_a_family_finds_its_members_and_no_other_gpu(vast):
+    for written, names in {
+        "A100": {"A100 PCIE", "A100 SXM4"},
+        "h100": {"H100 PCIE", "H100 SXM"},
+        "A100-SXM, H100 PCIe": {"A100 SXM4", "H100 PCIE"},
+        "A10": {"A10"},
+        "V100, t4": {"Tesla V100", "Tesla T4"},
+        "A6000, RTX 6000 Ada": {"RTX A6000", "RTX 6000Ada"},
+    }.items():
+        assert {each.gpu_name for each in search(gpu_type=written)} == names
+
+
+def test_offers_are_ranked_by_speed_for_the_dollar_even_past_the_services_cut(vast, monkeypatch):
+    monkeypatch.setattr(market, "ROW_CAP", 12)  # The 12 cheapest are all RTX 3060s.
+    found = search(nodes=1)
+    assert (found[0].gpu_name, found[0].speed) == ("RTX 4090", 97)
+    assert found[0].speed_per_dollar == pytest.approx(97 / (0.28 * 1.03 + 32 * 0.15 / 720 + 0.04 + 0.005))
+    assert found == sorted(found, key=lambda each: -each.speed / each.all_in)
+    assert search(nodes=1, gpus=0)[0].gpu_name == "RTX 3060"
+
+
+def test_an_offer_without_a_score_is_guessed_from_its_like_or_its_tflops(vast):
+    def guessed(**given):
+        return [
+            each.speed for each in search(nodes=1, gpu_type="A100 SXM4", **given) if each.speed_is_guessed
+        ]
+
+    assert (guessed(), guessed(min_bandwidth=950)) == ([120], [19.5])
 
 
 def test_prices_are_read_as_written_and_renting_needs_a_budget():
@@ -48,7 +80,7 @@ def test_every_filter_holds_even_if_the_service_ignores_it(vast, monkeypatch, se
     found = search(
         nodes=1, gpu_memory=24, max_price=0.31, country="us, pl", min_bandwidth=500, min_reliability=0.99
     )
-    assert [each.id for each in found] == [7020, 7024, 7034]
+    assert [each.id for each in found] == [7034, 7020, 7024]
 
 
 def test_offers_are_ranked_with_their_disk_and_traffic(vast):
@@ -73,6 +105,7 @@ def test_a_bid_has_a_margin_and_stays_within_max_price(vast):
         ({"gpu_type": "RTX 409"}, "gpu_type", "Did you mean RTX 4090"),
         ({"country": "DE"}, "country", "Loosen country"),
         ({"min_cuda": 14}, "min_cuda", "Loosen min-cuda"),
+        ({"gpu_type": "V100", "precision": "bf16"}, "precision", "only emulate bf16"),
         ({"gpu_count": 3}, "gpu_count", "Change gpu-count"),
         ({"gpu_type": "4090", "nodes": 30}, "nodes", "Only 9 of 30.*lower nodes to 9"),
     ],

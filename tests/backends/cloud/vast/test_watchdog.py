@@ -19,7 +19,7 @@ async def test_a_watchdog_that_is_not_reset_destroys_its_instance_with_any_one_t
     stranger = vast.rent_by_hand("stranger")
     vast.faults.arm(Fault.DESTROY_FAILS)
 
-    onstart = f"PATH={tools}\n{watchdog.start_script(vast.url, 0.1)}"
+    onstart = f"PATH={tools}\n{watchdog.start_script(vast.url, 0.1, 'key')}"
     ours = vast.find(
         await vast_client().create(7001, image="img", disk=8, label="a", onstart=onstart, bid=None)
     )

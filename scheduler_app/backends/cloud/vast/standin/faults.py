@@ -26,14 +26,24 @@ class Fault(StrEnum):
     DEAD_DIRECT_PORT = auto()
     LATE_KEY = auto()
     KEY_REFUSED = auto()
+    KEY_FILE_UNSAFE = auto()  # authorized_keys has a mode that sshd rejects
+    NO_PACKAGES = auto()  # apt-get fails
     BROKEN_GPU = auto()
-    OUTBID = auto()  # these four strike a while after it boots
+    MISSING_GPU = auto()  # nvidia-smi lists one fewer than was rented
+    GPU_UNUSED = auto()  # it passes the check, and the job's torch trains on the CPU
+    P2P_HANGS = auto()  # a collective hangs unless NCCL_P2P_DISABLE is set
+    COLLECTIVES_HANG = auto()
+    SLOW_GPU = auto()  # only for a job that paces itself by STANDIN_GPU_SPEED
+    SLOW_LINK = auto()
+    OUTBID = auto()  # these five strike a while after it boots
+    HEARTBEAT_MISSED = auto()
     OFFLINE = auto()
     EXITS = auto()
     KEY_WIPED = auto()
     # Other requests
     DESTROY_FAILS = auto()
     DESTROY_IGNORED = auto()  # says success, and goes on billing
+    ATTACH_FAILS = auto()
     LIST_FAILS = auto()
     LIST_PARTIAL = auto()
     RATE_LIMITED = auto()  # in each of the three forms in turn

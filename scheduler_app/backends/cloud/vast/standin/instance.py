@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.backends.cloud.vast.standin.faults import Fault
+from scheduler_app.backends.cloud.vast.standin.image import LOGIN, Image
 from scheduler_app.backends.cloud.vast.standin.market import disk_hourly
 from scheduler_app.backends.cloud.vast.standin.relay import Relay
 from scheduler_app.backends.ssh.loopback import LoopbackSshd
@@ -20,7 +21,7 @@ from scheduler_app.backends.ssh.loopback import LoopbackSshd
 IMAGE_BYTES = 4 * 10**9
 LATE_SECONDS = 12.0
 MISHAP_SECONDS = 30.0
-GREETING = "echo 'Welcome to vast.ai. If authentication fails, try again after a few seconds.'"
+SLOW_BYTES_A_SECOND = 10**6
 STUCK = {
     Fault.NEVER_BOOTS: ("loading", "3f9a1c: Pulling fs layer"),
     Fault.BOOT_ERROR: (
@@ -35,6 +36,8 @@ STUCK = {
 
 
 class Instance:
+    image: Image  # from its first boot
+
     def __init__(
         self,
         id: int,
@@ -62,7 +65,8 @@ class Instance:
         self.created_at = self._metered_at = time.time()
         self._folder, self._pace = folder, pace
         self._charges = {"gpu": 0.0, "disk": 0.0}
-        self._keys: list[str] = []
+        self.authorized_keys = folder / "home" / ".ssh" / "authorized_keys"
+        self._early_keys: list[str] = []  # attached before its first boot
         self._pulled = 0
         self._booted_at = float("inf")
         self._onstart: subprocess.Popen[bytes] | None = None
@@ -83,11 +87,15 @@ class Instance:
                 return
             self.sshd = self.sshd or self._first_boot()
             self.sshd.start()
-            self.direct, self.proxy = (Relay(self.sshd.port, self.count) for _ in range(2))
+            self.direct, self.proxy = (Relay(self.sshd.port, self.count, self._read_keys) for _ in range(2))
+            if Fault.SLOW_LINK in self.faults:
+                self.direct.bytes_a_second = self.proxy.bytes_a_second = SLOW_BYTES_A_SECOND
             self.direct.dead = Fault.DEAD_DIRECT_PORT in self.faults
             self._onstart = subprocess.Popen(
                 ["sh", "-c", self.request.get("onstart") or ""],
-                env=self.sshd.env | {"CONTAINER_ID": str(self.id), "CONTAINER_API_KEY": self.key},
+                env=self.sshd.env
+                | self.image.container_variables
+                | {"CONTAINER_ID": str(self.id), "CONTAINER_API_KEY": self.key},
                 cwd=self.sshd.home,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -98,21 +106,17 @@ class Instance:
             self.intended, self._booted_at = "running", time.time()
 
     def attach(self, key: str) -> None:
-        def authorize() -> None:
-            with self._lock:
-                self._keys.append(key)
-                self._write_keys()
-
-        if Fault.LATE_KEY in self.faults:
-            self.later(LATE_SECONDS * self._pace, authorize)
-        elif Fault.KEY_REFUSED not in self.faults:
-            authorize()
+        with self._lock:
+            if not self.sshd:
+                self._early_keys.append(key)
+            elif not self.destroyed_by:
+                with self.authorized_keys.open("a") as file:
+                    file.write(f"{key}\n")
 
     def wipe_keys(self) -> None:
         """Open connections stay."""
-        with self._lock:
-            self._keys.clear()
-            self._write_keys()
+        with suppress(FileNotFoundError):
+            self.authorized_keys.write_text("")
 
     def halt(self, status: str) -> None:
         """Its processes are killed, watchdog and all. `frozen`, `unknown` and `offline` end the same way."""
@@ -123,11 +127,21 @@ class Instance:
             self.direct = self.proxy = None
             if self.sshd:
                 self.sshd.stop()
+            self.kill_watchdog()
+
+    def kill_watchdog(self) -> None:
+        with self._lock:
             if self._onstart:
                 with suppress(ProcessLookupError):
                     os.killpg(self._onstart.pid, signal.SIGKILL)
                 self._onstart.wait()
                 self._onstart = None
+
+    def miss_heartbeat(self) -> None:
+        """The service has not heard from the host, and the container runs on."""
+        with self._lock:
+            if self.status == "running":
+                self._become("unknown", self.message)
 
     def outbid(self) -> None:
         self.halt("exited")
@@ -189,21 +203,24 @@ class Instance:
                 "ssh_host": "127.0.0.1",
                 "ssh_port": self.proxy and self.proxy.port,
                 "ssh_user": self.sshd and self.sshd.user,
+                "has_no_gpu": Fault.GPU_UNUSED not in self.faults,
             }
             if self.direct and not self._is_late(Fault.LATE_PORTS, self._booted_at):
                 row["ports"] = {"22/tcp": [{"HostIp": "0.0.0.0", "HostPort": str(self.direct.port)}]}
             return row
 
     def _first_boot(self) -> LoopbackSshd:
-        env = {"ROUNDHOUSE_NET_DEV": str(self._folder / "net-dev"), "CUDA_VISIBLE_DEVICES": ""}
-        if Fault.BROKEN_GPU not in self.faults:
-            env["ROUNDHOUSE_CHECK_DEVICE"] = "cpu"
-        self.sshd = LoopbackSshd(self._folder, login=GREETING, env=env)
+        self.image = Image(self._folder / "image", self.offer, self.faults)
+        env = self.image.login_variables | {"ROUNDHOUSE_NET_DEV": str(self._folder / "net-dev")}
+        self.sshd = LoopbackSshd(self._folder, login=LOGIN, env=env)
         self._pulled = IMAGE_BYTES
-        self._write_keys()
+        self.authorized_keys.parent.mkdir(mode=0o700)
+        self.authorized_keys.write_text("".join(f"{key}\n" for key in self._early_keys))
+        self.authorized_keys.chmod(0o666 if Fault.KEY_FILE_UNSAFE in self.faults else 0o600)
         self.count("down", 0)
         mishaps = {
             Fault.OUTBID: self.outbid,
+            Fault.HEARTBEAT_MISSED: self.miss_heartbeat,
             Fault.OFFLINE: lambda: self.halt("offline"),
             Fault.EXITS: lambda: self.halt("exited"),
             Fault.KEY_WIPED: self.wipe_keys,
@@ -215,9 +232,19 @@ class Instance:
     def _is_late(self, fault: Fault, since: float) -> bool:
         return fault in self.faults and time.time() < since + LATE_SECONDS * self._pace
 
-    def _write_keys(self) -> None:
-        if self.sshd and not self.destroyed_by:
-            self._replace(self.sshd.authorized_keys, "".join(f"{key}\n" for key in self._keys))
+    def _read_keys(self) -> None:
+        """Does what StrictModes does, which sshd itself cannot under a temporary folder."""
+        with self._lock:
+            if self.sshd and not self.destroyed_by:
+                refused = (
+                    any(
+                        each.stat().st_mode & 0o022
+                        for each in (self.authorized_keys, self.authorized_keys.parent)
+                    )
+                    or Fault.KEY_REFUSED in self.faults
+                    or self._is_late(Fault.LATE_KEY, self._booted_at)
+                )
+                self._replace(self.sshd.authorized_keys, "" if refused else self.authorized_keys.read_text())
 
     def count(self, direction: str, size: int) -> None:
         with self._lock:

@@ -5,14 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 ROW_CAP = 64
-# Name, MB, compute capability, USD an hour.
+# The name as vast.ai spells it, MB, compute capability, USD an hour, DLPerf and fp32 TFLOPS.
 GPUS = (
-    ("RTX 3060", 12288, 860, 0.06),
-    ("RTX 3090", 24576, 860, 0.16),
-    ("RTX 4090", 24564, 890, 0.28),
-    ("RTX 5090", 32607, 1200, 0.42),
-    ("A100 SXM4", 81920, 800, 0.85),
-    ("H100 SXM", 81559, 900, 1.60),
+    ("RTX 3060", 12288, 860, 0.06, 12.0, 12.7),
+    ("RTX 3090", 24576, 860, 0.16, 44.0, 35.6),
+    ("RTX 4090", 24564, 890, 0.28, 97.0, 82.6),
+    ("RTX 5090", 32607, 1200, 0.42, 130.0, 104.8),
+    ("A100 SXM4", 81920, 800, 0.85, 120.0, 19.5),
+    ("H100 SXM", 81559, 900, 1.60, 330.0, 67.0),
+    ("A100 PCIE", 40960, 800, 0.60, 95.0, 19.5),
+    ("H100 PCIE", 81559, 900, 1.50, 240.0, 51.0),
+    ("A10", 23028, 860, 0.34, 30.0, 31.2),
+    ("RTX A6000", 49140, 860, 0.40, 50.0, 38.7),
+    ("RTX 6000Ada", 49140, 890, 0.55, 110.0, 91.1),
+    ("Tesla V100", 16384, 700, 0.13, 26.0, 15.7),
+    ("Tesla T4", 15360, 750, 0.12, 8.0, 8.1),
 )
 PLACES = ("Washington, US", "Quebec, CA", "Sweden, SE", ", US", "Taiwan, TW", None, "Poland, PL")
 OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
@@ -29,7 +36,7 @@ OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
 
 def make_offers(price_factor: float = 1.0) -> dict[int, dict[str, Any]]:
     offers = {}
-    for model, (name, memory, capability, hourly) in enumerate(GPUS):
+    for model, (name, memory, capability, hourly, score, teraflops) in enumerate(GPUS):
         for host in range(16):
             number, count = model * 16 + host, 1 if host < 12 else 2
             base = round(hourly * count * (1 + host * 0.03) * price_factor, 4)
@@ -43,6 +50,9 @@ def make_offers(price_factor: float = 1.0) -> dict[int, dict[str, Any]]:
                 "gpu_total_ram": memory * count,
                 "compute_cap": capability,
                 "cuda_max_good": 12.4 if host == 7 else 12.8,
+                "driver_version": "550.144.03" if host == 7 else "570.133.20",
+                "dlperf": None if host == 11 else score * count,
+                "total_flops": teraflops * count,
                 "cpu_cores": 32,
                 "cpu_cores_effective": 8.0 * count,
                 "cpu_ram": 64000,
@@ -82,6 +92,7 @@ def search(offers: list[dict[str, Any]], body: dict[str, Any]) -> list[dict[str,
     storage, limit = float(filters.pop("allocated_storage", 8)), int(filters.pop("limit", ROW_CAP))
     order = filters.pop("order", [])
     rows = [offer | {"dph_total": offer[price] + disk_hourly(offer, storage)} for offer in offers]
+    rows = [row | {"dlperf_per_dphtotal": (row["dlperf"] or 0) / row["dph_total"]} for row in rows]
     rows = [row for row in rows if matches(_searchable(row), filters)]
     for field, direction in reversed(order):
         rows.sort(key=operator.itemgetter(field), reverse=direction == "desc")

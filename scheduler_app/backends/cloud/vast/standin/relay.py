@@ -1,5 +1,6 @@
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -7,8 +8,11 @@ from contextlib import suppress
 class Relay:
     """A public port of an instance. It counts what passes, as the provider's meter does."""
 
-    def __init__(self, target: int, count: Callable[[str, int], None]) -> None:
-        self._target, self._count = target, count
+    def __init__(
+        self, target: int, count: Callable[[str, int], None], on_connect: Callable[[], None]
+    ) -> None:
+        self._target, self._count, self._on_connect = target, count, on_connect
+        self.bytes_a_second = float("inf")
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port: int = self._listener.getsockname()[1]
         self.connections = 0
@@ -33,6 +37,7 @@ class Relay:
         with outside, suppress(OSError):
             if self.dead:
                 return
+            self._on_connect()
             with socket.create_connection(("127.0.0.1", self._target)) as inside:
                 self.connections += 1
                 back = threading.Thread(target=self._copy, args=[inside, outside, "up"], daemon=True)
@@ -45,6 +50,7 @@ class Relay:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 18):
                 self._count(direction, len(data))
+                time.sleep(len(data) / self.bytes_a_second)
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

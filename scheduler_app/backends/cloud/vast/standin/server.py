@@ -43,6 +43,7 @@ LIMITS = {
     "bid": (1, 5.5),
     "search": (10, 60.0),
 }
+PENALTIES = {"create": 12.0}  # seconds for which a caller who came too soon is refused
 TOO_FREQUENT = (
     Reply("API requests too frequent", 429),
     Reply({"detail": "API requests too frequent"}, 429, {"Retry-After": "1"}),
@@ -78,6 +79,7 @@ class StandIn(Service):
         self.before: Callable[[Request], object] = lambda request: None
         self.after: Callable[[Request], object] = lambda request: None
         self._calls: dict[tuple[str, str], deque[float]] = {}
+        self._barred_until: dict[tuple[str, str], float] = {}
         self._server = ThreadingHTTPServer(
             ("127.0.0.1", port), type("Handler", (Handler,), {"standin": self})
         )
@@ -122,8 +124,12 @@ class StandIn(Service):
     def _limit(self, route: str, key: str) -> Reply | None:
         count, seconds = LIMITS.get(route, (1, 0.0))
         calls, now = self._calls.setdefault((route, key), deque(maxlen=count)), time.monotonic()
-        if self.faults.strikes(Fault.RATE_LIMITED) or (
-            len(calls) == count and now - calls[0] < seconds * self.pace
+        if is_early := len(calls) == count and now - calls[0] < seconds * self.pace:
+            self._barred_until[route, key] = now + PENALTIES.get(route, 0) * self.pace
+        if (
+            is_early
+            or now < self._barred_until.get((route, key), 0)
+            or self.faults.strikes(Fault.RATE_LIMITED)
         ):
             return TOO_FREQUENT[len(self.requests) % len(TOO_FREQUENT)]
         calls.append(now)

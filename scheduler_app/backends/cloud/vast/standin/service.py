@@ -138,6 +138,8 @@ class Service:
         return Reply({"instances": instance and instance.row()})
 
     def attach(self, body: dict[str, Any], instance: Instance) -> Reply:
+        if self.faults.strikes(Fault.ATTACH_FAILS):
+            return refusal(400, "invalid_args", "Error adding SSH key to instance")
         instance.attach(body["ssh_key"].strip())
         return Reply({"success": True, "msg": "SSH key added to instance."})
 

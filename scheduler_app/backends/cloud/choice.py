@@ -1,0 +1,60 @@
+"""Which of the offers to rent together.
+
+A blocking round waits for its slowest worker, and an overlapped one gets few samples from it. So machines
+count as the speed of their slowest, for the price of them all. For each speed there is, the cheapest offers
+that reach it are one candidate, and the best candidate wins. That makes them of like speed, without ever
+refusing a faster machine that costs less.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+
+from scheduler_app.backends.cloud.budget import Quote, machines_for
+from scheduler_app.backends.cloud.provider import NoOffers, Offer, ProviderError, get_provider
+from scheduler_app.backends.cloud.rentals import avoided_machines
+from scheduler_app.errors import BadInput
+from scheduler_app.spec.settings import Settings
+
+
+def find_offers(wanted: Settings, *, at_least: int) -> list[Offer]:
+    """The best buy first. Raises BadInput."""
+    provider = get_provider()
+    avoid = avoided_machines(provider)
+    try:
+        return asyncio.run(provider.find_offers(wanted, at_least=at_least, avoid=avoid, taken=()))
+    except ProviderError as error:
+        raise BadInput(str(error), error.setting if isinstance(error, NoOffers) else "backend") from None
+
+
+def best_of(offers: list[Offer], wanted: Settings) -> list[Offer]:
+    """Those that a run would begin with."""
+
+    def can_pay(chosen: list[Offer]) -> bool:
+        return Quote(wanted, chosen).least_budget <= (wanted.budget or math.inf)
+
+    return choose(offers, wanted, machines_for(wanted), can_pay=can_pay)
+
+
+def choose(
+    offers: Sequence[Offer],
+    wanted: Settings,
+    count: int,
+    *,
+    beside: Sequence[Offer] = (),
+    can_pay: Callable[[list[Offer]], bool] = lambda chosen: True,
+) -> list[Offer]:
+    """Up to `count` offers, to train `beside` those already rented. The cheapest, if none can be paid for."""
+    by_price = sorted(offers, key=lambda each: (each.all_in, -each.reliability))
+    cheapest = by_price[:count]
+    if wanted.gpus == 0 or not cheapest:
+        return cheapest
+
+    def worth(chosen: list[Offer]) -> float:
+        together = [*chosen, *beside]
+        return min(each.speed for each in together) / (sum(each.all_in for each in together) or 1)
+
+    speeds = sorted({each.speed for each in offers})
+    candidates = ([each for each in by_price if each.speed >= speed][:count] for speed in speeds)
+    complete = [chosen for chosen in candidates if len(chosen) == len(cheapest)]
+    return next(filter(can_pay, sorted(complete, key=worth, reverse=True)), cheapest)
