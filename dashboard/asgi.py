@@ -12,12 +12,16 @@ from channels.routing import ChannelNameRouter, ProtocolTypeRouter, URLRouter
 from django.urls import re_path
 
 from dashboard.accounts.sockets import guard
+from dashboard.api.commands import CommandConsumer
 from dashboard.assets import with_static_files
 from dashboard.consumers import RunEventsConsumer, refuse
 from dashboard.sweeper import with_sweeper
 from scheduler_app.consumers import CHANNEL, SchedulerConsumer
 
-websocket_urlpatterns = [re_path(r"^ws/runs/(?P<label>[0-9.]+)/$", RunEventsConsumer.as_asgi())]
+websocket_urlpatterns = [
+    re_path(r"^ws/runs/(?P<label>[0-9.]+)/$", RunEventsConsumer.as_asgi()),
+    re_path(r"^ws/command/$", CommandConsumer.as_asgi()),
+]
 
 application = ProtocolTypeRouter(
     {

@@ -1,15 +1,13 @@
 """Starts TensorBoard for an experiment: the `tensorboard` command, as a child of the server."""
 
-import os
 import select
 import subprocess
 import sys
 import tempfile
 import threading
-from pathlib import Path
 
-from django.conf import settings
-
+from dashboard.children import child_environment
+from scheduler_app.bundled import PACKAGES_DIR
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import Board, Experiment
 from scheduler_app.reports.event_files import check_tensorboard
@@ -33,12 +31,11 @@ def start(experiment: Experiment) -> None:
 
 def _spawn(experiment: Experiment) -> None:
     program = [sys.executable, "-c", "from dashboard.manage import main; main()"]
-    ours = {"DJANGO_SETTINGS_MODULE": "dashboard.settings", "ROUNDHOUSE_HOME": str(settings.ROUNDHOUSE_HOME)}
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         helper = subprocess.Popen(
             [*program, "tensorboard", str(experiment), "--until-stdin-closes"],
-            cwd=Path(__file__).parent.parent,
-            env=os.environ | ours,
+            cwd=PACKAGES_DIR,
+            env=child_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,

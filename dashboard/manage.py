@@ -4,11 +4,12 @@ import gc
 import os
 import sys
 
+from roundhouse.client import servers
 from scheduler_app import __version__
 from scheduler_app.errors import RoundhouseError, suggestion
 from scheduler_app.management.overview import overview, typed
 
-NEEDS_NO_DATABASE = {"help", "--help", "-h", "check", "init", "makemigrations", "migrate"}
+NEEDS_NO_DATABASE = {"help", "--help", "-h", "check", "init", "makemigrations", "migrate", "server"}
 
 
 def main() -> None:
@@ -24,6 +25,14 @@ def main() -> None:
         _run_command()
     except RoundhouseError as error:
         sys.exit(f"Error: {error}")
+
+
+def host() -> None:
+    """Runs a command that was typed on another machine. The server starts this."""
+    _load_django()
+    from scheduler_app.management.remote import hosting
+
+    sys.exit(hosting.main(*sys.argv[1:]))
 
 
 def _run_command() -> None:
@@ -44,7 +53,7 @@ def _run_command() -> None:
 
 
 def _prepare_database() -> None:
-    if sys.argv[1] in NEEDS_NO_DATABASE:
+    if sys.argv[1] in NEEDS_NO_DATABASE or _goes_to_server(sys.argv[1]):
         return
     from django.db import Error
 
@@ -55,6 +64,17 @@ def _prepare_database() -> None:
     except (Error, OSError, database.Unreachable):
         if sys.argv[1:3] != ["nodes", "release"]:  # the way to stop paying does without the records
             raise
+
+
+def _goes_to_server(name: str) -> bool:
+    from django.core.management import get_commands, load_command_class
+
+    if servers.choice() == servers.LOCAL:
+        return False
+    if getattr(load_command_class(get_commands()[name], name), "needs", None):
+        return True
+    print(f"`{name}` uses this machine's data folder, and not the chosen server.", file=sys.stderr)
+    return False
 
 
 def _check_command(name: str) -> None:

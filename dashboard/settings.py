@@ -13,6 +13,7 @@ import environ
 import platformdirs
 
 from dashboard.home import generated_once, open_home
+from scheduler_app.bundled import BASE_DIR
 
 env = environ.Env()
 
@@ -79,10 +80,6 @@ def _postgresql(url: str) -> dict[str, Any]:
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
 # Tells this installation's workers and rentals from those of another that uses the same machines.
 ROUNDHOUSE_INSTALLATION = generated_once(ROUNDHOUSE_HOME / "installation", size=6)
-_root = Path(__file__).resolve().parent.parent
-# The folder that holds jobs/, static/ and templates/. A wheel keeps them out of the top of site-packages.
-_bundled = _root / "dashboard" / "bundled"
-BASE_DIR = _bundled if _bundled.is_dir() else _root
 ROUNDHOUSE_EXAMPLES = BASE_DIR / "jobs"
 ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
 ROUNDHOUSE_LEASE_SECONDS = _number("ROUNDHOUSE_LEASE_SECONDS", 20)

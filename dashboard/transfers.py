@@ -1,7 +1,8 @@
-"""Jobs coming in and models going out, for the pages and the API alike."""
+"""Jobs coming in, and models and files going out, for the pages and the API alike."""
 
 import asyncio
 import filecmp
+import os
 import re
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -10,18 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from django.conf import settings
-from django.http import FileResponse, HttpRequest
+from django.http import FileResponse, Http404, HttpRequest
 from django.utils.text import slugify
 
 from scheduler_app import actions
 from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Job, JobRun
+from scheduler_app.reports.formats import plain
 from scheduler_app.spec.archive import check_limits
+from scheduler_app.spec.bundle import Label
 
 
 @contextmanager
-def uploaded_job(request: HttpRequest) -> Iterator[Job]:
-    """The request's file `job`, which is kept unless the block raises."""
+def uploaded_job(request: HttpRequest, label: Label | None = None) -> Iterator[Job]:
+    """The request's file `job`, which is kept unless the block raises. A `label` makes it a packed bundle."""
     upload, username = request.FILES.getlist("job")[-1], request.user.get_username()
     check_limits(1, upload.size or 0)
     given = Path(upload.name or "job.py")
@@ -36,7 +39,7 @@ def uploaded_job(request: HttpRequest) -> Iterator[Job]:
             file.writelines(upload.chunks())
         # An example uploaded as it is lacks the data files beside it, which this server has too.
         same = (each for each in actions.examples().values() if filecmp.cmp(each, path, shallow=False))
-        with actions.tentative_snapshot(next(same, path)) as job:
+        with actions.tentative_snapshot(next(same, path), label=label) as job:
             yield job
 
 
@@ -61,3 +64,25 @@ def model_download(run: JobRun, *, best: bool = False) -> Download:
     if notes:
         response["Roundhouse-Note"] = re.sub(r"[^ -~]", "?", " ".join(notes))[:2000]
     return response
+
+
+def output_files(run: JobRun) -> Iterator[tuple[str, Path]]:
+    """What the job wrote to `output_dir`, by name."""
+    for parent, folders, names in os.walk(run.files_folder):
+        folders.sort()
+        paths = (Path(parent, name) for name in sorted(names))
+        for path in (each for each in paths if each.is_file() and not each.is_symlink()):
+            yield path.relative_to(run.files_folder).as_posix(), path
+
+
+def file_download(run: JobRun, name: str) -> Download:
+    path = dict(output_files(run)).get(name)
+    if path is None:
+        raise Http404(f"Run {run} has no such file.")
+    # A job wrote it, so no browser may take it for a page of ours.
+    return Download(
+        path.open("rb"),
+        as_attachment=True,
+        filename=plain(path.name),
+        content_type="application/octet-stream",
+    )

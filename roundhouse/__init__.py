@@ -8,9 +8,13 @@ Under `roundhouse run` that makes the script one worker of a run. Under plain `p
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from roundhouse.run import Run, alone
+
+if TYPE_CHECKING:
+    from roundhouse.client.api import Client as Client
 
 __all__ = ["Run", "join"]
 
@@ -26,3 +30,10 @@ def join(*things: Any, steps: int | None = None, **named: Any) -> Run:
     weights, with the schedulers wound on to `run.step` and the global random generators seeded by rank.
     """
     return _join(things, named, steps)
+
+
+def __getattr__(name: str) -> Any:
+    """Client is slow to import, and a node has neither it nor what it needs."""
+    if name == "Client":
+        return import_module("roundhouse.client.api").Client
+    raise AttributeError(f"module 'roundhouse' has no attribute {name!r}")

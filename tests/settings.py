@@ -11,7 +11,8 @@ os.environ["ROUNDHOUSE_HOME"] = tempfile.mkdtemp(prefix="roundhouse-test-")
 atexit.register(shutil.rmtree, os.environ["ROUNDHOUSE_HOME"], ignore_errors=True)
 # Nothing can listen on port 0, and a key in the environment hides the user's key file.
 os.environ |= {"VAST_URL": "http://127.0.0.1:0", "VAST_API_KEY": "no-key-in-tests"}
-os.environ.pop("RAY_ADDRESS", None)  # the user's own cluster
+for name in ("RAY_ADDRESS", "ROUNDHOUSE_SERVER", "ROUNDHOUSE_TOKEN"):  # the user's own cluster and server
+    os.environ.pop(name, None)
 # Never the user's own servers. With TEST_ON=postgresql each test process starts a pair on these ports.
 os.environ |= services.addresses() if os.environ.get("TEST_ON") == "postgresql" else services.NONE
 

@@ -89,6 +89,11 @@ def check_change(user: Visitor, experiment: Experiment) -> None:
         )
 
 
+def check_rent(user: Visitor) -> None:
+    if RENTING_BACKEND not in allowed_backends(user):
+        raise PermissionDenied("You may not rent machines. Ask staff for that permission.")
+
+
 def check_resume(user: Visitor, experiment: Experiment) -> None:
     check_change(user, experiment)
     _check_backend(user, experiment.spec.backend)

@@ -4,13 +4,39 @@ import json
 from typing import Any, NoReturn
 
 from django.core.exceptions import RequestDataTooBig
+from django.http import HttpRequest
+from pydantic import ValidationError
 
 from scheduler_app.errors import BadInput
+from scheduler_app.spec.bundle import Label
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 TOO_LARGE = "The settings are over the limit of 1 MiB. Put data in the job's files."
 TOO_DEEP = f"The settings are nested over the limit of {MAX_DEPTH} levels. Flatten them."
+
+
+def text_of(request: HttpRequest, part: str) -> str | bytes:
+    """A part of a multipart body, sent as text or as a file."""
+    as_file = request.FILES.get(part)
+    return as_file.read(MAX_BYTES + 1) if as_file else request.POST.get(part, "")
+
+
+def label_from(text: str | bytes) -> Label | None:
+    try:
+        return Label.model_validate_json(text) if text else None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise BadInput(
+            f"{'.'.join(['bundle', *map(str, fault['loc'])])}: {fault['msg']}.", "bundle"
+        ) from None
+
+
+def secrets_from(text: str | bytes) -> dict[str, Any]:
+    try:
+        return settings_from(text)
+    except BadInput:
+        raise BadInput('The secrets must be a JSON object, such as {"HF_TOKEN": "..."}.', "secrets") from None
 
 
 def settings_from(text: str | bytes) -> dict[str, Any]:

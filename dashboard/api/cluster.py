@@ -4,13 +4,22 @@ from django.db.models import Count
 from django.http import HttpRequest
 from ninja import Query, Router
 
+from dashboard.accounts import rules
+from dashboard.accounts.views import signed_in_user
 from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
+from scheduler_app import __version__
 from scheduler_app.models import Node
 from scheduler_app.reports.ray_train import train_runs
 from scheduler_app.reports.tables import nodes_table
 
 router = Router()
+
+
+@router.get("/server", response=or_refusal(schemas.Server))
+def server(request: HttpRequest) -> Any:
+    user = signed_in_user(request)
+    return {"version": __version__, "user": user.username, "role": rules.assigned(user)["role"]}
 
 
 @router.get("/nodes", response=or_refusal(schemas.Nodes))

@@ -12,6 +12,7 @@ from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.actions.renting import read_price
+from scheduler_app.actions.submission import Sent
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports.document import experiment_document, experiment_heading
@@ -35,33 +36,45 @@ def _price(given: Any) -> float | None:
     return None if given in (None, "") else read_price(str(given))
 
 
+PARTS = {
+    "job": {"type": "string", "format": "binary", "description": "A .py file, or a zip with job.py"},
+    "settings": {"type": "object", "properties": SETTINGS, "example": {"nodes": 2, "rounds": 20}},
+    "shown_hourly": SHOWN_HOURLY,
+    "secrets": {"type": "object", "description": "The values of the secrets that `env` names", "example": {}},
+    "weights": {"type": "string", "format": "binary", "description": "The file that `init_from` names"},
+    "dry_run": {"type": "boolean", "default": False},
+    "bundle": {"type": "string", "description": "Sent by roundhouse.Client, whose `job` is already packed"},
+}
+
+
 @router.post(
-    "",
-    response=or_refusal(schemas.Experiment, 201),
-    openapi_extra=_takes(
-        "multipart/form-data",
-        {
-            "job": {"type": "string", "format": "binary", "description": "A .py file, or a zip with job.py"},
-            "settings": {"type": "object", "properties": SETTINGS, "example": {"nodes": 2, "rounds": 20}},
-            "shown_hourly": SHOWN_HOURLY,
-        },
-    ),
+    "", response=or_refusal(schemas.Experiment, 201), openapi_extra=_takes("multipart/form-data", PARTS)
 )
 def submit(request: HttpRequest, response: HttpResponse) -> Any:
-    """Queues a job. `settings` has the names of the command line's flags."""
+    """Queues a job. `settings` has the names of the command line's flags.
+
+    The same submission with the same `Idempotency-Key` header gives the experiment that it started before.
+    """
     user = signed_in_user(request)
     rules.check_member(user)
     if "job" not in request.FILES:
         raise BadInput(f"Send the job as a file in a multipart body: {EXAMPLE}", "job")
-    if stray := sorted({*request.POST, *request.FILES} - {"job", "settings", "shown_hourly"}):
+    if stray := sorted({*request.POST, *request.FILES} - PARTS.keys()):
         raise BadInput(f"The body has a part called {stray[0]}. Put it inside settings: {EXAMPLE}", stray[0])
-    as_file = request.FILES.get("settings")
-    text = as_file.read(bodies.MAX_BYTES + 1) if as_file else request.POST.get("settings", "")
-    given = bodies.settings_from(text)
+    given = bodies.settings_from(bodies.text_of(request, "settings"))
     shown = _price(request.POST.get("shown_hourly"))
-    with uploaded_job(request) as job:
+    if (dry_run := request.POST.get("dry_run") or "false") not in ("true", "false"):
+        raise BadInput("dry_run is true or false.", "dry_run")
+    sent = Sent(
+        key=request.headers.get("Idempotency-Key", ""),
+        secrets=bodies.secrets_from(bodies.text_of(request, "secrets")),
+        weights=request.FILES.get("weights"),
+    )
+    with uploaded_job(request, bodies.label_from(bodies.text_of(request, "bundle"))) as job:
         rules.check_submit(user, job, given)
-        experiment = actions.submit(job, given, user=user, shown_hourly=shown)
+        experiment = actions.submit(
+            job, given, user=user, dry_run=dry_run == "true", shown_hourly=shown, sent=sent
+        )
     consumers.nudge()
     response["Location"] = f"{request.path}/{experiment}"
     return Status(201, experiment_document(experiment))

@@ -7,7 +7,7 @@ from ninja import Query, Router
 
 from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
-from dashboard.transfers import Download, model_download
+from dashboard.transfers import Download, file_download, model_download, output_files
 from scheduler_app.engine.events import strict_json
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
@@ -70,6 +70,18 @@ def output(request: HttpRequest, id: str, after: int = AFTER, limit: int = Query
 def model(request: HttpRequest, id: str, best: bool = False) -> Any:
     """The latest or the best weights, as a safetensors file."""
     return model_download(JobRun.find(id), best=best)
+
+
+@router.get("/{id}/files", response=or_refusal(schemas.Files))
+def files(request: HttpRequest, id: str) -> Any:
+    """What the job wrote to its output_dir."""
+    found = output_files(JobRun.find(id))
+    return {"files": [{"name": name, "bytes": path.stat().st_size} for name, path in found]}
+
+
+@router.get("/{id}/files/{path:name}", response=or_refusal(None), openapi_extra=A_FILE)
+def one_file(request: HttpRequest, id: str, name: str) -> Any:
+    return file_download(JobRun.find(id), name)
 
 
 @router.get("/{id}/tensorboard", response=or_refusal(None), openapi_extra=A_FILE)

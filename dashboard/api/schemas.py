@@ -117,6 +117,21 @@ class Output(Stretch):
     output: list[Printed]
 
 
+class File(Reply):
+    name: str
+    bytes: int
+
+
+class Files(Reply):
+    files: list[File]
+
+
+class Server(Reply):
+    version: str
+    user: str = Field(description="Whom the token acts as")
+    role: str
+
+
 class Node(Reply):
     name: str
     backend: str

@@ -1,19 +1,17 @@
 """What a run leaves behind, as files."""
 
 import math
-import os
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import IO
 
 from django.conf import settings
 from django.contrib import messages
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse
 
-from dashboard.transfers import Download, model_download
+from dashboard.transfers import Download, file_download, model_download, output_files
 from dashboard.views.common import csv_download, explains_refusals, whole_number
 from scheduler_app.models import JobRun, Metric
 from scheduler_app.reports.formats import plain
@@ -75,17 +73,7 @@ def output_log(request: HttpRequest, label: str) -> Download:
 
 @explains_refusals
 def one_file(request: HttpRequest, label: str, name: str) -> Download:
-    run = JobRun.find(label)
-    path = dict(output_files(run)).get(name)
-    if path is None:
-        raise Http404(f"Run {run} has no such file.")
-    # A job wrote it, so no browser may take it for a page of ours.
-    return Download(
-        path.open("rb"),
-        as_attachment=True,
-        filename=plain(path.name),
-        content_type="application/octet-stream",
-    )
+    return file_download(JobRun.find(label), name)
 
 
 @explains_refusals
@@ -96,15 +84,6 @@ def all_files(request: HttpRequest, label: str) -> Download:
         for name, path in output_files(run):
             archive.write(path, name)
     return _download(file, f"run-{run}-files.zip")
-
-
-def output_files(run: JobRun) -> Iterator[tuple[str, Path]]:
-    """What the job wrote to `output_dir`, by name."""
-    for parent, folders, names in os.walk(run.files_folder):
-        folders.sort()
-        paths = (Path(parent, name) for name in sorted(names))
-        for path in (each for each in paths if each.is_file() and not each.is_symlink()):
-            yield path.relative_to(run.files_folder).as_posix(), path
 
 
 def metrics_download(runs: Sequence[JobRun], name: str) -> Download:

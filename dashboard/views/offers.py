@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_POST
@@ -12,7 +11,6 @@ from dashboard.forms import SubmitForm
 from dashboard.views.common import whole_number
 from scheduler_app.actions import renting
 from scheduler_app.backends.cloud.budget import STAY_ON
-from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job, JobRun
 from scheduler_app.reports.tables.renting import offers_table
@@ -26,8 +24,7 @@ SHOWN = 6
 @require_POST  # a search uses up the account's quota
 def offers(request: HttpRequest) -> HttpResponse:
     """The part of the submit page that shows what its fields would rent. It takes that page's query."""
-    if RENTING_BACKEND not in rules.allowed_backends(request.user):
-        raise PermissionDenied("You may not rent machines. Ask staff for that permission.")
+    rules.check_rent(request.user)
     try:
         job, earlier = form_subject(request)
         found, quote = renting.search(*_planned_runs(request, job, earlier), job=job)

@@ -2,8 +2,9 @@
 
 from scheduler_app.actions.control import delete, release_abandoned, resume, stop
 from scheduler_app.actions.exports import export_model
-from scheduler_app.actions.jobs import examples, snapshot, tentative_snapshot
+from scheduler_app.actions.jobs import snapshot, tentative_snapshot
 from scheduler_app.actions.submission import submit
+from scheduler_app.spec.sources import examples
 
 __all__ = [
     "delete",

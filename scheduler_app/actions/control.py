@@ -7,8 +7,8 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from scheduler_app.actions import renting, store
-from scheduler_app.actions.submission import first_message, secrets_for
+from scheduler_app.actions import renting, secrets, store
+from scheduler_app.actions.submission import first_message
 from scheduler_app.backends import seating
 from scheduler_app.backends.cloud.budget import check_not_spent
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
@@ -75,7 +75,7 @@ def resume(
                 refusals.append(BadInput(refusal))
                 continue
             check_not_spent(experiment, settings)
-            secrets_for(settings, queued=coordinator is None)
+            secrets.secrets_for(settings, queued=coordinator is None, sent=secrets.sent_with(experiment))
             seating.check_possible(settings)
             _announce_rate_jump(run, settings)
             run.settings, run.queued = settings.model_dump(), coordinator is None
@@ -99,7 +99,7 @@ def check_whole(experiment: Experiment, label: str) -> None:
 
 def delete(experiment: Experiment) -> None:
     """Also removes its job and starting weights, unless another experiment has them."""
-    digests = (experiment.job.digest, experiment.init_digest)
+    digests, secrets_file = (experiment.job.digest, experiment.init_digest), secrets.file_of(experiment)
     release_abandoned()
     with store.locked():
         runs = lock(experiment.runs.all())
@@ -110,6 +110,7 @@ def delete(experiment: Experiment) -> None:
         lock_key("history")
         experiment.delete()
         Job.objects.filter(pk=experiment.job_id, experiments=None).delete()
+    secrets_file.unlink(missing_ok=True)
     for run in runs:
         shutil.rmtree(run.folder, ignore_errors=True)
     for digest in digests:

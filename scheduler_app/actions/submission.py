@@ -1,17 +1,15 @@
-import os
+import hashlib
+import json
 import shutil
-import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from django.conf import settings as django_settings
 from django.contrib.auth.models import User
-from safetensors import SafetensorError, safe_open
 
-from scheduler_app.actions import renting, store
+from scheduler_app.actions import renting, secrets, store
 from scheduler_app.actions.exports import export_model
 from scheduler_app.backends import seating
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
@@ -22,10 +20,20 @@ from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
 from scheduler_app.models.runs import ID
 from scheduler_app.spec.plan import dry_run_of, make_plan
 from scheduler_app.spec.settings import Settings
+from scheduler_app.spec.sources import check_weights, opened_weights
 from scheduler_app.spec.stored import to_stored
 
 RUNS_AT_ONCE = 250
 NO_SCHEDULER = "Waiting for a scheduler. Start one with `serve`."
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What a submission brought from another machine, besides its job and settings."""
+
+    key: str = ""  # The same submission with the same key starts one experiment.
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    weights: IO[bytes] | None = None  # the file that init-from names there
 
 
 def submit(
@@ -36,6 +44,7 @@ def submit(
     coordinator: Coordinator | None = None,
     dry_run: bool = False,
     shown_hourly: float | None = None,
+    sent: Sent = Sent(),
     together: Callable[[Experiment], None] = lambda experiment: None,
 ) -> Experiment:
     """Stores an experiment, or raises BadInput having stored nothing.
@@ -46,14 +55,18 @@ def submit(
     `shown_hourly` is the price of renting that the user saw, if any, and binds all that is rented for it.
     `together` runs inside the transaction that stores it.
     """
+    fingerprint = sent.key and _fingerprint(sent.key, user and user.pk, job.pk, given, dry_run)
+    if earlier := _submitted_before(fingerprint):
+        return earlier
     plan = make_plan(job.outline, given)
     settings = plan.settings
+    secrets.check(settings, sent.secrets)
     if dry_run and settings.is_script:
         raise BadInput(
             "A dry run cannot shorten a script. Try it with its own flags for a few steps instead."
         )
     if coordinator or user:  # of a detached run, only the scheduler that takes it can tell
-        secrets_for(settings, queued=coordinator is None)
+        secrets.secrets_for(settings, queued=coordinator is None, sent=sent.secrets)
     largest = max((run.settings for run in plan.runs), key=lambda each: each.nodes)
     seating.check_possible(largest)
     if coordinator or user:
@@ -65,7 +78,9 @@ def submit(
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}
         name, plan = f"{name} (dry run)", dry_run_of(plan)
 
-    with _storing(settings.init_from, files=user is None) as init_digest:
+    with _storing(settings.init_from, sent.weights, files=user is None) as init_digest:
+        if earlier := _submitted_before(fingerprint):  # by a try that was still under way
+            return earlier
         if not Job.objects.filter(pk=job.pk).exists():
             raise BadInput("The job was removed meanwhile. Submit it again.", "job")
         experiment = Experiment.objects.create(
@@ -73,6 +88,7 @@ def submit(
             job=job,
             name=name,
             owner=user,
+            fingerprint=fingerprint,
             settings=plan.settings.model_dump(),
             dry_run_of=stands_for,
             init_digest=init_digest,
@@ -98,6 +114,7 @@ def submit(
         for text in warnings:
             experiment.runs.get(number=1).append_event(Kind.NOTE, text=text, warning=True)
         together(experiment)
+        secrets.keep(experiment, sent.secrets)
     return experiment
 
 
@@ -111,15 +128,12 @@ def first_message(coordinator: Coordinator | None) -> str:
     return "" if coordinator or Coordinator.scheduler_is_up() else NO_SCHEDULER
 
 
-def secrets_for(settings: Settings, *, queued: bool) -> dict[str, str]:
-    """The values of the secrets that `env` names, from this process's environment."""
-    for name in settings.secret_names:
-        if queued and name not in django_settings.ROUNDHOUSE_ALLOWED_ENV:
-            raise BadInput(f"The server may not pass {name}. Add it to its ROUNDHOUSE_ALLOWED_ENV.", "env")
-        if name not in os.environ:
-            where = "the server's environment" if queued else "this shell"
-            raise BadInput(f"env names {name}, which is not set. Export it in {where}.", "env")
-    return {name: os.environ[name] for name in settings.secret_names}
+def _fingerprint(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _submitted_before(fingerprint: str) -> Experiment | None:
+    return Experiment.objects.filter(fingerprint=fingerprint).first() if fingerprint else None
 
 
 def _check_cluster(settings: Settings) -> None:
@@ -131,8 +145,12 @@ def _check_cluster(settings: Settings) -> None:
 
 
 @contextmanager
-def _storing(source: str | None, *, files: bool) -> Iterator[str]:
+def _storing(source: str | None, sent: IO[bytes] | None, *, files: bool) -> Iterator[str]:
     """A transaction that holds the store, with the starting weights in it. Gives their digest, or ""."""
+    if sent and (not source or ID.fullmatch(source)):
+        raise BadInput(
+            "Weights were sent, but init-from names no file. Give it the file's name.", "init_from"
+        )
     if not source:
         with store.locked():
             yield ""
@@ -143,25 +161,11 @@ def _storing(source: str | None, *, files: bool) -> Iterator[str]:
                 export_model(JobRun.find(source), draft)
             except BadInput as error:
                 raise BadInput(f"init-from: {error}", "init_from") from None
-        elif not files:
-            raise BadInput("Over the web, init-from takes the id of a run, such as 7.2.", "init_from")
+        elif sent or files:
+            with sent or opened_weights(source) as weights, draft.open("wb") as copy:
+                shutil.copyfileobj(weights, copy)
+            check_weights(draft, source)
         else:
-            _copy_weights(source, draft)
+            raise BadInput("Over the web, init-from takes the id of a run, such as 7.2.", "init_from")
         with store.keeping(draft) as digest:
             yield digest
-
-
-def _copy_weights(source: str, target: Path) -> None:
-    """Reads the header first, so that a wrong file is refused at once, whatever its size."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise BadInput(f"{source} is not a file. Name a .safetensors file.", "init_from")
-        with path.open("rb"):  # safetensors would not say why it cannot be read
-            safe_open(path, framework="numpy")
-        shutil.copyfile(path, target)
-    except OSError as error:
-        raise BadInput(f"init-from cannot read {source}: {error.strerror or error}.", "init_from") from None
-    except SafetensorError:
-        advice = "Save the weights with safetensors.torch.save_model."
-        raise BadInput(f"{source} is not a safetensors file. {advice}", "init_from") from None

@@ -42,9 +42,12 @@ class Found:
     logs: dict[str, Path]
 
 
-def import_logs(folder: Path, given: Mapping[str, str]) -> Imported:
-    """`given` may hold framework, commit, branch, cuda, cudnn, image, implement_type and device_type."""
-    root = Path(os.path.realpath(folder))
+def import_logs(folder: Path, given: Mapping[str, str], shown: Path | None = None) -> Imported:
+    """`given` may hold framework, commit, branch, cuda, cudnn, image, implement_type and device_type.
+
+    `shown` is what the user calls the folder, if this is a copy of theirs.
+    """
+    root, folder = Path(os.path.realpath(folder)), shown or folder
     if not root.is_dir():
         wrong = "is a file" if root.exists() else "does not exist"
         raise BadInput(f"{folder} {wrong}. Name the folder that holds index/.")

@@ -14,7 +14,7 @@ from django.utils import timezone
 from django.utils.module_loading import import_string
 
 from scheduler_app import actions
-from scheduler_app.actions.submission import secrets_for
+from scheduler_app.actions.secrets import secrets_for
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import ENDED, Experiment, JobRun
 from scheduler_app.models.history import Schedule

@@ -5,16 +5,23 @@ import io
 import json
 import os
 import sys
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from roundhouse.client import servers
 from scheduler_app.disk import DiskFull, noticing_full_disk
 from scheduler_app.errors import BadInput, RoundhouseError, suggestion
+from scheduler_app.management.caller import Caller, Needs
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.reports.formats import plain
 from scheduler_app.units import counted
+
+if TYPE_CHECKING:
+    from roundhouse.client.connection import Connection
 
 NOT_FINISHED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
@@ -39,10 +46,15 @@ class Parser(CommandParser):
 class RoundhouseCommand(BaseCommand):
     """Turns our errors into a message and an exit status: 2 for bad input, 1 for the rest.
 
-    `screen` is standard output and `aside` standard error.
+    `screen` is standard output and `aside` standard error. remote/__init__.py explains how a command
+    works against a server elsewhere.
     """
 
     requires_system_checks: list[str] = []
+    needs: Needs | None = None  # Without it, the command is for this machine whatever server is chosen.
+    reads: tuple[str, ...] = ()  # the options that name the caller's files
+    writes: tuple[str, ...] = ()
+    caller = Caller()
     unknown_flag_hint = ""
     usage: str | None = None  # This replaces argparse's list of every flag.
 
@@ -65,13 +77,40 @@ class RoundhouseCommand(BaseCommand):
         self.add_arguments(parser)
         return parser
 
+    def parse(self, argv: list[str]) -> dict[str, Any]:
+        return vars(self.create_parser(argv[0], argv[1]).parse_args(argv[2:]))
+
+    def needs_for(self, options: dict[str, Any]) -> Needs:
+        return self.needs or Needs.STAFF
+
+    @contextmanager
+    def prepare(self, connection: "Connection", options: dict[str, Any]) -> Iterator[list[str]]:
+        """Surrounds the server's part with what must be done here. Gives any arguments to add for it."""
+        yield []
+
+    def forward(self, argv: list[str], options: dict[str, Any]) -> NoReturn:
+        """Runs the command on the chosen server, and exits as it did."""
+        from roundhouse.client.connection import Connection
+        from scheduler_app.management.remote.forwarding import Forwarder
+
+        with closing(Connection(servers.find(servers.choice()))) as connection:
+            self.aside.say(f"Server: {connection.server}, as {connection.user}", "dim")
+            reads, writes = (
+                [str(options[name]) for name in names if options.get(name) is not None]
+                for names in (self.reads, self.writes)
+            )
+            with self.prepare(connection, options) as added:
+                forwarder = Forwarder(self.screen, self.aside, reads, writes)
+                status = forwarder.run(connection, [sys.argv[0], argv[1], *added, *argv[2:]])
+                raise KeyboardInterrupt if status == INTERRUPTED else SystemExit(status)
+
     def run_from_argv(self, argv: list[str]) -> None:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="replace")
         try:
-            options = vars(self.create_parser(argv[0], argv[1]).parse_args(argv[2:]))
-            self.execute(*options.pop("args", ()), **options)
+            options = self.parse(argv)
+            self.execute(*options.pop("args", ()), argv=argv, **options)
             sys.stdout.flush()
         except CommandError as error:
             if "--traceback" in argv:
@@ -87,11 +126,14 @@ class RoundhouseCommand(BaseCommand):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(BROKEN_PIPE)
 
-    def execute(self, *args: Any, **options: Any) -> Any:
+    def execute(self, *args: Any, argv: list[str] | None = None, **options: Any) -> Any:
         colour = not options.get("no_color")
         self.screen = Screen(options.get("stdout") or sys.stdout, colour=colour)
         self.aside = Screen(options.get("stderr") or sys.stderr, colour=colour)
         try:
+            if argv and self.needs and servers.choice() != servers.LOCAL:
+                self.forward(argv, options)
+            self.caller.check(self.needs_for(options), options.get("id"))
             return super().execute(*args, **options)
         except DiskFull:
             raise  # `main` has more advice for this error.
@@ -125,6 +167,10 @@ class RoundhouseCommand(BaseCommand):
         if warnings := still_billing():
             advice = f"May still be billing; `{typed('nodes release --all')}` destroys all of ours:"
             self.aside.say("\n  ".join([advice, *warnings]), "bold red")
+
+    def agrees(self, question: str) -> bool:
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     def print_json(self, document: Any) -> None:
         self.screen.write(

@@ -27,6 +27,7 @@ COMMANDS = {
         "standin": "Rehearse renting for free, on this machine",
     },
     "Server": {
+        "server": "Install, choose or open a server elsewhere",
         "serve": "The dashboard and the scheduler",
         "scheduler": "The scheduler alone",
         "token": "Print a new API token",

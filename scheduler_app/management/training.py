@@ -6,31 +6,38 @@ from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from django import db
 from django.db.models import QuerySet
 
 from scheduler_app import actions
 from scheduler_app.backends import local
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import INTERRUPTED, NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.checking import check_runs
 from scheduler_app.management.dry_run import report_dry_run
 from scheduler_app.management.overview import typed
-from scheduler_app.management.targets import save_model, writable
-from scheduler_app.management.terminal.follower import Follower
+from scheduler_app.management.targets import save_model
+from scheduler_app.management.terminal.follower import Follower, all_ended
 from scheduler_app.management.terminal.summary import ending_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
-from scheduler_app.models.connections import wait_for_database
+from scheduler_app.models.connections import skipped_if_cut_off, wait_for_database
 from scheduler_app.reports.document import experiment_document
 from scheduler_app.reports.formats import gist
 from scheduler_app.reports.settings import length_of, method_of
 from scheduler_app.units import counted
 
+if TYPE_CHECKING:
+    from roundhouse.client.connection import Connection
+
 
 class TrainingCommand(RoundhouseCommand):
     asked: tuple[Path, dict[str, Any]]  # The job and the flags, for the commands that a dry run advises.
+    needs = Needs.OWNER_WITH_BACKEND
+    writes = ("output",)
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
@@ -42,20 +49,29 @@ class TrainingCommand(RoundhouseCommand):
         parser.add_argument("--detach", action="store_true", help="Queue it for a scheduler, and return")
         parser.add_argument("--check", action="store_true", help="Exit 1 on a regression against its history")
 
-    @contextmanager
-    def coordinating(self, options: dict[str, Any]) -> Iterator[Coordinator | None]:
-        """Checks the options above. Gives the owner for the runs, or None if they are to be queued."""
+    def take_options(self, options: dict[str, Any]) -> None:
         if options["detach"] and options["output"] is not None:
             raise BadInput("With --detach nobody is here to write --output. Use `export` when it has ended.")
         if options["detach"] and options["check"]:
             raise BadInput("With --detach nobody waits for the result that --check needs. Leave one out.")
-        self.checking = options["check"]
-        self.output = None if options["output"] is None else writable(options["output"])
+        self.checking, self.detached = options["check"], options["detach"]
+        self.output = None if options["output"] is None else self.caller.writable(options["output"])
         self.json = options["json"]
         self.log = self.aside if self.json else self.screen
         self.screen.outlive_reader()  # A pipe into `head` must not end the run.
         self.aside.outlive_reader()
-        coordinator = None if options["detach"] else Coordinator.for_this_process(takes_queue=False)
+
+    @contextmanager
+    def prepare(self, connection: "Connection", options: dict[str, Any]) -> Iterator[list[str]]:
+        self.take_options(options)
+        yield []
+
+    @contextmanager
+    def coordinating(self, options: dict[str, Any]) -> Iterator[Coordinator | None]:
+        """Gives the owner for the runs, or None if they are to be queued, as a remote caller's always are."""
+        self.take_options(options)
+        is_queued = self.detached or self.caller.is_remote
+        coordinator = None if is_queued else Coordinator.for_this_process(takes_queue=False)
         try:
             yield coordinator
         finally:
@@ -69,12 +85,12 @@ class TrainingCommand(RoundhouseCommand):
         runs = follower.runs
         experiment = Experiment.objects.get(pk=runs[0].experiment_id)
         self._introduce(experiment, runs)
-        if coordinator is None:
+        if self.detached:
             self._leave_queued(experiment, runs)
             return
-        if experiment.settings["backend"] == "local":
+        if coordinator and experiment.settings["backend"] == "local":
             local.warm_up()  # Start early, because the first round waits for the worker's import of torch.
-        interrupted = self._run(follower, coordinator)
+        interrupted = self._run(follower, coordinator) if coordinator else self._watch(follower, experiment)
         wait_for_database()  # This thread's connection lay idle meanwhile.
         self.log.show(ending_lines(runs, self.log.width))
         finished = runs.filter(state=State.FINISHED)
@@ -120,11 +136,32 @@ class TrainingCommand(RoundhouseCommand):
                 actions.stop(follower.runs.filter(owner=coordinator))
                 return True
 
+    def _watch(self, follower: Follower, experiment: Experiment) -> bool:
+        """Follows a scheduler's training, and returns whether Ctrl-C ended it."""
+        again = typed(f"logs {experiment} -f")
+        self.aside.say(f"Ctrl-C stops it. If this machine leaves it goes on, and `{again}` finds it.", "dim")
+        with follower.alongside():
+            try:
+                _wait_for_end(follower.runs)
+            except KeyboardInterrupt:
+                db.connection.close()  # It may have been in the middle of a query.
+                actions.stop(follower.runs)
+                _wait_for_end(follower.runs)
+                return True
+        return False
+
     def _save(self, run: JobRun, output: Path, *, many: bool) -> bool:
         target = output.with_name(f"{output.stem}-{run}{output.suffix}") if many else output
         try:
-            self.log.say(save_model(run, target))
+            self.log.say(save_model(run, target, caller=self.caller))
         except RoundhouseError as error:
             self.aside.say(f"The model of run {run} was not saved. {error}", "red")
             return False
         return True
+
+
+def _wait_for_end(runs: QuerySet[JobRun]) -> None:
+    while True:
+        with skipped_if_cut_off():
+            if all_ended(runs):
+                return

@@ -44,6 +44,7 @@ class Experiment(models.Model):
     owner = models.ForeignKey(django_settings.AUTH_USER_MODEL, models.SET_NULL, null=True, blank=True)
     settings = SettingsField()
     init_digest = fields.CharField(max_length=64, blank=True)
+    fingerprint = fields.CharField(max_length=64, blank=True, db_index=True)  # tells a retried submission
     run_count = models.PositiveBigIntegerField(default=1)
     shown_hourly = models.FloatField(null=True, blank=True)  # the USD an hour that its user agreed to
     dry_run_of = fields.JSONField(default=dict)  # for a dry run: the real "settings", and how many "runs"

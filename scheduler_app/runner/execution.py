@@ -9,7 +9,7 @@ from django.conf import settings
 
 from scheduler_app import reserve
 from scheduler_app.actions.control import STOPPED
-from scheduler_app.actions.submission import secrets_for
+from scheduler_app.actions.secrets import secrets_for, sent_with
 from scheduler_app.backends.fleet import Fleet, fleet_for
 from scheduler_app.database import Lease, LeaseLost, db
 from scheduler_app.engine.driver import train
@@ -122,7 +122,7 @@ class Execution:
             outline=job.outline,
             cache_name=f"{re.sub(r'[^A-Za-z0-9_]', '-', job.name)[:40]}-{owner}",
             starting_weights=stored_file(experiment.init_digest) if experiment.init_digest else None,
-            secrets=secrets_for(run.spec, queued=run.queued),
+            secrets=secrets_for(run.spec, queued=run.queued, sent=sent_with(experiment)),
             link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
             node_wait=settings.ROUNDHOUSE_NODE_WAIT,
             account=account_so_far(run),

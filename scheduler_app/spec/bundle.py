@@ -6,12 +6,17 @@ import os
 import re
 import shutil
 import tempfile
+import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import chain, islice, product
 from pathlib import Path, PurePosixPath
+from typing import Annotated, Self
+
+from packaging.requirements import Requirement
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.archive import check_limits, is_visible, unzip
@@ -34,6 +39,41 @@ class Bundle:
     name: str
     entry: str
     outline: Outline
+    commit: str = ""
+    branch: str = ""
+
+
+class Label(BaseModel):
+    """What a server must be told of a bundle that was packed elsewhere. The rest it reads for itself."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str = Field(min_length=1, max_length=255)
+    entry: str = Field(min_length=1, max_length=255)
+    commit: str = Field("", max_length=80)
+    branch: str = Field("", max_length=255)
+    # Only a script has these. Its requirements.txt need not be in the bundle.
+    dependencies: list[Annotated[str, AfterValidator(lambda line: str(Requirement(line)))]] | None = None
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        own = {name: getattr(bundle, name) for name in ("name", "entry", "commit", "branch")}
+        return cls(**own, dependencies=bundle.outline.dependencies if bundle.outline.is_script else None)
+
+
+def repack(source: Path, label: Label, target: Path) -> Bundle:
+    """Checks a bundle that was packed elsewhere, and gives it the bytes that packing it here would."""
+    with tempfile.TemporaryDirectory() as scratch:
+        unzip(source, folder := Path(scratch))
+        files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+        if (entry := unicodedata.normalize("NFC", label.entry)) not in files:  # as `unzip` names them
+            raise BadInput(f"The bundle lacks its entry {label.entry!r}. Pack it anew.", "job")
+        if label.dependencies is None:
+            outline = _outline(folder, entry)
+        else:
+            outline = outline_of_script(folder, entry, label.dependencies)
+        _write(files, folder, (), target)
+    return Bundle(label.name, entry, outline, label.commit, label.branch)
 
 
 def pack(source: Path, target: Path) -> Bundle:

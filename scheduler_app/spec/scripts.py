@@ -63,16 +63,19 @@ def filled(args: list[str], params: Mapping[str, Any]) -> list[str]:
     return [PLACEHOLDER.sub(lambda found: str(params.get(found[1], found[1])), arg) for arg in args]
 
 
-def outline_of_script(folder: Path, entry: str) -> Outline:
+def outline_of_script(folder: Path, entry: str, dependencies: list[str] | None = None) -> Outline:
+    """`dependencies` are those that were read where the script was packed, if that was elsewhere."""
     if (source := read_source(folder / entry)) is None:
         raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
     tree, header = parse(entry, source), read_header(entry, text_of(entry, source))
     places = ((folder / entry).with_name(REQUIREMENTS), folder / REQUIREMENTS)
     listed = None if header.has_dependencies else next(filter(Path.is_file, places), None)
+    if dependencies is None:
+        dependencies = _requirements(listed, ()) if listed else header.dependencies
     return Outline(
         is_script=True,
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
-        dependencies=_requirements(listed, ()) if listed else header.dependencies,
+        dependencies=dependencies,
         include=header.include,
         settings=header.settings,
     )

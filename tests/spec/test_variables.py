@@ -4,7 +4,7 @@ import pytest
 
 from dashboard.forms import SubmitForm
 from scheduler_app import actions
-from scheduler_app.actions.submission import secrets_for
+from scheduler_app.actions.secrets import secrets_for
 from scheduler_app.errors import BadInput
 from scheduler_app.management.commands.train import submit
 from scheduler_app.spec.outline import Outline

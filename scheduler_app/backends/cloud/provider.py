@@ -118,6 +118,9 @@ class Provider(Protocol):
     create_seconds: float  # Both are for each instance, by the rate limits.
     destroy_seconds: float
 
+    def credentials(self) -> dict[str, str]:
+        """The variables that would give another process this account. Raises AccountError."""
+
     async def account_id(self) -> str: ...
 
     async def check_credit(self) -> None:

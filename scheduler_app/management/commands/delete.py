@@ -7,6 +7,7 @@ from scheduler_app.actions.control import check_whole
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.schedules import dependents
 from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.models import Experiment
 from scheduler_app.reports.formats import one_line
 from scheduler_app.units import counted
@@ -14,6 +15,7 @@ from scheduler_app.units import counted
 
 class Command(RoundhouseCommand):
     help = "Delete an experiment for good, with its records, checkpoints and files."
+    needs = Needs.OWNER
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("id", metavar="ID", help="An experiment, such as 7")
@@ -28,15 +30,11 @@ class Command(RoundhouseCommand):
         for sentence in dependents(experiment):
             print(sentence, file=sys.stderr)
         if not yes:
-            confirm(f"Delete {what} and its checkpoints?")
+            question = f"Delete {what} and its checkpoints?"
+            if not sys.stdin.isatty():
+                raise BadInput(f"{question} There is no terminal to answer from, so add --yes.")
+            if not self.agrees(question):
+                raise RoundhouseError("Nothing was deleted.")
         actions.delete(experiment)
         self.screen.say(f"Deleted {what}.")
         self.release_unneeded()
-
-
-def confirm(question: str) -> None:
-    if not sys.stdin.isatty():
-        raise BadInput(f"{question} There is no terminal to answer from, so add --yes.")
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise RoundhouseError("Nothing was deleted.")

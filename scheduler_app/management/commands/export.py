@@ -1,17 +1,19 @@
-import shutil
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
-from scheduler_app.management.targets import save_model, writable, writing
+from scheduler_app.management.caller import Needs
+from scheduler_app.management.targets import save_model
 from scheduler_app.models import JobRun
 from scheduler_app.units import counted
 
 
 class Command(RoundhouseCommand):
     help = "Save a run's model as safetensors, from its latest checkpoint. The run may still be training."
+    needs = Needs.VIEWER
+    writes = ("file", "files")
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("id", metavar="ID", help="A run, such as 7.2, or an experiment with one run")
@@ -27,10 +29,10 @@ class Command(RoundhouseCommand):
         run = JobRun.find(id)
         if file is None and (best or not files):
             raise BadInput(f"Name the file to write: export {id} model.safetensors")
-        if files and files.exists() and not files.is_dir():
+        if files and self.caller.is_file(files):
             raise BadInput(f"--files takes a folder, and {files} is a file.")
         if file is not None:
-            self.screen.say(save_model(run, writable(file), best=best))
+            self.screen.say(save_model(run, self.caller.writable(file), best=best, caller=self.caller))
         if files:
             self.copy_files(run, files)
 
@@ -41,6 +43,5 @@ class Command(RoundhouseCommand):
                 f"Run {run} has brought back no files. A job writes them to its output_dir argument."
             )
             return
-        with writing(folder):
-            shutil.copytree(run.files_folder, folder, dirs_exist_ok=True)
+        self.caller.copy_folder(run.files_folder, folder)
         self.screen.say(f"Copied {counted(count, 'file')} to {folder}.")

@@ -4,17 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app import notify
-from scheduler_app.errors import RoundhouseError
+from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history import alerts
 from scheduler_app.history.importing import Imported, import_logs
-from scheduler_app.history.log_folders import IMPLEMENT_TYPES
+from scheduler_app.history.log_folders import IMPLEMENT_TYPES, INDEX
 from scheduler_app.history.wording import regression_document, result_document, tally
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.checking import result_lines
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.models.history import Outcome
 from scheduler_app.units import counted
 
+MOST_SENT_BYTES = 2 << 30
 FACTS = {
     "framework": ("--framework-version", "V", "Orders the results; read from a name like log_1.8.0"),
     "commit": ("--commit", "C", "The framework's commit"),
@@ -30,6 +32,8 @@ FACTS = {
 class Command(RoundhouseCommand):
     help = "Import PaddlePaddle benchmark logs into the history, and check them for regressions."
     usage = "DIR [facts] [--check] [--json]"
+    needs = Needs.STAFF
+    reads = ("folder",)
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
@@ -42,7 +46,15 @@ class Command(RoundhouseCommand):
             facts.add_argument(flag, dest=name, metavar=metavar, default="", help=text)
 
     def handle(self, folder: Path, **options: Any) -> None:
-        imported = import_logs(folder, {name: options[name] for name in FACTS})
+        if self.caller.is_remote and folder.name == INDEX:
+            raise BadInput("Name the folder that holds index/, so that the logs beside it are sent too.")
+        try:
+            with self.caller.reading(folder, MOST_SENT_BYTES) as copy:
+                imported = import_logs(copy, {name: options[name] for name in FACTS}, shown=folder)
+        except OSError as error:
+            raise BadInput(
+                f"Cannot read {folder}: {error.strerror}. Name the folder that holds index/."
+            ) from None
         alerts.announce()
         try:
             if options["json"]:

@@ -1,5 +1,4 @@
 import re
-import time
 from argparse import ArgumentParser
 from typing import Any
 
@@ -8,16 +7,18 @@ from django.db.models import QuerySet
 from scheduler_app import actions
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
-from scheduler_app.management.terminal.follower import POLL_SECONDS, Follower
+from scheduler_app.management.caller import Needs
+from scheduler_app.management.terminal.follower import Follower, all_ended
 from scheduler_app.management.terminal.summary import ending_lines, message_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
-from scheduler_app.models import ENDED, JobRun, State, Worker
+from scheduler_app.models import JobRun, State, Worker
 
 WORKER_ID = re.compile(r"(\d+\.\d+)\.(\d{1,9})", re.ASCII)
 
 
 class Command(RoundhouseCommand):
     help = "Print a run's events and what its workers printed, in the order of time."
+    needs = Needs.VIEWER
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("id", metavar="ID", help="An experiment (7), a run (7.2) or one worker (7.2.0)")
@@ -57,11 +58,3 @@ def check_rank(runs: QuerySet[JobRun], rank: int) -> None:
     planned = max(runs.values_list("settings__nodes", flat=True))
     if not 0 <= rank < planned and not Worker.objects.filter(run__in=runs, rank=rank).exists():
         raise BadInput(f"There is no worker {rank}: ranks go from 0 to {planned - 1}.")
-
-
-def all_ended(runs: QuerySet[JobRun]) -> bool:
-    if not runs.exclude(state__in=ENDED).exists():
-        return True
-    time.sleep(POLL_SECONDS)
-    actions.release_abandoned()
-    return False

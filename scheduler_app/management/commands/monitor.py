@@ -6,6 +6,7 @@ from rich.live import Live
 
 from scheduler_app import actions
 from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.terminal.screen import Line, segments
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import ENDED, JobRun
@@ -18,6 +19,7 @@ LEGEND = "CPU is in cores and MEM in GiB, as used/available |requested. Ctrl-C l
 
 class Command(RoundhouseCommand):
     help = "Show what live workers use. In a terminal it keeps itself up to date; a pipe gets it once."
+    needs = Needs.VIEWER
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("id", metavar="ID", nargs="?", help="An experiment or a run; all by default")

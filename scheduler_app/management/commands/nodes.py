@@ -10,6 +10,7 @@ from scheduler_app.backends.ssh.line import SshLine, absolute
 from scheduler_app.backends.ssh.listing import MAX_BYTES, Entry, read_listing
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.base import NOT_FINISHED, RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Node, Rental
 from scheduler_app.reports import tables
@@ -21,6 +22,8 @@ from scheduler_app.units import counted
 
 class Command(RoundhouseCommand):
     help = "The inventory: your own machines, and the rented ones."
+    needs = Needs.STAFF
+    reads = ("file",)
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         verbs = parser.add_subparsers(dest="verb", metavar="COMMAND", prog=parser.prog)
@@ -61,6 +64,9 @@ class Command(RoundhouseCommand):
             "--forget", action="store_true", help="Only mark it as gone, for an account that is out of reach"
         )
 
+    def needs_for(self, options: dict[str, Any]) -> Needs:
+        return Needs.VIEWER if options["verb"] in (None, "list") else Needs.STAFF
+
     def handle(self, verb: str | None, **options: Any) -> None:
         if verb != "release":  # Releasing machines must work even without the database.
             self.release_abandoned()
@@ -72,7 +78,8 @@ class Command(RoundhouseCommand):
         login = SshLine.parse(line)
         if key:
             if not Path(key).expanduser().is_file():
-                raise BadInput(f"There is no key file {key}. Give the path of a private key.")
+                where = " on the server" * self.caller.is_remote
+                raise BadInput(f"There is no key file {key}{where}. Give the path of a private key.")
             login = replace(login, keys=(absolute(key), *login.keys))
         [node] = inventory.add([Entry(login, name.strip(), python, folder, slots)])
         if self.check_nodes([node]):
@@ -82,7 +89,7 @@ class Command(RoundhouseCommand):
             sys.exit(NOT_FINISHED)
 
     def do_list(self, csv: bool = False, **_: Any) -> None:
-        table = tables.nodes_table()
+        table = tables.nodes_table(staff=self.caller.is_staff)
         if csv:
             self.screen.write(tables.to_csv(table))
         else:
@@ -104,8 +111,7 @@ class Command(RoundhouseCommand):
 
     def do_import(self, file: str, no_check: bool, **_: Any) -> None:
         try:
-            with sys.stdin.buffer if file == "-" else Path(file).open("rb") as source:
-                listing = read_listing(source.read(MAX_BYTES + 1), "stdin" if file == "-" else file)
+            listing = read_listing(self.read(file), "stdin" if file == "-" else file)
             nodes = inventory.add(listing.entries)
         except OSError as error:
             raise BadInput(f"Cannot read {file}: {error.strerror}.") from None
@@ -120,6 +126,12 @@ class Command(RoundhouseCommand):
             )
         elif not self.check_nodes(nodes):
             sys.exit(NOT_FINISHED)
+
+    def read(self, file: str) -> bytes:
+        if file == "-":
+            return sys.stdin.buffer.read(MAX_BYTES + 1)
+        with self.caller.reading(Path(file), MAX_BYTES) as path, path.open("rb") as source:
+            return source.read(MAX_BYTES + 1)
 
     def do_remove(self, names: list[str], **_: Any) -> None:
         for node in list(map(inventory.find, names)):

@@ -5,6 +5,7 @@ from scheduler_app.actions import renting
 from scheduler_app.backends.cloud.budget import STAY_ON
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.reports.formats import one_line
@@ -19,6 +20,7 @@ class Command(RoundhouseCommand):
         "Search vast.ai, and show what `train --backend vast` would rent with the same flags. Rents nothing."
     )
     usage = "[--nodes N] [--gpu-type NAME] [--max-price USD] [more filters] [--limit N] [--csv]"
+    needs = Needs.RENTER
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--limit", metavar="N", type=int, default=15, help="Offers to show (15)")

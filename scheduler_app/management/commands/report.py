@@ -4,7 +4,7 @@ from typing import Any
 
 from scheduler_app import actions
 from scheduler_app.management.base import RoundhouseCommand
-from scheduler_app.management.targets import writable, writing
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.terminal.screen import Line, text_of
 from scheduler_app.management.terminal.summary import summary_lines
 from scheduler_app.models import JobRun
@@ -18,6 +18,8 @@ STYLES = COLOURS | {"heading": "bold", DEAD: COLOURS["failed"]}
 
 class Command(RoundhouseCommand):
     help = "A run's timeline: the event log, a Gantt chart, a summary by round, or one HTML file."
+    needs = Needs.VIEWER
+    writes = ("output", "default_output")
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("id", metavar="ID", help="A run, such as 7.2, or an experiment with one run")
@@ -30,6 +32,7 @@ class Command(RoundhouseCommand):
         parser.add_argument(
             "--output", metavar="FILE", help="Write it here; from a terminal, html goes to run-ID.html"
         )
+        parser.set_defaults(default_output="run.html")  # A server may add the id to a name that it writes.
 
     def handle(self, id: str, format: str | None, output: str | None, **options: Any) -> None:
         actions.release_abandoned()
@@ -42,10 +45,10 @@ class Command(RoundhouseCommand):
         elif output is None:
             self.screen.show(lines(run, format, self.screen.width))
         else:
-            target = writable(output)
+            target = self.caller.writable(output)
             text = html(run) if format == "html" else "".join(text_of(lines(run, format, None)))
-            with writing(target):
-                target.write_text(text, encoding="utf-8")
+            with self.caller.writing(target) as path:
+                path.write_text(text, encoding="utf-8")
             self.screen.say(f"Wrote {target}.")
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from scheduler_app.management.commands import train
 from scheduler_app.management.flags import add_setting_flags, given_settings
-from scheduler_app.management.training import TrainingCommand
 from scheduler_app.spec.scripts import INAPPLICABLE, settings_for
 from scheduler_app.spec.yaml_file import is_yaml
 
@@ -22,18 +21,19 @@ class Command(train.Command):
             type=Path,
             help="A .py file, folder or zip, an example's name, or a YAML file",
         )
-        TrainingCommand.add_arguments(self, parser)
+        self.add_training_arguments(parser)
+        parser.set_defaults(dry_run=False)
         names = [name for name in settings_for(script=True) if name != "args"]
         add_setting_flags(parser, names, defaults={"nodes": 1})
         for name in INAPPLICABLE:  # so that they are refused with their reason
             parser.add_argument(f"--{name.replace('_', '-')}", nargs="?", const=True, help=argparse.SUPPRESS)
 
-    def run_from_argv(self, argv: list[str]) -> None:
+    def parse(self, argv: list[str]) -> dict[str, Any]:
         """argparse would not leave all that follows -- alone."""
         end = argv.index("--") if "--" in argv else len(argv)
         self.script_args = argv[end + 1 :]
-        super().run_from_argv(argv[:end])
+        return super().parse(argv[:end])
 
-    def handle(self, source: Path, dry_run: bool = False, **options: Any) -> None:
-        args = {} if is_yaml(source) and not self.script_args else {"args": self.script_args}
-        self.start(source, given_settings(options) | args, options)
+    def flags(self, options: dict[str, Any]) -> dict[str, Any]:
+        args = {} if is_yaml(options["source"]) and not self.script_args else {"args": self.script_args}
+        return given_settings(options) | args

@@ -41,9 +41,10 @@ class Command(RoundhouseCommand):
                 standin.faults.arm(fault, times)
             with standin:
                 self.screen.write(
-                    "In another terminal (the last line keeps the rehearsal out of your own records):\n\n"
+                    "In another terminal (the last two lines keep the rehearsal out of your own records):\n\n"
                     f"export VAST_URL={standin.url}\n"
                     f"export VAST_API_KEY={standin.key}\n"
+                    "unset ROUNDHOUSE_SERVER\n"
                     f"export ROUNDHOUSE_HOME={Path(folder, 'home')}\n\n"
                     f"Then: {typed('train mnist --backend vast --gpu-type RTX_4090 --budget 2')}\n"
                     "Ctrl-C ends it, and deletes all of that.\n"

@@ -3,6 +3,7 @@ from dataclasses import asdict
 from typing import Any
 
 from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.summary import breakdown_lines, message_lines
 from scheduler_app.management.terminal.tables import field_lines, table_lines
@@ -16,6 +17,7 @@ from scheduler_app.reports.tables.listing import EVERY_ROW
 class Command(RoundhouseCommand):
     help = "List experiments, or show one: a set's runs, or a run's workers."
     usage = "[ID] [--all] [--long] [--users] [--json | --csv] [filters]"
+    needs = Needs.VIEWER
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(

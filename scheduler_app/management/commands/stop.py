@@ -5,6 +5,7 @@ from typing import Any
 from scheduler_app import actions
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.management.overview import typed
 from scheduler_app.models import ENDED, JobRun
 from scheduler_app.models.connections import skipped_if_cut_off
@@ -15,6 +16,7 @@ PATIENCE = 60.0
 
 class Command(RoundhouseCommand):
     help = "Stop a run or a whole set, and wait until it has saved a checkpoint."
+    needs = Needs.OWNER
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(

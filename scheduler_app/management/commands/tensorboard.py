@@ -16,6 +16,7 @@ from django.db.models import QuerySet
 
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
+from scheduler_app.management.caller import Needs
 from scheduler_app.models import Board, Experiment, JobRun
 from scheduler_app.models.connections import skipped_if_cut_off
 from scheduler_app.reports.event_files import EventFile, check_tensorboard
@@ -27,6 +28,8 @@ POLL_SECONDS = 1
 
 class Command(RoundhouseCommand):
     help = "Serve TensorBoard for an experiment on loopback until Ctrl-C, or write its event files."
+    needs = Needs.VIEWER
+    writes = ("output",)
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("id", metavar="ID", help="An experiment, such as 7")
@@ -39,6 +42,10 @@ class Command(RoundhouseCommand):
         check_tensorboard()
         if output:
             self._export(JobRun.named(id), output)
+        elif self.caller.is_remote:
+            raise BadInput(
+                "A server's TensorBoard cannot be reached from here. Add --output DIR, and view that."
+            )
         elif url := Board.url_of(experiment := Experiment.find(id)):
             self.stdout.write(url)
         else:
@@ -47,11 +54,14 @@ class Command(RoundhouseCommand):
                 self._serve(experiment, LogFolder(Path(folder)), done)
 
     def _export(self, runs: QuerySet[JobRun], output: Path) -> None:
-        logs = LogFolder(output)
-        try:
-            logs.update(runs)
-        except OSError as error:
-            raise BadInput(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
+        with self.caller.writing(output) as folder:
+            logs = LogFolder(folder)
+            try:
+                logs.update(runs)
+            except OSError as error:
+                raise BadInput(
+                    f"Cannot write to {output}: {error.strerror}. Choose another --output."
+                ) from None
         self.stdout.write(f"Wrote the event files of {counted(len(logs.files), 'run')} to {output}.")
 
     def _serve(self, experiment: Experiment, logs: "LogFolder", done: threading.Event) -> None:

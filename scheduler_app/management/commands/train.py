@@ -1,21 +1,25 @@
-from argparse import ArgumentParser
-from contextlib import suppress
+from argparse import SUPPRESS, ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from roundhouse.client import Unreachable
 from scheduler_app import actions
 from scheduler_app.actions import renting
-from scheduler_app.actions.jobs import script_examples
 from scheduler_app.actions.submission import warnings_of
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput
 from scheduler_app.management.flags import add_setting_flags, given_settings
+from scheduler_app.management.overview import typed
 from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Experiment
 from scheduler_app.reports.formats import one_line
-from scheduler_app.spec.plan import layered
-from scheduler_app.spec.scripts import settings_for, with_placeholders
-from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
+from scheduler_app.spec.scripts import settings_for
+from scheduler_app.spec.sources import requested
+
+if TYPE_CHECKING:
+    from roundhouse.client.connection import Connection
 
 
 class Command(TrainingCommand):
@@ -29,28 +33,51 @@ class Command(TrainingCommand):
             type=Path,
             help="A job's file, folder or zip, an example's name, or a YAML file",
         )
-        super().add_arguments(parser)
+        self.add_training_arguments(parser)
         parser.add_argument(
             "--dry-run", action="store_true", help="Try a few steps on one worker, and project time and cost"
         )
         add_setting_flags(parser, settings_for(script=False))
 
-    def handle(self, source: Path, dry_run: bool, **options: Any) -> None:
-        for flag in ("output", "detach", "check"):
-            if dry_run and options[flag]:
-                raise BadInput(f"--{flag} needs a real run. Leave out --{flag} or --dry-run.")
-        self.start(source, given_settings(options), options, dry_run=dry_run)
+    def add_training_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--submitted", dest="id", help=SUPPRESS)
 
-    def start(
-        self, source: Path, flags: dict[str, Any], options: dict[str, Any], *, dry_run: bool = False
-    ) -> None:
-        self.asked = source, flags
+    def flags(self, options: dict[str, Any]) -> dict[str, Any]:
+        return given_settings(options)
+
+    def take_options(self, options: dict[str, Any]) -> None:
+        for flag in ("output", "detach", "check"):
+            if options["dry_run"] and options[flag]:
+                raise BadInput(f"--{flag} needs a real run. Leave out --{flag} or --dry-run.")
+        super().take_options(options)
+
+    @contextmanager
+    def prepare(self, connection: "Connection", options: dict[str, Any]) -> Iterator[list[str]]:
+        """The job is on this machine, so it is submitted from here. The server does the rest."""
+        from roundhouse.client.submission import submit
+
+        self.take_options(options)
+        id = submit(connection, options["source"], self.flags(options), dry_run=options["dry_run"])["id"]
+        try:
+            yield [f"--submitted={id}"]
+        except Unreachable as error:
+            raise Unreachable(f"{error} To follow this one: {typed(f'logs {id} -f')}") from None
+        except KeyboardInterrupt:  # It may have come before the server's part was ready for it.
+            connection.json("POST", f"experiments/{id}/stop", repeatable=False)
+            raise
+
+    def handle(self, **options: Any) -> None:
+        self.asked = source, flags = options["source"], self.flags(options)
         with self.coordinating(options) as coordinator:
-            experiment = submit(source, flags, coordinator=coordinator, dry_run=dry_run)
-            if coordinator is None:  # A run that starts here has these in its log.
+            if self.caller.is_remote:
+                experiment = Experiment.find(options["id"])
+            else:
+                experiment = submit(source, flags, coordinator=coordinator, dry_run=options["dry_run"])
+            if self.detached:  # A run that is followed has these in its log.
                 for warning in warnings_of(experiment):
                     self.aside.say(f"Warning: {warning}", "yellow")
-            if coordinator and experiment.is_set and experiment.spec.backend == RENTING_BACKEND:
+            elif experiment.is_set and experiment.spec.backend == RENTING_BACKEND:
                 self.quote_set(experiment)
             self.train_to_end(self.follower(experiment.runs.all()), coordinator)
 
@@ -62,13 +89,5 @@ class Command(TrainingCommand):
 
 
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
-    if not is_yaml(source):
-        with actions.tentative_snapshot(source, flags.get("args")) as job:
-            return actions.submit(job, flags, **how)
-    file = ExperimentFile(source)
-    with file.naming_lines(except_for=flags):
-        args = flags.get("args", file.args())
-        examples = actions.examples() if args is None else script_examples()
-        with actions.tentative_snapshot(file.job(examples), args) as job:
-            outline = job.outline if args is None else with_placeholders(job.outline, args)
-            return actions.submit(job, layered(file.settings(outline), flags), **how)
+    with requested(source, flags) as request, actions.tentative_snapshot(request.path, request.args) as job:
+        return actions.submit(job, request.settings(job.outline), **how)

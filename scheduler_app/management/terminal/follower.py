@@ -10,6 +10,7 @@ from django.db import connection
 from django.db.models import Max, QuerySet
 from rich.live import Live
 
+from scheduler_app import actions
 from scheduler_app.management.terminal.progress import MOST_BARS, bars
 from scheduler_app.management.terminal.screen import Line, Screen
 from scheduler_app.management.terminal.tail import BRIEF_EVERY, Tail, Wanted
@@ -119,3 +120,12 @@ class Follower:
 
     def _labelled(self, run: JobRun, lines: Iterator[Line]) -> Iterator[Line]:
         return ([(f"{run} ", "magenta"), *line] for line in lines) if self.total > 1 else lines
+
+
+def all_ended(runs: QuerySet[JobRun]) -> bool:
+    """Waits for one poll's time if they have not."""
+    if not runs.exclude(state__in=ENDED).exists():
+        return True
+    time.sleep(POLL_SECONDS)
+    actions.release_abandoned()
+    return False

@@ -4,7 +4,7 @@ from typing import Any
 
 from scheduler_app.backends.cloud.provider import Clock, Instance, NoCredit, Offer, WatchdogReport
 from scheduler_app.backends.cloud.vast import offers, watchdog
-from scheduler_app.backends.cloud.vast.client import GAPS, NO_CREDIT, Client
+from scheduler_app.backends.cloud.vast.client import GAPS, NO_CREDIT, Client, account_key
 from scheduler_app.backends.cloud.vast.rows import InstanceRow
 from scheduler_app.spec.settings import Settings
 
@@ -22,6 +22,9 @@ class Vast:
     @property
     def client(self) -> Client:
         return Client(self.url, self.clock)
+
+    def credentials(self) -> dict[str, str]:
+        return {"VAST_API_KEY": account_key()[0], "VAST_URL": self.url}
 
     async def account_id(self) -> str:
         return await self.client.account_id()

@@ -1,0 +1,63 @@
+"""Sends a job to a server with all that it needs from this machine, for `train`, `run` and Client."""
+
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+from roundhouse.client.connection import Connection
+from roundhouse.client.errors import Unreachable
+from scheduler_app.spec.bundle import Label
+from scheduler_app.spec.plan import make_plan
+from scheduler_app.spec.settings import Settings
+from scheduler_app.spec.sources import opened_weights, packed, requested
+from scheduler_app.spec.yaml_file import RUN_ID
+
+
+def submit(
+    connection: Connection,
+    source: Path,
+    flags: Mapping[str, Any],
+    *,
+    values: Mapping[str, str] = os.environ,
+    dry_run: bool = False,
+    shown_hourly: float | None = None,
+    key: str | None = None,
+) -> dict[str, Any]:
+    """Gives the experiment's document. `values` is where the secrets that `env` names are looked up."""
+    with requested(source, flags) as request, ExitStack() as stack:
+        target = Path(stack.enter_context(tempfile.TemporaryDirectory()), "job.zip")
+        bundle = packed(request.path, request.args, target)
+        given = request.settings(bundle.outline)
+        settings = make_plan(bundle.outline, given).settings  # Most mistakes show here, before any upload.
+        parts = {
+            "bundle": Label.of(bundle).model_dump_json(),
+            "settings": json.dumps(given, default=str),
+            "secrets": json.dumps({name: values[name] for name in settings.secret_names if name in values}),
+            "dry_run": json.dumps(dry_run),
+            "shown_hourly": "" if shown_hourly is None else str(shown_hourly),
+        }
+        files = {"job": stack.enter_context(target.open("rb")), **_inputs(settings, stack)}
+        # With the key, a try whose reply was lost and the try after it start one experiment.
+        headers = {"Idempotency-Key": key or secrets.token_urlsafe(16)}
+        try:
+            return connection.json("POST", "experiments", data=parts, files=files, headers=headers)
+        except Unreachable as error:
+            raise Unreachable(
+                f"{error} The job may have arrived, so see `status` before you retry."
+            ) from None
+
+
+def _inputs(settings: Settings, stack: ExitStack) -> dict[str, IO[bytes]]:
+    """The files on this machine that the settings name, by their part of the request.
+
+    The server never opens such a name. A file that is too large for one request is to be sent from here,
+    ahead of the submission.
+    """
+    if settings.init_from and not RUN_ID.fullmatch(settings.init_from):
+        return {"weights": stack.enter_context(opened_weights(settings.init_from))}
+    return {}

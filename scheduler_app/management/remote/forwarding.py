@@ -1,0 +1,145 @@
+"""The laptop's side: sends a command line to the server, and is that command's terminal and disk."""
+
+import codecs
+import json
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from roundhouse.client.connection import Connection
+from roundhouse.client.errors import Unreachable
+from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.management.caller import Caller
+from scheduler_app.management.remote import frames
+from scheduler_app.management.remote.frames import Kind, frame, json_frame
+from scheduler_app.management.terminal.screen import Screen
+
+RUN_IN_NAME = re.compile(r"-\d+\.\d+(?=(\.[^./]*)?$)")  # as in model-7.2.safetensors
+
+
+@dataclass
+class Forwarder:
+    """The server may touch only the files that the command line named. Input is read only when it asks."""
+
+    screen: Screen
+    aside: Screen
+    reads: list[str]
+    writes: list[str]
+
+    def run(self, connection: Connection, argv: list[str]) -> int:
+        """Gives the command's exit status."""
+        self.streams = {
+            kind: (screen, codecs.getincrementaldecoder("utf-8")("replace"))
+            for kind, screen in ((Kind.OUT, self.screen), (Kind.ERR, self.aside))
+        }
+        try:
+            with _connect(connection) as self.socket, self._passing_on_interrupt():
+                self.socket.send(json_frame(Kind.START, self._start(argv).model_dump()))
+                while (received := self._receive())[0] != Kind.EXIT:
+                    if received[0] == Kind.READ:  # A thread waits, so that output and Ctrl-C still pass.
+                        threading.Thread(target=self._send_input, daemon=True).start()
+                    elif received[0] == Kind.ASK:
+                        self.socket.send(json_frame(Kind.ANSWER, self._answer(**json.loads(received[1:]))))
+                return int(received[1:])
+        except (ConnectionClosed, KeyboardInterrupt) as error:
+            self.screen.console.show_cursor()  # A progress bar had hidden it.
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            raise Unreachable(f"Lost the link to the server {connection.server}. Its runs go on.") from None
+
+    def _start(self, argv: list[str]) -> frames.Start:
+        console = self.screen.console if self.screen.width else self.aside.console
+        variables = {name: os.environ[name] for name in frames.TERMINAL_VARIABLES if name in os.environ}
+        is_typed = bool(sys.stdin and sys.stdin.isatty())
+        return frames.Start(
+            argv=argv,
+            terminals=(is_typed, bool(self.screen.width), bool(self.aside.width)),
+            variables=variables | {"COLUMNS": str(console.width), "LINES": str(console.height)},
+        )
+
+    def _receive(self) -> bytes:
+        """The next frame that is not output, which is shown on the way."""
+        while (received := self.socket.recv(decode=False))[0] in self.streams:
+            screen, decoder = self.streams[Kind(received[0])]
+            screen.write(decoder.decode(received[1:]))
+        return received
+
+    @contextmanager
+    def _passing_on_interrupt(self) -> Iterator[None]:
+        """The first Ctrl-C is the command's. A second leaves without waiting for it."""
+
+        def pass_on(*_: object) -> None:
+            signal.signal(signal.SIGINT, before)
+            # This thread may be in the middle of a send.
+            threading.Thread(target=self._send_if_open, args=[frame(Kind.INTERRUPT)], daemon=True).start()
+
+        before = signal.signal(signal.SIGINT, pass_on)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+    def _send_input(self) -> None:
+        data = b""
+        with suppress(OSError, ValueError, AttributeError):  # There is no input, or it is closed.
+            data = os.read(sys.stdin.fileno(), frames.CHUNK)
+        self._send_if_open(frame(Kind.IN, data))
+
+    def _send_if_open(self, message: bytes) -> None:
+        with suppress(ConnectionClosed):
+            self.socket.send(message)
+
+    def _answer(self, to: str, name: str, most_bytes: int | None = None) -> dict[str, Any]:
+        path = Path(name)
+        if not (_is_among(name, self.reads) if to == "read" else self._may_write(name)):
+            raise RoundhouseError(f"The server asked for {name}, which the command does not name.")
+        try:
+            if to == "writable":
+                return {"value": str(Caller().writable(name))}
+            if to == "is_file":
+                return {"value": Caller().is_file(path)}
+            if to == "read":
+                frames.send_files(self.socket.send, path, most_bytes=most_bytes, private=True)
+                return {"value": os.path.realpath(path)}
+            frames.receive_files(self._receive, path)
+        except BadInput as error:
+            return {"refusal": str(error)}
+        except OSError as error:
+            return {"os_error": error.strerror or str(error)}
+        return {}
+
+    def _may_write(self, name: str) -> bool:
+        return _is_among(name, self.writes) or _is_among(RUN_IN_NAME.sub("", name), self.writes)
+
+
+def _is_among(name: str, names: Iterable[str]) -> bool:
+    def place(text: str) -> Path:
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+    return place(name) in map(place, names)
+
+
+def _connect(connection: Connection) -> ClientConnection:
+    try:
+        return connect(
+            f"ws{connection.url.removeprefix('http')}{frames.PATH}",
+            additional_headers=connection.headers,
+            proxy=True if connection.may_use_proxy else None,
+            open_timeout=30,
+            ping_timeout=60,
+            max_queue=None,  # Or a pager that waits for its reader would leave the server's pings unanswered.
+        )
+    except (OSError, WebSocketException) as error:
+        raise Unreachable(
+            f"Cannot open a websocket to the server {connection.server}: {error}. Any proxy must pass them."
+        ) from None

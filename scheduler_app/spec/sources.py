@@ -1,0 +1,103 @@
+"""From what a user names on their own machine to a bundle and its settings. It needs no Django, so that a
+laptop prepares a submission for a server exactly as it does for itself."""
+
+import os
+import stat
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from safetensors import SafetensorError, safe_open
+
+from scheduler_app.bundled import BASE_DIR
+from scheduler_app.errors import BadInput
+from scheduler_app.spec.bundle import Bundle, own_or_example, pack, pack_script
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.plan import layered
+from scheduler_app.spec.scripts import with_placeholders
+from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
+
+
+def examples() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BASE_DIR.glob("jobs/*.py"))}
+
+
+def script_examples() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BASE_DIR.glob("jobs/scripts/*.py"))}
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    args: Sequence[str] | None  # A script has them, even if it has none, and a job does not.
+    flags: Mapping[str, Any]
+    file: ExperimentFile | None = None
+
+    def settings(self, outline: Outline) -> Mapping[str, Any]:
+        if not self.file:
+            return self.flags
+        outline = outline if self.args is None else with_placeholders(outline, list(self.args))
+        return layered(self.file.settings(outline), self.flags)
+
+
+@contextmanager
+def requested(source: Path, flags: Mapping[str, Any]) -> Iterator[Request]:
+    """`source` may also be a YAML file. A refusal within the block then names its line."""
+    if not is_yaml(source):
+        yield Request(source, flags.get("args"), flags)
+        return
+    file = ExperimentFile(source)
+    with file.naming_lines(except_for=flags):
+        args = flags.get("args", file.args())
+        yield Request(file.job(examples() if args is None else script_examples()), args, flags, file)
+
+
+def packed(source: Path, args: Sequence[str] | None, target: Path) -> Bundle:
+    """Packs a file, a folder, a zip, or the example of that name. With `args` it is a script."""
+    known, kind = (examples(), "job") if args is None else (script_examples(), "script")
+    source = own_or_example(source, str(source), known)
+    if not os.path.exists(source):  # noqa: PTH110  (Path raises on a name that is too long)
+        raise BadInput(
+            f"There is no file {source}. Give the path of a {kind} (a .py file, folder or zip) "
+            f"or the name of an example: {', '.join(known)}.",
+            "job",
+        )
+    try:
+        bundle = pack(source, target) if args is None else pack_script(source, args, target)
+    except OSError as error:
+        raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
+    folder = source if source.is_dir() else source.parent
+    commit, branch = _git(folder, "rev-parse", "--verify", "HEAD"), _git(folder, "branch", "--show-current")
+    return replace(bundle, commit=commit, branch=branch)
+
+
+def opened_weights(source: str) -> BinaryIO:
+    """Reads the header first, so that a wrong file is refused at once, whatever its size."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadInput(f"{source} is not a file. Name a .safetensors file.", "init_from")
+        with path.open("rb"):  # safetensors would not say why it cannot be read
+            check_weights(path, source)
+        return path.open("rb")
+    except OSError as error:
+        raise BadInput(f"init-from cannot read {source}: {error.strerror or error}.", "init_from") from None
+
+
+def check_weights(path: Path, name: str) -> None:
+    try:
+        safe_open(path, framework="numpy")
+    except SafetensorError:
+        advice = "Save the weights with safetensors.torch.save_model."
+        raise BadInput(f"{name} is not a safetensors file. {advice}", "init_from") from None
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace").strip()
