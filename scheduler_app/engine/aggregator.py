@@ -83,7 +83,7 @@ class Aggregator:
         layout = Layout(session.ready.tensors, most_fragments(self.settings))
 
         async def read(reply: m.Weights) -> None:
-            snapshot, frozen = await receive_first_weights(session.link, reply, layout)
+            snapshot, frozen = await receive_first_weights(session.link, reply, layout, self.settings)
             self.driver.account.carried("first weights", reply.size)
             await self._take_model(layout, snapshot, [])
             self.checkpoints.frozen = frozen
@@ -92,7 +92,7 @@ class Aggregator:
             self.driver.handle(v.ModelLoaded(snapshot.progress, len(layout.fragments)))
 
         session.expect(m.Weights, read)
-        session.outbox.put(m.SendWeights(frozen=exports_frozen(layout)))
+        session.outbox.put(m.SendWeights(frozen=exports_frozen(layout, self.settings)))
 
     async def _take_model(self, layout: Layout, snapshot: Snapshot, pointers: list[Pointer]) -> None:
         self.model = await asyncio.to_thread(SharedModel, layout, snapshot, self.settings)

@@ -61,7 +61,7 @@ def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool) -
             )
         if checkpoint.layout().frozen and not frozen:
             notes.append(
-                "The frozen weights exceed 1 GiB and are left out. Load this file with strict=False."
+                "The frozen weights exceed 1 GiB or are a script's, and are left out. Load with strict=False."
             )
         partial = target.with_name(
             f".{target.name}.{os.getpid()}.partial"

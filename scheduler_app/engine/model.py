@@ -152,17 +152,18 @@ class SharedModel:
         return await asyncio.to_thread(work, *arguments)
 
 
-def exports_frozen(layout: Layout) -> bool:
-    return bool(layout.frozen) and sum(spec.nbytes for spec in layout.frozen) <= MAX_EXPORTED_FROZEN_BYTES
+def exports_frozen(layout: Layout, settings: Settings) -> bool:
+    """A script saves its own model, so its frozen weights never travel."""
+    return not settings.is_script and sum(spec.nbytes for spec in layout.frozen) <= MAX_EXPORTED_FROZEN_BYTES
 
 
 async def receive_first_weights(
-    link: Link, reply: Weights, layout: Layout
+    link: Link, reply: Weights, layout: Layout, settings: Settings
 ) -> tuple[Snapshot, dict[str, Tensor]]:
     """Also returns the frozen tensors, which only an export needs."""
     weights = torch.empty(layout.count, dtype=torch.float32)
     buffers = [spec.empty() for spec in layout.buffers]
-    frozen = {spec.name: spec.empty() for spec in layout.frozen} if exports_frozen(layout) else {}
+    frozen = {spec.name: spec.empty() for spec in layout.frozen} if exports_frozen(layout, settings) else {}
     targets = [bytes_of(tensor) for tensor in (weights, *buffers, *frozen.values())]
     if reply.size != sum(map(len, targets)):
         raise ProtocolError("weights of the wrong size")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,11 +15,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from roundhouse import Run
 from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
 from scheduler_app.worker.data import tensors_in
 from scheduler_app.worker.script_run import ScriptRun
+from scheduler_app.worker.trainers import is_trainer
 
 if TYPE_CHECKING:
     from scheduler_app.worker.script import Script
@@ -40,7 +43,9 @@ def prepare(script: Script) -> None:
         register_optimizer_step_pre_hook(torch.compiler.disable(check))
 
 
-def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> ScriptRun:
+def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> Run:
+    if any(map(is_trainer, (*things, *named.values()))):
+        return TrainerRun(script)
     modules: dict[str, nn.Module] = {}
     optimizers: list[Optimizer] = []
     schedulers = []
@@ -69,6 +74,23 @@ def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: 
     wind_on(schedulers, min(run._step, steps or run._step))
     Watch(run, list(modules.values()), optimizers, schedulers)
     return run
+
+
+class TrainerRun(Run):
+    """A trainer joins when it starts to train. This stands for that run, before and after."""
+
+    def __init__(self, script: Script) -> None:
+        device = torch.device("cuda", script.workspace.index) if script.setup.gpus else torch.device("cpu")
+        super().__init__(device, Path(script.workspace.folder), Path(script.workspace.cache_dir))
+        self.script, self.rank, self.world_size = script, script.rank, script.world_size
+
+    @property
+    def step(self) -> int:
+        return self.script.run.step if self.script.run else 0
+
+    def log(self, *, eval: bool = False, **values: Any) -> None:
+        if self.script.run:
+            self.script.run.log(eval=eval, **values)
 
 
 def unwrapped(script: Script, module: nn.Module) -> nn.Module:

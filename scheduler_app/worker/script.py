@@ -21,6 +21,7 @@ from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.resources import cpu_name, cpus, installed_version, machine_facts
+from scheduler_app.worker.trainers import adapt_when_imported
 
 if TYPE_CHECKING:
     from scheduler_app.worker.script_run import ScriptRun
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 class Script:
     def __init__(self, channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
         self.channel, self.setup, self.workspace = channel, setup, workspace
+        self.rank = setup.rank * setup.processes + workspace.index
+        self.world_size = setup.training["nodes"] * setup.processes
         self.run: ScriptRun | None = None  # once it has joined
 
     def execute(self) -> NoReturn:
@@ -38,6 +41,7 @@ class Script:
         random.seed(self.setup.training["seed"])
         when_imported("torch", self._prepare_torch)
         when_imported("numpy.random", lambda module: module.seed(self.setup.training["seed"] % 2**32))
+        adapt_when_imported(self)
         if self.workspace.index == 0:
             self.channel.send(m.Started([pid], self._environment()))
         try:

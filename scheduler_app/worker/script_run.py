@@ -76,7 +76,7 @@ class ScriptRun(LiveRun):
 
     def shard(self, loader: Any) -> Any:
         self.knows_its_place = True
-        return Shard(loader, self.place, self.setup, self.group, lambda count: self.sync.tally.count(count))
+        return Shard(loader, self.place, self.script, lambda count: self.sync.tally.count(count))
 
     def finish(self) -> None:
         if not self.has_finished:

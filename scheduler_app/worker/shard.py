@@ -11,14 +11,16 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, cycle, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from scheduler_app.protocol.messages import Cursor, Setup
+from scheduler_app.protocol.messages import Cursor
 from scheduler_app.worker.data import sample_count
-from scheduler_app.worker.group import Group
 from scheduler_app.worker.job import derive_seed, seeded
+
+if TYPE_CHECKING:
+    from scheduler_app.worker.script import Script
 
 
 class Place:
@@ -31,11 +33,9 @@ class Place:
 
 
 class Shard:
-    def __init__(
-        self, loader: Any, place: Place, setup: Setup, group: Group, count: Callable[[int], None]
-    ) -> None:
-        self._loader, self._place, self._count, self._seed = loader, place, count, setup.training["seed"]
-        self._rank, self._size = setup.rank * group.size + group.index, setup.training["nodes"] * group.size
+    def __init__(self, loader: Any, place: Place, script: Script, count: Callable[[int], None]) -> None:
+        self._loader, self._place, self._count = loader, place, count
+        self._rank, self._size, self._seed = script.rank, script.world_size, script.setup.training["seed"]
         self._samplers = list(_samplers(loader))
         for sampler in self._samplers:
             if isinstance(sampler, DistributedSampler):  # it has done part of the splitting, or all
