@@ -54,7 +54,7 @@ class SubmitForm(forms.Form):
         self.own_sweep = layered(outline.settings)["sweep"]
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
         defaults |= layered(outline.settings)
-        start = defaults | as_asked(dict(earlier)) if earlier else defaults
+        start = defaults | as_asked(dict(earlier), outline) if earlier else defaults
         self.own_variables = Settings.parse({"env": defaults["env"]}).variables
         self.earlier_sweep = start["sweep"]
         self.defaults = self._texts(defaults)

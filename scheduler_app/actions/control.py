@@ -196,7 +196,7 @@ def _changed(run: JobRun, changes: dict[str, Any]) -> Settings:
     own, other = ("steps", "rounds") if run.extent.unit == "step" else ("rounds", "steps")
     if other in changes:
         raise BadInput(f"Run {run} is counted in {own}. Give its new total with --{own}.", other)
-    return resolved(Settings.parse(run.settings | changes))
+    return resolved(Settings.parse(run.settings | changes), run.experiment.job.outline)
 
 
 def _saved(run: JobRun) -> int:

@@ -4,7 +4,7 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
 
 
-def export_model(run: JobRun, target: Path, *, best: bool = False) -> list[str]:
+def export_model(run: JobRun, target: Path, *, best: bool = False, extras: bool = False) -> list[str]:
     """Writes the run's latest or best model as safetensors. Returns what the user should know of it."""
     run.refresh_from_db(fields=["checkpoints"])
     if not run.checkpoints:
@@ -17,7 +17,7 @@ def export_model(run: JobRun, target: Path, *, best: bool = False) -> list[str]:
     while True:
         pointers = run.checkpoints
         try:
-            return export(run.folder, pointers, target, best=best)
+            return export(run.folder, pointers, target, best=best, extras=extras)
         except BadInput:
             run.refresh_from_db(fields=["checkpoints"])
             if run.checkpoints == pointers:  # otherwise a live run pruned them meanwhile

@@ -111,7 +111,7 @@ def submit(
         # PostgreSQL ends a transaction that falls silent, as this would while it prepared them all.
         while some := list(islice(runs, RUNS_AT_ONCE)):
             JobRun.objects.bulk_create(some)
-        for text in warnings:
+        for text in warnings + _replay_warnings(job, settings):
             experiment.runs.get(number=1).append_event(Kind.NOTE, text=text, warning=True)
         together(experiment)
         secrets.keep(experiment, sent.secrets)
@@ -134,6 +134,20 @@ def _fingerprint(*parts: Any) -> str:
 
 def _submitted_before(fingerprint: str) -> Experiment | None:
     return Experiment.objects.filter(fingerprint=fingerprint).first() if fingerprint else None
+
+
+def _replay_warnings(job: Job, settings: Settings) -> list[str]:
+    source = (
+        JobRun.find(settings.init_from)
+        if ID.fullmatch(settings.init_from or "") and settings.init_from
+        else None
+    )
+    if not (source and source.experiment.job.name == job.name and source.settings["seed"] == settings.seed):
+        return []
+    advice = "Set another seed, or use `resume` to go on from its place in the data."
+    return [
+        f"This run has the seed of run {source}, so it trains on the same samples in the same order. {advice}"
+    ]
 
 
 def _check_cluster(settings: Settings) -> None:

@@ -18,18 +18,21 @@ from scheduler_app.engine.model import (
     lack_of_memory,
     receive_first_weights,
 )
+from scheduler_app.engine.reshaping import reshaped
 from scheduler_app.engine.session import WorkerSession
 from scheduler_app.engine.spool import Spool
 from scheduler_app.engine.state import DIVERGED
 from scheduler_app.engine.terms import most_fragments
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import Layout
 
 if TYPE_CHECKING:
     from scheduler_app.engine.driver import Driver
 
 OUTLIER_FACTOR = 10
+MANY_RESHAPINGS = 20
 
 
 class Aggregator:
@@ -42,6 +45,9 @@ class Aggregator:
         self.has_model = False
         self.changes_per_step: dict[int, float] = {}  # by rank, in this round
         self._spools: dict[int, Spool] = {}
+        self._last_weights: dict[int, int] = {}  # of the updates in the last merge
+        self._new_tensors: list[m.TensorInfo] = []
+        self._reshapings = 0
         self._staged_model: str | None = None
 
     async def close(self) -> None:
@@ -116,10 +122,47 @@ class Aggregator:
                 "Some workers have no GPU, and the rest wait for them. Lower nodes, or set round-seconds."
             )
 
+    def note_change(self, tensors: list[m.TensorInfo]) -> None:
+        check_description(tensors, self.settings)
+        frozen = [vars(each) for each in self.model.layout.frozen]
+        if any(each.role == "frozen" and vars(each) not in frozen for each in tensors):
+            raise ProtocolError("a model with other frozen weights")
+        self._new_tensors = tensors
+
+    async def reshape(self, command: v.Reshape) -> None:
+        driver, old = self.driver, self.model.layout
+        layout = Layout(self._new_tensors, most_fragments(self.settings))
+        sessions = {driver.sessions[rank]: self._last_weights.get(rank, 1) for rank in command.ranks}
+        if snapshot := await reshaped(self.model, layout, sessions, driver.state.progress):
+            async with self.checkpoints.changing_weights():
+                model = await asyncio.to_thread(SharedModel, layout, snapshot, self.settings)
+                self.model = self.checkpoints.model = model
+                self.checkpoints.offer(driver.state.progress, ends_round=True)
+            while self._spools:
+                self._spools.popitem()[1].close()
+            self._report_reshaping(old, layout)
+        for session in driver.live_sessions:
+            session.describe_model(anew=True)
+        driver.handle(v.Reshaped(len(self.model.layout.fragments)))
+
+    def _report_reshaping(self, old: Layout, new: Layout) -> None:
+        before = [vars(each) for each in old.specs]
+        changed = [f"{each.name} ({each.role})" for each in new.specs if vars(each) not in before]
+        named = ", ".join(changed[:3]) + f" and {len(changed) - 3:,} more" * (len(changed) > 3)
+        self._reshapings += 1
+        if self._reshapings < MANY_RESHAPINGS:
+            text = f"The model changed in training: {named}. Now {new.count:,} trainable values travel."
+            self.timeline.note(text, warning=False)
+        elif self._reshapings == MANY_RESHAPINGS:
+            self.timeline.warn(
+                f"The model keeps changing, now in {named}, and each time all its weights are sent again. "
+                "If that is a cache, register it with persistent=False."
+            )
+
     # Merging.
 
     async def merge(self, command: v.Merge) -> None:
-        interval, model = command.interval, self.model
+        interval, model, self._last_weights = command.interval, self.model, command.weights
         contributors = {self.driver.sessions[rank] for rank in command.weights}
         updates = [self.spool_of(rank) for rank in command.weights]
         self.driver.account.set_cause("merge", True)

@@ -78,10 +78,7 @@ class Reader:
         self.file.close()
 
     def layout(self) -> Layout:
-        return Layout(
-            TensorSpec(**spec | {"shape": tuple(spec["shape"]), "aliases": tuple(spec["aliases"])})
-            for spec in json.loads(self.facts)["tensors"]
-        )
+        return Layout(map(TensorSpec.from_json, json.loads(self.facts)["tensors"]))
 
     def verify(self) -> None:
         checksum = zlib.crc32(self.facts.encode())

@@ -130,6 +130,8 @@ class Driver:
                 self.sessions[command.rank].send(command.message)
             case v.Merge():
                 self.tasks.start(self.aggregator.merge(command), uninterruptible=True)
+            case v.Reshape():
+                self.tasks.start(self.aggregator.reshape(command))
             case v.OpenRound():
                 self.timeline.open_round(command.number, command.workers)
             case v.StartWorker():

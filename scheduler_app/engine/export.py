@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from scheduler_app.engine.checkpoint_files import DTYPE_CODES, Damaged, Reader, flush
 from scheduler_app.engine.checkpoints import Pointer
 from scheduler_app.errors import BadInput, RoundhouseError, RunFailed
-from scheduler_app.protocol.layout import TensorSpec
+from scheduler_app.protocol.layout import OUTSIDE, TensorSpec
 from scheduler_app.protocol.tensors import DTYPES, bytes_of
 
 
@@ -26,7 +26,8 @@ class Source(NamedTuple):
     first: int = 0
 
 
-def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool) -> list[str]:
+def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool, extras: bool) -> list[str]:
+    """With `extras`, it writes the tensors that are not the model's own, and only those."""
     if best:
         pointers = [pointer | {"file": pointer["best"]} for pointer in pointers if pointer["best"]]
     notes: list[str] = []
@@ -63,11 +64,18 @@ def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool) -
             notes.append(
                 "The frozen weights exceed 1 GiB or are a script's, and are left out. Load with strict=False."
             )
-        partial = target.with_name(
-            f".{target.name}.{os.getpid()}.partial"
-        )  # so that a failure spoils no file
+        sources = list(_sources(checkpoint, frozen))
+        outside = [
+            each.spec.name.removeprefix(OUTSIDE) for each in sources if each.spec.name.startswith(OUTSIDE)
+        ]
+        if extras and not outside:
+            raise BadInput("The run has no tensors beside its model's. Leave out --extras.")
+        if outside and not extras:
+            notes.append(f"Not in this file, but in `export --extras`: {', '.join(outside):.200}.")
+        # It is written under another name, so that a failure spoils no file.
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
         try:
-            _write(partial, list(_sources(checkpoint, frozen)))
+            _write(partial, [each for each in sources if each.spec.name.startswith(OUTSIDE) == extras])
             flush(partial)
             partial.replace(target)
         except Damaged as error:
@@ -92,7 +100,11 @@ def _sources(checkpoint: Reader, frozen: Reader | None) -> Iterator[Source]:
 def _write(path: Path, sources: list[Source]) -> None:
     """As safetensors, whose own writer needs every tensor in memory. Wide types go first, to stay aligned."""
     sources = sorted(sources, key=lambda source: -DTYPES[source.spec.dtype].itemsize)
-    named = {name: source for source in sources for name in (source.spec.name, *source.spec.aliases)}
+    named = {
+        name.removeprefix(OUTSIDE): source
+        for source in sources
+        for name in (source.spec.name, *source.spec.aliases)
+    }
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (spec, *_) in named.items():
@@ -104,4 +116,4 @@ def _write(path: Path, sources: list[Source]) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for spec, reader, name, first in named.values():
             for piece in reader.pieces(name, first, spec.count):
-                file.write(bytes_of(piece.to(DTYPES[spec.dtype])))
+                file.write(bytes_of(piece if spec.is_in_pairs else piece.to(DTYPES[spec.dtype])))

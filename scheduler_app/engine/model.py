@@ -12,7 +12,6 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
@@ -28,7 +27,7 @@ from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.frames import CHUNK, ProtocolError
-from scheduler_app.protocol.layout import FROZEN, PIECE_VALUES, TRAINABLE, Layout, TensorSpec
+from scheduler_app.protocol.layout import BUFFER, FROZEN, PIECE_VALUES, TRAINABLE, Layout, TensorSpec
 from scheduler_app.protocol.messages import Base, Interval, TensorInfo, Weights
 from scheduler_app.protocol.tensors import DTYPES, bytes_of, digest_of
 from scheduler_app.spec.settings import Settings
@@ -164,17 +163,21 @@ async def receive_first_weights(
     weights = torch.empty(layout.count, dtype=torch.float32)
     buffers = [spec.empty() for spec in layout.buffers]
     frozen = {spec.name: spec.empty() for spec in layout.frozen} if exports_frozen(layout, settings) else {}
-    targets = [bytes_of(tensor) for tensor in (weights, *buffers, *frozen.values())]
-    if reply.size != sum(map(len, targets)):
+    targets = [weights, *buffers, *frozen.values()]
+    if reply.size != sum(each.nbytes for each in targets):
         raise ProtocolError("weights of the wrong size")
-    for target in targets:
-        async for chunk in link.data(len(target)):
-            target[: len(chunk)] = chunk
-            target = target[len(chunk) :]
+    await receive_into(link, targets)
     for spec, tensor in zip(layout.trainable, layout.split(weights), strict=True):
         if not tensor.sum().isfinite():
             raise RunFailed("job_error", f"{spec.name} is not finite before any training. Check make_model.")
     return Snapshot(Progress(), weights, buffers), frozen
+
+
+async def receive_into(link: Link, tensors: list[Tensor]) -> None:
+    for target in map(bytes_of, tensors):
+        async for chunk in link.data(len(target)):
+            target[: len(chunk)] = chunk
+            target = target[len(chunk) :]
 
 
 def models_held(settings: Settings) -> int:
@@ -189,7 +192,9 @@ def check_description(tensors: list[TensorInfo], settings: Settings) -> None:
     if len(set(names)) != len(names) or "__metadata__" in names:
         raise ProtocolError("a model with a repeated or reserved name")
     for spec in specs:
-        if spec.dtype not in DTYPES or (spec.role == TRAINABLE and not DTYPES[spec.dtype].is_floating_point):
+        if spec.dtype not in DTYPES or (
+            spec.role == TRAINABLE and "float" not in spec.dtype and not spec.is_in_pairs
+        ):
             raise ProtocolError(f"a model whose {spec.name} is {spec.dtype}")
         if math.prod(max(1, side) for side in spec.shape) >= 2**48:
             raise ProtocolError(f"a model whose {spec.name} is impossibly large")
@@ -213,21 +218,26 @@ def lack_of_memory(specs: list[TensorSpec], settings: Settings) -> str | None:
 
 
 def difference(layout: Layout, tensors: list[TensorInfo], rank: int) -> str | None:
-    """What sets a worker's model apart from the run's."""
-    for ours, theirs in zip_longest(layout.specs, tensors):
-        if ours and theirs and vars(ours) == vars(theirs):
+    """What sets a worker's model apart from the run's, beyond the roles and buffers that training changes."""
+    ours, theirs = ({each.name: each for each in specs} for specs in (layout.specs, tensors))
+    for name in ours | theirs:
+        our, their = ours.get(name), theirs.get(name)
+        if all(each is None or each.role == BUFFER for each in (our, their)):
             continue
-        if ours and theirs and vars(ours) == vars(theirs) | {"digest": ours.digest}:
-            return (
-                f"The frozen parameter {ours.name} differs on worker {rank}. Frozen weights are not sent, "
-                "so make_model must build the same ones everywhere."
-            )
+        if our and their and (our.dtype, our.shape, our.aliases) == (their.dtype, their.shape, their.aliases):
+            if our.role != FROZEN or our.digest == their.digest:
+                continue
+            if their.role == FROZEN:
+                return (
+                    f"The frozen parameter {name} differs on worker {rank}. Frozen weights are not sent, "
+                    "so make_model must build the same ones everywhere."
+                )
         return (
-            f"Worker {rank} built a model with {_shown(theirs)} where the run has {_shown(ours)}. "
-            "make_model must build the same model everywhere."
+            f"Worker {rank} built a model with {_shown(their, name)} where the run has {_shown(our, name)}. "
+            "It must be the same model everywhere."
         )
     return None
 
 
-def _shown(spec: TensorInfo | None) -> str:
-    return f"{spec.role} {spec.name} ({spec.dtype}, {list(spec.shape)})" if spec else "no more tensors"
+def _shown(spec: TensorInfo | None, name: str) -> str:
+    return f"{spec.role} {spec.name} ({spec.dtype}, {list(spec.shape)})" if spec else f"no {name}"

@@ -40,6 +40,7 @@ class Outbox:
         self._queue: deque[Queued] = deque()
         self._woken = asyncio.Event()
         self._model: SharedModel | None = None  # once the worker trains
+        self._void_receipts = 0
         self._held: list[int] = []
         self._needed: tuple[int, ...] = ()
         self._confirmed: set[int] = set()
@@ -56,6 +57,14 @@ class Outbox:
             self._model, self._held = model, [-1] * len(model.versions)
             self._never_sent = set(range(len(model.versions)))
             self._woken.set()
+
+    def start_over(self, message: ToWorker) -> None:
+        """After `message` the worker has no base, and no training to do."""
+        self._queue = deque(each for each in self._queue if not each.needs)
+        self._model, self._held, self._needed = None, [], ()
+        self._confirmed, self._merged_theirs = set(), set()
+        self._void_receipts = len(self.unconfirmed)
+        self.put(message)
 
     def put_after_base(self, message: ToWorker, model: "SharedModel") -> None:
         """It waits until the worker has the base as it is now, or a newer one."""
@@ -83,7 +92,9 @@ class Outbox:
         if not self.unconfirmed or self.unconfirmed[0].message.fragment != reply.fragment:
             raise ProtocolError("a receipt for weights that it was not sent")
         sent = self.unconfirmed.popleft()
-        if reply.matches:
+        if self._void_receipts:
+            self._void_receipts -= 1
+        elif reply.matches:
             self._confirmed.add(reply.fragment)
         else:
             if sent.message.form == "whole":

@@ -46,7 +46,8 @@ class Schedule:
         self.is_over &= not length.is_open
         self._intervals = self._fragment = 0
         self._steps_at_evaluation = self.steps
-        self._ends_early = False
+        self._ends_early = self._pauses = False
+        self._is_all_merged = True  # once the planned intervals are
         self._delays: dict[int, deque[float]] = {}  # by rank
         self._fitted = self._announced = 0  # local steps
 
@@ -89,6 +90,17 @@ class Schedule:
         self._ends_early = True
         self.is_over = self.is_over or self.fragments == 1 or not self._intervals
 
+    def pause(self) -> None:
+        """Plans nothing after the round under way, whose end merges every fragment."""
+        self._pauses = True
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses and (self._is_all_merged or self.is_over)
+
+    def resume(self, fragments: int) -> None:
+        self.fragments, self._pauses = fragments, False
+
     def last_interval(self, round: int) -> Interval:
         """In place of those that were planned and not merged, which `round` is the first of."""
         self.rounds, self._ends_early = round, True
@@ -122,8 +134,18 @@ class Schedule:
         if evaluates:
             self._steps_at_evaluation = self.steps
         # The last interval sends every fragment, so that no step is left out of the model.
-        fragments = list(range(count)) if self.is_over else [fragment]
+        fragments = list(range(count)) if self.is_over or (ends_round and self._pauses) else [fragment]
+        self._is_all_merged = len(fragments) == count
         seconds = length.round_seconds and length.round_seconds / count
         return Interval(
-            number, round, fragments, steps, seconds, progress, ends_round, evaluates, self.is_over
+            number,
+            round,
+            fragments,
+            self.steps - steps,
+            steps,
+            seconds,
+            progress,
+            ends_round,
+            evaluates,
+            self.is_over,
         )

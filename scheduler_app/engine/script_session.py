@@ -36,6 +36,7 @@ class ScriptSession(WorkerSession):
         data = self.driver.aggregator.model.exact_bytes()
         self.account.carried("final weights", size := sum(map(len, data)))
         self.account.set_cause("evaluate", True)
+        self.describe_model()
         self.outbox.put(m.Final(size, step), data)
         self._has_final = True
 
@@ -48,8 +49,15 @@ class ScriptSession(WorkerSession):
         state, aggregator = self.driver.state, self.driver.aggregator
         self._fetches_weights = bool(state.open) and aggregator.model.overlaps
         if self._fetches_weights:
+            self.describe_model()
             self.outbox.follow(aggregator.model)
         else:
+            super()._announce()
+
+    def describe_model(self, *, anew: bool = False) -> None:
+        super().describe_model(anew=anew)
+        if anew and self._fetches_weights:  # nobody is training now
+            self._fetches_weights = False
             super()._announce()
 
     def _take_receipt(self, receipt: m.Synced) -> None:

@@ -92,8 +92,7 @@ class ScriptState(RunState):
 
     def _ask(self, worker: Worker, interval: Interval, schedule: Schedule) -> None:
         if worker.phase is Phase.TRAINING or interval.is_last:
-            # A worker that starts here takes its step from this.
-            super()._ask(worker, replace(interval, progress=(self._steps, 0, 1)), schedule)
+            super()._ask(worker, replace(interval, step=self._steps), schedule)
 
     def _note_update(self, worker: Worker, train: Train, update: Update) -> None:
         if answered := self._open_interval(train.number):

@@ -55,7 +55,7 @@ class WorkerSession:
         self.name = f"{self.assignment.folder.name}.{rank}"
         self.record = driver.recorder.worker(rank)
         self.outbox = Outbox()
-        self._is_linked = self._is_ready = self._is_busy = self._was_dropped = False
+        self._is_linked = self._is_ready = self._is_busy = self._was_dropped = self._is_described = False
         self.has_ended = asyncio.Event()
         self._tasks = Tasks[None]()
         self._masker = Masker(self.assignment.secrets.values())
@@ -115,6 +115,7 @@ class WorkerSession:
         if not isinstance(message, m.Train):
             return self.outbox.put(message)
         model = self.driver.aggregator.model
+        self.describe_model()
         if not self._trains:
             self._doing(Kind.TRAIN if model.overlaps else Kind.PUSH, message.round)
         if self.settings.round_timeout and (message.is_last or not model.overlaps):
@@ -122,6 +123,17 @@ class WorkerSession:
         self._trains[message.id] = message
         self._account_for_state()
         return self.outbox.put_after_base(message, model)
+
+    def describe_model(self, *, anew: bool = False) -> None:
+        """Tells the worker of the run's tensors, if they are not as it last knew them."""
+        if self._is_described and not anew:
+            return
+        tensors = [vars(spec) for spec in self.driver.aggregator.model.layout.specs]
+        if anew or tensors != list(map(vars, self.ready.tensors)):
+            self._trains.clear()
+            self._account_for_state()
+            self.outbox.start_over(m.Describe(tensors))
+        self._is_described = True
 
     def count_bytes(self) -> None:
         total = self.link.bytes_read + self.link.bytes_written if self._is_linked else 0
@@ -150,6 +162,7 @@ class WorkerSession:
         return self._delivery is None
 
     def evaluate(self, command: v.StartEvaluation, on_result: Callable[[dict[str, float]], None]) -> None:
+        self.describe_model()
         number, began = command.progress.rounds - 1, time.time()
         data = self.driver.aggregator.model.exact_bytes() if command.exact else []
         size = sum(map(len, data))
@@ -259,6 +272,11 @@ class WorkerSession:
     async def _take_message(self, message: m.FromWorker) -> None:
         if isinstance(message, m.Update):
             await self._take_update(message)
+        elif isinstance(message, m.Changed) and self._trains:
+            self.driver.aggregator.note_change(message.tensors)
+            self._tell(v.ModelChanged())
+        elif isinstance(message, m.Changed):  # it crossed a Describe
+            pass
         elif read := self._replies.get(type(message)):
             await read(message)
             del self._replies[type(message)]
@@ -338,6 +356,8 @@ class WorkerSession:
                 self.record.sampled(validated(Usage, notice.usage))
             case m.Warn():
                 self.timeline.warn(self._masker.whole(notice.text))
+            case m.Note():
+                self.timeline.warn(self._masker.whole(notice.text), warning=False)
             case m.Status() if self._activity[0] == Kind.DEPLOY and self._statuses < MAX_STATUSES:
                 self._statuses += 1
                 self._status(notice.state, self._masker.whole(notice.text))

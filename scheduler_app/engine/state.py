@@ -89,6 +89,7 @@ class Phase(Enum):
 
 
 ABSENT = (Phase.WAITING, Phase.STARTING, Phase.GIVEN_UP)
+UNTRAINED = (Phase.IDLE, Phase.JOINING)
 
 
 @dataclass
@@ -124,6 +125,7 @@ class OpenInterval:
     interval: Interval
     began: set[int] = field(default_factory=set)  # ranks whose update is on its way, or here
     weights: dict[int, int] = field(default_factory=dict)  # of the updates that are here; 0 for an empty one
+    steps: int = 0  # the most that a worker took in it
     seconds: float | None = None  # that it took the first worker to train through it
     quorum_began_at: float | None = None
     hurry_at: float | None = None
@@ -149,7 +151,7 @@ class RunState:
         self._start_by = math.inf
         self._model_source: int | None = None
         self._shortage = self._closing_message = ""
-        self._round_is_open = self._evaluation_is_due = False
+        self._round_is_open = self._evaluation_is_due = self._is_reshaping = False
         self._round_ranks: set[int] = set()
         self._round_steps = self._failed_evaluations = 0
         self._sent_at: dict[int, float] = {}  # when the quorum began to send each recent interval
@@ -185,6 +187,10 @@ class RunState:
                 self._take_update(self.workers[event.rank], train, event.update, finite=event.finite)
             case v.Merged():
                 self.merging = False
+            case v.ModelChanged() if self.schedule and not self._is_reshaping:
+                self.schedule.pause()
+            case v.Reshaped() if self.schedule:
+                self._resume(self.schedule, event.fragments)
             case v.MergeDelivered() if self.schedule and event.interval in self._sent_at:
                 self._fit_rounds(self.schedule, event.rank, self._now - self._sent_at[event.interval])
             case v.Evaluated() if self.evaluation and self.evaluation.rank == event.rank:
@@ -206,7 +212,7 @@ class RunState:
             if live and self._model_source is None and not self.policy.resumes:
                 self._model_source = live[0].rank
                 self._commands.append(v.FetchModel(live[0].rank))
-        elif not self.merging and self._evaluate(self.schedule, live):
+        elif not self.merging and self._reshape(self.schedule, live) and self._evaluate(self.schedule, live):
             self._train(self.schedule, live)
 
     def _is_time(self, deadline: float | None) -> bool:
@@ -273,7 +279,7 @@ class RunState:
 
     def _deal(self, schedule: Schedule, live: list[Worker]) -> None:
         all_start_afresh = not self.open
-        while len(self.open) < schedule.lookahead and not schedule.is_over:
+        while len(self.open) < schedule.lookahead and not (schedule.is_over or schedule.is_paused):
             self.open.append(OpenInterval(schedule.next_interval()))
         if not self.open:
             return
@@ -364,6 +370,7 @@ class RunState:
         work.samples[train.number] = update.samples
         if answered := self._open_interval(train.number):
             answered.weights[worker.rank] = sum(work.samples.values()) if finite else 0
+            answered.steps = max(answered.steps, update.steps)
         if update.steps and update.seconds > 1e-6:
             worker.steps_per_second = min(update.steps / update.seconds, 1e6)
         if update.skipped:  # the data has bad samples, and every epoch will meet them again
@@ -397,7 +404,8 @@ class RunState:
             if len(head.weights) == len(live) >= quorum:
                 raise RunFailed("job_error", NO_DATA)
             return False
-        awaited = (Phase.TRAINING, Phase.LAGGING) if interval.is_last else (Phase.TRAINING,)
+        is_whole = interval.is_last or len(interval.fragments) > 1
+        awaited = (Phase.TRAINING, Phase.LAGGING) if is_whole else (Phase.TRAINING,)
         missing = [
             worker
             for worker in live
@@ -407,7 +415,7 @@ class RunState:
         ]
         if not missing:
             return True
-        if interval.is_last or head.quorum_began_at is None or head.seconds is None:
+        if is_whole or head.quorum_began_at is None or head.seconds is None:
             return False
         # A worker on a slower link is not passed over twice in a row, or its work would never count.
         if any(each.rank in head.began and interval.fragments[0] in each.work.missed for each in missing):
@@ -431,7 +439,10 @@ class RunState:
         if head.quorum_began_at is not None:
             self._sent_at[interval.number] = head.quorum_began_at
         self._sent_at.pop(interval.number - RECENT_INTERVALS, None)
-        self._round_steps += interval.steps
+        assert self.schedule
+        steps = head.steps if interval.seconds else interval.steps
+        self.schedule.steps += steps - interval.steps
+        self._round_steps += steps
         workers = len(self._round_ranks)
         updates = self._end_round(interval, live) if interval.ends_round else {}
         self.merging = True
@@ -466,6 +477,25 @@ class RunState:
         speeds = {each.rank: each.steps_per_second for each in training if each.steps_per_second}
         if text := schedule.fit(rank, delay, speeds):
             self._commands.append(v.Note(text, warning=False))
+
+    # Following a model that changes.
+
+    def _reshape(self, schedule: Schedule, live: list[Worker]) -> bool:
+        """Has the model described anew once all is merged. False while everything has to wait for that."""
+        if self.open or not schedule.is_paused:
+            return True
+        if not (self.evaluation or self._is_reshaping):
+            self._is_reshaping = True
+            self._commands.append(v.Reshape([each.rank for each in live if each.phase not in UNTRAINED]))
+        return False
+
+    def _resume(self, schedule: Schedule, fragments: int) -> None:
+        self._is_reshaping = False
+        schedule.resume(fragments)
+        for worker in self.workers.values():
+            self._take_back(worker)
+            if worker.phase in (Phase.JOINING, Phase.TRAINING, Phase.LAGGING):
+                worker.phase = Phase.IDLE
 
     # Evaluating.
 

@@ -42,10 +42,11 @@ class Timeline:
     def note(self, text: str, *, warning: bool) -> None:
         self.recorder.event(Kind.NOTE, text=text, warning=warning)
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, *, warning: bool = True) -> None:
+        """Each text is said once."""
         if text not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(text)
-            self.note(text, warning=True)
+            self.note(text, warning=warning)
 
     def add(
         self, kind: Kind, rank: int, round: int, began: float, size: int = 0, update: Update | None = None

@@ -71,6 +71,16 @@ class MergeDelivered:
 
 
 @dataclass(frozen=True)
+class ModelChanged:
+    """A worker's tensors have changed role or shape."""
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    fragments: int
+
+
+@dataclass(frozen=True)
 class Evaluated:
     rank: int
     result: dict[str, float]
@@ -111,6 +121,8 @@ Event = (
     | UpdateArrived
     | Merged
     | MergeDelivered
+    | ModelChanged
+    | Reshaped
     | Evaluated
 )
 
@@ -155,6 +167,13 @@ class Merge:
     weights: dict[int, int]  # of each update that counts, by rank and in that order
     updates: dict[int, list[Update]]  # if it ends a round: all those whose data now counts as trained
     workers: int  # that took part in the round
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Answered by Reshaped, after which every worker starts afresh from the new base."""
+
+    ranks: list[int]  # that have trained the tensors which the coordinator lacks
 
 
 @dataclass(frozen=True)
@@ -210,6 +229,7 @@ Command = (
     | Send
     | OpenRound
     | Merge
+    | Reshape
     | StartEvaluation
     | KeepEvaluation
     | KeepResult

@@ -23,6 +23,7 @@ COMMON_ARGUMENTS = (
     "start_step",
     "cache_dir",
     "output_dir",
+    "rh_run",
 )
 MAX_PROCESSES = 64  # in one worker
 MAX_METRIC_NAMES = 1000

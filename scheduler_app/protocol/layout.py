@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from scheduler_app.protocol.tensors import DTYPES, HOST
 TRAINABLE: Final = "trainable"
 BUFFER: Final = "buffer"
 FROZEN: Final = "frozen"
+OUTSIDE = "@"  # begins the name of a tensor that `load_state_dict` would not take
 BLOCK = 256
 PIECE_VALUES = CHUNK // 4
 SMALLEST_QUANTIZED = 4096
@@ -29,16 +30,30 @@ SMALLEST_FRAGMENT = 4096
 
 
 class TensorSpec(TensorInfo):
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> TensorSpec:
+        fields = fields | {"shape": tuple(fields["shape"]), "aliases": tuple(fields["aliases"])}
+        return cls(**fields)
+
+    @property
+    def is_in_pairs(self) -> bool:
+        """A complex weight is merged as its real and imaginary parts."""
+        return self.role == TRAINABLE and DTYPES[self.dtype].is_complex
+
     @property
     def count(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) * (1 + self.is_in_pairs)
 
     @property
     def nbytes(self) -> int:
-        return self.count * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     def empty(self) -> Tensor:
         return torch.empty(self.shape, dtype=DTYPES[self.dtype], device=HOST)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 @dataclass(frozen=True)
@@ -72,8 +87,8 @@ class Layout:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of `flat`, one for each trainable tensor."""
-        parts = flat.split([spec.count for spec in self.trainable])
-        return [part.view(spec.shape) for part, spec in zip(parts, self.trainable, strict=True)]
+        parts = zip(flat.split([spec.count for spec in self.trainable]), self.trainable, strict=True)
+        return [part.view(spec.shape + (2,) * spec.is_in_pairs) for part, spec in parts]
 
     def buffer_bytes(self, indices: Sequence[int]) -> int:
         return sum(self.buffers[index].nbytes for index in indices)

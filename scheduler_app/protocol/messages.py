@@ -12,6 +12,10 @@ A worker's life, with the coordinator's messages on the left:
                               <-  Synced
     Train                     ->                one interval of training; with overlap, several are sent ahead
                               <-  Update + data
+                              <-  Changed       if training has changed the model's description
+    SendTensors               ->
+                              <-  Weights + data
+    Describe                  ->
     Evaluate + data           ->
                               <-  Evaluation
     SendFiles                 ->
@@ -163,6 +167,20 @@ class SendWeights(ToWorker):
 
 
 @dataclass(frozen=True)
+class SendTensors(ToWorker):
+    """Answered by Weights, with these in their own types, or with none if the worker's differ."""
+
+    tensors: list[dict[str, Any]]  # TensorInfo
+
+
+@dataclass(frozen=True)
+class Describe(ToWorker):
+    """The run's model, where that is not as the worker built it. It voids the base and every Train so far."""
+
+    tensors: list[dict[str, Any]]  # TensorInfo
+
+
+@dataclass(frozen=True)
 class Base(ToWorker):
     """Brings one fragment of the worker's base up to date.
 
@@ -185,6 +203,7 @@ class Interval:
     number: int
     round: int
     fragments: list[int]  # those that are merged at its end
+    step: int  # of the run, at its start
     steps: int
     seconds: float | None  # if given, it lasts that long, whatever `steps` says
     progress: tuple[float, float, float]  # its start, its length and the run's length, in rounds or steps
@@ -285,6 +304,11 @@ class Warn(FromWorker):
 
 
 @dataclass(frozen=True)
+class Note(FromWorker):
+    text: Paragraph
+
+
+@dataclass(frozen=True)
 class Sample(FromWorker):
     usage: dict[str, Any]  # engine.machines.Usage
 
@@ -351,6 +375,7 @@ Notice = (
     | Log
     | Status
     | Warn
+    | Note
     | Sample
     | Synced
     | Error
@@ -388,6 +413,13 @@ class Ready(FromWorker):
     dataset_size: Size | None  # None where the job splits its own data
     evaluates: bool
     writes_files: bool
+
+
+@dataclass(frozen=True)
+class Changed(FromWorker):
+    """Tensors have changed role or shape. It comes before the update that ends a round."""
+
+    tensors: list[TensorInfo]
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,12 @@ def _pack_script_folder(folder: Path, name: str, target: Path) -> Bundle:
     if not entries:
         raise BadInput(f"{name} has no train.py or main.py at its top. Give the script that name.", "job")
     outline = outline_of_script(folder, entries[0])
-    _write({}, folder, chain(_visible_files(folder), _included(folder, outline.include)), target)
+    _write(
+        dict(_checked_modules(folder, entries[0])),
+        folder,
+        chain(_visible_files(folder), _included(folder, outline.include)),
+        target,
+    )
     return Bundle(name, entries[0], outline)
 
 
@@ -154,8 +159,12 @@ def _pack_folder(folder: Path, name: str, target: Path) -> Bundle:
         main = next((path.name for path in likely), "the main file")
         raise BadInput(f"{name} has no {FOLDER_ENTRY} at its top. Give {main} that name.", "job")
     outline = _outline(folder, FOLDER_ENTRY)
-    _check_syntax(folder)
-    _write({}, folder, chain(_visible_files(folder), _included(folder, outline.include)), target)
+    _write(
+        dict(_checked_modules(folder)),
+        folder,
+        chain(_visible_files(folder), _included(folder, outline.include)),
+        target,
+    )
     return Bundle(name, FOLDER_ENTRY, outline)
 
 
@@ -175,12 +184,13 @@ def _is_content(folder: Path) -> bool:
     return not (leads_back or (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists())
 
 
-def _check_syntax(folder: Path) -> None:
+def _checked_modules(folder: Path, entry: str = FOLDER_ENTRY) -> Iterator[tuple[str, Path]]:
     """A folder may hold scripts for another Python, so only modules that the job surely imports count."""
     total = 0
-    for _, path in _imported(folder, FOLDER_ENTRY, _surely_run):
+    for name, path in _imported(folder, entry, _surely_run):
         if (total := total + path.stat().st_size) > MAX_CHECKED_BYTES:
             break
+        yield name, path
 
 
 def _surely_run(path: str, tree: ast.AST) -> Iterator[ast.AST]:

@@ -33,6 +33,7 @@ Definition = tuple[str, ast.Module, ast.AST]
 
 class Outline(BaseModel):
     is_script: bool = False
+    uses_adam: bool = False
     summary: str = ""
     functions: list[str] = []
     parameters: list[Parameter] = []
@@ -73,6 +74,7 @@ def _outline(entry: str, read: ReadFile) -> Outline:
     ]
     return Outline(
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
+        uses_adam="make_optimizer" in definitions and names_adam(definitions["make_optimizer"][2]),
         functions=list(definitions),
         parameters=parameters,
         dependencies=header.dependencies,
@@ -84,6 +86,14 @@ def _outline(entry: str, read: ReadFile) -> Outline:
             for name in SETTINGS_WITH_SIGNATURE_DEFAULTS
             if name in declared and name not in header.settings and (warning := _overruled(declared[name]))
         },
+    )
+
+
+def names_adam(tree: ast.AST) -> bool:
+    """Whether the code names some kind of Adam, or Hugging Face's arguments with their AdamW, and no SGD."""
+    names = " ".join(getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(tree))
+    return bool(re.search("Adam|TrainingArguments|SFTConfig", names)) and not re.search(
+        "SGD|ScheduleFree", names
     )
 
 
@@ -147,7 +157,7 @@ def _declared(definitions: dict[str, Definition]) -> dict[str, Parameter]:
         arguments = {each.name: each for each in _arguments(node.args, module)}
         own = own_arguments(function, {name: each.required for name, each in arguments.items()})
         for name, parameter in arguments.items():
-            if name.startswith("rh_"):
+            if name.startswith("rh_") and name not in COMMON_ARGUMENTS:
                 raise LineError(path, node.lineno, f"names with rh_ are reserved. Rename {name}.", "job")
             if name in own.values():
                 continue

@@ -90,7 +90,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     # What a sweep makes differ from run to run stays as it was asked for.
     alike = [name for name in (*AUTOMATIC, "rounds", "local_steps") if name not in sweep]
     values = {name: {getattr(run.settings, name) for run in runs} for name in alike}
-    shared = resolved(settings)
+    shared = resolved(settings, outline)
     kept = {name: each.pop() if len(each) == 1 else getattr(settings, name) for name, each in values.items()}
     settings = shared.model_copy(update=kept)
     return Plan(
@@ -119,7 +119,7 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
     changed = {name: value for name, value in swept.items() if name not in own}
     if automatic := next((name for name in AUTOMATIC if changed.get(name) == "auto"), None):
         raise BadInput(f"A sweep of {automatic} takes the values to compare. Leave out auto.", "sweep")
-    settings = resolved(Settings.parse(dict(base) | changed | {"params": params, "sweep": {}}))
+    settings = resolved(Settings.parse(dict(base) | changed | {"params": params, "sweep": {}}), outline)
 
     shown = {}
     for parameter in outline.parameters:

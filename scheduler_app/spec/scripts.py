@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from scheduler_app.errors import BadInput, LineError
 from scheduler_app.spec.effects import chosen
 from scheduler_app.spec.header import read_header
-from scheduler_app.spec.outline import UNSTORABLE, Outline
+from scheduler_app.spec.outline import UNSTORABLE, Outline, names_adam
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.settings import Settings, plain_name
 from scheduler_app.spec.source import MAX_BYTES, parse, read_source, text_of
@@ -74,6 +74,7 @@ def outline_of_script(folder: Path, entry: str, dependencies: list[str] | None =
         dependencies = _requirements(listed, ()) if listed else header.dependencies
     return Outline(
         is_script=True,
+        uses_adam=names_adam(tree),
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
         dependencies=dependencies,
         include=header.include,

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
@@ -24,7 +24,11 @@ from scheduler_app.worker.shuffle import Shuffle
 
 INDICES_AT_ONCE = 1 << 14
 NAMED_SAMPLES = 64
-END = object()
+
+
+class Batch(NamedTuple):
+    content: Any
+    size: int | None  # in samples; None if there is no telling
 
 
 def open_data(
@@ -86,27 +90,24 @@ class DealtData:
         if self.size:
             self.requests.parts.append(islice(batches, self.group.index, None, self.group.size))
 
-    def take(self) -> Any:
-        """The next batch, or END."""
+    def take(self) -> Batch | None:
         if self.loader is None:
             request = next(self.requests, None)
             fetched = request and self.fetch.batch(*request)
-        elif (
-            fetched := next(self.loaded, None)
-        ) is None:  # it had run dry, but more may have been dealt since
+        elif (fetched := next(self.loaded, None)) is None:  # more may have been dealt since it ran dry
             with HOST:
                 self.loaded = iter(self.loader)
             fetched = next(self.loaded, None)
         if fetched is None:
-            return END
+            return None
         self.position, batch = fetched
         self.job.context["epoch"] = self.position // self.shuffle.size
-        return batch
+        return Batch(batch, self.batch_size)
 
-    def describe(self, batch: Any) -> str:
+    def describe(self, batch: Batch) -> str:
         """Names the latest batch's samples: only those that are not finite themselves, if there are any."""
         indices = self.shuffle.indices(self.position, self.position + self.batch_size)
-        indices = sorted({indices[row] for row in _bad_rows(batch, self.batch_size)} or indices)
+        indices = sorted({indices[row] for row in _bad_rows(batch.content, self.batch_size)} or indices)
         named = ", ".join(map(str, indices[:NAMED_SAMPLES])) + ", …" * (len(indices) > NAMED_SAMPLES)
         return f"sample{'s' * (len(indices) > 1)} {named} of the Dataset"
 
@@ -161,6 +162,7 @@ class StreamedData:
         self, job: Job, first: Iterable[Any], seed: int, group: Group, on_progress: Callable[[], None]
     ) -> None:
         self.job, self.seed, self.group, self.on_progress = job, seed, group, on_progress
+        self.is_unbatched = isinstance(first, IterableDataset) and not job.has("collate")
         self.unused: Iterable[Any] | None = first  # made for epoch 0, step 0
         self.iterator: Iterator[Any] = iter(())
         self.cursor = (-1, 0)  # the epoch, and the batches taken from it
@@ -172,11 +174,11 @@ class StreamedData:
     def extend(self, ranges: list[Range]) -> None:
         """It is dealt none."""
 
-    def take(self) -> Any:
-        """The next batch, or END if an epoch has none."""
+    def take(self) -> Batch | None:
+        """None if an epoch has no batch."""
         while True:
             epoch, step = self.cursor
-            if (batch := next(self.iterator, END)) is not END:
+            if batch := next(self.iterator, None):
                 self.cursor = (epoch, step + 1)
                 return batch
             if step:
@@ -187,9 +189,9 @@ class StreamedData:
                     f"make_data has no batch for one process, rank {rank}. Check its split by rank."
                 )
             else:
-                return END
+                return None
 
-    def describe(self, batch: Any) -> str:
+    def describe(self, batch: Batch) -> str:
         epoch, step = self.cursor
         return f"batch {step - 1} of epoch {epoch} on rank {self.job.context['rank']}"
 
@@ -205,12 +207,32 @@ class StreamedData:
             # A generator's body starts only then, and may split one shuffle by rank.
             rank = None if inspect.isgenerator(data) else self.job.context["rank"]
             seed_everything(derive_seed(self.seed, "epoch", epoch, rank))
-            iterator = iter(data)
+            iterator = self._batches(data)
             self.iterator = chain(list(islice(iterator, 1)), iterator)
             if not skips_itself:
                 for _ in islice(self.iterator, step):
                     self.on_progress()
         self.cursor = (epoch, step)
+
+    def _batches(self, data: Iterable[Any]) -> Iterator[Batch]:
+        items = iter(data)
+        if not holds_samples(self.job, data):
+            return (Batch(batch, size_in(data, index, batch)) for index, batch in enumerate(items))
+        groups = iter(lambda: list(islice(items, self.job.context["batch_size"])), [])
+        return (Batch(self.job.call("collate", samples=samples), len(samples)) for samples in groups)
+
+
+def holds_samples(job: Job, data: Iterable[Any]) -> bool:
+    """An iterable holds batches, unless the job has a `collate` that it leaves to us to call."""
+    return job.has("collate") and not isinstance(data, DataLoader) and not job.mentions("collate")
+
+
+def size_in(loader: Any, index: int, batch: Any) -> int | None:
+    """A DataLoader knows the size of its batches, whatever their shape."""
+    size = loader.batch_size if isinstance(loader, DataLoader) else None
+    if size is None or isinstance(loader.dataset, IterableDataset) or not hasattr(loader.sampler, "__len__"):
+        return sample_count(batch)
+    return min(size, len(loader.sampler) - index % max(1, len(loader)) * size)
 
 
 @contextmanager
@@ -262,7 +284,19 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
 
 
 def sample_count(batch: Any) -> int | None:
-    """The length of the first tensor."""
+    """The length of the first tensor, or else of the lists that hold one entry for each sample."""
+    columns = (
+        list(batch.values())
+        if isinstance(batch, Mapping)
+        else batch
+        if isinstance(batch, list | tuple)
+        else []
+    )
+    lengths = {len(each) if isinstance(each, list | tuple) else None for each in columns}
+    if len(lengths) == 1 and None not in lengths:  # as detection has them, or text
+        shapes = [{getattr(entry, "shape", None) for entry in column} for column in columns]
+        if any(None in each or len(each) > 1 for each in shapes):
+            return lengths.pop()
     return next((len(each) if each.ndim else 1 for each in tensors_in(batch)), None)
 
 

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_app.protocol.messages import Workspace
 from scheduler_app.protocol.tensors import HOST, bytes_of
+from scheduler_app.worker.model_state import ModelState
 from scheduler_app.worker.spawn import LOOPBACK_ONLY
 
 Value = TypeVar("Value")
@@ -44,10 +45,10 @@ class Group:
     def mean(self, count: Any) -> Any:
         return count
 
-    def copy_from_leader(self, model: nn.Module, names: list[str] | None) -> None:
-        """Gives every process those tensors of the leader's, or all its trainable weights and buffers."""
+    def copy_from_leader(self, state: ModelState, names: list[str] | None) -> None:
+        """Gives every process those tensors of the leader's."""
 
-    def averaging_gradients(self, model: nn.Module, forward: Forward) -> Forward:
+    def averaging_gradients(self, state: ModelState, forward: Forward) -> Forward:
         return forward
 
     def accumulating(self, forward: Forward) -> AbstractContextManager[None]:
@@ -83,22 +84,22 @@ class DistributedGroup(Group):
         return total / self.size
 
     @torch.no_grad()
-    def copy_from_leader(self, model: nn.Module, names: list[str] | None) -> None:
-        state = {} if names == [] else model.state_dict(keep_vars=True)
-        for tensor in {id(state[name]): state[name] for name in names or state}.values():
-            if tensor.numel() and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+    def copy_from_leader(self, state: ModelState, names: list[str] | None) -> None:
+        tensors = state.tensors() if names else {}
+        for name in names or ():
+            if (tensor := tensors[name]).numel():
                 whole = tensor.detach().contiguous()
                 self._share(whole.view(-1).view(torch.uint8))  # not every type can be sent as it is
-                tensor.copy_(whole)
+                state.write(name, tensor, whole)
 
     def _share(self, tensor: Tensor) -> None:
         dist.broadcast(tensor, 0)
 
-    def averaging_gradients(self, model: nn.Module, forward: Forward) -> Forward:
+    def averaging_gradients(self, state: ModelState, forward: Forward) -> Forward:
         with warnings.catch_warnings():  # a node's torch may be too old for the newer name
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             return DistributedDataParallel(
-                Loss(model, forward), broadcast_buffers=False, find_unused_parameters=True
+                Loss(state, forward), broadcast_buffers=False, find_unused_parameters=True
             )
 
     def accumulating(self, forward: Forward) -> AbstractContextManager[None]:
@@ -129,9 +130,12 @@ class SideGroup(DistributedGroup):
 class Loss(nn.Module):
     """DDP wraps the whole loss, so the job keeps its plain model and may call any part of it."""
 
-    def __init__(self, model: nn.Module, figures: Forward) -> None:
+    def __init__(self, state: ModelState, figures: Forward) -> None:
         super().__init__()
-        self.model, self.figures = model, figures
+        self.model, self.figures = state.model, figures
+        self.outside = nn.ParameterList(
+            each for each in state.outside.values() if isinstance(each, nn.Parameter)
+        )
 
     def forward(self, batch: Any) -> Any:
         figures = self.figures(batch)

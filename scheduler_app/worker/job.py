@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import importlib.util
 import inspect
@@ -9,7 +10,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ class Job:
     def __init__(self, setup: Setup, workspace: Workspace, context: dict[str, Any]) -> None:
         self.setup, self.workspace = setup, workspace
         self.context = context  # the common arguments; `epoch` and `start_step` change as it trains
-        module = _import(Path(workspace.folder), setup.entry)
+        self.module = module = _import(Path(workspace.folder), setup.entry)
         self.functions = {name: found for name in FUNCTIONS if callable(found := getattr(module, name, None))}
         self.signatures = {
             name: inspect.signature(found).parameters for name, found in self.functions.items()
@@ -45,6 +46,12 @@ class Job:
 
     def takes(self, function: str, argument: str) -> bool:
         return argument in self.signatures.get(function, ())
+
+    def mentions(self, function: str) -> bool:
+        """Whether the job's main file uses that function itself."""
+        tree = ast.parse(Path(self.workspace.folder, self.setup.entry).read_bytes())
+        names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+        return any(node.id == function and isinstance(node.ctx, ast.Load) for node in names)
 
     def call(self, function: str, **own: Any) -> Any:
         own = {theirs: own[ours] for ours, theirs in self.own[function].items()}
@@ -95,10 +102,22 @@ def _import(folder: Path, entry: str) -> Any:
     os.chdir(folder)
     sys.path.insert(1, str(folder))
     name = Path(entry).stem
-    name = name if name.isidentifier() and name not in sys.modules else "roundhouse_job"
+    if "." in name or name in sys.modules or name in sys.stdlib_module_names:
+        # A child process that is spawned imports the job by its name, so it needs a file of that name.
+        name = "roundhouse_job"
+        with suppress(FileExistsError):
+            (folder / f"{name}.py").symlink_to(entry)
     spec = importlib.util.spec_from_file_location(name, folder / entry)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
+
+    def from_the_job(attribute: str) -> Any:
+        """What the job pickled when it was run by hand names __main__ as the home of its classes."""
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        return getattr(module, attribute)
+
+    vars(sys.modules["__main__"])["__getattr__"] = from_the_job
     spec.loader.exec_module(module)
     return module
 

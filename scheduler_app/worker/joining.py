@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,7 @@ from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
 from scheduler_app.worker.data import tensors_in
+from scheduler_app.worker.optimizers import wind_on
 from scheduler_app.worker.script_run import ScriptRun
 from scheduler_app.worker.trainers import is_trainer
 
@@ -68,7 +68,7 @@ def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: 
     if steps is not None and not (isinstance(steps, int) and 0 <= steps < 2**40):
         script.refuse(f"steps is {steps!r}. Give join the whole number of steps that the script will take.")
 
-    run = ScriptRun(script, modules.get("") or nn.ModuleDict(modules))
+    run = ScriptRun(script, modules.get("") or nn.ModuleDict(modules), optimizers)
     run.plan(steps)
     run.seed_by_rank()
     wind_on(schedulers, min(run._step, steps or run._step))
@@ -100,14 +100,6 @@ def unwrapped(script: Script, module: nn.Module) -> nn.Module:
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
         return unwrapped(script, module.module)
     return unwrapped(script, inner) if (inner := module._modules.get("_orig_mod")) else module
-
-
-def wind_on(schedulers: list[Any], steps: int) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch would say that the optimizer should step first
-        for _ in range(steps if schedulers else 0):
-            for scheduler in schedulers:
-                scheduler.step()
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:

@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.layout import TensorSpec
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.replica import Replica, Values
 
@@ -53,6 +54,7 @@ class Leader:
         self._cursors: list[m.Cursor] | None = None
         self._was_reset = False
         self._hurried = -1
+        self._was_described = threading.Semaphore(0)
         self._final_step: int | None = None
         self._reported_at = self._paused = 0.0
         for work in (self._receive, self._send):
@@ -118,7 +120,7 @@ class Leader:
         if not (train := self._current):  # it was reset
             return
         if train.ends_round:
-            self.replica.check_frozen(now=train.evaluates)
+            self._report_changes(thoroughly=train.evaluates or train.is_last)
         encode = self.replica.take_update(train)
 
         def send() -> None:
@@ -129,6 +131,12 @@ class Leader:
             )
 
         self._outbox.put(send)
+
+    def _report_changes(self, *, thoroughly: bool) -> None:
+        before = self.replica.layout.specs
+        now = self.replica.state.describe(before, thoroughly=thoroughly)
+        if {each.name: each for each in now} != {each.name: each for each in before}:
+            self.send_later(lambda: m.Changed(list(now)))
 
     def _next_open_train(self) -> m.Train | None:
         while self._coming and self._coming[0].number <= self.replica.merged_through:
@@ -167,6 +175,16 @@ class Leader:
             case m.SendWeights():
                 size, data = self.replica.everything(frozen=message.frozen)
                 self.channel.send(m.Weights(size), data)
+            case m.SendTensors():
+                size, data = self.replica.as_they_are(list(map(TensorSpec.from_json, message.tensors)))
+                self._outbox.put(partial(self.channel.send, m.Weights(size), data))
+            case m.Describe():
+                specs, old = list(map(TensorSpec.from_json, message.tensors)), self.replica
+                old.state.adopt(specs, old.layout.specs)
+                self.replica = Replica(old.state, specs, old.device, old.setup)
+                self._current, self._ranges = None, []
+                self._coming.clear()
+                self._was_described.release()
             case m.Final() if values:
                 self.replica.load(values)
                 self._final_step = message.step
@@ -175,6 +193,11 @@ class Leader:
         held: list[m.ToWorker] = []
         while True:
             message = self.channel.receive()
+            if isinstance(message, m.Describe):  # the weights that follow are for a new replica
+                self._inbox.put((message, None))
+                self._was_described.acquire()
+                held.clear()
+                continue
             if isinstance(message, m.Base):
                 matches = self.replica.receive_base(self.channel, message)
                 self.channel.send(m.Synced(message.fragment, matches))

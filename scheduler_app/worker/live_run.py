@@ -40,14 +40,7 @@ class LiveRun(roundhouse.Run):
         return self.sync.final_step is not None
 
     def log(self, *, eval: bool = False, **values: Any) -> None:
-        numbers: dict[str, Any] = {}
-        for name, value in values.items():
-            if isinstance(value, Tensor) and value.numel() == 1:
-                numbers[name] = value.detach().reshape(()).clone()  # the script may go on adding to it
-            elif isinstance(value, str) or hasattr(value, "save") or getattr(value, "ndim", 0) > 1:
-                self._save_sample(name, value)
-            elif value is not None:
-                numbers[name] = _number(name, value)
+        numbers = self._numbers(values)
         if not (eval or self.has_finished):
             self.sync.tally.note(numbers)
         elif numbers and (leader := self.sync.leader):
@@ -58,8 +51,31 @@ class LiveRun(roundhouse.Run):
             # After the finish the script may end at any moment, and the background thread with it.
             self.channel.send(result()) if self.has_finished else leader.send_later(result)
 
+    def note_fresh_optimizer(self) -> None:
+        if self._step and self.group.leads and not self.has_finished:
+            text = (
+                f"Worker {self.setup.rank} goes on at step {self._step:,}, and its optimizer starts afresh."
+            )
+            self.channel.send(m.Note(text))
+
+    def _numbers(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Text and images are saved, and the rest returned."""
+        numbers: dict[str, Any] = {}
+        for name, value in values.items():
+            if isinstance(value, Tensor) and value.numel() == 1:
+                numbers[name] = value.detach().reshape(()).clone()  # the script may go on adding to it
+            elif isinstance(value, str) or hasattr(value, "save") or getattr(value, "ndim", 0) > 1:
+                self._save_sample(name, value)
+            elif value is not None:
+                numbers[name] = _number(name, value)
+        return numbers
+
+    @property
+    def _keeps_samples(self) -> bool:
+        return self.rank == 0
+
     def _save_sample(self, name: str, value: Any) -> None:
-        if self.rank:
+        if not self._keeps_samples:
             return
         folder = self.output_dir / "samples" / quote(name, safe=" ").replace(".", "%2E")
         folder.mkdir(parents=True, exist_ok=True)

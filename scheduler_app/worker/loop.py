@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,12 +14,12 @@ import torch
 from torch import nn
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.codec import Codec
 from scheduler_app.worker.channel import Channel
-from scheduler_app.worker.data import END, open_data
+from scheduler_app.worker.data import Batch, StreamedData, open_data
 from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.group import Group, join_group
 from scheduler_app.worker.job import Job, derive_seed, seed_everything
+from scheduler_app.worker.job_run import JobRun
 from scheduler_app.worker.leader import PROGRESS_SECONDS, Leader, Start
 from scheduler_app.worker.measuring import (
     LARGEST_TRIED,
@@ -32,7 +33,7 @@ from scheduler_app.worker.measuring import (
 from scheduler_app.worker.replica import Replica
 from scheduler_app.worker.resources import cpus
 from scheduler_app.worker.starting_weights import load_starting_weights
-from scheduler_app.worker.steps import Stepper
+from scheduler_app.worker.steps import Stepper, begin_training, evaluating
 from scheduler_app.worker.sync import Sync
 
 PEER_DEATH_SECONDS = 1.0
@@ -70,20 +71,21 @@ class JobLoop:
         if self.settings["precision"] == "bf16" and (warning := bf16_warning(self.device)):
             self._tell(m.Warn(warning))
 
+        self.handle = JobRun(channel, setup, group, self.device, self.output_dir, Path(workspace.cache_dir))
         self.job = self._load_job(workspace)
         self.data = open_data(self.job, self.settings, group, self._report_progress)
         self.measures = setup.measures and group.leads
         max_batch = self._find_max_batch() if self.measures and self.settings["find_max_batch"] else None
         self.model = self._make_model(workspace.starting_weights)
         self.data.restart(setup.cursors)
-        codec = Codec(self.settings["compress"])
-        replica = Replica(self.model, self.device, codec, setup.most_fragments) if group.leads else None
         self.stepper = Stepper(self.job, self.model, self.settings, group)
+        state, self._has_stepped = self.stepper.state, False
+        replica = Replica(state, state.describe(), self.device, setup) if group.leads else None
         if len(set(group.all_gather(self.data.size))) > 1:
             raise JobError("make_data's length differs between processes. Return the whole Dataset on each.")
         pids = group.all_gather(os.getpid())
         leader = Leader(channel, replica, self._evaluate) if replica else None
-        self.sync = Sync(self, self.model, self.device, group, leader)
+        self.sync = self.handle.sync = Sync(self, state, self.device, group, leader)
         if replica:
             self._report_ready(pids, replica, max_batch)
 
@@ -91,24 +93,32 @@ class JobLoop:
         sync = self.sync
         sync.start()
         while True:
+            self.stepper.optimizers.set_rates(self.handle.step, sync.progress)
             step = self._careful_step if sync.train.careful else self._step
             if not step():
                 sync.end_interval()
                 continue
+            if not self._has_stepped and any(
+                getattr(each, "state", None) for each in self.stepper.optimizers.all
+            ):
+                self.handle.note_fresh_optimizer()
+            self._has_stepped = True
             if self._trace:
                 self._trace.count_step()
+            self.handle._count_step()
             sync.after_step()
 
     def begin_interval(self, start: Start) -> None:
         if start.was_reset:
-            self.stepper.reset_optimizer()
+            self.stepper.optimizers.forget()
         if start.cursors is not None:
             self.data.restart(start.cursors)
+        if start.cursors is not None or not start.train.seconds:  # by the clock, each counts its own steps
+            self.handle._step = self.sync.step
         self.data.extend(start.ranges)
         if start.train.round != self._round or start.cursors is not None:
             self._round = start.train.round
             seed_everything(derive_seed(self.settings["seed"], self._round, self.rank))
-            self.model.train()
         if self.measures and self.settings["profile"] and self._round >= self.setup.traced_round:
             self._trace = self._trace or Trace(self.output_dir)
 
@@ -117,21 +127,21 @@ class JobLoop:
             self._trace.stop()
         return self.data.cursor
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Batch]:
         """Those of one step."""
         for _ in range(self.settings["accumulate"]):
-            if (batch := self.data.take()) is END:
+            if (batch := self.data.take()) is None:
                 return
             self.sync.tally.batches += 1
             yield batch
 
     def _step(self) -> bool:
-        return self.stepper.step(self._batches(), self.sync.progress, self.sync.tally)
+        return self.stepper.step(self._batches(), self.sync.tally)
 
     def _careful_step(self) -> bool:
         described = [(batch, self.data.describe(batch)) for batch in self._batches()]
         batches = [batch for batch, _ in described]
-        if batches and self.stepper.careful_step(batches, self.sync.progress, self.sync.tally):
+        if batches and self.stepper.careful_step(batches, self.sync.tally):
             which = " or ".join(name for _, name in described)
             text = f"The loss or gradient is not finite on {which}. That batch is skipped: check the data."
             self.channel.send(m.Warn(text))
@@ -140,17 +150,21 @@ class JobLoop:
     def _evaluate(self) -> dict[str, float]:
         seed = self.settings["seed"]
         seed_everything(derive_seed(seed, "evaluate"))
-        self.model.eval()
-        with torch.no_grad():
+        logged = self.handle.results = {}
+        with torch.no_grad(), evaluating(self.model):
             result = self.job.call("evaluate", model=self.model)
+        self.handle.results = None
         if not isinstance(result, Mapping):
             raise JobError(
                 f'evaluate returned {type(result).__name__}. Return a dict, such as {{"accuracy": 0.9}}.'
             )
         # With overlap, the round goes on from here.
         seed_everything(derive_seed(seed, self._round, self.rank, "evaluated"))
-        self.model.train()
-        return {str(name): _number(name, value) for name, value in result.items() if value is not None}
+        return {
+            str(name): _number(name, value)
+            for name, value in {**logged, **result}.items()
+            if value is not None
+        }
 
     # Starting.
 
@@ -166,7 +180,7 @@ class JobLoop:
             "batch_size": settings["batch_size"],
         }
         context |= {"rank": self.rank, "world_size": settings["nodes"] * self.group.size}
-        context |= {"device": self.device, "epoch": 0, "start_step": 0}
+        context |= {"device": self.device, "epoch": 0, "start_step": 0, "rh_run": self.handle}
         context |= {"cache_dir": Path(workspace.cache_dir), "output_dir": self.output_dir}
         seed_everything(settings["seed"])
         job = Job(self.setup, workspace, context)
@@ -181,24 +195,31 @@ class JobLoop:
         model = self.job.call("make_model")
         if not isinstance(model, nn.Module):
             raise JobError(f"make_model returned {type(model).__name__}. Return an nn.Module.")
+        if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))) and (
+            batch := self._any_batch()
+        ):
+            seed_everything(self.settings["seed"])
+            Stepper(self.job, model.to(self.device), self._plain_settings(), Group()).give_shapes(batch)
         if starting_weights:
             load_starting_weights(model, Path(starting_weights))
+        begin_training(model)
         return model.to(self.device)
+
+    def _any_batch(self) -> Batch | None:
+        self.data.restart([(0, 0)] * self.group.size)
+        self.data.extend([(0, self.settings["batch_size"] * self.group.size)])
+        return self.data.take()
+
+    def _plain_settings(self) -> m.Training:
+        plain = self.settings.copy()
+        plain["accumulate"], plain["compile"] = 1, False
+        return plain
 
     def _find_max_batch(self) -> int | None:
         self._tell(m.Status("STARTING", "Finding the largest batch that fits"))
-        plain = self.settings.copy()
-        plain["accumulate"], plain["compile"] = 1, False
         try:
-            self.data.restart([(0, 0)])
-            self.data.extend([(0, plain["batch_size"])])
-            batch = self.data.take()
-            found = largest_batch(
-                Stepper(self.job, self._make_model(None), plain, Group()),
-                batch,
-                plain["mem"],
-                self.group.size,
-            )
+            stepper = Stepper(self.job, self._make_model(None), self._plain_settings(), Group())
+            found = largest_batch(stepper, self._any_batch(), self.settings["mem"], self.group.size)
         except Exception as error:  # a job may well insist on its own batch size
             self._tell(m.Warn(f"The largest batch could not be measured: {error}"))
             return None
@@ -222,6 +243,22 @@ class JobLoop:
                 "same batches. Split it by rank and world_size, or return a Dataset."
             )
             self._tell(m.Warn(text))
+        if (
+            isinstance(self.data, StreamedData)
+            and self.data.is_unbatched
+            and not job.takes("make_data", "batch_size")
+        ):
+            text = (
+                "batch-size has no effect: each item of make_data's IterableDataset is taken for a batch. If "
+                "they are single samples, add `collate = torch.utils.data.default_collate`."
+            )
+            self._tell(m.Warn(text))
+        if averaging := self.stepper.optimizers.averaging:
+            text = (
+                f"{type(averaging[0]).__name__} keeps its eval-mode weights in each worker's own state. So "
+                "the run merges, evaluates and exports its train-mode weights, which may score worse."
+            )
+            self._tell(m.Warn(text))
         ready = m.Ready(
             pids=pids,
             environment=environment_of(self.device) | {"max_batch": max_batch},
@@ -229,7 +266,7 @@ class JobLoop:
             dataset_size=self.data.size,
             evaluates=job.has("evaluate"),
             writes_files=self.settings["profile"]
-            or any(job.takes(each, "output_dir") for each in job.functions),
+            or any(job.takes(each, name) for each in job.functions for name in ("output_dir", "rh_run")),
         )
         self._tell(ready)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from scheduler_app.worker.data import sample_count
+from scheduler_app.worker.data import Batch, sample_count
 from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.resources import cpu_name, memory
 from scheduler_app.worker.steps import Stepper
@@ -31,9 +31,9 @@ TRACED_STEPS = 5
 TRACE_FILE = "profiler-trace.json"
 
 
-def largest_batch(stepper: Stepper, batch: Any, mem: float | None, processes: int = 1) -> int:
+def largest_batch(stepper: Stepper, batch: Batch | None, mem: float | None, processes: int = 1) -> int:
     """Trains `stepper`'s model, which is spoiled by it, on `batch` repeated to ever larger sizes."""
-    if not (count := sample_count(batch)):
+    if not (batch and (count := sample_count(batch.content))):
         raise JobError("there is no batch of tensors to enlarge")
     fitting, failing = 0, LARGEST_TRIED + 1
     with _memory_capped(stepper.device, mem):
@@ -45,7 +45,9 @@ def largest_batch(stepper: Stepper, batch: Any, mem: float | None, processes: in
         ]
         size = min(count, LARGEST_TRIED)
         while failing - fitting > 1:
-            fitting, failing = (size, failing) if _fits(stepper, batch, count, size) else (fitting, size)
+            fitting, failing = (
+                (size, failing) if _fits(stepper, batch.content, count, size) else (fitting, size)
+            )
             size = min(2 * size, LARGEST_TRIED) if failing > LARGEST_TRIED else (fitting + failing) // 2
         copies.clear()
     return fitting
@@ -56,14 +58,14 @@ def _fits(stepper: Stepper, batch: Any, count: int, size: int) -> bool:
         # The optimizer's state appears in the first step, so only the second meets the peak.
         tally = Tally()
         for _ in range(2):
-            stepper.step([_resized(batch, count, size)], 0, tally)
+            stepper.step([Batch(_resized(batch, count, size), size)], tally)
         tally.totals()
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not TOO_LARGE.search(str(error)):
             raise
     else:
         return True
-    stepper.optimizer.zero_grad()
+    stepper.optimizers.zero_grad()
     release_memory()
     return False
 

@@ -14,26 +14,23 @@ its way in.
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.frames import CHUNK
-from scheduler_app.protocol.layout import BUFFER, FROZEN, TRAINABLE, Fragment, Layout, TensorSpec
-from scheduler_app.protocol.messages import Base, Train
-from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of, digest_of, same_bytes
+from scheduler_app.protocol.layout import Fragment, Layout, TensorSpec, as_real
+from scheduler_app.protocol.messages import Base, Setup, Train
+from scheduler_app.protocol.tensors import HOST, bytes_of, digest_of, same_bytes
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.copier import Copier
-from scheduler_app.worker.errors import JobError
+from scheduler_app.worker.model_state import EXTRA_STATE, ModelState, fits
 
-FROZEN_CHECK_SHARE = 0.02  # of the time
 Encoded = tuple[list[int], int, Iterator[memoryview]]  # the buffers that changed, the size, and the bytes
 
 
@@ -69,12 +66,14 @@ class Part:
 
 
 class Replica:
-    def __init__(self, model: nn.Module, device: torch.device, codec: Codec, most_fragments: int) -> None:
-        self.model, self.codec, self.copier = model, codec, Copier(device)
-        self.layout = Layout(_describe(model), most_fragments)
-        if not self.layout.count:
-            raise JobError("The model has nothing to train. Give it a parameter that requires a gradient.")
-        self.trainable = self._tensors(self.layout.trainable)
+    def __init__(
+        self, state: ModelState, specs: list[TensorSpec], device: torch.device, setup: Setup
+    ) -> None:
+        self.state, self.device, self.setup = state, device, setup
+        self.codec = codec = Codec(setup.training["compress"])
+        self.layout, self.copier = Layout(specs, setup.most_fragments), Copier(device)
+        tensors = state.tensors()
+        self._trainable = [tensors[spec.name] for spec in self.layout.trainable]
         self.parts = [Part(fragment, lossy=codec.lossy) for fragment in self.layout.fragments]
         self.overlaps = len(self.parts) > 1
         self.merged_through = -1
@@ -82,12 +81,10 @@ class Replica:
         # Buffers travel with the last fragment, under its lock.
         self._base_buffers = [spec.empty() for spec in self.layout.buffers]
         self._sent_buffers: list[Tensor] = []
-        self._merged_buffers: dict[
-            int, Tensor | None
-        ] = {}  # not yet in the model, with what was sent of each
+        # Those that are not yet in the model, with what was sent of each.
+        self._merged_buffers: dict[int, Tensor | None] = {}
         self._changed: set[str] | None = set()
         self._incoming = torch.empty(CHUNK, dtype=torch.uint8, device=HOST)
-        self._frozen_check_due = 0.0
 
     # For the thread that receives.
 
@@ -162,7 +159,7 @@ class Replica:
     def take_update(self, train: Train) -> Callable[[], Encoded]:
         """Returns what encodes it. With overlap that works on a copy, while training goes on."""
         changes: list[Iterator[memoryview]] = []
-        buffers = self._tensors(self.layout.buffers) if train.ends_round else []
+        buffers = self._buffers() if train.ends_round else []
         base_buffers = self._base_buffers
         for part in (self.parts[fragment] for fragment in train.fragments):
             with part.lock:
@@ -202,34 +199,28 @@ class Replica:
     @contextmanager
     def holding(self, values: Values) -> Iterator[None]:
         """Lends the model other weights. Without overlap it keeps them, since the base is loaded next."""
-        tensors = [*self.trainable, *self._tensors(self.layout.buffers)] if self.overlaps else []
-        own = [tensor.detach().to(HOST, copy=True) for tensor in tensors]
+        own = None
+        if self.overlaps:
+            buffers = [each.detach().to(HOST, copy=True) for each in self._buffers()]
+            own = [each.detach().to(HOST, copy=True) for each in self._trainable], buffers
         self.load(values)
         yield
-        if self.overlaps:
-            for tensor, saved in zip(
-                [*self.trainable, *self._tensors(self.layout.buffers)], own, strict=True
-            ):
+        if own:
+            for tensor, saved in zip(self._trainable, own[0], strict=True):
                 tensor.data.copy_(saved)
+            self._write_buffers(own[1])
 
     def everything(self, *, frozen: bool) -> tuple[int, Iterator[memoryview]]:
         """The size and bytes of the trainable weights as fp32, the buffers, and perhaps the frozen ones."""
-        specs = self.layout.buffers + (self.layout.frozen if frozen else [])
-        tensors = chain((tensor.detach().float() for tensor in self.trainable), self._tensors(specs))
-        return 4 * self.layout.count + sum(spec.nbytes for spec in specs), map(bytes_of, tensors)
+        size, others = self.as_they_are(self.layout.buffers + (self.layout.frozen if frozen else []))
+        weights = (bytes_of(self._real(index).float()) for index in range(len(self._trainable)))
+        return 4 * self.layout.count + size, chain(weights, others)
 
-    def check_frozen(self, *, now: bool) -> None:
-        """Hashing a large backbone takes seconds, so between evaluations it gets little of the time."""
-        began = time.monotonic()
-        if not self.layout.frozen or (began < self._frozen_check_due and not now):
-            return
-        for spec, tensor in zip(self.layout.frozen, self._tensors(self.layout.frozen), strict=True):
-            if digest_of(tensor) != spec.digest:
-                raise JobError(
-                    f"The frozen parameter {spec.name} changed in training, and frozen ones are not merged. "
-                    "Let it require a gradient from the start, or make it a buffer."
-                )
-        self._frozen_check_due = began + (time.monotonic() - began) / FROZEN_CHECK_SHARE
+    def as_they_are(self, specs: list[TensorSpec]) -> tuple[int, Iterator[memoryview]]:
+        """The size and bytes of those tensors, or of none if one has another shape."""
+        tensors = self.state.tensors()
+        specs = specs if all(fits(tensors.get(spec.name), spec) for spec in specs) else []
+        return sum(spec.nbytes for spec in specs), (bytes_of(tensors[spec.name]) for spec in specs)
 
     def _apply_merge(self, part: Part) -> None:
         if part.shift is None:
@@ -237,9 +228,11 @@ class Replica:
         self._write(part, self.copier.to_device(part.shift), Tensor.add_)
         part.shift, names = None, [self.layout.trainable[index].name for index, _, _ in part.stretches]
         if part is self.parts[-1] and self._merged_buffers:
-            buffers = self._tensors(self.layout.buffers)
+            tensors = self.state.tensors()
             for index, sent in self._merged_buffers.items():
-                _merge_into(buffers[index].data, self._base_buffers[index], sent)
+                spec = self.layout.buffers[index]
+                if fits(tensors.get(spec.name), spec):
+                    _merge_into(tensors[spec.name].data, self._base_buffers[index], sent)
             names += [spec.name for spec in self.layout.buffers]
             self._merged_buffers = {}
         if self._changed is not None:
@@ -247,24 +240,26 @@ class Replica:
 
     def _write(self, part: Part, values: Tensor, how: Callable[[Tensor, Tensor], object]) -> None:
         for index, within, local in part.stretches:
-            tensor = self.trainable[index].data
+            tensor = self._real(index)
             how((flat := tensor.reshape(-1))[within], values[local])
             if not tensor.is_contiguous():
                 tensor.copy_(flat.view(tensor.shape))
 
     def _write_buffers(self, values: list[Tensor]) -> None:
-        for buffer, value in zip(self._tensors(self.layout.buffers), values, strict=True):
-            buffer.data.copy_(value)
+        tensors = self.state.tensors() if values else {}
+        for spec, value in zip(self.layout.buffers, values, strict=True):
+            if fits(tensors.get(spec.name), spec) or spec.name.endswith(EXTRA_STATE):
+                self.state.write(spec.name, tensors[spec.name], value)
 
     def _gathered(self, part: Part) -> Tensor:
         """The fragment's weights as one new fp32 tensor on the device."""
         return torch.cat(
-            [self.trainable[index].data.reshape(-1)[within].float() for index, within, _ in part.stretches]
+            [self._real(index).reshape(-1)[within].float() for index, within, _ in part.stretches]
         )
 
     def _pieces(self, part: Part) -> Iterator[Tensor]:
         for index, pieces in groupby(part.fragment.pieces, lambda piece: piece.tensor):
-            flat = self.trainable[index].data.reshape(-1)
+            flat = self._real(index).reshape(-1)
             yield from (flat[piece.within] for piece in pieces)
 
     def _rounded(self, part: Part, base: Tensor) -> Tensor:
@@ -272,7 +267,7 @@ class Replica:
 
         Measured from anything else, a cast's error would pass for learning.
         """
-        types = [self.trainable[index].dtype for index, _, _ in part.stretches]
+        types = [self._real(index).dtype for index, _, _ in part.stretches]
         if all(each.itemsize >= 4 for each in types):
             return base
         return torch.cat(
@@ -282,9 +277,7 @@ class Replica:
     def _encoded_change(self, part: Part, base: Tensor, values: Iterable[Tensor]) -> Iterator[memoryview]:
         residual, next_residual = part.residual, part.next_residual
         for piece, now in zip(part.fragment.pieces, values, strict=True):
-            change = (
-                base[piece.local].to(now.device).to(self.trainable[piece.tensor].dtype).float() - now.float()
-            )
+            change = base[piece.local].to(now.device).to(self._real(piece.tensor).dtype).float() - now.float()
             if self.codec.lossy:
                 change += residual[piece.local].to(now.device)
             encoded = self.codec.encode(piece, change)
@@ -292,16 +285,14 @@ class Replica:
                 next_residual[piece.local] = change - self.codec.decode(piece, encoded)
             yield bytes_of(self.copier.staged(encoded))
 
-    def _tensors(self, specs: list[TensorSpec]) -> list[Tensor]:
-        """Looked up afresh, since a module may assign its buffers anew."""
-        state = self.model.state_dict(keep_vars=True) if specs else {}
-        for spec in specs:
-            tensor = state.get(spec.name)
-            if tensor is None or tuple(tensor.shape) != spec.shape or tensor.dtype != DTYPES[spec.dtype]:
-                raise JobError(
-                    f"{spec.name} changed its shape or type in training. Register it with persistent=False."
-                )
-        return [state[spec.name] for spec in specs]
+    def _real(self, index: int) -> Tensor:
+        return as_real(self._trainable[index].data)
+
+    def _buffers(self) -> list[Tensor]:
+        """One that has changed its shape counts as unchanged, until the run has followed."""
+        tensors = self.state.tensors() if self.layout.buffers else {}
+        pairs = zip(self.layout.buffers, self._base_buffers, strict=True)
+        return [tensors[spec.name] if fits(tensors.get(spec.name), spec) else base for spec, base in pairs]
 
 
 def _received(channel: Channel, tensor: Tensor) -> Tensor:
@@ -319,24 +310,3 @@ def _merge_into(buffer: Tensor, merged: Tensor, sent: Tensor | None) -> None:
         is_harmed = ((moved <= 0) & (merged > 0) & (buffer > 0)) | moved.isnan()
         merged = torch.where(is_harmed, merged, moved)
     buffer.copy_(merged)
-
-
-def _describe(model: nn.Module) -> Iterator[TensorSpec]:
-    names: dict[int, list[str]] = {}
-    state = model.state_dict(keep_vars=True)
-    for name, tensor in state.items():
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise JobError(f"{name} in the model's state is not a dense tensor, so it cannot be merged.")
-        if nn.parameter.is_lazy(tensor):
-            raise JobError(f"{name} has no shape yet. Run one batch through the model inside make_model.")
-        names.setdefault(id(tensor), []).append(name)
-    for name, *aliases in names.values():
-        tensor = state[name]
-        role: Any = (
-            BUFFER if not isinstance(tensor, nn.Parameter) else TRAINABLE if tensor.requires_grad else FROZEN
-        )
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in DTYPES or (role == TRAINABLE and not tensor.is_floating_point()):
-            raise JobError(f"{name} is {dtype}, which cannot be merged. Keep it as real floating point.")
-        digest = digest_of(tensor) if role == FROZEN else ""
-        yield TensorSpec(name, role, dtype, tuple(tensor.shape), tuple(aliases), digest)

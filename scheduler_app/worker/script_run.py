@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,12 @@ import torch
 from torch import nn
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.codec import Codec
 from scheduler_app.worker.group import Group, SideGroup
 from scheduler_app.worker.job import derive_seed, seed_everything
 from scheduler_app.worker.leader import Leader, Start
 from scheduler_app.worker.live_run import LiveRun
 from scheduler_app.worker.measuring import environment_of
+from scheduler_app.worker.model_state import ModelState
 from scheduler_app.worker.replica import Replica
 from scheduler_app.worker.shard import Place, Shard
 from scheduler_app.worker.starting_weights import load_starting_weights
@@ -31,7 +32,7 @@ LOOK_SECONDS = 0.2
 
 
 class ScriptRun(LiveRun):
-    def __init__(self, script: Script, model: nn.Module) -> None:
+    def __init__(self, script: Script, model: nn.Module, optimizers: Iterable[Any] = ()) -> None:
         """Returns once the model holds the run's weights."""
         setup, workspace = script.setup, script.workspace
         if script.run:
@@ -54,14 +55,16 @@ class ScriptRun(LiveRun):
             )
 
         pids, leader = group.all_gather(os.getpid()), None
+        state = ModelState(model, optimizers, vars(sys.modules["__main__"]))
         if group.leads:
-            replica = Replica(model, device, Codec(setup.training["compress"]), setup.most_fragments)
+            replica = Replica(state, state.describe(), device, setup)
             leader = Leader(script.channel, replica, evaluate=dict)
             specs = list(replica.layout.specs)
             script.channel.send(m.Ready(pids, environment_of(device), [*specs], None, False, True))
             threading.Thread(target=_report_activity, args=[leader], daemon=True).start()
-        self.sync = Sync(self, model, device, group, leader)
+        self.sync = Sync(self, state, device, group, leader)
         self.sync.start()
+        self.note_fresh_optimizer()
         if self.sync.final_step is not None:
             self._step, self.place.resume_at = self.sync.final_step, (sys.maxsize, 0)
 
@@ -99,7 +102,7 @@ class ScriptRun(LiveRun):
 
     def begin_interval(self, start: Start) -> None:
         if start.cursors is not None:
-            self._step = int(start.train.progress[0])
+            self._step = start.train.step
             self.place.cursor = self.place.resume_at = (start.cursors[0][0], start.cursors[0][1])
 
     def end_interval(self) -> m.Cursor:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from scheduler_app.protocol.messages import Cursor
-from scheduler_app.worker.data import sample_count
+from scheduler_app.worker.data import size_in
 from scheduler_app.worker.job import derive_seed, seeded
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Shard:
         batches = self._share(self._loader, number, skipped) if self._own_loader is None else self._own_loader
         for taken, batch in enumerate(batches, skipped + 1):
             place.cursor = (number, taken)
-            self._count(sample_count(batch) or 0)
+            self._count(size_in(self._loader, (taken - 1) * self._size + self._rank, batch) or 0)
             yield batch
 
     def _share(self, items: Iterable[Any], number: int, skipped: int) -> Iterator[Any]:

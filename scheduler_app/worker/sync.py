@@ -16,12 +16,13 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import nn
 
+from scheduler_app.protocol.layout import FROZEN
 from scheduler_app.protocol.messages import Cursor, Train
 from scheduler_app.worker.group import Group
 from scheduler_app.worker.leader import Leader, News, Start
 from scheduler_app.worker.measuring import peak_memory
+from scheduler_app.worker.model_state import ModelState
 from scheduler_app.worker.tally import Tally, summarize
 
 
@@ -38,10 +39,11 @@ class Sync:
     train: Train
 
     def __init__(
-        self, loop: Loop, model: nn.Module, device: torch.device, group: Group, leader: Leader | None
+        self, loop: Loop, state: ModelState, device: torch.device, group: Group, leader: Leader | None
     ) -> None:
-        self.loop, self.model, self.device, self.group, self.leader = loop, model, device, group, leader
-        self.fragments = group.broadcast(len(leader.replica.layout.fragments) if leader else 0)
+        self.loop, self.state, self.device, self.group, self.leader = loop, state, device, group, leader
+        self.fragments = 0
+        self._specs = state.describe() if leader is None else []  # that the other processes go by
         self.tally = Tally()
         self.final_step: int | None = None  # once a script holds the final weights
         self._share = 0.0  # of the interval that is done
@@ -54,12 +56,17 @@ class Sync:
         start, length, total = self.train.progress
         return max(0.0, start + self._share * length) / total
 
+    @property
+    def step(self) -> int:
+        """Of the run, before the coming step. A worker that was hurried is behind it."""
+        return self.train.step + self.train.steps - self._steps_left
+
     def start(self) -> None:
         """Returns once the model holds the run's weights."""
         start: Start | int = self._from_leader(Leader.next_interval)
         if isinstance(start, int):
             return self._take_final(start)
-        self.group.copy_from_leader(self.model, start.changed)
+        self._follow_leader(start.changed)
         self.train, self.tally = start.train, Tally()
         # Steps that a hurried worker left out are made up if it can, but no more than a round of them.
         may_catch_up = self.fragments > 1 and start.cursors is None
@@ -77,7 +84,7 @@ class Sync:
         news = News()
         if self.fragments > 1:
             news = self._from_leader(Leader.poll)
-            self.group.copy_from_leader(self.model, news.changed)
+            self.group.copy_from_leader(self.state, news.changed)
             self._began += news.paused
         elif self.leader:
             self.leader.report_progress()
@@ -109,8 +116,18 @@ class Sync:
         self._take_final(self._from_leader(lambda leader: leader.finish(step, figures)))
 
     def _take_final(self, step: int) -> None:
-        self.group.copy_from_leader(self.model, None)
+        self._follow_leader(None)
         self.final_step = step
+
+    def _follow_leader(self, changed: list[str] | None) -> None:
+        if changed is None:
+            specs, self.fragments = self._from_leader(
+                lambda leader: (leader.replica.layout.specs, len(leader.replica.parts))
+            )
+            if not self.leader and specs != self._specs:
+                self.state.adopt(specs, self._specs)
+            self._specs, changed = specs, [spec.name for spec in specs if spec.role != FROZEN]
+        self.group.copy_from_leader(self.state, changed)
 
     def _send_update(self, *, complete: bool) -> None:
         figures = self._figures(complete=complete)

@@ -11,8 +11,11 @@ import torch
 from scheduler_app.backends import inventory
 from scheduler_app.engine import aggregator, state
 from scheduler_app.engine.checkpoints import restore
+from scheduler_app.engine.job_files import Delivery
 from scheduler_app.engine.spool import Spool
 from scheduler_app.errors import MachineUnfit, NodeError
+from scheduler_app.protocol.frames import ProtocolError
+from scheduler_app.protocol.messages import FilePart
 from scheduler_app.runner.recording import DatabaseRecorder
 from scheduler_app.worker import resources
 from tests.conftest import TINY_JOB
@@ -377,13 +380,20 @@ def test_the_same_exception_everywhere_fails_the_run_with_the_users_traceback(tr
 
 
 @pytest.mark.parametrize("name", ["../../escape", "/tmp/escape", "a/../../escape", ""])
-def test_a_node_cannot_write_outside_the_runs_folder(train_three, settings, name):
-    lie = lying(f"send([b'x'], files={{{name!r}: 1}}, size=1)", kind="Files", number=0)
-    run = train_three(source(lie, "def evaluate(output_dir): return {}"))
+def test_a_node_cannot_write_or_remove_outside_the_runs_folder(tmp_path, name):
+    with pytest.raises(ProtocolError, match="a file outside output_dir"):
+        Delivery(tmp_path, [], 9).take(FilePart(name, 1, 0), b"x")
+    with pytest.raises(ProtocolError, match="a file outside output_dir"):
+        Delivery(tmp_path, [], 9).end([name])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_node_cannot_send_files_that_nobody_asked_for(train_three, settings):
+    run = train_three(lying("send([], messages.FilePart('unasked', 0, 0))"))
 
     assert run.state == "FINISHED"
-    assert [error for *_, error in errors(run)] == ["sent a file outside output_dir"]
-    assert not list(settings.ROUNDHOUSE_HOME.rglob("escape"))
+    assert [error for *_, error in errors(run)] == ["sent FilePart when it was asked for something else"]
+    assert not list(settings.ROUNDHOUSE_HOME.rglob("unasked"))
 
 
 def test_a_node_cannot_make_the_coordinator_allocate_without_bound(train_three):

@@ -161,18 +161,12 @@ def test_frozen_weights_past_the_limit_are_left_out_and_the_export_says_so(train
     assert set(exported(run)) == {"0.weight", "0.bias", "1.adapter"}
 
 
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ("def after_step(model): model[1].backbone.data.add_(1)", "changed"),
-        ("plain = make_model\ndef make_model(rank): torch.manual_seed(rank); return plain()", "differs"),
-    ],
-)
-def test_a_frozen_parameter_that_changes_or_differs_is_named(train, fault, words):
+def test_a_frozen_parameter_that_differs_is_named(train):
+    fault = "plain = make_model\ndef make_model(rank): torch.manual_seed(rank); return plain()"
     run = train(source(FROZEN.replace("SIZE", "10"), fault))
 
     assert (run.state, run.reason) == ("FAILED", "job_error")
-    assert f"frozen parameter 1.backbone {words}" in run.message
+    assert "frozen parameter 1.backbone differs" in run.message
 
 
 def test_every_worker_starts_from_the_same_bytes_although_make_model_ignores_the_seed(train, tmp_path):

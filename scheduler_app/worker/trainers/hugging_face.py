@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import IterableDataset, Subset
 
 from scheduler_app.worker.data import sample_count
-from scheduler_app.worker.joining import around, unwrapped, wind_on
+from scheduler_app.worker.joining import around, unwrapped
+from scheduler_app.worker.optimizers import wind_on
 from scheduler_app.worker.script_run import ScriptRun
 from scheduler_app.worker.trainers import may_join
 
@@ -46,6 +47,7 @@ def adapt(framework: ModuleType, script: Script) -> None:
                     for name in ("logging_steps", "eval_steps", "save_steps")
                 }
                 state = framework.TrainerState(global_step=run.place.cursor[1] or run.step, **pace)
+                state.train_batch_size = trainer.args.train_batch_size
                 state.save_to_json(str(Path(folder, STATE_FILE)))
                 options["resume_from_checkpoint"] = folder
             result = loop(trainer, *arguments, **options)

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from scheduler_app.worker.data import sample_count
-from scheduler_app.worker.joining import around, unwrapped, wind_on
+from scheduler_app.worker.joining import around, unwrapped
+from scheduler_app.worker.optimizers import wind_on
 from scheduler_app.worker.script_run import ScriptRun
 from scheduler_app.worker.shard import Place, Shard
 from scheduler_app.worker.trainers import may_join
@@ -82,11 +83,11 @@ class Callback:
         if not self.trainer.training:
             self.scored.add(name)
         elif self.script.run and not self.run.has_finished and isinstance(value, Tensor | int | float):
-            self.run.log(**{} if name in ("loss", "eval") else {name: value})
+            self.run.log(eval=False, **{} if name in ("loss", "eval") else {name: value})
         return log(module, name, value, *more, **options)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        run = self.run = ScriptRun(self.script, unwrapped(self.script, module))
+        run = self.run = ScriptRun(self.script, unwrapped(self.script, module), trainer.optimizers)
         if run.has_finished:
             trainer.fit_loop.max_epochs = 0
         elif run.step:

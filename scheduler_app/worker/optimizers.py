@@ -1,0 +1,88 @@
+"""A job's optimizers and schedulers, which step as one."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from scheduler_app.worker.errors import JobError
+from scheduler_app.worker.job import Job
+
+
+class Optimizers:
+    def __init__(self, job: Job, model: nn.Module, lr: float) -> None:
+        self.job = job
+        # SGD gets the frozen ones too, which the job may unfreeze.
+        made = job.call("make_optimizer", model=model) if job.has("make_optimizer") else None
+        things = (
+            list(_flattened(made)) if job.has("make_optimizer") else [torch.optim.SGD(model.parameters(), lr)]
+        )
+        self.all: list[Any] = [each for each in things if hasattr(each, "param_groups")]
+        self.schedulers = [each for each in things if not hasattr(each, "param_groups")]
+        if not (self.all and all(hasattr(each, "step") for each in self.schedulers)):
+            kind = type(next((each for each in things if not hasattr(each, "step")), made)).__name__
+            raise JobError(
+                f"make_optimizer returned {kind}. Return optimizers, and any schedulers with them."
+            )
+        if any(isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau) for each in self.schedulers):
+            raise JobError("Schedulers step after each step, and ReduceLROnPlateau cannot. Use lr_scale.")
+        if self.schedulers and job.has("lr_scale"):
+            raise JobError("Both lr_scale and a scheduler would set the learning rate. Keep one.")
+        self._first_states = [copy.deepcopy(each.state_dict()["state"]) for each in self.all]
+        self._rates: dict[int, float] = {}  # by group, before lr_scale
+        self._wound = 0
+        self.averaging = [each for each in self.all if callable(getattr(each, "train", None))]
+        for optimizer in self.averaging:  # as a schedule-free one asks
+            optimizer.train()
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.all for group in optimizer.param_groups]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.groups for parameter in group["params"]]
+
+    def zero_grad(self) -> None:
+        for optimizer in self.all:
+            optimizer.zero_grad()
+
+    def set_rates(self, step: int, progress: float) -> None:
+        """For the coming step, wherever this worker's last one was."""
+        if self.schedulers and step > self._wound:
+            wind_on(self.schedulers, step - self._wound)
+            self._wound = step
+        if self.job.has("lr_scale"):
+            factor = float(self.job.call("lr_scale", progress=progress))
+            for index, group in enumerate(self.groups):
+                group["lr"] = self._rates.setdefault(index, float(group["lr"])) * factor
+
+    def step(self) -> None:
+        for optimizer in self.all:
+            optimizer.step()
+
+    def forget(self) -> None:
+        """Drops the moments and the like, and keeps the rates."""
+        for optimizer, first in zip(self.all, self._first_states, strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(first)})
+
+
+def wind_on(schedulers: list[Any], steps: int) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch would say that the optimizer should step first
+        for _ in range(steps if schedulers else 0):
+            for scheduler in schedulers:
+                scheduler.step()
+
+
+def _flattened(made: Any) -> Iterator[Any]:
+    if isinstance(made, Mapping | list | tuple):
+        for each in made.values() if isinstance(made, Mapping) else made:
+            yield from _flattened(each)
+    else:
+        yield made
