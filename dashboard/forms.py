@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from scheduler_app.errors import BadInput
 from scheduler_app.reports.page_wording import for_page
+from scheduler_app.spec.data import as_data_entries
 from scheduler_app.spec.methods import as_asked
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.parameters import Parameter
@@ -25,6 +26,7 @@ HELP = {
     "sweep": "One name on each line, with a list (lr = 0.1, 0.01) or a range (seed = 1..5 by 1). "
     "Every combination becomes a run.",
     "init_from": "Starting weights: the id of a run, such as 7.2",
+    "data": "Uploads, one on each line, as NAME=upload:DIGEST. The train and run commands make them.",
     "env": "One on each line. NAME=VALUE is stored and shown. A NAME alone passes a secret of the server's.",
 }
 
@@ -101,6 +103,8 @@ class SubmitForm(forms.Form):
                 continue
             if parameter:
                 given["params"] |= {parameter.name: text} if text or parameter.type == "str" else {}
+            elif name == "data":
+                given[name] = [line for line in map(str.strip, text.splitlines()) if line]
             elif name == "env":
                 given[name] = _env_entries(text)
             elif text or Settings.model_fields[name].default is None:
@@ -158,6 +162,7 @@ class SubmitForm(forms.Form):
             name: _text(settings[name]) for name in Settings.model_fields if name not in ("params", "args")
         }
         texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
+        texts["data"] = "\n".join(as_data_entries(settings["data"]))
         texts["env"] = "\n".join(settings["env"])
         for name, parameter in self.parameters.items():
             value = settings["params"].get(parameter.name, None if parameter.defaults else parameter.default)
@@ -182,6 +187,8 @@ def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "lr = 0.1, 0.03, 0.01"})
     elif name == "env":
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "NCCL_DEBUG=INFO"})
+    elif name == "data":
+        widget = forms.Textarea({"rows": 2, "spellcheck": "false"})
     elif choices:
         widget = _select(backends if name == "backend" else choices)
     help_text = HELP.get(name, described.description or "")

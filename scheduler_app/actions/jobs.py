@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from scheduler_app.actions import store
+from scheduler_app.actions import datasets, store
 from scheduler_app.models import Job
 from scheduler_app.spec.bundle import Label, repack
 from scheduler_app.spec.outline import Outline
@@ -18,18 +18,18 @@ def snapshot(source: Path, args: Sequence[str] | None = None) -> Job:
 
     With `args`, even none, it is a script, and the files that they name go with it.
     """
-    return _snapshot(source, args, None)[0]
+    return _snapshot(source, args, None, {})[0]
 
 
 @contextmanager
 def tentative_snapshot(
-    source: Path, args: Sequence[str] | None = None, label: Label | None = None
+    source: Path, args: Sequence[str] | None = None, label: Label | None = None, data: Mapping[str, str] = {}
 ) -> Iterator[Job]:
     """A snapshot to submit at once. If that is refused, nothing new stays on the disk.
 
-    With a `label`, `source` is a bundle that was packed elsewhere.
+    With a `label`, `source` is a bundle that was packed elsewhere. The paths of `data` are left out.
     """
-    job, is_new = _snapshot(source, args, label)
+    job, is_new = _snapshot(source, args, label, data)
     try:
         yield job
     except Exception:
@@ -42,12 +42,15 @@ def discard_unused() -> None:
     """Removes the jobs and files that no experiment uses, once they are a day old."""
     _discard(Job.objects.filter(created_at__lt=timezone.now() - timedelta(seconds=store.UNUSED_SECONDS)))
     store.drop_leftovers()
+    datasets.discard_unused()
 
 
-def _snapshot(source: Path, args: Sequence[str] | None, label: Label | None) -> tuple[Job, bool]:
+def _snapshot(
+    source: Path, args: Sequence[str] | None, label: Label | None, data: Mapping[str, str]
+) -> tuple[Job, bool]:
     discard_unused()
     with store.draft() as draft:
-        bundle = repack(source, label, draft) if label else packed(source, args, draft)
+        bundle = repack(source, label, draft) if label else packed(source, args, draft, data)
         identity = {name: getattr(bundle, name) for name in ("name", "entry", "commit", "branch")}
         with store.keeping(draft) as digest:
             same = Job.objects.filter(digest=digest, **identity)

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from django.contrib.auth.models import User
 
-from scheduler_app.actions import renting, secrets, store
+from scheduler_app.actions import datasets, renting, secrets, store
 from scheduler_app.actions.exports import export_model
 from scheduler_app.backends import seating
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
@@ -45,6 +45,7 @@ def submit(
     dry_run: bool = False,
     shown_hourly: float | None = None,
     sent: Sent = Sent(),
+    on_hashing: datasets.OnHashing | None = None,
     together: Callable[[Experiment], None] = lambda experiment: None,
 ) -> Experiment:
     """Stores an experiment, or raises BadInput having stored nothing.
@@ -53,12 +54,13 @@ def submit(
     With a `coordinator` the runs are that process's own; otherwise they are queued for a scheduler.
     A `dry_run` is refused for whatever the real one would be.
     `shown_hourly` is the price of renting that the user saw, if any, and binds all that is rented for it.
+    `on_hashing` is told how far the first reading of `data` has come.
     `together` runs inside the transaction that stores it.
     """
     fingerprint = sent.key and _fingerprint(sent.key, user and user.pk, job.pk, given, dry_run)
     if earlier := _submitted_before(fingerprint):
         return earlier
-    plan = make_plan(job.outline, given)
+    plan = make_plan(job.outline, datasets.named(job, given, files=user is None))
     settings = plan.settings
     secrets.check(settings, sent.secrets)
     if dry_run and settings.is_script:
@@ -73,6 +75,7 @@ def submit(
         renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly)
         _check_cluster(settings)
     warnings = plan.warnings + renting.warnings_for(job, plan.runs[0].settings, is_local_user=user is None)
+    data = datasets.record(job, settings, on_hashing)
     name, stands_for = settings.name or job.name, {}
     if dry_run:
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}
@@ -92,6 +95,7 @@ def submit(
             settings=plan.settings.model_dump(),
             dry_run_of=stands_for,
             init_digest=init_digest,
+            data=data,
             run_count=len(plan.runs),
             shown_hourly=shown_hourly if settings.backend == RENTING_BACKEND else None,
         )

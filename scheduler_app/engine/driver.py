@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, assert_never, cast
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.account import Account
 from scheduler_app.engine.clock import AwakeClock
+from scheduler_app.engine.data_feed import RunData
 from scheduler_app.engine.job_files import RunFiles
 from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
@@ -54,6 +55,7 @@ class Driver:
         self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
         self.account = Account(assignment.account)
         self.files = RunFiles(assignment, self.timeline.warn)
+        self.data = RunData(self)
         self.sessions: dict[int, WorkerSession] = {}  # each rank's latest
         self.has_aggregator = asyncio.Event()
         self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
@@ -70,9 +72,11 @@ class Driver:
         self.handle(v.TimePassed())
         self.tasks.start(self.clock.keep_running())
         self.tasks.start(self._load())
+        self.tasks.start(self.data.keep_checking())
         ending = "KILLED"
         try:
             message = await self.tasks.outcome()
+            await self.data.check_at_the_end()
             ending = "FINISHED"
             return message
         finally:

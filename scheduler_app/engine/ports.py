@@ -12,6 +12,16 @@ from scheduler_app.spec.settings import Settings
 
 
 @dataclass(frozen=True)
+class DataSource:
+    """One entry of the setting `data`."""
+
+    name: str
+    digest: str
+    size: int
+    path: Path  # on this machine
+
+
+@dataclass(frozen=True)
 class Assignment:
     """One attempt at one run, as the engine needs to know it."""
 
@@ -24,6 +34,8 @@ class Assignment:
     outline: Outline
     cache_name: str  # jobs with the same one share a cache_dir
     starting_weights: Path | None
+    data: list[DataSource]
+    data_store: Path  # which has their manifests
     secrets: dict[str, str] = field(repr=False)
     link_timeout: float
     node_wait: float
@@ -91,6 +103,7 @@ class Recorder(Protocol):
     def result(self, values: dict[str, float]) -> None: ...
     def account(self, totals: dict[str, Any], steps: int) -> None: ...
     def planned(self, steps: int) -> None: ...
+    def sending(self, figures: dict[str, Any]) -> None: ...
     def rewind(self, rounds: int, evaluated: int) -> None:
         """Keeps the first `rounds` rounds, and the evaluations of the first `evaluated`."""
 

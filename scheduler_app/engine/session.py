@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.account import Activity
+from scheduler_app.engine.data_feed import Feed
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.job_files import Delivery
 from scheduler_app.engine.link import Link, validated
@@ -54,7 +55,7 @@ class WorkerSession:
         self.clock, self.timeline, self.account = driver.clock, driver.timeline, driver.account
         self.name = f"{self.assignment.folder.name}.{rank}"
         self.record = driver.recorder.worker(rank)
-        self.outbox = Outbox()
+        self.outbox, self._feed = Outbox(), Feed(rank, driver.data)
         self._is_linked = self._is_ready = self._is_busy = self._was_dropped = self._is_described = False
         self.has_ended = asyncio.Event()
         self._tasks = Tasks[None]()
@@ -88,6 +89,8 @@ class WorkerSession:
             for work in (
                 self._listen(placement),
                 self.outbox.keep_sending(self.link),
+                self._feed.keep_reading(),
+                self._feed.keep_sending(self.link),
                 self._ping(),
                 self._watch(),
             ):
@@ -361,6 +364,9 @@ class WorkerSession:
             case m.Status() if self._activity[0] == Kind.DEPLOY and self._statuses < MAX_STATUSES:
                 self._statuses += 1
                 self._status(notice.state, self._masker.whole(notice.text))
+            case m.NeedData() if not self._is_ready:
+                self._progress_at = self.clock.now()
+                self._feed.take(notice)
             case m.FilesSent() if self._delivery:
                 self._delivery.end(notice.removed)
                 self._delivery, self.link.on_file, self._files_due_at = None, None, math.inf

@@ -7,7 +7,7 @@ from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.engine.schedule import Length
 from scheduler_app.engine.state import Policy, RunState
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_SCRIPT_BYTES
-from scheduler_app.protocol.messages import Setup, Training
+from scheduler_app.protocol.messages import Data, Setup, Training
 from scheduler_app.spec.scripts import filled
 from scheduler_app.spec.settings import Settings
 
@@ -23,6 +23,11 @@ def most_fragments(settings: Settings) -> int:
 
 def most_file_bytes(settings: Settings) -> int:
     return MAX_SCRIPT_BYTES if settings.is_script else MAX_OUTPUT_DIR_BYTES
+
+
+def reads_in_place(settings: Settings) -> bool:
+    """Whether the workers are on this machine, and so need no copy of the data."""
+    return settings.backend == "local"
 
 
 def policy_of(assignment: Assignment) -> Policy:
@@ -71,6 +76,10 @@ def setup_for(
         args=None if settings.args is None else filled(settings.args, settings.params),
         files=files,
         most_file_bytes=most_file_bytes(settings),
+        data=[
+            Data(name=each.name, digest=each.digest, path=str(each.path) if reads_in_place(settings) else "")
+            for each in assignment.data
+        ],
         dependencies=outline.dependencies,
         defaults={each.name: each.default for each in outline.parameters if not each.required},
         cache_name=assignment.cache_name,

@@ -12,6 +12,7 @@ RENAMED = {"params": "param"}
 PLACEHOLDERS = {
     "params": "NAME=VALUE",
     "sweep": "NAME=A,B",
+    "data": "[NAME=]PATH",
     "env": "NAME[=VALUE]",
     "init_from": "ID|FILE",
     "best": "METRIC:max|min",

@@ -13,6 +13,11 @@ def stored_file(digest: str) -> Path:
     return Path(settings.ROUNDHOUSE_HOME, "files", digest)
 
 
+def data_store() -> Path:
+    """Where the manifests of `data` are kept, and the files of what was uploaded."""
+    return Path(settings.ROUNDHOUSE_HOME, "data")
+
+
 class Project(models.Model):
     name = fields.CharField(max_length=100, unique=True)
 

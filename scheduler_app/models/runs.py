@@ -7,13 +7,15 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from scheduler_app.engine.events import Kind, strict_json
+from scheduler_app.engine.ports import DataSource
 from scheduler_app.errors import BadInput
 from scheduler_app.models import fields
 from scheduler_app.models.coordinators import Coordinator
 from scheduler_app.models.fields import SettingsField
-from scheduler_app.models.jobs import Job, Project
+from scheduler_app.models.jobs import Job, Project, data_store
 from scheduler_app.models.locks import lock
 from scheduler_app.models.states import ENDED, LIVE, Reason, State, state_of_set
+from scheduler_app.protocol.data_store import Copy
 from scheduler_app.spec.settings import Settings
 
 ID = re.compile(r"(\d{1,18})(?:\.(\d{1,9}))?", re.ASCII)
@@ -45,6 +47,7 @@ class Experiment(models.Model):
     settings = SettingsField()
     init_digest = fields.CharField(max_length=64, blank=True)
     fingerprint = fields.CharField(max_length=64, blank=True, db_index=True)  # tells a retried submission
+    data = fields.JSONField(default=list)  # "name", "digest", "size", "files" and "path" ("" if uploaded)
     run_count = models.PositiveBigIntegerField(default=1)
     shown_hourly = models.FloatField(null=True, blank=True)  # the USD an hour that its user agreed to
     dry_run_of = fields.JSONField(default=dict)  # for a dry run: the real "settings", and how many "runs"
@@ -81,6 +84,17 @@ class Experiment(models.Model):
     def is_set(self) -> bool:
         return self.run_count > 1
 
+    def data_sources(self) -> list[DataSource]:
+        sources = []
+        for each in self.data:
+            if not (copy := Copy(data_store(), each["digest"])).is_begun:
+                raise BadInput(
+                    f"What was stored of the data {each['name']} is gone. Submit it again.", "data"
+                )
+            path = Path(each["path"]) if each["path"] else copy.content
+            sources.append(DataSource(each["name"], each["digest"], each["size"], path))
+        return sources
+
     @transaction.atomic(savepoint=False)
     def follow_runs(self) -> None:
         """Of two runs that end at once, the second waits here, and so sees the end of the first."""
@@ -109,6 +123,7 @@ class JobRun(models.Model):
     steps_done = models.PositiveBigIntegerField(default=0)  # by each worker, in those rounds
     steps_planned = models.PositiveBigIntegerField(default=0)  # by a script, if it says
     account = fields.JSONField(default=dict)  # the totals of engine.account; empty for older runs
+    sending = fields.JSONField(default=dict)  # data under way: "names", "nodes", "done", "total" and "rate"
     cost_usd = models.FloatField(default=0.0)
     environment = fields.JSONField(default=dict)
     started_at = models.DateTimeField(null=True, blank=True)

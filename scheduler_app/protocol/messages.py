@@ -5,6 +5,8 @@ A worker's life, with the coordinator's messages on the left:
     Setup                     ->
                               <-  Need          for each file that the node has not cached
     File + data               ->
+                              <-  NeedData      for each piece of `data` that the node lacks, a few ahead
+    File + data               ->
                               <-  Ready
     SendWeights               ->                to one worker of a new run
                               <-  Weights + data
@@ -46,6 +48,11 @@ from scheduler_app.protocol.frames import HEADER, MESSAGE, parse_message
 
 VERSION = 2
 OWN_FILES = "files"
+MAX_PIECES_AHEAD = 32
+DATA_CHANGED = (
+    "The data {name} has changed since it was submitted. Put it back as it was and resume, "
+    "or submit again, with init-from to keep what was learnt."
+)
 
 
 class Checked:
@@ -118,6 +125,14 @@ class Training(TypedDict):
     find_max_batch: bool
 
 
+class Data(TypedDict):
+    """One entry of the setting `data`."""
+
+    name: str  # in the working folder
+    digest: str  # of its manifest
+    path: str  # where the worker reads it in place, or "" if the node needs a copy
+
+
 @dataclass(frozen=True)
 class Probe(ToWorker):
     """Instead of Setup: the worker answers with Facts, and ends."""
@@ -135,6 +150,7 @@ class Setup(ToWorker):
     args: list[str] | None  # of a script; None for a job
     files: dict[str, int]  # the names and sizes of what an earlier start of the script wrote
     most_file_bytes: int
+    data: list[Data]
     dependencies: list[str]
     defaults: dict[str, Any]  # of the job's parameters
     cache_name: str
@@ -367,6 +383,13 @@ class Result(FromWorker):
     metrics: Metrics
 
 
+@dataclass(frozen=True)
+class NeedData(FromWorker):
+    digest: Name
+    piece: Count | None  # None asks for the manifest
+    left: Size  # the bytes that the node lacks, from this piece on
+
+
 ScriptNotice = Started | Planned | FirstStep | Result
 Notice = (
     Alive
@@ -381,6 +404,7 @@ Notice = (
     | Error
     | Exited
     | FilesSent
+    | NeedData
     | ScriptNotice
 )
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from scheduler_app import units
 from scheduler_app.engine.events import strict_json
 from scheduler_app.units import GIB
 
@@ -17,15 +18,7 @@ CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def size(count: float | None) -> str:
-    if count is None:
-        return UNKNOWN
-    if count < 1024:
-        return f"{count:.0f}B"
-    for unit in ("KB", "MB", "GB", "TB"):  # noqa: B007
-        count /= 1024
-        if round(count, 1) < 1024:
-            break
-    return f"{count:.1f}{unit}"
+    return UNKNOWN if count is None else units.size(count)
 
 
 def gib(count: float | None) -> str:

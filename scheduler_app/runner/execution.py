@@ -18,7 +18,7 @@ from scheduler_app.engine.tasks import alongside, uninterrupted
 from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.connections import was_cut_off
-from scheduler_app.models.jobs import stored_file
+from scheduler_app.models.jobs import data_store, stored_file
 from scheduler_app.reports.breakdown import account_so_far
 from scheduler_app.runner.recording import DatabaseRecorder
 
@@ -122,6 +122,8 @@ class Execution:
             outline=job.outline,
             cache_name=f"{re.sub(r'[^A-Za-z0-9_]', '-', job.name)[:40]}-{owner}",
             starting_weights=stored_file(experiment.init_digest) if experiment.init_digest else None,
+            data=experiment.data_sources(),
+            data_store=data_store(),
             secrets=secrets_for(run.spec, queued=run.queued, sent=sent_with(experiment)),
             link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
             node_wait=settings.ROUNDHOUSE_NODE_WAIT,

@@ -60,6 +60,9 @@ class DatabaseRecorder:
     def planned(self, steps: int) -> None:
         self._batch.run["steps_planned"] = steps
 
+    def sending(self, figures: dict[str, Any]) -> None:
+        self._batch.run["sending"] = figures
+
     def rewind(self, rounds: int, evaluated: int) -> None:
         if self.lease.attempt > 1:
             self._batch.rewind = (rounds, evaluated)

@@ -20,7 +20,10 @@ NAMED_IN_UTF8 = 1 << 11
 def check_limits(files: int, size: int) -> None:
     if files > MAX_FILES or size > MAX_BYTES:
         limit = f"{MAX_FILES:,} files" if files > MAX_FILES else "2 GiB"
-        raise BadInput(f"The job is over the limit of {limit}. Let prepare() download large data.", "job")
+        raise BadInput(
+            f"The job is over the limit of {limit}. Name large data with --data.",
+            "job",
+        )
 
 
 def is_visible(name: str) -> bool:

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import chain, islice, product
+from itertools import chain, filterfalse, islice, product
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Self
 
@@ -20,6 +20,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.archive import check_limits, is_visible, unzip
+from scheduler_app.spec.data import is_under, with_header
 from scheduler_app.spec.outline import Outline, read_outline
 from scheduler_app.spec.scripts import PLACEHOLDER, outline_of_script
 from scheduler_app.spec.source import module_paths, parse, read_source
@@ -72,64 +73,76 @@ def repack(source: Path, label: Label, target: Path) -> Bundle:
             outline = _outline(folder, entry)
         else:
             outline = outline_of_script(folder, entry, label.dependencies)
-        _write(files, folder, (), target)
+        _write(files, folder, (), target, lambda path: False)
     return Bundle(label.name, entry, outline, label.commit, label.branch)
 
 
-def pack(source: Path, target: Path) -> Bundle:
+def pack(source: Path, target: Path, data: Mapping[str, str] = {}) -> Bundle:
+    """`data` has the paths of that setting by name. They travel apart, as do those of the header."""
     if source.is_dir():
-        return _pack_folder(source, source.resolve().name, target)
+        return _pack_folder(source, source.resolve().name, target, data)
     if not source.is_file():
         raise BadInput(f"{source} is not a file. Give a .py file, or a folder or zip with job.py.", "job")
     if source.suffix.lower() == ".zip":
         with tempfile.TemporaryDirectory() as scratch:
-            return _pack_folder(unzip(source, Path(scratch)), source.stem, target)
+            return _pack_folder(unzip(source, Path(scratch)), source.stem, target, data)
     if source.suffix.lower() != ".py":
         raise BadInput(f"{source.name} is not a job. Give a .py file, or a folder or zip with job.py.", "job")
 
     folder = source.parent
     outline = _outline(folder, source.name)
-    _write(dict(_imported(folder, source.name)), folder, _included(folder, outline.include), target)
+    is_data = _data_test(folder, outline, data)
+    _write(dict(_imported(folder, source.name)), folder, _included(folder, outline.include), target, is_data)
     name = folder.resolve().name if source.name == FOLDER_ENTRY else source.stem
     return Bundle(name, source.name, outline)
 
 
-def pack_script(source: Path, args: Sequence[str], target: Path) -> Bundle:
-    """A script runs from the folder that it was named from, if it lies within that, and else from its own."""
+def pack_script(source: Path, args: Sequence[str], target: Path, data: Mapping[str, str] = {}) -> Bundle:
     if source.suffix.lower() == ".zip" and source.is_file():
         with tempfile.TemporaryDirectory() as scratch:
-            return _pack_script_folder(unzip(source, Path(scratch)), source.stem, target)
+            return _pack_script_folder(unzip(source, Path(scratch)), source.stem, target, data)
     if source.is_dir():
-        return _pack_script_folder(source, source.resolve().name, target)
+        return _pack_script_folder(source, source.resolve().name, target, data)
     if source.suffix.lower() != ".py" or not source.is_file():
         raise BadInput(f"{source.name} is not a script. Give a .py file, or a folder or zip with one.", "job")
-    folder = source.parent if source.is_absolute() or ".." in source.parts else Path()
+    folder = working_folder(source, is_script=True)
     entry = source.relative_to(folder).as_posix()
     outline = outline_of_script(folder, entry)
     modules = dict(_imported(folder, entry))
-    named = list(_named(folder, source.parent, modules.values(), args))
+    is_data = _data_test(folder, outline, data)
+    named = [each for each in _named(folder, source.parent, modules.values(), args) if not is_data(each)]
     configs = (read_source(path) or b"" for path in named if path.suffix in (".yaml", ".yml"))
     targets = (each.decode() for config in configs for each in HYDRA_TARGET.findall(config))
     modules = dict(
         _imported(folder, entry, by_name=[path for each in targets for path in module_paths("", each, 0)])
     )
-    _write(modules, folder, chain(named, _included(folder, outline.include)), target)
+    _write(modules, folder, chain(named, _included(folder, outline.include)), target, is_data)
     is_generic = source.name in SCRIPT_ENTRIES
     return Bundle(source.resolve().parent.name or source.stem if is_generic else source.stem, entry, outline)
 
 
-def _pack_script_folder(folder: Path, name: str, target: Path) -> Bundle:
+def working_folder(source: Path, *, is_script: bool) -> Path:
+    """A script runs from the folder that it was named from, if it lies within that, and else from its own."""
+    if os.path.isdir(source):  # noqa: PTH112 (Path raises on a name that is too long)
+        return source
+    is_within = not (source.is_absolute() or ".." in source.parts or source.suffix.lower() == ".zip")
+    return Path() if is_script and is_within else source.parent
+
+
+def _data_test(folder: Path, outline: Outline, given: Mapping[str, str]) -> Callable[[Path], bool]:
+    """Tells the paths that are data, or that data takes the place of."""
+    data = with_header(outline.settings, folder, given)
+    places = [*data.values(), *(os.path.abspath(folder / name) for name in data)]  # noqa: PTH100
+    return lambda path: any(is_under(os.path.abspath(path), place) for place in places)  # noqa: PTH100
+
+
+def _pack_script_folder(folder: Path, name: str, target: Path, data: Mapping[str, str]) -> Bundle:
     scripts = [path.name for path in folder.glob("*.py") if is_visible(path.name)]
     entries = scripts if len(scripts) == 1 else [each for each in SCRIPT_ENTRIES if each in scripts]
     if not entries:
         raise BadInput(f"{name} has no train.py or main.py at its top. Give the script that name.", "job")
     outline = outline_of_script(folder, entries[0])
-    _write(
-        dict(_checked_modules(folder, entries[0])),
-        folder,
-        chain(_visible_files(folder), _included(folder, outline.include)),
-        target,
-    )
+    _write_folder(folder, entries[0], outline, target, data)
     return Bundle(name, entries[0], outline)
 
 
@@ -153,18 +166,13 @@ def _named(folder: Path, beside: Path, modules: Iterable[Path], args: Sequence[s
                     yield path
 
 
-def _pack_folder(folder: Path, name: str, target: Path) -> Bundle:
+def _pack_folder(folder: Path, name: str, target: Path, data: Mapping[str, str]) -> Bundle:
     if not (folder / FOLDER_ENTRY).is_file():
         likely = (path for path in sorted(folder.glob("*.py")) if b"make_model" in (read_source(path) or b""))
         main = next((path.name for path in likely), "the main file")
         raise BadInput(f"{name} has no {FOLDER_ENTRY} at its top. Give {main} that name.", "job")
     outline = _outline(folder, FOLDER_ENTRY)
-    _write(
-        dict(_checked_modules(folder)),
-        folder,
-        chain(_visible_files(folder), _included(folder, outline.include)),
-        target,
-    )
+    _write_folder(folder, FOLDER_ENTRY, outline, target, data)
     return Bundle(name, FOLDER_ENTRY, outline)
 
 
@@ -172,10 +180,11 @@ def _outline(folder: Path, entry: str) -> Outline:
     return read_outline(entry, lambda path: read_source(folder / path))
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
+def _visible_files(folder: Path, is_data: Callable[[Path], bool] = lambda path: False) -> Iterator[Path]:
     """Leaves out hidden files, which often hold secrets, virtual environments, and links that lead back."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if is_visible(name) and _is_content(Path(parent, name))]
+        folders[:] = [name for name in folders if not is_data(Path(parent, name))]
         yield from (Path(parent, name) for name in files if is_visible(name))
 
 
@@ -251,7 +260,20 @@ def _included(folder: Path, globs: list[str]) -> Iterator[Path]:
             yield from _visible_files(match) if match.is_dir() else [match]
 
 
-def _write(modules: Mapping[str, Path], folder: Path, files: Iterable[Path], target: Path) -> None:
+def _write_folder(folder: Path, entry: str, outline: Outline, target: Path, data: Mapping[str, str]) -> None:
+    is_data = _data_test(folder, outline, data)
+    files = chain(_visible_files(folder, is_data), _included(folder, outline.include))
+    _write(dict(_checked_modules(folder, entry)), folder, files, target, is_data)
+
+
+def _write(
+    modules: Mapping[str, Path],
+    folder: Path,
+    files: Iterable[Path],
+    target: Path,
+    is_data: Callable[[Path], bool],
+) -> None:
+    files = filterfalse(is_data, files)
     paths: dict[str, Path] = {}
     total = 0
     for name, path in chain(modules.items(), ((each.relative_to(folder).as_posix(), each) for each in files)):

@@ -23,6 +23,7 @@ from pydantic import (
 
 from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.protocol.contract import MAX_PROCESSES
+from scheduler_app.spec.data import as_data_entries, checked_data
 from scheduler_app.spec.parameters import as_json, shown, whole_number
 from scheduler_app.spec.variables import as_entries, checked
 
@@ -126,10 +127,15 @@ class JobSettings(Group):
     concurrency: Count = setting(1, "Runs of a sweep that may train at once")
     project: Label = setting("default", "A name that groups experiments")
     name: Label | None = setting(None, "A name for this experiment; the job's by default")
+    data: list[str] = setting(
+        [], "A file or folder of any size, which appears read-only in the working folder"
+    )
     env: list[Verbatim] = setting([], "A variable for the job: NAME=VALUE, or a secret's NAME alone")
     args: list[Verbatim] | None = setting(None, "A script's arguments; {NAME} is filled from param or sweep")
 
     _labels_storable = field_validator("project", "name")(_storable)
+    _data_as_entries = field_validator("data", mode="before")(as_data_entries)
+    _data_checked = field_validator("data")(checked_data)
     _env_as_entries = field_validator("env", mode="before")(as_entries)
     _env_checked = field_validator("env")(checked)
 

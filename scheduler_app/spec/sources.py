@@ -14,10 +14,12 @@ from safetensors import SafetensorError, safe_open
 
 from scheduler_app.bundled import BASE_DIR
 from scheduler_app.errors import BadInput
-from scheduler_app.spec.bundle import Bundle, own_or_example, pack, pack_script
+from scheduler_app.spec.bundle import Bundle, own_or_example, pack, pack_script, working_folder
+from scheduler_app.spec.data import as_setting, located, with_header
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.scripts import with_placeholders
+from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
 
 
@@ -36,11 +38,25 @@ class Request:
     flags: Mapping[str, Any]
     file: ExperimentFile | None = None
 
+    @property
+    def data(self) -> dict[str, str]:
+        """The paths of `data` by name, without the header's. Flags replace the file's name by name."""
+        layers = [(self.file.data(), self.file.path.parent)] if self.file else []
+        layers.append((self.flags.get("data", []), Path()))
+        found = (located(Settings.parse({"data": given}).data, base, self._folder) for given, base in layers)
+        return {name: path for layer in found for name, path in layer.items()}
+
     def settings(self, outline: Outline) -> Mapping[str, Any]:
+        data = with_header(outline.settings, self._folder, self.data)
+        flags = {**self.flags, "data": as_setting(data)} if data else self.flags
         if not self.file:
-            return self.flags
+            return flags
         outline = outline if self.args is None else with_placeholders(outline, list(self.args))
-        return layered(self.file.settings(outline), self.flags)
+        return layered(self.file.settings(outline), flags)
+
+    @property
+    def _folder(self) -> Path:
+        return working_folder(self.path, is_script=self.args is not None)
 
 
 @contextmanager
@@ -55,7 +71,7 @@ def requested(source: Path, flags: Mapping[str, Any]) -> Iterator[Request]:
         yield Request(file.job(examples() if args is None else script_examples()), args, flags, file)
 
 
-def packed(source: Path, args: Sequence[str] | None, target: Path) -> Bundle:
+def packed(source: Path, args: Sequence[str] | None, target: Path, data: Mapping[str, str] = {}) -> Bundle:
     """Packs a file, a folder, a zip, or the example of that name. With `args` it is a script."""
     known, kind = (examples(), "job") if args is None else (script_examples(), "script")
     source = own_or_example(source, str(source), known)
@@ -66,7 +82,7 @@ def packed(source: Path, args: Sequence[str] | None, target: Path) -> Bundle:
             "job",
         )
     try:
-        bundle = pack(source, target) if args is None else pack_script(source, args, target)
+        bundle = pack(source, target, data) if args is None else pack_script(source, args, target, data)
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
     folder = source if source.is_dir() else source.parent

@@ -53,6 +53,9 @@ class ExperimentFile:
         given = self._setting("args", self.entries["args"]) if "args" in self.entries else []
         return Settings.parse({"args": given}).args if self.kind == "script" else None
 
+    def data(self) -> Any:
+        return self._setting("data", self.entries["data"]) if "data" in self.entries else []
+
     def job(self, examples: Mapping[str, Path]) -> Path:
         """Finds the job beside this file, or else among the examples."""
         item = self.entries[self.kind]
@@ -123,7 +126,7 @@ class ExperimentFile:
 
     def _setting(self, name: str, item: Item) -> Any:
         field = Settings.model_fields.get(name)
-        if name == "env":
+        if name in ("env", "data"):
             return item.data(as_text=True) or []
         if name == "args":
             words = item.data(as_text=True) or []

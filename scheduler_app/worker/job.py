@@ -59,12 +59,13 @@ class Job:
         return self.functions[function](**self.parameters[function], **common, **own)
 
     def prepare(self) -> None:
-        """Runs `prepare` unless this code, with these parameters, has done so on this node.
+        """Runs `prepare` unless this code, with these parameters and this data, has done so on this node.
 
         Each worker has a folder of its own, so what `prepare` writes there is kept for the others too.
         """
         cache, folder = Path(self.workspace.cache_dir), Path(self.workspace.folder)
-        identity = repr((self.setup.bundle, self.parameters["prepare"]))
+        data = sorted((each["name"], each["digest"]) for each in self.setup.data)
+        identity = repr((self.setup.bundle, self.parameters["prepare"], *data))
         kept = cache / f".prepare-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         with locked(cache):
             if not kept.exists():

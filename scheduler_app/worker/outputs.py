@@ -14,7 +14,7 @@ from pathlib import Path
 
 from scheduler_app.protocol import frames
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, files_limit
-from scheduler_app.protocol.messages import FilePart, FilesSent, SendFiles, Warn
+from scheduler_app.protocol.messages import FilePart, FilesSent, SendFiles, Setup, Warn
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.processes import files_being_written
 
@@ -23,9 +23,10 @@ Version = tuple[int, int]  # the size and the time of the last change
 
 
 class Outputs:
-    def __init__(self, folder: Path, scratch: Path, most_bytes: int) -> None:
+    def __init__(self, folder: Path, scratch: Path, setup: Setup) -> None:
         """What is in the folder by now came from the coordinator."""
-        self.folder, self.scratch, self.most_bytes = folder.resolve(), scratch, most_bytes
+        self.folder, self.scratch, self.most_bytes = folder.resolve(), scratch, setup.most_file_bytes
+        self.left_out = {self.folder / each["name"] for each in setup.data}
         self.sent = dict(self._versions())
         self.given = dict(self.sent)
 
@@ -54,8 +55,10 @@ class Outputs:
 
     def _versions(self) -> Iterator[tuple[str, Version]]:
         for parent, folders, files in os.walk(self.folder):
-            folders[:] = [name for name in folders if name != "__pycache__"]
-            for path in filter(Path.is_file, (Path(parent, name) for name in files)):
+            folders[:] = [
+                name for name in folders if name != "__pycache__" and Path(parent, name) not in self.left_out
+            ]
+            for path in filter(Path.is_file, {Path(parent, name) for name in files} - self.left_out):
                 with suppress(FileNotFoundError):  # the job goes on meanwhile, and may remove its files
                     yield path.relative_to(self.folder).as_posix(), _version(path)
 

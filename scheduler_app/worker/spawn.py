@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from scheduler_app.protocol.frames import CHUNK
 from scheduler_app.protocol.messages import Launch, Setup, Workspace
-from scheduler_app.worker import processes
+from scheduler_app.worker import processes, read_only
 from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.imports import import_quickly
 
@@ -126,6 +126,7 @@ def _train(channel: Channel) -> NoReturn:
     # A data loader's process must not keep the channel open once the trainer is dead.
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, channel.reads, inheritable=False))
+    read_only.protect(setup.data, Path(workspace.folder))
     sys.argv = [setup.entry]
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(

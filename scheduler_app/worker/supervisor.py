@@ -31,6 +31,7 @@ from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker import folders, processes
 from scheduler_app.worker.channel import Channel, send_logs
+from scheduler_app.worker.datasets import Datasets
 from scheduler_app.worker.environment import BuildFailed, python_for
 from scheduler_app.worker.outputs import Outputs
 from scheduler_app.worker.resources import Sampler, machine_facts
@@ -97,7 +98,7 @@ class Supervisor:
         except OSError as error:
             return self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
         logger.debug("starts %s in %s", launches[0].python, workspace.folder)
-        outputs = Outputs(Path(workspace.output_dir), self.own_folder / "copy", self.setup.most_file_bytes)
+        outputs = Outputs(Path(workspace.output_dir), self.own_folder / "copy", self.setup)
         self._in_background(partial(self._send_files, outputs))
         for index, trainer in enumerate(self.trainers):
             for message in (launches[index], self.setup, replace(workspace, index=index)):
@@ -118,6 +119,7 @@ class Supervisor:
             bundle.extractall(own / "job")
         if setup.files:
             self._put_back(setup.files, own / "job")
+        Datasets(self.home, self.coordinator.send, self.inbox.get).provide(setup.data, own / "job")
         workspace = m.Workspace(
             index=0,
             folder=str(own / "job"),

@@ -89,5 +89,8 @@ class Command(TrainingCommand):
 
 
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
-    with requested(source, flags) as request, actions.tentative_snapshot(request.path, request.args) as job:
+    with (
+        requested(source, flags) as request,
+        actions.tentative_snapshot(request.path, request.args, data=request.data) as job,
+    ):
         return actions.submit(job, request.settings(job.outline), **how)

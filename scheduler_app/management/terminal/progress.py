@@ -10,6 +10,7 @@ from rich.text import Text
 from scheduler_app.management.terminal.screen import state_style
 from scheduler_app.models import JobRun, State
 from scheduler_app.reports.breakdown import seconds_left
+from scheduler_app.reports.data import sending_of
 from scheduler_app.reports.formats import gist, number, symbol, usd
 
 MOST_BARS = 8
@@ -21,6 +22,13 @@ def bars(live: list[JobRun], ended: int, total: int, width: int) -> RenderableTy
     )
     grid.width = width - 4  # Leave room for the echo of ^C, which would wrap the line and leave a bar behind.
     for run in live[:MOST_BARS]:
+        if sending := sending_of(run):
+            grid.add_row(
+                Text(f"↑ {run}", "cyan"),
+                ProgressBar(sending.total, sending.done, width=24),
+                Text(sending.amount),
+                Text(sending.outlook, "dim"),
+            )
         grid.add_row(
             Text(f"{symbol(run.state)} {run}", state_style(run.state)),
             ProgressBar(run.extent.total, run.extent.done, width=24),
