@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Mapping
 from typing import Any
 
+from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.db.models import QuerySet
 
@@ -12,9 +13,10 @@ from scheduler_app.actions.submission import first_message
 from scheduler_app.backends import seating
 from scheduler_app.backends.cloud.budget import check_not_spent
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
+from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
-from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Reason, State
+from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Node, Reason, State
 from scheduler_app.models.locks import lock, lock_key
 from scheduler_app.spec.methods import resolved
 from scheduler_app.spec.settings import Settings, with_plain_names
@@ -36,7 +38,15 @@ def stop(runs: QuerySet[JobRun]) -> int:
                 run.save(update_fields=["stop_requested"])
             else:
                 run.let_go(State.KILLED, STOPPED)
+    for run in unfinished:
+        if run.ended and run.attempt:
+            _end_orphans(run.label, nodes_with_orphans(run), keeps_state=True)
     return len(unfinished)
+
+
+def _end_orphans(label: str, nodes: list[Node], *, keeps_state: bool) -> None:
+    if nodes:
+        async_to_sync(end_orphans)(label, nodes, keeps_state=keeps_state)
 
 
 def resume(
@@ -105,12 +115,16 @@ def delete(experiment: Experiment) -> None:
         runs = lock(experiment.runs.all())
         if any(run.state in LIVE for run in runs):
             raise BadInput(f"Experiment {experiment} is still running. Stop it first.")
+        cut_short = (run for run in runs if run.attempt and run.state != State.FINISHED)
+        orphans = {run.label: nodes_with_orphans(run) for run in cut_short}
         lock(Experiment.objects.filter(pk=experiment.pk))
         lock(experiment.rentals.all())  # these and its history outlive it, and cease to point to it
         lock_key("history")
         experiment.delete()
         Job.objects.filter(pk=experiment.job_id, experiments=None).delete()
     secrets_file.unlink(missing_ok=True)
+    for label, nodes in orphans.items():
+        _end_orphans(label, nodes, keeps_state=False)
     for run in runs:
         shutil.rmtree(run.folder, ignore_errors=True)
     for digest in digests:

@@ -59,7 +59,10 @@ class SeatedFleet:
             await db(_note_problem, node, "")
         name = f"{settings.ROUNDHOUSE_INSTALLATION}-{node.pk}-{seat.slot}"
         threads = allotment.threads(self.wanted, cores=node.facts.get("cpus", 1), workers=self._sharing(node))
-        return Placement(stream, node.name, name, seat.gpus, threads)
+        connect = (
+            None if node.backend == Node.Backend.LOCAL else partial(start_worker, self.machines[node.pk])
+        )
+        return Placement(stream, node.name, name, seat.gpus, threads, connect)
 
     async def watch(self) -> None:
         pass

@@ -74,6 +74,10 @@ class Aggregator:
             return self.recorder.rewind(0, 0)
         restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints)
         progress = restored.snapshot.progress
+        if not progress.world_size:  # format 1 did not count steps, and its rounds were all alike
+            progress = progress.model_copy(
+                update={"steps": progress.rounds * (self.settings.local_steps or 0)}
+            )
         if shortage := lack_of_memory(restored.layout.specs, self.settings):
             raise RunFailed("system_error", shortage)
         for warning in restored.warnings:

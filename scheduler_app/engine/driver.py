@@ -177,7 +177,9 @@ class Driver:
         session = self.sessions[rank] = (ScriptSession if self.is_script else WorkerSession)(rank, self)
         measures = rank == 0 and not earlier and not self.assignment.checkpoints
         files = await asyncio.to_thread(self.files.sizes) if self.is_script and rank == 0 else {}
-        await session.run(partial(setup_for, self.assignment, rank, self.state, files, measures=measures))
+        session.takes_over = not earlier or earlier.may_be_left
+        terms = {"measures": measures, "takes_over": session.takes_over}
+        await session.run(partial(setup_for, self.assignment, rank, self.state, files, **terms))
         self._building.pop(rank, None)
 
     def _warn_of_short_secrets(self) -> None:

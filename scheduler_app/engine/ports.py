@@ -1,6 +1,6 @@
 """What the engine needs from the world around it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -39,6 +39,7 @@ class Assignment:
     secrets: dict[str, str] = field(repr=False)
     link_timeout: float
     node_wait: float
+    goes_on: Callable[[], bool]  # if it is cancelled: whether another attempt will want its workers
     account: dict[str, Any]  # of the earlier attempts
 
 
@@ -59,6 +60,17 @@ class Stream(Protocol):
         """
 
 
+class Detachable(Stream, Protocol):
+    """A stream whose process may outlive it."""
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether it ended with its link, and not with its process."""
+
+    def cut(self) -> None:
+        """Drops the link, and says nothing to the process."""
+
+
 @dataclass(frozen=True)
 class Placement:
     """A worker program that has started and waits for its first frame."""
@@ -68,6 +80,8 @@ class Placement:
     seat: str  # a newer worker given the same seat on a machine ends the older one
     gpus: list[str]  # UUIDs
     threads: int | None  # for each process; None takes every core
+    # Starts the program there again. With it, `stream` is Detachable and the worker outlives its link.
+    connect: Callable[[], Awaitable[Any]] | None = None
 
 
 class Placer(Protocol):

@@ -14,18 +14,19 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.account import Activity
 from scheduler_app.engine.data_feed import Feed
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.job_files import Delivery
+from scheduler_app.engine.lasting import LastingStream
 from scheduler_app.engine.link import Link, validated
 from scheduler_app.engine.machines import Environment, Usage
 from scheduler_app.engine.masking import Masker
 from scheduler_app.engine.outbox import Outbox
-from scheduler_app.engine.ports import Placement
+from scheduler_app.engine.ports import Detachable, Placement, Stream
 from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import MachineUnfit, NodeError
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 
 PING_SECONDS = 0.5
 WATCH_SECONDS = 0.1
+DETACHED_SHARE = 0.25  # of the link's timeout, for which a cut worker's place in its stream is kept
+HOLD_UP_SECONDS = 2.0  # the same, where others wait for it
 MAX_STRAY_UPDATES = 4
 MAX_STATUSES = 10  # from a node; each becomes an event
 logger = logging.getLogger(__name__)
@@ -57,6 +60,9 @@ class WorkerSession:
         self.record = driver.recorder.worker(rank)
         self.outbox, self._feed = Outbox(), Feed(rank, driver.data)
         self._is_linked = self._is_ready = self._is_busy = self._was_dropped = self._is_described = False
+        self.takes_over = self.may_be_left = False  # a worker that a lost link has left on its node
+        self._lasting: LastingStream | None = None
+        self._detached_for = 0.0
         self.has_ended = asyncio.Event()
         self._tasks = Tasks[None]()
         self._masker = Masker(self.assignment.secrets.values())
@@ -83,8 +89,12 @@ class WorkerSession:
         placement = None
         try:
             placement = await self._place()
-            self.link, self._is_linked = Link(placement.stream, self._take_notice), True
-            self._setup = setup(placement)
+            self._setup, stream = setup(placement), placement.stream
+            if placement.connect:
+                stream = self._lasting = LastingStream(
+                    cast(Detachable, stream), placement.connect, self._setup, self._note_return
+                )
+            self.link, self._is_linked = Link(stream, self._take_notice), True
             self.outbox.put(self._setup)
             for work in (
                 self._listen(placement),
@@ -97,6 +107,7 @@ class WorkerSession:
                 self._tasks.start(work)
             await self._tasks.outcome()
         except WorkerFailure as failure:
+            self.may_be_left = failure.reason in v.LINK_FAILURES and (self._is_linked or self.takes_over)
             self._record_failure(failure)
             self.driver.replied.set()
             if not self._was_dropped:
@@ -106,9 +117,21 @@ class WorkerSession:
             self.count_bytes()
             try:
                 if placement:
-                    await uninterrupted(placement.stream.close())
+                    await uninterrupted(self._let_go(self._lasting or placement.stream))
             finally:
                 self.has_ended.set()
+
+    async def _let_go(self, stream: Stream) -> None:
+        if self._lasting:
+            is_interrupted = self.driver.tasks.were_cancelled
+            if self.may_be_left or (is_interrupted and self.assignment.goes_on()):
+                self._lasting.cut()
+            elif is_interrupted and self._is_ready:
+                await self._lasting.dismiss()
+        await stream.close()
+
+    def _note_return(self) -> None:
+        self.timeline.note(f"The link to worker {self.rank} was cut, and is back.", warning=False)
 
     def drop(self, failure: WorkerFailure) -> None:
         self._was_dropped = True
@@ -269,7 +292,7 @@ class WorkerSession:
         except ProtocolError as error:
             raise WorkerFailure("protocol", f"sent {error}") from None
         except EOFError:
-            ending = self._masker.whole(m.storable(await placement.stream.close()))
+            ending = self._masker.whole(m.storable(await self.link.stream.close()))
             raise WorkerFailure("disconnected", ending or "its process or its connection ended") from None
 
     async def _take_message(self, message: m.FromWorker) -> None:
@@ -347,6 +370,8 @@ class WorkerSession:
 
     def _take_notice(self, notice: m.Notice) -> None:
         match notice:
+            case m.Alive() if self._lasting:
+                self._lasting.confirm(notice.received)
             case m.Progressing():
                 self._progress_at = self.clock.now()
             case m.Synced():
@@ -417,7 +442,7 @@ class WorkerSession:
     async def _ping(self) -> NoReturn:
         while True:
             await asyncio.sleep(PING_SECONDS)
-            await self.link.send(m.Ping())
+            await self.link.send(m.Ping(self.link.bytes_read))
 
     async def _watch(self) -> NoReturn:
         link, link_timeout, heard_at = self.link, self.assignment.link_timeout, self.clock.now()
@@ -425,10 +450,12 @@ class WorkerSession:
             bytes_read, data_read = link.bytes_read, link.data_read
             await asyncio.sleep(WATCH_SECONDS)
             now = self.clock.now()
-            if link.bytes_read > bytes_read or not link.is_listening:
+            if link.bytes_read > bytes_read or not link.is_listening or self._detached_for:
                 heard_at = now
             if link.data_read > data_read or not link.is_listening:  # its own word waits behind its data
                 self._progress_at = now
+            if self._lasting:
+                self._watch_link(self._lasting, now - heard_at)
             if now - heard_at > link_timeout:
                 raise WorkerFailure("silent", f"not a byte from it for {link_timeout:g} s")
             if now > self._late_at:
@@ -444,6 +471,25 @@ class WorkerSession:
                     raise WorkerFailure("setup_timeout", f"still {doing} after {seconds:g} s (setup-timeout)")
             elif now - self._progress_at > (seconds := self.settings.stall_timeout):
                 raise WorkerFailure("stalled", f"no progress for {seconds:g} s (stall-timeout)")
+
+    def _watch_link(self, stream: LastingStream, silence: float) -> None:
+        """A worker that is given up here is not lost: its next session takes it over, with its optimizer."""
+        patience = self.assignment.link_timeout * DETACHED_SHARE
+        if stream.is_attached:
+            self._detached_for = 0.0
+            if silence > patience:  # a dead connection may say nothing for minutes
+                stream.cut()
+            return
+        self._progress_at, self._detached_for = self.clock.now(), self._detached_for + WATCH_SECONDS
+        others = [each for each in self.driver.live_sessions if not each._detached_for]
+        can_be_passed_over = self.driver.state.schedule and self.driver.state.schedule.fragments > 1
+        holds_up = len(others) >= self.settings.min_nodes and not can_be_passed_over
+        if self.settings.is_script:  # it cannot be taken over, and would have to start again
+            limit = patience if len(others) >= self.settings.min_nodes else self.settings.orphan_timeout
+        else:
+            limit = HOLD_UP_SECONDS if holds_up else patience
+        if self._detached_for > limit:
+            raise WorkerFailure("disconnected", "its connection was cut, and could not be made again")
 
     def _is_timed(self) -> bool:
         return True

@@ -559,12 +559,17 @@ class RunState:
 
         # Restarts are not used up by our own sleep, nor on a machine that is away and may come back.
         is_away = failure.reason == "unreachable" and (self.started or self.policy.resumes)
-        if is_away or (after_sleep and failure.reason in ("disconnected", "silent", "unreachable")):
+        if is_away or (after_sleep and failure.reason in v.LINK_FAILURES):
             worker.absences += 1
             is_needed = (
                 sum(each.phase not in ABSENT for each in self.workers.values()) < self.policy.min_nodes
             )
-            delay = RETRY_SECONDS ** (1 if is_needed else min(worker.absences, 9))
+            # One that the run waits for is tried every few seconds at first, and then every minute.
+            delay = (
+                max(RETRY_SECONDS, min(worker.absences / 10, 60))
+                if is_needed
+                else RETRY_SECONDS ** min(worker.absences, 9)
+            )
             worker.start_at = self._now + min(delay, LONGEST_RETRY)
         elif worker.failures < self.policy.max_restarts:
             worker.start_at = self._now + BACK_OFF[min(worker.failures, len(BACK_OFF) - 1)]

@@ -25,6 +25,10 @@ class Tasks(Generic[Result]):
     def are_over(self) -> bool:
         return self._outcome.done()
 
+    @property
+    def were_cancelled(self) -> bool:
+        return self._outcome.cancelled()
+
     def start(
         self, work: Coroutine[Any, Any, Any], *, is_main: bool = False, uninterruptible: bool = False
     ) -> None:

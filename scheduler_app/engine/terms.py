@@ -63,9 +63,14 @@ def setup_for(
     placement: Placement,
     *,
     measures: bool,
+    takes_over: bool,
 ) -> Setup:
     settings, outline = assignment.settings, assignment.outline
     return Setup(
+        run=assignment.folder.name,
+        attempt=assignment.attempt,
+        lasts=settings.orphan_timeout if placement.connect else None,
+        takes_over=takes_over and bool(assignment.checkpoints or state.schedule),
         rank=rank,
         processes=settings.processes,
         seat=placement.seat,

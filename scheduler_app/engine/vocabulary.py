@@ -6,6 +6,8 @@ from scheduler_app.engine.progress import Progress
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.protocol.messages import Hurry, Interval, Reset, Train, Update
 
+LINK_FAILURES = ("disconnected", "silent", "unreachable")  # after which the worker may still be there
+
 
 class WorkerFailure(RoundhouseError):
     """Why a worker is gone. Faults of the job have a `signature`, which is equal for the same fault."""

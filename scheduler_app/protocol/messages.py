@@ -30,7 +30,9 @@ A script sends Started at once, and Ready when it joins, if it ever does. It is 
                               <-  Exited
 
 Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
-even between the data frames of another message. The worker ends when its stream does.
+even between the data frames of another message. The worker ends when its stream does, unless
+it is a remote one whose link was cut. Then a new stream begins with Attach, which is answered by Attached, or
+with Dismiss or another Setup (worker/agent.py).
 
 A worker believes the coordinator. The coordinator believes nothing: it validates each message against these
 annotations (engine/link.py) before it looks at it. Any change here raises VERSION.
@@ -44,7 +46,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
 
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
-from scheduler_app.protocol.frames import HEADER, MESSAGE, parse_message
+from scheduler_app.protocol.frames import HEADER, MESSAGE, Bytes, parse_message
 
 VERSION = 2
 OWN_FILES = "files"
@@ -103,6 +105,12 @@ def read_trusted(body: bytes | bytearray) -> ToWorker:
     return next(kind for kind in ToWorker.__subclasses__() if kind.__name__ == name)(**fields)
 
 
+def is_a(kind: type[Message], body: Bytes) -> bool:
+    """Without parsing it."""
+    start = b'{"type":"%s"' % kind.__name__.encode()
+    return bytes(body[: len(start)]) == start
+
+
 # From the coordinator.
 
 
@@ -139,7 +147,30 @@ class Probe(ToWorker):
 
 
 @dataclass(frozen=True)
+class Attach(ToWorker):
+    """Instead of Setup: the stream goes on from one that was cut."""
+
+    run: str
+    seat: str
+    attempt: int
+    received: int  # bytes, since the Setup
+
+
+@dataclass(frozen=True)
+class Dismiss(ToWorker):
+    """Instead of Setup: ends the run's workers on these seats, and then the stream."""
+
+    run: str
+    seats: str  # a glob
+    keeps_state: bool
+
+
+@dataclass(frozen=True)
 class Setup(ToWorker):
+    run: str
+    attempt: int
+    lasts: float | None  # seconds that it outlives its link, if it does
+    takes_over: bool  # whether to go on with a worker, or an optimizer's state, that the run has left there
     rank: int
     processes: int
     seat: str  # a newer worker with the same seat on a machine ends the older one
@@ -174,7 +205,7 @@ class File(ToWorker):
 
 @dataclass(frozen=True)
 class Ping(ToWorker):
-    pass
+    received: int
 
 
 @dataclass(frozen=True)
@@ -276,6 +307,16 @@ class Launch(ToWorker):
 
 
 @dataclass(frozen=True)
+class Rejoin(ToWorker):
+    """Another coordinator has taken over. Like KeepState, it may cut short the data of the message before."""
+
+
+@dataclass(frozen=True)
+class KeepState(ToWorker):
+    pass
+
+
+@dataclass(frozen=True)
 class Workspace(ToWorker):
     index: int  # of the process within its worker
     folder: str
@@ -283,6 +324,7 @@ class Workspace(ToWorker):
     output_dir: str
     starting_weights: str | None
     rendezvous: str
+    kept_state: str  # where the optimizers' state is, or is to be
 
 
 # From a worker.
@@ -291,6 +333,8 @@ class Workspace(ToWorker):
 @dataclass(frozen=True)
 class Alive(FromWorker):
     """From the supervisor, whatever the job is doing."""
+
+    received: Size
 
 
 @dataclass(frozen=True)
@@ -412,6 +456,11 @@ Notice = (
 @dataclass(frozen=True)
 class Facts(FromWorker):
     facts: dict[str, Any]  # engine.machines.Facts
+
+
+@dataclass(frozen=True)
+class Attached(FromWorker):
+    received: Size | None  # None if that worker is no longer there
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from scheduler_app import reserve
 from scheduler_app.actions.control import STOPPED
 from scheduler_app.actions.secrets import secrets_for, sent_with
 from scheduler_app.backends.fleet import Fleet, fleet_for
+from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
 from scheduler_app.database import Lease, LeaseLost, db
 from scheduler_app.engine.driver import train
 from scheduler_app.engine.ports import Assignment
@@ -50,6 +51,8 @@ class Execution:
         self.lease = lease
         self.recorder = DatabaseRecorder(lease)
         self._interruption: Ending = stopped
+        self._run: JobRun | None = None
+        self._goes_on = False  # in another attempt, which will take its workers over
 
     def interrupt(self, ending: Ending) -> None:
         """The run checkpoints, ends its workers, and is then left as `ending` says."""
@@ -60,12 +63,15 @@ class Execution:
     async def run(self) -> None:
         try:
             await self.recorder.finish(await self._outcome())
+            if not self._goes_on and (run := self._run) and run.spec.backend == "inventory":
+                nodes = await db(lambda: nodes_with_orphans(run, while_live=True))
+                await end_orphans(run.label, nodes, keeps_state=False)
         except LeaseLost:  # its new owner carries on
             await db(self._discard_late_checkpoints)
 
     async def _outcome(self) -> Ending:
         try:
-            message = await alongside(self._train(), self.recorder.keep_flushing())
+            message = await alongside(self._train(), self._keep_flushing())
         except Interrupted as interrupted:
             return interrupted.ending
         except LeaseLost:
@@ -94,8 +100,16 @@ class Execution:
         finally:
             await uninterrupted(fleet.close())
 
+    async def _keep_flushing(self) -> None:
+        try:
+            await self.recorder.keep_flushing()
+        except Exception as error:
+            self._goes_on = isinstance(error, LeaseLost) or was_cut_off(error)
+            raise
+
     async def _await_stop(self) -> None:
         await self.recorder.stop_requested.wait()
+        self._goes_on = self._interruption is not stopped and bool(self._run and self._run.queued)
         raise Interrupted(self._interruption)
 
     def _discard_late_checkpoints(self) -> None:
@@ -110,7 +124,7 @@ class Execution:
         run = JobRun.objects.select_related("experiment__job", "experiment__project").get(
             pk=self.lease.run_id
         )
-        experiment, job = run.experiment, run.experiment.job
+        experiment, job, self._run = run.experiment, run.experiment.job, run
         owner = hashlib.sha256(f"{experiment.project.name}/{job.name}".encode()).hexdigest()[:8]
         assignment = Assignment(
             settings=run.spec,
@@ -126,6 +140,7 @@ class Execution:
             data_store=data_store(),
             secrets=secrets_for(run.spec, queued=run.queued, sent=sent_with(experiment)),
             link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
+            goes_on=lambda: self._goes_on,
             node_wait=settings.ROUNDHOUSE_NODE_WAIT,
             account=account_so_far(run),
         )

@@ -24,6 +24,8 @@ def without_effect(outline: Outline, settings: Settings) -> dict[str, str]:
         reasons |= dict.fromkeys(("strategy", "outer_lr", "outer_momentum"), reason)
     if settings.backend != "vast":
         reasons |= dict.fromkeys(RENTING, f"the backend {settings.backend} rents nothing")
+    if settings.backend == "inventory":
+        del reasons["orphan_timeout"]
     return reasons
 
 

@@ -261,7 +261,9 @@ class RentingSettings(Group):
     disk: Gigabytes = setting(32.0, "GB of disk on each machine", ge=8)
     traffic: Gigabytes = setting(10.0, "Expected GB an hour each way, for ranking offers", ge=0)
     orphan_timeout: Seconds = setting(
-        900.0, "Seconds without its coordinator after which a machine destroys itself", le=10**6
+        900.0,
+        "Seconds without a coordinator after which a remote worker ends, and a rental destroys itself",
+        le=10**6,
     )
 
     _names_storable = field_validator("gpu_type", "image")(_storable)

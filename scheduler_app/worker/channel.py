@@ -16,6 +16,13 @@ from scheduler_app.protocol.messages import Log, Message, ToWorker, read_trusted
 Expected = TypeVar("Expected", bound=ToWorker)
 
 
+class CutShort(Exception):
+    """The rest of the data will never come, and this message came instead."""
+
+    def __init__(self, message: ToWorker) -> None:
+        self.message = message
+
+
 class Channel:
     """Any thread may write; one reads. Reading raises EOFError at the end, or after `patience` of silence."""
 
@@ -23,7 +30,7 @@ class Channel:
         self.reads, self.writes = reads, writes
         self.patience: float | None = None
         self._writing = threading.Lock()
-        self._data_left = 0
+        self._data_left = self.received = 0
 
     def send(self, message: Message, data: Iterable[Bytes] = ()) -> None:
         self.write(message.frame())
@@ -39,6 +46,9 @@ class Channel:
                     written -= len(views.pop(0))
                 if written:
                     views[0] = views[0][written:]
+
+    def confirm(self, received: int) -> None:
+        """Takes how much the other side has read."""
 
     def read_frame(self) -> tuple[int, bytearray]:
         kind, length = self._read_header()
@@ -61,7 +71,11 @@ class Channel:
         """Fills `target` with the next bytes of the data that follows a message."""
         while target:
             if not self._data_left:
-                _, self._data_left = self._read_header()
+                kind, length = self._read_header()
+                if kind == frames.MESSAGE:
+                    self._fill(memoryview(body := bytearray(length)))
+                    raise CutShort(read_trusted(body))
+                self._data_left = length
             count = min(len(target), self._data_left)
             self._fill(target[:count])
             target, self._data_left = target[count:], self._data_left - count
@@ -81,7 +95,7 @@ class Channel:
                 count = 0
             if not count:
                 raise EOFError
-            target = target[count:]
+            target, self.received = target[count:], self.received + count
 
 
 def send_logs(channel: Channel) -> None:

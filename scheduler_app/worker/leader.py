@@ -8,18 +8,19 @@ touches the model, when the hook calls a method here.
 from __future__ import annotations
 
 import logging
+import os
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.layout import TensorSpec
-from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.channel import Channel, CutShort
 from scheduler_app.worker.replica import Replica, Values
 
 PROGRESS_SECONDS = 0.1
@@ -49,16 +50,24 @@ class Leader:
         self._inbox: queue.SimpleQueue[tuple[m.ToWorker, Values | None] | BaseException] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._current: m.Train | None = None
+        self._held: list[m.ToWorker] = []  # by the thread that receives
         self._coming: deque[m.Train] = deque()
         self._ranges: list[m.Range] = []
         self._cursors: list[m.Cursor] | None = None
         self._was_reset = False
+        self.ready: m.Ready | None = None
+        self.keep_state: Callable[[], None] = lambda: None
         self._hurried = -1
-        self._was_described = threading.Semaphore(0)
+        self._has_started_over = threading.Semaphore(0)
         self._final_step: int | None = None
         self._reported_at = self._paused = 0.0
         for work in (self._receive, self._send):
             threading.Thread(target=self._report_errors, args=[work], name=work.__name__, daemon=True).start()
+
+    def report_ready(self, ready: m.Ready) -> None:
+        """Through the background, so that it follows whatever was still being sent."""
+        self.ready = ready
+        self.send_later(lambda: ready)
 
     def next_interval(self) -> Start | int:
         """Answers the coordinator until there is something to train on, or a script's final step."""
@@ -182,31 +191,45 @@ class Leader:
                 specs, old = list(map(TensorSpec.from_json, message.tensors)), self.replica
                 old.state.adopt(specs, old.layout.specs)
                 self.replica = Replica(old.state, specs, old.device, old.setup)
-                self._current, self._ranges = None, []
-                self._coming.clear()
-                self._was_described.release()
+                self._start_over()
+            case m.Rejoin() if self.ready:
+                self.replica.forget_merges()
+                self._start_over()
+                self.report_ready(replace(self.ready, tensors=list(self.replica.layout.specs)))
             case m.Final() if values:
                 self.replica.load(values)
                 self._final_step = message.step
 
+    def _start_over(self) -> None:
+        self._current, self._ranges, self._hurried = None, [], -1
+        self._coming.clear()
+        self._has_started_over.release()
+
     def _receive(self) -> None:
-        held: list[m.ToWorker] = []
         while True:
-            message = self.channel.receive()
-            if isinstance(message, m.Describe):  # the weights that follow are for a new replica
-                self._inbox.put((message, None))
-                self._was_described.acquire()
-                held.clear()
-                continue
+            try:
+                self._take(self.channel.receive())
+            except CutShort as cut:
+                self._take(cut.message)
+
+    def _take(self, message: m.ToWorker) -> None:
+        held = self._held
+        if isinstance(message, m.KeepState):
+            self.keep_state()
+            os._exit(0)
+        elif isinstance(message, m.Describe | m.Rejoin):  # the weights that follow must wait for that
+            self._inbox.put((message, None))
+            self._has_started_over.acquire()
+            held.clear()
+        elif isinstance(message, m.Evaluate | m.Final) and message.size:
+            self._inbox.put((message, self.replica.receive_exact(self.channel)))
+        else:
             if isinstance(message, m.Base):
                 matches = self.replica.receive_base(self.channel, message)
                 self.channel.send(m.Synced(message.fragment, matches))
                 logger.debug(
                     "has fragment %d as a %s, and it matches: %s", message.fragment, message.form, matches
                 )
-            if isinstance(message, m.Evaluate | m.Final) and message.size:
-                self._inbox.put((message, self.replica.receive_exact(self.channel)))
-                continue
             held.append(message)
             # Whatever follows a base that went wrong waits until that has been sent again.
             while held and not self.replica.spoiled:

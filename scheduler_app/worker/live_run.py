@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +15,7 @@ from torch import Tensor
 import roundhouse
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.tensors import HOST, bytes_of
+from scheduler_app.worker import kept_state
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.group import Group
@@ -24,6 +26,7 @@ PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by the number of channels
 
 class LiveRun(roundhouse.Run):
     sync: Sync
+    _has_kept_state = False
 
     def __init__(
         self, channel: Channel, setup: m.Setup, group: Group, device: torch.device, output: Path, cache: Path
@@ -51,12 +54,20 @@ class LiveRun(roundhouse.Run):
             # After the finish the script may end at any moment, and the background thread with it.
             self.channel.send(result()) if self.has_finished else leader.send_later(result)
 
-    def note_fresh_optimizer(self) -> None:
-        if self._step and self.group.leads and not self.has_finished:
-            text = (
-                f"Worker {self.setup.rank} goes on at step {self._step:,}, and its optimizer starts afresh."
+    def adopt_optimizers(self, optimizers: Sequence[Any], path: Path) -> None:
+        """Gives them the state that was kept at a stop, and has theirs kept at the next."""
+        self._has_kept_state = bool(self._step) and kept_state.take_up(path, optimizers)
+        self.group.all_gather(None)  # all have read it
+        if leader := self.sync.leader:
+            path.unlink(missing_ok=True)
+            leader.keep_state = lambda: kept_state.keep(path, optimizers)
+
+    def note_optimizer_start(self, step: int) -> None:
+        if step and self.group.leads and not self.has_finished:
+            how = "has the state that it kept" if self._has_kept_state else "starts afresh"
+            self.channel.send(
+                m.Note(f"Worker {self.setup.rank} goes on at step {step:,}, and its optimizer {how}.")
             )
-            self.channel.send(m.Note(text))
 
     def _numbers(self, values: dict[str, Any]) -> dict[str, Any]:
         """Text and images are saved, and the rest returned."""

@@ -55,7 +55,7 @@ def serve(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
 class JobLoop:
     def __init__(self, channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
         self.channel, self.setup, self.settings = channel, setup, setup.training
-        self.output_dir = Path(workspace.output_dir)
+        self.output_dir, self.kept_state = Path(workspace.output_dir), Path(workspace.kept_state)
         self._reported_at = 0.0
         self._round = -1
         self._trace: Trace | None = None
@@ -92,6 +92,7 @@ class JobLoop:
     def run(self) -> NoReturn:
         sync = self.sync
         sync.start()
+        self.handle.adopt_optimizers(self.stepper.optimizers.all, self.kept_state)
         while True:
             self.stepper.optimizers.set_rates(self.handle.step, sync.progress)
             step = self._careful_step if sync.train.careful else self._step
@@ -101,7 +102,7 @@ class JobLoop:
             if not self._has_stepped and any(
                 getattr(each, "state", None) for each in self.stepper.optimizers.all
             ):
-                self.handle.note_fresh_optimizer()
+                self.handle.note_optimizer_start(self.handle.step)
             self._has_stepped = True
             if self._trace:
                 self._trace.count_step()
@@ -268,7 +269,8 @@ class JobLoop:
             writes_files=self.settings["profile"]
             or any(job.takes(each, name) for each in job.functions for name in ("output_dir", "rh_run")),
         )
-        self._tell(ready)
+        assert self.sync.leader
+        self.sync.leader.report_ready(ready)
 
 
 def _pick_device(gpus_wanted: int | None, index: int) -> torch.device:

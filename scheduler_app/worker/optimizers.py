@@ -35,6 +35,8 @@ class Optimizers:
             raise JobError("Both lr_scale and a scheduler would set the learning rate. Keep one.")
         self._first_states = [copy.deepcopy(each.state_dict()["state"]) for each in self.all]
         self._rates: dict[int, float] = {}  # by group, before lr_scale
+        self._first_schedules = [copy.deepcopy(each.state_dict()) for each in self.schedulers]
+        self._first_rates = [group.get("lr") for group in self.groups]
         self._wound = 0
         self.averaging = [each for each in self.all if callable(getattr(each, "train", None))]
         for optimizer in self.averaging:  # as a schedule-free one asks
@@ -54,6 +56,12 @@ class Optimizers:
 
     def set_rates(self, step: int, progress: float) -> None:
         """For the coming step, wherever this worker's last one was."""
+        if self.schedulers and step < self._wound:  # the run went back to its checkpoint
+            for scheduler, first in zip(self.schedulers, self._first_schedules, strict=True):
+                scheduler.load_state_dict(copy.deepcopy(first))
+            for group, rate in zip(self.groups, self._first_rates, strict=False):
+                group["lr"] = rate
+            self._wound = 0
         if self.schedulers and step > self._wound:
             wind_on(self.schedulers, step - self._wound)
             self._wound = step

@@ -187,6 +187,13 @@ class Replica:
 
         return encode
 
+    def forget_merges(self) -> None:
+        """Another coordinator counts its intervals from 0, and sends the whole base."""
+        self.merged_through = -1
+        self.spoiled.clear()
+        for part in self.parts:
+            part.interval, part.sent, part.shift, part.was_merged = -1, None, None, False
+
     def forget_residuals(self) -> None:
         for part in self.parts:
             part.residual.zero_()

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ LOOK_SECONDS = 0.2
 
 
 class ScriptRun(LiveRun):
-    def __init__(self, script: Script, model: nn.Module, optimizers: Iterable[Any] = ()) -> None:
+    def __init__(self, script: Script, model: nn.Module, optimizers: Sequence[Any] = ()) -> None:
         """Returns once the model holds the run's weights."""
         setup, workspace = script.setup, script.workspace
         if script.run:
@@ -60,11 +60,12 @@ class ScriptRun(LiveRun):
             replica = Replica(state, state.describe(), device, setup)
             leader = Leader(script.channel, replica, evaluate=dict)
             specs = list(replica.layout.specs)
-            script.channel.send(m.Ready(pids, environment_of(device), [*specs], None, False, True))
+            leader.report_ready(m.Ready(pids, environment_of(device), [*specs], None, False, True))
             threading.Thread(target=_report_activity, args=[leader], daemon=True).start()
         self.sync = Sync(self, state, device, group, leader)
         self.sync.start()
-        self.note_fresh_optimizer()
+        self.adopt_optimizers(optimizers, Path(workspace.kept_state))
+        self.note_optimizer_start(self._step)
         if self.sync.final_step is not None:
             self._step, self.place.resume_at = self.sync.final_step, (sys.maxsize, 0)
 

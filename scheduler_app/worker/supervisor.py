@@ -29,7 +29,7 @@ from typing import NoReturn
 
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
-from scheduler_app.worker import folders, processes
+from scheduler_app.worker import agent, folders, processes
 from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.datasets import Datasets
 from scheduler_app.worker.environment import BuildFailed, python_for
@@ -39,6 +39,7 @@ from scheduler_app.worker.spawn import Trainer, fork_trainers, launches_for
 
 HEARTBEAT_SECONDS = 0.5
 FIRST_FRAME_SECONDS = 600
+SAVING_SECONDS = 50
 logger = logging.getLogger(__name__)
 
 
@@ -55,12 +56,21 @@ def main(home: str) -> NoReturn:
     coordinator.patience = FIRST_FRAME_SECONDS
     with suppress(EOFError):
         request = coordinator.receive()
-        if not isinstance(request, m.Setup):
+        agent.enter_socket_folder(Path(home))
+        if isinstance(request, m.Attach):
+            if not agent.hand_over(request.seat, request, coordinator):
+                coordinator.send(m.Attached(None))
+        elif isinstance(request, m.Dismiss):
+            for seat in Path().glob(request.seats):
+                agent.hand_over(seat.name, request, coordinator)
+        elif not isinstance(request, m.Setup):
             coordinator.send(m.Facts(machine_facts()))
         elif request.version != m.VERSION:
             coordinator.send(m.Error(f"The worker speaks protocol {m.VERSION}, not {request.version}.", ""))
-        else:
-            Supervisor(coordinator, Path(home), request).run()
+        elif not (request.lasts and agent.hand_over(request.seat, request, coordinator)):
+            Supervisor(
+                agent.LastingChannel(coordinator) if request.lasts else coordinator, Path(home), request
+            ).run()
     os._exit(0)
 
 
@@ -71,14 +81,17 @@ class Supervisor:
         self.file_requests: queue.SimpleQueue[m.SendFiles] = queue.SimpleQueue()
         self.own_folder = home / "work" / setup.seat
         self.seat = home / "seats" / setup.seat
+        self.kept_state = home / "work" / f"{setup.seat.partition('-')[0]}-{setup.run}-{setup.rank}.optimizer"
         self.seated = self.leaving = False
+        self.is_ready = self.is_sending_files = False
+        self.asker: agent.Connection | None = None
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
         # Forked now, while this process has one thread.
         self.trainers, self.output = fork_trainers(setup.processes, [coordinator.reads, coordinator.writes])
 
     def run(self) -> NoReturn:
-        self.coordinator.patience = self.setup.link_timeout
+        self.coordinator.patience = self.setup.lasts or self.setup.link_timeout
         if self.setup.logs:
             send_logs(self.coordinator)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -91,6 +104,10 @@ class Supervisor:
     def _work(self) -> None:
         processes.take_seat(self.seat)
         self.seated = True
+        if self.setup.lasts:
+            self._in_background(partial(agent.listen, self.setup.seat, self._answer))
+        if not self.setup.takes_over:
+            self.kept_state.unlink(missing_ok=True)
         try:
             launches, workspace = self._prepare()
         except BuildFailed as error:
@@ -98,8 +115,8 @@ class Supervisor:
         except OSError as error:
             return self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
         logger.debug("starts %s in %s", launches[0].python, workspace.folder)
-        outputs = Outputs(Path(workspace.output_dir), self.own_folder / "copy", self.setup)
-        self._in_background(partial(self._send_files, outputs))
+        self.outputs = Outputs(Path(workspace.output_dir), self.own_folder / "copy", self.setup)
+        self._in_background(self._send_files)
         for index, trainer in enumerate(self.trainers):
             for message in (launches[index], self.setup, replace(workspace, index=index)):
                 trainer.channel.send(message)
@@ -127,6 +144,7 @@ class Supervisor:
             output_dir=str(own / ("output" if setup.args is None else "job")),
             starting_weights=setup.starting_weights and str(self._cached(setup.starting_weights)),
             rendezvous=str(own / "group"),
+            kept_state=str(self.kept_state),
         )
         python = python_for(
             setup.dependencies,
@@ -172,9 +190,43 @@ class Supervisor:
                     unread = unread or memoryview(self.inbox.get()[1])
                     unread = unread[file.write(unread[:missing]) :]
 
-    def _send_files(self, outputs: Outputs) -> None:
+    def _send_files(self) -> None:
         while True:
-            outputs.send(self.coordinator, self.file_requests.get())
+            request, self.is_sending_files = self.file_requests.get(), True
+            self.outputs.send(self.coordinator, request)
+            self.is_sending_files = False
+
+    def _answer(self, request: m.ToWorker, size: int, connection: agent.Connection) -> bool:
+        """Whether this worker takes another stream. A stream that it takes and drops simply ends."""
+        link, setup = self.coordinator, self.setup
+        assert isinstance(link, agent.LastingChannel)
+        if not isinstance(request, m.Attach | m.Dismiss | m.Setup) or request.run != setup.run:
+            return False
+        if isinstance(request, m.Dismiss):
+            self._in_background(partial(self._be_dismissed, request.keeps_state, connection))
+        elif request.attempt < setup.attempt:  # a coordinator that was replaced
+            pass
+        elif isinstance(request, m.Attach):
+            link.resume(connection, request.received)
+        else:
+            # A script's loop cannot go back to the checkpoint's step.
+            is_able = self.is_ready and not self.is_sending_files and setup.args is None
+            if not (request.takes_over and is_able and agent.work_of(request) == agent.work_of(setup)):
+                return False
+            self.setup, self.outputs.sent = request, dict(self.outputs.given)
+            link.start_anew(connection, size)
+            self._tell_trainer(m.Rejoin())
+        return True
+
+    def _be_dismissed(self, keeps_state: bool, asker: agent.Connection) -> None:
+        """`asker` is held, so that its stream ends only when this process does."""
+        self.asker = asker
+        if keeps_state and self.is_ready:
+            self._tell_trainer(m.KeepState())  # it then ends, and this process with it
+            time.sleep(SAVING_SECONDS)
+
+    def _tell_trainer(self, message: m.ToWorker) -> None:
+        self.inbox.put((frames.MESSAGE, bytearray(message.frame()[frames.HEADER.size :])))
 
     def _listen(self) -> None:
         """Never waits for the trainer, so that a coordinator that has left is always noticed."""
@@ -183,12 +235,14 @@ class Supervisor:
             message = m.read_trusted(body) if kind == frames.MESSAGE else None
             if isinstance(message, m.SendFiles):
                 self.file_requests.put(message)
-            elif not isinstance(message, m.Ping):
+            elif isinstance(message, m.Ping):
+                self.coordinator.confirm(message.received)
+            else:
                 self.inbox.put(frame)
 
     def _beat(self) -> None:
         while True:
-            self.coordinator.send(m.Alive())
+            self.coordinator.send(m.Alive(self.coordinator.received))
             time.sleep(HEARTBEAT_SECONDS)
 
     def _sample(self) -> None:
@@ -215,9 +269,11 @@ class Supervisor:
                 break
         if select.select([self.output], [], [], 0)[0]:
             self._pass_output()
-        if not self.leaving:  # or our own kill would pass for the job's crash
-            self.coordinator.send(m.Exited(code))
-        if is_script:  # its files are still to be fetched
+        self.is_ready = False
+        if self.leaving or self.asker:  # or our own doing would pass for the job's crash
+            return
+        self.coordinator.send(m.Exited(code))
+        if is_script or self.setup.lasts:  # files are still to be fetched, or the news is still to arrive
             threading.Event().wait()
 
     def _pass_frames_until_an_end(self, trainers: list[Trainer]) -> Trainer:
@@ -235,7 +291,12 @@ class Supervisor:
                     except EOFError:
                         return trainer
             for frame in waiting:
-                self.coordinator.forward(*frame)
+                self._pass_frame(*frame)
+
+    def _pass_frame(self, kind: int, body: bytearray) -> None:
+        if kind == frames.MESSAGE and (m.is_a(m.Ready, body) or m.is_a(m.Error, body)):
+            self.is_ready = m.is_a(m.Ready, body)
+        self.coordinator.forward(kind, body)
 
     def _pass_output(self) -> bool:
         printed = os.read(self.output, frames.CHUNK)
@@ -261,4 +322,5 @@ class Supervisor:
         processes.kill_descendants()
         if self.seated:
             shutil.rmtree(self.own_folder, ignore_errors=True)
+            (self.home / "sockets" / self.setup.seat).unlink(missing_ok=True)
         processes.exit_with_descendants()

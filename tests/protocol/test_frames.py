@@ -21,7 +21,7 @@ HEALTHY = b"".join(
         messages.Printed("é\n").frame(),
         messages.Weights(200).frame(),
         frames.HEADER.pack(frames.DATA, 150) + PAYLOAD[:150],
-        messages.Alive().frame(),
+        messages.Alive(0).frame(),
         frames.HEADER.pack(frames.DATA, 50) + PAYLOAD[150:],
     ]
 )

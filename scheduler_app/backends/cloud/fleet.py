@@ -214,7 +214,14 @@ class RentedFleet:
         if rental.pk in self._by_proxy:
             self._started_by_proxy.add(rental.pk)
         threads = allotment.threads(self.wanted, cores=node.facts["cpus"], workers=workers)
-        return Placement(stream, node.name, f"{settings.ROUNDHOUSE_INSTALLATION}-{slot}", gpus, threads)
+        return Placement(
+            stream,
+            node.name,
+            f"{settings.ROUNDHOUSE_INSTALLATION}-{slot}",
+            gpus,
+            threads,
+            partial(start_worker, machine),
+        )
 
     async def _check_gpus(self, rental: Rental, node: Node, gpus: list[str], *, has_trained: bool) -> None:
         check = partial(fitness.gpu_fault, node, gpus, self.clock, may_be_in_use=has_trained)

@@ -107,6 +107,12 @@ class LoopbackSshd:
         """As a power cut does: its connections and their processes end too."""
         if self._process:
             kill_tree(self._process)
+        for process in psutil.process_iter():  # a worker outlives its connection, and so leaves that tree
+            with suppress(psutil.Error):
+                if process.environ().get("SSH_CONNECTION") and process.environ().get("HOME") == str(
+                    self.home
+                ):
+                    process.kill()
 
     def sessions(self) -> list[psutil.Process]:
         """The processes that serve its connections, and all that they started."""

@@ -21,6 +21,14 @@ class SshStream:
         # Unread stderr shares the channel's window, and would freeze stdout.
         self._draining = asyncio.create_task(self._drain_stderr(), name="ssh-stderr")
 
+    @property
+    def was_cut(self) -> bool:
+        return bool(self._dropped) and self._process.returncode is None
+
+    def cut(self) -> None:
+        self._dropped = self._dropped or "the SSH connection was given up"
+        self._hang_up()
+
     async def read(self, limit: int) -> bytes:
         try:
             data = await self._process.stdout.read(limit)

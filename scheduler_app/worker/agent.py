@@ -1,0 +1,236 @@
+"""Lets a worker on a remote node outlive its link.
+
+The supervisor's stream is then a row of bytes that several SSH connections carry in turn. Each side keeps
+what it has written until the other's heartbeat says that it has arrived. After a cut the coordinator starts a
+new process on the node, which hands its standard input and output to the supervisor over a Unix socket. Both
+sides say how much they have read, and send the rest again. Nothing above this layer notices.
+
+A coordinator that has lost its place in that row, as a new one has, sends a Setup instead. If that is for the
+same work and no older attempt, the row starts anew, and the trainer gets ready again with all that it holds.
+
+The socket lies in a folder that only the node's own account can enter, and no port is opened.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from scheduler_app.protocol import frames
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.frames import Bytes
+from scheduler_app.worker.channel import Channel
+
+MOST_UNSENT = 64 << 20  # while nobody is attached; past that the job waits to print
+ANSWER_SECONDS = 10.0
+HANG_UP_SECONDS = 0.25
+POLL_SECONDS = 0.1
+TAKEN, REFUSED = b"+", b"-"
+
+
+class Superseded(Exception):
+    """Another coordinator has attached, and the frame that was being read will never end."""
+
+
+def enter_socket_folder(home: Path) -> None:
+    """A socket's address may be only about 100 bytes long, so it is given relative to this."""
+    (folder := home / "sockets").mkdir(mode=0o700, exist_ok=True)
+    folder.chmod(0o700)
+    os.chdir(folder)
+
+
+def hand_over(name: str, request: m.ToWorker, stream: Channel) -> bool:
+    """Offers the stream to the supervisor at `name`. If it takes it, returns only once it is done with it."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.settimeout(ANSWER_SECONDS)
+            connection.connect(name)
+            socket.send_fds(connection, [b"\0"], [stream.reads, stream.writes])
+            connection.sendall(request.frame())
+            if connection.recv(1) != TAKEN:
+                return False
+        except OSError:
+            return False
+        connection.settimeout(None)
+        with suppress(OSError):
+            connection.recv(1)
+    return True
+
+
+def work_of(setup: m.Setup) -> str:
+    """Equal for two Setups if a worker that began with one may serve the other."""
+    training = {name: value for name, value in setup.training.items() if name not in ("lr", "nodes")}
+    passing = ("attempt", "takes_over", "cursors", "measures", "traced_round", "logs", "files")
+    lasting = {name: value for name, value in vars(setup).items() if name not in passing}
+    return hashlib.sha256(repr(lasting | {"training": training}).encode()).hexdigest()
+
+
+class Connection:
+    """One SSH channel's two descriptors. They are closed once no thread uses them."""
+
+    def __init__(self, reads: int, writes: int, relay: socket.socket | None = None) -> None:
+        self.reads, self.writes, self.relay = reads, writes, relay
+        os.set_blocking(writes, False)
+
+    def __del__(self) -> None:
+        os.close(self.reads)
+        os.close(self.writes)
+        if self.relay:
+            self.relay.close()
+
+    def was_cut(self) -> bool:
+        """Asked at the end of its input. A coordinator that ends the worker still listens."""
+        watch = select.poll()
+        watch.register(self.writes, 0)
+        return bool(watch.poll(1000 * HANG_UP_SECONDS))
+
+
+class LastingChannel(Channel):
+    """Reading raises EOFError once the coordinator has ended the worker, or after `patience` without one."""
+
+    def __init__(self, first: Channel) -> None:
+        super().__init__(first.reads, first.writes)
+        self.received = first.received
+        self._connection: Connection | None = Connection(first.reads, first.writes)
+        self._changed = threading.Condition()
+        self._kept: deque[tuple[Bytes, ...]] = deque()  # whole frames
+        self._kept_from = self._written = 0
+        self._unsent: deque[memoryview] = deque()
+        self._awaits_ready = False
+        self._row = self._reading_row = 0  # counts the coordinators
+
+    def write(self, *parts: Bytes) -> None:
+        with self._writing:
+            with self._changed:
+                if self._awaits_ready and not self._is_news(parts):
+                    return
+                self._kept.append(parts)
+                self._unsent.extend(memoryview(part) for part in parts if len(part))
+                self._written += sum(map(len, parts))
+            self._flush()
+
+    def confirm(self, received: int) -> None:
+        with self._changed:
+            while self._kept and self._kept_from + (size := sum(map(len, self._kept[0]))) <= received:
+                self._kept.popleft()
+                self._kept_from += size
+
+    def resume(self, connection: Connection, received: int) -> None:
+        """The next heartbeat sends what is due, if nothing does sooner."""
+        with self._changed:
+            skipped, unsent = received - self._kept_from, [memoryview(m.Attached(self.received).frame())]
+            for part in (memoryview(part) for parts in self._kept for part in parts):
+                unsent += [part[max(0, skipped) :]] if skipped < len(part) else []
+                skipped -= len(part)
+            self._connection, self._unsent = connection, deque(unsent)
+            self._changed.notify_all()
+
+    def start_anew(self, connection: Connection, received: int) -> None:
+        """Of all that has not arrived, only what the job printed still matters."""
+        with self._changed:
+            self._kept = deque(parts for parts in self._kept if _kind_of(parts) is m.Printed)
+            self._unsent = deque(memoryview(part) for parts in self._kept for part in parts)
+            self._kept_from, self._written = 0, sum(map(len, self._unsent))
+            self._awaits_ready = True
+            self._connection, self.received, self._row = connection, received, self._row + 1
+            self._changed.notify_all()
+
+    def read_frame(self) -> tuple[int, bytearray]:
+        while True:
+            self._reading_row = self._row
+            with suppress(Superseded):
+                return super().read_frame()
+
+    def _is_news(self, parts: tuple[Bytes, ...]) -> bool:
+        """Until the trainer is ready again, it is still talking to the coordinator before."""
+        kind = _kind_of(parts)
+        self._awaits_ready = kind is not m.Ready
+        return kind is not None
+
+    def _flush(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._connection or self._written - self._kept_from < MOST_UNSENT
+                )
+                if not ((connection := self._connection) and self._unsent):
+                    return
+                try:
+                    count = os.write(connection.writes, self._unsent[0])
+                except BlockingIOError:
+                    count = 0
+                except OSError:
+                    self._connection = None
+                    continue
+                self._unsent[0] = self._unsent[0][count:]
+                if not self._unsent[0]:
+                    self._unsent.popleft()
+                    continue
+            select.select([], [connection.writes], [], POLL_SECONDS)
+
+    def _fill(self, target: memoryview) -> None:
+        heard_at = time.monotonic()
+        while target:
+            with self._changed:
+                connection = self._changed.wait_for(lambda: self._connection, POLL_SECONDS)
+            if self.patience and time.monotonic() - heard_at > self.patience:
+                raise EOFError
+            if not (connection and select.select([connection.reads], [], [], POLL_SECONDS)[0]):
+                continue
+            with self._changed:
+                if self._row != self._reading_row:
+                    raise Superseded
+                if connection is not self._connection:
+                    continue
+                try:
+                    count = os.readv(connection.reads, [target])
+                except BlockingIOError:
+                    continue
+                except OSError:
+                    count = 0
+                self.received += count
+            if count:
+                target, heard_at = target[count:], time.monotonic()
+                continue
+            was_cut = connection.was_cut()
+            with self._changed:
+                if connection is self._connection and not was_cut:
+                    raise EOFError
+                self._connection = None if connection is self._connection else self._connection
+
+
+def _kind_of(parts: tuple[Bytes, ...]) -> type[m.Message] | None:
+    """Of a frame that any coordinator would want."""
+    body = parts[1] if len(parts) > 1 else memoryview(parts[0])[frames.HEADER.size :]
+    kinds = (m.Ready, m.Printed, m.Alive, m.Error, m.Exited) if parts[0][0] == frames.MESSAGE else ()
+    return next((kind for kind in kinds if m.is_a(kind, body)), None)
+
+
+def listen(name: str, answer: Callable[[m.ToWorker, int, Connection], bool]) -> None:
+    """Gives `answer` each request with its size and its stream, and tells the sender whether it was taken."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        Path(name).unlink(missing_ok=True)
+        listener.bind(name)
+        listener.listen()
+        while True:
+            _take(listener.accept()[0], answer)
+
+
+def _take(relay: socket.socket, answer: Callable[[m.ToWorker, int, Connection], bool]) -> None:
+    # A request of another version of the protocol cannot be read, and its sender starts a worker of its own.
+    with suppress(OSError, EOFError, ValueError, TypeError, StopIteration):
+        reads, writes = socket.recv_fds(relay, 1, 2)[1]
+        connection = Connection(reads, writes, relay)
+        _, body = Channel(relay.fileno(), -1).read_frame()
+        is_taken = answer(m.read_trusted(body), frames.HEADER.size + len(body), connection)
+        if not is_taken:
+            os.set_blocking(writes, True)  # its sender shares that flag, and goes on using it
+        relay.sendall(TAKEN if is_taken else REFUSED)
