@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 
-from roundhouse.client import servers
 from scheduler_app import __version__
 from scheduler_app.errors import RoundhouseError, suggestion
 from scheduler_app.management.overview import overview, typed
@@ -68,6 +67,8 @@ def _prepare_database() -> None:
 
 def _goes_to_server(name: str) -> bool:
     from django.core.management import get_commands, load_command_class
+
+    from roundhouse.client import servers
 
     if servers.choice() == servers.LOCAL:
         return False

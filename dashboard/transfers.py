@@ -23,7 +23,9 @@ from scheduler_app.spec.bundle import Label
 
 
 @contextmanager
-def uploaded_job(request: HttpRequest, label: Label | None = None) -> Iterator[Job]:
+def uploaded_job(
+    request: HttpRequest, label: Label | None = None, *, is_script: bool = False
+) -> Iterator[Job]:
     """The request's file `job`, which is kept unless the block raises. A `label` makes it a packed bundle."""
     upload, username = request.FILES.getlist("job")[-1], request.user.get_username()
     check_limits(1, upload.size or 0)
@@ -39,7 +41,9 @@ def uploaded_job(request: HttpRequest, label: Label | None = None) -> Iterator[J
             file.writelines(upload.chunks())
         # An example uploaded as it is lacks the data files beside it, which this server has too.
         same = (each for each in actions.examples().values() if filecmp.cmp(each, path, shallow=False))
-        with actions.tentative_snapshot(next(same, path), label=label) as job:
+        # A script's own arguments would be looked for among this machine's files, so it is packed without.
+        source = path if is_script else next(same, path)
+        with actions.tentative_snapshot(source, () if is_script else None, label) as job:
             yield job
 
 

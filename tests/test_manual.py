@@ -74,7 +74,8 @@ def test_the_readmes_job_learns_and_loads_as_the_manual_shows(command, tmp_path)
 def test_every_command_in_the_manual_is_accepted(page):
     for name, *arguments in commands(page):
         parser = load_command_class(get_commands()[name], name).create_parser("roundhouse", name)
-        options = vars(parser.parse_args(arguments))
+        ours = arguments[: arguments.index("--")] if "--" in arguments else arguments  # not a script's
+        options = vars(parser.parse_args(ours))
         if name in ("train", "resume", "offers"):
             Settings.parse(given_settings(options), partial=name != "train")
 

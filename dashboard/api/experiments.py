@@ -70,7 +70,8 @@ def submit(request: HttpRequest, response: HttpResponse) -> Any:
         secrets=bodies.secrets_from(bodies.text_of(request, "secrets")),
         weights=request.FILES.get("weights"),
     )
-    with uploaded_job(request, bodies.label_from(bodies.text_of(request, "bundle"))) as job:
+    label = bodies.label_from(bodies.text_of(request, "bundle"))
+    with uploaded_job(request, label, is_script=given.get("args") is not None) as job:
         rules.check_submit(user, job, given)
         experiment = actions.submit(
             job, given, user=user, dry_run=dry_run == "true", shown_hourly=shown, sent=sent

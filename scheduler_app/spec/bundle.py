@@ -100,7 +100,7 @@ def pack(source: Path, target: Path, data: Mapping[str, str] = {}) -> Bundle:
 def pack_script(source: Path, args: Sequence[str], target: Path, data: Mapping[str, str] = {}) -> Bundle:
     if source.suffix.lower() == ".zip" and source.is_file():
         with tempfile.TemporaryDirectory() as scratch:
-            return _pack_script_folder(unzip(source, Path(scratch)), source.stem, target, data)
+            return _pack_script_folder(unzip(source, Path(scratch)), source.stem, target, data, Path(scratch))
     if source.is_dir():
         return _pack_script_folder(source, source.resolve().name, target, data)
     if source.suffix.lower() != ".py" or not source.is_file():
@@ -136,12 +136,14 @@ def _data_test(folder: Path, outline: Outline, given: Mapping[str, str]) -> Call
     return lambda path: any(is_under(os.path.abspath(path), place) for place in places)  # noqa: PTH100
 
 
-def _pack_script_folder(folder: Path, name: str, target: Path, data: Mapping[str, str]) -> Bundle:
+def _pack_script_folder(
+    folder: Path, name: str, target: Path, data: Mapping[str, str], within: Path | None = None
+) -> Bundle:
     scripts = [path.name for path in folder.glob("*.py") if is_visible(path.name)]
     entries = scripts if len(scripts) == 1 else [each for each in SCRIPT_ENTRIES if each in scripts]
     if not entries:
         raise BadInput(f"{name} has no train.py or main.py at its top. Give the script that name.", "job")
-    outline = outline_of_script(folder, entries[0])
+    outline = outline_of_script(folder, entries[0], within=within)
     _write_folder(folder, entries[0], outline, target, data)
     return Bundle(name, entries[0], outline)
 

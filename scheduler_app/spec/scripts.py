@@ -1,6 +1,7 @@
 """What sets a script apart from a job: its arguments, its dependencies, and the settings that it lacks."""
 
 import ast
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -63,15 +64,20 @@ def filled(args: list[str], params: Mapping[str, Any]) -> list[str]:
     return [PLACEHOLDER.sub(lambda found: str(params.get(found[1], found[1])), arg) for arg in args]
 
 
-def outline_of_script(folder: Path, entry: str, dependencies: list[str] | None = None) -> Outline:
-    """`dependencies` are those that were read where the script was packed, if that was elsewhere."""
+def outline_of_script(
+    folder: Path, entry: str, dependencies: list[str] | None = None, within: Path | None = None
+) -> Outline:
+    """`dependencies` are those that were read where the script was packed, if that was elsewhere.
+
+    No file outside `within` is read, since a zip may have been uploaded.
+    """
     if (source := read_source(folder / entry)) is None:
         raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
     tree, header = parse(entry, source), read_header(entry, text_of(entry, source))
     places = ((folder / entry).with_name(REQUIREMENTS), folder / REQUIREMENTS)
     listed = None if header.has_dependencies else next(filter(Path.is_file, places), None)
     if dependencies is None:
-        dependencies = _requirements(listed, ()) if listed else header.dependencies
+        dependencies = _requirements(listed, (), within) if listed else header.dependencies
     return Outline(
         is_script=True,
         uses_adam=names_adam(tree),
@@ -82,7 +88,7 @@ def outline_of_script(folder: Path, entry: str, dependencies: list[str] | None =
     )
 
 
-def _requirements(path: Path, outer: tuple[Path, ...]) -> list[str]:
+def _requirements(path: Path, outer: tuple[Path, ...], within: Path | None) -> list[str]:
     """Follows -r. pip's other options would make a node install from wherever the file says."""
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path.name} is over the limit of 1 MiB. List only what the script needs.", "job")
@@ -93,8 +99,11 @@ def _requirements(path: Path, outer: tuple[Path, ...]) -> list[str]:
             line = f"{line[:-1]} "
             continue
         other = re.fullmatch(r"(?:-r|--requirement)[ =]*(.+)", line)
-        if other and (named := path.parent / other[1]).is_file() and named.resolve() not in outer:
-            found += _requirements(named, (*outer, path.resolve()))
+        named = path.parent / other[1] if other else None
+        if named and within and not Path(os.path.normpath(named)).is_relative_to(within):
+            raise LineError(path.name, number, "-r names a file outside the zip. Put it inside.", "job")
+        if named and named.is_file() and named.resolve() not in outer:
+            found += _requirements(named, (*outer, path.resolve()), within)
         elif line.strip():
             try:
                 found.append(str(Requirement(line)))

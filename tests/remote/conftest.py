@@ -5,6 +5,8 @@ from django.conf import settings
 
 from dashboard.accounts.models import Token
 from tests.commands.conftest import command  # noqa: F401 (a fixture)
+from tests.serving import Server
+from tests.support import start_command
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +33,16 @@ def remotely(transactional_db, command, monkeypatch):  # noqa: F811
     return laptop
 
 
-@pytest.fixture
-def quiet_server(spawn):
-    """A real server that takes no runs. Its log goes nowhere near what `command` captures."""
-    from tests.serving import Server
+@pytest.fixture(scope="package")
+def shared_server(django_db_setup):
+    with start_command("serve", "--port", 0, "--no-scheduler", stderr=None) as process:
+        try:
+            yield Server.of(process)
+        finally:
+            process.kill()
 
-    return Server.of(spawn("serve", "--port", 0, "--no-scheduler"))
+
+@pytest.fixture
+def quiet_server(transactional_db, shared_server):
+    """A real server on the test's database, which takes no runs."""
+    return shared_server

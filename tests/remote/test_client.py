@@ -99,6 +99,23 @@ def test_a_script_arrives_as_the_laptop_packed_it(quiet_server, remotely, tmp_pa
     assert experiment.job.outline.dependencies == ["peft>=0.10"]
 
 
+def test_an_uploaded_script_names_no_file_of_the_servers(db, tmp_path):
+    (tmp_path / "private.txt").write_text("not for members")
+    boss = with_token(person("boss", "staff"))
+
+    def upload(requirements):
+        with zipfile.ZipFile(tmp_path / "mine.zip", "w") as archive:
+            for name, text in {"train.py": "", "requirements.txt": requirements, "more.txt": "peft"}.items():
+                archive.writestr(name, text)
+        with (tmp_path / "mine.zip").open("rb") as job:
+            return boss.post("/api/experiments", {"job": job, "settings": '{"args": []}'})
+
+    refusal = upload(f"-r {tmp_path / 'private.txt'}").json()["detail"]
+    assert "outside the zip" in refusal and "not for members" not in refusal
+    assert upload("-r more.txt").status_code == 201
+    assert Experiment.objects.get().job.outline.dependencies == ["peft"]
+
+
 def test_a_submission_whose_reply_is_lost_starts_one_experiment(quiet_server, write_job, monkeypatch):
     """A relay passes everything on, but hangs up in place of the first reply to a submission."""
     monkeypatch.setattr("roundhouse.client.connection.RETRY_PAUSES", (0,))

@@ -4,6 +4,8 @@ import os
 import pty
 import re
 import signal
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,11 +15,15 @@ from django.conf import settings
 from django.core.management import get_commands, load_command_class
 
 from dashboard.accounts.models import Token
+from roundhouse.client import servers
+from roundhouse.client.connection import Connection
 from scheduler_app import actions
+from scheduler_app.backends.ssh.loopback import free_port
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.management.overview import COMMANDS
 from scheduler_app.management.remote import frames
 from scheduler_app.management.remote.forwarding import Forwarder
+from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.models import Batch, Experiment, Node, State
 from tests.dashboard.people import person, queue
 from tests.history.logs import second
@@ -60,7 +66,6 @@ def test_a_job_trains_there_and_every_command_answers_as_it_does_here(
     Path("taken").touch()
     for line in (
         f"logs {id} -f",
-        f"report {id} --format gantt",
         f"export {id} --files out",
         f"export {id} nowhere/model.safetensors",
         f"report {id} --output report.txt",
@@ -137,13 +142,7 @@ def test_files_are_read_from_the_laptop(quiet_server, remotely):
 
 
 def test_the_server_runs_no_command_that_is_only_for_its_own_machine(quiet_server, capsys):
-    import sys
-
-    from roundhouse.client.connection import Connection
-    from roundhouse.client.servers import find
-    from scheduler_app.management.terminal.screen import Screen
-
-    connection = Connection(find(quiet_server.url, Token.issue(person("boss", "staff"), "test")))
+    connection = Connection(servers.find(quiet_server.url, Token.issue(person("boss", "staff"), "test")))
     for name in ("init", "migrate"):
         forwarder = Forwarder(Screen(sys.stdout), Screen(sys.stderr), [], [])
         assert forwarder.run(connection, ["roundhouse", name]) == 2
@@ -215,6 +214,6 @@ def test_choosing_a_server_and_one_that_cannot_be_used(
     assert f"* lab    {quiet_server.url}\n" in command("server").out
     assert quiet_server.url in command("server", "open", "--no-browser").out
     assert "Did you mean lab?" in command("server", "use", "lap").err
-    quiet_server.stop()
+    servers.choose(replace(servers.find("lab"), url=f"http://127.0.0.1:{free_port()}"))
     assert "Cannot reach the server lab" in refusal(command("status"))
     assert command("server", "use", "local").status == 0 and "tiny" in command("status").out

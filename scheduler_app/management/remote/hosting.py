@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import queue
+import shutil
 import signal
 import sys
 import tempfile
@@ -58,7 +59,7 @@ def _run(caller: "RemoteCaller", argv: list[str]) -> int:
         return BAD_INPUT
     command.caller = caller
     try:
-        caller.link.listen()
+        caller.link.listen(caller.scratch)
         with noticing_full_disk():
             command.run_from_argv(argv)
     except RoundhouseError as error:
@@ -155,8 +156,8 @@ class Link:
         self.first = self._read()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A server in the background ignores it.
 
-    def listen(self) -> None:
-        threading.Thread(target=self._listen, name="link", daemon=True).start()
+    def listen(self, scratch: Path) -> None:
+        threading.Thread(target=self._listen, args=[scratch], name="link", daemon=True).start()
 
     def send(self, message: bytes) -> None:
         # Ctrl-C waits for the end of a frame, since half of one would spoil all that follow.
@@ -171,13 +172,14 @@ class Link:
     def _read(self) -> bytes:
         return self.incoming.read(int.from_bytes(self.incoming.read(4)))
 
-    def _listen(self) -> None:
+    def _listen(self, scratch: Path) -> None:
         while message := self._read():
             if message[0] == Kind.INTERRUPT:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             else:
                 (self.input if message[0] == Kind.IN else self.replies).put(message)
         time.sleep(GRACE_SECONDS)
+        shutil.rmtree(scratch, ignore_errors=True)  # The server may be what has gone.
         os._exit(NOT_FINISHED)
 
 
