@@ -23,7 +23,7 @@ def measure(report: Report, options: Namespace) -> None:
     flags = (
         "--backend vast --gpu-type RTX_3090 --budget 50 --nodes 2 --batch-size 2 --cpus 1 --local-steps 16"
     )
-    flags += f" --steps {16 if options.smoke else 128} --param seconds_at_score_100=0.5"
+    flags += f" --steps {16 if options.smoke else 128}"
     with open_bench() as bench:
         vast = bench.cleanup.enter_context(
             StandIn(bench.folder / "vast", pace=PACE, boot_seconds=5, price_factor=PRICE_FACTOR)

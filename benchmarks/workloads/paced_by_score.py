@@ -16,5 +16,5 @@ def make_data() -> TensorDataset:
     return TensorDataset(torch.randn(10_000, 4), torch.randint(2, (10_000,)))
 
 
-def after_step(seconds_at_score_100: float) -> None:
+def after_step(seconds_at_score_100: float = 0.5) -> None:
     time.sleep(seconds_at_score_100 * 100 / float(os.environ["STANDIN_GPU_SPEED"]))

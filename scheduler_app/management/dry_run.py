@@ -118,14 +118,15 @@ def _report_options(
     screen.say(
         "Each counts boot, setup, data and traffic as measured, and one shared link to the coordinator. "
         "A scaled speed comes from vast.ai's score, and holds only if the job keeps its GPU busy. "
-        "More workers may need more samples for the same loss.",
+        "More workers may need more samples for the same loss. "
+        "The budget must also cover what is held back for teardown.",
         "dim",
     )
     screen.show([[]])
     if not best:
         least = min(option.least_budget for option in options)
         screen.say(f"None fits the budget. The cheapest needs ${dollars(least)} for a run.", "yellow")
-    elif one_machine_is_better(best["cheapest"], options, budget):
+    elif one_machine_is_better(options, budget):
         screen.say(
             "One machine is the better buy: several cost more, and finish little or no sooner.", "bold"
         )

@@ -62,12 +62,18 @@ def best_within(options: list[Option], budget: float) -> tuple[Option, Option] |
     return min(within, key=lambda each: each.cost_usd), min(within, key=lambda each: each.seconds)
 
 
-def one_machine_is_better(cheapest: Option, options: list[Option], budget: float) -> bool:
-    """It is the cheapest, and several machines would not finish clearly sooner than some single one."""
+def one_machine_is_better(options: list[Option], budget: float) -> bool:
+    """For each way to use several, a single one costs no more and is nearly as fast."""
     within = [each for each in options if each.least_budget <= budget]
-    alone = min((each.seconds for each in within if each.nodes == 1), default=math.inf)
-    several = min((each.seconds for each in within if each.nodes > 1), default=math.inf)
-    return cheapest.nodes == 1 and several > CLEARLY_SOONER * alone
+    return all(
+        any(
+            one.nodes == 1
+            and one.cost_usd <= several.cost_usd
+            and CLEARLY_SOONER * one.seconds <= several.seconds
+            for one in within
+        )
+        for several in within
+    )
 
 
 def _offers(base: Settings, names: list[str]) -> list[Offer]:

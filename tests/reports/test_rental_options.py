@@ -39,7 +39,7 @@ def test_each_option_trains_on_the_same_samples_and_is_priced_by_hand(vast):
     )
 
     cheapest, fastest = best_within(list(options.values()), 20)
-    assert (cheapest, fastest.nodes) == (alone, 8) and not one_machine_is_better(alone, options.values(), 20)
+    assert (cheapest, fastest.nodes) == (alone, 8) and not one_machine_is_better(options.values(), 20)
     assert best_within(list(options.values()), alone.cost_usd) is None  # Something is held back.
 
 
@@ -54,4 +54,10 @@ def test_a_hosts_bandwidth_can_lengthen_a_measured_transfer_but_never_shorten_it
 
 def test_one_machine_is_the_better_buy_for_a_run_that_is_mostly_its_start(vast):
     options = list(options_for(rounds=1, local_steps=50).values())
-    assert one_machine_is_better(best_within(options, 20)[0], options, 20)
+    assert one_machine_is_better(options, 20)
+
+    def option(nodes, seconds, cost):
+        return dataclasses.replace(options[0], nodes=nodes, seconds=seconds, cost_usd=cost)
+
+    # A single machine as fast as the four is no argument if it costs more.
+    assert not one_machine_is_better([option(1, 186, 1.6), option(4, 89, 3.1), option(1, 93, 4.3)], 20)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.backends.cloud.vast.standin.faults import Fault
-from scheduler_app.backends.ssh.loopback import SYSTEM_PATH
+from scheduler_app.backends.ssh import loopback
 
 SLOW_GPU_FACTOR = 4
 # A login has the variables of /etc/environment, as PAM gives them, and none of the container's own.
@@ -50,7 +50,7 @@ class Image:
         programs, site = folder / "bin", folder / "site"
         speed = (offer["dlperf"] or offer["total_flops"]) / offer["num_gpus"]
         self.login_variables = {
-            "PATH": f"{programs}:{Path(sys.executable).parent}:{SYSTEM_PATH}",
+            "PATH": f"{programs}:{Path(sys.executable).parent}:{loopback.SYSTEM_PATH}",
             "PYTHONPATH": str(site),
             "CC": str(programs / "cc"),
             "CXX": str(programs / "c++"),
