@@ -1,5 +1,6 @@
 """Requests to one server. Whatever goes wrong comes out as one of errors.py, in one line."""
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -30,6 +31,7 @@ class Connection:
             raise errors.Unauthorized(f"There is no token for the server {server}. {self._advice(server)}")
         self.server = server
         self.tunnel: Tunnel | None = None
+        self._opening = threading.Lock()  # an upload has several threads
         self.headers = {"Authorization": f"Bearer {server.token}"}
         try:
             about = self._greet()
@@ -41,10 +43,11 @@ class Connection:
     @property
     def url(self) -> str:
         """Opens the tunnel anew if it has ended, as it does when a laptop sleeps."""
-        if self.server.ssh and not (self.tunnel and self.tunnel.is_open):
-            self._close_tunnel()
-            self.tunnel = Tunnel(self.server)
-        return self.tunnel.url if self.tunnel else self.server.url
+        with self._opening:
+            if self.server.ssh and not (self.tunnel and self.tunnel.is_open):
+                self._close_tunnel()
+                self.tunnel = Tunnel(self.server)
+            return self.tunnel.url if self.tunnel else self.server.url
 
     @property
     def may_use_proxy(self) -> bool:

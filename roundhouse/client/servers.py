@@ -91,5 +91,9 @@ def _read() -> tuple[str, dict[str, Server]]:
 
 
 def _file() -> Path:
+    return data_folder() / "servers.json"
+
+
+def data_folder() -> Path:
     home = os.environ.get("ROUNDHOUSE_HOME") or platformdirs.user_data_dir("roundhouse")
-    return Path(home, "servers.json").expanduser()
+    return Path(home).expanduser()

@@ -11,10 +11,12 @@ from typing import IO, Any
 
 from roundhouse.client.connection import Connection
 from roundhouse.client.errors import Unreachable
+from roundhouse.client.uploads import uploaded
 from scheduler_app.spec.bundle import Label
 from scheduler_app.spec.plan import make_plan
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.sources import opened_weights, packed, requested
+from scheduler_app.spec.survey import OnTask, unseen
 from scheduler_app.spec.yaml_file import RUN_ID
 
 
@@ -27,13 +29,16 @@ def submit(
     dry_run: bool = False,
     shown_hourly: float | None = None,
     key: str | None = None,
+    on_task: OnTask = unseen,
 ) -> dict[str, Any]:
     """Gives the experiment's document. `values` is where the secrets that `env` names are looked up."""
     with requested(source, flags) as request, ExitStack() as stack:
         target = Path(stack.enter_context(tempfile.TemporaryDirectory()), "job.zip")
-        bundle = packed(request.path, request.args, target)
+        bundle = packed(request.path, request.args, target, request.data)
         given = request.settings(bundle.outline)
         settings = make_plan(bundle.outline, given).settings  # Most mistakes show here, before any upload.
+        if settings.data:
+            given = {**given, "data": uploaded(connection, settings.data, on_task)}
         parts = {
             "bundle": Label.of(bundle).model_dump_json(),
             "settings": json.dumps(given, default=str),
@@ -55,8 +60,7 @@ def submit(
 def _inputs(settings: Settings, stack: ExitStack) -> dict[str, IO[bytes]]:
     """The files on this machine that the settings name, by their part of the request.
 
-    The server never opens such a name. A file that is too large for one request is to be sent from here,
-    ahead of the submission.
+    The server never opens such a name.
     """
     if settings.init_from and not RUN_ID.fullmatch(settings.init_from):
         return {"weights": stack.enter_context(opened_weights(settings.init_from))}

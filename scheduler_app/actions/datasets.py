@@ -6,7 +6,9 @@ Data on this machine stays where it is, and only its manifest is stored.
 import json
 import shutil
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,11 @@ from scheduler_app.protocol.manifest import Manifest, hash_of
 from scheduler_app.spec.data import UPLOAD, as_setting, is_inside, is_under, located, split
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.settings import Settings, with_plain_names
-from scheduler_app.spec.survey import LEFT_OUT, survey
+from scheduler_app.spec.survey import LEFT_OUT, OnTask, survey
 from scheduler_app.units import size
 
 SPARE_BYTES = 1 << 30  # that uploads leave free, for checkpoints and the database
 RENTED_SPARE_GB = 1.0
-OnHashing = Callable[[str, int, int], None]  # takes a name, the bytes that are done, and all of them
 
 
 def named(job: Job, given: Mapping[str, Any], *, files: bool) -> Mapping[str, Any]:
@@ -43,14 +44,14 @@ def named(job: Job, given: Mapping[str, Any], *, files: bool) -> Mapping[str, An
     return with_plain_names(given) | {"data": as_setting(located(entries, Path()))}
 
 
-def record(job: Job, settings: Settings, on_hashing: OnHashing | None) -> list[dict[str, Any]]:
+def record(job: Job, settings: Settings, on_task: OnTask) -> list[dict[str, Any]]:
     """What `Experiment.data` holds."""
     recorded: list[dict[str, Any]] = []
     for name, place in located(settings.data, Path()).items():
         if upload := UPLOAD.fullmatch(place):
             manifest = _uploaded(name, upload[1])
         else:
-            manifest = _surveyed(name, Path(place), on_hashing)
+            manifest = _surveyed(name, Path(place), on_task)
         _check_clash(job, name, manifest)
         recorded.append(
             {
@@ -71,7 +72,6 @@ def record(job: Job, settings: Settings, on_hashing: OnHashing | None) -> list[d
 def begin_upload(encoded: bytes) -> tuple[str, list[int]]:
     """Takes a manifest. Returns its digest and the pieces that are still to come, which may be none."""
     manifest = _checked(encoded)
-    discard_unused()
     with noticing_full_disk(), (copy := Copy(data_store(), manifest.digest)).use():
         copy.begin(manifest.encoded)
         lacking = copy.verify() if copy.is_sealed else copy.lacking()
@@ -88,6 +88,7 @@ def begin_upload(encoded: bytes) -> tuple[str, list[int]]:
 
 def upload_piece(digest: str, index: int, content: bytes) -> None:
     with noticing_full_disk(), (copy := _begun(digest)).use():
+        copy.manifest = _manifest_of(copy.folder)
         if not 0 <= index < len(copy.manifest.hashes):
             raise BadInput(f"This data has no piece {index}. Count from 0.", "data")
         try:
@@ -110,11 +111,10 @@ def discard_unused() -> None:
             copy.remove()
 
 
-def _surveyed(name: str, path: Path, on_hashing: OnHashing | None) -> Manifest:
+def _surveyed(name: str, path: Path, on_task: OnTask) -> Manifest:
     if is_under(str(Path(django_settings.ROUNDHOUSE_HOME).resolve()), str(path.resolve()).rstrip("/")):
         raise BadInput(f"data names {path}, which holds Roundhouse's own folder. Name a part of it.", "data")
-    report = on_hashing or (lambda name, done, total: None)
-    manifest = survey(path, data_store() / "hashes", lambda done, total: report(name, done, total))
+    manifest = survey(path, data_store() / "hashes", partial(on_task, f"Hashing {name}"))
     with noticing_full_disk(), (copy := Copy(data_store(), manifest.digest)).use():
         copy.begin(manifest.encoded)
     return manifest
@@ -135,6 +135,12 @@ def _begun(digest: str) -> Copy:
     return copy
 
 
+@lru_cache(maxsize=2)
+def _manifest_of(folder: Path) -> Manifest:
+    """Reading a long one anew would cost more than the piece that a request brings."""
+    return Copy(folder.parent, folder.name).manifest
+
+
 def _check_clash(job: Job, name: str, manifest: Manifest) -> None:
     """The data takes the place of whatever the job has under its name."""
     with zipfile.ZipFile(job.bundle) as bundle:
@@ -152,17 +158,20 @@ def _checked(encoded: bytes) -> Manifest:
     try:
         manifest = Manifest(**json.loads(encoded))
         names, sizes = list(manifest.files), manifest.files.values()
-        folders = {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
+        as_folders = sorted(f"{name}/" for name in names)
         is_sound = (
             names
             and names == sorted(names)
             and all(map(_is_plain, names))
-            and folders.isdisjoint(names)
+            and not any(later.startswith(each) for each, later in pairwise(as_folders))
             and all(type(each) is int and each >= 0 for each in sizes)
             and type(manifest.hashes) is list
             and all(map(DIGEST.fullmatch, manifest.hashes))
             and len(manifest.pieces) == len(manifest.hashes)
-            and (manifest.is_file is False or (manifest.is_file is True and len(names) == 1 and not folders))
+            and (
+                manifest.is_file is False
+                or (manifest.is_file is True and len(names) == 1 and "/" not in names[0])
+            )
         )
     except (ValueError, TypeError, AttributeError, RecursionError):
         is_sound = False

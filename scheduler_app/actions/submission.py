@@ -22,6 +22,7 @@ from scheduler_app.spec.plan import dry_run_of, make_plan
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.sources import check_weights, opened_weights
 from scheduler_app.spec.stored import to_stored
+from scheduler_app.spec.survey import OnTask, unseen
 
 RUNS_AT_ONCE = 250
 NO_SCHEDULER = "Waiting for a scheduler. Start one with `serve`."
@@ -45,7 +46,7 @@ def submit(
     dry_run: bool = False,
     shown_hourly: float | None = None,
     sent: Sent = Sent(),
-    on_hashing: datasets.OnHashing | None = None,
+    on_task: OnTask = unseen,
     together: Callable[[Experiment], None] = lambda experiment: None,
 ) -> Experiment:
     """Stores an experiment, or raises BadInput having stored nothing.
@@ -54,7 +55,7 @@ def submit(
     With a `coordinator` the runs are that process's own; otherwise they are queued for a scheduler.
     A `dry_run` is refused for whatever the real one would be.
     `shown_hourly` is the price of renting that the user saw, if any, and binds all that is rented for it.
-    `on_hashing` is told how far the first reading of `data` has come.
+    `on_task` is told how far the hashing of `data` has come.
     `together` runs inside the transaction that stores it.
     """
     fingerprint = sent.key and _fingerprint(sent.key, user and user.pk, job.pk, given, dry_run)
@@ -75,7 +76,7 @@ def submit(
         renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly)
         _check_cluster(settings)
     warnings = plan.warnings + renting.warnings_for(job, plan.runs[0].settings, is_local_user=user is None)
-    data = datasets.record(job, settings, on_hashing)
+    data = datasets.record(job, settings, on_task)
     name, stands_for = settings.name or job.name, {}
     if dry_run:
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}

@@ -34,7 +34,7 @@ AFFECTING = {
     "memory": (*_BATCH, "compress", "loader_workers", "compile"),
     "max_batch": ("accumulate", "precision", "compile", "mem"),
     "cost": (*_SPEED, "rounds", "steps", "patience", "interruptible", "disk"),
-    "eval": (*_BATCH, *_ROUND, *_OUTER, "rounds", "steps", "lr", "seed", "patience", "init_from"),
+    "eval": (*_BATCH, *_ROUND, *_OUTER, "rounds", "steps", "lr", "seed", "patience", "init_from", "data"),
 }
 
 
@@ -178,6 +178,7 @@ def _settings(run: JobRun, metric: str) -> dict[str, Any]:
     values = dict(spec) | {
         "concurrency": min(spec.concurrency, experiment.run_count),
         "init_from": experiment.init_digest[:12],
+        "data": ",".join(sorted(each["digest"][:12] for each in experiment.data)),
     }
     idle = {"local_steps"} if spec.round_seconds else set()
     idle |= set(INAPPLICABLE) if spec.is_script else set()

@@ -59,6 +59,10 @@ def prepare(schedule: Schedule) -> None:
     secrets_for(spec, queued=True)
     if spec.init_from and not ID.fullmatch(spec.init_from):
         raise BadInput("A schedule cannot read init-from from a file. Start from the id of a run.")
+    if any(each["path"] for each in schedule.experiment.data):
+        raise BadInput(
+            "A schedule cannot read data from a path. Submit it through the server, which uploads it."
+        )
     each = schedule.budget or spec.budget
     if each and schedule.total_budget and schedule.total_budget < each:
         raise BadInput(f"That is below the ${each:.2f} for one submission. Raise it.", "total_budget")

@@ -18,7 +18,14 @@ from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines, table_lines
 from scheduler_app.models import JobRun
 from scheduler_app.reports.breakdown import LABELS
-from scheduler_app.reports.dry_run import Measured, measure, project, recommend, rental_of
+from scheduler_app.reports.dry_run import (
+    Measured,
+    measure,
+    project,
+    recommend,
+    rental_of,
+    saved_by_downloading,
+)
 from scheduler_app.reports.formats import duration, one_line, percent, size
 from scheduler_app.reports.rental_options import Option, best_within, one_machine_is_better, rental_options
 from scheduler_app.reports.tables import Cell, Column, Row, Table
@@ -56,6 +63,15 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
         "Time": ", ".join(f"{span('spent', partial(_share, key))} {LABELS[key]}" for key in best.spent),
         "Whole run": span("seconds", duration),
     }
+    if measured.data_seconds:
+        found["Data"] = (
+            f"{size(measured.data_bytes)}, which takes {duration(measured.data_seconds)} to a node"
+        )
+        expected["Sending data"] = f"{span('data_seconds', duration)} of that"
+    elif measured.data_bytes:
+        found["Data"] = (
+            f"{size(measured.data_bytes)}. This node had it, so sending it to others is not counted"
+        )
     if machines:
         expected["Cost"] = span("cost_usd", lambda cost: f"${dollars(cost)}")
     length = counted(wanted.steps, "step") if wanted.steps else counted(wanted.rounds, "round")
@@ -69,6 +85,13 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
         advice = shlex.join(as_flags(changes))
         advice += " in place of rounds and local-steps" * ("steps" in changes)
         screen.say(f"With {advice}, the same training would take at most {duration(seconds)}.", "yellow")
+    if saved := saved_by_downloading(measured, worst, machines):
+        money = f" and ${dollars(saved / 3600 * sum(each.hourly for each in machines))}" if machines else ""
+        screen.say(
+            f"If the data is also on the web, downloading it in prepare() is cheaper: it would save up to "
+            f"{duration(saved)}{money}.",
+            "yellow",
+        )
     if runs > 1:
         screen.say(f"That is the first of the set's {runs:,} runs.")
     if wanted.budget and (least := (best.cost_usd or 0) * runs) > wanted.budget:
@@ -79,7 +102,7 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
         figures |= _report_options(
             options, (wanted.budget or 0) / runs, screen, partial(_command, source, flags)
         )
-    return figures | {"recommended": changes, "runs": runs}
+    return figures | {"recommended": changes, "runs": runs, "download_saves_seconds": saved}
 
 
 def _options(run: JobRun, measured: Measured, wanted: Settings, screen: Screen) -> list[Option]:

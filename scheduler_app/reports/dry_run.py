@@ -7,16 +7,17 @@ from typing import Any
 
 from django.db.models import Sum
 
-from scheduler_app.backends.cloud.provider import Offer
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
-from scheduler_app.engine.terms import FRAGMENTS
+from scheduler_app.engine.terms import FRAGMENTS, reads_in_place
 from scheduler_app.models import JobRun, Rental
 from scheduler_app.spec.settings import Settings
 
 GB = 10**9
 BYTES_PER_VALUE = {"none": 4, "int8": 1.008, "int4": 0.508}
 CLEAR_GAIN = 0.1
+LISTED_SPEED_REACHED = 0.5  # by a download, as a guess
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Measured:
     start_seconds: float
     push_share: float = 0.5  # of transfer_seconds
     setup_bytes: int = 0  # that a rented machine downloaded besides its image: packages and data
+    data_bytes: int = 0  # of the setting `data`, where nodes need a copy
+    data_seconds: float = 0.0  # to send one node all of that; 0 if the node had it already
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Projected:
     spent: dict[str, float]  # seconds from the first step to the end, as a run's breakdown has them
     seconds: float  # of one run
     cost_usd: float | None  # of one run, where there are prices
+    data_seconds: float = 0.0  # until every node has the data
 
 
 def measure(run: JobRun) -> Measured:
@@ -59,6 +63,7 @@ def measure(run: JobRun) -> Measured:
         run.events.filter(kind=kind, round__gt=0).aggregate(all=Sum("duration", default=0.0))["all"]
         for kind in (Kind.PUSH, Kind.PULL)
     )
+    data_bytes, sent, sending = _data_figures(run, since=worker.started_at.timestamp())
     return Measured(
         parameters=layout.count,
         model_bytes=4 * layout.count,
@@ -70,9 +75,23 @@ def measure(run: JobRun) -> Measured:
         transfer_seconds=fmean(each.transfer_seconds for each in warm),
         merge_seconds=fmean(each.merge_seconds for each in warm),
         evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
-        start_seconds=first.started_at - worker.started_at.timestamp(),
+        start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - sending),
         push_share=pushes / (pushes + pulls or 1),
         setup_bytes=max(0, rental.bytes_down - sum(each.pushed_bytes for each in warm)) if rental else 0,
+        data_bytes=data_bytes,
+        data_seconds=sent and sending * data_bytes / sent,
+    )
+
+
+def _data_figures(run: JobRun, since: float) -> tuple[int, int, float]:
+    """The bytes that a new node needs, those that this one was sent, and the seconds that they took."""
+    sizes = {each["digest"]: each["size"] for each in run.experiment.data if not reads_in_place(run.spec)}
+    notes = run.events.filter(kind=Kind.NOTE, time__gte=since).values_list("data", flat=True)
+    sent = [each for each in notes if "data_bytes" in each]
+    return (
+        sum(sizes.values()),
+        sum(each["data_bytes"] for each in sent),
+        sum(each["seconds"] for each in sent),
     )
 
 
@@ -110,17 +129,32 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
             "transfer": (rounds - min(1, rounds)) * transfer + last,
             "merge": merge,
         }
-    seconds = measured.start_seconds + sum(spent.values())
+    # The node that was tried keeps its copy, unless it was rented.
+    copies = len(machines) or wanted.nodes - (wanted.backend != RENTING_BACKEND)
+    data_seconds = measured.data_seconds * (copies if one_link else min(1, copies))
+    seconds = measured.start_seconds + data_seconds + sum(spent.values())
     exchanges = rounds * wanted.nodes / max(1, len(machines))
     down, up = (
-        (exchanges * measured.pushed_bytes + measured.setup_bytes) / GB,
+        (exchanges * measured.pushed_bytes + max(measured.setup_bytes, measured.data_bytes)) / GB,
         exchanges * measured.pulled_bytes / GB,
     )
     costs = [
         each.hourly * seconds / 3600 + each.image_cost + down * each.down_price + up * each.up_price
         for each in machines
     ]
-    return Projected(round_seconds, transfer / round_seconds, spent, seconds, sum(costs) if costs else None)
+    cost = sum(costs) if costs else None
+    return Projected(round_seconds, transfer / round_seconds, spent, seconds, cost, data_seconds)
+
+
+def saved_by_downloading(measured: Measured, projected: Projected, machines: list[Offer]) -> float:
+    """The seconds gained if each machine downloaded the data itself, or 0 unless that is clearly better.
+
+    Of a machine that is not rented, we know only that it would not share the coordinator's link.
+    """
+    speeds = [each.down_speed * 1e6 / 8 * LISTED_SPEED_REACHED for each in machines if each.down_speed]
+    download = measured.data_bytes / min(speeds) if speeds else measured.data_seconds
+    saved = projected.data_seconds - download
+    return saved if saved > max(download, 0.01 * projected.seconds) else 0.0
 
 
 def recommend(measured: Measured, wanted: Settings) -> tuple[dict[str, Any], float] | None:

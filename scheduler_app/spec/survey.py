@@ -20,6 +20,11 @@ from scheduler_app.protocol.manifest import Manifest, Piece, cut, hash_of, read_
 LEFT_OUT = frozenset([".git", ".env", ".DS_Store", ".ipynb_checkpoints", "__pycache__"])
 THREADS = min(8, os.cpu_count() or 1)
 OnProgress = Callable[[int, int], None]  # takes the bytes that are done, and all of them
+OnTask = Callable[[str, int, int], None]  # the same, after what is being done
+
+
+def unseen(what: str, done: int, total: int) -> None:
+    """The OnTask of a caller who shows nothing."""
 
 
 def survey(path: Path, memory: Path, on_progress: OnProgress = lambda done, total: None) -> Manifest:

@@ -20,10 +20,11 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies, try_lock
 from scheduler_app.protocol.manifest import PIECE, walk
 from scheduler_app.worker.environment import BuildFailed
+from scheduler_app.worker.folders import in_use
 
 AHEAD = 4 * PIECE
 SPARE_BYTES = 256 << 20  # left free for the job's own files
-_in_use: list[IO[str]] = []  # until this process ends
+_locks: list[IO[str]] = []  # until this process ends
 
 
 class Datasets:
@@ -40,7 +41,8 @@ class Datasets:
         wanted = {each["digest"]: Copy(self.store, each["digest"]) for each in data if not each["path"]}
         names = {each["digest"]: each["name"] for each in data}
         if wanted:
-            _in_use.extend(copy.use() for copy in wanted.values())
+            _locks.extend(copy.use() for copy in wanted.values())
+            in_use(*(copy.folder for copy in wanted.values()))
             with self._turn(sorted(wanted)):
                 lacking = {digest: self._lacking(copy) for digest, copy in wanted.items()}
                 self._make_room(sum(wanted[each].manifest.room_for(lacking[each]) for each in wanted))

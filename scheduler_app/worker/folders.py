@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from scheduler_app.protocol.data_store import copies
+
 KEPT_SECONDS = 30 * 86400
 TIDY_SECONDS = 3600
 CACHES = ("cache", "downloads", "environments", "files", "output", "programs", "work")
@@ -32,6 +34,9 @@ def keep_tidy(home: Path) -> NoReturn:
 
 
 def remove_unused(home: Path) -> None:
+    for copy in copies(home / "data"):
+        if copy.unused_for > KEPT_SECONDS:
+            copy.remove()
     for path in [path for cache in CACHES for path in home.glob(f"{cache}/*") if path.suffix != ".lock"]:
         with suppress(OSError):
             if path.stat().st_mtime < time.time() - KEPT_SECONDS:

@@ -6,7 +6,7 @@ from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import Ending, Experiment, JobRun
 from scheduler_app.models.history import Case
-from scheduler_app.reports.dry_run import Measured, project, recommend
+from scheduler_app.reports.dry_run import Measured, project, recommend, saved_by_downloading
 from scheduler_app.spec.settings import Settings
 from tests.training import fresh_model, functions_of
 
@@ -63,6 +63,22 @@ def test_the_projection_by_hand():
     # Each machine: its hours, a 5 GB image, 20 GB down and 10 GB up.
     assert best.cost_usd == pytest.approx(4 * (0.6336 + 0.05 + 0.2 + 0.2))
     assert (worst.round_seconds, worst.transfer_share) == pytest.approx((87, 36 / 87))
+
+
+def test_data_is_counted_for_each_machine_and_a_download_advised_where_it_is_faster():
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(Offer))
+    prices = {"hourly": 0.36, "down_price": 0.01, "up_price": 0.02}
+    fast, slow = ([Offer(**blank | prices | {"down_speed": speed})] * 4 for speed in (1000, 50))
+    measured = dataclasses.replace(MEASURED, data_bytes=20 * 10**9, data_seconds=1600.0)
+
+    without, with_data = (
+        project(each, Settings(**WANTED), fast, one_link=True) for each in (MEASURED, measured)
+    )
+
+    assert with_data.seconds - without.seconds == pytest.approx(4 * 1600)
+    assert with_data.cost_usd - without.cost_usd == pytest.approx(4 * (0.64 + 0.2))
+    assert saved_by_downloading(measured, with_data, fast) == pytest.approx(6400 - 320)
+    assert saved_by_downloading(measured, with_data, slow) == 0
 
 
 def test_overlap_hides_all_but_the_last_exchange_unless_a_direction_is_slower_than_the_round():

@@ -58,6 +58,8 @@ def world(transactional_db, write_job):
         "result": [result.pk],
         "case": [case.pk],
         "kind": ["index"],
+        "digest": ["0" * 64],
+        "piece": [0],
         "name": ["notes.txt", "../../../secret-key"],
     }
 

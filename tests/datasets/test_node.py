@@ -44,21 +44,21 @@ class Node:
             return 0, bytearray(body)
 
         work = self.folder / f"work-{self.starts}"
-        before = len(datasets._in_use)
+        before = len(datasets._locks)
         try:
             data = [m.Data(name="in/here", digest=manifest.digest, path="")]
             datasets.Datasets(self.home, answer, next_frame).provide(data, work)
         finally:
-            while len(datasets._in_use) > before and not stays:  # as when its process ends
-                datasets._in_use.pop().close()
+            while len(datasets._locks) > before and not stays:  # as when its process ends
+                datasets._locks.pop().close()
         return work / "in" / "here"
 
 
 @pytest.fixture
 def node(tmp_path):
     yield Node(tmp_path)
-    while datasets._in_use:
-        datasets._in_use.pop().close()
+    while datasets._locks:
+        datasets._locks.pop().close()
 
 
 def test_only_what_the_node_lacks_travels(node, corpus):

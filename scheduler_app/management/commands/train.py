@@ -12,6 +12,7 @@ from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.overview import typed
+from scheduler_app.management.terminal.tasks import showing_tasks
 from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Experiment
 from scheduler_app.reports.formats import one_line
@@ -58,7 +59,9 @@ class Command(TrainingCommand):
         from roundhouse.client.submission import submit
 
         self.take_options(options)
-        id = submit(connection, options["source"], self.flags(options), dry_run=options["dry_run"])["id"]
+        with showing_tasks(self.aside) as on_task:
+            how = {"dry_run": options["dry_run"], "on_task": on_task}
+            id = submit(connection, options["source"], self.flags(options), **how)["id"]
         try:
             yield [f"--submitted={id}"]
         except Unreachable as error:
@@ -73,7 +76,9 @@ class Command(TrainingCommand):
             if self.caller.is_remote:
                 experiment = Experiment.find(options["id"])
             else:
-                experiment = submit(source, flags, coordinator=coordinator, dry_run=options["dry_run"])
+                with showing_tasks(self.aside) as on_task:
+                    how = {"coordinator": coordinator, "dry_run": options["dry_run"], "on_task": on_task}
+                    experiment = submit(source, flags, **how)
             if self.detached:  # A run that is followed has these in its log.
                 for warning in warnings_of(experiment):
                     self.aside.say(f"Warning: {warning}", "yellow")

@@ -74,15 +74,20 @@ def test_a_set_stops_within_its_shared_budget_and_resumes_with_a_higher_one(star
     assert resumed.cost_usd > first.cost_usd and not vast.instances
 
 
-def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn, write_job):
+def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn, write_job, tmp_path):
+    (tokens := tmp_path / "tokens.bin").write_bytes(bytes(10**7))
+    job = write_job("import os; assert os.path.getsize('tokens.bin') == 10**7")
     flags = "--backend vast --gpu-type RTX_4090 --nodes 3 --budget 20 --rounds 100000000 --dry-run --json"
-    train = spawn("train", write_job(), *flags.split(), stderr=subprocess.PIPE)
+    train = spawn("train", job, "--data", tokens, *flags.split(), stderr=subprocess.PIPE)
     printed, said = train.communicate(timeout=PATIENCE)
 
     assert train.returncode == 0, said
+    print(said)
     assert (len(vast.history), vast.instances) == (1, [])
     figures = json.loads(printed)["dry_run"]
     assert figures["best"]["cost_usd"] > 20
+    assert figures["measured"]["data_bytes"] == 10**7 and "Sending data:" in said
+    assert figures["worst"]["data_seconds"] == 3 * figures["measured"]["data_seconds"] > 0
     assert "The budget is too low" in said and "The same samples on other machines" in said
     [pair] = [each for each in figures["options"] if (each["gpu_name"], each["nodes"]) == ("RTX 5090", 2)]
     assert "--backend vast" in pair["command"] and "--rounds" not in pair["command"]
