@@ -64,7 +64,7 @@ def test_the_wheel_trains_an_example_and_serves_its_pages(environment, tmp_path)
     assert files_under(packages / "dashboard") == files_under(ROOT / "dashboard") | bundled
     assert files_under(packages / "scheduler_app") == files_under(ROOT / "scheduler_app")
     ours = {path.name for path in packages.iterdir() if not (path.is_symlink() or path.suffix)}
-    assert ours == {"dashboard", "scheduler_app"}
+    assert ours == {"dashboard", "roundhouse", "scheduler_app"}
 
     (elsewhere := tmp_path / "elsewhere").mkdir()
     env = {"PATH": os.defpath, "HOME": str(elsewhere), "VAST_URL": os.environ["VAST_URL"]}

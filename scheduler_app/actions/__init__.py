@@ -3,6 +3,7 @@
 from scheduler_app.actions.control import delete, release_abandoned, resume, stop
 from scheduler_app.actions.exports import export_model
 from scheduler_app.actions.jobs import snapshot, tentative_snapshot
+from scheduler_app.actions.steering import steer
 from scheduler_app.actions.submission import submit
 from scheduler_app.spec.sources import examples
 
@@ -13,6 +14,7 @@ __all__ = [
     "release_abandoned",
     "resume",
     "snapshot",
+    "steer",
     "stop",
     "submit",
     "tentative_snapshot",

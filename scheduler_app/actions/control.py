@@ -80,14 +80,14 @@ def resume(
         [experiment] = lock(Experiment.objects.filter(pk=held[0].experiment_id))
         shared = {"budget": experiment.settings["budget"]}  # another run's resume may have changed it
         for run in held:
-            settings = _changed(run, shared | changes)
+            settings = changed_settings(run, shared | changes)
             if refusal := _why_not_resume(run, settings, coordinator):
                 refusals.append(BadInput(refusal))
                 continue
             check_not_spent(experiment, settings)
             secrets.secrets_for(settings, queued=coordinator is None, sent=secrets.sent_with(experiment))
             seating.check_possible(settings)
-            _announce_rate_jump(run, settings)
+            announce_rate_jump(run, settings, done=_saved(run))
             run.settings, run.queued = settings.model_dump(), coordinator is None
             run.let_go(State.PENDING, first_message(coordinator))
             run.owner = coordinator
@@ -199,7 +199,7 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
     return None
 
 
-def _changed(run: JobRun, changes: dict[str, Any]) -> Settings:
+def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
     if run.is_script and (
         name := next((each for each in ("rounds", "steps", "nodes") if each in changes), None)
     ):
@@ -217,9 +217,9 @@ def _saved(run: JobRun) -> int:
     return run.checkpoints[0][f"{run.extent.unit}s"] if run.checkpoints else 0
 
 
-def _announce_rate_jump(run: JobRun, settings: Settings) -> None:
-    (_, before, unit), after, done = run.extent, settings.steps or settings.rounds, _saved(run)
-    if after != before and run.checkpoints and "lr_scale" in run.experiment.job.outline.functions:
+def announce_rate_jump(run: JobRun, settings: Settings, *, done: int) -> None:
+    (_, before, unit), after = run.extent, settings.steps or settings.rounds
+    if after != before and done and "lr_scale" in run.experiment.job.outline.functions:
         text = (
             f"The learning rate jumps: with {after} {unit}s instead of {before}, "
             f"lr_scale's progress goes from {done / before:.2f} to {done / after:.2f}."

@@ -64,6 +64,14 @@ class SeatedFleet:
         )
         return Placement(stream, node.name, name, seat.gpus, threads, connect)
 
+    async def resize(self, nodes: int) -> None:
+        def free_seats() -> None:
+            with self.lease.writing() as run:
+                run.seats.filter(rank__gte=max(nodes, run.settings["nodes"])).delete()
+
+        self.wanted = self.wanted.model_copy(update={"nodes": nodes})
+        await db(free_seats)
+
     async def watch(self) -> None:
         pass
 

@@ -106,6 +106,22 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
     return None
 
 
+def seat_more(run: JobRun) -> None:
+    """Seats the ranks that a live run has gained, or refuses. Needs a transaction."""
+    wanted = run.spec
+    if wanted.backend not in SEATED_BACKENDS:
+        return
+    rooms = [room for room in _rooms(wanted) if room.node.checked_at]
+    for rank in sorted(set(range(wanted.nodes)) - set(run.seats.values_list("rank", flat=True))):
+        if not (room := _best(rooms, wanted)):
+            raise BadInput(
+                f"There is room for {counted(rank, 'worker')} now. Lower nodes, or add machines.", "nodes"
+            )
+        seat = room.take(rank, wanted)
+        seat.run = run
+        seat.save()
+
+
 def _would_delay(older: JobRun, rooms: list[Room]) -> bool:
     """Whether the seats of younger runs, the unsaved ones included, are enough to keep it out."""
     wanted = older.spec

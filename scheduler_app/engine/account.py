@@ -37,6 +37,11 @@ class Account:
         self._states[rank] = state
         self._counts[state] += 1
 
+    def leave(self, rank: int) -> None:
+        self._settle()
+        if rank in self._states:
+            self._counts[self._states.pop(rank)] -= 1
+
     def set_cause(self, cause: Literal["merge", "evaluate", "recover"], applies: bool) -> None:
         """What idle workers wait for, if not for the slowest."""
         self._settle()

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, assert_never, cast
 
@@ -72,6 +73,7 @@ class Driver:
         self.handle(v.TimePassed())
         self.tasks.start(self.clock.keep_running())
         self.tasks.start(self._load())
+        self.tasks.start(self._follow_settings())
         self.tasks.start(self.data.keep_checking())
         ending = "KILLED"
         try:
@@ -140,6 +142,10 @@ class Driver:
                 self.timeline.open_round(command.number, command.workers)
             case v.StartWorker():
                 self.tasks.start(self._run_worker(command.rank))
+            case v.RetireWorkers():
+                for rank in command.ranks & self.sessions.keys():
+                    self.sessions[rank].retire()
+                self.tasks.start(self._retire(command.ranks))
             case v.DropWorker():
                 self.sessions[command.rank].drop(command.failure)
             case v.FetchModel():
@@ -171,15 +177,32 @@ class Driver:
         await self.aggregator.restore()
         self.has_aggregator.set()
 
+    async def _follow_settings(self) -> None:
+        while True:
+            settings = await self.recorder.next_settings()
+            if settings.nodes > self.state.policy.nodes:
+                await self.placer.resize(settings.nodes)
+            self.assignment = replace(self.assignment, settings=settings)
+            policy = policy_of(self.assignment)
+            self.handle(v.Steered(policy.length, policy.nodes, policy.lr))
+
+    async def _retire(self, ranks: set[int]) -> None:
+        sessions = [self.sessions[rank] for rank in ranks if rank in self.sessions]
+        for session in sessions:
+            await session.has_ended.wait()
+        await self.placer.resize(self.assignment.settings.nodes)
+
     async def _run_worker(self, rank: int) -> None:
         if earlier := self.sessions.get(rank):
             await earlier.has_ended.wait()
+        if rank not in self.state.workers:  # it was removed meanwhile
+            return
         session = self.sessions[rank] = (ScriptSession if self.is_script else WorkerSession)(rank, self)
         measures = rank == 0 and not earlier and not self.assignment.checkpoints
         files = await asyncio.to_thread(self.files.sizes) if self.is_script and rank == 0 else {}
         session.takes_over = not earlier or earlier.may_be_left
-        terms = {"measures": measures, "takes_over": session.takes_over}
-        await session.run(partial(setup_for, self.assignment, rank, self.state, files, **terms))
+        setup = partial(setup_for, self.assignment, rank, self.state, files)
+        await session.run(partial(setup, measures=measures, takes_over=session.takes_over))
         self._building.pop(rank, None)
 
     def _warn_of_short_secrets(self) -> None:

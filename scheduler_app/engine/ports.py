@@ -92,6 +92,9 @@ class Placer(Protocol):
         MachineUnfit where trying costs money, which uses up a restart, and RunFailed to end the run.
         """
 
+    async def resize(self, nodes: int) -> None:
+        """Called before ranks are added, and after ranks that were removed have ended."""
+
 
 class WorkerRecord(Protocol):
     """The record of one start of one rank."""
@@ -109,6 +112,9 @@ class WorkerRecord(Protocol):
 
 class Recorder(Protocol):
     """Calls return at once, and are stored in their order."""
+
+    async def next_settings(self) -> Settings:
+        """Waits until the user has changed them."""
 
     def state(self, state: str, message: str = "") -> None: ...
     def worker(self, rank: int) -> WorkerRecord: ...

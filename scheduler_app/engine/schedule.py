@@ -119,11 +119,11 @@ class Schedule:
         steps = max(1, self.local_steps * (fragment + 1) // count - self.local_steps * fragment // count)
         progress: tuple[float, float, float]
         if length.steps:
-            steps = min(steps, length.steps - self.steps)
-            progress, is_last = (self.steps, steps, length.steps), self.steps + steps == length.steps
+            steps = max(1, min(steps, length.steps - self.steps))  # the run may have been shortened
+            progress, is_last = (self.steps, steps, length.steps), self.steps + steps >= length.steps
         else:
             progress = (self.rounds + fragment / count, 1 / count, length.rounds)
-            is_last = self.rounds + 1 == length.rounds and fragment + 1 == count
+            is_last = self.rounds + 1 >= length.rounds and fragment + 1 == count
         self.is_over = (is_last and not length.is_open) or self._ends_early
         ends_round = self.is_over or fragment + 1 == count
 

@@ -133,6 +133,13 @@ class WorkerSession:
     def _note_return(self) -> None:
         self.timeline.note(f"The link to worker {self.rank} was cut, and is back.", warning=False)
 
+    def retire(self) -> None:
+        self._was_dropped = True
+        self.account.leave(self.rank)
+        self.record.ended("FINISHED", exit_code=0)
+        self._tasks.finish(None)
+        self.driver.replied.set()
+
     def drop(self, failure: WorkerFailure) -> None:
         self._was_dropped = True
         self._tasks.fail(failure)

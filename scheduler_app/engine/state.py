@@ -27,9 +27,10 @@ Invariants, which the simulator in the tests checks after every event:
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count
+from typing import Any
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.progress import Progress, joined, length, split
@@ -57,6 +58,10 @@ RESPLIT = (
     "shared out evenly among the new ranks. That is exact if each takes every world_size-th batch of one "
     "order. Otherwise some samples of this epoch are repeated or skipped."
 )
+RESPLIT_LIVE = (
+    "The number of workers has changed, and make_data splits its own data. Each worker gets the new "
+    "world_size with its next epoch. Until then some samples are repeated or skipped."
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Policy:
     min_nodes: int
     max_restarts: int
     node_wait: float
+    lr: float = 0.0
     processes: int = 1
     batch_size: int = 1
     accumulate: int = 1
@@ -149,6 +155,7 @@ class RunState:
         self._commands: list[v.Command] = []
         self._train_ids = count()
         self._start_by = math.inf
+        self._steering: v.Steered | None = None  # until the round has ended
         self._model_source: int | None = None
         self._shortage = self._closing_message = ""
         self._round_is_open = self._evaluation_is_due = self._is_reshaping = False
@@ -187,6 +194,10 @@ class RunState:
                 self._take_update(self.workers[event.rank], train, event.update, finite=event.finite)
             case v.Merged():
                 self.merging = False
+            case v.Steered():
+                self._steering, self.policy = event, replace(self.policy, length=event.length)
+                if self.schedule:
+                    self.schedule.length = event.length
             case v.ModelChanged() if self.schedule and not self._is_reshaping:
                 self.schedule.pause()
             case v.Reshaped() if self.schedule:
@@ -198,6 +209,7 @@ class RunState:
 
     def _advance(self) -> None:
         """Does all that has become possible, whatever the event was."""
+        self._steer()
         live = []
         for worker in self.workers.values():
             if worker.phase is Phase.WAITING and self._is_time(worker.start_at):
@@ -310,9 +322,8 @@ class RunState:
         ranges = joined([*reused, (self.dealt, self.dealt + wanted - length(reused))])
         self.dealt += wanted - length(reused)
         careful = self.progress.rounds < self._careful_until
-        train = Train(
-            **vars(interval), id=next(self._train_ids), ranges=ranges, cursors=cursors, careful=careful
-        )
+        terms: dict[str, Any] = {"careful": careful, "lr": self.policy.lr, "nodes": self.policy.nodes}
+        train = Train(**vars(interval), id=next(self._train_ids), ranges=ranges, cursors=cursors, **terms)
         work.asked[train.id], work.dealt_through = train, interval.number
         work.lease += ranges
         if worker.phase is not Phase.JOINING:
@@ -477,6 +488,30 @@ class RunState:
         speeds = {each.rank: each.steps_per_second for each in training if each.steps_per_second}
         if text := schedule.fit(rank, delay, speeds):
             self._commands.append(v.Note(text, warning=False))
+
+    def _steer(self) -> None:
+        """Between two rounds, or while none can go on."""
+        steering, before = self._steering, self.policy.nodes
+        is_stuck = bool(self._shortage) or not self.started
+        if not steering or self.merging or self._is_reshaping or (self._round_is_open and not is_stuck):
+            return
+        if self.evaluation and self.evaluation.rank >= steering.nodes:
+            return
+        self._steering, self.policy = None, replace(self.policy, nodes=steering.nodes, lr=steering.lr)
+        if (
+            any(each.phase not in ABSENT and each.dataset_size is None for each in self.workers.values())
+            and steering.nodes != before
+        ):
+            self._commands.append(v.Note(RESPLIT_LIVE))
+        self.progress = self.progress.for_world(steering.nodes * self.policy.processes)
+        self.workers |= {rank: Worker(rank) for rank in range(before, steering.nodes)}
+        if leaving := set(range(steering.nodes, before)):
+            for rank in leaving:
+                self._take_back(self.workers.pop(rank))
+            self._round_ranks -= leaving
+            self._model_source = None if self._model_source in leaving else self._model_source
+            self._commands.append(v.RetireWorkers(leaving))
+            self._check_viable()
 
     # Following a model that changes.
 

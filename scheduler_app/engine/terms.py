@@ -46,6 +46,7 @@ def policy_of(assignment: Assignment) -> Policy:
         min_nodes=settings.min_nodes,
         max_restarts=settings.max_restarts,
         node_wait=assignment.node_wait,
+        lr=settings.lr,
         processes=settings.processes,
         batch_size=settings.batch_size,
         accumulate=settings.accumulate,

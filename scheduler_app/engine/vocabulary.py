@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from scheduler_app.engine.progress import Progress
+from scheduler_app.engine.schedule import Length
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.protocol.messages import Hurry, Interval, Reset, Train, Update
 
@@ -73,6 +74,13 @@ class MergeDelivered:
 
 
 @dataclass(frozen=True)
+class Steered:
+    length: Length
+    nodes: int
+    lr: float
+
+
+@dataclass(frozen=True)
 class ModelChanged:
     """A worker's tensors have changed role or shape."""
 
@@ -123,6 +131,7 @@ Event = (
     | UpdateArrived
     | Merged
     | MergeDelivered
+    | Steered
     | ModelChanged
     | Reshaped
     | Evaluated
@@ -134,6 +143,13 @@ class StartWorker:
     """Answered by WorkerReady or WorkerLost."""
 
     rank: int
+
+
+@dataclass(frozen=True)
+class RetireWorkers:
+    """The run has fewer now."""
+
+    ranks: set[int]
 
 
 @dataclass(frozen=True)
@@ -226,6 +242,7 @@ class Finish:
 
 Command = (
     StartWorker
+    | RetireWorkers
     | DropWorker
     | FetchModel
     | Send

@@ -264,6 +264,8 @@ class Train(Interval, ToWorker):
     id: int  # unique within an attempt
     ranges: list[Range]  # more data, to be used after all that the worker was dealt before
     cursors: list[Cursor] | None  # given where the worker starts afresh, from the base and from these
+    lr: float  # this and the next may have been changed since the Setup
+    nodes: int
     careful: bool  # check each step for values that are not finite, although that waits for the device
 
 

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable
+from functools import partial
 
 from django.conf import settings
 
@@ -23,6 +24,7 @@ from scheduler_app.models.jobs import data_store, stored_file
 from scheduler_app.reports.breakdown import account_so_far
 from scheduler_app.runner.recording import DatabaseRecorder
 
+DATABASE_FAILED = "The database failed while it ran. It goes on from its checkpoint."
 Ending = Callable[[JobRun], None]
 logger = logging.getLogger(__name__)
 
@@ -36,12 +38,12 @@ def stopped(run: JobRun) -> None:
     run.let_go(State.KILLED, STOPPED)
 
 
-def start_again(run: JobRun) -> None:
+def start_again(run: JobRun, why: str = DATABASE_FAILED) -> None:
     """A `train` keeps its run."""
     if run.stop_requested:
         return stopped(run)
     owner = None if run.queued else run.owner
-    run.let_go(State.PENDING, "The database failed while it ran. It goes on from its checkpoint.")
+    run.let_go(State.PENDING, why)
     run.owner = owner
     return run.save(update_fields=["owner"])
 
@@ -90,8 +92,15 @@ class Execution:
                 f"A fault in Roundhouse: {error!r}. The run can be resumed.",
             )
         else:
-            return lambda run: run.let_go(State.FINISHED, message)
+            return partial(self._finished, message)
         return lambda run: run.let_go(State.FAILED, message, reason)
+
+    def _finished(self, message: str, run: JobRun) -> None:
+        was_steered = self._run and self._run.settings != run.settings
+        if was_steered and not (message or run.is_script) and run.extent.done < run.extent.total:
+            start_again(run, "It was made longer during its last round, and goes on from there.")
+        else:
+            run.let_go(State.FINISHED, message)
 
     async def _train(self) -> str:
         assignment, fleet = await db(self._prepare)
@@ -125,6 +134,7 @@ class Execution:
             pk=self.lease.run_id
         )
         experiment, job, self._run = run.experiment, run.experiment.job, run
+        self.recorder.settings = run.settings
         owner = hashlib.sha256(f"{experiment.project.name}/{job.name}".encode()).hexdigest()[:8]
         assignment = Assignment(
             settings=run.spec,

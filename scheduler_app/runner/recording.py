@@ -17,6 +17,7 @@ from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
 from scheduler_app.runner.batch import Batch
 from scheduler_app.runner.worker_records import StoredWorker
+from scheduler_app.spec.settings import Settings
 
 BATCH_SECONDS = 0.1
 Result = TypeVar("Result")
@@ -27,6 +28,9 @@ class DatabaseRecorder:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.stop_requested = asyncio.Event()
+        self._stored_settings: dict[str, Any] = {}  # as of the last write
+        self._settings_seen = asyncio.Event()
+        self.settings: dict[str, Any] = {}  # that the engine has
         self._batch = Batch()
         self._disk_was_full = False
         self._workers: list[StoredWorker] = []
@@ -104,6 +108,14 @@ class DatabaseRecorder:
             self._unwritten.append(batch)
         if await self._patiently(self._write):
             self.stop_requested.set()
+        self._settings_seen.set()
+
+    async def next_settings(self) -> Settings:
+        while not self._stored_settings or self._stored_settings == self.settings:
+            self._settings_seen.clear()
+            await self._settings_seen.wait()
+        self.settings = self._stored_settings
+        return Settings.model_validate(self.settings)
 
     async def finish(self, end: Callable[[JobRun], None]) -> None:
         def write() -> None:
@@ -120,6 +132,7 @@ class DatabaseRecorder:
                 # A commit may have gone through although the connection broke before it said so.
                 if run.last_batch != batch.key:
                     batch.write(run)
+                self._stored_settings = run.settings
             self._unwritten.popleft().committed()
         return self.lease.stop_requested()
 

@@ -116,6 +116,9 @@ class JobLoop:
             self.data.restart(start.cursors)
         if start.cursors is not None or not start.train.seconds:  # by the clock, each counts its own steps
             self.handle._step = self.sync.step
+        self.handle.world_size = start.train.nodes * self.group.size
+        self.job.context.update(lr=start.train.lr, world_size=self.handle.world_size)
+        self.stepper.optimizers.scale = start.train.lr / self.settings["lr"] if self.settings["lr"] else 1.0
         self.data.extend(start.ranges)
         if start.train.round != self._round or start.cursors is not None:
             self._round = start.train.round

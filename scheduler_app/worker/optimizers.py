@@ -38,6 +38,7 @@ class Optimizers:
         self._first_schedules = [copy.deepcopy(each.state_dict()) for each in self.schedulers]
         self._first_rates = [group.get("lr") for group in self.groups]
         self._wound = 0
+        self.scale = 1.0  # of every rate, once the user has changed lr
         self.averaging = [each for each in self.all if callable(getattr(each, "train", None))]
         for optimizer in self.averaging:  # as a schedule-free one asks
             optimizer.train()
@@ -71,8 +72,14 @@ class Optimizers:
                 group["lr"] = self._rates.setdefault(index, float(group["lr"])) * factor
 
     def step(self) -> None:
+        """The scale is taken off again, since a scheduler may work from the rate that it last set."""
+        rates = [group["lr"] for group in self.groups] if self.scale != 1 else []
+        for group, rate in zip(self.groups, rates, strict=False):
+            group["lr"] = rate * self.scale
         for optimizer in self.all:
             optimizer.step()
+        for group, rate in zip(self.groups, rates, strict=False):
+            group["lr"] = rate
 
     def forget(self) -> None:
         """Drops the moments and the like, and keeps the rates."""

@@ -94,7 +94,7 @@ class Stepper:
         self.optimizers.step()
         if self.job.has("after_step"):
             self.job.call("after_step", model=self.model)
-        tally.lr = self.optimizers.groups[0]["lr"]
+        tally.lr = self.optimizers.groups[0]["lr"] * self.optimizers.scale
 
     def give_shapes(self, batch: Batch) -> None:
         """Lazy modules take theirs from a first batch, which must leave no other trace."""

@@ -54,7 +54,7 @@ class Sync:
     def progress(self) -> float:
         """From 0 to 1 over the run, before the coming step."""
         start, length, total = self.train.progress
-        return max(0.0, start + self._share * length) / total
+        return min(1.0, max(0.0, start + self._share * length) / total)
 
     @property
     def step(self) -> int:

@@ -122,7 +122,8 @@ def test_a_machine_that_is_away_is_tried_ever_more_rarely_unless_the_run_needs_i
     spare, needed = Script(max_restarts=0), Script(max_restarts=0, min_nodes=2)
 
     assert [spare.fail(1, "unreachable") for _ in range(10)] == [2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
-    assert {needed.fail(1, "unreachable") for _ in range(1000)} == {2}
+    delays = [needed.fail(1, "unreachable") for _ in range(1000)]
+    assert (delays[:20], delays[299], delays[-1]) == ([2] * 20, pytest.approx(30), pytest.approx(60))
 
 
 @pytest.mark.parametrize(("rounds", "tries"), [(0, 1), (5, 3)])

@@ -20,7 +20,7 @@ from django.conf import settings
 
 from scheduler_app.backends import allotment, inventory
 from scheduler_app.backends.cloud import fitness, job_needs, login
-from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE
+from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE, machines_for
 from scheduler_app.backends.cloud.provider import Provider, ProviderError
 from scheduler_app.backends.cloud.reconciler import POLL_SECONDS, poll_instances
 from scheduler_app.backends.cloud.rentals import RunRentals, offer_of
@@ -32,7 +32,7 @@ from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import Lease, db
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.ports import Placement, Recorder
-from scheduler_app.engine.tasks import alongside
+from scheduler_app.engine.tasks import Tasks, alongside
 from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
 from scheduler_app.models import JobRun, Node, Reason, Rental
@@ -76,6 +76,7 @@ class RentedFleet:
         self._started_by_proxy: set[int] = set()
         self._reconnected: set[int] = set()
         self._may_compile = self.wanted.compile or job_needs.may_compile(run.experiment.job)
+        self._was_resized = asyncio.Event()
         self._compiler_tried: set[int] = set()
 
     async def place(self, rank: int, status: Status) -> Placement:
@@ -94,12 +95,22 @@ class RentedFleet:
                 if rental.phase != Phase.READY and (await db(self.rentals.reload, rental)).instance_id:
                     raise MachineUnfit(f"{rental} is given up: {why}.") from None
 
+    async def resize(self, nodes: int) -> None:
+        for owner in (self, self.rentals):
+            owner.wanted = owner.wanted.model_copy(update={"nodes": nodes})
+        self.rentals.count = machines_for(self.wanted)
+        self._was_resized.set()
+        for rental in await db(self.rentals.held):
+            if (rental.position or 0) >= self.rentals.count:
+                await db(self.rentals.release, rental, "the run has fewer workers now", blamed=False)
+
     async def watch(self) -> None:
         if self._adopted:
             self._note(f"Using the experiment's machines: {', '.join(map(str, self._adopted))}.")
         # These are separate tasks, so that neither a slow provider nor a silent machine delays the rest.
-        check_ins = map(self._keep_checking_in, range(self.rentals.count))
-        await alongside(self._watch_budget(), self._watch_listings(), self._watch_speeds(), *check_ins)
+        await alongside(
+            self._watch_budget(), self._watch_listings(), self._watch_speeds(), self._watch_check_ins()
+        )
 
     async def close(self) -> None:
         """The machines stay rented. The reconciler keeps them for a next run, or destroys them."""
@@ -321,6 +332,22 @@ class RentedFleet:
             self._reported_lost.add(rental.pk)
             self._note(f"Releasing {rental}: {rental.reason}.", warning=True)
             await finish_all(machine.close() for machine in self._machines[rental.pk].values())
+
+    async def _watch_check_ins(self) -> None:
+        """One task for each position that the run has had."""
+        tasks = Tasks[None]()
+
+        async def follow() -> None:
+            positions = 0
+            while True:
+                for position in range(positions, self.rentals.count):
+                    tasks.start(self._keep_checking_in(position))
+                positions = max(positions, self.rentals.count)
+                self._was_resized.clear()
+                await self._was_resized.wait()
+
+        tasks.start(follow())
+        await tasks.outcome()
 
     async def _keep_checking_in(self, position: int) -> None:
         has_warned = False

@@ -43,6 +43,9 @@ class RayFleet:
         threads = allotment.threads(self.wanted, cores=self.needs.cpus, workers=1) or 1
         return Placement(stream, machine.name, seat, machine.gpu_uuids, threads)
 
+    async def resize(self, nodes: int) -> None:
+        """Each rank has an actor of its own, which comes and goes with it."""
+
     async def watch(self) -> None:
         pass
 

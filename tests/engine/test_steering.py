@@ -1,0 +1,65 @@
+"""A live run's workers, rate and length are changed."""
+
+import pytest
+
+from scheduler_app import actions
+from scheduler_app.errors import BadInput
+from scheduler_app.models import JobRun
+from tests.support import until
+from tests.training import errors, exported, in_background, journal, resume, source, tools, warnings
+
+COUNTING = """
+    def make_model():
+        return nn.ParameterList([torch.zeros(32768)])
+
+    def make_data():
+        return torch.utils.data.TensorDataset(torch.arange(10**6))
+
+    def compute_loss(model, batch, rank, lr, rh_run):
+        note(rank=rank, pid=os.getpid(), row=batch[0].item(), lr=lr, step=rh_run.step)
+        time.sleep(0.01)
+        return -model[0].sum()
+
+    def evaluate(): return {}
+"""
+
+
+@pytest.mark.parametrize("overlap", ["off", "on"])
+def test_workers_come_and_go_and_the_rate_and_length_change_with_no_restart(
+    transactional_db, write_job, tmp_path, overlap
+):
+    settings = {"nodes": 1, "rounds": 10**6, "local_steps": 8, "batch_size": 1, "lr": 1, "cpus": 0.1}
+    with in_background(write_job(source(tools(tmp_path), COUNTING)), overlap=overlap, **settings) as run:
+        runs = JobRun.named(run.label)
+        until(run.rounds.exists)
+        actions.steer(runs, {"nodes": 3})
+        until(run.rounds.filter(survivors=3).exists)
+        actions.steer(runs, {"nodes": 2, "lr": 0.25})
+        until(lambda: run.seats.count() == 2 and journal(tmp_path)[-1]["lr"] == 0.25)
+        with pytest.raises(BadInput, match="Give a higher total"):
+            actions.steer(runs, {"rounds": 1})
+        actions.steer(runs, {"rounds": (rounds := runs.get().rounds_done + 40)})
+
+    entries = journal(tmp_path)
+    assert (run.state, errors(run), run.attempt, run.rounds_done >= rounds) == ("FINISHED", [], 1, True)
+    assert [each.state for each in run.workers.all()] == ["FINISHED"] * 3
+    assert len({each["pid"] for each in entries}) == 3
+    assert "Changed nodes from 3 to 2, lr from 1 to 0.25." in warnings(run)
+    assert run.metrics.filter(name="train/lr").latest("round").value == 0.25
+    if overlap == "off":
+        assert len({each["row"] for each in entries}) == len(entries)
+        assert exported(run)["0"][0] == pytest.approx(sum(each["lr"] for each in entries if not each["rank"]))
+    run = resume(run, rounds=run.rounds_done + 1)
+    assert (journal(tmp_path)[-1]["lr"], run.rounds.last().workers) == (0.25, 2)
+
+
+def test_a_run_that_is_made_longer_in_its_last_round_goes_on(transactional_db, write_job, tmp_path):
+    code = source(tools(tmp_path), "def after_step(): once('stepped'), wait_for('go')")
+    with in_background(write_job(code), nodes=1, rounds=1, local_steps=1) as run:
+        until((tmp_path / "stepped").exists)
+        actions.steer(JobRun.named(run.label), {"rounds": 2})
+        (tmp_path / "go").touch()
+
+    assert (run.state, run.rounds_done) == ("FINISHED", 2)
+    with pytest.raises(BadInput, match="It has ended"):
+        actions.steer(JobRun.named(run.label), {"rounds": 3})
