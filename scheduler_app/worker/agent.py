@@ -13,6 +13,7 @@ The socket lies in a folder that only the node's own account can enter, and no p
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import os
 import select
@@ -20,7 +21,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,6 +80,10 @@ class Connection:
     def __init__(self, reads: int, writes: int, relay: socket.socket | None = None) -> None:
         self.reads, self.writes, self.relay = reads, writes, relay
         os.set_blocking(writes, False)
+        with suppress(
+            OSError, AttributeError
+        ):  # a larger pipe from sshd saves a sixth of the link's CPU time
+            fcntl.fcntl(reads, fcntl.F_SETPIPE_SZ, frames.CHUNK)
 
     def __del__(self) -> None:
         os.close(self.reads)
@@ -106,6 +111,13 @@ class LastingChannel(Channel):
         self._unsent: deque[memoryview] = deque()
         self._awaits_ready = False
         self._row = self._reading_row = 0  # counts the coordinators
+
+    def send(self, message: m.Message, data: Iterable[Bytes] = ()) -> None:
+        if isinstance(
+            message, m.NeedData
+        ):  # or the coordinator would hold all the data between two heartbeats
+            super().send(m.Alive(self.received))
+        super().send(message, data)
 
     def write(self, *parts: Bytes) -> None:
         with self._writing:

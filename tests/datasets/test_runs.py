@@ -64,10 +64,13 @@ def test_a_script_here_reads_it_in_place(script, corpus):
 def test_a_node_gets_it_once_although_the_link_breaks_and_the_code_changes(script, corpus, sshd, monkeypatch):
     add_node(sshd.line)
     before, send, large, shown = contents(corpus), Link.send, [], []
+    cuts = []
     total = sum(map(len, before.values()))
 
     async def send_or_break(link, message, data=()):
         large.extend([message] if message == m.File(PIECE) else [])
+        if large == [message] and not cuts:
+            cuts.append(link.stream.cut())  # which the worker outlives
         if large[2:] == [message]:
             large.append("broken")
             await link.stream.close()  # after what was sent so far
@@ -84,6 +87,7 @@ def test_a_node_gets_it_once_although_the_link_breaks_and_the_code_changes(scrip
     for run in (first, second):
         assert_it_read_and_left_alone(run, corpus, before)
     assert first.workers.count() == 2
+    assert any("was cut, and is back" in note for note in warnings(first))
     assert any("that it lacks" in note for note in warnings(first))
     assert {"names": ["corpus"], "total": total, "done": 0}.items() <= next(filter(None, shown)).items()
     assert shown[-1] == {}
