@@ -12,6 +12,7 @@ from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.actions.renting import read_price
+from scheduler_app.actions.steering import CHANGEABLE_WHILE_LIVE
 from scheduler_app.actions.submission import Sent
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
@@ -146,3 +147,20 @@ def resume(request: HttpRequest, id: str) -> Any:
     actions.resume(JobRun.named(id), changes, shown_hourly=shown)
     consumers.nudge()
     return experiment_document(experiment)
+
+
+@router.patch(
+    "/{id}",
+    response=or_refusal(schemas.Experiment),
+    openapi_extra=_takes(
+        "application/json",
+        {name: SETTINGS[name] for name in CHANGEABLE_WHILE_LIVE} | {"shown_hourly": SHOWN_HOURLY},
+        {"nodes": 4},
+    ),
+)
+def steer(request: HttpRequest, id: str) -> Any:
+    """Changes the runs of `7` that have not ended, or only `7.2`, from their next round on."""
+    rules.check_resume(request.user, Experiment.find(id))
+    changes = bodies.settings_from(request.body)
+    actions.steer(JobRun.named(id), changes, shown_hourly=_price(changes.pop("shown_hourly", None)))
+    return experiment_document(Experiment.find(id))

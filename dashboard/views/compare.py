@@ -99,7 +99,7 @@ def _labels(request: HttpRequest) -> list[str]:
 def _differences(runs: list[JobRun]) -> dict[str, list[Any]]:
     """Each setting or parameter on which the runs differ, with its value in each."""
     described = [
-        {"job": str(run.experiment.job)}
+        {"job": str(run.job)}
         | {name: value for name, value in run.spec.model_dump().items() if name not in NOT_COMPARED}
         | run.params
         for run in runs

@@ -18,6 +18,7 @@ from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
 from scheduler_app.actions.renting import PriceNotShown
+from scheduler_app.actions.steering import CHANGEABLE_WHILE_LIVE
 from scheduler_app.backends.cloud.budget import advised_total
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput, RoundhouseError
@@ -68,7 +69,9 @@ def controls(
         "dependents": partial(dependents, experiment),  # called only if the page offers to delete
         "stop_url": reverse(f"{page}-stop", args=[label]),
         "resume_url": reverse(f"{page}-resume", args=[label]),
-        "resume_fields": fields,
+        "resume_fields": [each for each in fields if each["name"] != "params"],
+        "steer_url": reverse(f"{page}-steer", args=[label]),
+        "steer_fields": [each for each in fields if each["name"] in CHANGEABLE_WHILE_LIVE],
     }
 
 
@@ -101,6 +104,23 @@ def resume(request: HttpRequest, label: str) -> HttpResponse:
     else:
         consumers.nudge()
         messages.success(request, f"Resumed {counted(len(resumed), 'run')}.")
+    return _back(label)
+
+
+@require_POST
+@explains_refusals
+def steer(request: HttpRequest, label: str) -> HttpResponse:
+    rules.check_resume(request.user, Experiment.find(label))
+    changes = {name: request.POST.get(name, "").strip() or None for name in CHANGEABLE_WHILE_LIVE}
+    try:
+        changed = actions.steer(JobRun.named(label), changes, shown_hourly=shown_hourly(request))
+    except PriceNotShown as price:
+        context = {"label": label, "changes": changes, "price": price, "back": _back(label)["Location"]}
+        return render(request, "renting/resume.html", context | {"verb": "change"})
+    except BadInput as error:
+        messages.error(request, for_page(error))
+    else:
+        messages.success(request, f"Changed {counted(len(changed), 'run')}, from the next round on.")
     return _back(label)
 
 

@@ -156,6 +156,10 @@ class Experiment:
         """Takes the settings of the `resume` command. A length is the new total."""
         return self._change("POST", "/resume", json=changes, repeatable=False)
 
+    def set(self, **changes: Any) -> Self:
+        """Takes the settings of the `set` command, for a run that has not ended."""
+        return self._change("PATCH", "", json=changes)
+
     def delete(self) -> None:
         self._connection.json("DELETE", f"experiments/{self._label}", repeatable=False)
 

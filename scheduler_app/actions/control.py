@@ -19,10 +19,11 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Node, Reason, State
 from scheduler_app.models.locks import lock, lock_key
 from scheduler_app.spec.methods import resolved
+from scheduler_app.spec.plan import SWEEPABLE, make_plan
 from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
 
-CHANGEABLE_ON_RESUME = ("rounds", "steps", "nodes", "budget", "max_price")
+CHANGEABLE_ON_RESUME = ("rounds", "steps", "nodes", "lr", "params", "budget", "max_price")
 STOPPED = "Stopped on request."
 MAX_CRASHES = 3
 
@@ -53,11 +54,13 @@ def resume(
     runs: QuerySet[JobRun],
     changes: Mapping[str, Any],
     *,
+    job: Job | None = None,
     coordinator: Coordinator | None = None,
     shown_hourly: float | None = None,
 ) -> list[JobRun]:
     """Queues those of `runs` that have rounds left, or gives them to `coordinator`.
 
+    `job` is mended code, whose model a worker compares with the checkpoint's before it trains.
     `shown_hourly` is as for `submit`, and takes the place of the price that was shown then.
     """
     changes = {name: value for name, value in with_plain_names(changes).items() if value is not None}
@@ -80,7 +83,10 @@ def resume(
         [experiment] = lock(Experiment.objects.filter(pk=held[0].experiment_id))
         shared = {"budget": experiment.settings["budget"]}  # another run's resume may have changed it
         for run in held:
-            settings = changed_settings(run, shared | changes)
+            run.mended_job = job or run.mended_job
+            settings, params = changed_settings(run, shared | changes), run.params
+            if job or changes.keys() & {"lr", "params"}:
+                settings, params = _replanned(run, settings, changes)
             if refusal := _why_not_resume(run, settings, coordinator):
                 refusals.append(BadInput(refusal))
                 continue
@@ -88,6 +94,8 @@ def resume(
             secrets.secrets_for(settings, queued=coordinator is None, sent=secrets.sent_with(experiment))
             seating.check_possible(settings)
             announce_rate_jump(run, settings, done=_saved(run))
+            _announce_mending(run, settings, job)
+            run.params = params
             run.settings, run.queued = settings.model_dump(), coordinator is None
             run.let_go(State.PENDING, first_message(coordinator))
             run.owner = coordinator
@@ -95,7 +103,7 @@ def resume(
             resumed.append(run)
         if not resumed:
             raise refusals[0]
-        experiment.settings |= {name: resumed[0].settings[name] for name in changes}
+        experiment.settings |= {name: resumed[0].settings[name] for name in changes.keys() - {"lr", "params"}}
         experiment.shown_hourly = renting.shown_after_resume(experiment, len(resumed), shown_hourly)
         experiment.save(update_fields=["settings", "shown_hourly"])
     return resumed
@@ -121,7 +129,7 @@ def delete(experiment: Experiment) -> None:
         lock(experiment.rentals.all())  # these and its history outlive it, and cease to point to it
         lock_key("history")
         experiment.delete()
-        Job.objects.filter(pk=experiment.job_id, experiments=None).delete()
+        Job.objects.filter(pk=experiment.job_id, experiments=None, mended_runs=None).delete()
     secrets_file.unlink(missing_ok=True)
     for label, nodes in orphans.items():
         _end_orphans(label, nodes, keeps_state=False)
@@ -210,7 +218,34 @@ def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
     own, other = ("steps", "rounds") if run.extent.unit == "step" else ("rounds", "steps")
     if other in changes:
         raise BadInput(f"Run {run} is counted in {own}. Give its new total with --{own}.", other)
-    return resolved(Settings.parse(run.settings | changes), run.experiment.job.outline)
+    return resolved(Settings.parse(run.settings | changes), run.job.outline)
+
+
+def _replanned(
+    run: JobRun, settings: Settings, changes: Mapping[str, Any]
+) -> tuple[Settings, dict[str, Any]]:
+    """Checks the run's values against its code, which may be new. Also returns the values to list it by."""
+    if run.job.outline.is_script != run.is_script:
+        raise BadInput(f"Run {run} is of a {'script' if run.is_script else 'job'}. Give one.", "job")
+    if "lr" in changes and (
+        why := "it is a script" if run.is_script else run.job.outline.unused_settings.get("lr")
+    ):
+        raise BadInput(f"lr cannot change in run {run}: {why}.", "lr")
+    given = settings.model_dump() | {"params": run.spec.params | settings.params}
+    [planned] = make_plan(run.job.outline.model_copy(update={"settings": {}}), given).runs
+    swept = {name: getattr(settings, name) for name in run.params if name in SWEEPABLE}
+    return planned.settings, swept | planned.params
+
+
+def _announce_mending(run: JobRun, settings: Settings, job: Job | None) -> None:
+    before, after = (each.params | {"lr": each.lr} for each in (run.spec, settings))
+    changes = {name: value for name, value in after.items() if before.get(name) != value}
+    changes |= {"code": str(job)} if job else {}
+    if changes:
+        text = (
+            f"Attempt {run.attempt + 1} has {', '.join(f'{name} {each}' for name, each in changes.items())}."
+        )
+        run.append_event(Kind.NOTE, text=text, warning=False, changes=changes, after_rounds=run.rounds_saved)
 
 
 def _saved(run: JobRun) -> int:
@@ -219,7 +254,7 @@ def _saved(run: JobRun) -> int:
 
 def announce_rate_jump(run: JobRun, settings: Settings, *, done: int) -> None:
     (_, before, unit), after = run.extent, settings.steps or settings.rounds
-    if after != before and done and "lr_scale" in run.experiment.job.outline.functions:
+    if after != before and done and "lr_scale" in run.job.outline.functions:
         text = (
             f"The learning rate jumps: with {after} {unit}s instead of {before}, "
             f"lr_scale's progress goes from {done / before:.2f} to {done / after:.2f}."

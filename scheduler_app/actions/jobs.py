@@ -73,7 +73,7 @@ def _declares_alike(one: Outline, other: Outline) -> bool:
 
 def _discard(jobs: QuerySet[Job]) -> None:
     """Those of them that no experiment uses."""
-    unused = jobs.filter(experiments=None)
+    unused = jobs.filter(experiments=None, mended_runs=None)
     if digests := set(unused.values_list("digest", flat=True)):
         with store.locked():
             unused.delete()

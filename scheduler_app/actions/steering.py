@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from scheduler_app.actions import renting
 from scheduler_app.actions.control import announce_rate_jump, changed_settings, release_abandoned
 from scheduler_app.backends import seating
-from scheduler_app.backends.cloud.budget import check_not_spent
+from scheduler_app.backends.cloud.budget import check_not_spent, machines_for
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
@@ -30,10 +30,11 @@ def steer(
         raise BadInput(f"A live run can change only {', '.join(CHANGEABLE_WHILE_LIVE)}. Give one.", field)
     release_abandoned()
     runs = runs.exclude(state__in=ENDED)
-    rents_more = "nodes" in changes and runs.filter(settings__backend=RENTING_BACKEND).exists()
+    renting_runs = runs.filter(settings__backend=RENTING_BACKEND)
+    planned = {run: changed_settings(run, changes) for run in renting_runs}
+    rents_more = any(machines_for(settings) > machines_for(run.spec) for run, settings in planned.items())
     if rents_more:  # ahead of the transaction, which must not wait for the provider
-        planned = [changed_settings(run, changes) for run in runs]
-        renting.check_price(runs[0].experiment.job, planned, shown_hourly)
+        renting.check_price(runs[0].job, list(planned.values()), shown_hourly)
     with transaction.atomic():
         if not (held := lock(runs)):
             raise BadInput("It has ended. To change it, use `resume`.")
@@ -58,7 +59,7 @@ def _check(run: JobRun, settings: Settings, changes: Mapping[str, Any]) -> None:
             f"Run {run} has done {counted(done, unit)}. Give a higher total, or stop it.", f"{unit}s"
         )
     if "lr" in changes:
-        unused = "it is a script" if run.is_script else run.experiment.job.outline.unused_settings.get("lr")
+        unused = "it is a script" if run.is_script else run.job.outline.unused_settings.get("lr")
         if unused or not run.spec.lr:
             raise BadInput(f"lr cannot change in run {run}: {unused or 'it is 0'}.", "lr")
     if "budget" in changes and settings.backend != RENTING_BACKEND:

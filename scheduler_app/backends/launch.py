@@ -5,6 +5,7 @@ import base64
 import hashlib
 import io
 import logging
+import os
 import secrets
 import zipfile
 import zlib
@@ -36,7 +37,9 @@ logger = logging.getLogger(__name__)
 async def start_worker(machine: Machine) -> Stream:
     """A stream on which the worker program waits for its first frame."""
     program, marker = _program(), secrets.token_hex(8)
-    stream = await machine.run_python(_loader(), machine.home, hashlib.sha256(program).hexdigest(), marker)
+    stream = await machine.run_python(
+        _one_line("loader.py"), machine.home, hashlib.sha256(program).hexdigest(), marker
+    )
     try:
         async with asyncio.timeout(START_SECONDS):
             if await _skip_past(stream, marker.encode()) == b"-":
@@ -66,13 +69,25 @@ async def probe(machine: Machine) -> Facts:
         await stream.close()
 
 
-async def _skip_past(stream: Stream, marker: bytes) -> bytes:
-    """The byte after the marker. Nothing follows that until we write."""
+async def start_terminal(machine: Machine, pid: int, term: str, size: os.terminal_size) -> Stream:
+    """A stream to a shell in the folder of the process `pid`."""
+    marker = secrets.token_hex(8)
+    stream = await machine.run_python(_one_line("terminal.py"), marker, str(pid), term, *map(str, size))
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            await _skip_past(stream, marker.encode(), step=1)
+    except (OSError, EOFError, ProtocolError) as error:
+        raise await _failure(machine, stream, error) from None
+    return stream
+
+
+async def _skip_past(stream: Stream, marker: bytes, step: int = 1 << 16) -> bytes:
+    """The byte after the marker. Whatever follows that within a `step` is lost."""
     seen = b""
     while not (answer := seen.partition(marker)[2]):
         if len(seen) > MAX_LOGIN_NOISE:
             raise ProtocolError("over 1 MiB of text at login")
-        if not (chunk := await stream.read(1 << 16)):
+        if not (chunk := await stream.read(step)):
             raise EOFError
         seen += chunk
     return answer[:1]
@@ -100,7 +115,7 @@ def _program() -> bytes:
 
 
 @cache
-def _loader() -> str:
+def _one_line(name: str) -> str:
     """One line without quotes of the kind that shells disagree about."""
-    packed = base64.b64encode(zlib.compress((PACKAGE / "worker" / "loader.py").read_bytes())).decode()
+    packed = base64.b64encode(zlib.compress((PACKAGE / "worker" / name).read_bytes())).decode()
     return f'import base64, zlib; exec(zlib.decompress(base64.b64decode("{packed}")))'

@@ -56,7 +56,7 @@ def record_finished(runs: QuerySet[JobRun]) -> None:
 
 
 def _record(run: JobRun, measurements: list[Measurement]) -> None:
-    experiment, job = run.experiment, run.experiment.job
+    experiment, job = run.experiment, run.job
     batch, _ = Batch.objects.get_or_create(
         key=key_of("experiment", experiment.pk),
         defaults={"experiment": experiment, "title": f"{one_line(experiment.name)} {experiment}"},
@@ -187,7 +187,7 @@ def _settings(run: JobRun, metric: str) -> dict[str, Any]:
     idle |= set() if spec.strategy == "diloco" else set(_OUTER)
     idle |= {name for name in ("concurrency", "accumulate") if values[name] == 1}
     chosen = {name: values[name] for name in AFFECTING[metric] if name not in idle}
-    own = {parameter.name for parameter in experiment.job.outline.parameters} | set(spec.params)
+    own = {parameter.name for parameter in run.job.outline.parameters} | set(spec.params)
     params = {name: value for name, value in run.params.items() if name in own}
     params |= {"args": shlex.join(spec.args)} if spec.args else {}
     return {name: value for name, value in chosen.items() if value or name in ("lr", "seed")} | params

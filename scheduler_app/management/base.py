@@ -95,11 +95,11 @@ class RoundhouseCommand(BaseCommand):
 
         with closing(Connection(servers.find(servers.choice()))) as connection:
             self.aside.say(f"Server: {connection.server}, as {connection.user}", "dim")
-            reads, writes = (
-                [str(options[name]) for name in names if options.get(name) is not None]
-                for names in (self.reads, self.writes)
-            )
             with self.prepare(connection, options) as added:
+                reads, writes = (
+                    [str(options[name]) for name in names if options.get(name) is not None]
+                    for names in (self.reads, self.writes)
+                )
                 forwarder = Forwarder(self.screen, self.aside, reads, writes)
                 status = forwarder.run(connection, [sys.argv[0], argv[1], *added, *argv[2:]])
                 raise KeyboardInterrupt if status == INTERRUPTED else SystemExit(status)

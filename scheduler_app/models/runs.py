@@ -114,6 +114,7 @@ class JobRun(models.Model):
     number = models.PositiveBigIntegerField()
     settings = SettingsField()
     params = fields.JSONField(default=dict)
+    mended_job = models.ForeignKey(Job, models.PROTECT, null=True, blank=True, related_name="mended_runs")
 
     state = fields.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
     reason = fields.CharField(max_length=20, choices=Reason, blank=True)
@@ -175,6 +176,11 @@ class JobRun(models.Model):
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def job(self) -> Job:
+        """The code of its latest attempt, which a resume may have replaced."""
+        return self.mended_job or self.experiment.job
 
     @property
     def is_script(self) -> bool:

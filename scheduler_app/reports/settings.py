@@ -11,7 +11,7 @@ from scheduler_app.units import counted
 
 
 def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
-    job, spec = run.experiment.job, run.spec
+    job, spec = run.job, run.spec
     idle = without_effect(job.outline, spec)
     unused = idle | {each.name: each.unused for each in job.outline.parameters}  # a sweep lists both
     groups = {"Parameters": {name: _marked(value, unused.get(name)) for name, value in run.params.items()}}

@@ -133,7 +133,7 @@ class Execution:
         run = JobRun.objects.select_related("experiment__job", "experiment__project").get(
             pk=self.lease.run_id
         )
-        experiment, job, self._run = run.experiment, run.experiment.job, run
+        experiment, job, self._run = run.experiment, run.job, run
         self.recorder.settings = run.settings
         owner = hashlib.sha256(f"{experiment.project.name}/{job.name}".encode()).hexdigest()[:8]
         assignment = Assignment(

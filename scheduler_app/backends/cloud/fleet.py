@@ -75,7 +75,7 @@ class RentedFleet:
         self._by_proxy: set[int] = set()
         self._started_by_proxy: set[int] = set()
         self._reconnected: set[int] = set()
-        self._may_compile = self.wanted.compile or job_needs.may_compile(run.experiment.job)
+        self._may_compile = self.wanted.compile or job_needs.may_compile(run.job)
         self._was_resized = asyncio.Event()
         self._compiler_tried: set[int] = set()
 

@@ -49,7 +49,7 @@ class RunRentals:
 
     def __init__(self, run: JobRun, lease: Lease, provider: Provider) -> None:
         self.lease, self.provider = lease, provider
-        [self.wanted] = job_needs.with_known_memory(run.experiment.job, [run.spec])
+        [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
         self.experiment_id = run.experiment_id
         self.count = budget.machines_for(self.wanted)
 

@@ -1,28 +1,75 @@
-from argparse import ArgumentParser
-from typing import Any
+import tempfile
+from argparse import SUPPRESS, ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from scheduler_app import actions
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.training import TrainingCommand
-from scheduler_app.models import JobRun
+from scheduler_app.models import Job, JobRun
+from scheduler_app.spec.archive import MAX_BYTES
+from scheduler_app.spec.bundle import Label
+from scheduler_app.spec.sources import packed
+
+if TYPE_CHECKING:
+    from roundhouse.client.connection import Connection
 
 
 class Command(TrainingCommand):
     help = "Continue from the last checkpoint, or extend a finished run. Length and budget are new totals."
+
+    reads = ("job",)
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
             "id", metavar="ID", help="An experiment, such as 7, or one of its runs, such as 7.2"
         )
         super().add_arguments(parser)
+        parser.add_argument("--job", metavar="PATH", type=Path, help="Go on with this mended job or script")
+        for flag in ("--packed", "--label"):  # how that comes from a laptop
+            parser.add_argument(flag, help=SUPPRESS)
         add_setting_flags(parser, CHANGEABLE_ON_RESUME, defaults=None)
+
+    @contextmanager
+    def prepare(self, connection: "Connection", options: dict[str, Any]) -> Iterator[list[str]]:
+        """Mended code is packed here, where its imports are."""
+        with super().prepare(connection, options) as added, tempfile.TemporaryDirectory() as scratch:
+            if options["job"]:
+                args = connection.json("GET", f"experiments/{options['id']}")["settings"]["args"]
+                label = Label.of(packed(options["job"], args, target := Path(scratch, "job.zip")))
+                options["job"], added = (
+                    target,
+                    [*added, f"--packed={target}", f"--label={label.model_dump_json()}"],
+                )
+            yield added
+
+    @contextmanager
+    def _mended(self, run: JobRun, options: dict[str, Any]) -> Iterator[Job | None]:
+        if not options["job"]:
+            yield None
+        elif not self.caller.is_remote:
+            with actions.tentative_snapshot(options["job"], run.spec.args) as job:
+                yield job
+        else:
+            label = Label.model_validate_json(options["label"])
+            with (
+                self.caller.reading(Path(options["packed"]), MAX_BYTES) as bundle,
+                actions.tentative_snapshot(bundle, label=label) as job,
+            ):
+                yield job
 
     def handle(self, id: str, **options: Any) -> None:
         with self.coordinating(options) as coordinator:
             actions.release_abandoned()
             follower = self.follower(JobRun.named(id))
             follower.skip_the_past()
-            actions.resume(follower.runs, given_settings(options), coordinator=coordinator)
-            self.log.say("It runs the code as it was submitted, without your edits since.", "dim")
+            with self._mended(follower.runs[0], options) as job:
+                actions.resume(follower.runs, given_settings(options), job=job, coordinator=coordinator)
+            if not job:
+                self.log.say(
+                    "It runs the code as it was submitted. For your edits since, add --job PATH.", "dim"
+                )
             self.train_to_end(follower, coordinator)

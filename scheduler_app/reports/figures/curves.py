@@ -4,15 +4,28 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from scheduler_app.engine.events import Kind
 from scheduler_app.models import JobRun, MetricSummary
 from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.sketches import curve_points
-from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure, note, range_if_flat
+from scheduler_app.reports.figures.style import (
+    GREY,
+    Figure,
+    axis,
+    blank,
+    colour,
+    figure,
+    literal,
+    note,
+    range_if_flat,
+)
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
+from scheduler_app.reports.formats import pairs
 
 X_AXES = {"round": "round", "samples": "samples", "time": "seconds"}
 POINTS_IN_A_FIGURE = 5 * MOST_POINTS
 FEW_POINTS = 40
+MOST_MARKS = 20
 
 
 def curve_names(runs: Iterable[JobRun]) -> list[str]:
@@ -37,7 +50,30 @@ def curve_figure(runs: Sequence[JobRun], name: str, x: str = "round") -> Figure:
         yaxis=axis(hoverformat=".5~g", **range_if_flat(traces)),
         hovermode="x unified" if len(runs) <= 10 else "closest",
         annotations=[note("gaps are NaN or infinite", x=1, y=1, xanchor="right", yanchor="bottom")] * gaps,
+        shapes=_change_marks(runs[0], name, x) if len(runs) == 1 else [],
     )
+
+
+def _change_marks(run: JobRun, name: str, x: str) -> list[dict[str, Any]]:
+    """A line at the last point before each change that `set` or `resume` made."""
+    marks = []
+    for data in run.events.filter(kind=Kind.NOTE, data__has_key="changes").values_list("data", flat=True)[
+        :MOST_MARKS
+    ]:
+        before = run.metrics.filter(name=name, round__lt=data["after_rounds"]).order_by("round").last()
+        if before:
+            at = Clock.of(run).at(before.time) if x == "time" else getattr(before, x)
+            label = {"text": literal(pairs(data["changes"]), 40), "font": {"size": 10, "color": GREY}}
+            place = {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1}
+            line = {"color": GREY, "dash": "dot", "width": 1}
+            marks.append(
+                place
+                | {
+                    "line": line,
+                    "label": label | {"textposition": "end", "xanchor": "right", "yanchor": "top"},
+                }
+            )
+    return marks
 
 
 def _trace(run: JobRun, name: str, x: str, most: int, tint: str) -> dict[str, Any]:
