@@ -1,8 +1,9 @@
-"""The README's commands and the manual's examples, as they are printed there."""
+"""The tutorial's commands and the manual's examples, as they are printed there."""
 
 import os
 import re
 import shlex
+import textwrap
 
 import pytest
 import safetensors.torch
@@ -17,57 +18,63 @@ from tests.commands.conftest import command  # noqa: F401 (a fixture)
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-README = PAGES[0]
+README, TUTORIAL = PAGES[0], ROOT / "docs/tutorial.md"
 
 
 def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text())
+    return re.findall(rf"(?ms)^ *```{language}\n(.*?)^ *```", (ROOT / page).read_text())
 
 
 def commands(page):
     """The arguments of each of our commands in the page's shell blocks."""
-    shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    shell = "".join(map(textwrap.dedent, blocks(page, "sh"))).replace("\\\n", " ")
     lines = re.findall(r"(?m)^(?:\w+=\S+ )*(?:roundhouse|python manage\.py) ([^>|&\n]*)", shell)
     return [shlex.split(line, comments=True) for line in lines]
 
 
 @pytest.mark.django_db(transaction=True)
-def test_the_readmes_commands(command, tmp_path, sshd, vast):  # noqa: F811
-    (tmp_path / "jobs").symlink_to(ROOT / "jobs")
-    for words in commands(README):
+def test_the_tutorial(command, tmp_path, sshd, vast):  # noqa: F811
+    [job] = blocks(TUTORIAL, "python")
+    (tmp_path / "job.py").write_text(job)
+    ids = {}  # the tutorial's, and this database's
+    for words in commands(TUTORIAL):
+        if words[0] == "standin":  # the fixture is one
+            continue
         if words[:2] == ["nodes", "add"]:
             words[2] = sshd.line
-        elif words[0] != "train":
-            continue  # such as `serve`, which never ends
-        elif "vast" in words:
-            words.append("--detach")  # tests/backends/cloud trains with these flags
-        else:
-            words += ["--cpus", "1"]  # on a loaded machine, torch's threads wait for each other at every step
+        elif words[0] in ("export", "resume"):
+            words[1] = ids[words[1]]
+        elif words[0] in ("run", "train"):  # on a loaded machine, torch's threads wait for each other
+            words[2:2] = ["--cpus", "1"]
         done = command(*words)
         assert done.status == 0, (words, done)
+        ids[str(Experiment.objects.count())] = Experiment.objects.latest("pk")
 
-    runs = {each.settings["backend"]: each.runs.get() for each in Experiment.objects.all()}
-    assert runs["local"].result["accuracy"] > 0.85 and runs["inventory"].result["accuracy"] > 0.85
-    assert runs["vast"].state in ("CREATED", "PENDING")
-    assert safetensors.torch.load_file(tmp_path / "model.safetensors")
+    script, *jobs = (each.runs.get() for each in Experiment.objects.order_by("pk"))
+    assert script.result["accuracy"] > 0.9 and (tmp_path / "results/spirals.pt").exists()
+    assert [run.settings["backend"] for run in jobs] == ["local", "inventory", "vast"]
+    assert all(run.rounds.last().loss < 0.2 for run in jobs) and "vast" not in done.out
+    [loading] = (block for block in blocks("docs/jobs.md", "python") if "load_state_dict" in block)
+    exec(job + loading, names := {"safetensors": safetensors})
+    inputs, targets = names["make_data"]().tensors
+    assert (names["model"](inputs).argmax(1) == targets).float().mean() > 0.9
+
+
+def test_every_message_in_troubleshooting_is_one_that_we_give():
+    files = (path for package in ("scheduler_app", "roundhouse") for path in (ROOT / package).rglob("*.py"))
+    source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in files))
+    messages = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
+    assert messages and [each for each in messages if each not in source] == []
+
+
+def test_the_index_leads_to_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"({page.name}" not in index] == ["README.md"]
 
 
 def test_the_readmes_scripts_can_be_run():
     scripts = re.findall(r"scripts/\w+", "".join(blocks(README, "sh")))
     assert scripts and all(os.access(ROOT / script, os.X_OK) for script in scripts)
-
-
-@pytest.mark.django_db(transaction=True)
-def test_the_readmes_job_learns_and_loads_as_the_manual_shows(command, tmp_path):  # noqa: F811
-    [job] = (block for block in blocks(README, "python") if "def make_model" in block)
-    [loading] = (block for block in blocks("docs/jobs.md", "python") if "load_state_dict" in block)
-    (tmp_path / "job.py").write_text(job)
-
-    assert command("train", "job.py", "--lr", 0.1, "--output", "model.safetensors").status == 0
-
-    exec(job + loading, names := {"safetensors": safetensors})
-    inputs, targets = names["make_data"]().tensors
-    assert (names["model"](inputs).argmax(1) == targets).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
@@ -76,7 +83,7 @@ def test_every_command_in_the_manual_is_accepted(page):
         parser = load_command_class(get_commands()[name], name).create_parser("roundhouse", name)
         ours = arguments[: arguments.index("--")] if "--" in arguments else arguments  # not a script's
         options = vars(parser.parse_args(ours))
-        if name in ("train", "resume", "offers"):
+        if name in ("train", "run", "resume", "set", "offers"):
             Settings.parse(given_settings(options), partial=name != "train")
 
 
