@@ -3,7 +3,8 @@
     python -m tests.engine.simulator SEED     prints that schedule's events and commands
 
 The workers here follow the protocol as worker/leader.py does. They also die, stall, repeat old updates and
-send ones that are not finite, and the coordinator crashes and resumes from an old checkpoint. The simulation
+send ones that are not finite, and the coordinator crashes and resumes from an old checkpoint. The user
+changes the number of workers, and the model changes its shape. The simulation
 keeps its own account of what was merged, and compares the state with it after every event.
 """
 
@@ -83,7 +84,13 @@ class Simulation:
                 action(*arguments)
             if self.ending is None and self.faults_left and self.random.random() < 0.06:
                 self.faults_left -= 1
-                self.random.choice((self.kill, self.kill, self.stall, self.stall, self.repeat, self.crash))()
+                faults = (self.kill, self.stall) * 2 + (
+                    self.repeat,
+                    self.crash,
+                    self.steer,
+                    self.change_model,
+                )
+                self.random.choice(faults)()
         return self
 
     def begin_attempt(self):
@@ -134,6 +141,12 @@ class Simulation:
                 self.after(self.random.choice((1, 1, 1.5, 9)), worker, self.tell, v.WorkerReady(rank, 1000))
             case v.DropWorker(rank):
                 self.forget(rank)
+            case v.RetireWorkers(ranks):
+                for rank in ranks & self.workers.keys():
+                    self.forget(rank)
+            case v.Reshape():
+                assert not (self.is_merging or self.state.open), "the model is reshaped under a merge"
+                self.after(0.2, None, self.end_reshaping)
             case v.FetchModel(rank):
                 self.after(0.1, self.workers[rank], self.tell, v.ModelLoaded(Progress(), self.fragments))
             case v.StartEvaluation(rank, progress, exact):
@@ -179,6 +192,13 @@ class Simulation:
             if worker.rank in command.weights and self.fragments > 1:
                 self.after(0.05, worker, self.tell, v.MergeDelivered(worker.rank, command.interval.number))
         self.tell(v.Merged())
+
+    def end_reshaping(self):
+        self.seen.add("reshaped")
+        for worker in self.workers.values():
+            self.receive(worker, Reset())
+        self.fragments = self.random.choice((2, 3)) if self.fragments > 1 else 1
+        self.tell(v.Reshaped(self.fragments))
 
     def check(self):
         state, held = self.state, list(self.state.free)
@@ -285,6 +305,15 @@ class Simulation:
 
     def is_on_its_way(self, update):
         return any(each is update for *_, arguments in self.agenda for each in arguments)
+
+    def steer(self):
+        self.seen.add("steer")
+        self.policy = replace(self.policy, nodes=self.random.randint(self.policy.min_nodes, 3))
+        self.tell(v.Steered(self.policy.length, self.policy.nodes, 0.1))
+
+    def change_model(self):
+        if self.state.open:
+            self.tell(v.ModelChanged())
 
     def crash(self):
         self.seen.add("crash")

@@ -28,6 +28,7 @@ def test_the_invariants_hold_in_every_schedule(first):
         seen.update([*simulation.seen, simulation.ending])
 
     faults = ("kill", "stall", "repeat", "crash", "not finite", "hurried", "passed over", "nodes_lost")
+    faults += ("steer", "reshaped")
     assert all(seen[each] >= 10 for each in faults), seen
     assert seen["finished"] > 0.8 * AT_A_TIME
 
