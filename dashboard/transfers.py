@@ -58,12 +58,15 @@ class Download(FileResponse):
             yield block
 
 
-def model_download(run: JobRun, *, best: bool = False) -> Download:
+def model_download(
+    run: JobRun, *, best: bool = False, extras: bool = False, round: int | None = None
+) -> Download:
     with tempfile.TemporaryDirectory(dir=settings.ROUNDHOUSE_HOME, prefix="export-") as scratch:
         path = Path(scratch, "model.safetensors")
-        notes = actions.export_model(run, path, best=best)
+        notes = actions.export_model(run, path, best=best, extras=extras, round=round)
         file = path.open("rb")  # stays readable after its folder is gone
-    name = f"{slugify(run.experiment.name) or 'model'}-{run}{'-best' if best else ''}.safetensors"
+    which = "-best" * best + f"-round-{round}" * (round is not None) + "-extras" * extras
+    name = f"{slugify(run.experiment.name) or 'model'}-{run}{which}.safetensors"
     response = Download(file, as_attachment=True, filename=name)
     if notes:
         response["Roundhouse-Note"] = re.sub(r"[^ -~]", "?", " ".join(notes))[:2000]

@@ -24,6 +24,10 @@ router = Router()
 
 SETTINGS = Settings.model_json_schema()["properties"]
 EXAMPLE = """curl -F job=@job.py -F 'settings={"rounds": 20}'"""
+ROUND = {
+    "type": "integer",
+    "description": "Go back to the checkpoint of this round, and drop what came after",
+}
 SHOWN_HOURLY = {"type": "number", "description": "USD an hour. Renting for clearly more is refused."}
 
 
@@ -133,7 +137,8 @@ def stop(request: HttpRequest, id: str) -> Any:
     response=or_refusal(schemas.Experiment),
     openapi_extra=_takes(
         "application/json",
-        {name: SETTINGS[name] for name in CHANGEABLE_ON_RESUME} | {"shown_hourly": SHOWN_HOURLY},
+        {name: SETTINGS[name] for name in CHANGEABLE_ON_RESUME}
+        | {"round": ROUND, "shown_hourly": SHOWN_HOURLY},
         {"rounds": 40},
     ),
 )

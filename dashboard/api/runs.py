@@ -13,6 +13,7 @@ from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.messages import storable
 from scheduler_app.reports.event_files import EventFile
+from scheduler_app.reports.figures import step_store
 
 router = Router()
 
@@ -67,9 +68,38 @@ def output(request: HttpRequest, id: str, after: int = AFTER, limit: int = Query
 
 
 @router.get("/{id}/model", response=or_refusal(None), openapi_extra=A_FILE)
-def model(request: HttpRequest, id: str, best: bool = False) -> Any:
-    """The latest or the best weights, as a safetensors file."""
-    return model_download(JobRun.find(id), best=best)
+def model(
+    request: HttpRequest, id: str, best: bool = False, extras: bool = False, round: int | None = None
+) -> Any:
+    """The latest or the best weights, or those of a kept round, as a safetensors file."""
+    return model_download(JobRun.find(id), best=best, extras=extras, round=round)
+
+
+@router.get("/{id}/curves", response=or_refusal(schemas.Curves))
+def curves(request: HttpRequest, id: str, name: str = Query("", description="Such as `train/loss`")) -> Any:
+    """The names of the curves by step, and the named one's lines: each worker's, and last their mean."""
+    run = JobRun.find(id)
+    names, spans = step_store.names(run), step_store.read(run, storable(name))
+    lines: dict[int | None, Any] = {
+        rank: step_store.outline(own) for rank, own in step_store.by_rank(spans).items()
+    }
+    if lines:
+        lines[None] = step_store.mean(spans)
+    elif name:
+        raise BadInput(f"Run {run} has no curve {name:.200}.{suggestion(name, names)}", "name")
+    return {
+        "names": names,
+        "lines": [
+            {"rank": rank, "steps": steps.tolist(), "values": strict_json(values.tolist())}
+            for rank, (steps, values) in lines.items()
+        ],
+    }
+
+
+@router.get("/{id}/checkpoints", response=or_refusal(schemas.Checkpoints))
+def checkpoints(request: HttpRequest, id: str) -> Any:
+    """The rounds that can be exported, or gone back to."""
+    return {"rounds": JobRun.find(id).kept_rounds}
 
 
 @router.get("/{id}/files", response=or_refusal(schemas.Files))

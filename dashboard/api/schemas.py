@@ -113,6 +113,21 @@ class Metrics(Stretch):
     metrics: list[Point]
 
 
+class Line(Reply):
+    rank: int | None = Field(description="Null for the workers' mean")
+    steps: list[int]
+    values: list[float | str] = Field(description='"NaN", "Infinity" or "-Infinity" where not finite')
+
+
+class Curves(Reply):
+    names: list[str]
+    lines: list[Line]
+
+
+class Checkpoints(Reply):
+    rounds: list[int]
+
+
 class Output(Stretch):
     output: list[Printed]
 

@@ -70,6 +70,7 @@ def controls(
         "stop_url": reverse(f"{page}-stop", args=[label]),
         "resume_url": reverse(f"{page}-resume", args=[label]),
         "resume_fields": [each for each in fields if each["name"] != "params"],
+        "kept_rounds": runs[0].kept_rounds[::-1] if page == "run" and settings["keep_every"] else [],
         "steer_url": reverse(f"{page}-steer", args=[label]),
         "steer_fields": [each for each in fields if each["name"] in CHANGEABLE_WHILE_LIVE],
     }
@@ -93,7 +94,7 @@ def stop(request: HttpRequest, label: str) -> HttpResponse:
 @explains_refusals
 def resume(request: HttpRequest, label: str) -> HttpResponse:
     rules.check_resume(request.user, Experiment.find(label))
-    changes = {name: request.POST.get(name, "").strip() or None for name in CHANGEABLE_ON_RESUME}
+    changes = {name: request.POST.get(name, "").strip() or None for name in (*CHANGEABLE_ON_RESUME, "round")}
     try:
         resumed = actions.resume(_chosen(request, label), changes, shown_hourly=shown_hourly(request))
     except PriceNotShown as price:

@@ -3,13 +3,14 @@
 import math
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import IO
 
 from django.conf import settings
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
 
 from dashboard.transfers import Download, file_download, model_download, output_files
 from dashboard.views.common import csv_download, explains_refusals, whole_number
@@ -17,12 +18,14 @@ from scheduler_app.models import JobRun, Metric
 from scheduler_app.reports.formats import plain
 from scheduler_app.reports.html import render_html
 from scheduler_app.reports.log import log_lines
+from scheduler_app.reports.samples import read_sample
 from scheduler_app.reports.tables import csv_lines, summary_table, workers_table
 
 
 @explains_refusals
 def model(request: HttpRequest, label: str) -> Download:
-    response = model_download(JobRun.find(label), best="best" in request.GET)
+    best, extras, round = "best" in request.GET, "extras" in request.GET, whole_number(request, "round")
+    response = model_download(JobRun.find(label), best=best, extras=extras, round=round)
     if note := response.get("Roundhouse-Note"):
         messages.warning(request, note)
     return response
@@ -74,6 +77,15 @@ def output_log(request: HttpRequest, label: str) -> Download:
 @explains_refusals
 def one_file(request: HttpRequest, label: str, name: str) -> Download:
     return file_download(JobRun.find(label), name)
+
+
+@explains_refusals
+def sample(request: HttpRequest, label: str, name: str) -> HttpResponse:
+    if not (found := read_sample(JobRun.find(label), name)):
+        raise Http404("The run has no such image or text.")
+    content, kind = found
+    headers = {"Content-Security-Policy": "default-src 'none'; sandbox", "ETag": f'"{zlib.crc32(content):x}"'}
+    return HttpResponse(content, content_type=kind, headers=headers)
 
 
 @explains_refusals

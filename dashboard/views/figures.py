@@ -10,6 +10,7 @@ from scheduler_app.protocol.messages import storable
 from scheduler_app.reports.figures.curves import curve_figure
 from scheduler_app.reports.figures.parallel import parallel_figure
 from scheduler_app.reports.figures.resources import RESOURCES, resource_figure
+from scheduler_app.reports.figures.step_curves import step_figure
 from scheduler_app.reports.figures.timeline import timeline_figure
 from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Listing
@@ -24,6 +25,11 @@ def curve(request: HttpRequest) -> HttpResponse:
     if not runs:
         raise BadInput("Name the runs to draw, such as runs=7.1,7.2.")
     return JsonResponse(curve_figure(runs, storable(request.GET.get("metric", "")), chosen_axis(request)))
+
+
+@explains_refusals
+def by_step(request: HttpRequest, label: str) -> HttpResponse:
+    return JsonResponse(step_figure(JobRun.find(label), storable(request.GET.get("name", ""))))
 
 
 @explains_refusals

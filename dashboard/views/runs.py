@@ -1,8 +1,11 @@
 """The page of one run, and the text that it asks for as it goes."""
 
+import json
 import math
 from itertools import islice
+from typing import Any
 
+from django.db.models import Max
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
@@ -15,9 +18,10 @@ from scheduler_app.models import LIVE, Board, Experiment, JobRun, Reason, State,
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.clock import attempts_of
 from scheduler_app.reports.event_batches import read_batch
-from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.figures.resources import RESOURCES
+from scheduler_app.reports.figures.step_curves import RATES, step_curve_names
 from scheduler_app.reports.results import best_model_text, model_caveat, model_round, result_text
+from scheduler_app.reports.samples import sample_series
 from scheduler_app.reports.settings import settings_of
 from scheduler_app.reports.tables import gpus_table, monitor_table, processes_table, workers_table
 from scheduler_app.reports.tiles import tiles
@@ -28,6 +32,8 @@ OUTPUT_LINES = 1000
 FAILED_WORKERS, LAST_WORDS = 20, 12
 FAULTS_OF_THE_JOB = ("job_error", "wrong_model", "too_large", "not_finite")  # a worker's reasons
 LISTED_FILES = 100
+SHOWN_SERIES = 24
+LISTED_CHECKPOINTS = 200
 
 
 @explains_refusals
@@ -40,7 +46,8 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     failed = sorted((each for each in workers if each.state == State.FAILED), key=lambda each: -each.pk)
     has_gpus = any(worker.gpus for worker in workers)
     cores = {each.node_name: each.usage.get("per_core") for each in workers if each.state in LIVE}
-    summaries = {summary.name: summary for summary in run.summaries.all()}
+    stepped, samples = step_curve_names(run), sample_series(run)
+    by_round = request.GET.get("by") == "round"
     context = {
         "run": run,
         "experiment": run.experiment,
@@ -52,7 +59,12 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "model_caveat": model_caveat(run) if run.ended else "",
         "best_model": best_model_text(run) if run.settings["best"] else "",
         "tiles": tiles(run),
-        "curves": [summaries[name] for name in curve_names([run]) if name in summaries],
+        "curves": _curves(run, [] if by_round else stepped),
+        "curves_by": ("round" if by_round else "step") if stepped else None,
+        "steps_version": run.curve_pieces.aggregate(newest=Max("pk"))["newest"],
+        "samples": [(each, json.dumps(each.files)) for each in samples[:SHOWN_SERIES]],
+        "samples_left_out": len(samples[SHOWN_SERIES:]),
+        "checkpoints": _checkpoints(run) if run.settings["keep_every"] else [],
         "breakdown": breakdown(run),
         "events_after": max(0, run.last_seq - FIRST_EVENTS),
         "output_version": run.output.values_list("pk", flat=True).last(),
@@ -73,6 +85,23 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "settings": settings_of(run),
     }
     return render(request, "run/page.html", context)
+
+
+def _curves(run: JobRun, stepped: list[str]) -> list[dict[str, Any]]:
+    """The loss, the evaluations, and then the rest. Those in `stepped` are drawn by step."""
+    summaries = {summary.name: summary for summary in run.summaries.all()}
+    names = (summaries.keys() - ({"train/lr"} if RATES in stepped else set())).union(stepped)
+    return [
+        {"name": name, "summary": summaries.get(name), "by_step": name in stepped}
+        for name in sorted(names, key=lambda name: (name != "train/loss", name))
+    ]
+
+
+def _checkpoints(run: JobRun) -> list[dict[str, Any]]:
+    steps = {each["rounds"] - 1: each["steps"] for each in run.checkpoints}
+    rounds = run.kept_rounds[::-1][:LISTED_CHECKPOINTS]
+    losses = dict(run.rounds.filter(number__in=rounds).values_list("number", "loss"))
+    return [{"round": round, "step": steps[round], "loss": losses.get(round)} for round in rounds]
 
 
 def _failure_notice(run: JobRun, failed: list[Worker]) -> str:

@@ -181,9 +181,17 @@ class Experiment:
         """The names of what the job wrote to its output_dir."""
         return [each["name"] for each in self._connection.json("GET", f"runs/{self._label}/files")["files"]]
 
-    def download(self, target: str | os.PathLike[str] = "model.safetensors", *, best: bool = False) -> Path:
-        """Saves the latest or the best model, as safetensors."""
-        return self._fetch("model", Path(target), params={"best": best})
+    def download(
+        self,
+        target: str | os.PathLike[str] = "model.safetensors",
+        *,
+        best: bool = False,
+        extras: bool = False,
+        round: int | None = None,
+    ) -> Path:
+        """Saves the latest or the best model, or that of a kept round, as safetensors."""
+        which = {"best": best, "extras": extras} | ({} if round is None else {"round": round})
+        return self._fetch("model", Path(target), params=which)
 
     def download_file(self, name: str, target: str | os.PathLike[str] | None = None) -> Path:
         """Saves one of its `files`, by default in the working folder."""

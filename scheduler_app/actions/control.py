@@ -8,7 +8,7 @@ from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.db.models import QuerySet
 
-from scheduler_app.actions import renting, secrets, store
+from scheduler_app.actions import going_back, renting, secrets, store
 from scheduler_app.actions.submission import first_message
 from scheduler_app.backends import seating
 from scheduler_app.backends.cloud.budget import check_not_spent
@@ -60,16 +60,19 @@ def resume(
 ) -> list[JobRun]:
     """Queues those of `runs` that have rounds left, or gives them to `coordinator`.
 
+    `changes` may also have a `round`, whose checkpoint the run then goes back to.
     `job` is mended code, whose model a worker compares with the checkpoint's before it trains.
     `shown_hourly` is as for `submit`, and takes the place of the price that was shown then.
     """
     changes = {name: value for name, value in with_plain_names(changes).items() if value is not None}
+    if (round := going_back.round_from(changes.pop("round", None))) is not None and runs.count() > 1:
+        raise BadInput(f"Only one run at a time goes back to a round. Name it, such as {runs[0]}.", "round")
     if fixed := sorted(changes.keys() - CHANGEABLE_ON_RESUME):
         raise BadInput(f"A resume cannot change {fixed[0]}. Start a new run with init-from.", fixed[0])
     release_abandoned()
     if shown_hourly is not None:  # ahead of the transaction, which must not wait for vast.ai
         planned = {
-            run: Settings.parse(run.settings | changes)
+            going_back.as_it_was(run, round): Settings.parse(run.settings | changes)
             for run in runs.filter(settings__backend=RENTING_BACKEND)
         }
         going_on = [each for run, each in planned.items() if not _why_not_resume(run, each, coordinator)]
@@ -83,6 +86,7 @@ def resume(
         [experiment] = lock(Experiment.objects.filter(pk=held[0].experiment_id))
         shared = {"budget": experiment.settings["budget"]}  # another run's resume may have changed it
         for run in held:
+            going_back.as_it_was(run, round)
             run.mended_job = job or run.mended_job
             settings, params = changed_settings(run, shared | changes), run.params
             if job or changes.keys() & {"lr", "params"}:
@@ -94,6 +98,8 @@ def resume(
             secrets.secrets_for(settings, queued=coordinator is None, sent=secrets.sent_with(experiment))
             seating.check_possible(settings)
             announce_rate_jump(run, settings, done=_saved(run))
+            if round is not None:
+                going_back.announce(run, round)
             _announce_mending(run, settings, job)
             run.params = params
             run.settings, run.queued = settings.model_dump(), coordinator is None

@@ -1,11 +1,16 @@
 from pathlib import Path
 
+from scheduler_app.actions.going_back import checkpoints_of
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
 
 
-def export_model(run: JobRun, target: Path, *, best: bool = False, extras: bool = False) -> list[str]:
-    """Writes the run's latest or best model as safetensors. Returns what the user should know of it."""
+def export_model(
+    run: JobRun, target: Path, *, best: bool = False, extras: bool = False, round: int | None = None
+) -> list[str]:
+    """Writes the run's latest or best model, or that of `round`. Returns what the user should know of it."""
+    if best and round is not None:
+        raise BadInput("The best model has a round of its own. Give best or round, not both.", "round")
     run.refresh_from_db(fields=["checkpoints"])
     if not run.checkpoints:
         raise BadInput(f"Run {run} has no model{'' if run.ended else ' yet'}: nothing was checkpointed.")
@@ -16,8 +21,9 @@ def export_model(run: JobRun, target: Path, *, best: bool = False, extras: bool 
 
     while True:
         pointers = run.checkpoints
+        wanted = pointers if round is None else checkpoints_of(run, round)
         try:
-            return export(run.folder, pointers, target, best=best, extras=extras)
+            return export(run.folder, wanted, target, best=best, extras=extras)
         except BadInput:
             run.refresh_from_db(fields=["checkpoints"])
             if run.checkpoints == pointers:  # otherwise a live run pruned them meanwhile

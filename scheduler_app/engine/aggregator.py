@@ -71,7 +71,7 @@ class Aggregator:
 
     async def restore(self) -> None:
         if not self.assignment.checkpoints:
-            return self.recorder.rewind(0, 0)
+            return self.recorder.rewind(0, 0, 0)
         restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints)
         progress = restored.snapshot.progress
         if not progress.world_size:  # format 1 did not count steps, and its rounds were all alike
@@ -82,7 +82,7 @@ class Aggregator:
             raise RunFailed("system_error", shortage)
         for warning in restored.warnings:
             self.timeline.warn(f"{warning} Continuing from the one after {progress.rounds}.")
-        self.recorder.rewind(progress.rounds, progress.evaluated)
+        self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
         self.recorder.result(progress.result)
         self.recorder.account(self.assignment.account, progress.steps)
         layout = Layout(restored.layout.specs, most_fragments(self.settings))

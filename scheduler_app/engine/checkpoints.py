@@ -3,6 +3,8 @@
 Merges change the weights in place, and the weights are those of one round only from its last merge to the
 next round's first. So a checkpoint is written in that gap, under a lock that merges take too. They wait only
 until the operating system has the bytes. Flushing them and committing the pointer happen afterwards.
+
+The newest two are kept, and those that `keep-every` asks for. No merge passes one of those unsaved.
 """
 
 import asyncio
@@ -66,6 +68,7 @@ class Checkpoints:
         self, assignment: Assignment, model: SharedModel, pointers: list[Pointer], recorder: Recorder
     ) -> None:
         self.folder, self.attempt = assignment.folder, assignment.attempt
+        self.keep_every = assignment.settings.keep_every
         self.model, self.pointers, self.recorder = model, pointers, recorder
         self.frozen: dict[str, Tensor] = {}  # saved once, with the first checkpoint
         self.best: str | None = None  # from `stage_model`, for the next checkpoint to point to
@@ -90,9 +93,11 @@ class Checkpoints:
     async def changing_weights(self) -> AsyncIterator[None]:
         async with self._weights:
             since = time.monotonic() - self._began_at
-            if since > max(AT_RISK_SECONDS - INTERVAL, self._save_seconds):  # only a slow disk is waited for
+            is_due = self._offered is not None and self._is_kept(self._offered.rounds)
+            # Otherwise only a slow disk is waited for.
+            if is_due or since > max(AT_RISK_SECONDS - INTERVAL, self._save_seconds):
                 await self._committed()
-            if since >= INTERVAL:
+            if is_due or since >= INTERVAL:
                 await self._begin_save()
             self._offered, self._is_between_rounds = None, False
             yield
@@ -152,14 +157,26 @@ class Checkpoints:
         for name in news.values():
             await asyncio.to_thread(files.flush, self.folder / name)
         older = self.pointers[0] if self.pointers else {"best": None, "frozen": None}
-        pointers = [older | news | {"rounds": progress.rounds, "steps": progress.steps}, *self.pointers][
-            :KEPT
-        ]
+        newest = {key: older[key] for key in ("best", "frozen")} | news
+        pointers = self._worth_keeping(
+            [newest | {"rounds": progress.rounds, "steps": progress.steps}, *self.pointers]
+        )
         await self.recorder.commit_checkpoints(pointers)
         self.pointers, self._save_seconds = pointers, time.monotonic() - self._began_at
         self._staged.difference_update(news.values())
         logger.debug("%s: saved %d rounds in %.3f s", self.folder.name, progress.rounds, self._save_seconds)
         await asyncio.to_thread(self._prune)
+
+    def _is_kept(self, rounds: int) -> bool:
+        return bool(rounds and self.keep_every and rounds % self.keep_every == 0)
+
+    def _worth_keeping(self, pointers: list[Pointer]) -> list[Pointer]:
+        """A round is saved again after its evaluation, and then the newer will do."""
+        return pointers[:KEPT] + [
+            pointer
+            for newer, pointer in itertools.pairwise(pointers[KEPT - 1 :])
+            if self._is_kept(pointer["rounds"]) and pointer["rounds"] != newer["rounds"]
+        ]
 
     def _new_name(self, kind: str) -> str:
         name = f"attempt-{self.attempt}/{next(self._numbers)}-{kind}.safetensors"

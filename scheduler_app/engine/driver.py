@@ -200,7 +200,9 @@ class Driver:
         session = self.sessions[rank] = (ScriptSession if self.is_script else WorkerSession)(rank, self)
         measures = rank == 0 and not earlier and not self.assignment.checkpoints
         files = await asyncio.to_thread(self.files.sizes) if self.is_script and rank == 0 else {}
-        session.takes_over = not earlier or earlier.may_be_left
+        # After going back, what the node has kept is from the rounds that were dropped.
+        went_back = any(each.get("went_back") for each in self.assignment.checkpoints[:1])
+        session.takes_over = earlier.may_be_left if earlier else not went_back
         setup = partial(setup_for, self.assignment, rank, self.state, files)
         await session.run(partial(setup, measures=measures, takes_over=session.takes_over))
         self._building.pop(rank, None)

@@ -389,6 +389,9 @@ class WorkerSession:
                 logger.debug("%s says: %r", self.name, self._masker.whole(notice.text))
             case m.Sample():
                 self.record.sampled(validated(Usage, notice.usage))
+            case m.Curves() if self._is_ready:
+                points = {self._masker.whole(name): each for name, each in notice.points.items()}
+                self.driver.recorder.curves(self.rank, points)
             case m.Warn():
                 self.timeline.warn(self._masker.whole(notice.text))
             case m.Note():

@@ -5,6 +5,7 @@ from scheduler_app.models.jobs import Job, Project
 from scheduler_app.models.nodes import Node, Seat
 from scheduler_app.models.notices import Ending, Message
 from scheduler_app.models.records import (
+    CurvePiece,
     Event,
     Metric,
     MetricSketch,
@@ -25,6 +26,7 @@ __all__ = [
     "Board",
     "Case",
     "Coordinator",
+    "CurvePiece",
     "Ending",
     "Event",
     "Experiment",

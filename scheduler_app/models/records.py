@@ -160,6 +160,20 @@ class MetricSketch(models.Model):
         return f"{self.name} before round {self.end}"
 
 
+class CurvePiece(models.Model):
+    """A part of a curve by step, of all workers. reports.figures.step_store writes and reads them."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="curve_pieces", db_index=False)
+    name = fields.CharField(max_length=210)
+    spans = models.BinaryField()
+
+    class Meta:
+        indexes = [models.Index(fields=["run", "name"], name="piece_by_name")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class ResourceSample(models.Model):
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="samples")
     worker = models.ForeignKey(Worker, models.CASCADE, related_name="samples")

@@ -138,6 +138,7 @@ class JobRun(models.Model):
     last_seq = models.PositiveBigIntegerField(default=0)
     last_batch = models.UUIDField(null=True, editable=False)  # tells whether a commit went through
     # Newest first: {"file", "rounds", "steps", "best" (a file or null), "frozen" (a file or null)}.
+    # One that `resume --round` chose also has "went_back".
     checkpoints = fields.JSONField(default=list)
 
     class Meta:
@@ -195,6 +196,11 @@ class JobRun(models.Model):
     @property
     def rounds_saved(self) -> int:
         return self.checkpoints[0]["rounds"] if self.checkpoints else 0
+
+    @property
+    def kept_rounds(self) -> list[int]:
+        """Those that a checkpoint ends with, in order."""
+        return sorted({each["rounds"] - 1 for each in self.checkpoints if each["rounds"]})
 
     @property
     def folder(self) -> Path:

@@ -1,5 +1,7 @@
 """The functions that a job may define, and the arguments that they may ask for by name."""
 
+import re
+
 FUNCTIONS: dict[str, tuple[str, ...]] = {
     "make_model": (),
     "make_data": (),
@@ -31,6 +33,7 @@ GPU_FAULT = "gpu_fault"  # as an Error's signature and a worker's reason: the ma
 MAX_OUTPUT_DIR_BYTES = 1 << 30
 MAX_SCRIPT_BYTES = 100 << 30  # of the files that a script writes, which hold its checkpoints
 MAX_OUTPUT_DIR_FILES = 20_000
+LOGGED_SAMPLE = re.compile(r"samples/(?P<name>[^/]+)/(?P<step>[0-9]{1,12})\.(png|txt)")  # by `run.log`
 HOW_TO_JOIN = """Each node would train a model of its own. Leave nodes at 1, or add these lines:
     import roundhouse
     run = roundhouse.join(model, optimizer)  # once the model is on its device

@@ -51,6 +51,7 @@ from scheduler_app.protocol.frames import HEADER, MESSAGE, Bytes, parse_message
 VERSION = 2
 OWN_FILES = "files"
 MAX_PIECES_AHEAD = 32
+MAX_CURVE_POINTS = 20_000  # in one message
 DATA_CHANGED = (
     "The data {name} has changed since it was submitted. Put it back as it was and resume, "
     "or submit again, with init-from to keep what was learnt."
@@ -79,7 +80,8 @@ Paragraph = Annotated[str, Checked(lambda text: storable(text[-20_000:]))]
 Count = Annotated[int, Checked(ge=0, lt=2**40)]
 Size = Annotated[int, Checked(ge=0, lt=2**53)]
 Amount = Annotated[float, Checked(ge=0, lt=2**53, allow_inf_nan=False)]
-Metrics = dict[Annotated[str, Checked(lambda name: storable(name[:200]))], float]
+MetricName = Annotated[str, Checked(lambda name: storable(name[:200]))]
+Metrics = dict[MetricName, float]
 Range = tuple[int, int]  # positions in the endless stream of shuffled epochs, end excluded
 Cursor = tuple[Count, Count]  # where a process stands in its own iterable: the epoch, and batches into it
 
@@ -430,6 +432,13 @@ class Result(FromWorker):
 
 
 @dataclass(frozen=True)
+class Curves(FromWorker):
+    """Steps with their values, in order. Steps that were sent before have been taken again."""
+
+    points: dict[MetricName, Annotated[list[tuple[Count, float]], Checked(max_length=MAX_CURVE_POINTS)]]
+
+
+@dataclass(frozen=True)
 class NeedData(FromWorker):
     digest: Name
     piece: Count | None  # None asks for the manifest
@@ -446,6 +455,7 @@ Notice = (
     | Warn
     | Note
     | Sample
+    | Curves
     | Synced
     | Error
     | Exited

@@ -10,7 +10,7 @@ from django.db.models import Max, Min, Q
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, Experiment, JobRun, Metric, MetricSummary, Node, Round
 from scheduler_app.models.locks import lock
-from scheduler_app.reports.figures import sketches
+from scheduler_app.reports.figures import sketches, step_store
 from scheduler_app.runner.worker_records import StoredWorker, WorkerChanges
 
 Row = dict[str, Any]
@@ -19,10 +19,11 @@ SKETCHES_AT_ONCE = 10  # all of a run's metrics fall due together; the others wa
 
 @dataclass
 class Batch:
-    rewind: tuple[int, int] | None = None  # comes before any round of its attempt
+    rewind: tuple[int, int, int] | None = None  # comes before any round of its attempt
     events: list[Row] = field(default_factory=list)
     rounds: list[Row] = field(default_factory=list)
     metrics: list[Row] = field(default_factory=list)
+    curves: list[step_store.Report] = field(default_factory=list)
     workers: list[tuple[StoredWorker, WorkerChanges]] = field(default_factory=list)
     run: Row = field(default_factory=dict)  # fields of the run itself
     key: uuid.UUID = field(default_factory=uuid.uuid4, compare=False)
@@ -44,6 +45,8 @@ class Batch:
         Round.objects.bulk_create(Round(run_id=run.pk, **row) for row in self.rounds)
         if self.metrics:
             _add_metrics(run, self.metrics)
+        if self.curves:
+            step_store.append(run, self.curves)
 
         state_before, saved_before = run.state, run.rounds_saved
         run.last_seq, run.last_batch = run.last_seq + len(self.events), self.key
@@ -95,7 +98,8 @@ def _add_metrics(run: JobRun, rows: list[Row]) -> None:
     )
 
 
-def _rewind(run: JobRun, rounds: int, evaluated: int) -> None:
+def _rewind(run: JobRun, rounds: int, evaluated: int, steps: int) -> None:
+    step_store.rewind(run, steps)
     run.rounds.filter(number__gte=rounds).delete()
     redone = Q(round__gte=rounds) | Q(round__gte=evaluated, kind=Kind.EVALUATE)
     run.events.filter(redone).exclude(kind=Kind.REWIND).update(superseded=True)

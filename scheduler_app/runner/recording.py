@@ -15,11 +15,13 @@ from scheduler_app.database import Lease, db
 from scheduler_app.engine.events import Kind, RoundRecord, strict_json
 from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
+from scheduler_app.reports.figures.step_store import Report
 from scheduler_app.runner.batch import Batch
 from scheduler_app.runner.worker_records import StoredWorker
 from scheduler_app.spec.settings import Settings
 
 BATCH_SECONDS = 0.1
+CURVE_SECONDS = 2.0  # each write adds a row to every curve
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ class DatabaseRecorder:
         self._settings_seen = asyncio.Event()
         self.settings: dict[str, Any] = {}  # that the engine has
         self._batch = Batch()
+        self._curves: list[Report] = []
+        self._curves_due_at = 0.0
         self._disk_was_full = False
         self._workers: list[StoredWorker] = []
         self._state: tuple[str, str] = (State.STARTING, "")
@@ -55,6 +59,9 @@ class DatabaseRecorder:
         when = {"round": round, "samples": samples, "time": clock.time()}
         self._batch.metrics += ({"name": name, "value": value, **when} for name, value in values.items())
 
+    def curves(self, rank: int, points: dict[str, list[tuple[int, float]]]) -> None:
+        self._curves.append((rank, points))
+
     def result(self, values: dict[str, float]) -> None:
         self._batch.run["result"] = strict_json(values)
 
@@ -67,9 +74,9 @@ class DatabaseRecorder:
     def sending(self, figures: dict[str, Any]) -> None:
         self._batch.run["sending"] = figures
 
-    def rewind(self, rounds: int, evaluated: int) -> None:
+    def rewind(self, rounds: int, evaluated: int, steps: int) -> None:
         if self.lease.attempt > 1:
-            self._batch.rewind = (rounds, evaluated)
+            self._batch.rewind = (rounds, evaluated, steps)
             self._batch.run |= {"rounds_done": rounds, "result": {}}
             self.event(Kind.REWIND, round=rounds)
 
@@ -90,6 +97,7 @@ class DatabaseRecorder:
 
     async def commit_checkpoints(self, pointers: list[dict[str, Any]]) -> None:
         self._batch.run["checkpoints"] = pointers
+        self._curves_due_at = 0.0
         await self.flush()
 
     async def keep_flushing(self) -> None:
@@ -102,6 +110,9 @@ class DatabaseRecorder:
     async def flush(self) -> None:
         """Raises LeaseLost. A database that is restarting is waited for, and nothing is dropped meanwhile."""
         batch, self._batch = self._batch, Batch()
+        if self._curves and clock.monotonic() >= self._curves_due_at:
+            batch.curves, self._curves = self._curves, []
+            self._curves_due_at = clock.monotonic() + CURVE_SECONDS
         batch.workers = [(worker, changes) for worker in self._workers if (changes := worker.take())]
         self._workers = [worker for worker in self._workers if not worker.has_ended]
         if batch != Batch():
@@ -122,6 +133,7 @@ class DatabaseRecorder:
             with self.lease.writing(durable=True) as run:
                 end(run)
 
+        self._curves_due_at = 0.0
         await self.flush()
         await self._patiently(write)
 

@@ -192,6 +192,7 @@ class EvaluationSettings(Group):
     eval_every: Count | None = setting(None, "Rounds between evaluations; about 20 a run")
     best: str | None = setting(None, "Also keep the best model by METRIC:max or METRIC:min")
     patience: Count | None = setting(None, "Finish after so many evaluations without gain")
+    keep_every: Count | None = setting(None, "Also keep the checkpoint of every Nth round")
     find_max_batch: bool = setting(False, "Also measure the largest batch that fits")
     profile: bool = setting(False, "Record a torch profiler trace of a few steps")
 

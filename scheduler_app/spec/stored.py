@@ -11,7 +11,7 @@ from scheduler_app.errors import BadInput
 
 # For each version, the settings that it added. Version 1 wrote no number, and version 2 began to.
 ADDED: dict[int, dict[str, Any]] = {
-    2: {"steps": None, "overlap": "off", "args": None, "data": []},
+    2: {"steps": None, "overlap": "off", "args": None, "data": [], "keep_every": None},
 }
 
 

@@ -20,7 +20,7 @@ from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
 from scheduler_app.worker.data import tensors_in
 from scheduler_app.worker.optimizers import wind_on
-from scheduler_app.worker.script_run import ScriptRun
+from scheduler_app.worker.script_run import ScriptRun, innermost
 from scheduler_app.worker.trainers import is_trainer
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: 
 
     run = ScriptRun(script, modules.get("") or nn.ModuleDict(modules), optimizers)
     run.plan(steps)
+    run.measure(optimizers)
     run.seed_by_rank()
     wind_on(schedulers, min(run._step, steps or run._step))
     Watch(run, list(modules.values()), optimizers, schedulers)
@@ -122,7 +123,7 @@ class Watch:
     ) -> None:
         self.run, self.script, self.schedulers = run, run.script, schedulers
         self.first_step, self.last_batch = run._step, None
-        self.optimizers = [_innermost(each) for each in optimizers]
+        self.optimizers = [innermost(each) for each in optimizers]
         self.known = {id(each) for each in (*optimizers, *self.optimizers)}
         self.modules = {id(each) for module in modules for each in module.modules()}
         self.positions = [getattr(each, "last_epoch", None) for each in schedulers]
@@ -144,7 +145,7 @@ class Watch:
         """A step that the scaler skips still counts, as it does for the script's own loop and scheduler."""
         before = self.run._step
         result = step(scaler, optimizer, *arguments, **options)
-        if _innermost(optimizer) is self.optimizers[-1] and self.run._step == before:
+        if innermost(optimizer) is self.optimizers[-1] and self.run._step == before:
             self._after_step()
         return result
 
@@ -202,9 +203,3 @@ class Watch:
                 "load the best ones at the end, call run.finish() first."
             )
         return load(module, *arguments, **options)
-
-
-def _innermost(optimizer: Any) -> Optimizer:
-    """Accelerate, Lightning and the like wrap the optimizer that really steps."""
-    inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer

@@ -90,7 +90,7 @@ class JobLoop:
             self._report_ready(pids, replica, max_batch)
 
     def run(self) -> NoReturn:
-        sync = self.sync
+        sync, self.stepper.measure = self.sync, self._measure
         sync.start()
         self.handle.adopt_optimizers(self.stepper.optimizers.all, self.kept_state)
         while True:
@@ -107,7 +107,7 @@ class JobLoop:
             if self._trace:
                 self._trace.count_step()
             self.handle._count_step()
-            sync.after_step()
+            sync.after_step(self.handle.step)
 
     def begin_interval(self, start: Start) -> None:
         if start.was_reset:
@@ -130,6 +130,11 @@ class JobLoop:
         if self._trace and self.sync.train.ends_round:
             self._trace.stop()
         return self.data.cursor
+
+    def _measure(self) -> None:
+        optimizers = self.stepper.optimizers.all
+        for index in range(len(optimizers)):
+            self.sync.curves.measure(optimizers, index, self.handle.step + 1)
 
     def _batches(self) -> Iterator[Batch]:
         """Those of one step."""

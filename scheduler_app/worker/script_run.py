@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -95,11 +96,39 @@ class ScriptRun(LiveRun):
         if self.world_size > 1 or self._step:
             seed_everything(derive_seed(torch.initial_seed(), self.rank, self._step))
 
+    def log(self, *, eval: bool = False, **values: Any) -> None:
+        super().log(eval=eval, **values)
+        if self.sync.tally.fresh:
+            self.sync.curves.collect(self.sync.tally, self._step)
+            if not self.sync.tally.steps:  # its interval has left already, and may be the last to be saved
+                self.sync.curves.hasten()
+
+    def log_ahead(self, values: dict[str, Any]) -> None:
+        """For a trainer, which knows a step's values before it counts the step."""
+        self.sync.tally.note(self._numbers(values))
+
+    def measure(self, optimizers: Sequence[Any]) -> None:
+        """Has their rates and gradients noted at each step."""
+        optimizers = [innermost(each) for each in optimizers]
+
+        def hook(index: int, is_before: bool, optimizer: Any, arguments: Any, options: Any) -> None:
+            # A closure computes the gradients within the step, and a fused step unscales them there.
+            has_closure = any(map(callable, (*arguments[1:], options.get("closure"))))
+            is_ready = not has_closure and getattr(optimizer, "grad_scale", None) is None
+            if is_before == is_ready and not self.has_finished:
+                self.sync.curves.measure(optimizers, index, self._step + 1)
+
+        uncompiled = torch.compiler.disable(hook)
+        for index, optimizer in enumerate(optimizers):
+            if isinstance(optimizer, torch.optim.Optimizer):
+                optimizer.register_step_pre_hook(partial(uncompiled, index, True))
+                optimizer.register_step_post_hook(partial(uncompiled, index, False))
+
     def count_step(self, lr: Any = 0.0) -> None:
         self._step += 1
         if not self.has_finished:
             self.sync.tally.lr = lr
-            self.sync.after_step()
+            self.sync.after_step(self._step)
 
     def begin_interval(self, start: Start) -> None:
         if start.cursors is not None:
@@ -108,6 +137,12 @@ class ScriptRun(LiveRun):
 
     def end_interval(self) -> m.Cursor:
         return self.place.cursor
+
+
+def innermost(optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate, Lightning and the like wrap the optimizer that really steps."""
+    inner = getattr(optimizer, "optimizer", None)
+    return innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
 def _group_for(script: Script) -> Group:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -28,6 +28,7 @@ class Stepper:
         self.state = ModelState(model, self.optimizers.all, vars(job.module))
         self.spare: Batch | None = None  # to take the place of a bad one
         self.figures: Any = self._figures
+        self.measure: Callable[[], None] = lambda: None  # sees the gradients before any clipping
         self._trainable: list[bool] = []
 
     def step(self, batches: Iterable[Batch], tally: Tally) -> bool:
@@ -89,6 +90,7 @@ class Stepper:
         return bool(counts)
 
     def _apply_gradients(self, tally: Tally) -> None:
+        self.measure()
         if self.job.has("before_step"):
             self.job.call("before_step", model=self.model)
         self.optimizers.step()

@@ -19,6 +19,7 @@ import torch
 
 from scheduler_app.protocol.layout import FROZEN
 from scheduler_app.protocol.messages import Cursor, Train
+from scheduler_app.worker.curves import Curves
 from scheduler_app.worker.group import Group
 from scheduler_app.worker.leader import Leader, News, Start
 from scheduler_app.worker.measuring import peak_memory
@@ -45,6 +46,7 @@ class Sync:
         self.fragments = 0
         self._specs = state.describe() if leader is None else []  # that the other processes go by
         self.tally = Tally()
+        self.curves = Curves(group, device, leader.send_later if leader else None)
         self.final_step: int | None = None  # once a script holds the final weights
         self._share = 0.0  # of the interval that is done
         self._steps_left = 0
@@ -78,9 +80,12 @@ class Sync:
         self._began = time.monotonic()
         return None
 
-    def after_step(self) -> None:
+    def after_step(self, step: int) -> None:
+        """`step` is the loop's count, this one included."""
         train, tally = self.train, self.tally
         tally.steps += 1
+        self.curves.collect(tally, step)
+        self.curves.send_if_due()
         news = News()
         if self.fragments > 1:
             news = self._from_leader(Leader.poll)
@@ -136,6 +141,7 @@ class Sync:
 
     def _figures(self, *, complete: bool) -> Callable[[], dict[str, Any]]:
         tally, cursor = self.tally, self.loop.end_interval()
+        self.curves.send()
 
         def gather() -> dict[str, Any]:
             own = (tally.totals(), cursor, peak_memory(self.device))

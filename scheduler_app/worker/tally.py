@@ -33,6 +33,7 @@ class Tally:
         self.lr = 0.0
         self.counts: list[Any] = []
         self.values: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        self.fresh: list[tuple[str, Any, Any]] = []  # the same, until curves.py gives them their step
 
     def add(self, figures: Mapping[str, Any], count: Any) -> None:
         self.counts.append(count)
@@ -41,7 +42,7 @@ class Tally:
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise _not_one_number(name)
             if name != "samples":
-                self.values[str(name)].append((value.detach() if isinstance(value, Tensor) else value, count))
+                self._keep(str(name), value.detach() if isinstance(value, Tensor) else value, count)
 
     def count(self, samples: int) -> None:
         self.counts.append(samples)
@@ -49,22 +50,27 @@ class Tally:
     def note(self, figures: Mapping[str, Any]) -> None:
         """Those of `run.log`, which all weigh the same."""
         for name, value in figures.items():
-            self.values[name].append((value, 1))
+            self._keep(name, value, 1)
+
+    def _keep(self, name: str, value: Any, count: Any) -> None:
+        self.values[name].append((value, count))
+        self.fresh.append((name, value, count))
 
     def absorb(self, other: Tally) -> None:
         self.counts += other.counts
+        self.fresh += other.fresh
         for name, pairs in other.values.items():
             self.values[name] += pairs
 
     def totals(self) -> Totals:
         sums = {}
         for name, pairs in self.values.items():
-            values, counts = (_numbers(name, column) for column in zip(*pairs, strict=True))
+            values, counts = (numbers(name, column) for column in zip(*pairs, strict=True))
             weighed = list(zip(values, counts, strict=True))
             if name == "loss":  # the job may have skipped those steps itself
                 weighed = [pair for pair in weighed if math.isfinite(pair[0])] or weighed
             sums[name] = (sum(value * count for value, count in weighed), sum(count for _, count in weighed))
-        samples = int(sum(_numbers("samples", self.counts)))
+        samples = int(sum(numbers("samples", self.counts)))
         if self.has_diverged:
             sums["loss"] = (math.nan, 1)
         return Totals(self.steps, self.batches, samples, self.skipped, float(self.lr), sums)
@@ -85,7 +91,7 @@ def summarize(totals: Sequence[Totals]) -> dict[str, Any]:
     }
 
 
-def _numbers(name: str, column: Sequence[Any]) -> list[float]:
+def numbers(name: str, column: Sequence[Any]) -> list[float]:
     try:
         if column and all(isinstance(value, Tensor) for value in column):
             column = torch.stack(list(column)).reshape(len(column)).tolist()

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 
 from scheduler_app.models import Experiment, JobRun
 from tests.browser.looking import curve, drawn, expect_state, logged
+from tests.support import until
 
 ENDLESS = """
 import time
@@ -16,6 +17,7 @@ def before_step(model, rank):
     print(f"hello from {rank}")
     time.sleep(0.02)
 """
+LAST_STEP = "document.querySelector('#curves .js-plotly-plot')?.data?.at(-1)?.x.at(-1)"
 
 
 def upload(page, server, path, **fields):
@@ -39,8 +41,8 @@ def test_mnist_trains_from_one_click_and_its_model_downloads(page, sign_in, seen
     assert [event["round"] for event in events if event["kind"] == "round_end"] == list(range(20))
     expect(page.locator("#tiles dd").first).to_have_text("20")
     expect(page.locator("#timeline")).to_contain_text("round 19 [2/2]")
-    expect(page.locator("figure[data-key='train/loss'] .point")).to_have_count(20)
-    assert curve(page, "train/loss")[0]["y"] == [each.loss for each in run.rounds.all()]
+    until(lambda: page.evaluate(LAST_STEP) == run.steps_done)
+    assert [trace["name"] for trace in curve(page, "train/loss")] == ["worker 0", "worker 1", "mean"]
     assert run.result["accuracy"] > 0.9
 
     with page.expect_download() as download:

@@ -49,7 +49,7 @@ def test_compare_names_the_round_too(stopped, admin_client):
 
 
 def test_a_rewind_takes_the_round_back_with_the_result(stopped):
-    Batch(rewind=(8, 6), run={"result": {"accuracy": 0.7}}).write(stopped)
+    Batch(rewind=(8, 6, 0), run={"result": {"accuracy": 0.7}}).write(stopped)
     assert result_round(stopped) == 5
 
 

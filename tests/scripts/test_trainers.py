@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from scheduler_app.reports.figures import step_store
 from tests.training import errors, exported, journal
 
 DYING = """
@@ -71,6 +72,13 @@ GPT = """
 
 
 @pytest.mark.filterwarnings("ignore")
+def assert_curves_by_step(run, lr):
+    loss, rate, norm = (step_store.read(run, name) for name in ("train/loss", "lr/0", "grad_norm"))
+    assert step_store.mean(loss)[0].tolist() == list(range(1, 10))
+    assert step_store.mean(rate)[1].tolist() == pytest.approx([lr(step) for step in range(9)])
+    assert norm["low"].min() > 0
+
+
 def test_a_hugging_face_trainer_with_peft(script, tmp_path):
     training = """
         from transformers import Trainer, TrainingArguments
@@ -111,6 +119,7 @@ def test_a_hugging_face_trainer_with_peft(script, tmp_path):
     assert [each.name for each in (run.files_folder / "out").iterdir()] == ["checkpoint-9"]
     assert [each.samples for each in run.rounds.all()] == [16] * 4 + [8]
     assert 3 < run.rounds.first().loss < 4  # about ln 32
+    assert_curves_by_step(run, lr)
 
 
 def test_a_lightning_trainer(script, tmp_path):
@@ -157,3 +166,4 @@ def test_a_lightning_trainer(script, tmp_path):
         torch.testing.assert_close(saved["weight"], expected.data)
     assert run.result == {"total": pytest.approx(expected.sum().item())}
     assert set(run.metrics.filter(name="train/size").values_list("value", flat=True)) == {2}
+    assert_curves_by_step(run, lr)

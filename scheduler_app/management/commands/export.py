@@ -2,6 +2,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+from scheduler_app.actions.going_back import round_from
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
@@ -22,17 +23,27 @@ class Command(RoundhouseCommand):
             "--best", action="store_true", help="The best model by the `best` setting, not the latest"
         )
         parser.add_argument(
+            "--round", metavar="N", help="The checkpoint of that round, as `keep-every` kept it"
+        )
+        parser.add_argument(
+            "--extras", action="store_true", help="The trained tensors outside the model, in place of its own"
+        )
+        parser.add_argument(
             "--files", metavar="DIR", type=Path, help="Also copy what the job wrote to its output_dir"
         )
 
     def handle(self, id: str, file: str | None, best: bool, files: Path | None, **options: Any) -> None:
         run = JobRun.find(id)
-        if file is None and (best or not files):
+        extras, round = options["extras"], round_from(options["round"])
+        if file is None and (best or extras or round is not None or not files):
             raise BadInput(f"Name the file to write: export {id} model.safetensors")
         if files and self.caller.is_file(files):
             raise BadInput(f"--files takes a folder, and {files} is a file.")
         if file is not None:
-            self.screen.say(save_model(run, self.caller.writable(file), best=best, caller=self.caller))
+            target = self.caller.writable(file)
+            self.screen.say(
+                save_model(run, target, best=best, extras=extras, round=round, caller=self.caller)
+            )
         if files:
             self.copy_files(run, files)
 

@@ -27,6 +27,11 @@ class Command(TrainingCommand):
         parser.add_argument(
             "id", metavar="ID", help="An experiment, such as 7, or one of its runs, such as 7.2"
         )
+        parser.add_argument(
+            "--round",
+            metavar="N",
+            help="Go back to the checkpoint of that round, and drop all that came after",
+        )
         super().add_arguments(parser)
         parser.add_argument("--job", metavar="PATH", type=Path, help="Go on with this mended job or script")
         for flag in ("--packed", "--label"):  # how that comes from a laptop
@@ -66,8 +71,9 @@ class Command(TrainingCommand):
             actions.release_abandoned()
             follower = self.follower(JobRun.named(id))
             follower.skip_the_past()
+            changes = given_settings(options) | {"round": options["round"]}
             with self._mended(follower.runs[0], options) as job:
-                actions.resume(follower.runs, given_settings(options), job=job, coordinator=coordinator)
+                actions.resume(follower.runs, changes, job=job, coordinator=coordinator)
             if not job:
                 self.log.say(
                     "It runs the code as it was submitted. For your edits since, add --job PATH.", "dim"

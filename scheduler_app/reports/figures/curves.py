@@ -1,7 +1,8 @@
 """One metric of one or several runs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from scheduler_app.engine.events import Kind
@@ -38,31 +39,41 @@ def curve_figure(runs: Sequence[JobRun], name: str, x: str = "round") -> Figure:
     """Each run keeps the colour of its place in `runs`."""
     most = min(MOST_POINTS, POINTS_IN_A_FIGURE // len(runs))
     traces = [_trace(run, name, x, most, colour(index)) for index, run in enumerate(runs)]
+    marks = change_marks(runs[0], partial(_place_before, runs[0], name, x)) if len(runs) == 1 else []
+    return lines_figure(traces, X_AXES[x], shapes=marks)
+
+
+def lines_figure(traces: list[dict[str, Any]], unit: str, **layout: Any) -> Figure:
     if not any(trace["x"] for trace in traces):
         return blank("No values yet")
     gaps = any(None in trace["y"] for trace in traces)
-    across = axis(X_AXES[x], showgrid=False, showspikes=True, spikethickness=1, spikecolor="#8492a6")
-    if x == "round" and max(trace["x"][-1] for trace in traces if trace["x"]) < 8:
+    across = axis(unit, showgrid=False, showspikes=True, spikethickness=1, spikecolor="#8492a6")
+    if unit in ("round", "step") and max(trace["x"][-1] for trace in traces if trace["x"]) < 8:
         across["dtick"] = 1
     return figure(
         traces,
         xaxis=across | {"exponentformat": "SI", "minexponent": 4},
         yaxis=axis(hoverformat=".5~g", **range_if_flat(traces)),
-        hovermode="x unified" if len(runs) <= 10 else "closest",
+        hovermode="x unified" if len(traces) <= 10 else "closest",
         annotations=[note("gaps are NaN or infinite", x=1, y=1, xanchor="right", yanchor="bottom")] * gaps,
-        shapes=_change_marks(runs[0], name, x) if len(runs) == 1 else [],
+        **layout,
     )
 
 
-def _change_marks(run: JobRun, name: str, x: str) -> list[dict[str, Any]]:
+def _place_before(run: JobRun, name: str, x: str, round: int) -> float | None:
+    before = run.metrics.filter(name=name, round__lt=round).order_by("round").last()
+    if before is None:
+        return None
+    return Clock.of(run).at(before.time) if x == "time" else getattr(before, x)
+
+
+def change_marks(run: JobRun, place_before: Callable[[int], float | None]) -> list[dict[str, Any]]:
     """A line at the last point before each change that `set` or `resume` made."""
     marks = []
     for data in run.events.filter(kind=Kind.NOTE, data__has_key="changes").values_list("data", flat=True)[
         :MOST_MARKS
     ]:
-        before = run.metrics.filter(name=name, round__lt=data["after_rounds"]).order_by("round").last()
-        if before:
-            at = Clock.of(run).at(before.time) if x == "time" else getattr(before, x)
+        if (at := place_before(data["after_rounds"])) is not None:
             label = {"text": literal(pairs(data["changes"]), 40), "font": {"size": 10, "color": GREY}}
             place = {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1}
             line = {"color": GREY, "dash": "dot", "width": 1}
@@ -83,12 +94,16 @@ def _trace(run: JobRun, name: str, x: str, most: int, tint: str) -> dict[str, An
     if x == "time":
         clock = Clock.of(run)
         places = [round(clock.at(time), 3) for time in places]
-    values = [value if math.isfinite(value) else None for value in points["value"].tolist()]
+    return line(run.label, places, points["value"].tolist(), tint)
+
+
+def line(name: str, places: list[float], numbers: list[float], tint: str) -> dict[str, Any]:
+    values = [value if math.isfinite(value) else None for value in numbers]
     # A value between two gaps has no line to show it.
     marked = len(values) <= FEW_POINTS or None in values
     return {
         "type": "scatter",
-        "name": run.label,
+        "name": name,
         "x": places,
         "y": values,
         "mode": "lines+markers" if marked else "lines",

@@ -102,6 +102,7 @@ class Callback:
         run, scheduler = self.run, self.trainer.lr_scheduler
         run.plan(run.step + state.max_steps - state.global_step)
         run.seed_by_rank()
+        run.measure([self.trainer.optimizer])
         if not run.step:
             return
         state.compute_steps(args, state.max_steps)
@@ -114,7 +115,7 @@ class Callback:
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run, (loss, self.loss) = self.run, (self.loss, 0)
         if not run.has_finished:
-            run.log(loss=loss)
+            run.log_ahead({"loss": loss})
             run.place.cursor = (0, state.global_step)
             run.count_step(self.trainer.optimizer.param_groups[0]["lr"])
         if control.should_training_stop:  # so that the last evaluation and checkpoint have the merged model

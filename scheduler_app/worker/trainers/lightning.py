@@ -83,7 +83,7 @@ class Callback:
         if not self.trainer.training:
             self.scored.add(name)
         elif self.script.run and not self.run.has_finished and isinstance(value, Tensor | int | float):
-            self.run.log(eval=False, **{} if name in ("loss", "eval") else {name: value})
+            self.run.log_ahead({} if name in ("loss", "eval") else {name: value})
         return log(module, name, value, *more, **options)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -95,6 +95,7 @@ class Callback:
         if 0 < (total := trainer.estimated_stepping_batches) < math.inf:
             run.plan(int(total))
         run.seed_by_rank()
+        run.measure(trainer.optimizers)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         run, loop = self.run, trainer.fit_loop.epoch_loop
@@ -102,7 +103,7 @@ class Callback:
             return
         run.sync.tally.count(sample_count(batch) or 0)
         if isinstance(loss := outputs.get("loss") if isinstance(outputs, dict) else outputs, Tensor):
-            run.log(loss=loss.detach().mean() * trainer.accumulate_grad_batches)
+            run.log_ahead({"loss": loss.detach().mean() * trainer.accumulate_grad_batches})
         if loop._should_accumulate():
             return
         epoch, ends_epoch = trainer.current_epoch, loop._num_ready_batches_reached()

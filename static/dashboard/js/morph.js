@@ -9,7 +9,7 @@ export function morph(shown, fresh) {
   }
   if (shown.hasAttribute("data-keep") || shown.matches("dialog[open]")) return;
   copyAttributes(shown, fresh);
-  if (!shown.matches("live-figure, local-time")) morphChildren(shown, fresh);
+  if (!shown.matches("live-figure, local-time, sample-slider")) morphChildren(shown, fresh);
 }
 
 const keyOf = (node) => node.getAttribute?.("id") ?? node.getAttribute?.("data-key") ?? null;

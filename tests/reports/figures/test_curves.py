@@ -93,10 +93,10 @@ def test_a_long_curve_is_drawn_from_its_sketches_also_after_a_rewind(db, every):
     assert points.items() <= values.items()
     assert drawn(run, "train/loss", "samples")[30_000] == 40
 
-    record(run, "train/loss", {11_999: -7, 14_000: 0.5}, rewind=(11_999, 11_999))
+    record(run, "train/loss", {11_999: -7, 14_000: 0.5}, rewind=(11_999, 11_999, 0))
     run.metrics.filter(round__lt=13_000).delete()  # so what is drawn of them can only come from sketches
     points = drawn(run, "train/loss")
     assert (points[3000], {n: points[n] for n in points if n >= 11_999}) == (40, {11_999: -7, 14_000: 0.5})
 
-    record(run, "train/loss", {0: 1, 9000: 2}, rewind=(0, 0))
+    record(run, "train/loss", {0: 1, 9000: 2}, rewind=(0, 0, 0))
     assert drawn(run, "train/loss") == {0: 1, 9000: 2} and run.sketches.count() == 1

@@ -1,0 +1,169 @@
+"""Values by step, on their way from the training loop to the coordinator.
+
+A step only appends to lists, and its tensors stay on the device. They are read and sent when an interval
+ends. A worker of one process does that in the background, and so can afford it every few seconds too.
+
+A value's step is the number of optimizer steps behind it, so the first step's loss is at 1.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scheduler_app.protocol import messages as m
+from scheduler_app.worker.group import Group
+from scheduler_app.worker.tally import Tally, numbers
+
+SEND_SECONDS = 2.0
+NORM_SHARE = 0.004  # of the training's time
+LONGEST_STRIDE = 256
+DEVICE_BYTES_PER_SECOND = 300e9  # a modest GPU's; the host's clock does not see its work
+Entry = tuple[int, Any, Any]  # the step, a value and its weight
+Columns = tuple[list[int], list[float], list[float]]
+
+
+class Curves:
+    def __init__(
+        self, group: Group, device: torch.device, send_later: Callable[[Callable[[], m.Curves]], None] | None
+    ) -> None:
+        self.group, self.send_later = group, send_later
+        # Several processes must meet to share their values, and Metal is not for two threads.
+        self._reads_in_background = group.size == 1 and device.type != "mps"
+        self._entries: dict[str, list[Entry]] = defaultdict(list)
+        self._norms: dict[int, NormSampler] = defaultdict(NormSampler)
+        self._due_at = time.monotonic() + SEND_SECONDS
+
+    def collect(self, tally: Tally, step: int) -> None:
+        """What the tally has got since the last call belongs to `step`."""
+        for name, value, weight in tally.fresh:
+            self._entries[f"train/{name}"].append((step, value, weight))
+        tally.fresh.clear()
+
+    def measure(self, optimizers: Sequence[Any], index: int, step: int) -> None:
+        """Notes the rates of one of the optimizers, and now and then the norm of its gradients."""
+        if not self.group.leads:  # the others have the same
+            return
+        groups, is_only = optimizers[index].param_groups, len(optimizers) == 1
+        for number, group in enumerate(groups):
+            rate = group.get("lr")
+            if isinstance(rate, Tensor) and rate.numel() == 1:
+                rate = rate.detach().clone()  # a scheduler changes it in place
+            elif not isinstance(rate, int | float):
+                continue
+            self._entries[f"lr/{number}" if is_only else f"lr/{index}.{number}"].append((step, rate, 1))
+        if (norm := self._norms[index].sample(groups, step)) is not None:
+            self._entries["grad_norm" if is_only else f"grad_norm/{index}"].append((step, norm, 1))
+
+    def hasten(self) -> None:
+        self._due_at = 0.0
+
+    def send_if_due(self) -> None:
+        if self._reads_in_background and time.monotonic() > self._due_at:
+            self.send()
+
+    def send(self) -> None:
+        """Every process of a worker must call this at the same point."""
+        entries, self._entries = self._entries, defaultdict(list)
+        self._due_at = time.monotonic() + SEND_SECONDS
+        if self._reads_in_background:
+            count = sum(map(len, entries.values()))
+            if count <= m.MAX_CURVE_POINTS:
+                if count and self.send_later:
+                    self.send_later(lambda: m.Curves(_means([_read(entries)])))
+                return
+        everyones = self.group.all_gather(_read(entries))
+        if self.send_later:
+            for part in _parts(_means(everyones)):
+                self.send_later(partial(m.Curves, part))
+
+
+class NormSampler:
+    """Takes the gradient's norm as often as NORM_SHARE allows.
+
+    The stride is a power of two, so that workers of unequal speed still have steps in common.
+    """
+
+    def __init__(self) -> None:
+        self._stride = 1
+        self._least_seconds = math.inf  # the first norm also loads its kernels
+        self._last: tuple[int, float] | None = None  # its step, and when it was done
+
+    def sample(self, groups: Iterable[dict[str, Any]], step: int) -> Tensor | None:
+        if step % self._stride:
+            return None
+        began = time.perf_counter()
+        gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]
+        if not gradients:
+            return None
+        norm = norm_of(gradients)
+        on_device = sum(each.numel() * each.itemsize for each in gradients if not each.is_cpu)
+        ended = time.perf_counter()
+        self._least_seconds = min(self._least_seconds, ended - began + on_device / DEVICE_BYTES_PER_SECOND)
+        if self._last and step > self._last[0]:
+            allowed = NORM_SHARE * (began - self._last[1]) / (step - self._last[0])
+            self._stride = 1
+            while self._stride < LONGEST_STRIDE and self._least_seconds > allowed * self._stride:
+                self._stride *= 2
+        self._last = (step, ended)
+        return norm
+
+
+@torch.no_grad()
+def norm_of(gradients: list[Tensor]) -> Tensor:
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for each in gradients:
+        dense = each.coalesce().values() if each.is_sparse else each
+        alike[dense.device, dense.dtype].append(dense)
+    norms = [
+        torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)).float())
+        for tensors in alike.values()
+    ]
+    # A copy to the CPU would wait, so the sum is made on a GPU if there is one.
+    device = next((each.device for each in norms if not each.is_cpu), norms[0].device)
+    return torch.linalg.vector_norm(torch.stack([each.to(device, non_blocking=True) for each in norms]))
+
+
+def _read(entries: dict[str, list[Entry]]) -> dict[str, Columns]:
+    """Waits for the device."""
+    columns = {}
+    for name, rows in entries.items():
+        steps, values, weights = zip(*rows, strict=True)
+        columns[name] = (
+            list(steps),
+            numbers(name.removeprefix("train/"), values),
+            numbers("samples", weights),
+        )
+    return columns
+
+
+def _means(everyones: Sequence[dict[str, Columns]]) -> dict[str, list[tuple[int, float]]]:
+    """One value a step, from its batches in all processes."""
+    sums: dict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
+    for columns in everyones:
+        for name, (steps, values, weights) in columns.items():
+            by_step = sums[name]
+            for step, value, weight in zip(steps, values, weights, strict=True):
+                if weight:
+                    total, count = by_step.get(step, (0.0, 0.0))
+                    by_step[step] = (total + value * weight, count + weight)
+    return {
+        name: [(step, total / count) for step, (total, count) in sorted(by_step.items()) if count]
+        for name, by_step in sums.items()
+    }
+
+
+def _parts(points: dict[str, list[tuple[int, float]]]) -> list[dict[str, list[tuple[int, float]]]]:
+    """Each fits into a message."""
+    most = max(1, m.MAX_CURVE_POINTS // max(1, len(points)))
+    return [
+        {name: each[first : first + most] for name, each in points.items()}
+        for first in range(0, max(map(len, points.values()), default=0), most)
+    ]
