@@ -62,7 +62,9 @@ GPT = """
     def backbone():
         torch.manual_seed(5)
         off = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
-        return GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1, **off))
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1, **off))
+        model.loss_type = "ForCausalLM"  # or the Trainer divides by the labels, not by the predictions
+        return model
 
     def adapted():
         return get_peft_model(backbone(), LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False))
