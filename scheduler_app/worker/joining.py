@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,19 @@ def prepare(script: Script) -> None:
 
     if script.setup.training["nodes"] > 1:
         register_optimizer_step_pre_hook(torch.compiler.disable(check))
+    if script.setup.processes == 1 and torch.distributed.is_available():
+        around(torch.distributed, "init_process_group", _init_group_of_one)
+
+
+def _init_group_of_one(init: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """For a script that expects torchrun. Setting the variables sooner would make others take to DDP."""
+    method = arguments[1] if arguments[1:] else options.get("init_method")
+    has_own_way = method not in (None, "env://") or "store" in options or "MASTER_ADDR" in os.environ
+    if has_own_way or arguments[2:]:
+        return init(*arguments, **options)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+    alone = {"init_method": None, "store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
+    return init(*arguments[:1], **options | alone)
 
 
 def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> Run:
@@ -166,8 +180,9 @@ class Watch:
         gradients = [
             each.grad for each in parameters[-4:] if each.grad is not None and not each.grad.is_sparse
         ]
+        batch = None if run.place.passes else self.last_batch  # a shard may have read the others' too
         found = (
-            [each for each in tensors_in(self.last_batch) if each.layout == torch.strided],
+            [each for each in tensors_in(batch) if each.layout == torch.strided],
             [each for each in gradients if each.any() and each.isfinite().all()],
         )
         if run.group.leads:

@@ -48,6 +48,7 @@ class ScriptRun(LiveRun):
         script.run, self.script, self.model = self, script, model
         self.knows_its_place = False  # the loop has asked for the step, or for a shard
         self.place = Place()
+        self._pass = (-1, -1)  # the latest pass that gave a batch, and the step at its first
         if workspace.starting_weights:
             load_starting_weights(model, Path(workspace.starting_weights))
         if setup.gpus and device.type == "cpu":
@@ -81,7 +82,18 @@ class ScriptRun(LiveRun):
 
     def shard(self, loader: Any) -> Any:
         self.knows_its_place = True
-        return Shard(loader, self.place, self.script, lambda count: self.sync.tally.count(count))
+        return Shard(loader, self.place, self.script, self._take_batch)
+
+    def _take_batch(self, samples: int) -> None:
+        self.sync.tally.count(samples)
+        if (number := self.place.cursor[0]) == self._pass[0]:
+            return
+        if self._pass[1] == self._step and not self.has_finished:
+            self.script.warn(
+                "A pass over run.shard(loader) took no step. After a restart such a pass may be empty. To "
+                "look at a batch or to validate, use the loader itself."
+            )
+        self._pass = (number, self._step)
 
     def finish(self) -> None:
         if not self.has_finished:

@@ -233,6 +233,29 @@ def test_the_processes_of_a_worker_get_torchruns_variables_and_train_with_ddp(sc
     assert exported(run) == {"weight": sum(range(16)) / 4}
 
 
+def test_a_script_for_torchrun_runs_with_one_process_and_is_warned_only_of_its_look_at_a_batch(script):
+    loop = """
+        from torch.distributed import init_process_group
+
+        class Wrapped:  # as Fabric's and Accelerate's loaders are
+            def __iter__(self):
+                return iter(torch.utils.data.DataLoader(torch.arange(1.0, 9).view(8, 1)))
+
+        init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1 + int(os.environ["LOCAL_RANK"])))
+        optimizer = torch.optim.SGD(model.parameters())
+        loader = roundhouse.join(model, optimizer).shard(Wrapped())
+        next(iter(loader))
+        for row in loader:
+            model(row).sum().backward()
+            optimizer.step()
+    """
+    run = script(MODEL, loop, nodes=2)
+
+    assert (run.state, run.steps_done) == ("FINISHED", 4)
+    assert ["took no step" in text for text in warnings(run)] == [True]
+
+
 def test_a_loop_with_every_harmless_mistake_is_warned_of_each_and_finishes(script):
     careless = """
         model, other = network(), nn.Linear(1, 1)
