@@ -4,6 +4,7 @@ Every field is plain text that those two judge, so the form accepts and refuses 
 """
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
@@ -18,11 +19,13 @@ from scheduler_app.spec.methods import as_asked
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.plan import SWEEPABLE, layered
+from scheduler_app.spec.scripts import SCRIPT_DEFAULTS, settings_for, with_placeholders
 from scheduler_app.spec.settings import Settings, plain_name
 
-PARAMETERS, SWEEP, DETAILS = "Job parameters", "Sweep", "Name and variables"
-ALWAYS_OPEN = (PARAMETERS, "Training", "Machines", SWEEP)
+ARGUMENTS, PARAMETERS, SWEEP, DETAILS = "Arguments", "Job parameters", "Sweep", "Name and variables"
+ALWAYS_OPEN = (ARGUMENTS, PARAMETERS, "Training", "Machines", SWEEP)
 HELP = {
+    "args": "As you would type them in a shell. A {NAME} is filled from the sweep, or gets its own field.",
     "sweep": "One name on each line, with a list (lr = 0.1, 0.01) or a range (seed = 1..5 by 1). "
     "Every combination becomes a run.",
     "init_from": "Starting weights: the id of a run, such as 7.2",
@@ -52,11 +55,17 @@ class SubmitForm(forms.Form):
 
         `kept` holds the `changes` of a form for other code, and takes the place of `earlier` in the fields.
         """
-        self.parameters = {f"params.{each.name}": each for each in outline.parameters}
+        self.is_script = outline.is_script
+        self.names = [name for name in settings_for(script=self.is_script) if name != "params"]
         self.own_sweep = layered(outline.settings)["sweep"]
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
+        defaults |= SCRIPT_DEFAULTS if self.is_script else {}
         defaults |= layered(outline.settings)
         start = defaults | as_asked(dict(earlier), outline) if earlier else defaults
+        if self.is_script:  # its parameters follow the arguments that the form now has
+            args = (start if kept is None else defaults | dict(kept))["args"]
+            outline = with_placeholders(outline, _words((data or {}).get("args", args)))
+        self.parameters = {f"params.{each.name}": each for each in outline.parameters}
         self.own_variables = Settings.parse({"env": defaults["env"]}).variables
         self.earlier_sweep = start["sweep"]
         self.defaults = self._texts(defaults)
@@ -68,16 +77,15 @@ class SubmitForm(forms.Form):
         sent = None if data is None else initial | {name: data[name] for name in initial if name in data}
         super().__init__(sent, initial=initial)
 
-        for name, parameter in self.parameters.items():
-            self.fields[name] = _parameter_field(parameter, initial[name])
-        for name in (each for each in Settings.model_fields if each not in ("params", "args")):
-            self.fields[name] = _setting_field(name, backends)
+        own = {name: _parameter_field(each, initial[name]) for name, each in self.parameters.items()}
+        self.fields = own | {name: _setting_field(name, backends) for name in self.names}
+        self.order_fields(["args"])
 
     @property
     def groups(self) -> list[Group]:
         grouped: dict[str, list[forms.BoundField]] = {title: [] for title in ALWAYS_OPEN}
         for field in self:
-            grouped.setdefault(_group_of(field.name), []).append(field)
+            grouped.setdefault(_group_of(field.name, is_script=self.is_script), []).append(field)
         grouped[DETAILS] = grouped.pop(DETAILS)
         return [
             Group(title, fields, title in ALWAYS_OPEN or any(map(self._needs_a_look, fields)))
@@ -87,7 +95,8 @@ class SubmitForm(forms.Form):
 
     @property
     def sweepable(self) -> list[str]:
-        return [*(each.name for each in self.parameters.values()), *SWEEPABLE]
+        own = [each.name for each in self.parameters.values()]
+        return own + [name for name in SWEEPABLE if name in self.names]
 
     def given(self) -> dict[str, Any]:
         """Only what differs from the job's defaults: one that the job computes must stay its own."""
@@ -158,9 +167,9 @@ class SubmitForm(forms.Form):
         return bool(field.errors) or field.value() != self.defaults[field.name]
 
     def _texts(self, settings: Mapping[str, Any]) -> dict[str, str]:
-        texts = {
-            name: _text(settings[name]) for name in Settings.model_fields if name not in ("params", "args")
-        }
+        texts = {name: _text(settings[name]) for name in self.names}
+        if self.is_script:
+            texts["args"] = shlex.join(_words(settings["args"]))
         texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
         texts["data"] = "\n".join(as_data_entries(settings["data"]))
         texts["env"] = "\n".join(settings["env"])
@@ -170,9 +179,16 @@ class SubmitForm(forms.Form):
         return texts
 
 
-def _group_of(name: str) -> str:
-    if name.startswith("params."):
-        return PARAMETERS
+def _words(args: Any) -> list[str]:
+    try:
+        return Settings.parse({"args": args}).args or []
+    except BadInput:  # cleaning reports it, and the values that were typed must stay until then
+        return [args] if isinstance(args, str) else []
+
+
+def _group_of(name: str, *, is_script: bool) -> str:
+    if name == "args" or name.startswith("params."):
+        return ARGUMENTS if is_script else PARAMETERS
     if name in ("sweep", "concurrency"):
         return SWEEP
     return DETAILS if Settings.group_of(name) == "Job" else Settings.group_of(name)
@@ -187,7 +203,7 @@ def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "lr = 0.1, 0.03, 0.01"})
     elif name == "env":
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "NCCL_DEBUG=INFO"})
-    elif name == "data":
+    elif name in ("data", "args"):
         widget = forms.Textarea({"rows": 2, "spellcheck": "false"})
     elif choices:
         widget = _select(backends if name == "backend" else choices)
@@ -207,6 +223,8 @@ def _parameter_field(parameter: Parameter, text: str) -> forms.Field:
         widget = forms.Textarea({"rows": 3})
     kinds = {"int": "A whole number", "float": "A number", "str": "Text", "literal": "Any Python literal"}
     help_text = kinds.get(parameter.type, "True or false") + ", required" * parameter.required
+    if parameter.type == "argument":
+        help_text = f"Takes the place of {{{parameter.name}}}. Leave it empty if it is swept"
     if parameter.defaults:
         each = (f"{default!r:.40} in {function}" for function, default in parameter.defaults.items())
         help_text += f". Left empty, it is {' and '.join(each)}"

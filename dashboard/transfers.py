@@ -43,7 +43,7 @@ def uploaded_job(
         same = (each for each in actions.examples().values() if filecmp.cmp(each, path, shallow=False))
         # A script's own arguments would be looked for among this machine's files, so it is packed without.
         source = path if is_script else next(same, path)
-        with actions.tentative_snapshot(source, () if is_script else None, label) as job:
+        with actions.tentative_snapshot(source, () if is_script else None, label, uploaded=True) as job:
             yield job
 
 

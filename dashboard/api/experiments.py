@@ -42,7 +42,7 @@ def _price(given: Any) -> float | None:
 
 
 PARTS = {
-    "job": {"type": "string", "format": "binary", "description": "A .py file, or a zip with job.py"},
+    "job": {"type": "string", "format": "binary", "description": "A .py file, or a zip"},
     "settings": {"type": "object", "properties": SETTINGS, "example": {"nodes": 2, "rounds": 20}},
     "shown_hourly": SHOWN_HOURLY,
     "secrets": {"type": "object", "description": "The values of the secrets that `env` names", "example": {}},
@@ -56,7 +56,7 @@ PARTS = {
     "", response=or_refusal(schemas.Experiment, 201), openapi_extra=_takes("multipart/form-data", PARTS)
 )
 def submit(request: HttpRequest, response: HttpResponse) -> Any:
-    """Queues a job. `settings` has the names of the command line's flags.
+    """Queues a job. `settings` has the names of the command line's flags. `args` makes it a script.
 
     The same submission with the same `Idempotency-Key` header gives the experiment that it started before.
     """

@@ -16,7 +16,7 @@ from dashboard.views.common import explains_refusals
 from dashboard.views.offers import shown_hourly
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
-from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
+from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, FIXED_FOR_A_SCRIPT, check_whole
 from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.actions.steering import CHANGEABLE_WHILE_LIVE
 from scheduler_app.backends.cloud.budget import advised_total
@@ -48,6 +48,8 @@ def controls(
         length: None if counts["cut_short"] else 2 * max(settings[length], counts[length]),
         "budget": _higher_budget(runs, settings["budget"]),
     }
+    is_script = settings["args"] is not None
+    fixed = (*FIXED_FOR_A_SCRIPT, "lr") if is_script else (unused,)
     fields = [
         {
             "name": name,
@@ -57,13 +59,15 @@ def controls(
             "suggested": suggested.get(name) or "",
         }
         for name in CHANGEABLE_ON_RESUME
-        if name != unused and (Settings.group_of(name) != "Renting" or settings["backend"] == RENTING_BACKEND)
+        if name not in fixed
+        and (Settings.group_of(name) != "Renting" or settings["backend"] == RENTING_BACKEND)
     ]
     return counts | {
         "label": label,
         "can_submit": rules.can_submit(request.user),
         "can_change": rules.can_change(request.user, experiment),
-        "can_resume": counts["ended"] and not experiment.dry_run_of,
+        "can_resume": counts["cut_short" if is_script else "ended"] and not experiment.dry_run_of,
+        "is_script": is_script,
         "can_delete": page == "experiment" or not experiment.is_set,
         "whole_set": page == "experiment" and experiment.is_set,
         "dependents": partial(dependents, experiment),  # called only if the page offers to delete

@@ -24,6 +24,7 @@ from scheduler_app.disk import DiskFull, noticing_full_disk
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import Job
 from scheduler_app.spec.outline import read_outline
+from scheduler_app.spec.scripts import outline_of_script
 
 RECENT_JOBS = 6
 
@@ -51,18 +52,24 @@ def _choices(request: HttpRequest, problem: RoundhouseError | None = None) -> Ht
         name: read_outline(path.name, {path.name: path.read_bytes()}.get).summary
         for name, path in actions.examples().items()
     }
+    scripts = {
+        name: outline_of_script(path.parent, path.name).summary
+        for name, path in actions.script_examples().items()
+    }
     own = Job.objects.filter(experiments__owner=signed_in_user(request))
     recent = own.annotate(used_at=Max("experiments__created_at")).order_by("-used_at")[:RECENT_JOBS]
-    context = {"examples": examples, "recent": recent, "problem": problem}
+    context = {"examples": examples, "scripts": scripts, "recent": recent, "problem": problem}
     return render(request, "submit/choose.html", context, status=_status(problem))
 
 
 def _chosen_job(request: HttpRequest) -> AbstractContextManager[Job]:
     if example := actions.examples().get(request.POST.get("example", "")):
         return actions.tentative_snapshot(example)
+    if example := actions.script_examples().get(request.POST.get("script", "")):
+        return actions.tentative_snapshot(example, ())
     if "job" not in request.FILES:
         raise BadInput("Choose an example, or upload a .py file or a zip with job.py in it.")
-    return uploaded_job(request)
+    return uploaded_job(request, is_script=request.POST.get("kind") == "script")
 
 
 def _configure(request: HttpRequest, job: Job, earlier: dict[str, Any] | None) -> HttpResponse:
@@ -91,7 +98,7 @@ def _replace_file(request: HttpRequest, job: Job, earlier: dict[str, Any] | None
     backends = rules.allowed_backends(request.user)
     kept = SubmitForm(job.outline, backends, earlier, request.POST).changes()
     try:
-        with uploaded_job(request) as new:
+        with uploaded_job(request, is_script=job.outline.is_script) as new:
             form = SubmitForm(new.outline, backends, earlier, kept=kept)
     except (BadInput, DiskFull) as error:
         form = SubmitForm(job.outline, backends, earlier, kept=kept)

@@ -5,7 +5,7 @@ from scheduler_app.actions.exports import export_model
 from scheduler_app.actions.jobs import snapshot, tentative_snapshot
 from scheduler_app.actions.steering import steer
 from scheduler_app.actions.submission import submit
-from scheduler_app.spec.sources import examples
+from scheduler_app.spec.sources import examples, script_examples
 
 __all__ = [
     "delete",
@@ -13,6 +13,7 @@ __all__ = [
     "export_model",
     "release_abandoned",
     "resume",
+    "script_examples",
     "snapshot",
     "steer",
     "stop",

@@ -24,6 +24,7 @@ from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
 
 CHANGEABLE_ON_RESUME = ("rounds", "steps", "nodes", "lr", "params", "budget", "max_price")
+FIXED_FOR_A_SCRIPT = ("rounds", "steps", "nodes")
 STOPPED = "Stopped on request."
 MAX_CRASHES = 3
 
@@ -196,7 +197,7 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
     if run.state == State.PENDING and not run.owner and not coordinator:
         return f"Run {run} is already waiting in the queue."
     if run.is_script:
-        advice = f"To train on, run it again with --init-from {run}."
+        advice = f"To train on, run it again with --init-from {run}." if run.rounds_done else "Run it anew."
         return f"The script of run {run} has ended. {advice}" if run.state == State.FINISHED else None
     _, planned, unit = run.extent
     finished, total = run.state == State.FINISHED, settings.steps or settings.rounds
@@ -214,9 +215,7 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
 
 
 def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
-    if run.is_script and (
-        name := next((each for each in ("rounds", "steps", "nodes") if each in changes), None)
-    ):
+    if run.is_script and (name := next((each for each in FIXED_FOR_A_SCRIPT if each in changes), None)):
         cause = "which has planned its own length and data"
         raise BadInput(
             f"{name} cannot change for a script, {cause}. Run it anew with --init-from {run}.", name

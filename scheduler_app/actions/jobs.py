@@ -23,13 +23,18 @@ def snapshot(source: Path, args: Sequence[str] | None = None) -> Job:
 
 @contextmanager
 def tentative_snapshot(
-    source: Path, args: Sequence[str] | None = None, label: Label | None = None, data: Mapping[str, str] = {}
+    source: Path,
+    args: Sequence[str] | None = None,
+    label: Label | None = None,
+    data: Mapping[str, str] = {},
+    *,
+    uploaded: bool = False,
 ) -> Iterator[Job]:
     """A snapshot to submit at once. If that is refused, nothing new stays on the disk.
 
     With a `label`, `source` is a bundle that was packed elsewhere. The paths of `data` are left out.
     """
-    job, is_new = _snapshot(source, args, label, data)
+    job, is_new = _snapshot(source, args, label, data, uploaded=uploaded)
     try:
         yield job
     except Exception:
@@ -46,11 +51,18 @@ def discard_unused() -> None:
 
 
 def _snapshot(
-    source: Path, args: Sequence[str] | None, label: Label | None, data: Mapping[str, str]
+    source: Path,
+    args: Sequence[str] | None,
+    label: Label | None,
+    data: Mapping[str, str],
+    *,
+    uploaded: bool = False,
 ) -> tuple[Job, bool]:
     discard_unused()
     with store.draft() as draft:
-        bundle = repack(source, label, draft) if label else packed(source, args, draft, data)
+        bundle = (
+            repack(source, label, draft) if label else packed(source, args, draft, data, uploaded=uploaded)
+        )
         identity = {name: getattr(bundle, name) for name in ("name", "entry", "commit", "branch")}
         with store.keeping(draft) as digest:
             same = Job.objects.filter(digest=digest, **identity)

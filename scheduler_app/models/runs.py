@@ -34,7 +34,11 @@ class Extent(NamedTuple):
     unit: str  # "round" or "step"
 
     def __str__(self) -> str:
-        return f"{self.done:,}{f'/{self.total:,}' * bool(self.total)} {self.unit}s"
+        return f"{self.fraction} {self.unit}s"
+
+    @property
+    def fraction(self) -> str:
+        return f"{self.done:,}/{self.total:,}" if self.total else f"{self.done:,}"
 
 
 class Experiment(models.Model):
@@ -186,6 +190,11 @@ class JobRun(models.Model):
     @property
     def is_script(self) -> bool:
         return self.settings["args"] is not None
+
+    @property
+    def is_unjoined(self) -> bool:
+        """A script on one worker that has merged nothing. It may never join, and so has no steps or model."""
+        return self.is_script and self.settings["nodes"] == 1 and not (self.rounds_done or self.steps_planned)
 
     @property
     def extent(self) -> Extent:

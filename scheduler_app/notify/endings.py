@@ -123,8 +123,9 @@ def _line(run: JobRun) -> str:
 
 def _details(run: JobRun) -> list[str]:
     took = total_seconds(run)
+    done, total, unit = run.extent
     facts = {
-        f"{run.extent.unit.title()}s": f"{run.extent.done} of {run.extent.total}",
+        f"{unit.title()}s": f"{done} of {total}" if total else done,
         "Time": took and duration(took),
         "Params": pairs(run.params)[:500],
         "Result": result_text(run, most=500),

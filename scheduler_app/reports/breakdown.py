@@ -24,6 +24,7 @@ LABELS = {
     "join": "joining",
     "recover": "recovering",
 }
+SCRIPT_LABELS = LABELS | {"evaluate": "ending"}  # all that it does after its last step
 Spent = Mapping[str, float]  # seconds of one worker on average, by the keys of LABELS
 
 
@@ -49,16 +50,16 @@ class Slowest:
 class Breakdown:
     shares: list[Share]
     bytes: dict[str, int]  # by what they were for, most first; empty for older runs
-    samples_per_second: float
-    seconds_left: float | None  # None unless the run is live
+    samples_per_second: float  # 0 for a script whose samples cannot be counted
+    seconds_left: float | None  # None unless the run is live, and its length known
     slowest: Slowest | None  # None with one worker
     advice: str
 
 
-def shares_of(spent: Spent) -> list[Share]:
+def shares_of(spent: Spent, labels: Mapping[str, str] = LABELS) -> list[Share]:
     total = sum(spent.values())
     return [
-        Share(key, label, spent[key], spent[key] / total) for key, label in LABELS.items() if key in spent
+        Share(key, label, spent[key], spent[key] / total) for key, label in labels.items() if key in spent
     ]
 
 
@@ -72,7 +73,7 @@ def breakdown(run: JobRun) -> Breakdown | None:
     )
     slowest, carried = _slowest(run), run.account.get("bytes", {})
     return Breakdown(
-        shares=shares_of(spent),
+        shares=shares_of(spent, SCRIPT_LABELS if run.is_script else LABELS),
         bytes={
             name: carried[name] for name in sorted(carried, key=carried.get, reverse=True) if carried[name]
         },
@@ -109,7 +110,7 @@ def _in_rounds(run: JobRun) -> Spent:
 
 def seconds_left(run: JobRun) -> float | None:
     """At the pace of this attempt's latest rounds, with the evaluations between them."""
-    if run.state not in LIVE:
+    if run.state not in LIVE or not run.extent.total:
         return None
     began = run.workers.filter(attempt=run.attempt).aggregate(first=Min("started_at"))["first"]
     latest = run.rounds.order_by("-number").values_list("started_at", "seconds", "steps", "survivors")
@@ -133,13 +134,18 @@ def advice(spent: Spent, settings: Settings, slowest: Slowest | None, rounds: in
         faster = worst.seconds / (total - worst.seconds)
         cure = "no failed workers" if worst.key == "recover" else "no workers that come late or restart"
         return f"{fact}: with {cure} the run would be {faster:.0%} faster."
+    if worst.key == "evaluate" and settings.is_script:
+        return f"{worst.share:.0%} is the script's ending, after its last step. Every worker runs that."
     if worst.key == "evaluate":
         return f"{fact}: raise eval-every, or let evaluate use fewer samples."
     if settings.overlap == "on" and not (settings.local_steps or round_seconds):
         fewer_bytes = "compress int4" if settings.compress != "int4" else "fewer workers"
         return f"{fact}: the run is short for its link. More steps or {fewer_bytes} would lower that."
     if worst.key == "transfer" and settings.overlap == "on" and not round_seconds:
-        return f"{fact}: give steps and no local-steps, and the rounds will be made to fit the link."
+        change = "leave out local-steps" if settings.is_script else "give steps and no local-steps"
+        return f"{fact}: {change}, and the rounds will be made to fit the link."
+    if worst.key == "wait" and slowest and settings.is_script:
+        return f"{fact}, most often {slowest}: a script's workers keep in step, so use equal machines."
     if worst.key == "wait" and slowest and not round_seconds:
         length = float(f"{(train + wait) / max(1, rounds):.2g}")
         return (

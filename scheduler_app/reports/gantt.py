@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from scheduler_app.engine.events import Kind
-from scheduler_app.models import Event, JobRun
+from scheduler_app.models import Event, JobRun, State
 from scheduler_app.reports.formats import gist
 
 Spans = list[tuple[str, str]]  # one line, as (text, what it stands for: a key of MARKS, "heading" or "")
@@ -19,6 +19,8 @@ def gantt(run: JobRun, width: int) -> Iterator[Spans]:
     kinds = (Kind.ROUND_START, Kind.ROUND_END, Kind.LOST, *MARKS)
     drawn = False
     for events in _tries(run.events.filter(superseded=False, kind__in=kinds).iterator()):
+        if run.is_script and run.state == State.FINISHED and not any(map(_is_work, events)):
+            continue  # it was opened before the loop turned out to be over
         yield from _round(events, max(10, width - LABEL_WIDTH))
         yield []
         drawn = True
@@ -26,6 +28,10 @@ def gantt(run: JobRun, width: int) -> Iterator[Spans]:
         yield [span for kind, mark in MARKS.items() for span in ((mark, kind), (f" {kind}  ", ""))]
     else:
         yield [("No round has started.", "")]
+
+
+def _is_work(event: Event) -> bool:
+    return bool(event.error) or event.kind in (Kind.TRAIN, Kind.ROUND_END)
 
 
 def _tries(events: Iterable[Event]) -> Iterator[list[Event]]:

@@ -1,11 +1,13 @@
 """What a run was started with, in groups, for its page and its report."""
 
+import shlex
 from typing import Any
 
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import JobRun
 from scheduler_app.reports.formats import number
 from scheduler_app.spec.effects import without_effect
+from scheduler_app.spec.scripts import settings_for
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
@@ -16,12 +18,15 @@ def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
     unused = idle | {each.name: each.unused for each in job.outline.parameters}  # a sweep lists both
     groups = {"Parameters": {name: _marked(value, unused.get(name)) for name, value in run.params.items()}}
     hidden = ["Job"] if run.settings["backend"] == RENTING_BACKEND else ["Job", "Renting"]
-    for name in Settings.model_fields:
+    for name in settings_for(script=spec.is_script):
         if Settings.group_of(name) not in hidden and run.settings.get(name) is not None:
             group = groups.setdefault(Settings.group_of(name), {})
             group[name.replace("_", "-")] = _marked(run.settings[name], idle.get(name))
     groups["Variables"] = spec.variables | dict.fromkeys(spec.secret_names, "(secret)")
-    code = {"job": job.entry, "hash": job.digest[:12], "commit": job.commit[:12], "branch": job.branch}
+    code = (
+        {"script": job.entry, "args": shlex.join(spec.args or [])} if spec.is_script else {"job": job.entry}
+    )
+    code |= {"hash": job.digest[:12], "commit": job.commit[:12], "branch": job.branch}
     for title, values in {"Code": code, "Environment": run.environment}.items():
         groups[title] = {name.replace("_", " "): value for name, value in values.items() if value}
     return {title: list(values.items()) for title, values in groups.items() if values}

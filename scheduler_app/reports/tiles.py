@@ -8,6 +8,8 @@ from scheduler_app.models import JobRun
 from scheduler_app.reports.clock import total_seconds
 from scheduler_app.reports.formats import UNKNOWN, duration, size
 
+WITHOUT_ROUNDS = ("Workers", "Total Time", "Data Transferred")
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -26,8 +28,8 @@ def tiles(run: JobRun) -> list[Tile]:
     carried = sum(run.account.get("bytes", {}).values()) or pushed + pulled
     norm = last.weight_norm if last else None
     seconds = total_seconds(run)
-    return [
-        Tile(f"{unit.title()}s", f"{done:,}" if done == planned else f"{done:,}/{planned:,}", done),
+    found = [
+        Tile(f"{unit.title()}s", f"{done:,}" if done == planned else run.extent.fraction, done),
         Tile(
             "Workers",
             f"{last.survivors}/{workers}" if last and last.survivors < workers else str(workers),
@@ -39,3 +41,4 @@ def tiles(run: JobRun) -> list[Tile]:
         Tile("Weights Pulled", size(pulled), pulled),
         Tile("Final |W|", UNKNOWN if norm is None else f"{norm:.2f}", norm),
     ]
+    return [each for each in found if each.label in WITHOUT_ROUNDS] if run.is_unjoined else found

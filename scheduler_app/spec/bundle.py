@@ -77,45 +77,56 @@ def repack(source: Path, label: Label, target: Path) -> Bundle:
     return Bundle(label.name, entry, outline, label.commit, label.branch)
 
 
-def pack(source: Path, target: Path, data: Mapping[str, str] = {}) -> Bundle:
-    """`data` has the paths of that setting by name. They travel apart, as do those of the header."""
+def python_path() -> list[Path]:
+    paths = (Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)
+    return [each for each in paths if each.name not in ("site-packages", "dist-packages")]
+
+
+def pack(source: Path, target: Path, data: Mapping[str, str] = {}, search: Sequence[Path] = ()) -> Bundle:
+    """`data` has the paths of that setting by name. They travel apart, as do those of the header.
+
+    Modules that the job imports are also looked for in the folders of `search`.
+    """
     if source.is_dir():
-        return _pack_folder(source, source.resolve().name, target, data)
+        return _pack_folder(source, source.resolve().name, target, data, search)
     if not source.is_file():
         raise BadInput(f"{source} is not a file. Give a .py file, or a folder or zip with job.py.", "job")
     if source.suffix.lower() == ".zip":
         with tempfile.TemporaryDirectory() as scratch:
-            return _pack_folder(unzip(source, Path(scratch)), source.stem, target, data)
+            return _pack_folder(unzip(source, Path(scratch)), source.stem, target, data, search)
     if source.suffix.lower() != ".py":
         raise BadInput(f"{source.name} is not a job. Give a .py file, or a folder or zip with job.py.", "job")
 
     folder = source.parent
     outline = _outline(folder, source.name)
     is_data = _data_test(folder, outline, data)
-    _write(dict(_imported(folder, source.name)), folder, _included(folder, outline.include), target, is_data)
+    modules = dict(_imported(folder, source.name, search))
+    _write(modules, folder, _included(folder, outline.include), target, is_data)
     name = folder.resolve().name if source.name == FOLDER_ENTRY else source.stem
     return Bundle(name, source.name, outline)
 
 
-def pack_script(source: Path, args: Sequence[str], target: Path, data: Mapping[str, str] = {}) -> Bundle:
+def pack_script(
+    source: Path, args: Sequence[str], target: Path, data: Mapping[str, str] = {}, search: Sequence[Path] = ()
+) -> Bundle:
     if source.suffix.lower() == ".zip" and source.is_file():
         with tempfile.TemporaryDirectory() as scratch:
-            return _pack_script_folder(unzip(source, Path(scratch)), source.stem, target, data, Path(scratch))
+            folder = unzip(source, Path(scratch))
+            return _pack_script_folder(folder, source.stem, target, data, search, Path(scratch))
     if source.is_dir():
-        return _pack_script_folder(source, source.resolve().name, target, data)
+        return _pack_script_folder(source, source.resolve().name, target, data, search)
     if source.suffix.lower() != ".py" or not source.is_file():
         raise BadInput(f"{source.name} is not a script. Give a .py file, or a folder or zip with one.", "job")
     folder = working_folder(source, is_script=True)
     entry = source.relative_to(folder).as_posix()
     outline = outline_of_script(folder, entry)
-    modules = dict(_imported(folder, entry))
+    modules = dict(_imported(folder, entry, search))
     is_data = _data_test(folder, outline, data)
     named = [each for each in _named(folder, source.parent, modules.values(), args) if not is_data(each)]
     configs = (read_source(path) or b"" for path in named if path.suffix in (".yaml", ".yml"))
     targets = (each.decode() for config in configs for each in HYDRA_TARGET.findall(config))
-    modules = dict(
-        _imported(folder, entry, by_name=[path for each in targets for path in module_paths("", each, 0)])
-    )
+    by_name = [path for each in targets for path in module_paths("", each, 0)]
+    modules = dict(_imported(folder, entry, search, by_name=by_name))
     _write(modules, folder, chain(named, _included(folder, outline.include)), target, is_data)
     is_generic = source.name in SCRIPT_ENTRIES
     return Bundle(source.resolve().parent.name or source.stem if is_generic else source.stem, entry, outline)
@@ -137,14 +148,19 @@ def _data_test(folder: Path, outline: Outline, given: Mapping[str, str]) -> Call
 
 
 def _pack_script_folder(
-    folder: Path, name: str, target: Path, data: Mapping[str, str], within: Path | None = None
+    folder: Path,
+    name: str,
+    target: Path,
+    data: Mapping[str, str],
+    search: Sequence[Path],
+    within: Path | None = None,
 ) -> Bundle:
     scripts = [path.name for path in folder.glob("*.py") if is_visible(path.name)]
     entries = scripts if len(scripts) == 1 else [each for each in SCRIPT_ENTRIES if each in scripts]
     if not entries:
         raise BadInput(f"{name} has no train.py or main.py at its top. Give the script that name.", "job")
     outline = outline_of_script(folder, entries[0], within=within)
-    _write_folder(folder, entries[0], outline, target, data)
+    _write_folder(folder, entries[0], outline, target, data, search)
     return Bundle(name, entries[0], outline)
 
 
@@ -168,13 +184,15 @@ def _named(folder: Path, beside: Path, modules: Iterable[Path], args: Sequence[s
                     yield path
 
 
-def _pack_folder(folder: Path, name: str, target: Path, data: Mapping[str, str]) -> Bundle:
+def _pack_folder(
+    folder: Path, name: str, target: Path, data: Mapping[str, str], search: Sequence[Path]
+) -> Bundle:
     if not (folder / FOLDER_ENTRY).is_file():
         likely = (path for path in sorted(folder.glob("*.py")) if b"make_model" in (read_source(path) or b""))
         main = next((path.name for path in likely), "the main file")
         raise BadInput(f"{name} has no {FOLDER_ENTRY} at its top. Give {main} that name.", "job")
     outline = _outline(folder, FOLDER_ENTRY)
-    _write_folder(folder, FOLDER_ENTRY, outline, target, data)
+    _write_folder(folder, FOLDER_ENTRY, outline, target, data, search)
     return Bundle(name, FOLDER_ENTRY, outline)
 
 
@@ -195,10 +213,10 @@ def _is_content(folder: Path) -> bool:
     return not (leads_back or (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists())
 
 
-def _checked_modules(folder: Path, entry: str = FOLDER_ENTRY) -> Iterator[tuple[str, Path]]:
+def _checked_modules(folder: Path, entry: str, search: Sequence[Path]) -> Iterator[tuple[str, Path]]:
     """A folder may hold scripts for another Python, so only modules that the job surely imports count."""
     total = 0
-    for name, path in _imported(folder, entry, _surely_run):
+    for name, path in _imported(folder, entry, search, _surely_run):
         if (total := total + path.stat().st_size) > MAX_CHECKED_BYTES:
             break
         yield name, path
@@ -216,17 +234,16 @@ def _surely_run(path: str, tree: ast.AST) -> Iterator[ast.AST]:
 def _imported(
     folder: Path,
     entry: str,
+    search: Sequence[Path],
     nodes: Callable[[str, ast.AST], Iterator[ast.AST]] = lambda _, tree: ast.walk(tree),
     by_name: Iterable[str] = (),
 ) -> Iterator[tuple[str, Path]]:
     """Finds the modules that the job imports, each with its name in the bundle.
 
-    Parsing them on the way refuses any syntax error. Those on PYTHONPATH are put beside the main file.
+    Parsing them on the way refuses any syntax error. Those from `search` are put beside the main file.
     """
     home = PurePosixPath(entry).parent
-    on_path = (Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)
-    roots = [(folder / home, home), (folder, PurePosixPath())]
-    roots += [(each, home) for each in on_path if each.name not in ("site-packages", "dist-packages")]
+    roots = [(folder / home, home), (folder, PurePosixPath()), *((each, home) for each in search)]
     seen, waiting = set(), [*by_name, PurePosixPath(entry).name]
     while waiting:
         if (module := waiting.pop()) in seen or module.partition("/")[0] in OURS:
@@ -262,10 +279,12 @@ def _included(folder: Path, globs: list[str]) -> Iterator[Path]:
             yield from _visible_files(match) if match.is_dir() else [match]
 
 
-def _write_folder(folder: Path, entry: str, outline: Outline, target: Path, data: Mapping[str, str]) -> None:
+def _write_folder(
+    folder: Path, entry: str, outline: Outline, target: Path, data: Mapping[str, str], search: Sequence[Path]
+) -> None:
     is_data = _data_test(folder, outline, data)
     files = chain(_visible_files(folder, is_data), _included(folder, outline.include))
-    _write(dict(_checked_modules(folder, entry)), folder, files, target, is_data)
+    _write(dict(_checked_modules(folder, entry, search)), folder, files, target, is_data)
 
 
 def _write(

@@ -133,7 +133,7 @@ def _check_names(entry: str, tree: ast.Module, absent: list[str]) -> None:
             hint = suggestion(name, (node.name for node in own if re.search("make|" + name[5:], node.name)))
             hint = hint.replace("Did you mean", "Should it replace")
             if not hint and set(REQUIRED) <= set(absent):
-                hint = " If it is a script with its own loop, start it with `run` instead."
+                hint = " If it is a script with its own loop, start it with `run`, or send args over the API."
             raise BadInput(f"{entry} has no {name}. Add `def {name}():` that returns {returns}.{hint}", "job")
     # A misspelt make_optimizer would silently leave the job with SGD.
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}

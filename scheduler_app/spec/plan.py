@@ -12,7 +12,7 @@ from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.spec.effects import warnings_for
 from scheduler_app.spec.methods import AUTOMATIC, resolved
 from scheduler_app.spec.outline import Outline
-from scheduler_app.spec.scripts import refuse_inapplicable, with_placeholders
+from scheduler_app.spec.scripts import SCRIPT_DEFAULTS, refuse_inapplicable, with_placeholders
 from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
 MAX_RUNS = 10_000
@@ -71,10 +71,10 @@ def _layered_env(earlier: list[str], given: Any) -> list[str]:
 def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     asked = layered(outline.settings, given)
     if outline.is_script:
-        asked = {"nodes": 1} | asked | {"args": asked.get("args") or []}
+        asked = SCRIPT_DEFAULTS | asked | {"args": asked.get("args") or []}
         outline = with_placeholders(outline, Settings.parse({"args": asked["args"]}).args or [])
     refuse_inapplicable(outline, asked)
-    if asked.get("steps") or "steps" in asked["sweep"] or outline.is_script:
+    if asked.get("steps") or "steps" in asked["sweep"]:
         asked.setdefault("local_steps", None)
     settings = Settings.parse(asked)
     if settings.best and "evaluate" not in outline.functions:

@@ -21,6 +21,7 @@ from scheduler_app.text import decode
 # ${NAME} is Hydra's, and {{NAME}} stands for the text {NAME}.
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
 REQUIREMENTS = "requirements.txt"
+SCRIPT_DEFAULTS = {"nodes": 1, "local_steps": None}
 _OWN_LOOP = "it has its own loop. Pass its own flag after --"
 INAPPLICABLE = (
     dict.fromkeys(("rounds", "steps", "patience"), "its end is the run's end")

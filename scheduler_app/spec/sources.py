@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from scheduler_app.bundled import BASE_DIR
 from scheduler_app.errors import BadInput
-from scheduler_app.spec.bundle import Bundle, own_or_example, pack, pack_script, working_folder
+from scheduler_app.spec.bundle import Bundle, own_or_example, pack, pack_script, python_path, working_folder
 from scheduler_app.spec.data import as_setting, located, with_header
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.plan import layered
@@ -71,8 +71,19 @@ def requested(source: Path, flags: Mapping[str, Any]) -> Iterator[Request]:
         yield Request(file.job(examples() if args is None else script_examples()), args, flags, file)
 
 
-def packed(source: Path, args: Sequence[str] | None, target: Path, data: Mapping[str, str] = {}) -> Bundle:
-    """Packs a file, a folder, a zip, or the example of that name. With `args` it is a script."""
+def packed(
+    source: Path,
+    args: Sequence[str] | None,
+    target: Path,
+    data: Mapping[str, str] = {},
+    *,
+    uploaded: bool = False,
+) -> Bundle:
+    """Packs a file, a folder, a zip, or the example of that name. With `args` it is a script.
+
+    What was `uploaded` gets no modules from this machine's PYTHONPATH, which are not its sender's.
+    """
+    search = [] if uploaded else python_path()
     known, kind = (examples(), "job") if args is None else (script_examples(), "script")
     source = own_or_example(source, str(source), known)
     if not os.path.exists(source):  # noqa: PTH110  (Path raises on a name that is too long)
@@ -82,7 +93,11 @@ def packed(source: Path, args: Sequence[str] | None, target: Path, data: Mapping
             "job",
         )
     try:
-        bundle = pack(source, target, data) if args is None else pack_script(source, args, target, data)
+        bundle = (
+            pack(source, target, data, search)
+            if args is None
+            else pack_script(source, args, target, data, search)
+        )
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
     folder = source if source.is_dir() else source.parent

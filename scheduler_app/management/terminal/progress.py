@@ -31,8 +31,8 @@ def bars(live: list[JobRun], ended: int, total: int, width: int) -> RenderableTy
             )
         grid.add_row(
             Text(f"{symbol(run.state)} {run}", state_style(run.state)),
-            ProgressBar(run.extent.total, run.extent.done, width=24),
-            Text(str(run.extent)),
+            ProgressBar(run.extent.total or None, run.extent.done, width=24),
+            Text("" if run.is_unjoined else str(run.extent)),
             Text(_outlook(run), "dim"),
         )
     if total > 1:
@@ -50,7 +50,7 @@ def _outlook(run: JobRun) -> str:
     left, latest = seconds_left(run), run.rounds.last()
     figures = [
         "" if left is None else f"{timedelta(seconds=round(left))} left",
-        f"loss={number(latest.loss)}" if latest else "",
+        f"loss={number(latest.loss)}" if latest and latest.loss is not None else "",
         usd(run.cost_usd) if run.cost_usd else "",
     ]
     return "  ".join(filter(None, figures))

@@ -56,10 +56,12 @@ def breakdown_lines(run: JobRun, width: int | None) -> Iterator[Line]:
     yield from _flowed([f"Time: {shares[0]}", *shares[1:]], ", ", width)
     if carried := [f"{size(amount)} {payload}" for payload, amount in found.bytes.items()]:
         yield from _flowed([f"Bytes: {carried[0]}", *carried[1:]], ", ", width)
-    speed = [f"Speed: {found.samples_per_second:,.{0 if found.samples_per_second >= 100 else 2}f} samples/s"]
+    rate = found.samples_per_second
+    speed = [f"{rate:,.{0 if rate >= 100 else 2}f} samples/s"] if rate else []
     speed += [] if found.seconds_left is None else [f"{duration(found.seconds_left)} left"]
     speed += [f"slowest is {found.slowest}"] if found.slowest else []
-    yield from _flowed(speed, ", ", width)
+    if speed:
+        yield from _flowed([f"Speed: {speed[0]}", *speed[1:]], ", ", width)
     yield from _flowed(f"Advice: {found.advice}".split(), " ", width)
 
 
@@ -80,18 +82,24 @@ def next_lines(runs: QuerySet[JobRun], *, exported: bool) -> Iterator[Line]:
 def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     label = run.label if run.experiment.is_set else str(run.experiment_id)
     steps = []
+    kind, anew = ("script", "run SCRIPT") if run.is_script else ("job", "train JOB")
     # A resume runs the same code with the same settings, which would fail in the same way.
     if run.reason in (Reason.JOB_ERROR, Reason.DIVERGED):
         steps.append(("Read the whole log", f"logs {label}"))
-        steps.append(("Try a mended job", "train JOB" + f" --init-from {label}" * bool(run.rounds_done)))
+        steps.append((f"Try a mended {kind}", anew + f" --init-from {label}" * bool(run.rounds_done)))
     elif run.state != State.FINISHED:
         steps.append(("Continue", f"resume {label}{_budget_flag([run])}"))
     if run.rounds_done and run.checkpoints and not exported:
         steps.append(("Save the model", f"export {label} model.safetensors"))
     if run.checkpoints and run.checkpoints[0]["best"]:
         steps.append(("Save the best model", f"export {label} best.safetensors --best"))
-    if run.state == State.FINISHED:
+    if run.is_script and any(path.is_file() for path in run.files_folder.rglob("*")):
+        steps.append(("Get its files", f"export {label} --files DIR"))
+    if run.state == State.FINISHED and not run.is_script:
         steps.append(("Train for longer", f"resume {label} --rounds {run.settings['rounds'] * 2}"))
+    elif run.state == State.FINISHED:
+        onward = ("Train on from it", f"{anew} --init-from {label}")
+        steps.append(onward if run.rounds_done else ("Read its output", f"logs {label}"))
     if run.rounds_done:
         steps.append(("See every round", f"report {label} --format html"))
     return steps
@@ -109,6 +117,8 @@ def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple
     if (best := Ranking.of(experiment).best) and (kept := best[0].checkpoints):
         flag = " --best" if kept[0]["best"] else ""
         steps.append(("Save the best model", f"export {best[0]} model.safetensors{flag}"))
+    if (first := runs[0]).is_script:
+        steps.append(("Get a run's files", f"export {best[0] if best else first} --files DIR"))
     return [*steps, ("List the runs", f"status {experiment}")]
 
 

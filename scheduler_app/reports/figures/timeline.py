@@ -57,6 +57,8 @@ class Span:
 
 def newest_round(run: JobRun) -> int | None:
     rounds = run.events.filter(round__isnull=False, superseded=False, kind=Kind.ROUND_START)
+    if run.is_script and run.state == State.FINISHED:  # one more was opened before its loop ended
+        rounds = rounds.filter(round__lt=run.rounds_done)
     return rounds.order_by("-round").values_list("round", flat=True).first()
 
 
@@ -197,7 +199,7 @@ def _hover(event: Event) -> str:
     named = {"steps": "steps", "loss": "loss", "weight_norm": "|W|", "delta_norm": "Δ"}
     lines = [
         " · ".join(amounts),
-        " · ".join(f"{name} {number(data[key])}" for key, name in named.items() if key in data),
+        " · ".join(f"{name} {number(data[key])}" for key, name in named.items() if data.get(key) is not None),
         pairs(data.get("metrics", {})),
         gist(event.error),
         str(data.get("output") or "").rstrip().rpartition("\n")[2],

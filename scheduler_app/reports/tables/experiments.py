@@ -11,6 +11,7 @@ from django.db.models.functions import RowNumber
 from scheduler_app.backends.cloud.budget import unconfirmed_usd
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental, State
+from scheduler_app.models.runs import Extent
 from scheduler_app.reports.costs import assumed_usd, experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
 from scheduler_app.reports.results import RUNS_PER_QUERY, result_rounds, result_text
@@ -157,12 +158,14 @@ def _experiment_cells(experiment: Experiment) -> dict[str, Cell]:
 def _set_cells(experiment: Experiment, ended: int) -> dict[str, Cell]:
     sweep = experiment.settings.get("sweep", {})
     swept = ", ".join(f"{one_line(name)}={_some(values)}" for name, values in sorted(sweep.items()))
-    progress = _progress(ended, experiment.run_count, "runs")
+    progress = _progress(Extent(ended, experiment.run_count, "run"))
     return {"PROGRESS": replace(progress, text=f"{progress.text} runs"), "PARAMS": Cell(swept, sweep)}
 
 
-def _progress(done: int, total: int, unit: str) -> Cell:
-    return Cell(f"{done:,}/{total:,}", done, extra={"{} TOTAL": total, "{} UNIT": unit})
+def _progress(extent: Extent) -> Cell:
+    return Cell(
+        extent.fraction, extent.done, extra={"{} TOTAL": extent.total or None, "{} UNIT": f"{extent.unit}s"}
+    )
 
 
 def _some(values: list[Any]) -> str:
@@ -211,7 +214,7 @@ def _run_cells(run: JobRun) -> dict[str, Cell]:
         "STATE": state_cell(run.state),
         "AGE": value_cell(run.started_at, age),
         "TYPE": text_cell("Experiment"),
-        "PROGRESS": _progress(run.extent.done, run.extent.total, f"{run.extent.unit}s"),
+        "PROGRESS": BLANK if run.is_unjoined else _progress(run.extent),
         "PARAMS": value_cell(run.params, pairs),
         "COST": _run_cost(run),
     }
