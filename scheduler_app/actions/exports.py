@@ -14,7 +14,7 @@ def export_model(
     run.refresh_from_db(fields=["checkpoints"])
     if run.is_unjoined and not run.checkpoints:
         advice = f"What it saved itself is among its files: `export {run} --files DIR`."
-        raise BadInput(f"Run {run} has no model, since its script has not joined. {advice}")
+        raise BadInput(f"Run {run} has no model, since its script has merged no round. {advice}")
     if not run.checkpoints:
         raise BadInput(f"Run {run} has no model{'' if run.ended else ' yet'}: nothing was checkpointed.")
     if best and not run.checkpoints[0]["best"]:

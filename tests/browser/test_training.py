@@ -22,7 +22,7 @@ LAST_STEP = "document.querySelector('#curves .js-plotly-plot')?.data?.at(-1)?.x.
 
 def upload(page, server, path, **fields):
     page.goto(f"{server.url}/submit/")
-    page.get_by_label("Upload your job").set_input_files(path)
+    page.get_by_label("Upload your code").set_input_files(path)
     for name, text in fields.items():
         page.locator(f"[name='{name}']").fill(text)
     page.get_by_role("button", name="Start training").click()
