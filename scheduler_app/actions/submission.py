@@ -19,6 +19,7 @@ from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun, Project
 from scheduler_app.models.runs import ID
 from scheduler_app.spec.plan import dry_run_of, make_plan
+from scheduler_app.spec.selftest import plan_of_checks
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.sources import check_weights, opened_weights
 from scheduler_app.spec.stored import to_stored
@@ -44,6 +45,7 @@ def submit(
     user: User | None = None,
     coordinator: Coordinator | None = None,
     dry_run: bool = False,
+    checks: Mapping[str, Mapping[str, Any]] = {},
     shown_hourly: float | None = None,
     sent: Sent = Sent(),
     on_task: OnTask = unseen,
@@ -54,6 +56,7 @@ def submit(
     `user` is whoever asked over the web; without one the request may name files on this machine.
     With a `coordinator` the runs are that process's own; otherwise they are queued for a scheduler.
     A `dry_run` is refused for whatever the real one would be.
+    `checks` make it a self-test, with one run for the settings of each. That is stored as a dry run is.
     `shown_hourly` is the price of renting that the user saw, if any, and binds all that is rented for it.
     `on_task` is told how far the hashing of `data` has come.
     `together` runs inside the transaction that stores it.
@@ -62,6 +65,7 @@ def submit(
     if earlier := _submitted_before(fingerprint):
         return earlier
     plan = make_plan(job.outline, datasets.named(job, given, files=user is None))
+    plan = plan_of_checks(job.outline, checks) if checks else plan
     settings = plan.settings
     secrets.check(settings, sent.secrets)
     if dry_run and settings.is_script:
@@ -77,7 +81,8 @@ def submit(
         _check_cluster(settings)
     warnings = plan.warnings + renting.warnings_for(job, plan.runs[0].settings, is_local_user=user is None)
     data = datasets.record(job, settings, on_task)
-    name, stands_for = settings.name or job.name, {}
+    name = settings.name or job.name
+    stands_for: dict[str, Any] = {"checks": list(checks)} if checks else {}
     if dry_run:
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}
         name, plan = f"{name} (dry run)", dry_run_of(plan)

@@ -26,6 +26,7 @@ COMMANDS = {
     "Machines": {
         "nodes": "Add, check, list and remove machines",
         "offers": "Search vast.ai",
+        "selftest": "Prove that a machine trains correctly, by every path",
         "standin": "Rehearse renting for free, on this machine",
     },
     "Server": {

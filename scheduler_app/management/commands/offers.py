@@ -9,8 +9,7 @@ from scheduler_app.management.caller import Needs
 from scheduler_app.management.flags import add_setting_flags, given_settings
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.reports.formats import one_line
-from scheduler_app.reports.tables import to_csv
-from scheduler_app.reports.tables.renting import offers_table
+from scheduler_app.reports.tables.renting import offers_csv, offers_table
 from scheduler_app.spec.plan import MAX_RUNS
 from scheduler_app.spec.settings import Settings
 
@@ -32,11 +31,10 @@ class Command(RoundhouseCommand):
             raise BadInput(f"limit cannot be {limit}: it must be 1 or more.")
         wanted = Settings.parse(given_settings(options))
         offers, quote = renting.search(*[wanted] * min(wanted.concurrency, MAX_RUNS))
-        table = offers_table(offers[:limit])
         if csv:
-            self.screen.write(to_csv(table))
+            self.screen.write(offers_csv(offers[:limit]))
             return
-        self.screen.show([*table_lines(table, self.screen.width), []])
+        self.screen.show([*table_lines(offers_table(offers[:limit]), self.screen.width), []])
         self.screen.say(
             f"$/H includes {wanted.disk:g} GB of disk; ALL-IN adds {wanted.traffic:g} GB each way.", "dim"
         )

@@ -8,7 +8,7 @@ from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
 from scheduler_app.reports.costs import cost_text
 from scheduler_app.reports.formats import UNKNOWN, duration, symbol
-from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, value_cell
+from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, to_csv, value_cell
 
 LIKE = {
     Phase.READY: State.RUNNING,
@@ -27,6 +27,14 @@ def offers_table(offers: Iterable[Offer]) -> Table:
         Column("IN"),
     ]
     return Table(columns, [Row(_offer_cells(each)) for each in offers])
+
+
+def offers_csv(offers: Iterable[Offer]) -> str:
+    """The speeds come last, for readers that count the columns which were there before them."""
+    table = offers_table(offers)
+    order = sorted(range(len(table.columns)), key=lambda at: table.columns[at].name.startswith("SPEED"))
+    rows = [Row([row.cells[at] for at in order]) for row in table.rows]
+    return to_csv(Table([table.columns[at] for at in order], rows))
 
 
 def _offer_cells(offer: Offer) -> list[Cell]:

@@ -14,7 +14,7 @@ from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.models import Experiment, Rental, Round
 from scheduler_app.reports.costs import experiment_cost
 from tests.support import PATIENCE, until
-from tests.training import in_background, resume, source, tools
+from tests.training import errors, in_background, resume, source, tools
 from tests.vast import RENTING, lose_one_to_a_higher_bid, paused_job
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(600)]
@@ -115,3 +115,22 @@ def test_a_machine_whose_gpu_fails_and_one_that_is_slow_are_replaced_and_avoided
     assert "its GPU failed" in failed.reason and "uncorrectable ECC" in failed.reason
     assert slow.instance_id == vast.history[2].id and "far slower than its like: its steps" in slow.reason
     assert len({each.offer["machine_id"] for each in vast.history}) == 4 and not vast.instances
+
+
+def test_a_live_run_grows_and_shrinks_and_gives_up_only_the_machine_that_it_lost(vast, write_job):
+    job = write_job("import time\ndef after_step(): time.sleep(0.2)")
+    with in_background(job, **RENTING | {"nodes": 1, "rounds": 10**6, "local_steps": 1}) as run:
+        runs = run.experiment.runs.all()
+        until(run.rounds.exists)
+        actions.steer(runs, {"nodes": 2})
+        until(run.rounds.filter(survivors=2).exists)
+        actions.steer(runs, {"nodes": 1})
+        until(Rental.objects.filter(phase="GONE").exists)
+        until(run.rounds.filter(number__gt=run.rounds.count(), workers=1).exists)
+
+        first, second = Rental.objects.all()
+        assert (first.phase, second.reason) == ("READY", "the run has fewer workers now")
+        assert [each.id for each in vast.instances] == [first.instance_id] and not second.blamed
+        actions.stop(runs)
+
+    assert (len(vast.history), vast.instances, run.workers.count(), errors(run)) == (2, [], 2, [])
