@@ -53,7 +53,7 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     found = {
         "Model": f"{counted(measured.parameters, 'trainable parameter')}, {size(measured.model_bytes)}",
         "Peak memory": f"{size(measured.peak_memory_bytes)} for a process on {one_line(measured.device)}",
-        "Step time": duration(measured.step_seconds),
+        "Step time": duration(step) if (step := measured.step_seconds) >= 0.01 else f"{step * 1000:.2g}ms",
         "Bytes per round": f"{size(measured.pushed_bytes)} to each worker and {size(measured.pulled_bytes)} "
         f"back (compress {wanted.compress})",
     }

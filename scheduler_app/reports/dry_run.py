@@ -63,16 +63,21 @@ def measure(run: JobRun) -> Measured:
         run.events.filter(kind=kind, round__gt=0).aggregate(all=Sum("duration", default=0.0))["all"]
         for kind in (Kind.PUSH, Kind.PULL)
     )
+    # Steps are timed by the worker. Seen from here, over a link with bursts, they may take no time.
+    training = fmean(
+        each.data["seconds"] for each in run.events.filter(kind=Kind.TRAIN, round__gt=0, error="")
+    )
+    busy = fmean(each.train_seconds + each.transfer_seconds for each in warm)
     data_bytes, sent, sending = _data_figures(run, since=worker.started_at.timestamp())
     return Measured(
         parameters=layout.count,
         model_bytes=4 * layout.count,
         device=worker.environment["device_name"],
         peak_memory_bytes=worker.peak_memory or 0,
-        step_seconds=fmean(each.train_seconds / each.steps for each in warm),
+        step_seconds=training / fmean(each.steps for each in warm),
         pushed_bytes=warm[-1].pushed_bytes,
         pulled_bytes=warm[-1].pulled_bytes,
-        transfer_seconds=fmean(each.transfer_seconds for each in warm),
+        transfer_seconds=max(0.0, busy - training),
         merge_seconds=fmean(each.merge_seconds for each in warm),
         evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
         start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - sending),

@@ -6,7 +6,7 @@ from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import Ending, Experiment, JobRun
 from scheduler_app.models.history import Case
-from scheduler_app.reports.dry_run import Measured, project, recommend, saved_by_downloading
+from scheduler_app.reports.dry_run import Measured, measure, project, recommend, saved_by_downloading
 from scheduler_app.spec.settings import Settings
 from tests.training import fresh_model, functions_of
 
@@ -28,6 +28,12 @@ def test_a_few_steps_of_the_first_run_are_measured_and_stay_out_of_the_history(c
     for words in ("900 rounds on 3 workers", "Transfer share:", "first of the set's 2 runs"):
         assert words in done.err
     assert not (Case.objects.exists() or unrecorded().exists() or Ending.objects.exists())
+
+    # As if each update had arrived together with the word that its weights had landed.
+    run = JobRun.objects.get()
+    run.rounds.update(train_seconds=0, transfer_seconds=3)
+    run.events.filter(kind="train").update(data={"seconds": 1})
+    assert (measure(run).step_seconds, measure(run).transfer_seconds) == (0.2, 2)
 
 
 def test_a_typo_in_evaluate_is_found(command, write_job):
