@@ -1,10 +1,13 @@
 """Renting on the pages and in the tables."""
 
 import asyncio
+import csv
+import io
 import time
 
 import pytest
 from django.contrib.auth.models import User
+from django.core.management import call_command
 
 from dashboard.accounts import rules
 from scheduler_app.models import Experiment, Rental
@@ -25,6 +28,13 @@ def test_offers_need_the_permission_to_rent(vast, client):
     vast.offers[7033]["gpu_name"] = "<b>RTX</b>"
     assert "&lt;b&gt;RTX" in client.post("/submit/offers/", {"nodes": "1"}).text
     assert "nodes cannot be many" in client.post("/submit/offers/", {"nodes": "many"}).text
+
+
+def test_the_csv_of_offers_keeps_its_first_columns_in_place(vast):
+    call_command("offers", "--csv", "--gpu-type", "4090", stdout=(printed := io.StringIO()))
+    names, best, *_ = csv.reader(printed.getvalue().splitlines())
+    assert ",".join(names) == "OFFER,GPU,VRAM,$/H,ALL-IN,$/TB ↓↑,MBIT/S ↓↑,RELIAB,CUDA,IN,SPEED,SPEED/$"
+    assert float(best[-2]) == vast.offers[int(best[0])]["dlperf"]
 
 
 def test_a_rental_shows_with_its_cost_and_can_be_released_in_the_admin(vast, submit, admin_client):
