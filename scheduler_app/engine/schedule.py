@@ -15,7 +15,7 @@ from scheduler_app.protocol.messages import Interval
 
 EVALUATIONS_BY_DEFAULT = 20
 SHORTEST_INTERVAL = 0.05  # seconds; below that, the hook's own cost begins to show
-RECENT_DELAYS = 5
+RECENT_TIMINGS = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Schedule:
         self._ends_early = self._pauses = False
         self._is_all_merged = True  # once the planned intervals are
         self._delays: dict[int, deque[float]] = {}  # by rank
+        self._speeds: dict[int, deque[float]] = {}
         self._fitted = self._announced = 0  # local steps
+        self._announced_in = -1  # a round
 
     @property
     def lookahead(self) -> int:
@@ -64,24 +66,28 @@ class Schedule:
     def fit(self, rank: int, delay: float, steps_per_second: dict[int, float]) -> str | None:
         """Takes the seconds that a merge took to reach a worker, and the speeds of those that are training.
 
-        Returns what to tell the user, if the rounds' length has changed much.
+        Returns what to tell the user, if the rounds' length has changed much, and at most once a round.
         """
-        self._delays.setdefault(rank, deque(maxlen=RECENT_DELAYS)).append(delay)
+        self._delays.setdefault(rank, deque(maxlen=RECENT_TIMINGS)).append(delay)
+        if rank in steps_per_second:
+            self._speeds.setdefault(rank, deque(maxlen=RECENT_TIMINGS)).append(steps_per_second[rank])
         delays = [
             statistics.median_low(self._delays[each]) for each in steps_per_second if each in self._delays
         ]
         if not (self.length.fits_link and delays):
             return None
-        speed = max(steps_per_second.values())
+        speed = max(
+            statistics.median(self._speeds.get(each, [now])) for each, now in steps_per_second.items()
+        )
         wanted = self.fragments * math.ceil(max(*delays, SHORTEST_INTERVAL) * speed)
-        if 0.7 * self._fitted <= wanted <= 1.1 * self._fitted:
+        if not 0.7 * self._fitted <= wanted <= 1.1 * self._fitted:
+            self.local_steps = self._fitted = wanted
+        steps = self._fitted
+        if 0.6 * self._announced < steps < 1.6 * self._announced or self._announced_in == self.rounds:
             return None
-        self.local_steps = self._fitted = wanted
-        if 0.6 * self._announced < wanted < 1.6 * self._announced:
-            return None
-        self._announced = wanted
+        self._announced, self._announced_in = steps, self.rounds
         return (
-            f"Rounds are now {wanted:,} steps long, which is what the link can hide: a step takes "
+            f"Rounds are now {steps:,} steps long, which is what the link can hide: a step takes "
             f"{1 / speed:.3g} s, and each of {self.fragments} fragments comes back in {max(delays):.3g} s."
         )
 

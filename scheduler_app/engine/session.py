@@ -348,6 +348,8 @@ class WorkerSession:
         loss = 0 if self.settings.is_script else update.metrics.get("loss", 0 if is_empty else math.nan)
         finite = math.isfinite(norm + loss)
         error = "update rejected: no samples" if is_empty else "" if finite else "update rejected: not finite"
+        if error:  # the fragments before it did not fail
+            self.timeline.flush(Kind.PULL, self.rank)
         self.timeline.add(Kind.PULL, self.rank, train.round, began, size)
         if train.ends_round or error:
             self.timeline.flush(Kind.PULL, self.rank, error=error)

@@ -341,7 +341,9 @@ class RunState:
         elif interval.seconds:
             steps = max(steps, worker.dataset_size // (per_step * policy.nodes * schedule.fragments))
         # A hurried worker may catch up on a round's steps. One that is further behind needs no more data.
-        most = steps if schedule.fragments == 1 else (steps + 1) * (schedule.lookahead + schedule.fragments)
+        # What it holds may be for longer intervals than this, such as those before a run's short last one.
+        longest = max(steps, *(each.interval.steps for each in self.open))
+        most = steps if schedule.fragments == 1 else (longest + 1) * (schedule.lookahead + schedule.fragments)
         return max(0, min(steps * per_step, most * per_step - length(worker.work.lease)))
 
     def _note_update(self, worker: Worker, train: Train, update: Update) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.progress import Progress
-from scheduler_app.engine.schedule import Length
+from scheduler_app.engine.schedule import Length, Schedule
 from scheduler_app.engine.state import Policy, RunState, Work
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.messages import Hurry, Update
@@ -76,9 +76,10 @@ def test_the_simulator_catches_a_planted_bug(planted, complaint):
 
 
 class Script:
-    def __init__(self, nodes=2, fragments=1, progress=None, **policy):
+    def __init__(self, nodes=2, fragments=1, progress=None, length=None, **policy):
         policy = {"min_nodes": 1, "max_restarts": 3, "node_wait": 60} | policy
-        self.state, self.now = RunState(Policy(Length(rounds=9, local_steps=4), nodes, **policy)), 0.0
+        length = length or Length(rounds=9, local_steps=4)
+        self.state, self.now = RunState(Policy(length, nodes, **policy)), 0.0
         self.tell(v.TimePassed())
         for rank in range(nodes):
             self.tell(v.WorkerReady(rank, 1000))
@@ -169,3 +170,23 @@ def test_a_straggler_is_hurried_then_passed_over_and_not_waited_for_again():
     assert (of_kind(v.Merge, script.wait())[0].weights, script.now) == ({0: 1}, 1.0)
     script.tell(v.Merged())
     assert of_kind(v.Merge, script.answer(0))[0].weights == {0: 2}
+
+
+def test_a_short_last_interval_is_dealt_its_data():
+    script = Script(nodes=1, fragments=8, length=Length(rounds=9, local_steps=400, steps=101))
+
+    assert [each.message.ranges for each in of_kind(v.Send, script.first)] == [
+        [(0, 50)],
+        [(50, 100)],
+        [(100, 101)],
+    ]
+
+
+def test_one_odd_timing_changes_no_round_and_a_new_length_is_told_once_a_round():
+    schedule = Schedule(Length(rounds=9, local_steps=8, steps=10**6, fits_link=True), Progress(), 2)
+
+    told = [schedule.fit(0, 1.0, {0: speed}) for speed in (100, 100, 100, 900, 100)]
+    assert schedule.local_steps == 200 and "now 200 steps" in told[0] and not any(told[1:])
+    assert not any(schedule.fit(0, 3.0, {0: 100}) for _ in range(5))
+    schedule.next_interval(), schedule.next_interval()
+    assert "now 600 steps" in schedule.fit(0, 3.0, {0: 100})
