@@ -15,6 +15,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, LIVE, Experiment, JobRun
 from scheduler_app.models.locks import lock
+from scheduler_app.spec.plan import SWEEPABLE
 from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
 
@@ -71,8 +72,9 @@ def _apply(run: JobRun, settings: Settings, changes: Mapping[str, Any]) -> None:
     before, after = run.settings, settings.model_dump()
     announce_rate_jump(run, settings, done=run.extent.done)
     run.settings = after
+    run.params |= {name: after[name] for name in changes.keys() & run.params.keys() & set(SWEEPABLE)}
     if run.state in LIVE:
         seating.seat_more(run)
-    text = ", ".join(f"{name} from {before[name]:g} to {after[name]:g}" for name in changes)
+    text = ", ".join(f"{name} from {before[name]:,.12g} to {after[name]:,.12g}" for name in changes)
     marks = {"changes": {name: after[name] for name in changes}, "after_rounds": run.rounds_done}
     run.append_event(Kind.NOTE, text=f"Changed {text}.", warning=False, **marks)

@@ -62,6 +62,7 @@ class Driver:
         self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
         self._timer: asyncio.TimerHandle | None = None
         self._building: dict[int, str] = {}
+        self._first_lr = assignment.settings.lr
 
     @property
     def live_sessions(self) -> list[WorkerSession]:
@@ -180,9 +181,9 @@ class Driver:
     async def _follow_settings(self) -> None:
         while True:
             settings = await self.recorder.next_settings()
-            if settings.nodes > self.state.policy.nodes:
-                await self.placer.resize(settings.nodes)
-            self.assignment = replace(self.assignment, settings=settings)
+            before, self.assignment = self.assignment.settings, replace(self.assignment, settings=settings)
+            if settings.nodes != before.nodes:
+                await self._resize()
             policy = policy_of(self.assignment)
             self.handle(v.Steered(policy.length, policy.nodes, policy.lr))
 
@@ -190,7 +191,11 @@ class Driver:
         sessions = [self.sessions[rank] for rank in ranks if rank in self.sessions]
         for session in sessions:
             await session.has_ended.wait()
-        await self.placer.resize(self.assignment.settings.nodes)
+        await self._resize()
+
+    async def _resize(self) -> None:
+        """A change waits for the round's end, so ranks that the settings have lost may still be at work."""
+        await self.placer.resize(max(self.assignment.settings.nodes, self.state.policy.nodes))
 
     async def _run_worker(self, rank: int) -> None:
         if earlier := self.sessions.get(rank):
@@ -203,7 +208,9 @@ class Driver:
         # After going back, what the node has kept is from the rounds that were dropped.
         went_back = any(each.get("went_back") for each in self.assignment.checkpoints[:1])
         session.takes_over = earlier.may_be_left if earlier else not went_back
-        setup = partial(setup_for, self.assignment, rank, self.state, files)
+        # Every worker builds its optimizer with one lr and scales it, or rates that ignore lr would differ.
+        settings = self.assignment.settings.model_copy(update={"lr": self._first_lr})
+        setup = partial(setup_for, replace(self.assignment, settings=settings), rank, self.state, files)
         await session.run(partial(setup, measures=measures, takes_over=session.takes_over))
         self._building.pop(rank, None)
 

@@ -3,6 +3,7 @@
 import pytest
 
 from scheduler_app import actions
+from scheduler_app.backends.inventory import SeatedFleet
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
 from tests.support import until
@@ -63,3 +64,36 @@ def test_a_run_that_is_made_longer_in_its_last_round_goes_on(transactional_db, w
     assert (run.state, run.rounds_done) == ("FINISHED", 2)
     with pytest.raises(BadInput, match="It has ended"):
         actions.steer(JobRun.named(run.label), {"rounds": 3})
+
+
+def test_workers_that_are_asked_for_and_taken_back_within_a_round_hold_no_room(
+    transactional_db, write_job, tmp_path, monkeypatch
+):
+    sizes, resize = [], SeatedFleet.resize
+    monkeypatch.setattr(SeatedFleet, "resize", lambda self, nodes: sizes.append(nodes) or resize(self, nodes))
+    code = source(tools(tmp_path), "def after_step(): once('stepped'), wait_for('go')")
+    with in_background(write_job(code), nodes=1, rounds=1, local_steps=1, cpus=0.1) as run:
+        until((tmp_path / "stepped").exists)
+        runs = JobRun.named(run.label)
+        actions.steer(runs, {"nodes": 3})
+        until(lambda: sizes == [3])
+        actions.steer(runs, {"nodes": 1})
+        until(lambda: run.seats.count() == 1)
+        (tmp_path / "go").touch()
+
+
+def test_a_worker_that_joins_after_a_change_of_lr_has_the_same_rates(transactional_db, write_job):
+    code = """
+        def make_optimizer(model, lr):
+            first, *rest = model.parameters()
+            return torch.optim.SGD([{"params": [first], "lr": 0.01}, {"params": rest}], lr)
+    """
+    settings = {"nodes": 1, "rounds": 10**6, "cpus": 0.1, "sweep": {"lr": [0.1]}}
+    with in_background(write_job(code), **settings) as run:
+        until(run.rounds.exists)
+        actions.steer(runs := JobRun.named(run.label), {"nodes": 2, "lr": 0.05})
+        shared = until(run.rounds.filter(survivors=2).first)
+        actions.stop(runs)
+
+    assert run.metrics.get(name="train/lr", round=shared.number).value == pytest.approx(0.005)
+    assert run.params["lr"] == 0.05
