@@ -15,20 +15,26 @@ def keep(path: Path, optimizers: Sequence[Any]) -> None:
     """Training may be in the middle of a step, which at worst leaves some moments one step ahead."""
     states = [each.state_dict()["state"] for each in optimizers]
     if any(states):
-        torch.save(states, partial := path.with_suffix(".part"))
+        torch.save((_outline(optimizers), states), partial := path.with_suffix(".part"))
         partial.rename(path)
 
 
 def take_up(path: Path, optimizers: Sequence[Any]) -> bool:
     """False if there is none that fits."""
     try:
-        states = torch.load(path, HOST, weights_only=True)
-        for optimizer, state in zip(optimizers, states, strict=True):
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            if any(index >= len(parameters) for index in state):
-                return False
+        outline, states = torch.load(path, HOST, weights_only=True)
+        if outline != _outline(optimizers):
+            return False
         for optimizer, state in zip(optimizers, states, strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     except Exception:  # it is missing, or holds more than tensors and numbers
         return False
     return True
+
+
+def _outline(optimizers: Sequence[Any]) -> list[Any]:
+    """A state goes by position, and mended code may have another optimizer, or other groups."""
+    return [
+        (type(each).__name__, [[tuple(p.shape) for p in group["params"]] for group in each.param_groups])
+        for each in optimizers
+    ]
