@@ -135,7 +135,7 @@ def run_heading(run: JobRun) -> dict[str, Cell]:
         "State": replace(state, text=f"{state.text} ({run.reason})") if run.reason else state,
         "Started": value_cell(run.started_at, moment),
         "Finished": value_cell(run.ended_at, moment),
-        "Rounds": cells["PROGRESS"],
+        f"{run.extent.unit.capitalize()}s": cells["PROGRESS"],
         **({"Attempts": value_cell(run.attempt, str)} if run.attempt > 1 else {}),
         **({"Cost": cells["COST"]} if run.cost_usd else {}),
         "Params": text_cell(cells["PARAMS"].text),
