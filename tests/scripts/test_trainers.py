@@ -73,7 +73,6 @@ GPT = """
 """
 
 
-@pytest.mark.filterwarnings("ignore")
 def assert_curves_by_step(run, lr):
     loss, rate, norm = (step_store.read(run, name) for name in ("train/loss", "lr/0", "grad_norm"))
     assert step_store.mean(loss)[0].tolist() == list(range(1, 10))
@@ -81,6 +80,7 @@ def assert_curves_by_step(run, lr):
     assert norm["low"].min() > 0
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_a_hugging_face_trainer_with_peft(script, tmp_path):
     training = """
         from transformers import Trainer, TrainingArguments
