@@ -14,7 +14,7 @@ from benchmarks.support.workloads import ROOT
 
 WIDTH, HEIGHT, MARGIN = 470, 170, 20  # of one panel
 OURS, THEIRS, INK, RULE = "#2563eb", "#8b95a5", "#1f2937", "#e5e7eb"
-LINES = {"none": ("fp32", THEIRS), "int4": ("int4", OURS)}
+LINES = {"Flower": THEIRS, "blocking rounds": INK, "the defaults": OURS}
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", fill: str = INK, weight: int = 400) -> str:
@@ -38,8 +38,7 @@ def bars(title: str, timings: dict[str, dict[str, Any]], figure: str) -> Iterato
 
 
 def curves(result: dict[str, Any]) -> Iterator[str]:
-    rate = next(row["value"] for row in result["rows"] if row["what"] == "Link")
-    yield text(0, 14, f"Training loss over a link of {rate:.0f} Mbit/s", weight=600)
+    yield text(0, 14, "Validation loss of 4 workers on a slow link", weight=600)
     points = [point for name in LINES for point in result["details"][name]]
     last, losses = max(at for at, _ in points), [loss for _, loss in points]
     low, high = math.floor(2 * min(losses)) / 2, math.floor(2 * max(losses) + 1) / 2
@@ -55,10 +54,10 @@ def curves(result: dict[str, Any]) -> Iterator[str]:
         yield text(x(0) - 6, y(loss) + 4, f"{loss:g}", "end")
     for seconds in range(0, int(last) + 1, max(1, int(last) // 4)):
         yield text(x(seconds), y(low) + 18, f"{seconds} s", "middle")
-    for index, (name, (label, colour)) in enumerate(LINES.items()):
+    for index, (name, colour) in enumerate(LINES.items()):
         line = " ".join(f"{x(at):.1f},{y(loss):.1f}" for at, loss in result["details"][name])
         yield f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>'
-        yield text(x(last), 50 + 16 * index, label, "end", colour, 600)
+        yield text(x(last), 50 + 16 * index, name, "end", colour, 600)
 
 
 def drawing(rounds: dict[str, Any], slow_link: dict[str, Any]) -> Iterator[str]:
@@ -72,14 +71,14 @@ def drawing(rounds: dict[str, Any], slow_link: dict[str, Any]) -> Iterator[str]:
     width, height = 2 * (WIDTH + MARGIN), 2 * (HEIGHT + MARGIN) + 20
     font = 'font-family="system-ui, sans-serif" font-size="13"'
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {font}>'
-    yield "<title>Roundhouse against Flower and gloo, and int4 against fp32 on a slow link</title>"
+    yield "<title>Roundhouse against Flower and gloo, and the loss on a slow link</title>"
     yield '<rect width="100%" height="100%" rx="6" fill="white"/>'
     for index, panel in enumerate(panels):
         yield f'<g transform="translate({MARGIN + index % 2 * WIDTH} {MARGIN + index // 2 * HEIGHT})">'
         yield from panel
         yield "</g>"
     machine = rounds["machine"]
-    note = f"Lower is better. 2 workers on {machine['cores']} cores ({machine['cpu']}), "
+    note = f"Lower is better. The bars are of 2 workers on {machine['cores']} cores ({machine['cpu']}), "
     note += f"torch {machine['torch']}, Flower {rounds['details']['flower']} with start_server."
     smoke = rounds["smoke"] or slow_link["smoke"]
     yield text(MARGIN, height - MARGIN, "A smoke run, whose figures mean nothing." if smoke else note)

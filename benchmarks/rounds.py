@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.support.report import Report, aim, at_most, main, parser_for, under
+from benchmarks.support.report import Report, at_most, main, parser_for, under
 from benchmarks.support.roundhouse import Bench, Process, Training, open_bench
 from benchmarks.support.timing import mean_round, require, run_for
 from benchmarks.support.workloads import MLP, SMALL, Workload, large
@@ -23,8 +23,8 @@ WORKERS = 2
 LOCAL, SSH, FLOWER, GLOO = METHODS = "Roundhouse, local", "Roundhouse, OpenSSH", "Flower", "gloo"
 ROUNDS_COMPARED, LOSS_TOLERANCE = 20, 1e-4
 TARGETS = {
-    "small": [(LOCAL, FLOWER, at_most(0.85)), (LOCAL, GLOO, aim(1.1)), (SSH, FLOWER, None)],
-    "large": [(LOCAL, FLOWER, at_most(0.25)), (LOCAL, GLOO, aim(2)), (SSH, FLOWER, under(1))],
+    "small": [(LOCAL, FLOWER, at_most(0.85)), (LOCAL, GLOO, at_most(1.2)), (SSH, FLOWER, None)],
+    "large": [(LOCAL, FLOWER, at_most(0.25)), (LOCAL, GLOO, at_most(2)), (SSH, FLOWER, under(1))],
 }
 
 

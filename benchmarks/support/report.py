@@ -28,7 +28,6 @@ MISSED, BROKEN = 1, 2
 class Target:
     text: str
     is_met: Callable[[float], bool]
-    binding: bool = True
 
 
 def at_most(limit: float) -> Target:
@@ -45,10 +44,6 @@ def under(limit: float) -> Target:
 
 def between(low: float, high: float) -> Target:
     return Target(f"{low:g} to {high:g}", lambda value: low <= value <= high)
-
-
-def aim(limit: float) -> Target:
-    return Target(f"aim: {limit:g}", lambda value: value <= limit, binding=False)
 
 
 @dataclass(frozen=True)
@@ -72,10 +67,7 @@ class Report:
         self.details: dict[str, Any] = {}  # for the JSON file alone
 
     def add(self, what: str, value: float, unit: str = "", target: Target | None = None) -> None:
-        outcome = ""
-        if target:
-            outcome = "MET" if target.is_met(value) else "MISSED"
-            outcome = outcome if target.binding else outcome.lower()
+        outcome = "" if not target else "MET" if target.is_met(value) else "MISSED"
         self.rows.append(Row(what, value, unit, target.text if target else "", outcome))
         print(self.rows[-1], flush=True)
 
