@@ -187,7 +187,10 @@ async def test_a_run_with_enough_machines_waits_out_a_shortage(vast, attempt, mo
         await second
 
 
-async def test_a_set_reuses_its_machines_and_releases_those_left_over(vast, submit):
+async def test_a_set_reuses_its_machines_and_releases_those_left_over(vast, submit, settings):
+    settings.ROUNDHOUSE_LEASE_SECONDS = (
+        3600  # No scheduler renews it here, and idle machines need a live owner.
+    )
     coordinator = await db(submit, sweep={"nodes": [2, 1]})
     async with await db(Attempt, coordinator) as first:
         used = {each.node for each in await asyncio.gather(first.place(0), first.place(1))}
