@@ -223,7 +223,13 @@ def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
     own, other = ("steps", "rounds") if run.extent.unit == "step" else ("rounds", "steps")
     if other in changes:
         raise BadInput(f"Run {run} is counted in {own}. Give its new total with --{own}.", other)
-    return resolved(Settings.parse(run.settings | changes), run.job.outline)
+    settings = Settings.parse(run.settings | changes | {"min_nodes": 1})
+    if settings.nodes < (least := run.spec.min_nodes):
+        raise BadInput(
+            f"Run {run} needs {least} workers (min-nodes). For fewer, train anew with --init-from {run}.",
+            "nodes",
+        )
+    return resolved(settings.model_copy(update={"min_nodes": least}), run.job.outline)
 
 
 def _replanned(

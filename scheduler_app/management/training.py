@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 class TrainingCommand(RoundhouseCommand):
     asked: tuple[Path, dict[str, Any]]  # The job and the flags, for the commands that a dry run advises.
     needs = Needs.OWNER_WITH_BACKEND
-    writes = ("output",)
+    writes: tuple[str, ...] = ("output",)
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(

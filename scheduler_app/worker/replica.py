@@ -24,7 +24,7 @@ from torch import Tensor
 
 from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.frames import CHUNK
-from scheduler_app.protocol.layout import Fragment, Layout, TensorSpec, as_real
+from scheduler_app.protocol.layout import OUTSIDE, Fragment, Layout, TensorSpec, as_real
 from scheduler_app.protocol.messages import Base, Setup, Train
 from scheduler_app.protocol.tensors import HOST, bytes_of, digest_of, same_bytes
 from scheduler_app.worker.channel import Channel
@@ -239,7 +239,10 @@ class Replica:
             for index, sent in self._merged_buffers.items():
                 spec = self.layout.buffers[index]
                 if fits(tensors.get(spec.name), spec):
-                    _merge_into(tensors[spec.name].data, self._base_buffers[index], sent)
+                    _merge_into((tensor := tensors[spec.name]).data, self._base_buffers[index], sent)
+                    # Extra state may be a copy. What is no tensor cannot be merged, and stays the worker's.
+                    if spec.name.endswith(EXTRA_STATE) and not spec.name.startswith(OUTSIDE):
+                        self.state.write(spec.name, tensor, tensor)
             names += [spec.name for spec in self.layout.buffers]
             self._merged_buffers = {}
         if self._changed is not None:

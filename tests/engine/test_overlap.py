@@ -278,6 +278,26 @@ def test_one_worker_trains_as_it_would_alone_with_odd_tensors_buffers_and_a_load
     assert exported(overlapped)["1.num_batches_tracked"] == 32
 
 
+def test_extra_state_that_is_handed_out_as_a_copy_takes_the_merges(train, tmp_path):
+    code = """
+        class Leveled(nn.Linear):
+            level = 0.0
+            get_extra_state = lambda self: torch.tensor([self.level])
+            set_extra_state = lambda self, state: setattr(self, "level", state.item())
+
+        def make_model():
+            return Leveled(4, 4096)
+
+        def compute_loss(model, batch, rank, rh_run):
+            model.level += 4 * rank * (rh_run.step == 0)
+            note(rank=rank, level=model.level)
+            return model.weight.sum()
+    """
+    train(source(tools(tmp_path), code), nodes=2, min_nodes=2, rounds=3, **ON)
+
+    assert {each["rank"]: each["level"] for each in journal(tmp_path)} == pytest.approx({0: 2, 1: 2})
+
+
 def test_half_precision_weights_that_do_not_learn_do_not_drift(train):
     code = """
         def make_model():

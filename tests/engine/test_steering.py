@@ -97,3 +97,14 @@ def test_a_worker_that_joins_after_a_change_of_lr_has_the_same_rates(transaction
 
     assert run.metrics.get(name="train/lr", round=shared.number).value == pytest.approx(0.005)
     assert run.params["lr"] == 0.05
+
+
+def test_nodes_cannot_go_below_min_nodes(transactional_db, write_job):
+    given = {"nodes": 3, "min_nodes": 2}
+    run = actions.submit(actions.snapshot(write_job(source())), given).runs.get()
+
+    with pytest.raises(BadInput, match=r"needs 2 workers \(min-nodes\)"):
+        actions.steer(JobRun.named(run.label), {"nodes": 1})
+    [changed] = actions.steer(JobRun.named(run.label), {"nodes": 2})
+
+    assert (changed.spec.nodes, changed.spec.min_nodes) == (2, 2)

@@ -68,7 +68,7 @@ class Command(TrainingCommand):
             sys.exit(INTERRUPTED if interrupted else NOT_FINISHED)
 
     def report(self, heading: list[str], results: list[Check]) -> None:
-        width, counts = max(len(each.name) for each in results), Counter(each.state for each in results)
+        width, counts = max(len(each.name) for each in results), Counter[str](each.state for each in results)
         self.log.show([*([(line, "")] for line in heading), []])
         self.log.show(
             [(f"{each.state:<9}", STYLES[each.state]), (f"{each.name:<{width}}  {each.detail}", "")]
