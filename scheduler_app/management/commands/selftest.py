@@ -29,7 +29,6 @@ class Command(TrainingCommand):
     help = "Train a tiny job by every path that a backend's machines can take, and compare with a reference."
     usage = "[CHECK ...] [--backend B] [--gpus N] [renting settings] [--json]"
     needs = Needs.STAFF
-    writes = ()
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
