@@ -156,6 +156,7 @@ def test_a_run_that_is_counted_in_steps_is_shown_and_extended_in_steps(command, 
     assert "7 steps in rounds of 3 on 2 local workers" in done.out + done.err
     assert "7/7" in command("status", "--all").out
     assert "is counted in steps" in command("resume", run, "--rounds", 9).err
+    assert f"resume {run.experiment_id} --steps 14" in done.out
     assert "has done 7 steps" in command("resume", run, "--steps", 7).err
     assert command("resume", run, "--steps", 12).status == 0
     assert [each.steps for each in run.rounds.all()] == [6, 6, 2, 6, 4]

@@ -96,7 +96,7 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     if run.is_script and any(path.is_file() for path in run.files_folder.rglob("*")):
         steps.append(("Get its files", f"export {label} --files DIR"))
     if run.state == State.FINISHED and not run.is_script:
-        steps.append(("Train for longer", f"resume {label} --rounds {run.settings['rounds'] * 2}"))
+        steps.append(("Train for longer", f"resume {label} --{run.extent.unit}s {run.extent.total * 2}"))
     elif run.state == State.FINISHED:
         onward = ("Train on from it", f"{anew} --init-from {label}")
         steps.append(onward if run.rounds_done else ("Read its output", f"logs {label}"))
