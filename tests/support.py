@@ -19,7 +19,8 @@ PATIENCE = 120
 def need(program):
     """The path of a system program. Without it a test skips, except in CI, where it fails."""
     if (path := find(program)) is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} is not installed")
+        reason = f"{program} is not installed. CONTRIBUTING.md names the packages that tests need."
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
     return path
 
 
