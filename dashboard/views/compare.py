@@ -18,6 +18,7 @@ from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.results import result_rounds
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.reports.tables.table import id_cell, state_cell, text_cell, value_cell
+from scheduler_app.spec.scripts import settings_for
 
 MOST_RUNS = 30
 OFFERED_RUNS = 15
@@ -98,15 +99,16 @@ def _labels(request: HttpRequest) -> list[str]:
 
 def _differences(runs: list[JobRun]) -> dict[str, list[Any]]:
     """Each setting or parameter on which the runs differ, with its value in each."""
-    described = [
-        {"job": str(run.job)}
-        | {name: value for name, value in run.spec.model_dump().items() if name not in NOT_COMPARED}
-        | run.params
-        for run in runs
-    ]
+    described = [{"job": str(run.job)} | _settings_of(run) | run.params for run in runs]
     names = dict.fromkeys(name for each in described for name in each)
     columns = {name: [each.get(name) for each in described] for name in names}
     return {name: values for name, values in columns.items() if any(each != values[0] for each in values)}
+
+
+def _settings_of(run: JobRun) -> dict[str, Any]:
+    """A script's settings hold defaults for the built-in loop too, which it never used."""
+    used = set(settings_for(script=run.spec.is_script)) - set(NOT_COMPARED)
+    return {name: None if value == [] else value for name, value in run.spec.model_dump(include=used).items()}
 
 
 def _table(runs: list[JobRun], differing: dict[str, list[Any]], metrics: list[str]) -> Table:

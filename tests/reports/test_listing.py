@@ -131,6 +131,15 @@ def test_a_search_compares_numbers_as_numbers_swept_or_not(text, found):
     assert names(text=text) == found.split()
 
 
+def test_a_search_finds_no_script_by_a_setting_of_the_built_in_loop():
+    store(name="job")
+    store(name="script", settings={"args": []})
+    store(name="filled", settings={"args": ["{lr}"]}, params={"lr": 0.01})
+    assert names(text="lr=0.01") == ["filled", "job"]
+    assert names(text="rounds=10") == ["job"]
+    assert names(text="seed=0") == ["filled", "script", "job"]
+
+
 def test_a_filter_shows_the_runs_of_a_set_that_match():
     runs = [{"params": {"a": number % 2, "b": number}} for number in range(1, 25)]
     grid = store(*runs[:-1], runs[-1] | {"state": "KILLED"}, name="grid")

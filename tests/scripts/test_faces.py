@@ -1,5 +1,6 @@
 """A script in the form, and its run on the pages and in the commands."""
 
+import csv
 import zipfile
 
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -13,6 +14,7 @@ from scheduler_app.spec.scripts import INAPPLICABLE
 from tests.conftest import TINY_JOB
 from tests.dashboard.pages.conftest import staff  # noqa: F401
 from tests.dashboard.pages.test_submit import untouched
+from tests.reports.stored import store_run
 
 
 def upload(client, source, url="/submit/", **fields):
@@ -69,6 +71,8 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
     assert newest_round(run) == 1 and "samples/s" not in page.text and 'id="resume"' not in page.text
     listed = {name: value for group in page.context["settings"].values() for name, value in group}
     assert listed["args"] == "--flag" and not listed.keys() & {"rounds", "lr", "batch-size"}
+    compared = staff.get(f"/compare/?runs={run},{store_run(settings={'lr': 0.5})}&csv=table").text
+    assert [row["lr"] for row in csv.DictReader(compared.splitlines())] == ["", "0.5"]
 
     run.state = State.RUNNING
     assert seconds_left(run) is None

@@ -11,6 +11,7 @@ from django.db.models.fields.json import KeyTransform
 from scheduler_app.models import JobRun
 from scheduler_app.models.fields import Parsed
 from scheduler_app.models.runs import ID
+from scheduler_app.spec.scripts import INAPPLICABLE
 from scheduler_app.spec.settings import plain_name
 
 MOST_WORDS = 20
@@ -26,9 +27,13 @@ def search(runs: QuerySet[JobRun], text: str) -> QuerySet[JobRun]:
             runs = runs.alias(
                 param=KeyTransform(name, Parsed("params")),
                 setting=KeyTransform(plain_name(name), Parsed("settings")),
+                script_args=KeyTransform("args", Parsed("settings")),
             )
             # A job's own parameter hides a setting of the same name.
-            found |= _equals("param", value) | (_equals("setting", value) & Q(param__isnull=True))
+            applies = Q(param__isnull=True)
+            if plain_name(name) in INAPPLICABLE:  # a script holds their defaults, and never uses them
+                applies &= Q(script_args=None) | Q(script_args__isnull=True)
+            found |= _equals("param", value) | (_equals("setting", value) & applies)
         runs = runs.filter(found)
     return runs
 
