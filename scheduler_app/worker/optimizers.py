@@ -17,11 +17,11 @@ from scheduler_app.worker.job import Job
 class Optimizers:
     def __init__(self, job: Job, model: nn.Module, lr: float) -> None:
         self.job = job
-        # SGD gets the frozen ones too, which the job may unfreeze.
-        made = job.call("make_optimizer", model=model) if job.has("make_optimizer") else None
-        things = (
-            list(_flattened(made)) if job.has("make_optimizer") else [torch.optim.SGD(model.parameters(), lr)]
-        )
+        if job.has("make_optimizer"):
+            made = job.call("make_optimizer", model=model)
+        else:  # With the frozen ones, which the job may unfreeze. A group may be empty, unlike a list.
+            made = torch.optim.SGD([{"params": list(model.parameters())}], lr)
+        things = list(_flattened(made))
         self.all: list[Any] = [each for each in things if hasattr(each, "param_groups")]
         self.schedulers = [each for each in things if not hasattr(each, "param_groups")]
         if not (self.all and all(hasattr(each, "step") for each in self.schedulers)):
