@@ -48,7 +48,7 @@ PARTS = {
     "secrets": {"type": "object", "description": "The values of the secrets that `env` names", "example": {}},
     "weights": {"type": "string", "format": "binary", "description": "The file that `init_from` names"},
     "dry_run": {"type": "boolean", "default": False},
-    "bundle": {"type": "string", "description": "Sent by roundhouse.Client, whose `job` is already packed"},
+    "bundle": {"type": "string", "example": "", "description": "Only roundhouse.Client sends it"},
 }
 
 

@@ -24,7 +24,7 @@ def test_set_a_password_sign_in_and_submit_from_the_api_reference(sign_in, page,
 
     page.get_by_text("Submit", exact=True).click()
     page.get_by_role("button", name="Try it out").click()
-    page.locator("input[type=file]").set_input_files(write_job())
+    page.locator("input[type=file]").first.set_input_files(write_job())
     page.get_by_role("button", name="Execute").click()
     expect(page.locator(".live-responses-table")).to_contain_text("PENDING")
     assert Experiment.objects.get().owner.username == "admin"
