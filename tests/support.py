@@ -44,6 +44,14 @@ def is_alive(pid):
         return False
 
 
+def files_holding(text):
+    """In the data folder. Another process reads: closing a database file here would drop SQLite's locks."""
+    search = ["grep", "-rlF", "--devices=skip", "-e", text, os.environ["ROUNDHOUSE_HOME"]]
+    found = subprocess.run(search, capture_output=True, text=True, check=False)
+    assert found.returncode in (0, 1), found.stderr
+    return [Path(line) for line in found.stdout.splitlines()]
+
+
 def start_command(*arguments, env=None, within=(), **options):
     """Starts `manage.py` on this test's data folder and database. `within` goes before the command."""
     return subprocess.Popen(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from scheduler_app import actions
 from scheduler_app.engine.masking import Masker
 from scheduler_app.errors import BadInput
 from scheduler_app.worker.resources import cpus
+from tests.support import files_holding
 from tests.training import (
     exported,
     exported_bytes,
@@ -96,7 +96,7 @@ def test_an_output_dir_over_the_limit_is_named_and_the_run_goes_on(train):
     assert "limit of 1 GiB" in warnings(run)[0]
 
 
-def test_a_secret_reaches_the_job_and_is_stored_nowhere(train, monkeypatch, settings):
+def test_a_secret_reaches_the_job_and_is_stored_nowhere(train, monkeypatch):
     secret = "hf_" + os.urandom(12).hex()
     monkeypatch.setenv("MY_TOKEN", secret)
     monkeypatch.setenv("NOT_PASSED", "private")
@@ -122,10 +122,7 @@ def test_a_secret_reaches_the_job_and_is_stored_nowhere(train, monkeypatch, sett
     assert printed(run) == f"token {stars} !\n"
     assert run.message.endswith(f"KeyError: '{stars}'")
     assert (run.files_folder / f"{stars}.txt").read_text() == f"key={stars}"
-    files = [path for path in settings.ROUNDHOUSE_HOME.rglob("*") if path.is_file()]
-    # Closing a database file in this process would drop SQLite's locks on it, so another one reads.
-    assert any(path.name.endswith("sqlite3") for path in files)
-    assert subprocess.run(["grep", "-rlF", secret, settings.ROUNDHOUSE_HOME], check=False).returncode == 1
+    assert files_holding(secret) == []
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
@@ -215,7 +212,7 @@ def test_init_from_takes_a_run_or_a_file_and_also_sets_frozen_weights(train, tmp
         ("import sys; sys.exit(4)", {}, "SystemExit: 4"),
         ("import no_such_module", {}, "No module named 'no_such_module'"),
         ("", {"best": "acc:max"}, "best watches acc, but evaluate returns accuracy"),
-        ("def make_model(rank): return nn.Linear(4, 3 + rank)", {}, "must build the same model"),
+        ("def make_model(rank): return nn.Linear(4, 3 + rank)", {}, "must be the same model everywhere"),
     ],
 )
 def test_a_job_that_breaks_the_contract_is_told_how(train, code, settings, words):

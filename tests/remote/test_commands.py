@@ -27,7 +27,7 @@ from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.models import Batch, Experiment, Node, State
 from tests.dashboard.people import person, queue
 from tests.history.logs import second
-from tests.support import PATIENCE, until
+from tests.support import PATIENCE, files_holding, until
 
 SECRET = "a secret that travels"
 USES_SECRET = """
@@ -60,7 +60,7 @@ def test_a_job_trains_there_and_every_command_answers_as_it_does_here(
     assert safetensors.torch.load_file("model.safetensors")["0.weight"][0, 0] == pytest.approx(7)
     assert f"it is {'*' * len(SECRET)}" in done.err
     home = Path(settings.ROUNDHOUSE_HOME)
-    holding = [path for path in home.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+    holding = files_holding(SECRET)
     assert holding == [home / "secrets" / f"{id}.json"] and holding[0].stat().st_mode & 0o077 == 0
 
     Path("taken").touch()

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -13,14 +12,14 @@ from scheduler_app.backends.cloud.budget import advised_total, headroom
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.models import Experiment, Rental, Round
 from scheduler_app.reports.costs import experiment_cost
-from tests.support import PATIENCE, until
+from tests.support import PATIENCE, files_holding, until
 from tests.training import errors, in_background, resume, source, tools
 from tests.vast import RENTING, lose_one_to_a_higher_bid, paused_job
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(600)]
 
 
-def test_rent_three_lose_one_replace_it_and_leave_nothing(vast, spawn, write_job, tmp_path, settings):
+def test_rent_three_lose_one_replace_it_and_leave_nothing(vast, spawn, write_job, tmp_path):
     stranger = vast.rent_by_hand("someone-elses")
     flags = "--backend vast --gpu-type RTX_4090 --nodes 3 --max-price $0.40 --budget 20 --interruptible"
     with (tmp_path / "log").open("w") as log:
@@ -41,8 +40,7 @@ def test_rent_three_lose_one_replace_it_and_leave_nothing(vast, spawn, write_job
     assert model.exists() and "still be billing" not in said
     assert vast.instances == [stranger] and len(vast.history) == 5
     assert vast.spent() <= run["cost_usd"] <= 1.5 * vast.spent()
-    kept = [path.read_bytes() for path in Path(settings.ROUNDHOUSE_HOME).rglob("*") if path.is_file()]
-    assert not any(vast.key.encode() in data for data in [*kept, (said + printed).encode()])
+    assert files_holding(vast.key) == [] and vast.key not in said + printed
     assert vast.key not in repr(list(vast.requests))
 
 
