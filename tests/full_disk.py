@@ -10,7 +10,8 @@ from tests.support import need, run_command
 
 # Its arguments are the data folder, where to mount the disk, the KiB to leave free, and the command.
 SCRIPT = """
-mount -t tmpfs -o size=16m tmpfs "$2" && cp "$1"/installation "$1"/secret-key "$1"/roundhouse.sqlite3* "$2"
+mount -t tmpfs -o size=$(($(du -k "$1/roundhouse.sqlite3" | cut -f1) + 16384))k tmpfs "$2" &&
+  cp "$1"/installation "$1"/secret-key "$1"/roundhouse.sqlite3* "$2"
 truncate -s 32k "$2/roundhouse.sqlite3-shm" # SQLite would shrink a larger one, and so make room
 [ -z "$HAS_RENTED" ] || touch "$2/rentals-key"
 dd if=/dev/zero of="$2/room" bs=1k count="$3" 2>/dev/null

@@ -83,7 +83,7 @@ def test_an_unknown_id_is_refused_as_text(command, name):
         ("export {}.1 model.safetensors", "has no model"),
         ("export {}.1", "Name the file"),
         ("resume {}.1", "give a higher total"),
-        ("resume {}.1 --lr 0.1", "unrecognized arguments: --lr"),
+        ("resume {}.1 --seed 1", "unrecognized arguments: --seed"),
         ("logs {}.1.2", "ranks go from 0 to 1"),
         ("delete {}.1 --yes", "a set is deleted whole"),
         ("delete {}", "add --yes"),

@@ -21,7 +21,7 @@ from scheduler_app.runner.headless import run_to_end
 from tests.conftest import TINY_JOB
 from tests.dashboard.people import person, queue, with_token
 from tests.datasets.conftest import contents
-from tests.remote.conftest import quiet_server  # noqa: F401 (a fixture)
+from tests.remote.conftest import quiet_server, shared_server  # noqa: F401 (fixtures)
 from tests.training import printed
 
 BYTES = "application/octet-stream"

@@ -114,11 +114,10 @@ class Simulation:
             commands = self.state.handle(event, self.now)
         except RunFailed as failure:
             # Only faults can fail a run here, and only by using up restarts or by being not finite.
-            assert failure.reason in ("nodes_lost", "diverged") and self.seen & {
-                "kill",
-                "stall",
-                "not finite",
-            }
+            met_a_fault = self.seen & {"kill", "stall", "not finite"}
+            assert met_a_fault and failure.reason in ("nodes_lost", "diverged"), (
+                f"no fault explains: {failure}"
+            )
             self.ending = failure.reason
             return
         if self.show:
@@ -177,7 +176,7 @@ class Simulation:
         if interval.ends_round:
             assert interval.round == self.progress.rounds
             progress = self.progress = self.state.progress
-            assert progress.samples == self.trained.bit_count()
+            assert progress.samples == self.trained.bit_count(), "samples are lost or trained twice"
             returned = bits(progress.returned)
             assert not self.trained & returned and self.trained | returned == (1 << progress.dealt) - 1, (
                 "a checkpoint would lose or repeat data"

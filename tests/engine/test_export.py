@@ -34,7 +34,7 @@ def test_an_export_holds_no_whole_tensor_and_a_resume_holds_each_once(tmp_path):
     files.save_snapshot(checkpoint, layout, files.Snapshot(Progress(), weights, []))
     pointers = [{"file": checkpoint.name, "rounds": 0, "best": None, "frozen": None}]
 
-    assert growth(lambda: export(tmp_path, pointers, target, best=False)) < 0.4 * weights.nbytes
+    assert growth(lambda: export(tmp_path, pointers, target, best=False, extras=False)) < 0.4 * weights.nbytes
     assert growth(lambda: files.load_snapshot(checkpoint)) < 1.4 * weights.nbytes
     exported = load_file(target)
     assert torch.equal(exported["w"], weights.bfloat16()) and torch.equal(exported["tied"], exported["w"])

@@ -64,7 +64,10 @@ class ForgetsToEvaluateAgain(RunState):
     ("planted", "complaint"),
     [
         (KeepsALostWorkersData, "data is lost"),
-        (TakesAnUpdateTwice, "trained twice|dealt again|was made for this merge|counted on"),
+        (
+            TakesAnUpdateTwice,
+            "trained twice|dealt again|was made for this merge|counted on|no fault explains",
+        ),
         (CountsALostWorkersUpdate, "no finite update was made for this merge"),
         (ForgetsToEvaluateAgain, "will never come"),
     ],

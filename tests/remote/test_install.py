@@ -74,7 +74,7 @@ def test_install_submit_leave_upgrade_come_back_and_download(vm, command, spawn,
     [tunnel] = psutil.Process(training.pid).children()
     training.kill()
     until(lambda: not is_alive(tunnel.pid))
-    vm.stop()  # Every session ends, as at a logout.
+    vm.hang_up()
     assert "Cannot reach the server vm" in command("status").err
     vm.start()
 

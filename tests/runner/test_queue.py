@@ -193,7 +193,7 @@ def test_resume_says_what_it_cannot_do_and_announces_a_jump_in_the_rate(train):
     for changes, words in (
         ({}, "such as --rounds 6"),
         ({"rounds": 2}, "has done 3"),
-        ({"lr": 1}, "change lr"),
+        ({"seed": 1}, "change seed"),
     ):
         with pytest.raises(BadInput, match=words):
             actions.resume(runs, changes)

@@ -82,7 +82,7 @@ def test_finished_files_come_back_while_it_runs_and_its_replacement_goes_on_from
     with script.started(saving) as run:
         until(lambda: (log := run.files_folder / "train.log").exists() and log.read_text() == "saved\n")
         until((run.files_folder / "checkpoint-1/a.bin").exists)
-        assert JobRun.find(run.label).state == "RUNNING"
+        until(lambda: JobRun.find(run.label).state == "RUNNING")
         (tmp_path / "go").touch()
 
     seen = json.loads((tmp_path / "journal").read_text())

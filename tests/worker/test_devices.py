@@ -10,19 +10,20 @@ from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.contract import GPU_FAULT
 from scheduler_app.protocol.layout import Layout, TensorSpec
 from scheduler_app.worker import measuring
+from scheduler_app.worker.data import Batch
 from scheduler_app.worker.errors import JobError, describe
 
 
 def largest_batch(step, processes=1):
     model = torch.nn.Linear(1000, 1000)
     optimizer = torch.optim.SGD(model.parameters())
-    stepper = SimpleNamespace(device=torch.device("meta"), model=model, optimizer=optimizer, step=step)
-    return measuring.largest_batch(stepper, torch.zeros(4), None, processes)
+    stepper = SimpleNamespace(device=torch.device("meta"), model=model, optimizers=optimizer, step=step)
+    return measuring.largest_batch(stepper, Batch(torch.zeros(4), 4), None, processes)
 
 
 def failing_above(limit, error):
-    def step(batches, progress, tally):
-        if len(batches[0]) > limit:
+    def step(batches, tally):
+        if len(batches[0].content) > limit:
             raise RuntimeError(error)
 
     return step

@@ -103,10 +103,14 @@ class LoopbackSshd:
                 return
         raise RoundhouseError(f"sshd did not start: {self.log.read_text().strip()}")
 
-    def stop(self) -> None:
-        """As a power cut does: its connections and their processes end too."""
+    def hang_up(self) -> None:
+        """Ends the server and its sessions. Processes that left their session go on."""
         if self._process:
             kill_tree(self._process)
+
+    def stop(self) -> None:
+        """As a power cut does: all that was started through it ends too."""
+        self.hang_up()
         for process in psutil.process_iter():  # a worker outlives its connection, and so leaves that tree
             with suppress(psutil.Error):
                 if process.environ().get("SSH_CONNECTION") and process.environ().get("HOME") == str(

@@ -122,7 +122,7 @@ def test_stop_resume_and_delete(api, write_job):
 
     assert states(api.post(f"{url}.2/stop")) == ["PENDING", "KILLED"]
     assert states(api.post(f"{url}/stop")) == ["KILLED", "KILLED"]
-    assert "cannot change lr" in api.post(f"{url}/resume", {"lr": 1}, "application/json").json()["detail"]
+    assert "cannot change seed" in api.post(f"{url}/resume", {"seed": 1}, "application/json").json()["detail"]
     assert states(api.post(f"{url}.1/resume", {"rounds": 40}, "application/json")) == ["PENDING", "KILLED"]
     assert states(api.post(f"{url}/resume")) == ["PENDING", "PENDING"]
     assert [run.spec.rounds for run in experiment.runs.all()] == [40, 10]
