@@ -11,6 +11,7 @@ from typing import Any
 
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
+from django.db.models.lookups import PostgresOperatorLookup
 
 from scheduler_app.spec.stored import from_stored, to_stored
 
@@ -43,6 +44,12 @@ class JSONField(models.JSONField):
     def get_transform(self, name: str) -> Any:
         key: Callable[[Parsed], models.Transform] = super().get_transform(name)
         return lambda column: key(Parsed(column))
+
+    def get_lookup(self, lookup_name: str) -> Any:
+        lookup = super().get_lookup(lookup_name)
+        if lookup and issubclass(lookup, PostgresOperatorLookup):  # such as has_key
+            return lambda column, value: lookup(Parsed(column), value)
+        return lookup
 
 
 class Parsed(models.Transform):
