@@ -123,12 +123,13 @@ def measure(report: Report, options: Namespace) -> None:
             bench.add_machines(WORKERS, behind=line)
             for part in parts:
                 report.details[part.__name__] = str(line)
-                if options.only in (None, part.__name__):
+                if part.__name__ in options.only:
                     part(report, bench, options)
 
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--home-seconds", type=int, default=1500, help="Of training on the home line (1500)")
-    parser.add_argument("--only", choices=["even_line", "disturbances", "home_line"])
+    parts = ["even_line", "disturbances", "home_line"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     main("busy", measure, parser)

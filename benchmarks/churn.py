@@ -66,7 +66,7 @@ class Churn:
         victim = self.random.choice(running)
         trainer = psutil.Process(victim["pid"])
         supervisor = trainer.parent()
-        require(any(supervisor in server.sessions() for server in self.servers), "That is not our worker.")
+        require(any(server.has_started(supervisor) for server in self.servers), "That is not our worker.")
         killed_at = time.time()
         supervisor.kill()  # first, so that nobody is left to tell the coordinator
         with suppress(psutil.NoSuchProcess):  # it follows its supervisor by itself
@@ -122,7 +122,12 @@ def report_losses(report: Report, churn: Churn, tally: Path) -> None:
     )
     report.add("All training time that is in the model", 100 * merged / taken, "%")
     possible = WORKERS * STEPS * (end_of(rounds[-1]) - rounds[0]["started_at"]) / usual
-    report.add("Steps merged, of those that 4 unharmed workers would take", 100 * merged / possible, "%")
+    report.add(
+        "Steps merged, of those that 4 unharmed workers would take",
+        100 * merged / possible,
+        "%",
+        at_least(90),
+    )
     report.details |= {"delays": delays, "outages": churn.outages}
 
 

@@ -111,12 +111,15 @@ class LoopbackSshd:
     def stop(self) -> None:
         """As a power cut does: all that was started through it ends too."""
         self.hang_up()
-        for process in psutil.process_iter():  # a worker outlives its connection, and so leaves that tree
+        for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("SSH_CONNECTION") and process.environ().get("HOME") == str(
-                    self.home
-                ):
+                if self.has_started(process):
                     process.kill()
+
+    def has_started(self, process: psutil.Process) -> bool:
+        """Told by its variables, since a worker outlives its connection and so leaves the server's tree."""
+        variables = process.environ()
+        return "SSH_CONNECTION" in variables and variables.get("HOME") == str(self.home)
 
     def sessions(self) -> list[psutil.Process]:
         """The processes that serve its connections, and all that they started."""
