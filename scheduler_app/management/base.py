@@ -88,6 +88,11 @@ class RoundhouseCommand(BaseCommand):
         """Surrounds the server's part with what must be done here. Gives any arguments to add for it."""
         yield []
 
+    @contextmanager
+    def reading_input(self) -> Iterator[None]:
+        """Surrounds the server's part from when that first asks for input."""
+        yield
+
     def forward(self, argv: list[str], options: dict[str, Any]) -> NoReturn:
         """Runs the command on the chosen server, and exits as it did."""
         from roundhouse.client.connection import Connection
@@ -100,7 +105,7 @@ class RoundhouseCommand(BaseCommand):
                     [str(options[name]) for name in names if options.get(name) is not None]
                     for names in (self.reads, self.writes)
                 )
-                forwarder = Forwarder(self.screen, self.aside, reads, writes)
+                forwarder = Forwarder(self.screen, self.aside, reads, writes, self.reading_input)
                 status = forwarder.run(connection, [sys.argv[0], argv[1], *added, *argv[2:]])
                 raise KeyboardInterrupt if status == INTERRUPTED else SystemExit(status)
 

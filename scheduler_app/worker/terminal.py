@@ -18,4 +18,5 @@ if __name__ == "__main__":
     if columns == "0":
         os.dup2(1, 2)
         os.execvp(shell, [shell])
-    pty.spawn(["/bin/sh", "-c", 'stty cols "$1" rows "$2"; exec "$0"', shell, columns, lines])
+    ending = pty.spawn(["/bin/sh", "-c", 'stty cols "$1" rows "$2"; exec "$0"', shell, columns, lines])
+    sys.exit(os.waitstatus_to_exitcode(ending))

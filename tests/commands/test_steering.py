@@ -1,8 +1,12 @@
 import json
+import os
+import pty
 import subprocess
+from contextlib import suppress
 
 import pytest
 
+from dashboard.accounts.models import Token
 from scheduler_app.models import JobRun
 from scheduler_app.reports.figures.curves import curve_figure
 from tests.dashboard.people import person, with_session, with_token
@@ -50,8 +54,22 @@ def test_a_resume_takes_mended_code_and_new_values_but_no_other_model(command, w
     assert command("delete", "--yes", run.experiment).status == 0
 
 
+def typed_into(spawn, arguments, keys, env):
+    """A command's exit status and all that it showed, in a terminal."""
+    ours, theirs = pty.openpty()
+    process = spawn(*arguments, env=env, stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    os.write(ours, keys.encode())
+    shown = b""
+    with suppress(OSError):  # how Linux says that a terminal has closed
+        while chunk := os.read(ours, 1 << 16):
+            shown += chunk
+    os.close(ours)
+    return process.wait(), shown.decode()
+
+
 def test_a_live_run_is_changed_by_command_api_and_page_and_has_a_shell(
-    command, spawn, sshd, write_job, tmp_path
+    command, spawn, serve, sshd, write_job, tmp_path
 ):
     add_node(sshd.line)
     code = source(tools(tmp_path), "def after_step(lr): note(lr=lr), time.sleep(0.02)")
@@ -73,6 +91,15 @@ def test_a_live_run_is_changed_by_command_api_and_page_and_has_a_shell(
         shell = spawn("shell", f"{run}.0", stdin=subprocess.PIPE)
         assert "tiny.py" in shell.communicate("ls\n")[0] and shell.returncode == 0
         assert "is not running" in command("shell", f"{run}.5").err
+        laptop = {
+            "ROUNDHOUSE_SERVER": serve("--no-scheduler").url,
+            "ROUNDHOUSE_TOKEN": Token.issue(owner, "test"),
+        }
+        for env in ({}, laptop):
+            status, shown = typed_into(spawn, ["shell", f"{run}.0"], "ls; exit 7\n", env)
+            assert status == 7 and "tiny.py" in shown
+        status, shown = typed_into(spawn, ["shell", f"{run}.5"], "", laptop)
+        assert status == 2 and shown.endswith("\r\n") and "is not running" in shown
 
         with_session(owner).post(f"/runs/{run}/set/", {"rounds": JobRun.find(run.label).rounds_done + 99})
 

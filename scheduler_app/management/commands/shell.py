@@ -10,8 +10,8 @@ import threading
 import tty
 from argparse import ArgumentParser
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, cast
+from contextlib import contextmanager, suppress
+from typing import Any, cast
 
 from django.core.management.commands import shell as django_shell
 
@@ -21,9 +21,6 @@ from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
 from scheduler_app.models import ENDED, JobRun, Worker
-
-if TYPE_CHECKING:
-    from roundhouse.client.connection import Connection
 
 WORKER = re.compile(r"(\d{1,18})(?:\.(\d{1,9})(?:\.(\d{1,9}))?)?", re.ASCII)
 
@@ -46,9 +43,17 @@ class Command(RoundhouseCommand):
         return options | {"id": ".".join(options["worker"].split(".")[:2])}
 
     @contextmanager
-    def prepare(self, connection: "Connection", options: dict[str, Any]) -> Iterator[list[str]]:
-        with _passing_every_key():
-            yield []
+    def reading_input(self) -> Iterator[None]:
+        """Every key goes to the node as it is typed, Ctrl-C too."""
+        if self.caller.is_remote or not sys.stdin.isatty():
+            yield
+            return
+        before = termios.tcgetattr(sys.stdin)
+        tty.setraw(sys.stdin, termios.TCSADRAIN)
+        try:
+            yield
+        finally:
+            termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
 
     def handle(self, worker: str, id: str, **options: Any) -> None:
         if not (named := WORKER.fullmatch(worker)):
@@ -58,10 +63,11 @@ class Command(RoundhouseCommand):
             raise BadInput(
                 f"Worker {worker} is not running on a machine that we can log in to. See `monitor`."
             )
-        with nullcontext() if self.caller.is_remote else _passing_every_key():
-            asyncio.run(self._converse(found))
+        with self.reading_input():
+            status = asyncio.run(self._converse(found))
+        sys.exit(status)
 
-    async def _converse(self, worker: Worker) -> None:
+    async def _converse(self, worker: Worker) -> int:
         assert worker.node
         machine, loop = machine_for(worker.node), asyncio.get_running_loop()
         size = shutil.get_terminal_size() if sys.stdin.isatty() else os.terminal_size((0, 0))
@@ -81,18 +87,8 @@ class Command(RoundhouseCommand):
         while shown := await stream.read(1 << 16):
             sys.stdout.buffer.write(shown)
             sys.stdout.flush()
-        await stream.close()
+        ending = await stream.close()
         await machine.close()
-
-
-@contextmanager
-def _passing_every_key() -> Iterator[None]:
-    if not sys.stdin.isatty():
-        yield
-        return
-    before = termios.tcgetattr(sys.stdin)
-    tty.setraw(sys.stdin)
-    try:
-        yield
-    finally:
-        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
+        if (status := getattr(stream, "exit_status", 0)) is None:
+            raise NodeError(f"The shell did not end by itself: {ending or 'its connection ended'}.")
+        return status

@@ -7,8 +7,8 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class Forwarder:
     aside: Screen
     reads: list[str]
     writes: list[str]
+    reading_input: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def run(self, connection: Connection, argv: list[str]) -> int:
         """Gives the command's exit status."""
@@ -42,11 +43,16 @@ class Forwarder:
             kind: (screen, codecs.getincrementaldecoder("utf-8")("replace"))
             for kind, screen in ((Kind.OUT, self.screen), (Kind.ERR, self.aside))
         }
+        has_asked = False
         try:
-            with _connect(connection) as self.socket, self._passing_on_interrupt():
+            with _connect(connection) as self.socket, self._passing_on_interrupt(), ExitStack() as reading:
                 self.socket.send(json_frame(Kind.START, self._start(argv).model_dump()))
                 while (received := self._receive())[0] != Kind.EXIT:
-                    if received[0] == Kind.READ:  # A thread waits, so that output and Ctrl-C still pass.
+                    if received[0] == Kind.READ:
+                        if not has_asked:
+                            has_asked = True
+                            reading.enter_context(self.reading_input())
+                        # A thread waits, so that output and Ctrl-C still pass.
                         threading.Thread(target=self._send_input, daemon=True).start()
                     elif received[0] == Kind.ASK:
                         self.socket.send(json_frame(Kind.ANSWER, self._answer(**json.loads(received[1:]))))
