@@ -11,7 +11,7 @@ from typing import Any
 
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
-from django.db.models.lookups import PostgresOperatorLookup
+from django.db.models.fields import json as json_fields
 
 from scheduler_app.spec.stored import from_stored, to_stored
 
@@ -28,7 +28,7 @@ class CharField(models.CharField):
 
 
 class JSONField(models.JSONField):
-    """Comes back as it was written. A lookup such as `settings__backend` works as on any JSONField."""
+    """Comes back as it was written. Its lookups are by key, as in `settings__backend`, and `has_key`."""
 
     def db_type(self, connection: Connection) -> str:
         return "text"
@@ -45,12 +45,6 @@ class JSONField(models.JSONField):
         key: Callable[[Parsed], models.Transform] = super().get_transform(name)
         return lambda column: key(Parsed(column))
 
-    def get_lookup(self, lookup_name: str) -> Any:
-        lookup = super().get_lookup(lookup_name)
-        if lookup and issubclass(lookup, PostgresOperatorLookup):  # such as has_key
-            return lambda column, value: lookup(Parsed(column), value)
-        return lookup
-
 
 class Parsed(models.Transform):
     """A JSONField's column as the database's own JSON, in which `KeyTransform` can look up a key."""
@@ -62,6 +56,12 @@ class Parsed(models.Transform):
         # One row with a NUL or a lone surrogate must not fail the whole query.
         template = r"regexp_replace(%(expressions)s, '\\u(0000|d[89a-f]..)', '\\ufffd', 'g')::jsonb"
         return self.as_sql(compiler, connection, template=template)
+
+
+@JSONField.register_lookup
+class HasKey(json_fields.HasKey):
+    def __init__(self, column: Any, key: str) -> None:
+        super().__init__(Parsed(column), key)
 
 
 class SettingsField(JSONField):
