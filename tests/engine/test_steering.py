@@ -46,7 +46,7 @@ def test_workers_come_and_go_and_the_rate_and_length_change_with_no_restart(
     assert [each.state for each in run.workers.all()] == ["FINISHED"] * 3
     assert len({each["pid"] for each in entries}) == 3
     assert "Changed nodes from 3 to 2, lr from 1 to 0.25." in warnings(run)
-    assert run.metrics.filter(name="train/lr").latest("round").value == 0.25
+    assert run.metrics.filter(name="train/lr").latest("round").value == pytest.approx(0.25)
     if overlap == "off":
         assert len({each["row"] for each in entries}) == len(entries)
         assert exported(run)["0"][0] == pytest.approx(sum(each["lr"] for each in entries if not each["rank"]))
