@@ -20,7 +20,7 @@ from torch import Tensor
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.group import Group
-from scheduler_app.worker.tally import Tally, numbers
+from scheduler_app.worker.tally import Tally, for_later, numbers
 
 SEND_SECONDS = 2.0
 NORM_SHARE = 0.004  # of the training's time
@@ -55,12 +55,12 @@ class Curves:
         for number, group in enumerate(groups):
             rate = group.get("lr")
             if isinstance(rate, Tensor) and rate.numel() == 1:
-                rate = rate.detach().clone()  # a scheduler changes it in place
+                rate = for_later(rate)
             elif not isinstance(rate, int | float):
                 continue
             self._entries[f"lr/{number}" if is_only else f"lr/{index}.{number}"].append((step, rate, 1))
         if (norm := self._norms[index].sample(groups, step)) is not None:
-            self._entries["grad_norm" if is_only else f"grad_norm/{index}"].append((step, norm, 1))
+            self._entries["grad_norm" if is_only else f"grad_norm/{index}"].append((step, for_later(norm), 1))
 
     def hasten(self) -> None:
         self._due_at = 0.0

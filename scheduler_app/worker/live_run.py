@@ -20,6 +20,7 @@ from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.group import Group
 from scheduler_app.worker.sync import Sync
+from scheduler_app.worker.tally import for_later
 
 PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by the number of channels
 
@@ -74,7 +75,7 @@ class LiveRun(roundhouse.Run):
         numbers: dict[str, Any] = {}
         for name, value in values.items():
             if isinstance(value, Tensor) and value.numel() == 1:
-                numbers[name] = value.detach().reshape(()).clone()  # the script may go on adding to it
+                numbers[name] = for_later(value)
             elif isinstance(value, str) or hasattr(value, "save") or getattr(value, "ndim", 0) > 1:
                 self._save_sample(name, value)
             elif value is not None:

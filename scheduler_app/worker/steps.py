@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -47,7 +48,7 @@ class Stepper:
         for tried in (batches, None):
             buffers, figures = [each.detach().clone() for each in self.model.buffers()], Tally()
             self._compute_gradients(tried or [self.spare or batches[0]] * len(batches), figures)
-            loss_is_finite = all(loss.isfinite().all() for loss, _ in figures.values["loss"])
+            loss_is_finite = all(math.isfinite(loss) for loss, _ in figures.values["loss"])
             losses_are_finite = all(self.group.all_gather(loss_is_finite))
             gradients = [each.grad for each in self.optimizers.parameters if each.grad is not None]
             if losses_are_finite and all(each.sum(dtype=torch.float32).isfinite() for each in gradients):

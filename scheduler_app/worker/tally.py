@@ -36,13 +36,13 @@ class Tally:
         self.fresh: list[tuple[str, Any, Any]] = []  # the same, until curves.py gives them their step
 
     def add(self, figures: Mapping[str, Any], count: Any) -> None:
-        self.counts.append(count)
+        self.counts.append(count := for_later(count))
         for name, value in figures.items():
             # At once: a round of logits, kept until its end, would fill the device first.
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise _not_one_number(name)
             if name != "samples":
-                self._keep(str(name), value.detach() if isinstance(value, Tensor) else value, count)
+                self._keep(str(name), for_later(value), count)
 
     def count(self, samples: int) -> None:
         self.counts.append(samples)
@@ -89,6 +89,17 @@ def summarize(totals: Sequence[Totals]) -> dict[str, Any]:
         "skipped": totals[0].skipped,
         "metrics": metrics,
     }
+
+
+def for_later(value: Any) -> Any:
+    """One number as it is now, without a wait for the device.
+
+    On the CPU it is read at once. Small tensors that are kept there fragment the heap, which then grows with
+    every step.
+    """
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        return value
+    return value.item() if value.is_cpu else value.detach().reshape(()).clone()
 
 
 def numbers(name: str, column: Sequence[Any]) -> list[float]:

@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from scheduler_app.worker.data import to_device
 from scheduler_app.worker.errors import JobError
-from scheduler_app.worker.tally import Tally
+from scheduler_app.worker.tally import Tally, numbers
 
 
 def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():
@@ -27,3 +27,17 @@ def test_an_expanded_tensor_gets_memory_of_its_own_so_that_it_can_be_pinned():
 def test_a_figure_of_many_numbers_is_refused_before_a_round_of_them_is_kept():
     with pytest.raises(JobError, match="logits in compute_loss's dict is not one number"):
         Tally().add({"loss": torch.ones(()), "logits": torch.ones(4, 3)}, 4)
+
+
+def test_a_figure_on_the_cpu_is_kept_as_a_number_and_one_on_a_device_is_not_read():
+    tally = Tally()
+    tally.add({"loss": torch.tensor([1.5]), "far": torch.ones(1, device="meta")}, torch.tensor(4))
+
+    [(loss, count)], [(far, _)] = tally.values["loss"], tally.values["far"]
+    assert (type(loss), loss, type(count), count) == (float, 1.5, int, 4)
+    assert (far.device.type, far.shape) == ("meta", ())
+
+
+def test_the_tensors_of_an_interval_are_read_together_or_among_plain_numbers():
+    assert numbers("loss", [torch.tensor(1.5), torch.tensor(2.0)]) == [1.5, 2.0]
+    assert numbers("loss", [torch.tensor(1.5), 2]) == [1.5, 2.0]
