@@ -56,5 +56,5 @@ def measure(report: Report, options: Namespace) -> None:
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--steps", type=int, default=500, help="That are timed at each start (500)")
-    parser.add_argument("--times", type=int, default=5, help="That each is started, for the median (5)")
+    parser.add_argument("--times", type=int, default=11, help="Starts of each, for the median (11)")
     main("join", measure, parser)
