@@ -97,7 +97,7 @@ class ScriptState(RunState):
     def _note_update(self, worker: Worker, train: Train, update: Update) -> None:
         if answered := self._open_interval(train.number):
             answered.began.add(worker.rank)
-            answered.quorum_began_at = self._now  # the link's delay counts from the slowest
+            answered.last_began_at = self._now
 
     def _take_update(self, worker: Worker, train: Train, update: Update, *, finite: bool) -> None:
         if not finite:  # its loop cannot go back, so it must start again

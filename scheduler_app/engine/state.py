@@ -133,6 +133,7 @@ class OpenInterval:
     weights: dict[int, int] = field(default_factory=dict)  # of the updates that are here; 0 for an empty one
     steps: int = 0  # the most that a worker took in it
     seconds: float | None = None  # that it took the first worker to train through it
+    last_began_at: float | None = None
     quorum_began_at: float | None = None
     hurry_at: float | None = None
     pass_over_at: float | None = None
@@ -161,7 +162,7 @@ class RunState:
         self._round_is_open = self._evaluation_is_due = self._is_reshaping = False
         self._round_ranks: set[int] = set()
         self._round_steps = self._failed_evaluations = 0
-        self._sent_at: dict[int, float] = {}  # when the quorum began to send each recent interval
+        self._sent_at: dict[int, float] = {}  # when the last worker began to send each recent interval
         self._careful_until = 0.0  # a round's number
 
     def handle(self, event: v.Event, now: float) -> list[v.Command]:
@@ -353,6 +354,7 @@ class RunState:
         answered.began.add(worker.rank)
         if self.schedule is None or self.schedule.fragments == 1:
             return
+        answered.last_began_at = self._now
         # Whoever has trained through an interval is also past those before it.
         for each in self.open:
             if each.interval.number <= train.number and each.seconds is None and update.complete:
@@ -449,8 +451,10 @@ class RunState:
                 worker.work.missed.update(interval.fragments)
                 if worker.phase is Phase.TRAINING and worker.rank not in head.began:
                     worker.phase = Phase.LAGGING
-        if head.quorum_began_at is not None:
-            self._sent_at[interval.number] = head.quorum_began_at
+        # The wait for slower workers is no delay of the link's. It grows with the rounds, and would lengthen
+        # them further.
+        if head.last_began_at is not None:
+            self._sent_at[interval.number] = head.last_began_at
         self._sent_at.pop(interval.number - RECENT_INTERVALS, None)
         assert self.schedule
         steps = head.steps if interval.seconds else interval.steps

@@ -185,6 +185,17 @@ def test_a_short_last_interval_is_dealt_its_data():
     ]
 
 
+def test_the_wait_for_a_slower_worker_is_not_taken_for_the_links_delay():
+    script = Script(fragments=4, length=Length(rounds=9, local_steps=40, steps=10**6, fits_link=True))
+    script.answer(0)
+    script.now = 0.125
+    assert of_kind(v.Merge, script.answer(1))
+
+    script.now = 0.625
+    [note] = of_kind(v.Note, script.tell(v.MergeDelivered(0, 0)))
+    assert "now 20 steps" in note.text and "comes back in 0.5 s" in note.text
+
+
 def test_one_odd_timing_changes_no_round_and_a_new_length_is_told_once_a_round():
     schedule = Schedule(Length(rounds=9, local_steps=8, steps=10**6, fits_link=True), Progress(), 2)
 
