@@ -75,7 +75,7 @@ def compare(report: Report, name: str, curves: dict[int, Curve], default: Curve,
 
 
 def measure(report: Report, options: Namespace) -> None:
-    seconds, lengths = (5, (24,)) if options.smoke else (60, (24, 48, 96))
+    seconds, lengths = (5, (24,)) if options.smoke else (60, (12, 24, 48))
     report.details["link"] = str(LINE)
     with open_bench() as bench:
         bench.add_machines(WORKERS, behind=LINE)
@@ -94,9 +94,9 @@ def measure(report: Report, options: Namespace) -> None:
         }
         compare(report, "blocking rounds", blocking, default, at_most(0.8))
         python = options.flower_python.absolute()
-        compare(
-            report, "Flower", {steps: flower(bench, python, seconds, steps) for steps in lengths}, default
-        )
+        # Flower sends four times the bytes, so its best rounds are longer.
+        theirs = {4 * steps: flower(bench, python, seconds, 4 * steps) for steps in lengths}
+        compare(report, "Flower", theirs, default)
 
 
 if __name__ == "__main__":
