@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 PR_SET_CHILD_SUBREAPER = 36
+PF_EXITING = 4
 GRACE = 5.0
 
 
@@ -53,13 +54,27 @@ def files_being_written() -> set[Path]:
     return found
 
 
+def is_ending(pid: int) -> bool:
+    """True from before its files are closed, which is some time before it can be waited for."""
+    try:
+        state, *_, flags = _status(Path(f"/proc/{pid}"))[:7]
+    except OSError:
+        return sys.platform == "linux"
+    return state == b"Z" or bool(int(flags) & PF_EXITING)
+
+
+def _status(process: Path) -> list[bytes]:
+    """The fields after its name."""
+    return (process / "stat").read_bytes().rpartition(b")")[2].split()
+
+
 def _descendants() -> list[int]:
     """The living ones. A zombie whose threads are still ending has not yet given up its children."""
     children: dict[int, list[int]] = {}
     zombies = set()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, ValueError):
-            state, parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[:2]
+            state, parent = _status(process)[:2]
             children.setdefault(int(parent), []).append(int(process.name))
             if state == b"Z":
                 zombies.add(int(process.name))

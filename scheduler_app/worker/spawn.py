@@ -27,10 +27,19 @@ LOOPBACK_ONLY = dict.fromkeys(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
     pid: int
     channel: Channel
+    exit_code: int | None = None
+
+    def wait(self) -> int:
+        self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self.exit_code
+
+    def may_be_killed(self) -> bool:
+        """A signal ended it, or it is ending and the cause is not yet known."""
+        return processes.is_ending(self.pid) if self.exit_code is None else self.exit_code < 0
 
 
 def fork_trainers(count: int, closing: list[int]) -> tuple[list[Trainer], int]:

@@ -115,7 +115,9 @@ class Supervisor:
         except OSError as error:
             return self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
         logger.debug("starts %s in %s", launches[0].python, workspace.folder)
-        self.outputs = Outputs(Path(workspace.output_dir), self.own_folder / "copy", self.setup)
+        self.outputs = Outputs(
+            Path(workspace.output_dir), self.own_folder / "copy", self.setup, self.trainers
+        )
         self._in_background(self._send_files)
         for index, trainer in enumerate(self.trainers):
             for message in (launches[index], self.setup, replace(workspace, index=index)):
@@ -264,7 +266,7 @@ class Supervisor:
         running, code, is_script = list(self.trainers), 0, self.setup.args is not None
         while running:
             running.remove(ended := self._pass_frames_until_an_end(running))
-            code = os.waitstatus_to_exitcode(os.waitpid(ended.pid, 0)[1])
+            code = ended.wait()
             if code or not is_script:
                 break
         if select.select([self.output], [], [], 0)[0]:
