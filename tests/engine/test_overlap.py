@@ -153,10 +153,11 @@ def test_the_others_go_on_while_one_stalls_and_its_work_still_arrives(transactio
             if rank and once("stalled"):
                 return 1000  # all that it will ever add
             if rank:
+                once("held")
                 wait_for("go")
                 once("woke")
-            elif progress > 0.5:
-                wait_for("woke")
+            else:  # if it were hurried in its first step, the other would send that step at once
+                wait_for("woke" if progress > 0.5 else "held")
             return 0 if rank else 1
     """
     job = write_job(source(tools(tmp_path), COLUMNS, stalling))

@@ -29,16 +29,17 @@ from tests.training import (
 
 
 @contextmanager
-def proxy(port, *, idle_limit):
-    """Forwards loopback connections to `port`, and cuts those that are idle for too long."""
+def proxy(port, *, idle_limit, is_strict=lambda: True):
+    """Forwards loopback connections to `port`. While it is strict, it cuts those that are idle too long."""
     listener, connections = socket.create_server(("127.0.0.1", 0)), []
 
     def forward(near):
         with near, socket.create_connection(("127.0.0.1", port)) as far, suppress(OSError):
-            while readable := select.select([near, far], [], [], idle_limit)[0]:
-                if not (data := readable[0].recv(1 << 16)):
-                    return
-                (far if readable[0] is near else near).sendall(data)
+            while (readable := select.select([near, far], [], [], idle_limit)[0]) or not is_strict():
+                for end in readable:
+                    if not (data := end.recv(1 << 16)):
+                        return
+                    (far if end is near else near).sendall(data)
 
     def accept():
         with suppress(OSError):
@@ -149,10 +150,11 @@ def test_a_worker_that_nobody_claims_ends_with_its_children(spawn, sshd, write_j
     until(lambda: not is_alive(child["pid"]))
 
 
-def test_a_long_quiet_round_keeps_its_link(train, sshd):
-    with proxy(sshd.port, idle_limit=2) as (port, _):
+def test_a_long_quiet_round_keeps_its_link(train, sshd, tmp_path):
+    # A link is silent at login, for as long as Python takes to start.
+    with proxy(sshd.port, idle_limit=2, is_strict=(tmp_path / "training").exists) as (port, _):
         add_node(sshd.line.replace(f"-p {sshd.port}", f"-p {port}"))
-        code = "import time\ndef after_step(): time.sleep(5)"
+        code = source(tools(tmp_path), "def after_step(): once('training'), time.sleep(5)")
         run = train(code, backend="inventory", nodes=1, rounds=1, local_steps=1)
 
     assert (run.state, errors(run), warnings(run)) == ("FINISHED", [], [])

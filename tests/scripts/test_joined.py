@@ -189,9 +189,11 @@ def test_a_resume_continues_the_schedule_and_the_data(script, tmp_path, monkeypa
     held = """
         def disturb():
             if run.step == 26:
+                once(f"held-{run.rank}")
                 wait_for("go")
     """
     with script.started(MODEL, held, EPOCHS, nodes=2, local_steps=8) as run:
+        until((tmp_path / "held-1").exists)
         until(lambda: JobRun.find(run.label).rounds_done == 3)
         actions.stop(JobRun.named(run.label))
     (tmp_path / "go").touch()
