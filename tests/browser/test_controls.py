@@ -25,12 +25,14 @@ def test_stop_and_resume_take_the_ticked_runs_and_stopping_all_asks_first(page, 
     expect(page.locator("#messages")).to_have_text("Stopping 1 ticked run.")
     assert states(experiment) == ["PENDING", "KILLED", "PENDING"]
 
+    page.wait_for_load_state()  # a click does not wait for the next page's scripts
     button(page, "Stop all").click()
     expect(page.get_by_role("dialog")).to_contain_text("2 running or waiting runs")
     assert states(experiment) == ["PENDING", "KILLED", "PENDING"]
     button(page, "Stop 2 runs").click()
     expect(page.locator("#state")).to_contain_text("KILLED")
 
+    page.wait_for_load_state()
     page.locator(f"[name=runs][value='{experiment}.3']").check()
     button(page, "Resume ticked").click()
     page.get_by_role("dialog").get_by_role("button", name="Resume").click()

@@ -9,10 +9,12 @@ def test_run_again_takes_mended_code_and_keeps_what_was_set(sign_in, page, seen,
     first = queue(broken, rounds=7, params={"hidden": 16, "gone": 3}, sweep={"lr": [0.1, 0.2]})
     page.goto(f"{sign_in('--no-scheduler').url}/experiments/{first}/")
     page.get_by_role("link", name="Run again").click()
+    page.wait_for_load_state()  # a click does not wait for the next page's scripts
     page.fill("[name=seed]", "5")
 
     page.get_by_label("Replace the file").set_input_files(write_job("def make_model(:"))
     expect(page.locator("#problem")).to_contain_text("tiny.py, line")
+    page.wait_for_load_state()
     assert "400" in seen.errors.pop()
     page.get_by_label("Replace the file").set_input_files(write_job("def make_model(hidden=8, depth=2): ..."))
     expect(page.locator("#replaced")).to_contain_text("It no longer takes gone=3.")

@@ -107,6 +107,7 @@ def test_a_run_outlives_a_restart_of_the_server_and_then_stops_and_resumes(
 
     page.get_by_role("button", name="Stop").click()
     expect_state(page, "KILLED")
+    page.wait_for_load_state()  # the dialog opens by a script
     run.refresh_from_db()
     page.get_by_role("button", name="Resume").click()
     page.get_by_role("dialog").get_by_label("rounds").fill(str(run.rounds_done + 1))
