@@ -93,7 +93,8 @@ async def test_the_scheduler_pushes_events_and_the_database_fills_a_gap(transact
     hosting = asyncio.create_task(consumers.host(None))
     try:
         async with asyncio.timeout(PATIENCE):
-            await eventually(Coordinator.scheduler_is_up)
+            # Its row is there before it listens for events to push.
+            await eventually(lambda: consumers.SchedulerConsumer.running and Coordinator.scheduler_is_up())
             with web.Subscription.to(run) as subscription:
                 await joined.wait()
                 with monkeypatch.context() as patch:
