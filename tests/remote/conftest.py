@@ -33,7 +33,7 @@ def remotely(transactional_db, command, monkeypatch):  # noqa: F811
     return laptop
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shared_server(django_db_setup):
     with start_command("serve", "--port", 0, "--no-scheduler", stderr=None) as process:
         try:

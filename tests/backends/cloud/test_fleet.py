@@ -285,7 +285,9 @@ async def test_an_outage_of_our_own_link_costs_no_machine_and_shows_no_address(v
 
 async def test_a_machine_that_is_never_reached_is_given_up_without_its_address(vast, attempt, monkeypatch):
     monkeypatch.setattr(fleet, "LOGIN_SECONDS", 1)
-    monkeypatch.setattr(fleet, "DIRECT_SECONDS", math.inf)  # The proxy would let it in.
+    # The proxy would let it in, at a login or at the next reset of its watchdog.
+    monkeypatch.setattr(fleet, "DIRECT_SECONDS", math.inf)
+    monkeypatch.setattr(login, "RESET_SECONDS", math.inf)
     async with attempt(Fault.DEAD_DIRECT_PORT) as run:
         with pytest.raises(MachineUnfit, match=r" s\. It cannot be reached over SSH\.$"):
             await run.place()
