@@ -347,7 +347,10 @@ class WorkerSession:
         is_empty = not (update.samples or self.settings.is_script)
         loss = 0 if self.settings.is_script else update.metrics.get("loss", 0 if is_empty else math.nan)
         finite = math.isfinite(norm + loss)
-        error = "update rejected: no samples" if is_empty else "" if finite else "update rejected: not finite"
+        error = "" if finite else "update rejected: not finite"
+        # With overlap, one that is far behind spends its lease before it has caught up. That is no fault.
+        if is_empty and not (model.overlaps and self.ready.dataset_size):
+            error = "update rejected: no samples"
         if error:  # the fragments before it did not fail
             self.timeline.flush(Kind.PULL, self.rank)
         self.timeline.add(Kind.PULL, self.rank, train.round, began, size)

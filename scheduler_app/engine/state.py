@@ -417,7 +417,7 @@ class RunState:
         interval, quorum = head.interval, self.policy.min_nodes
         if sum(map(bool, head.weights.values())) < quorum:
             if len(head.weights) == len(live) >= quorum:
-                raise RunFailed("job_error", NO_DATA)
+                self._deal_anew([each for each in live if not head.weights[each.rank]], live)
             return False
         is_whole = interval.is_last or len(interval.fragments) > 1
         awaited = (Phase.TRAINING, Phase.LAGGING) if is_whole else (Phase.TRAINING,)
@@ -438,6 +438,17 @@ class RunState:
         if head.pass_over_at is None:
             head.pass_over_at = self._now + max(head.seconds, self._now - head.quorum_began_at, LEAST_GRACE)
         return self._is_time(head.pass_over_at)
+
+    def _deal_anew(self, empty: list[Worker], live: list[Worker]) -> None:
+        """One that was far behind may have spent its lease on intervals that were merged without it."""
+        assert self.schedule
+        if not all(each.dataset_size and each.work.missed for each in empty):
+            raise RunFailed("job_error", NO_DATA)
+        for worker in empty:
+            self._take_back(worker)
+            worker.phase = Phase.IDLE
+            self._commands.append(v.Send(worker.rank, Reset()))
+        self._deal(self.schedule, live)
 
     def _merge(self, head: OpenInterval, live: list[Worker]) -> None:
         interval = head.interval

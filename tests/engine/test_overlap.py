@@ -172,6 +172,27 @@ def test_the_others_go_on_while_one_stalls_and_its_work_still_arrives(transactio
     assert theirs.min() >= 1000 / 33.01 and theirs.max() <= 1000
 
 
+def test_one_whose_link_stood_still_for_many_rounds_carries_on_alone(train, tmp_path):
+    """It spends its data on the intervals that it hears of late, and has none for those that are open."""
+    code = """
+        def lr_scale(progress, rank):
+            if rank and once():
+                note(supervisor=os.getppid())
+                os.kill(os.getppid(), signal.SIGSTOP)
+                once("stopped")
+            if not rank:
+                wait_for("stopped")
+            if not rank and progress > 0.7:
+                os.kill(json.loads((SCRATCH / "journal").read_text())["supervisor"], signal.SIGCONT)
+                os._exit(1)
+            return 1
+    """
+    run = train(source(tools(tmp_path), COLUMNS, code), rounds=30, compress="int8", max_restarts=0, **COUNTED)
+
+    assert (run.state, run.rounds.count()) == ("FINISHED", 30), run.message
+    assert {rank for _, rank, _ in errors(run)} == {0}
+
+
 def test_an_evaluation_stops_one_worker_and_best_keeps_the_weights_that_it_scored(
     transactional_db, write_job, tmp_path
 ):
