@@ -62,7 +62,8 @@ def source(*parts):
 
 def journal(scratch):
     path = scratch / "journal"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    *lines, _unfinished = (path.read_text() if path.exists() else "").split("\n")
+    return [json.loads(line) for line in lines]
 
 
 def functions_of(job_source=""):

@@ -3,7 +3,7 @@
 from scheduler_app.models import Experiment, Job, JobRun, Project, Round
 from scheduler_app.spec.settings import Settings
 
-START = 1_800_000_000.0
+START = 1_700_000_000.0  # in the past, so that no test changes its meaning on some day
 HOSTILE = "\x1b]0;title\x07\x1b[31m[bold]x[/bold][/nope]\x9b2J\u202e"
 HARMLESS = "[bold]x[/bold][/nope]"
 
