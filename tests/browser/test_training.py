@@ -80,6 +80,7 @@ def test_a_sweep_is_ranked_compared_and_deleted(page, sign_in, write_job):
     assert curve(page, "train/loss")[0]["x"] == [3200, 6400, 9600]
 
     page.goto(f"{server.url}/experiments/{best.experiment}/")
+    page.wait_for_load_state("networkidle")  # a figure that is fetched during the deletion would be a 404
     page.get_by_role("button", name="Delete", exact=True).click()
     page.get_by_role("button", name="Delete for good").click()
     expect(page.get_by_text("No experiments yet")).to_be_visible()
