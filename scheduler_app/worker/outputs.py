@@ -1,8 +1,14 @@
 """Sends back what a job or script has written since it was last asked.
 
-A script's files leave while it runs, and may be all that its successor has to go on from. So a file that is
-still being written is held back, and with it the rest of a new folder, such as one checkpoint's. A closed
-file may not be the end: a script may be between two files of a checkpoint, or may have been killed.
+A script's files leave while it runs, and may be all that its successor has to go on from. So what may be a
+part of a checkpoint is held back:
+
+- a file that is open for writing, or whose writer was killed, which closes it too;
+- a file that has shrunk when the script fails, since the error may have come in the middle of a save;
+- all of a new folder while a file in it is held back, or files are still being added to it.
+
+A new folder may also be one of samples that never stands still, or hold a database that is never closed. So
+its wait has limits.
 """
 
 from __future__ import annotations
@@ -22,7 +28,8 @@ from scheduler_app.worker.processes import files_being_written
 from scheduler_app.worker.spawn import Trainer
 
 LOG_SUFFIXES = (".log", ".txt", ".out", ".csv", ".tsv", ".jsonl", ".wandb")
-SETTLING_SECONDS = 30.0  # a new folder that never stands still, such as one of samples, waits this long
+GROWING_SECONDS = 30.0  # that a new folder waits while files are added, from when one was last found open
+WRITING_SECONDS = 600.0  # that it waits in all
 Version = tuple[int, int]  # the size and the time of the last change
 
 
@@ -32,9 +39,10 @@ class Outputs:
         self.folder, self.scratch, self.most_bytes = folder.resolve(), scratch, setup.most_file_bytes
         self.left_out = {self.folder / each["name"] for each in setup.data}
         self.sent = dict(self._versions())
-        self.given, self.last_found = dict(self.sent), dict(self.sent)
-        self.trainers = trainers
-        self.first_found: dict[Path, float] = {}  # when, for each new folder
+        self.given, self.trainers = dict(self.sent), trainers
+        self.last_found = set(self.sent)
+        self.first_found_at: dict[Path, float] = {}  # of new folders, like the next
+        self.last_busy_at: dict[Path, float] = {}
 
     def send(self, channel: Channel, request: SendFiles) -> None:
         found = dict(self._versions())
@@ -44,8 +52,8 @@ class Outputs:
             channel.send(Warn(f"output_dir is over the limit of {limit}, so it was not brought back."))
             return channel.send(FilesSent([]))
         changed = {name for name, version in found.items() if self.sent.get(name) != version}
-        held = self._unfinished(changed) | self._unsettled(changed, found) if request.finished_only else set()
-        self.last_found, skipped = found, set(request.skip)
+        held = self._unfinished(channel, changed, found) if request.finished_only else set()
+        self.last_found, skipped = set(found), set(request.skip)
         for name in sorted(changed - held):
             if not name.isprintable():
                 channel.send(Warn(f"{Path(name).name!a} is not brought back. Give it a plain name."))
@@ -68,26 +76,33 @@ class Outputs:
                 with suppress(FileNotFoundError):  # the job goes on meanwhile, and may remove its files
                     yield path.relative_to(self.folder).as_posix(), _version(path)
 
-    def _unfinished(self, changed: set[str]) -> set[str]:
+    def _unfinished(self, channel: Channel, changed: set[str], found: dict[str, Version]) -> set[str]:
         written = files_being_written()
-        is_cut_short = any(each.may_be_killed() for each in self.trainers)  # asked second, to miss no death
-        busy = {
-            name for name in changed if (is_cut_short or self.folder / name in written) and not _is_log(name)
-        }
-        new_folders = {Path(name).parent for name in busy} - {Path(name).parent for name in self.sent}
-        return busy | {name for name in changed if Path(name).parent in new_folders}
+        was_killed = any(each.may_be_killed() for each in self.trainers)  # asked second, to miss no death
+        saves = {name for name in changed if not _is_log(name)}
+        busy = {name for name in saves if was_killed or self.folder / name in written}
+        if was_killed or not any(each.exit_code for each in self.trainers):
+            waiting = self._waiting_folders(busy, changed - self.last_found)
+        else:  # this is the last request
+            waiting = _folders(busy) - _folders(self.sent)
+            for name in sorted(saves & self.sent.keys()):
+                if found[name][0] < self.sent[name][0]:
+                    busy.add(name)
+                    channel.send(
+                        Warn(f"{name!r} may be cut short by the error, so its last version is kept.")
+                    )
+        return busy | {name for name in changed if not waiting.isdisjoint(Path(name).parents)}
 
-    def _unsettled(self, changed: set[str], found: dict[str, Version]) -> set[str]:
-        """The files of each new folder in which something has changed since the last request."""
-        if any(each.exit_code for each in self.trainers):
-            return set()
-        changing = (
-            name for name in changed if self.last_found.get(name) != found[name] and not _is_log(name)
-        )
-        new_folders, now = _folders(changing) - _folders(self.sent), time.monotonic()
-        self.first_found = dict.fromkeys(new_folders, now) | self.first_found
-        waiting = {each for each in new_folders if now - self.first_found[each] < SETTLING_SECONDS}
-        return {name for name in changed if not waiting.isdisjoint(Path(name).parents)}
+    def _waiting_folders(self, busy: set[str], added: set[str]) -> set[Path]:
+        new, now = _folders(busy | added) - _folders(self.sent), time.monotonic()
+        self.first_found_at = dict.fromkeys(new, now) | self.first_found_at
+        self.last_busy_at = dict.fromkeys(new, now) | self.last_busy_at | dict.fromkeys(_folders(busy), now)
+        return {
+            each
+            for each in new
+            if now
+            < min(self.last_busy_at[each] + GROWING_SECONDS, self.first_found_at[each] + WRITING_SECONDS)
+        }
 
     def _send_file(self, channel: Channel, name: str, version: Version, request: SendFiles) -> bool:
         path, size = self.folder / name, version[0]

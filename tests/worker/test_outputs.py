@@ -44,13 +44,21 @@ class Script:
     def ask(self):
         """The files that come back, and those that are said to be gone."""
         parts, said = [], []
+        self.said = said
         self.outputs.send(SimpleNamespace(write=parts.append, send=said.append), m.SendFiles([], True))
         bodies = (part[frames.HEADER.size :][: frames.HEADER.unpack_from(part)[1]] for part in parts)
         return [frames.parse_message(body)["name"] for body in bodies], said[-1].removed
 
 
 @pytest.fixture
-def script(tmp_path):
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(outputs, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+@pytest.fixture
+def script(tmp_path, clock):
     (folder := tmp_path / "job").mkdir()
     (folder / "train.py").touch()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -79,20 +87,43 @@ def test_a_checkpoint_comes_whole_and_the_old_one_stays_until_then(script):
     script.do("write('out/1/weights').close()")
     assert [script.ask(), script.ask()] == [([], []), (["out/1/weights"], [])]
 
-    for name in ("config", "unet/weights", "vae/weights"):
-        script.do(f"write('out/2/{name}').close(); os.path.exists('out/1') and os.system('rm -r out/1')")
+    for name in ("merges.txt", "unet/weights", "vae/weights"):
+        script.do(f"write('out/2/{name}').close(); os.system('rm -rf out/1')")
         assert script.ask() == ([], [])
 
-    assert script.ask() == (["out/2/config", "out/2/unet/weights", "out/2/vae/weights"], ["out/1/weights"])
+    whole = ["out/2/merges.txt", "out/2/unet/weights", "out/2/vae/weights"]
+    assert script.ask() == (whole, ["out/1/weights"])
 
 
-def test_a_folder_that_never_stands_still_is_not_held_for_ever(script, monkeypatch):
-    script.do("write('samples/1.png').close()")
+def test_a_long_save_holds_back_the_folders_around_it(script, clock):
+    script.do("write('1/config').close(); large = write('1/unet/weights')")
+    for clock.now in (0, 3, 300):
+        assert script.ask() == ([], [])
+    script.do("large.close(); write('1/optimizer').close()")
+    clock.now = 303
+
+    assert [script.ask()[0], script.ask()[0]] == [[], ["1/config", "1/optimizer", "1/unet/weights"]]
+
+
+def test_a_folder_that_never_stands_still_is_not_held_for_ever(script, clock):
+    script.do("write('samples/1.png').close(); write('out/model').close(); kept_open = write('out/runs.db')")
     assert script.ask() == ([], [])
-    monkeypatch.setattr(outputs, "SETTLING_SECONDS", 0)
     script.do("write('samples/2.png').close()")
-
+    clock.now = 30
     assert script.ask() == (["samples/1.png", "samples/2.png"], [])
+    clock.now = 600
+
+    assert script.ask() == (["out/model"], [])
+
+
+def test_a_file_that_an_error_cut_short_does_not_replace_the_whole_one(script):
+    script.do("[write(name).close() for name in ('cut.pt', 'whole.pt')]")
+    script.ask()
+    script.do("write('whole.pt').close(); open('cut.pt', 'wb'); sys.exit(1)")
+    script.trainer.wait()
+
+    assert script.ask() == (["whole.pt"], [])
+    assert script.said[0].text.startswith("'cut.pt' may be cut short")
 
 
 def test_what_a_script_wrote_before_its_error_comes_at_once(script):
