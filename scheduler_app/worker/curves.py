@@ -47,8 +47,8 @@ class Curves:
             self._entries[f"train/{name}"].append((step, value, weight))
         tally.fresh.clear()
 
-    def measure(self, optimizers: Sequence[Any], index: int, step: int) -> None:
-        """Notes the rates of one of the optimizers, and now and then the norm of its gradients."""
+    def measure(self, optimizers: Sequence[Any], index: int, step: int, scale: float = 1.0) -> None:
+        """Notes the rates of one of the optimizers, times `scale`, and now and then its gradients' norm."""
         if not self.group.leads:  # the others have the same
             return
         groups, is_only = optimizers[index].param_groups, len(optimizers) == 1
@@ -58,7 +58,8 @@ class Curves:
                 rate = for_later(rate)
             elif not isinstance(rate, int | float):
                 continue
-            self._entries[f"lr/{number}" if is_only else f"lr/{index}.{number}"].append((step, rate, 1))
+            name = f"lr/{number}" if is_only else f"lr/{index}.{number}"
+            self._entries[name].append((step, rate if scale == 1 else rate * scale, 1))
         if (norm := self._norms[index].sample(groups, step)) is not None:
             self._entries["grad_norm" if is_only else f"grad_norm/{index}"].append((step, for_later(norm), 1))
 

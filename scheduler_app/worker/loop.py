@@ -134,7 +134,7 @@ class JobLoop:
     def _measure(self) -> None:
         optimizers = self.stepper.optimizers.all
         for index in range(len(optimizers)):
-            self.sync.curves.measure(optimizers, index, self.handle.step + 1)
+            self.sync.curves.measure(optimizers, index, self.handle.step + 1, self.stepper.optimizers.scale)
 
     def _batches(self) -> Iterator[Batch]:
         """Those of one step."""

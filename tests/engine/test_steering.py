@@ -6,6 +6,7 @@ from scheduler_app import actions
 from scheduler_app.backends.inventory import SeatedFleet
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
+from tests.engine.test_seeing import lines
 from tests.support import until
 from tests.training import errors, exported, in_background, journal, resume, source, tools, warnings
 
@@ -47,6 +48,7 @@ def test_workers_come_and_go_and_the_rate_and_length_change_with_no_restart(
     assert len({each["pid"] for each in entries}) == 3
     assert "Changed nodes from 3 to 2, lr from 1 to 0.25." in warnings(run)
     assert run.metrics.filter(name="train/lr").latest("round").value == pytest.approx(0.25)
+    assert list(dict.fromkeys(lines(run, "lr/0")[0].values())) == [1, 0.25]
     if overlap == "off":
         assert len({each["row"] for each in entries}) == len(entries)
         assert exported(run)["0"][0] == pytest.approx(sum(each["lr"] for each in entries if not each["rank"]))

@@ -61,7 +61,8 @@ def lines_figure(traces: list[dict[str, Any]], unit: str, **layout: Any) -> Figu
 
 
 def _place_before(run: JobRun, name: str, x: str, round: int) -> float | None:
-    before = run.metrics.filter(name=name, round__lt=round).order_by("round").last()
+    # An evaluation's last point may be rounds earlier, and the loss has one in each.
+    before = run.metrics.filter(name__in=[name, "train/loss"], round__lt=round).order_by("round").last()
     if before is None:
         return None
     return Clock.of(run).at(before.time) if x == "time" else getattr(before, x)

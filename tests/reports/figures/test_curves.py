@@ -100,3 +100,13 @@ def test_a_long_curve_is_drawn_from_its_sketches_also_after_a_rewind(db, every):
 
     record(run, "train/loss", {0: 1, 9000: 2}, rewind=(0, 0, 0))
     assert drawn(run, "train/loss") == {0: 1, 9000: 2} and run.sketches.count() == 1
+
+
+def test_a_change_is_marked_where_it_was_made_on_a_curve_with_few_points(db):
+    run = store_run()
+    add_series(run, "train/loss", [1.0] * 20)
+    add_series(run, "eval/accuracy", [0.5] * 8)
+    add_event(run, "note", 12, {"text": "Changed lr.", "changes": {"lr": 0.02}, "after_rounds": 12})
+
+    [mark] = curve_figure([run], "eval/accuracy", "samples")["layout"]["shapes"]
+    assert mark["x0"] == 1200
