@@ -17,7 +17,7 @@ from django.utils.text import slugify
 from scheduler_app import actions
 from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Job, JobRun
-from scheduler_app.reports.formats import plain
+from scheduler_app.reports.formats import natural, plain
 from scheduler_app.spec.archive import check_limits
 from scheduler_app.spec.bundle import Label
 
@@ -76,8 +76,8 @@ def model_download(
 def output_files(run: JobRun) -> Iterator[tuple[str, Path]]:
     """What the job wrote to `output_dir`, by name."""
     for parent, folders, names in os.walk(run.files_folder):
-        folders.sort()
-        paths = (Path(parent, name) for name in sorted(names))
+        folders.sort(key=natural)
+        paths = (Path(parent, name) for name in sorted(names, key=natural))
         for path in (each for each in paths if each.is_file() and not each.is_symlink()):
             yield path.relative_to(run.files_folder).as_posix(), path
 

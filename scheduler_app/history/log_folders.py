@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from scheduler_app.reports.formats import natural
 from scheduler_app.spec.archive import is_visible
 
 INDEX = "index"
@@ -65,11 +66,6 @@ def find_folders(root: Path) -> list[LogFolder]:
             found.append(LogFolder(Path(parent), Path(parent, INDEX)))
         folders[:] = sorted((name for name in folders if name != INDEX and _may_be_a_case(name)), key=natural)
     return found or [LogFolder(root, root)]
-
-
-def natural(name: str) -> list[str]:
-    """Sorts week2 before week10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _may_be_a_case(name: str) -> bool:

@@ -100,3 +100,8 @@ def gist(message: str) -> str:
     _, traceback, frames = plain(message).rpartition("Traceback (most recent call last):")
     exception = re.search(r"^\S.*", frames, re.MULTILINE) if traceback else None
     return one_line(exception[0] if exception else message)
+
+
+def natural(name: str) -> list[str]:
+    """Sorts week2 before week10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -2,9 +2,11 @@ import csv
 import io
 import zipfile
 from html import unescape
+from types import SimpleNamespace
 
 from safetensors.numpy import load
 
+from dashboard.transfers import output_files
 from tests.dashboard.people import person, queue, with_session
 from tests.reports.stored import store_run
 
@@ -114,3 +116,12 @@ def test_a_viewer_is_offered_no_buttons(staff, write_job):
     assert f"{url}stop/" not in viewer.get(url).text
     refusal = viewer.post(f"{url}stop/")
     assert refusal.status_code == 403 and "Viewers can only look" in refusal.text
+
+
+def test_files_are_listed_with_their_numbers_in_order(tmp_path):
+    names = ["2/epoch_2.pt", "2/epoch_10.pt", "10/epoch_1.pt"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+
+    assert [name for name, _ in output_files(SimpleNamespace(files_folder=tmp_path))] == names
