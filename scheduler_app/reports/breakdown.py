@@ -128,7 +128,7 @@ def advice(spent: Spent, settings: Settings, slowest: Slowest | None, rounds: in
     worst, total = max(others, key=lambda each: each.share), sum(spent.values())
     train, wait, round_seconds = spent["train"], spent["wait"], settings.round_seconds
     if worst.share <= ACCEPTABLE_SHARE or not train:
-        return f"{training.share:.0%} is training, and nothing else takes over {worst.share:.0%}."
+        return f"{training.share:.0%} is training, and nothing else takes over {max(worst.share, 0.01):.0%}."
     fact = f"{worst.share:.0%} is {worst.label}"
     if worst.key in ("recover", "join"):
         faster = worst.seconds / (total - worst.seconds)
