@@ -115,8 +115,8 @@ class Checkpoints:
     def settle(self, staged: str | None, *, is_best: bool) -> None:
         unwanted, self.best = (self.best, staged) if is_best else (staged, self.best)
         if unwanted:
+            (self.folder / unwanted).unlink()  # first, or pruning may get there before us
             self._staged.discard(unwanted)
-            (self.folder / unwanted).unlink()
 
     async def keep_saving(self) -> None:
         while True:
@@ -189,10 +189,12 @@ class Checkpoints:
         for attempt in range(self.attempt + 1):
             folder = self.folder / f"attempt-{attempt}"
             with suppress(OSError):
-                found = set(folder.iterdir())  # first, so that a file staged meanwhile is not taken for old
+                # safetensors writes under a temporary name, and this attempt may be staging a model just now.
+                pattern = "*.safetensors" if attempt == self.attempt else "*"
+                found = set(folder.glob(pattern))  # first, or a file staged meanwhile would pass for old
                 kept = self._staged | {
                     pointer[key] for pointer in self.pointers for key in PATHS if pointer[key]
                 }
                 for path in found - {self.folder / name for name in kept}:
-                    path.unlink()
+                    path.unlink(missing_ok=True)
                 folder.rmdir()

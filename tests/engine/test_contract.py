@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from scheduler_app import actions
+from scheduler_app.engine import checkpoint_files
+from scheduler_app.engine.checkpoints import Checkpoints
 from scheduler_app.engine.masking import Masker
 from scheduler_app.errors import BadInput
 from scheduler_app.worker.resources import cpus
@@ -162,6 +164,28 @@ SCRIPTED_SCORES = """
     def evaluate():
         return {"score": next(scores), "nothing": None}
 """
+
+
+def test_pruning_spares_a_model_that_is_being_written(train, monkeypatch):
+    stagers = []
+
+    async def stage_model(self, progress, *, exact, honest=Checkpoints.stage_model):
+        stagers.append(self)
+        return await honest(self, progress, exact=exact)
+
+    def save_while_pruning(tensors, path, metadata):
+        """As safetensors does it."""
+        save_file(tensors, temporary := path.with_name(".tmpA1b2C3"), metadata)
+        if "best" in path.name:
+            stagers[-1]._prune()
+        temporary.rename(path)
+
+    monkeypatch.setattr(Checkpoints, "stage_model", stage_model)
+    monkeypatch.setattr(checkpoint_files, "save_file", save_while_pruning)
+    run = train(best="accuracy:max", eval_every=1)
+
+    assert (run.state, len(stagers)) == ("FINISHED", 3), run.message
+    assert exported_bytes(run, best=True)
 
 
 def test_best_keeps_that_model_and_patience_ends_the_run(train):
