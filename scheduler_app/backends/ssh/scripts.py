@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import asyncssh
 
@@ -16,9 +17,12 @@ async def run_script(
     try:
         async with asyncio.timeout(seconds):
             # On standard input the script needs no quoting for the login shell, which may be csh or fish.
-            process = await connection.create_process(
-                "sh", input=script.encode(), stderr=asyncssh.STDOUT, encoding=None
+            process: asyncssh.SSHClientProcess[bytes] = await connection.create_process(
+                "sh", stderr=asyncssh.STDOUT, encoding=None
             )
+            with suppress(BrokenPipeError):  # a login that has ended already may have said why
+                process.stdin.write(script.encode())
+                process.stdin.write_eof()
             while data := await process.stdout.read(OUTPUT_LIMIT):
                 output = (output + data)[-OUTPUT_LIMIT:]
     except TimeoutError:

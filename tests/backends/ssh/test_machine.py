@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 
+import asyncssh
 import pytest
 
 from scheduler_app.backends.ssh import login, pythons
@@ -261,7 +262,15 @@ async def test_a_missing_or_old_python_is_named(sshd, monkeypatch):
         await output(machine(sshd.line))
 
 
-async def test_an_account_that_runs_no_commands_is_told_apart(start_sshd):
+@pytest.mark.parametrize("ends_first", [False, True])
+async def test_an_account_that_runs_no_commands_is_told_apart(start_sshd, monkeypatch, ends_first):
+    async def ended_session(*arguments, honest=asyncssh.SSHClientConnection.create_session, **options):
+        channel, process = await honest(*arguments, **options)
+        await channel.wait_closed()
+        return channel, process
+
+    if ends_first:  # before we have sent it anything
+        monkeypatch.setattr(asyncssh.SSHClientConnection, "create_session", ended_session)
     sshd = start_sshd(login="echo 'Please login as the user ubuntu'; exit 1")
     with pytest.raises(NodeError, match=r"runs no commands.*as the user ubuntu"):
         await output(machine(sshd.line))
