@@ -10,7 +10,7 @@ interval then sets the pace: the others are hurried soon after, and passed over 
 work stays in their own weights, and so in their next update.
 
     WAITING -> STARTING -> IDLE -> (JOINING ->) TRAINING <-> LAGGING
-    A lost worker is WAITING again, or GIVEN_UP. One whose update was not finite is IDLE again.
+    A lost worker is WAITING again, or GIVEN_UP. One that is sent a Reset is IDLE again.
 
 Only TRAINING workers are waited for. Nothing here depends on which workers there were before, so their number
 can change between any two events.

@@ -280,7 +280,7 @@ class Hurry(ToWorker):
 
 @dataclass(frozen=True)
 class Reset(ToWorker):
-    """An update was not finite. Drop every Train so far, with its data, and the optimizer's state."""
+    """Drop every Train so far, with its data, and the optimizer's state: it diverged or ran out of data."""
 
 
 @dataclass(frozen=True)
