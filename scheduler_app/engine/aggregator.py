@@ -72,7 +72,7 @@ class Aggregator:
     async def restore(self) -> None:
         if not self.assignment.checkpoints:
             return self.recorder.rewind(0, 0, 0)
-        restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints)
+        restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints, for_script=self.settings.is_script)
         progress = restored.snapshot.progress
         if not progress.world_size:  # format 1 did not count steps, and its rounds were all alike
             progress = progress.model_copy(
@@ -168,11 +168,11 @@ class Aggregator:
     async def merge(self, command: v.Merge) -> None:
         interval, model, self._last_weights = command.interval, self.model, command.weights
         contributors = {self.driver.sessions[rank] for rank in command.weights}
-        updates = [self.spool_of(rank) for rank in command.weights]
+        updates = {rank: self.spool_of(rank) for rank in command.weights}
         self.driver.account.set_cause("merge", True)
         async with self.checkpoints.changing_weights():
             began = time.time()
-            await model.merge(interval, updates, list(command.weights.values()))
+            await model.merge(command, updates)
             self.timeline.merged(time.time() - began)
             if not math.isfinite(sum(model.weight_squares) + sum(model.delta_squares)):
                 raise RunFailed("diverged", DIVERGED)
@@ -231,7 +231,7 @@ class Aggregator:
         self.recorder.metrics(command.of.rounds - 1, command.of.samples, metrics)
         self.recorder.result(command.result)
         self.checkpoints.settle(self._staged_model, is_best=command.is_best)
-        self.checkpoints.offer(self.driver.state.progress)
+        self._offer_progress()
 
     def keep_result(self, command: v.KeepResult) -> None:
         """A script's own evaluation. Of several in one round, the curve keeps the last."""
@@ -240,8 +240,12 @@ class Aggregator:
         self.recorder.event(Kind.EVALUATE, round=number, rank=command.rank, metrics=command.result)
         self.recorder.metrics(number, progress.samples, self.timeline.named("eval", command.result))
         self.recorder.result(progress.result)
-        if not self.driver.state.merging:  # or else the merge offers it
-            self.checkpoints.offer(progress)
+        self._offer_progress()
+
+    def _offer_progress(self) -> None:
+        """During a merge the progress is ahead of the weights. The round's end then offers it."""
+        if not self.driver.state.merging:
+            self.checkpoints.offer(self.driver.state.progress)
 
     async def _collect_files(self, *, wait: bool) -> None:
         files, sessions = self.driver.files, self.driver.live_sessions

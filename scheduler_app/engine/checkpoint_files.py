@@ -19,7 +19,7 @@ from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.layout import PIECE_VALUES, Layout, TensorSpec
 from scheduler_app.protocol.tensors import DTYPES, bytes_of
 
-FORMAT = 2  # 1 lacks the progress's steps and world size
+FORMAT = 3  # 2 lacks how far each fragment is behind, and 1 also the progress's steps and world size
 DTYPE_CODES = {
     "float64": "F64",
     "float32": "F32",

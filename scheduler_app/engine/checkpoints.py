@@ -4,7 +4,8 @@ Merges change the weights in place, and the weights are those of one round only 
 next round's first. So a checkpoint is written in that gap, under a lock that merges take too. They wait only
 until the operating system has the bytes. Flushing them and committing the pointer happen afterwards.
 
-The newest two are kept, and those that `keep-every` asks for. No merge passes one of those unsaved.
+The newest two are kept, and those that `keep-every` asks for. No merge passes one of those unsaved. A script
+can go on only from a checkpoint that has its state, a *restore point*, so the newest two of those are kept too.
 """
 
 import asyncio
@@ -25,19 +26,19 @@ from scheduler_app.engine.checkpoint_files import Snapshot
 from scheduler_app.engine.model import SharedModel
 from scheduler_app.engine.ports import Assignment, Recorder
 from scheduler_app.engine.progress import Progress
+from scheduler_app.engine.restore_points import DamagedState, KeptState, is_restore_point
 from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.layout import Layout
 
 KEPT = 2
-PATHS = ("file", "best", "frozen")
+PATHS = ("file", "best", "frozen", "state")
 INTERVAL = 3.0
 AT_RISK_SECONDS = 5.0
 logger = logging.getLogger(__name__)
 
-Pointer = dict[
-    str, Any
-]  # "rounds", "steps", and the paths "file", "best" and "frozen" within the run's folder
+# "rounds", "steps", the PATHS within the run's folder, and for a restore point the other fields of KeptState.
+Pointer = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,17 @@ class Restored:
     warnings: list[str]
 
 
-def restore(folder: Path, pointers: list[Pointer]) -> Restored:
+def restore(folder: Path, pointers: list[Pointer], *, for_script: bool = False) -> Restored:
     """The newest checkpoint that is whole."""
     warnings: list[str] = []
     for index, pointer in enumerate(pointers):
+        if for_script and not is_restore_point(pointer):
+            continue
         try:
+            if state := KeptState.of(pointer):
+                state.verify(folder)
             return Restored(*files.load_snapshot(folder / pointer["file"]), pointers[index:], warnings)
-        except files.Damaged as error:
+        except (files.Damaged, DamagedState) as error:
             warnings.append(f"The checkpoint after {pointer['rounds']} rounds is damaged ({error}).")
     raise RunFailed(
         "system_error", f"{' '.join(warnings)} Restore {folder} from a backup, or start a new run."
@@ -77,7 +82,12 @@ class Checkpoints:
         self._offered: Progress | None = None
         self._has_offer = asyncio.Event()
         self._staged: set[str] = set()  # files that no pointer names yet
-        self._numbers = itertools.count()
+        self.state = KeptState.of(pointers[0]) if pointers else None  # a script's, at the present weights
+        self._state_saved_at = -math.inf
+        # A script that starts over has saved under this attempt before.
+        names = (path.name.partition("-")[0] for path in self.folder.glob(f"attempt-{self.attempt}/*"))
+        self._numbers = itertools.count(1 + max((int(name) for name in names if name.isdigit()), default=-1))
+        self._state_being_saved: KeptState | None = None
         self._committing: asyncio.Task[None] | None = None
         self._began_at = -math.inf
         self._save_seconds = 0.0
@@ -89,23 +99,36 @@ class Checkpoints:
             self._offered = progress
             self._has_offer.set()
 
+    def offer_state(self, state: KeptState, progress: Progress) -> None:
+        self._drop_state()
+        self.state = state
+        self.offer(progress)
+
+    def _drop_state(self) -> None:
+        if self.state and self.state.path in self._staged and self.state is not self._state_being_saved:
+            (self.folder / self.state.path).unlink()
+            self._staged.discard(self.state.path)
+        self.state = None
+
     @asynccontextmanager
     async def changing_weights(self) -> AsyncIterator[None]:
         async with self._weights:
             since = time.monotonic() - self._began_at
             is_due = self._offered is not None and self._is_kept(self._offered.rounds)
+            is_due |= bool(self._offered and self.state) and time.monotonic() - self._state_saved_at >= INTERVAL
             # Otherwise only a slow disk is waited for.
             if is_due or since > max(AT_RISK_SECONDS - INTERVAL, self._save_seconds):
                 await self._committed()
             if is_due or since >= INTERVAL:
                 await self._begin_save()
             self._offered, self._is_between_rounds = None, False
+            self._drop_state()
             yield
 
     async def stage_model(self, progress: Progress, *, exact: bool) -> str:
         """Writes the model that is being evaluated, in case it turns out to be the best."""
         async with self._weights:
-            name = self._new_name("best")
+            name = self.new_name("best")
             snapshot = Snapshot(
                 progress, self.model.weights if exact else self.model.base, self.model.buffers
             )
@@ -142,22 +165,26 @@ class Checkpoints:
         if progress is None or (self._committing and not self._committing.done()):
             return
         self._offered, self._began_at = None, time.monotonic()
-        news: Pointer = {"file": self._new_name("latest")}
+        news: Pointer = {"file": self.new_name("latest")}
+        state = self._state_being_saved = self.state
+        if state:
+            news["state"], self._state_saved_at = state.path, self._began_at
         if self.best:
             news["best"], self.best = self.best, None
         if self.frozen:
-            news["frozen"] = self._new_name("frozen")
+            news["frozen"] = self.new_name("frozen")
             await asyncio.to_thread(files.save, self.folder / news["frozen"], self.frozen)
             self.frozen = {}
         snapshot = Snapshot(progress, model.weights, model.buffers, model.momentum)
         await asyncio.to_thread(files.save_snapshot, self.folder / news["file"], model.layout, snapshot)
-        self._committing = asyncio.create_task(self._commit(news, progress), name="checkpoint")
+        self._committing = asyncio.create_task(self._commit(news, progress, state), name="checkpoint")
 
-    async def _commit(self, news: Pointer, progress: Progress) -> None:
+    async def _commit(self, news: Pointer, progress: Progress, state: KeptState | None) -> None:
         for name in news.values():
             await asyncio.to_thread(files.flush, self.folder / name)
         older = self.pointers[0] if self.pointers else {"best": None, "frozen": None}
-        newest = {key: older[key] for key in ("best", "frozen")} | news
+        newest = {key: older[key] for key in ("best", "frozen")} | {"state": None} | news
+        newest |= state.fields if state else {}
         pointers = self._worth_keeping(
             [newest | {"rounds": progress.rounds, "steps": progress.steps}, *self.pointers]
         )
@@ -172,14 +199,17 @@ class Checkpoints:
 
     def _worth_keeping(self, pointers: list[Pointer]) -> list[Pointer]:
         """A round is saved again after its evaluation, and then the newer will do."""
+        restore_points = [pointer for pointer in pointers if pointer.get("state")][:KEPT]
         return pointers[:KEPT] + [
             pointer
             for newer, pointer in itertools.pairwise(pointers[KEPT - 1 :])
-            if self._is_kept(pointer["rounds"]) and pointer["rounds"] != newer["rounds"]
+            if pointer in restore_points
+            or (self._is_kept(pointer["rounds"]) and pointer["rounds"] != newer["rounds"])
         ]
 
-    def _new_name(self, kind: str) -> str:
-        name = f"attempt-{self.attempt}/{next(self._numbers)}-{kind}.safetensors"
+    def new_name(self, kind: str, suffix: str = "safetensors") -> str:
+        """Of a file that is spared until a pointer names it."""
+        name = f"attempt-{self.attempt}/{next(self._numbers)}-{kind}.{suffix}"
         self._staged.add(name)
         (self.folder / name).parent.mkdir(exist_ok=True)
         return name
@@ -190,10 +220,10 @@ class Checkpoints:
             folder = self.folder / f"attempt-{attempt}"
             with suppress(OSError):
                 # safetensors writes under a temporary name, and this attempt may be staging a model just now.
-                pattern = "*.safetensors" if attempt == self.attempt else "*"
+                pattern = "[0-9]*-*" if attempt == self.attempt else "*"
                 found = set(folder.glob(pattern))  # first, or a file staged meanwhile would pass for old
                 kept = self._staged | {
-                    pointer[key] for pointer in self.pointers for key in PATHS if pointer[key]
+                    pointer[key] for pointer in self.pointers for key in PATHS if pointer.get(key)
                 }
                 for path in found - {self.folder / name for name in kept}:
                     path.unlink(missing_ok=True)

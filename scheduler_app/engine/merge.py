@@ -1,12 +1,13 @@
 """The arithmetic of a merge, in place and piece by piece, so that it needs no second copy of the model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from scheduler_app.engine.ledger import Blend
 from scheduler_app.engine.spool import Spool, new_scratch
 from scheduler_app.protocol.tensors import same_bytes
 
@@ -18,6 +19,13 @@ class Nesterov:
     rate: float
     momentum: float
     velocity: Tensor  # flat, like the weights
+
+    def step(self, change: Tensor, where: slice, share_of_round: float) -> None:
+        """Turns the mean change into the step. Part of a round gets as much of the momentum."""
+        velocity, momentum = self.velocity[where], self.momentum
+        ahead = torch.add(change, velocity, alpha=momentum * share_of_round)
+        torch.add(ahead, velocity, alpha=1 - share_of_round, out=velocity)
+        change.add_(ahead, alpha=momentum).mul_(self.rate)
 
 
 def norm_of(update: Spool, fragments: list[int], buffers: list[Tensor]) -> float:
@@ -33,10 +41,10 @@ def norm_of(update: Spool, fragments: list[int], buffers: list[Tensor]) -> float
 
 
 def merge_fragment(
-    weights: Tensor, fragment: int, updates: Sequence[Spool], shares: Sequence[float], outer: Nesterov | None
+    weights: Tensor, fragment: int, spools: Mapping[int, Spool], blend: Blend, outer: Nesterov | None
 ) -> tuple[float, float]:
     """Returns the squared norms of the fragment's new weights and of their change."""
-    scratch = new_scratch()
+    scratch, updates, shares = new_scratch(), [spools[rank] for rank in blend.factors], [*blend.factors.values()]
     readers = [update.pieces(fragment, scratch) for update in updates]
     weight_square = delta_square = 0.0
     for piece in updates[0].layout.fragments[fragment].pieces:
@@ -44,9 +52,7 @@ def merge_fragment(
         for reader, share in zip(readers[1:], shares[1:], strict=True):
             step.add_(next(reader), alpha=share)
         if outer:
-            velocity = outer.velocity[piece.flat]
-            torch.add(step, velocity, alpha=outer.momentum, out=velocity)
-            step.add_(velocity, alpha=outer.momentum).mul_(outer.rate)
+            outer.step(step, piece.flat, blend.share_of_round)
         merged = weights[piece.flat].sub_(step)
         weight_square += float(merged.dot(merged))
         delta_square += float(step.dot(step))

@@ -23,12 +23,12 @@ from scheduler_app.engine.link import Link
 from scheduler_app.engine.merge import Nesterov, merge_buffers, merge_fragment, norm_of
 from scheduler_app.engine.progress import Progress
 from scheduler_app.engine.spool import Spool
-from scheduler_app.engine.vocabulary import WorkerFailure
+from scheduler_app.engine.vocabulary import Merge, WorkerFailure
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.frames import CHUNK, ProtocolError
 from scheduler_app.protocol.layout import BUFFER, FROZEN, PIECE_VALUES, TRAINABLE, Layout, TensorSpec
-from scheduler_app.protocol.messages import Base, Interval, TensorInfo, Weights
+from scheduler_app.protocol.messages import Base, TensorInfo, Weights
 from scheduler_app.protocol.tensors import DTYPES, bytes_of, digest_of
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import GIB
@@ -74,10 +74,10 @@ class SharedModel:
         buffers = self.buffers if fragments[-1] + 1 == len(self.versions) else []
         return await self._compute(norm_of, update, fragments, buffers)
 
-    async def merge(self, interval: Interval, updates: list[Spool], weights: list[int]) -> None:
+    async def merge(self, command: Merge, updates: dict[int, Spool]) -> None:
+        interval = command.interval
         self.merging = interval.fragments
-        # Slow nodes see fewer samples; a plain mean would give each of theirs extra weight.
-        await self._compute(self._merge, interval, updates, [each / sum(weights) for each in weights])
+        await self._compute(self._merge, command, updates)
         self.merging = []
         for fragment in () if interval.is_last else interval.fragments:
             self.versions[fragment] += 1
@@ -108,18 +108,24 @@ class SharedModel:
     def exact_bytes(self) -> list[memoryview]:
         return [bytes_of(tensor) for tensor in (self.weights, *self.buffers)]
 
-    def _merge(self, interval: Interval, updates: list[Spool], shares: list[float]) -> None:
+    def _merge(self, command: Merge, updates: dict[int, Spool]) -> None:
+        interval = command.interval
         outer = self._outer_optimizer(interval.round)
-        for fragment in interval.fragments:
-            squares = merge_fragment(self.weights, fragment, updates, shares, outer)
-            self.weight_squares[fragment], self.delta_squares[fragment] = squares
+        for fragment, blend in command.blends.items():
+            if blend.factors:
+                squares = merge_fragment(self.weights, fragment, updates, blend, outer)
+                self.weight_squares[fragment], self.delta_squares[fragment] = squares
             if self.codec.lossy and not interval.is_last:
                 self._advance_base(fragment)
         if interval.ends_round:
-            changed, disputed = merge_buffers(self.buffers, updates, shares)
+            # Slow nodes see fewer samples; a plain mean would give each of theirs extra weight.
+            shares = [weight / sum(command.weights.values()) for weight in command.weights.values()]
+            changed, disputed = merge_buffers(self.buffers, list(updates.values()), shares)
             self.buffers = [changed.get(index, old) for index, old in enumerate(self.buffers)]
             self._changed_buffers = sorted(changed)
             self.disputed_buffers = [self.layout.buffers[index].name for index in disputed]
+        elif len(self.versions) - 1 in command.blends:  # workers drop what a replay did to their buffers
+            self._changed_buffers = list(range(len(self.buffers)))
 
     def _outer_optimizer(self, round: int) -> Nesterov | None:
         settings = self.settings

@@ -11,15 +11,18 @@ from scheduler_app.spec.settings import watched_by
 
 
 class Progress(BaseModel):
-    """All that a checkpoint holds beside tensors. Only the end of a round or an evaluation makes a new one,
-    so a round that a crash cuts short leaves no trace, and its data is dealt again.
+    """All that a checkpoint holds beside tensors. It is saved only between two rounds, so a round that a crash
+    cuts short leaves no trace, and its data is dealt again.
     """
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     rounds: int = 0
     steps: int = 0  # that each worker was asked for
-    samples: int = 0
+    behind: tuple[int, ...] = ()  # how many of those each fragment lacks; unknown before format 3
+    samples: int = 0  # that are in every fragment
+    missed_steps: int = 0  # of a script's workers, while they were lost
+    missed_samples: int = 0
     dealt: int = 0  # every position below has been merged, except those in `returned`
     returned: tuple[Range, ...] = ()
     cursors: dict[int, Cursor] = {}  # by world rank

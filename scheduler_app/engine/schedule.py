@@ -8,8 +8,9 @@ a link that is slower for a while still has the slack of the lookahead.
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from scheduler_app.engine.ledger import Replay
 from scheduler_app.engine.progress import Progress
 from scheduler_app.protocol.messages import Interval
 
@@ -107,10 +108,28 @@ class Schedule:
     def resume(self, fragments: int) -> None:
         self.fragments, self._pauses = fragments, False
 
-    def last_interval(self, round: int) -> Interval:
-        """In place of those that were planned and not merged, which `round` is the first of."""
-        self.rounds, self._ends_early = round, True
-        return self.next_interval()
+    def renumbered(self, interval: Interval) -> Interval:
+        self._intervals += 1
+        return replace(interval, number=self._intervals - 1)
+
+    def replaying(self, replays: list[Replay], *, before: Interval) -> list[Interval]:
+        """They end no round, since their steps are in rounds that have ended."""
+        start, _, total = before.progress
+        plain = replace(before, seconds=None, ends_round=False, evaluates=False, is_last=False)
+        intervals = []
+        for index, replay in enumerate(replays, -len(replays)):
+            by_rounds = (start + index / self.fragments, 1 / self.fragments, total)
+            progress = (replay.step, replay.steps, total) if self.length.steps else by_rounds
+            interval = replace(plain, step=replay.step, steps=replay.steps, progress=progress)
+            intervals.append(self.renumbered(replace(interval, fragments=[replay.fragment])))
+        return intervals
+
+    def meeting(self, step: int, *, in_place_of: Interval, is_last: bool) -> Interval:
+        """Ends a script's round at `step`, with every fragment. What was planned from there on is void."""
+        self.rounds, self.steps, self._fragment = in_place_of.round + 1, step, 0
+        self.is_over, self._is_all_merged = is_last, True
+        whole = replace(in_place_of, fragments=list(range(self.fragments)), ends_round=True, is_last=is_last)
+        return self.renumbered(replace(whole, steps=step - whole.step, voids_from=in_place_of.number))
 
     def evaluation_is_due(self) -> bool:
         length = self.length
@@ -120,7 +139,8 @@ class Schedule:
             return (self.steps - self._steps_at_evaluation) * EVALUATIONS_BY_DEFAULT >= length.steps
         return self.rounds % (length.eval_every or max(1, round(length.rounds / EVALUATIONS_BY_DEFAULT))) == 0
 
-    def next_interval(self) -> Interval:
+    def next_interval(self, *, levels: bool = False) -> Interval:
+        """With `levels`, one that ends a round merges every fragment."""
         length, fragment, count = self.length, self._fragment, self.fragments
         steps = max(1, self.local_steps * (fragment + 1) // count - self.local_steps * fragment // count)
         progress: tuple[float, float, float]
@@ -140,7 +160,8 @@ class Schedule:
         if evaluates:
             self._steps_at_evaluation = self.steps
         # The last interval sends every fragment, so that no step is left out of the model.
-        fragments = list(range(count)) if self.is_over or (ends_round and self._pauses) else [fragment]
+        is_whole = self.is_over or (ends_round and (self._pauses or levels))
+        fragments = list(range(count)) if is_whole else [fragment]
         self._is_all_merged = len(fragments) == count
         seconds = length.round_seconds and length.round_seconds / count
         return Interval(

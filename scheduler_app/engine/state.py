@@ -7,7 +7,7 @@ interval opens. An interval is never abandoned: below the quorum it stays open f
 With one fragment, an interval is a round and only one is open, so workers wait for each merge. With several,
 a few are open at once, and workers train on while the earlier ones travel. The first worker to finish an
 interval then sets the pace: the others are hurried soon after, and passed over after a grace period. Their
-work stays in their own weights, and so in their next update.
+work stays in their own weights, and so in their next update. ledger.py has it count once.
 
     WAITING -> STARTING -> IDLE -> (JOINING ->) TRAINING <-> LAGGING
     A lost worker is WAITING again, or GIVEN_UP. One that is sent a Reset is IDLE again.
@@ -15,12 +15,13 @@ work stays in their own weights, and so in their next update.
 Only TRAINING workers are waited for. Nothing here depends on which workers there were before, so their number
 can change between any two events.
 
-Data is leased to a worker in ranges, which it uses in order. They count as trained when a round ends after
-their update has arrived, and go back to the pool if the worker is lost before then.
+Data is leased to a worker in ranges, which it uses in order. They count as trained once every fragment has
+merged them, and go back to the pool if the worker is lost before then.
 
 Invariants, which the simulator in the tests checks after every event:
 - a position of the data is free, leased to one worker, or trained, and never two of these;
 - intervals are merged once each, in order, from a quorum of finite updates that were made for them;
+- with a constant gradient, every fragment of the final model has moved by the run's number of steps;
 - no worker is more than `lookahead` intervals ahead of the merges;
 - a run that has not ended is waiting for something that will come.
 """
@@ -29,10 +30,11 @@ import math
 from collections import deque
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.ledger import Blend, Effort, Ledger
 from scheduler_app.engine.progress import Progress, joined, length, split
 from scheduler_app.engine.schedule import Length, Schedule
 from scheduler_app.engine.vocabulary import WorkerFailure
@@ -78,6 +80,7 @@ class Policy:
     best: str | None = None
     patience: int | None = None
     resumes: bool = False
+    keep_every: int | None = None
 
 
 class Phase(Enum):
@@ -98,6 +101,16 @@ ABSENT = (Phase.WAITING, Phase.STARTING, Phase.GIVEN_UP)
 UNTRAINED = (Phase.IDLE, Phase.JOINING)
 
 
+@dataclass(frozen=True)
+class Arrival:
+    """An update, with the data that it used."""
+
+    interval: int
+    update: Update
+    effort: Effort  # of the worker's updates up to this one
+    ranges: list[Range]
+
+
 @dataclass
 class Work:
     """What a worker has been given and has done. It all goes back if the worker is lost or reset."""
@@ -105,9 +118,15 @@ class Work:
     asked: dict[int, Train] = field(default_factory=dict)  # and not answered, by id
     dealt_through: int = -1  # an interval's number
     lease: list[Range] = field(default_factory=list)  # that no update has used yet
-    arrived: list[tuple[int, Update, list[Range]]] = field(default_factory=list)  # with interval and data
-    samples: dict[int, int] = field(default_factory=dict)  # of the intervals of the last round
+    unreported: list[Arrival] = field(default_factory=list)  # in a round's record
+    unsettled: list[Arrival] = field(default_factory=list)  # some fragment still lacks their training
+    effort: Effort = field(default_factory=Effort)  # of all its updates
+    merged: dict[int, Effort] = field(default_factory=dict)  # how much of that each fragment has
     missed: set[int] = field(default_factory=set)  # fragments whose last merge passed it over
+
+    @property
+    def untrained(self) -> list[Range]:
+        return [*self.lease, *(ranges for arrival in self.unsettled for ranges in arrival.ranges)]
 
 
 @dataclass
@@ -129,9 +148,12 @@ class Worker:
 @dataclass
 class OpenInterval:
     interval: Interval
+    is_replay: bool = False
     began: set[int] = field(default_factory=set)  # ranks whose update is on its way, or here
     weights: dict[int, int] = field(default_factory=dict)  # of the updates that are here; 0 for an empty one
+    efforts: dict[int, Effort] = field(default_factory=dict)  # of each worker's updates, up to that one
     steps: int = 0  # the most that a worker took in it
+    reached: int = 0  # the furthest step of a script's worker in it
     seconds: float | None = None  # that it took the first worker to train through it
     last_began_at: float | None = None
     quorum_began_at: float | None = None
@@ -145,6 +167,7 @@ class RunState:
         self.workers = {rank: Worker(rank) for rank in range(policy.nodes)}
         self.progress = Progress()
         self.schedule: Schedule | None = None  # until the model is loaded
+        self.ledger = Ledger(0, 1)
         self.open: deque[OpenInterval] = deque()
         self.free: list[Range] = []
         self.dealt = 0  # all positions from here on are free too
@@ -161,7 +184,9 @@ class RunState:
         self._shortage = self._closing_message = ""
         self._round_is_open = self._evaluation_is_due = self._is_reshaping = False
         self._round_ranks: set[int] = set()
-        self._round_steps = self._failed_evaluations = 0
+        self._failed_evaluations = 0
+        self._furthest = 0  # the merged step, also before a script started over
+        self._recent_steps: deque[int] = deque()  # of the intervals of the last round
         self._sent_at: dict[int, float] = {}  # when the last worker began to send each recent interval
         self._careful_until = 0.0  # a round's number
 
@@ -259,6 +284,8 @@ class RunState:
             self._commands.append(v.Note(RESPLIT))
         self.free, self.dealt = list(progress.returned), progress.dealt
         self.schedule = Schedule(self.policy.length, progress, fragments)
+        self.ledger = Ledger(progress.steps, fragments, progress.behind)
+        self._furthest = max(self._furthest, progress.steps)
         self._evaluation_is_due = progress.evaluated < progress.rounds and self.schedule.evaluation_is_due()
         self._check_patience()
 
@@ -292,18 +319,30 @@ class RunState:
 
     def _deal(self, schedule: Schedule, live: list[Worker]) -> None:
         all_start_afresh = not self.open
-        while len(self.open) < schedule.lookahead and not (schedule.is_over or schedule.is_paused):
-            self.open.append(OpenInterval(schedule.next_interval()))
+        self._plan(schedule)
         if not self.open:
             return
+        # With only newcomers, nobody holds the steps that the older fragments lack.
+        if not self.ledger.is_level and all(worker.phase is Phase.IDLE for worker in live):
+            self._replay(schedule)
         self._admit(live, all_start_afresh=all_start_afresh)
-        for each in self.open:
+        for each in islice(self.open, schedule.lookahead):
             for worker in live:
                 if worker.phase is not Phase.IDLE and worker.work.dealt_through < each.interval.number:
                     self._ask(worker, each.interval, schedule)
         if not self._round_is_open:
             self._round_is_open = True
             self._commands.append(v.OpenRound(self.progress.rounds, len(self._round_ranks)))
+
+    def _plan(self, schedule: Schedule) -> None:
+        while len(self.open) < schedule.lookahead and not (schedule.is_over or schedule.is_paused):
+            self.open.append(OpenInterval(schedule.next_interval()))
+
+    def _replay(self, schedule: Schedule) -> None:
+        planned = [opened.interval for opened in self.open if not opened.is_replay]
+        replays = schedule.replaying(list(self.ledger.replays()), before=planned[0])
+        self.open = deque(OpenInterval(interval, is_replay=True) for interval in replays)
+        self.open += (OpenInterval(schedule.renumbered(interval)) for interval in planned)
 
     def _admit(self, live: list[Worker], *, all_start_afresh: bool) -> None:
         assert self.schedule
@@ -372,25 +411,31 @@ class RunState:
             )
         if update.samples and not finite:
             return self._reject(worker, train)
-        assert self.schedule
-        work.asked = {id: each for id, each in work.asked.items() if id > train.id}
         ranges, work.lease = split(work.lease, used)
-        if update.samples:
-            work.arrived.append((train.number, update, ranges))
-        else:
-            self.free = joined([*self.free, *ranges])
-        # A fragment's update holds a whole round of training, and weighs as much as that round's samples.
-        since = train.number - self.schedule.fragments
-        work.samples = {number: each for number, each in work.samples.items() if number > since}
-        work.samples[train.number] = update.samples
-        if answered := self._open_interval(train.number):
-            answered.weights[worker.rank] = sum(work.samples.values()) if finite else 0
-            answered.steps = max(answered.steps, update.steps)
-        if update.steps and update.seconds > 1e-6:
-            worker.steps_per_second = min(update.steps / update.seconds, 1e6)
+        if not update.samples:
+            self.free, ranges = joined([*self.free, *ranges]), []
+        self._book(worker, train, update, ranges, Effort(update.steps, update.samples))
+        if not finite and (answered := self._open_interval(train.number)):
+            answered.weights[worker.rank] = 0
         if update.skipped:  # the data has bad samples, and every epoch will meet them again
             self._careful_until = math.inf
         return None
+
+    def _book(self, worker: Worker, train: Train, update: Update, used: list[Range], effort: Effort) -> None:
+        work = worker.work
+        work.asked = {id: later for id, later in work.asked.items() if id > train.id}
+        work.effort += effort
+        if effort.samples:
+            arrival = Arrival(train.number, update, work.effort, used)
+            work.unreported.append(arrival)
+            work.unsettled.append(arrival)
+        if answered := self._open_interval(train.number):
+            least_merged = min(work.merged.get(fragment, Effort()).samples for fragment in train.fragments)
+            answered.efforts[worker.rank] = work.effort
+            answered.weights[worker.rank] = work.effort.samples - least_merged
+            answered.steps = max(answered.steps, update.steps)
+        if update.steps and update.seconds > 1e-6:
+            worker.steps_per_second = min(update.steps / update.seconds, 1e6)
 
     def _reject(self, worker: Worker, train: Train) -> None:
         """The first time, a bad sample may be the cause.
@@ -409,9 +454,8 @@ class RunState:
             self._commands.append(v.Send(worker.rank, Reset()))
 
     def _open_interval(self, number: int) -> OpenInterval | None:
-        """None once it has been merged."""
-        index = number - self.open[0].interval.number if self.open else -1
-        return self.open[index] if index >= 0 else None
+        """None once it has been merged, or made void."""
+        return next((opened for opened in self.open if opened.interval.number == number), None)
 
     def _may_merge(self, head: OpenInterval, live: list[Worker]) -> bool:
         interval, quorum = head.interval, self.policy.min_nodes
@@ -456,8 +500,6 @@ class RunState:
         for worker in live:
             if worker.rank in weights:
                 worker.work.missed.difference_update(interval.fragments)
-                worker.failure, worker.diverged = None, False
-                worker.failures = worker.repeats = worker.absences = 0
             elif worker.rank not in head.weights and worker.phase is not Phase.IDLE:
                 worker.work.missed.update(interval.fragments)
                 if worker.phase is Phase.TRAINING and worker.rank not in head.began:
@@ -467,35 +509,74 @@ class RunState:
         if head.last_began_at is not None:
             self._sent_at[interval.number] = head.last_began_at
         self._sent_at.pop(interval.number - RECENT_INTERVALS, None)
-        assert self.schedule
-        steps = head.steps if interval.seconds else interval.steps
-        self.schedule.steps += steps - interval.steps
-        self._round_steps += steps
+        contributors = [self.workers[rank] for rank in weights]
+        blends = self._count_steps(head, contributors)
+        # Steps that are only taken again do not show that a fault has passed.
+        for worker in contributors if self.ledger.step > self._furthest else ():
+            self._forgive(worker)
+        self._furthest = max(self._furthest, self.ledger.step)
         workers = len(self._round_ranks)
         updates = self._end_round(interval, live) if interval.ends_round else {}
         self.merging = True
-        self._commands.append(v.Merge(interval, weights, updates, max(workers, len(updates))))
+        self._commands.append(v.Merge(interval, weights, blends, updates, max(workers, len(updates))))
+
+    def _forgive(self, worker: Worker) -> None:
+        worker.failure, worker.diverged = None, False
+        worker.failures = worker.repeats = worker.absences = 0
+
+    def _count_steps(self, head: OpenInterval, contributors: list[Worker]) -> dict[int, Blend]:
+        assert self.schedule
+        interval, round_steps = head.interval, self.schedule.local_steps
+        if not head.is_replay:
+            self.ledger.advance(head.steps if interval.seconds else interval.steps)
+        if interval.seconds:
+            self.schedule.steps += head.steps - interval.steps
+            self._recent_steps = deque([*self._recent_steps, head.steps], self.schedule.fragments)
+            round_steps = max(1, sum(self._recent_steps))
+        blends = {}
+        for fragment in interval.fragments:
+            efforts = {}
+            for worker in contributors:
+                sent, merged = head.efforts[worker.rank], worker.work.merged
+                efforts[worker.rank] = sent - merged.get(fragment, Effort())
+                merged[fragment] = sent
+            blends[fragment] = self.ledger.pay(fragment, {} if head.is_replay else efforts, round_steps)
+        for worker in contributors:
+            self._settle(worker)
+        return blends
+
+    def _settle(self, worker: Worker) -> None:
+        """Counts the data as trained that is in every fragment now."""
+        work, fragments = worker.work, range(len(self.ledger.behind))
+        in_all = min(work.merged.get(fragment, Effort()).samples for fragment in fragments)
+        settled = [arrival.update for arrival in work.unsettled if arrival.effort.samples <= in_all]
+        if not settled:
+            return
+        work.unsettled = work.unsettled[len(settled) :]
+        own_cursors = dict(enumerate(settled[-1].cursors, worker.rank * self.policy.processes))
+        changes = {
+            "samples": self.progress.samples + sum(update.samples for update in settled),
+            "cursors": self.progress.cursors | own_cursors,
+        }
+        self.progress = self.progress.model_copy(update=changes)
 
     def _end_round(self, interval: Interval, live: list[Worker]) -> dict[int, list[Update]]:
         updates: dict[int, list[Update]] = {}
-        cursors, untrained = dict(self.progress.cursors), list(self.free)
+        untrained = list(self.free)
         for worker in live:
             work = worker.work
-            if done := [update for number, update, _ in work.arrived if number <= interval.number]:
-                updates[worker.rank], work.arrived = done, work.arrived[len(done) :]
-                cursors.update(enumerate(done[-1].cursors, worker.rank * self.policy.processes))
-            untrained += [*work.lease, *(each for _, _, ranges in work.arrived for each in ranges)]
+            if done := [arrival.update for arrival in work.unreported if arrival.interval <= interval.number]:
+                updates[worker.rank], work.unreported = done, work.unreported[len(done) :]
+            untrained += work.untrained
         changes = {
             "rounds": interval.round + 1,
-            "steps": self.progress.steps + self._round_steps,
-            "samples": self.progress.samples
-            + sum(each.samples for done in updates.values() for each in done),
+            "steps": self.ledger.step,
+            "behind": tuple(self.ledger.behind),
             "dealt": self.dealt,
             "returned": tuple(joined(untrained)),
-            "cursors": cursors,
         }
         self.progress = self.progress.model_copy(update=changes)
-        self._round_is_open, self._round_steps = False, 0
+        self._round_is_open = False
         self._round_ranks = {each.rank for each in live if self.open and each.phase is Phase.TRAINING}
         self._evaluation_is_due |= interval.evaluates
         return updates
@@ -544,6 +625,7 @@ class RunState:
     def _resume(self, schedule: Schedule, fragments: int) -> None:
         self._is_reshaping = False
         schedule.resume(fragments)
+        self.ledger = Ledger(self.ledger.step, fragments)
         for worker in self.workers.values():
             self._take_back(worker)
             if worker.phase in (Phase.JOINING, Phase.TRAINING, Phase.LAGGING):
@@ -588,12 +670,11 @@ class RunState:
 
     def _take_back(self, worker: Worker) -> None:
         work, worker.work = worker.work, Work()
-        self.free = joined(
-            [*self.free, *work.lease, *(each for _, _, ranges in work.arrived for each in ranges)]
-        )
+        self.free = joined([*self.free, *work.untrained])
         for each in self.open:
             each.began.discard(worker.rank)
             each.weights.pop(worker.rank, None)
+            each.efforts.pop(worker.rank, None)
 
     def _lose(self, worker: Worker, failure: WorkerFailure, *, after_sleep: bool = False) -> None:
         self._take_back(worker)
@@ -644,9 +725,9 @@ class RunState:
             return
         failures = {rank: each.failure for rank, each in self.workers.items() if each.failure}
         final = [failure for rank, failure in failures.items() if self.workers[rank].phase is Phase.GIVEN_UP]
-        if all(failure.signature for failure in final):
+        if final and all(failure.signature for failure in final):
             raise _as_run_failure(final[0])
-        if all(failure.reason == "not_finite" for failure in final):
+        if final and all(failure.reason == "not_finite" for failure in final):
             raise RunFailed("diverged", DIVERGED)
         causes = "".join(f"\n  worker {rank}: {each.headline}" for rank, each in list(failures.items())[:8])
         raise RunFailed(

@@ -53,6 +53,7 @@ def policy_of(assignment: Assignment) -> Policy:
         best=settings.best,
         patience=settings.patience,
         resumes=bool(assignment.checkpoints),
+        keep_every=settings.keep_every,
     )
 
 

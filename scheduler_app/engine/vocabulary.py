@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from scheduler_app.engine.ledger import Blend
 from scheduler_app.engine.progress import Progress
 from scheduler_app.engine.schedule import Length
 from scheduler_app.errors import RoundhouseError
-from scheduler_app.protocol.messages import Hurry, Interval, Reset, Train, Update
+from scheduler_app.protocol.messages import Hurry, Interval, Keep, Reset, Train, Update
 
 LINK_FAILURES = ("disconnected", "silent", "unreachable")  # after which the worker may still be there
 
@@ -34,6 +35,7 @@ class TimePassed:
 class WorkerReady:
     rank: int
     dataset_size: int | None
+    waits_for_all: bool = False  # its script could take in no latecomer
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,32 @@ class ResultLogged:
 
 
 @dataclass(frozen=True)
+class WorkerLooking:
+    """It wants to see a merge at this step."""
+
+    rank: int
+    step: int
+
+
+@dataclass(frozen=True)
+class StateKept:
+    """A script's state at this step is here."""
+
+    step: int
+    seconds: float  # that it cost
+
+
+@dataclass(frozen=True)
+class StateWanted:
+    """The run is about to be stopped."""
+
+
+@dataclass(frozen=True)
+class LoopCannotGoOn:
+    advice: str
+
+
+@dataclass(frozen=True)
 class WorkerFinishing:
     rank: int
     step: int
@@ -120,7 +148,7 @@ class ScriptEnded:
     rank: int
 
 
-ScriptEvent = ScriptStarted | ResultLogged | WorkerFinishing | ScriptEnded
+ScriptEvent = ScriptStarted | ResultLogged | WorkerLooking | StateKept | StateWanted | LoopCannotGoOn | WorkerFinishing | ScriptEnded
 Event = (
     ScriptEvent
     | TimePassed
@@ -168,7 +196,7 @@ class FetchModel:
 @dataclass(frozen=True)
 class Send:
     rank: int
-    message: Train | Hurry | Reset
+    message: Train | Hurry | Reset | Keep
 
 
 @dataclass(frozen=True)
@@ -183,7 +211,8 @@ class Merge:
 
     interval: Interval
     weights: dict[int, int]  # of each update that counts, by rank and in that order
-    updates: dict[int, list[Update]]  # if it ends a round: all those whose data now counts as trained
+    blends: dict[int, Blend]  # by fragment
+    updates: dict[int, list[Update]]  # if it ends a round: all those of that round
     workers: int  # that took part in the round
 
 
@@ -214,6 +243,28 @@ class KeepEvaluation:
 class KeepResult:
     rank: int
     result: dict[str, float]
+
+
+@dataclass(frozen=True)
+class SendRestore:
+    """Has a script go on from the restore point, which is at the merged step."""
+
+    rank: int
+    step: int
+
+
+@dataclass(frozen=True)
+class ReleaseWorker:
+    """The run needs neither it nor its machine any more."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class StartOver:
+    """Ends every worker. A new state then goes on from the last restore point."""
+
+    lender: int | None  # the rank whose machine worker 0 gets
 
 
 @dataclass(frozen=True)
@@ -252,6 +303,9 @@ Command = (
     | StartEvaluation
     | KeepEvaluation
     | KeepResult
+    | SendRestore
+    | ReleaseWorker
+    | StartOver
     | SendFinal
     | ShowRunning
     | Note

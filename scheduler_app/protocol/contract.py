@@ -37,7 +37,10 @@ LOGGED_SAMPLE = re.compile(r"samples/(?P<name>[^/]+)/(?P<step>[0-9]{1,12})\.(png
 HOW_TO_JOIN = """Each node would train a model of its own. Leave nodes at 1, or add these lines:
     import roundhouse
     run = roundhouse.join(model, optimizer)  # once the model is on its device
-    loader = run.shard(loader)"""
+    loader = run.shard(loader)
+    for epoch in run.epochs(epochs):  # in place of range(epochs)"""
+CANNOT_GO_ON = "cannot_go_on"  # as an Error's signature: another try would fail the same way
+LARGEST_LENT_MOMENTS = 64 << 20  # bytes; larger ones are not worth making others wait for
 
 
 def files_limit(most_bytes: int) -> str:

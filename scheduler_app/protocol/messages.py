@@ -25,7 +25,12 @@ A worker's life, with the coordinator's messages on the left:
 
 A script sends Started at once, and Ready when it joins, if it ever does. It is never asked to evaluate.
 
-                              <-  Finishing     its loop is over, and it answers only the last Train
+    Restore + data            ->                before its first Train
+                              <-  Looking       it waits for a Train that ends at its step
+                              <-  WantExact     to save the model, where the base is compressed
+    Exact + data              ->
+                              <-  Kept + data   after a Train that names it the keeper, or after Keep
+                              <-  Finishing     its loop is over, and it answers a Train only when hurried
     Final + data              ->
                               <-  Exited
 
@@ -42,13 +47,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
 from scheduler_app.protocol.frames import HEADER, MESSAGE, Bytes, parse_message
 
-VERSION = 2
+VERSION = 3
 OWN_FILES = "files"
 MAX_PIECES_AHEAD = 32
 MAX_CURVE_POINTS = 20_000  # in one message
@@ -259,6 +264,13 @@ class Interval:
     ends_round: bool
     evaluates: bool  # an evaluation follows it
     is_last: bool
+    # The rest is for scripts.
+    voids_from: int | None = field(default=None, kw_only=True)  # it replaces the intervals from this number on
+    keeper: int | None = field(default=None, kw_only=True)  # all keep their state after it, and this rank sends it
+
+    @property
+    def end(self) -> int:
+        return self.step + self.steps
 
 
 @dataclass(frozen=True)
@@ -286,6 +298,27 @@ class Reset(ToWorker):
 @dataclass(frozen=True)
 class Evaluate(ToWorker):
     size: int  # of the exact weights and buffers that follow; 0 means the base that the worker holds
+
+
+@dataclass(frozen=True)
+class Restore(ToWorker):
+    """Where a script starts. The data is its state, unless its node has that, or there is none."""
+
+    step: int
+    cursor: Cursor
+    name: str  # of the state, or ""
+    sizes: list[int]  # of its parts that follow
+    prefix: str  # for the names of the states that it keeps from now on
+
+
+@dataclass(frozen=True)
+class Keep(ToWorker):
+    """Keep the script's state as soon as its loop allows, and send it."""
+
+
+@dataclass(frozen=True)
+class Exact(ToWorker):
+    size: int  # of the exact weights and buffers that follow
 
 
 @dataclass(frozen=True)
@@ -420,8 +453,23 @@ class Planned(FromWorker):
 
 
 @dataclass(frozen=True)
+class Order(FromWorker):
+    """How a pass over a shard begins, which must be the same on every worker."""
+
+    name: Name  # of the loader and the pass
+    digest: Name
+
+
+@dataclass(frozen=True)
 class FirstStep(FromWorker):
     fingerprints: Annotated[list[Name], Checked(max_length=2)]  # of its batch and of its gradient
+
+
+@dataclass(frozen=True)
+class CannotGoOn(FromWorker):
+    """The script's loop would begin at its top again after a restart."""
+
+    advice: Paragraph
 
 
 @dataclass(frozen=True)
@@ -445,7 +493,7 @@ class NeedData(FromWorker):
     left: Size  # the bytes that the node lacks, from this piece on
 
 
-ScriptNotice = Started | Planned | FirstStep | Result
+ScriptNotice = Started | Planned | FirstStep | CannotGoOn | Order | Result
 Notice = (
     Alive
     | Progressing
@@ -498,6 +546,8 @@ class Ready(FromWorker):
     dataset_size: Size | None  # None where the job splits its own data
     evaluates: bool
     writes_files: bool
+    kept: Annotated[list[Name], Checked(max_length=1000)] = field(default_factory=list)  # states on its node
+    waits_for_all: bool = False  # its script could take in no latecomer
 
 
 @dataclass(frozen=True)
@@ -534,12 +584,32 @@ class Update(FromWorker):
     metrics: Metrics
     buffers: list[Count]
     size: Size
+    step: Count = 0  # that a script has reached
 
 
 @dataclass(frozen=True)
 class Evaluation(FromWorker):
     metrics: Metrics
     seconds: Amount
+
+
+@dataclass(frozen=True)
+class Looking(FromWorker):
+    step: Count
+
+
+@dataclass(frozen=True)
+class WantExact(FromWorker):
+    pass
+
+
+@dataclass(frozen=True)
+class Kept(FromWorker):
+    """The data is the script's state at a merge: all but its optimizers' moments, and then those."""
+
+    step: Count
+    sizes: tuple[Size, Size]
+    seconds: Amount  # that the training stood still for it
 
 
 @dataclass(frozen=True)

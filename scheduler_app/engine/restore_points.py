@@ -1,0 +1,79 @@
+"""A script's state beside a checkpoint. To the coordinator it is only bytes, which a worker made and reads."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+from typing import IO, Any
+
+from scheduler_app.protocol.frames import CHUNK
+
+
+class DamagedState(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class KeptState:
+    path: str  # within the run's folder
+    name: str  # under which each worker keeps its own state of that step, on its node
+    sizes: list[int]  # of all but the optimizers' moments, and of those
+    crc32: int
+
+    @classmethod
+    def of(cls, pointer: dict[str, Any]) -> "KeptState | None":
+        if not pointer.get("state"):
+            return None
+        return cls(pointer["state"], pointer["state_name"], pointer["state_sizes"], pointer["state_crc32"])
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those that it adds to a checkpoint's pointer."""
+        return {"state_name": self.name, "state_sizes": self.sizes, "state_crc32": self.crc32}
+
+    @classmethod
+    async def receive(
+        cls, folder: Path, path: str, name: str, sizes: list[int], chunks: AsyncIterator[bytes]
+    ) -> "KeptState":
+        checksum = 0
+        try:
+            with (folder / path).open("wb") as file:
+                async for chunk in chunks:
+                    checksum = zlib.crc32(chunk, checksum)
+                    await asyncio.to_thread(file.write, chunk)
+        except BaseException:
+            (folder / path).unlink(missing_ok=True)
+            raise
+        return cls(path, name, sizes, checksum)
+
+    def read(self, folder: Path, size: int) -> Iterator[bytes]:
+        """The file is opened at once, so that it may be pruned while it is sent."""
+        return _chunks((folder / self.path).open("rb"), size)
+
+    def verify(self, folder: Path) -> None:
+        checksum = 0
+        try:
+            for chunk in self.read(folder, sum(self.sizes)):
+                checksum = zlib.crc32(chunk, checksum)
+        except OSError as error:
+            raise DamagedState(str(error)) from None
+        if checksum != self.crc32:
+            raise DamagedState("the checksum of the script's state does not match")
+
+
+def is_restore_point(pointer: dict[str, Any]) -> bool:
+    """Before format 3 a checkpoint had no such key, and a script goes on from its step and cursor alone."""
+    return not pointer["rounds"] or pointer.get("state", True) is not None
+
+
+def from_last_restore_point(pointers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return list(dropwhile(lambda pointer: not is_restore_point(pointer), pointers))
+
+
+def _chunks(file: IO[bytes], size: int) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(min(CHUNK, size)):
+            size -= len(chunk)
+            yield chunk
