@@ -74,7 +74,7 @@ def _apply(run: JobRun, settings: Settings, changes: Mapping[str, Any]) -> None:
     run.settings = after
     run.params |= {name: after[name] for name in changes.keys() & run.params.keys() & set(SWEEPABLE)}
     if run.state in LIVE:
-        seating.seat_more(run)
+        seating.seat_more(run, range(before["nodes"], settings.nodes))
     text = ", ".join(f"{name} from {before[name]:,.12g} to {after[name]:,.12g}" for name in changes)
     marks = {"changes": {name: after[name] for name in changes}, "after_rounds": run.rounds_done}
     run.append_event(Kind.NOTE, text=f"Changed {text}.", warning=False, **marks)

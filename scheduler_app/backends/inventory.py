@@ -20,7 +20,7 @@ from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import Lease, db
 from scheduler_app.engine.ports import Placement
 from scheduler_app.errors import BadInput, NodeError
-from scheduler_app.models import JobRun, Node, Seat
+from scheduler_app.models import JobRun, LastSeat, Node, Seat
 from scheduler_app.models.locks import lock
 from scheduler_app.protocol.messages import storable
 
@@ -72,6 +72,25 @@ class SeatedFleet:
         self.wanted = self.wanted.model_copy(update={"nodes": nodes})
         await db(free_seats)
 
+    async def release(self, rank: int) -> None:
+        def free_seat() -> None:
+            with self.lease.writing() as run:
+                run.seats.filter(rank=rank).delete()
+
+        await db(free_seat)
+        self.starts.pop(rank, None)
+        self.unreachable.discard(rank)
+
+    async def trade(self, rank: int, other: int) -> None:
+        def swap_seats() -> None:
+            with self.lease.writing() as run:
+                seating.trade(run, rank, other)
+
+        await db(swap_seats)
+        self.starts[rank] = self.starts[other] = 0
+        partner = {rank: other, other: rank}
+        self.unreachable = {partner.get(stuck, stuck) for stuck in self.unreachable}
+
     async def watch(self) -> None:
         pass
 
@@ -81,11 +100,14 @@ class SeatedFleet:
     def _seat(self, rank: int) -> Seat:
         """A rank moves to a free node, if any, once its own is unreachable or has failed it twice."""
         with self.lease.writing() as run:
-            seat = run.seats.select_related("node").get(rank=rank)
+            seat = seating.seat_of(run, rank)
+            if seat is None:
+                raise NodeError("No node has room for it now.")
             starts = self.starts[rank] = self.starts.get(rank, 0) + 1
             if rank in self.unreachable or starts > 2 or not seat.node.enabled:
                 seat = seating.reseat(seat)
                 self.starts[rank] = 1
+            LastSeat.note(run, rank, seat.node, seat.slot, seat.gpus)
             return seat
 
     def _sharing(self, node: Node) -> int:

@@ -11,7 +11,7 @@ from django.utils import timezone
 from scheduler_app.backends import allotment
 from scheduler_app.backends.local import local_facts
 from scheduler_app.errors import BadInput
-from scheduler_app.models import JobRun, Node, Seat
+from scheduler_app.models import JobRun, LastSeat, Node, Seat
 from scheduler_app.models.coordinators import this_host
 from scheduler_app.models.locks import lock
 from scheduler_app.spec.settings import MAX_WORKERS, Settings
@@ -56,6 +56,15 @@ class Room:
         self.seats.append(seat)
         return seat
 
+    def take_again(self, last: LastSeat, wanted: Settings) -> Seat | None:
+        """The same slot and GPUs, if the node is well and they are free."""
+        is_free = all(seat.slot != last.slot for seat in self.seats) and {*last.gpus} <= {*self.free_gpus()}
+        if self.node.problem or not is_free or not self.fits(wanted):
+            return None
+        seat = self.take(last.rank, wanted)
+        seat.slot, seat.gpus = last.slot, last.gpus
+        return seat
+
 
 def check_possible(wanted: Settings) -> None:
     """Refuses a request that the nodes could not meet even if all were idle."""
@@ -93,7 +102,7 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
     rooms = _rooms(wanted)
     if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
         return f"Waiting for the first check of {unchecked[0]}."
-    seats = _arrange(rooms, wanted)
+    seats = _arrange(rooms, wanted, run.last_seats.filter(rank__lt=wanted.nodes))
     if len(seats) < wanted.nodes:
         needed = counted(wanted.nodes, "worker") + _each(wanted)
         return f"{NO_ROOM} {needed}; there is room for {len(seats)}."
@@ -106,20 +115,42 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
     return None
 
 
-def seat_more(run: JobRun) -> None:
+def seat_more(run: JobRun, ranks: range) -> None:
     """Seats the ranks that a live run has gained, or refuses. Needs a transaction."""
-    wanted = run.spec
-    if wanted.backend not in SEATED_BACKENDS:
+    if run.spec.backend not in SEATED_BACKENDS:
         return
-    rooms = [room for room in _rooms(wanted) if room.node.checked_at]
-    for rank in sorted(set(range(wanted.nodes)) - set(run.seats.values_list("rank", flat=True))):
-        if not (room := _best(rooms, wanted)):
+    for rank in ranks:
+        if not seat_of(run, rank):
             raise BadInput(
                 f"There is room for {counted(rank, 'worker')} now. Lower nodes, or add machines.", "nodes"
             )
-        seat = room.take(rank, wanted)
-        seat.run = run
+
+
+def seat_of(run: JobRun, rank: int) -> Seat | None:
+    """A rank without a seat is given one, if there is room. Needs a transaction."""
+    if seat := run.seats.select_related("node").filter(rank=rank).first():
+        return seat
+    wanted = run.spec
+    room = _best([room for room in _rooms(wanted) if room.node.checked_at], wanted)
+    if room is None:
+        return None
+    seat = room.take(rank, wanted)
+    seat.run = run
+    seat.save()
+    return seat
+
+
+def trade(run: JobRun, rank: int, other: int) -> None:
+    """If `other` has given up its seat, `rank` gets the best free one. Needs a transaction."""
+    lock(_nodes(run.spec))
+    pair = run.seats.filter(rank__in=(rank, other))
+    seats = list(pair)
+    pair.delete()  # No two seats may have one rank, even for a moment.
+    for seat in seats:
+        seat.rank = other if seat.rank == rank else rank
         seat.save()
+        LastSeat.note(run, seat.rank, seat.node, seat.slot, seat.gpus)
+    seat_of(run, rank)
 
 
 def _would_delay(older: JobRun, rooms: list[Room]) -> bool:
@@ -171,11 +202,17 @@ def _rooms(wanted: Settings) -> list[Room]:
     return list(rooms.values())
 
 
-def _arrange(rooms: list[Room], wanted: Settings) -> list[Seat]:
-    seats: list[Seat] = []
-    while len(seats) < wanted.nodes and (room := _best(rooms, wanted)):
-        seats.append(room.take(len(seats), wanted))
-    return seats
+def _arrange(rooms: list[Room], wanted: Settings, last_seats: Iterable[LastSeat] = ()) -> list[Seat]:
+    """As many ranks as there is room for. Each goes back to its last seat if it can."""
+    room_of = {room.node.pk: room for room in rooms}
+    seats: dict[int, Seat] = {}
+    for last in last_seats:
+        if (room := room_of.get(last.node_id)) and (seat := room.take_again(last, wanted)):
+            seats[last.rank] = seat
+    for rank in range(wanted.nodes):
+        if rank not in seats and (room := _best(rooms, wanted)):
+            seats[rank] = room.take(rank, wanted)
+    return list(seats.values())
 
 
 def _best(rooms: list[Room], wanted: Settings) -> Room | None:

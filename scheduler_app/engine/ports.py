@@ -95,6 +95,15 @@ class Placer(Protocol):
     async def resize(self, nodes: int) -> None:
         """Called before ranks are added, and after ranks that were removed have ended."""
 
+    async def release(self, rank: int) -> None:
+        """Its worker has ended and is not needed any more, so its seat is freed.
+
+        A rented machine is given up once no rank is left on it. A later `place` finds the rank room anew.
+        """
+
+    async def trade(self, rank: int, other: int) -> None:
+        """Swaps the seats of two ranks that have no live worker. `rank` is the one that must not wait."""
+
 
 class WorkerRecord(Protocol):
     """The record of one start of one rank."""

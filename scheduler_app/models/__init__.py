@@ -2,7 +2,7 @@ from scheduler_app.models.boards import Board
 from scheduler_app.models.coordinators import Coordinator, Installation
 from scheduler_app.models.history import Batch, Case, Result, Schedule, Series
 from scheduler_app.models.jobs import Job, Project
-from scheduler_app.models.nodes import Node, Seat
+from scheduler_app.models.nodes import LastSeat, Node, Seat
 from scheduler_app.models.notices import Ending, Message
 from scheduler_app.models.records import (
     CurvePiece,
@@ -33,6 +33,7 @@ __all__ = [
     "Installation",
     "Job",
     "JobRun",
+    "LastSeat",
     "Message",
     "Metric",
     "MetricSketch",

@@ -70,3 +70,25 @@ class Seat(models.Model):
 
     def __str__(self) -> str:
         return f"{self.node} slot {self.slot}"
+
+
+class LastSeat(models.Model):
+    """Where a rank last sat. It outlasts the attempt, as the worker and its files may still be there."""
+
+    run = models.ForeignKey(JobRun, models.CASCADE, related_name="last_seats")
+    rank = models.PositiveBigIntegerField()
+    node = models.ForeignKey(Node, models.CASCADE, related_name="+")
+    slot = models.PositiveBigIntegerField()
+    gpus = fields.JSONField(default=list)  # UUIDs
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "rank"], name="rank_last_seated_once")]
+
+    def __str__(self) -> str:
+        return f"{self.node} slot {self.slot}"
+
+    @classmethod
+    def note(cls, run: JobRun, rank: int, node: Node, slot: int, gpus: list[str]) -> None:
+        """The caller's transaction holds the run."""
+        run.last_seats.filter(models.Q(rank=rank) | models.Q(node=node, slot=slot)).delete()
+        cls.objects.create(run=run, rank=rank, node=node, slot=slot, gpus=gpus)

@@ -5,6 +5,7 @@ rentals.py      the records, and the rules that the other modules rely on. Read 
 budget.py       quotes, the meter, and what is held back
 job_needs.py    what a job's source and earlier runs say that it needs
 choice.py       which offers to rent together
+places.py       which rank is on which machine
 renter.py       asks for one
 fleet.py        brings a run's machines up and watches them
 login.py        resets a machine's watchdog, over SSH

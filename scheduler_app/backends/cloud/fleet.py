@@ -20,7 +20,7 @@ from django.conf import settings
 
 from scheduler_app.backends import allotment, inventory
 from scheduler_app.backends.cloud import fitness, job_needs, login
-from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE, machines_for
+from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE
 from scheduler_app.backends.cloud.provider import Provider, ProviderError
 from scheduler_app.backends.cloud.reconciler import POLL_SECONDS, poll_instances
 from scheduler_app.backends.cloud.rentals import RunRentals, offer_of
@@ -68,7 +68,7 @@ class RentedFleet:
         self._proven = {rental.pk for rental in self._adopted if rental.phase == Phase.READY}
         self._locks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by position
         self._used_at: dict[int | None, float] = {}  # by position
-        self._machines: dict[int, dict[int, Machine]] = defaultdict(dict)  # by rental, then rank
+        self._machines: dict[int, dict[int, Machine]] = defaultdict(dict)  # by rental, then slot
         self._placed_ranks: set[int] = set()
         self._reported_lost: set[int] = set()
         self._reported_unwatched: set[int] = set()
@@ -76,11 +76,15 @@ class RentedFleet:
         self._started_by_proxy: set[int] = set()
         self._reconnected: set[int] = set()
         self._may_compile = self.wanted.compile or job_needs.may_compile(run.job)
-        self._was_resized = asyncio.Event()
+        self._needs_changed = asyncio.Event()
         self._compiler_tried: set[int] = set()
 
     async def place(self, rank: int, status: Status) -> Placement:
-        position = rank // self.wanted.workers_per_machine
+        self.rentals.places.released.discard(rank)
+        self._needs_changed.set()
+        place = self.rentals.places[rank]
+        position = place.position
+        self._used_at[position] = time.monotonic()
         while True:
             try:
                 # Ranks that share a machine must not each rent one.
@@ -88,7 +92,7 @@ class RentedFleet:
                     rental = await db(self.rentals.at, position) or await self.renter.rent(position, status)
                     logger.debug("%s: bringing it up for worker %s.", rental, rank)
                     await self._keep_trying(rental, status, self._log_in)
-                return await self._keep_trying(rental, status, partial(self._start, rank, status))
+                return await self._keep_trying(rental, status, partial(self._start, rank, place.slot, status))
             except Unusable as why:
                 await db(self.rentals.release, rental, str(why), blamed=True)
                 # The loss of a machine that had worked has used up a restart already.
@@ -96,13 +100,19 @@ class RentedFleet:
                     raise MachineUnfit(f"{rental} is given up: {why}.") from None
 
     async def resize(self, nodes: int) -> None:
-        for owner in (self, self.rentals):
-            owner.wanted = owner.wanted.model_copy(update={"nodes": nodes})
-        self.rentals.count = machines_for(self.wanted)
-        self._was_resized.set()
-        for rental in await db(self.rentals.held):
-            if (rental.position or 0) >= self.rentals.count:
-                await db(self.rentals.release, rental, "the run has fewer workers now", blamed=False)
+        self.wanted = self.wanted.model_copy(update={"nodes": nodes})
+        await db(self.rentals.resize, nodes)
+        self._needs_changed.set()
+        await self._release_unneeded("the run has fewer workers now")
+
+    async def release(self, rank: int) -> None:
+        self.rentals.places.released.add(rank)
+        # A set's next run is spared renting anew, if this one ends within UNUSED_SECONDS.
+        if not await db(self.rentals.is_awaited):
+            await self._release_unneeded("its work is done")
+
+    async def trade(self, rank: int, other: int) -> None:
+        await db(self.rentals.trade, rank, other)
 
     async def watch(self) -> None:
         if self._adopted:
@@ -118,6 +128,20 @@ class RentedFleet:
         used = await db(lambda: list(self.rentals.mine().open().select_related("node").ever_reached()))
         await finish_all(map(self._read_last_traffic, used))
         await self._report_lost()
+
+    async def _release_unneeded(self, reason: str) -> None:
+        for rental in await db(self.rentals.held):
+            if rental.position not in self.rentals.places.needed():
+                await self._release_if_still_unneeded(rental, reason)
+
+    async def _release_if_still_unneeded(self, rental: Rental, reason: str) -> None:
+        await self._read_last_traffic(rental)
+        if rental.position in self.rentals.places.needed() or rental.pk in self._reported_lost:
+            return
+        self._reported_lost.add(rental.pk)
+        await db(self.rentals.release, rental, reason, blamed=False)
+        self._note(f"Releasing {rental}: {reason}.")
+        await finish_all(machine.close() for machine in self._machines[rental.pk].values())
 
     # Bringing a machine up.
 
@@ -203,10 +227,9 @@ class RentedFleet:
                 warning=True,
             )
 
-    async def _start(self, rank: int, status: Status, rental: Rental, waited: float) -> Placement:
+    async def _start(self, rank: int, slot: int, status: Status, rental: Rental, waited: float) -> Placement:
         node, workers = rental.node, self.wanted.workers_per_machine
         assert node
-        slot = rank % workers
         if self.wanted.gpus != 0 and len(node.facts["gpus"]) < self.wanted.gpus_per_machine:
             raise Unusable(f"it shows {len(node.facts['gpus'])} of its {self.wanted.gpus_per_machine} GPUs")
         if fault := await db(self._reported_fault, rental):
@@ -216,11 +239,11 @@ class RentedFleet:
         if gpus and (rank in self._placed_ranks or rental.pk not in self._proven):
             status(f"{rental}: checking its GPU")
             await self._check_gpus(
-                rental, node, gpus, has_trained=rank in self._machines[rental.pk] or rental.pk in self._proven
+                rental, node, gpus, has_trained=slot in self._machines[rental.pk] or rental.pk in self._proven
             )
-        machine = self._machines[rental.pk][rank] = inventory.machine_for(node)
+        machine = self._machines[rental.pk][slot] = inventory.machine_for(node)
         stream = await start_worker(machine)
-        await db(self.rentals.mark_ready, rental)
+        await db(self.rentals.mark_ready, rental, rank, slot)
         self._placed_ranks.add(rank)
         if rental.pk in self._by_proxy:
             self._started_by_proxy.add(rental.pk)
@@ -295,7 +318,7 @@ class RentedFleet:
         elif self.rentals.is_above_shown_price(rental):
             release(f"{costs}, above the price that was shown", blamed=True)
         elif time.monotonic() - self._used_at.setdefault(rental.position, time.monotonic()) > UNUSED_SECONDS:
-            release("its worker was given up", blamed=False)
+            release("no worker uses it", blamed=False)
 
     async def _watch_speeds(self) -> None:
         while True:
@@ -338,13 +361,13 @@ class RentedFleet:
         tasks = Tasks[None]()
 
         async def follow() -> None:
-            positions = 0
+            followed: set[int] = set()
             while True:
-                for position in range(positions, self.rentals.count):
+                for position in self.rentals.places.needed().keys() - followed:
+                    followed.add(position)
                     tasks.start(self._keep_checking_in(position))
-                positions = max(positions, self.rentals.count)
-                self._was_resized.clear()
-                await self._was_resized.wait()
+                self._needs_changed.clear()
+                await self._needs_changed.wait()
 
         tasks.start(follow())
         await tasks.outcome()

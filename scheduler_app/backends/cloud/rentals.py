@@ -32,10 +32,11 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 
 from scheduler_app.backends.cloud import budget, job_needs
+from scheduler_app.backends.cloud.places import Place, Places
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Offer, Provider, Unavailable
 from scheduler_app.database import Lease
 from scheduler_app.errors import NodeError
-from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, Node, Rental, Worker
+from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, LastSeat, Node, Rental, State, Worker
 from scheduler_app.models.locks import lock
 from scheduler_app.models.rentals import WANTED, Phase, RentalQuerySet
 
@@ -51,7 +52,16 @@ class RunRentals:
         self.lease, self.provider = lease, provider
         [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
         self.experiment_id = run.experiment_id
-        self.count = budget.machines_for(self.wanted)
+        self.places = Places(self.wanted.nodes, self.wanted.workers_per_machine, {})
+
+    @property
+    def count(self) -> int:
+        """How many machines the run needs now."""
+        return len(self.places.needed())
+
+    def resize(self, nodes: int) -> None:
+        self.wanted = self.wanted.model_copy(update={"nodes": nodes})
+        self.places.resize(nodes)
 
     def mine(self) -> RentalQuerySet:
         return Rental.objects.filter(run_id=self.lease.run_id, attempt=self.lease.attempt)
@@ -69,8 +79,12 @@ class RunRentals:
         return Worker.objects.filter(run_id=self.lease.run_id)
 
     def positions_with_workers(self) -> set[int]:
-        live = self.workers().exclude(state__in=ENDED)
-        return {rank // self.wanted.workers_per_machine for rank in live.values_list("rank", flat=True)}
+        live = set(self.workers().exclude(state__in=ENDED).values_list("rank", flat=True))
+        return {position for position, ranks in self.places.needed().items() if live.intersection(ranks)}
+
+    def is_awaited(self) -> bool:
+        """Whether another run of the set waits to take these machines over."""
+        return JobRun.objects.filter(experiment_id=self.experiment_id, state=State.PENDING).exists()
 
     def has_trained(self) -> bool:
         return self.lease.rows().filter(rounds_done__gt=0).exists()
@@ -103,13 +117,16 @@ class RunRentals:
         return rental == max(rentals, key=lambda each: each.hourly)
 
     def adopt(self) -> list[Rental]:
-        """Takes over what an earlier run or attempt of the experiment left."""
+        """Takes over what an earlier run or attempt of the experiment left. Each rank gets its seat back."""
         with self._writing() as run:
+            last_seats = list(run.last_seats.filter(rank__lt=self.wanted.nodes))
+            own_nodes = {seat.node_id for seat in last_seats}
             idle = self._of_experiment().idle().filter(service=self.provider.url)
             limit = (self.wanted.max_price or math.inf) + budget.PRICE_TOLERANCE
             affordable = [rental for rental in idle if rental.hourly <= limit and self._suits(rental)]
             affordable.sort(key=lambda each: (-WANTED.index(Phase(each.phase)), each.position or 0))
-            adopted = affordable[: self.count]  # Those that are furthest along come first.
+            affordable.sort(key=lambda rental: rental.node_id not in own_nodes)
+            adopted = affordable[: self.count]  # Its own come first, and then those that are furthest along.
             for position, rental in enumerate(adopted):
                 rental.run, rental.attempt, rental.position = run, run.attempt, position
                 rental.answered_at = rental.answered_at or time.time()
@@ -118,7 +135,23 @@ class RunRentals:
                 logger.debug("%s: adopted by run %s, at position %s.", rental, run, position)
             if run.experiment.runs.filter(state__in=LIVE).count() >= self.wanted.concurrency:
                 idle.release("no run needs it any more")
+        position_of = {rental.node_id: position for position, rental in enumerate(adopted)}
+        taken = {
+            seat.rank: Place(position_of[seat.node_id], seat.slot)
+            for seat in last_seats
+            if seat.node_id in position_of
+        }
+        self.places = Places(self.wanted.nodes, self.wanted.workers_per_machine, taken)
         return adopted
+
+    def trade(self, rank: int, other: int) -> None:
+        with self._writing() as run:
+            self.places.trade(rank, other)
+            run.last_seats.filter(rank__in=(rank, other)).delete()
+            for moved in (rank, other):
+                place = self.places[moved]
+                if (rental := self.at(place.position)) and rental.node:
+                    LastSeat.note(run, moved, rental.node, place.slot, [])
 
     def intend(self, position: int, quote: budget.Quote, account: str) -> Rental:
         """Records a quote's first machine before it is asked for, if the budget pays for them all."""
@@ -152,9 +185,10 @@ class RunRentals:
         logger.debug("%s: recorded for run %s, as offer %s at $%.3f/h.", rental, run, offer.id, offer.hourly)
         return rental
 
-    def mark_ready(self, rental: Rental) -> None:
-        with self._writing():
-            self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY)
+    def mark_ready(self, rental: Rental, rank: int, slot: int) -> None:
+        with self._writing() as run:
+            if self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY) and rental.node:
+                LastSeat.note(run, rank, rental.node, slot, [])
 
     def release(self, rental: Rental, reason: str, *, blamed: bool) -> None:
         with self._writing(durable=True):

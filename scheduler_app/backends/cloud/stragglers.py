@@ -65,13 +65,16 @@ class Straggler:
 
 def find_straggler(rentals: RunRentals) -> Straggler | None:
     wanted, run = rentals.wanted, JobRun.objects.get(pk=rentals.lease.run_id)
-    held = {each.position or 0: each for each in rentals.held()}
+    ranks_at = rentals.places.needed()
+    held = {rental.position or 0: rental for rental in rentals.held() if rental.position in ranks_at}
     window = _window(run, rentals.provider.clock.real(WINDOW_SECONDS))
     if len(held) < 2 or not window or not wanted.max_restarts:
         return None
     blocks = wanted.overlap != "on" and not wanted.round_seconds
     speeds = {position: offer.speed for position, each in held.items() if (offer := offer_of(each))}
-    lags = lasting_lags(_work(run, window, list(held)), speeds if wanted.gpus != 0 else {}, blocks=blocks)
+    # The last machine may hold fewer workers, so only the first of each counts.
+    position_of = {ranks_at[position][0]: position for position in held}
+    lags = lasting_lags(_work(run, window, position_of), speeds if wanted.gpus != 0 else {}, blocks=blocks)
     candidates = [position for position in lags if not _is_a_replacement(run, held[position])]
     if not candidates:
         return None
@@ -135,16 +138,13 @@ def _window(run: JobRun, seconds: float) -> list[Round]:
     return []
 
 
-def _work(run: JobRun, window: list[Round], positions: list[int]) -> list[dict[int, Work]]:
+def _work(run: JobRun, window: list[Round], position_of: dict[int, int]) -> list[dict[int, Work]]:
     part_of = {round.number: index * PARTS // len(window) for index, round in enumerate(window)}
     parts: list[dict[int, Work]] = [defaultdict(Work) for _ in range(PARTS)]
-    kinds, workers = (Kind.TRAIN, Kind.PUSH, Kind.PULL), run.spec.workers_per_machine
     rounds = (window[0].number, window[-1].number)
-    for event in run.events.filter(kind__in=kinds, round__range=rounds, error="", superseded=False):
-        work = parts[part_of.get(event.round or 0, 0)][(event.rank or 0) // workers]
-        # The last machine may hold fewer workers, so only the first of each counts.
-        if (event.rank or 0) % workers:
-            continue
+    events = run.events.filter(kind__in=(Kind.TRAIN, Kind.PUSH, Kind.PULL), rank__in=position_of)
+    for event in events.filter(round__range=rounds, error="", superseded=False):
+        work = parts[part_of.get(event.round or 0, 0)][position_of[event.rank or 0]]
         if event.kind == Kind.TRAIN:
             work.steps += event.data["steps"]
             work.train_seconds += event.data["seconds"]
@@ -152,7 +152,7 @@ def _work(run: JobRun, window: list[Round], positions: list[int]) -> list[dict[i
             spans = event.data.get("spans") or [(0.0, event.duration or 0.0)]
             work.transfer_seconds += sum(end - start for start, end in spans)
             work.bytes += event.bytes or 0
-    return [{position: part[position] for position in positions} for part in parts]
+    return [{position: part[position] for position in position_of.values()} for part in parts]
 
 
 def _is_a_replacement(run: JobRun, rental: Rental) -> bool:

@@ -1,0 +1,82 @@
+"""Ranks that give up or trade their seats, on this machine and on real OpenSSH."""
+
+import asyncio
+
+import pytest
+
+from scheduler_app import actions
+from scheduler_app.actions.control import hand_back
+from scheduler_app.backends import inventory
+from scheduler_app.backends.ray import fleet as ray_fleet
+from scheduler_app.database import db
+from scheduler_app.errors import NodeError
+from scheduler_app.models import Coordinator, JobRun, Node, Seat
+from scheduler_app.runner.claims import claim_next
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def claim():
+    lease = claim_next(Coordinator.for_this_process(takes_queue=True))
+    return inventory.SeatedFleet(JobRun.objects.get(pk=lease.run_id), lease)
+
+
+def start(job, **settings):
+    actions.submit(actions.snapshot(job), settings)
+    return claim()
+
+
+def take_over(fleet):
+    with fleet.lease.writing() as run:
+        hand_back(run, "Killed.")
+    return claim()
+
+
+async def visit(fleet, rank):
+    placement = await fleet.place(rank, print)
+    await placement.stream.close()
+    return placement
+
+
+async def test_traded_seats_outlast_a_takeover_and_a_released_one_is_free(write_job):
+    fleet = await db(start, write_job(), nodes=3)
+    first, last = await visit(fleet, 0), await visit(fleet, 2)
+    await fleet.trade(0, 2)
+    fleet = await db(take_over, fleet)
+    assert [(await visit(fleet, rank)).seat for rank in (0, 2)] == [last.seat, first.seat]
+
+    await fleet.release(2)
+    await db(actions.steer, JobRun.objects.all(), {"rounds": 99})
+    assert await db(lambda: set(Seat.objects.values_list("rank", flat=True))) == {0, 1}
+    assert (await visit(fleet, 2)).seat == first.seat
+
+
+async def test_a_rank_whose_node_is_gone_gets_the_node_of_another(start_sshd, write_job):
+    servers = {"a": start_sshd(), "b": start_sshd()}
+    for name, sshd in servers.items():
+        assert not await inventory.check(await db(Node.objects.create, name=name, ssh=sshd.line))
+    fleet = await db(start, write_job(), backend="inventory", nodes=2)
+    servers["a"].stop()
+    with pytest.raises(NodeError):
+        await visit(fleet, 0)
+
+    await fleet.trade(0, 1)
+    assert (await visit(fleet, 0)).node == "b"
+    with pytest.raises(NodeError):
+        await visit(fleet, 1)
+
+    await fleet.release(0)
+    assert (await visit(fleet, 1)).node == "b"
+    await fleet.close()
+
+
+async def test_after_a_trade_ray_is_asked_for_rank_0_first(write_job, monkeypatch):
+    async def start_worker(machine):
+        machine.on_wait("asked")
+
+    monkeypatch.setattr(ray_fleet, "start_worker", start_worker)
+    run = await db(lambda: actions.submit(actions.snapshot(write_job()), {"nodes": 2}).runs.get())
+    fleet, asked = await db(ray_fleet.RayFleet, run, 1), []
+    await fleet.trade(0, 1)
+    await asyncio.gather(*(fleet.place(rank, lambda _, rank=rank: asked.append(rank)) for rank in (1, 0)))
+    assert asked == [0, 1]
