@@ -23,11 +23,12 @@ _join: Callable[[tuple[Any, ...], dict[str, Any], int | None], Run] = alone
 
 
 def join(*things: Any, steps: int | None = None, **named: Any) -> Run:
-    """Takes modules, optimizers and the schedulers that step with them, or one trainer.
+    """Takes modules, optimizers and schedulers, or one trainer.
 
     Several modules are given by keyword, which becomes their prefix in the export. A step is a step of the
     last optimizer, and `steps` is how many the script will take. It returns once the model holds the run's
-    weights, with the schedulers wound on to `run.step` and the global random generators seeded by rank.
+    weights, with the optimizers and schedulers as they were at `run.step`, and the global random generators
+    seeded by rank.
     """
     return _join(things, named, steps)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,6 +28,13 @@ class Run:
     def shard(self, loader: Loader) -> Loader:
         """This worker's share of each epoch. After a restart it goes on where it was."""
         return loader
+
+    def epochs(self, *bounds: int) -> Iterable[int]:
+        """Like `range`. After a restart it begins at the epoch that is under way, and its end is `finish`."""
+        return range(*bounds)
+
+    def keep(self, **things: Any) -> None:
+        """Has these restored in place after a restart: anything with `state_dict`, or a dict."""
 
     def log(self, *, eval: bool = False, **values: Any) -> None:
         """Takes numbers, tensors, text and images. With `eval`, the numbers are the run's result."""

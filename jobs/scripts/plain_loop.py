@@ -27,15 +27,15 @@ optimizer = torch.optim.Adam(model.parameters(), args.lr)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.998)
 
 run = roundhouse.join(model, optimizer, scheduler)
-for _ in range(args.epochs):
-    for points, labels in run.shard(loader):
+loader = run.shard(loader)
+for _ in run.epochs(args.epochs):
+    for points, labels in loader:
         loss = nn.functional.cross_entropy(model(points.to(device)), labels.to(device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         scheduler.step()
         run.log(loss=loss)
-run.finish()
 
 points, labels = held_out.tensors
 accuracy = (model(points.to(device)).argmax(1).cpu() == labels).float().mean()

@@ -12,7 +12,16 @@ from typing import Any, Literal
 
 Activity = Literal["train", "evaluate", "transfer", "wait", "merge", "join", "recover"]
 Payload = Literal[
-    "updates", "merges", "first weights", "final weights", "evaluation", "code", "data", "files", "messages"
+    "updates",
+    "merges",
+    "first weights",
+    "final weights",
+    "evaluation",
+    "state",
+    "code",
+    "data",
+    "files",
+    "messages",
 ]
 State = Literal["busy", "idle", "join", "recover"]
 

@@ -18,6 +18,7 @@ from scheduler_app.engine.model import (
     lack_of_memory,
     receive_first_weights,
 )
+from scheduler_app.engine.progress import Progress
 from scheduler_app.engine.reshaping import reshaped
 from scheduler_app.engine.session import WorkerSession
 from scheduler_app.engine.spool import Spool
@@ -71,8 +72,10 @@ class Aggregator:
 
     async def restore(self) -> None:
         if not self.assignment.checkpoints:
-            return self.recorder.rewind(0, 0, 0)
-        restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints, for_script=self.settings.is_script)
+            return self._rewind(Progress())
+        restored = await asyncio.to_thread(
+            restore, self.assignment.folder, self.assignment.checkpoints, for_script=self.settings.is_script
+        )
         progress = restored.snapshot.progress
         if not progress.world_size:  # format 1 did not count steps, and its rounds were all alike
             progress = progress.model_copy(
@@ -82,12 +85,16 @@ class Aggregator:
             raise RunFailed("system_error", shortage)
         for warning in restored.warnings:
             self.timeline.warn(f"{warning} Continuing from the one after {progress.rounds}.")
-        self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
+        self._rewind(progress)
         self.recorder.result(progress.result)
         self.recorder.account(self.assignment.account, progress.steps)
         layout = Layout(restored.layout.specs, most_fragments(self.settings))
         await self._take_model(layout, restored.snapshot, restored.pointers)
         return self.driver.handle(v.ModelLoaded(progress, len(layout.fragments)))
+
+    def _rewind(self, progress: Progress) -> None:
+        if self.assignment.attempt > 1 or self.driver.has_started_over:
+            self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
 
     def fetch_model(self, session: WorkerSession) -> None:
         layout = Layout(session.ready.tensors, most_fragments(self.settings))

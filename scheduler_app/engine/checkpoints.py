@@ -5,7 +5,8 @@ next round's first. So a checkpoint is written in that gap, under a lock that me
 until the operating system has the bytes. Flushing them and committing the pointer happen afterwards.
 
 The newest two are kept, and those that `keep-every` asks for. No merge passes one of those unsaved. A script
-can go on only from a checkpoint that has its state, a *restore point*, so the newest two of those are kept too.
+can go on only from a checkpoint that has its state, a *restore point*, so the newest two of those are kept
+too.
 """
 
 import asyncio
@@ -115,7 +116,9 @@ class Checkpoints:
         async with self._weights:
             since = time.monotonic() - self._began_at
             is_due = self._offered is not None and self._is_kept(self._offered.rounds)
-            is_due |= bool(self._offered and self.state) and time.monotonic() - self._state_saved_at >= INTERVAL
+            is_due |= (
+                bool(self._offered and self.state) and time.monotonic() - self._state_saved_at >= INTERVAL
+            )
             # Otherwise only a slow disk is waited for.
             if is_due or since > max(AT_RISK_SECONDS - INTERVAL, self._save_seconds):
                 await self._committed()

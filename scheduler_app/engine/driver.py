@@ -6,6 +6,7 @@ This module does not import torch, so workers start up while the coordinator is 
 import asyncio
 import logging
 import math
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from scheduler_app.engine.data_feed import RunData
 from scheduler_app.engine.job_files import RunFiles
 from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
+from scheduler_app.engine.restore_points import from_last_restore_point
 from scheduler_app.engine.script_session import ScriptSession
 from scheduler_app.engine.script_state import ScriptState
 from scheduler_app.engine.session import WorkerSession
@@ -25,7 +27,7 @@ from scheduler_app.engine.state import RunState
 from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.terms import policy_of, setup_for
 from scheduler_app.engine.timeline import Timeline
-from scheduler_app.errors import RunFailed
+from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.worker.imports import import_quickly
 
 if TYPE_CHECKING:
@@ -34,10 +36,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class StartingOver(RoundhouseError):
+    def __init__(self, lender: int | None) -> None:
+        self.lender = lender
+
+
 async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> str:
     """Returns a closing message or raises RunFailed. Even if cancelled, it checkpoints and ends workers."""
     try:
-        return await Driver(assignment, placer, recorder).run()
+        driver = Driver(assignment, placer, recorder)
+        while True:
+            try:
+                return await driver.run()
+            except StartingOver as starting_over:
+                driver = await driver.successor(starting_over.lender)
     except OSError as error:
         raise RunFailed.full_disk(assignment.folder, error.strerror or error) from None
 
@@ -50,8 +62,12 @@ class Driver:
     aggregator: "Aggregator"
 
     def __init__(self, assignment: Assignment, placer: Placer, recorder: Recorder) -> None:
-        self.assignment, self.placer, self.recorder = assignment, placer, recorder
         self.is_script = assignment.settings.is_script
+        if self.is_script:
+            assignment = replace(assignment, checkpoints=from_last_restore_point(assignment.checkpoints))
+        self.assignment, self.placer, self.recorder = assignment, placer, recorder
+        self.has_started_over = False
+        self.state_prefix = secrets.token_hex(4)  # sets the states of this history apart from those of others
         self.state = (ScriptState if self.is_script else RunState)(policy_of(assignment))
         self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
         self.account = Account(assignment.account)
@@ -61,6 +77,7 @@ class Driver:
         self.has_aggregator = asyncio.Event()
         self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
         self._timer: asyncio.TimerHandle | None = None
+        self._starts: dict[int, asyncio.Task[None]] = {}  # each rank's latest
         self._building: dict[int, str] = {}
         self._first_lr = assignment.settings.lr
 
@@ -89,6 +106,23 @@ class Driver:
                 session.record.ended(ending, exit_code=0 if ending == "FINISHED" else None)
             if self.has_aggregator.is_set():
                 await uninterrupted(self.aggregator.close())
+
+    async def successor(self, lender: int | None) -> "Driver":
+        """After this one has ended, to go on from the script's last restore point."""
+        has_model = self.has_aggregator.is_set() and self.aggregator.has_model
+        pointers = self.aggregator.checkpoints.pointers if has_model else self.assignment.checkpoints
+        assignment = replace(self.assignment, checkpoints=pointers, account=self.account.totals())
+        driver = Driver(assignment, self.placer, self.recorder)
+        driver.state = cast(ScriptState, self.state).started_over(driver.state.policy, lender)
+        driver.has_started_over = True
+        pointers = driver.assignment.checkpoints
+        await self.recorder.commit_checkpoints(pointers)  # and all records so far, which a rewind must follow
+        text = f"All workers start again from step {pointers[0]['steps'] if pointers else 0:,}."
+        if lender is not None:
+            await self.placer.trade(0, lender)
+            text += f" Worker 0 takes the place of worker {lender}."
+        self.timeline.note(text, warning=False)
+        return driver
 
     def handle(self, event: v.Event) -> None:
         if self.tasks.are_over:
@@ -142,7 +176,7 @@ class Driver:
             case v.OpenRound():
                 self.timeline.open_round(command.number, command.workers)
             case v.StartWorker():
-                self.tasks.start(self._run_worker(command.rank))
+                self._starts[command.rank] = self.tasks.start(self._run_worker(command.rank))
             case v.RetireWorkers():
                 for rank in command.ranks & self.sessions.keys():
                     self.sessions[rank].retire()
@@ -157,6 +191,12 @@ class Driver:
                 self.aggregator.keep_evaluation(command)
             case v.KeepResult():
                 self.aggregator.keep_result(command)
+            case v.SendRestore():
+                cast(ScriptSession, self.sessions[command.rank]).send_restore(command.step)
+            case v.ReleaseWorker():
+                self._release(command.rank)
+            case v.StartOver():
+                self.tasks.fail(StartingOver(command.lender))
             case v.SendFinal():
                 cast(ScriptSession, self.sessions[command.rank]).send_final(command.step)
             case v.ShowRunning():
@@ -186,6 +226,20 @@ class Driver:
                 await self._resize()
             policy = policy_of(self.assignment)
             self.handle(v.Steered(policy.length, policy.nodes, policy.lr))
+
+    def _release(self, rank: int) -> None:
+        async def release() -> None:
+            if start:
+                await asyncio.wait([start])
+            self.account.leave(rank)
+            await self.placer.release(rank)
+
+        session, start = self.sessions.get(rank), self._starts.get(rank)
+        if session and session.is_linked:
+            session.retire()
+        elif start:  # it may be waiting for a machine
+            start.cancel()
+        self.tasks.start(release())
 
     async def _retire(self, ranks: set[int]) -> None:
         sessions = [self.sessions[rank] for rank in ranks if rank in self.sessions]

@@ -1,11 +1,11 @@
 """Makes every step count once, in every fragment.
 
 An update of a fragment holds all the steps that its worker has taken since its last merged one. That is a
-round for most workers, less for one that was hurried or has just joined, and more for one that was passed over.
-Meanwhile the run has gone on by some steps, which the fragment is *owed*. So a merge divides each update by its
-steps, takes the mean by samples, and multiplies that by the steps owed, as FedNova does (Wang et al., 2020).
-Where all took the same steps, that is the plain weighted mean. With a constant gradient, every weight moves by
-the run's number of steps, whoever was late.
+round for most workers, less for one that was hurried or has just joined, and more for one that was passed
+over. Meanwhile the run has gone on by some steps, which the fragment is *owed*. So a merge divides each
+update by its steps, takes the mean by samples, and multiplies that by the steps owed, as FedNova does (Wang
+et al., 2020). Where all took the same steps, that is the plain weighted mean. With a constant gradient, every
+weight moves by the run's number of steps, whoever was late.
 
 Fragments are merged in turn, so some are always behind the run's step. Their missing steps are only in the
 workers' own weights. Once no worker is left that holds them, the run *replays*: it trains again from the step

@@ -11,8 +11,8 @@ from scheduler_app.spec.settings import watched_by
 
 
 class Progress(BaseModel):
-    """All that a checkpoint holds beside tensors. It is saved only between two rounds, so a round that a crash
-    cuts short leaves no trace, and its data is dealt again.
+    """All that a checkpoint holds beside tensors. It is saved only between two rounds, so a round that a
+    crash cuts short leaves no trace, and its data is dealt again.
     """
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")

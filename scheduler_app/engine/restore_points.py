@@ -1,4 +1,7 @@
-"""A script's state beside a checkpoint. To the coordinator it is only bytes, which a worker made and reads."""
+"""A script's state beside a checkpoint.
+
+To the coordinator it is only bytes, which a worker made and reads.
+"""
 
 import asyncio
 import zlib

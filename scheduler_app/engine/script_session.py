@@ -3,13 +3,18 @@
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.ports import Placement
+from scheduler_app.engine.restore_points import KeptState
+from scheduler_app.engine.script_state import ScriptState
 from scheduler_app.engine.session import WorkerSession
 from scheduler_app.engine.vocabulary import WorkerFailure
+from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS, MAX_SCRIPT_BYTES
+from scheduler_app.protocol.frames import ProtocolError
 
 if TYPE_CHECKING:
     from scheduler_app.engine.driver import Driver
@@ -20,6 +25,12 @@ SAME_BATCHES = (
     "Workers train on the same batches, so more of them gain nothing. Add `loader = run.shard(loader)` after "
     "join, or draw batches with a seed that depends on run.rank."
 )
+OTHER_ORDERS = (
+    "The loader gives its rows in another order on each worker, so some would be trained twice and some "
+    "never. Its sampler draws from a generator that it makes without a seed, or from one that depends on "
+    "the rank. Let it draw from `random`, `torch` or `numpy.random`, or keep its generator in an attribute."
+)
+RECENT_ORDERS = 16
 
 
 class ScriptSession(WorkerSession):
@@ -27,10 +38,22 @@ class ScriptSession(WorkerSession):
         super().__init__(rank, driver)
         self.planned_steps: int | None = None
         self.fingerprints: set[str] = set()
+        self.orders: dict[str, str] = {}  # of its latest passes
         self.is_done = False  # its script has ended, and its files are in
         self.has_exited = asyncio.Event()
         self._placement: Placement | None = None
         self._has_started = self._fetches_weights = self._has_final = self._is_ending = False
+
+    def send_restore(self, step: int) -> None:
+        driver, kept = self.driver, self.driver.aggregator.checkpoints.state
+        cursor = cast(ScriptState, driver.state).cursor
+        sizes = [] if kept is None or kept.name in self.ready.kept else kept.sizes
+        is_latecomer = self.rank and any(other.has_trained for other in self._others())
+        if sizes and is_latecomer and sizes[1] > LARGEST_LENT_MOMENTS:
+            sizes = sizes[:1]
+        self.account.carried("first weights", sum(sizes))
+        data = kept.read(self.assignment.folder, sum(sizes)) if kept and sizes else ()
+        self.outbox.put(m.Restore(step, cursor, kept.name if kept else "", sizes, driver.state_prefix), data)
 
     def send_final(self, step: int) -> None:
         data = self.driver.aggregator.model.exact_bytes()
@@ -67,12 +90,32 @@ class ScriptSession(WorkerSession):
             super()._announce()
 
     async def _take_message(self, message: m.FromWorker) -> None:
-        if not isinstance(message, m.Finishing):
-            return await super()._take_message(message)
-        self._trains = {id: each for id, each in self._trains.items() if each.is_last}
-        self._account_for_state()
-        self._resume_activity()
-        return self._tell(v.WorkerFinishing(self.rank, message.step))
+        match message:
+            case m.Looking():
+                self._tell(v.WorkerLooking(self.rank, message.step))
+            case m.WantExact() if self.has_trained:
+                data = self.driver.aggregator.model.exact_bytes()
+                self.account.carried("evaluation", size := sum(map(len, data)))
+                self.outbox.put(m.Exact(size), data)
+            case m.Kept() if self.has_trained or self._has_final:
+                await self._take_state(message)
+            case m.Finishing():
+                self._tell(v.WorkerFinishing(self.rank, message.step))
+            case _:
+                await super()._take_message(message)
+
+    async def _take_state(self, message: m.Kept) -> None:
+        driver, size, began = self.driver, sum(message.sizes), time.monotonic()
+        checkpoints, state = driver.aggregator.checkpoints, cast(ScriptState, driver.state)
+        is_at_its_merge = state.ledger.is_level and state.ledger.step == message.step and not state.merging
+        if not (is_at_its_merge and self.rank == state.keeper and size <= MAX_SCRIPT_BYTES):
+            raise ProtocolError("a state that it was not asked for")
+        path, name = checkpoints.new_name("state", "bin"), f"{driver.state_prefix}-{message.step}"
+        kept = await KeptState.receive(checkpoints.folder, path, name, [*message.sizes], self.link.data(size))
+        self.account.carried("state", size)
+        checkpoints.offer_state(kept, state.progress)
+        self._tell(v.StateKept(message.step, message.seconds + time.monotonic() - began))
+        driver.replied.set()
 
     def _take_notice(self, notice: m.Notice) -> None:
         match notice:
@@ -88,6 +131,14 @@ class ScriptSession(WorkerSession):
                 self.fingerprints = set(notice.fingerprints)
                 if any(self.fingerprints & each.fingerprints for each in self._others()):
                     self.timeline.warn(SAME_BATCHES)
+            case m.CannotGoOn():
+                self.timeline.warn(advice := self._masker.whole(notice.advice))
+                self._tell(v.LoopCannotGoOn(advice))
+            case m.Printed() if self._has_started:
+                self._progress_at = self.clock.now()
+                super()._take_notice(notice)
+            case m.Order():
+                self._take_order(notice)
             case m.Result() if self in self.driver.live_sessions[:1]:
                 self._tell(v.ResultLogged(self.rank, self._masked(notice.metrics)))
             case m.Error() if self._has_started and notice.signature:
@@ -106,6 +157,11 @@ class ScriptSession(WorkerSession):
             each for each in self.driver.live_sessions if each is not self and isinstance(each, ScriptSession)
         ]
 
+    def _take_order(self, order: m.Order) -> None:
+        self.orders = dict([*self.orders.items(), (order.name, order.digest)][-RECENT_ORDERS:])
+        if any(other.orders.get(order.name, order.digest) != order.digest for other in self._others()):
+            raise RunFailed("job_error", OTHER_ORDERS)
+
     def _take_plan(self, steps: int) -> None:
         self.planned_steps = steps
         self.driver.recorder.planned(steps)
@@ -116,12 +172,13 @@ class ScriptSession(WorkerSession):
             )
 
     def _is_timed(self) -> bool:
-        """A script that trains alone may never join, and says nothing of its progress."""
-        is_alone = self._has_started and not self._is_ready and self.settings.nodes == 1
-        return not (is_alone or self._is_ending)
+        return not self._is_ending
 
     def _long_work(self) -> str | None:
-        return "standing still after its training" if self._has_final else super()._long_work()
+        """A script that has started reports whenever it does not stand still."""
+        if self._has_final:
+            return "standing still after its training"
+        return None if self._has_started and not self._replies else super()._long_work()
 
     async def _keep_collecting(self) -> None:
         took = 0.0

@@ -1,7 +1,8 @@
 """The decisions for a script, whose own loop says how long the run is and cannot be told to skip a step.
 
-So its workers keep in step: none is passed over, and every step weighs the same. An interval ends at a step of
-the loop. Intervals open until no worker trains any more, and the run is over when their scripts have ended.
+So its workers keep in step: none is passed over, and every step weighs the same. An interval ends at a step
+of the loop. Intervals open until no worker trains any more, and the run is over when their scripts have
+ended.
 
     STARTING -> IDLE -> TRAINING -> FINISHING -> ENDING -> ENDED
 
@@ -22,7 +23,6 @@ from dataclasses import replace
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.ledger import Effort
-from scheduler_app.engine.progress import Progress
 from scheduler_app.engine.schedule import Schedule
 from scheduler_app.engine.state import ABSENT, TRIES_OF_A_FAULT, OpenInterval, Phase, Policy, RunState, Worker
 from scheduler_app.errors import RunFailed
@@ -30,7 +30,8 @@ from scheduler_app.protocol.contract import CANNOT_GO_ON, HOW_TO_JOIN
 from scheduler_app.protocol.messages import Cursor, Hurry, Keep, Train, Update
 
 LONG_LIFE = 600.0  # seconds after which a script that never joins is forgiven its earlier failures
-# Restore points get this share of the time. For one that costs 200 s, and a loss a day, that is Young's optimum.
+# Restore points get this share of the time. For one that costs 200 s, and a loss a day, that is Young's
+# optimum.
 KEEPING_SHARE = 0.03
 KEEPING_CREDIT = 10.0  # seconds of the past whose share may be spent at once
 AT_WORK = (Phase.TRAINING, Phase.FINISHING)
@@ -79,7 +80,16 @@ class ScriptState(RunState):
     @property
     def keeper(self) -> int | None:
         """The worker whose state makes a restore point."""
-        return next((rank for rank, worker in self.workers.items() if worker.phase is Phase.TRAINING), None)
+        able = (
+            rank
+            for rank, worker in self.workers.items()
+            if worker.phase not in (ABSENT if rank else [Phase.GIVEN_UP])
+        )
+        return next(able, None)
+
+    @property
+    def can_keep_state(self) -> bool:
+        return self.keeper is not None and self.workers[self.keeper].phase is Phase.TRAINING
 
     def _take(self, event: v.Event) -> None:
         match event:
@@ -97,8 +107,8 @@ class ScriptState(RunState):
                 self.is_at_restore_point = True
                 self.keeping_seconds = self._levelling_seconds + event.seconds
                 self._pay_for_keeping(event.seconds)
-            case v.StateWanted() if self.keeper is not None:
-                self._commands.append(v.Send(self.keeper, Keep()))
+            case v.StateWanted() if self.can_keep_state:
+                self._commands.append(v.Send(self.keeper or 0, Keep()))
             case v.LoopCannotGoOn():
                 self._advice = event.advice
             case v.Merged():
@@ -206,7 +216,9 @@ class ScriptState(RunState):
     def _meet(self, step: int, *, is_last: bool) -> None:
         assert self.schedule
         void = [opened for opened in self.open if opened.interval.end >= step]
-        if not void or (void[0].interval.voids_from is not None and void[0].interval.end == step and not is_last):
+        if not void or (
+            void[0].interval.voids_from is not None and void[0].interval.end == step and not is_last
+        ):
             return  # an earlier meeting, or this very one, has been called. It asks again after that
         replaced = void[0].interval
         for opened in void:
@@ -229,9 +241,7 @@ class ScriptState(RunState):
     def _keeper_if_due(self, round: int) -> int | None:
         is_awaited = any(worker.phase is Phase.IDLE for worker in self.workers.values())
         is_kept_round = self.policy.keep_every and (round + 1) % self.policy.keep_every == 0
-        if not (is_awaited or is_kept_round or self._now >= self._keep_at):
-            return None
-        return next((rank for rank, worker in self.workers.items() if worker.phase not in ABSENT), None)
+        return self.keeper if is_awaited or is_kept_round or self._now >= self._keep_at else None
 
     def _pay_for_keeping(self, seconds: float) -> None:
         self._keep_at = max(self._keep_at, self._now - KEEPING_CREDIT) + seconds / KEEPING_SHARE
@@ -295,7 +305,9 @@ class ScriptState(RunState):
         steps, samples = self.progress.missed_steps, self.progress.missed_samples
         if samples:
             return [f"{samples:,} rows were missed: they were the share of workers that were lost or late."]
-        return [f"{steps:,} batches were missed: they were the share of workers that were lost or late."] * bool(steps)
+        return [
+            f"{steps:,} batches were missed: they were the share of workers that were lost or late."
+        ] * bool(steps)
 
     def _end_script(self, worker: Worker) -> None:
         if worker.phase is Phase.ENDING:
@@ -323,12 +335,16 @@ class ScriptState(RunState):
             return
         is_complete = bool(self.schedule and self.schedule.is_over and not self.open)
         # Once the model is complete, nothing is gained by running the same faulty ending again.
-        if failure.signature == CANNOT_GO_ON or (failure.signature and is_complete and worker.phase not in ABSENT):
+        if failure.signature == CANNOT_GO_ON or (
+            failure.signature and is_complete and worker.phase not in ABSENT
+        ):
             raise RunFailed("job_error", str(failure))
         partly_merged = [
             arrival.update for arrival in worker.work.unsettled if arrival.update.step <= self.ledger.step
         ]
-        self._add_missed(sum(each.steps for each in partly_merged), sum(each.samples for each in partly_merged))
+        self._add_missed(
+            sum(each.steps for each in partly_merged), sum(each.samples for each in partly_merged)
+        )
         self._hurried.pop(worker.rank, None)
         if is_complete and worker.rank:
             self._do_without(worker)

@@ -59,10 +59,12 @@ class WorkerSession:
         self.name = f"{self.assignment.folder.name}.{rank}"
         self.record = driver.recorder.worker(rank)
         self.outbox, self._feed = Outbox(), Feed(rank, driver.data)
-        self._is_linked = self._is_ready = self._is_busy = self._was_dropped = self._is_described = False
+        self.is_linked = self._is_ready = self._is_busy = self._was_dropped = self._is_described = False
         self.takes_over = self.may_be_left = False  # a worker that a lost link has left on its node
         self._lasting: LastingStream | None = None
-        self._detached_for = 0.0
+        self._detached_for = self._missed_for = (
+            0.0  # the second counts only while the run could do without it
+        )
         self.has_ended = asyncio.Event()
         self._tasks = Tasks[None]()
         self._masker = Masker(self.assignment.secrets.values())
@@ -85,6 +87,10 @@ class WorkerSession:
     def is_live(self) -> bool:
         return self._is_ready and not self._tasks.are_over
 
+    @property
+    def has_trained(self) -> bool:
+        return self._answered >= 0
+
     async def run(self, setup: Callable[[Placement], m.Setup]) -> None:
         placement = None
         try:
@@ -94,7 +100,7 @@ class WorkerSession:
                 stream = self._lasting = LastingStream(
                     cast(Detachable, stream), placement.connect, self._setup, self._note_return
                 )
-            self.link, self._is_linked = Link(stream, self._take_notice), True
+            self.link, self.is_linked = Link(stream, self._take_notice), True
             self.outbox.put(self._setup)
             for work in (
                 self._listen(placement),
@@ -107,7 +113,7 @@ class WorkerSession:
                 self._tasks.start(work)
             await self._tasks.outcome()
         except WorkerFailure as failure:
-            self.may_be_left = failure.reason in v.LINK_FAILURES and (self._is_linked or self.takes_over)
+            self.may_be_left = failure.reason in v.LINK_FAILURES and (self.is_linked or self.takes_over)
             self._record_failure(failure)
             self.driver.replied.set()
             if not self._was_dropped:
@@ -144,7 +150,7 @@ class WorkerSession:
         self._was_dropped = True
         self._tasks.fail(failure)
 
-    def send(self, message: m.Train | m.Hurry | m.Reset) -> None:
+    def send(self, message: m.Train | m.Hurry | m.Reset | m.Keep) -> None:
         if not isinstance(message, m.Train):
             return self.outbox.put(message)
         model = self.driver.aggregator.model
@@ -169,7 +175,7 @@ class WorkerSession:
         self._is_described = True
 
     def count_bytes(self) -> None:
-        total = self.link.bytes_read + self.link.bytes_written if self._is_linked else 0
+        total = self.link.bytes_read + self.link.bytes_written if self.is_linked else 0
         self.account.carried("messages", total - self._bytes_counted)
         self._bytes_counted = total
 
@@ -263,7 +269,7 @@ class WorkerSession:
         self._announce()
 
     def _announce(self) -> None:
-        self._tell(v.WorkerReady(self.rank, self.ready.dataset_size))
+        self._tell(v.WorkerReady(self.rank, self.ready.dataset_size, self.ready.waits_for_all))
 
     def _record_start(self, placement: Placement, pids: list[int], environment: dict[str, Any]) -> None:
         self.environment = validated(Environment, environment)
@@ -323,7 +329,7 @@ class WorkerSession:
         model, spool = self.driver.aggregator.model, self.driver.aggregator.spool_of(self.rank)
         if not (train := self._trains.get(update.train_id)):
             return await self._discard(update, spool.size_of([0, len(model.versions) - 1], []))
-        buffer_indices = range(len(model.buffers) if train.ends_round else 0)
+        buffer_indices = range(len(model.buffers) if len(model.versions) - 1 in train.fragments else 0)
         if update.buffers != sorted(set(update.buffers).intersection(buffer_indices)):
             raise ProtocolError("a misshapen update, with buffers that the model lacks")
         if update.size != (size := spool.size_of(train.fragments, update.buffers)):
@@ -491,19 +497,21 @@ class WorkerSession:
         """A worker that is given up here is not lost: its next session takes it over, with its optimizer."""
         patience = self.assignment.link_timeout * DETACHED_SHARE
         if stream.is_attached:
-            self._detached_for = 0.0
+            self._detached_for = self._missed_for = 0.0
             if silence > patience:  # a dead connection may say nothing for minutes
                 stream.cut()
             return
         self._progress_at, self._detached_for = self.clock.now(), self._detached_for + WATCH_SECONDS
         others = [each for each in self.driver.live_sessions if not each._detached_for]
         can_be_passed_over = self.driver.state.schedule and self.driver.state.schedule.fragments > 1
-        holds_up = len(others) >= self.settings.min_nodes and not can_be_passed_over
-        if self.settings.is_script:  # it cannot be taken over, and would have to start again
-            limit = patience if len(others) >= self.settings.min_nodes else self.settings.orphan_timeout
+        # After an outage on our side, the first link to be back must not end the wait for the others.
+        self._missed_for = self._missed_for + WATCH_SECONDS if len(others) >= self.settings.min_nodes else 0.0
+        if self.settings.is_script:  # it would have to start again
+            is_given_up = self._missed_for > patience or self._detached_for > self.settings.orphan_timeout
         else:
-            limit = HOLD_UP_SECONDS if holds_up else patience
-        if self._detached_for > limit:
+            holds_up = self._missed_for > HOLD_UP_SECONDS and not can_be_passed_over
+            is_given_up = holds_up or self._detached_for > patience
+        if is_given_up:
             raise WorkerFailure("disconnected", "its connection was cut, and could not be made again")
 
     def _is_timed(self) -> bool:

@@ -148,7 +148,16 @@ class ScriptEnded:
     rank: int
 
 
-ScriptEvent = ScriptStarted | ResultLogged | WorkerLooking | StateKept | StateWanted | LoopCannotGoOn | WorkerFinishing | ScriptEnded
+ScriptEvent = (
+    ScriptStarted
+    | ResultLogged
+    | WorkerLooking
+    | StateKept
+    | StateWanted
+    | LoopCannotGoOn
+    | WorkerFinishing
+    | ScriptEnded
+)
 Event = (
     ScriptEvent
     | TimePassed

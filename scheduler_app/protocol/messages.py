@@ -265,8 +265,12 @@ class Interval:
     evaluates: bool  # an evaluation follows it
     is_last: bool
     # The rest is for scripts.
-    voids_from: int | None = field(default=None, kw_only=True)  # it replaces the intervals from this number on
-    keeper: int | None = field(default=None, kw_only=True)  # all keep their state after it, and this rank sends it
+    voids_from: int | None = field(
+        default=None, kw_only=True
+    )  # it replaces the intervals from this number on
+    keeper: int | None = field(
+        default=None, kw_only=True
+    )  # all keep their state after it, and this rank sends it
 
     @property
     def end(self) -> int:

@@ -75,10 +75,9 @@ class DatabaseRecorder:
         self._batch.run["sending"] = figures
 
     def rewind(self, rounds: int, evaluated: int, steps: int) -> None:
-        if self.lease.attempt > 1:
-            self._batch.rewind = (rounds, evaluated, steps)
-            self._batch.run |= {"rounds_done": rounds, "result": {}}
-            self.event(Kind.REWIND, round=rounds)
+        self._batch.rewind = (rounds, evaluated, steps)
+        self._batch.run |= {"rounds_done": rounds, "result": {}}
+        self.event(Kind.REWIND, round=rounds)
 
     def event(
         self,

@@ -16,6 +16,12 @@ class JobRun(LiveRun):
             "Only a script shards its loader. Let make_data return the Dataset, which is dealt out."
         )
 
+    def epochs(self, *bounds: int) -> NoReturn:
+        raise JobError("Only a script counts its epochs. A job's functions may take `epoch`.")
+
+    def keep(self, **things: Any) -> NoReturn:
+        raise JobError("Only a script keeps state. In a job, make it a buffer or a part of the model.")
+
     def finish(self) -> NoReturn:
         raise JobError("Only a script finishes its run. To end a job early, set best and patience.")
 

@@ -59,7 +59,7 @@ class Leader:
         self.keep_state: Callable[[], None] = lambda: None
         self._hurried = -1
         self._has_started_over = threading.Semaphore(0)
-        self._final_step: int | None = None
+        self._loaded_through = -1  # the last merge whose base was loaded
         self._reported_at = self._paused = 0.0
         for work in (self._receive, self._send):
             threading.Thread(target=self._report_errors, args=[work], name=work.__name__, daemon=True).start()
@@ -69,36 +69,14 @@ class Leader:
         self.ready = ready
         self.send_later(lambda: ready)
 
-    def next_interval(self) -> Start | int:
-        """Answers the coordinator until there is something to train on, or a script's final step."""
-        self._serve(until=lambda: self._final_step is not None or self._next_open_train() is not None)
-        if self._final_step is not None:
-            return self._final_step
-        train = self._current = self._next_open_train()
-        assert train
-        self._coming.popleft()
-        if self._cursors is not None or not self.replica.overlaps:
-            self.replica.load_base()
-        self.replica.apply_merges()
+    def next_interval(self) -> Start:
+        """Answers the coordinator until there is something to train on."""
+        self._serve(until=lambda: self._next_open_train() is not None)
+        train = self._take_train()
         start = Start(train, self.replica.take_changed(), self._ranges, self._cursors, self._was_reset)
         self._ranges, self._cursors, self._was_reset, self._paused = [], None, False, 0.0
         logger.debug("begins interval %d of round %d, %d steps", train.number, train.round, train.steps)
         return start
-
-    def finish(self, step: int, figures: Callable[[], dict[str, Any]]) -> int:
-        """Sends what the last interval asks for, if there is one. The model then holds the final weights."""
-
-        def last_train() -> m.Train | None:
-            return next((each for each in (self._current, *self._coming) if each and each.is_last), None)
-
-        self.send_later(lambda: m.Finishing(step))
-        self._serve(until=lambda: self._final_step is not None or last_train() is not None)
-        if self._final_step is None:
-            self._current = last_train()
-            self.send_update(figures)
-            self._serve(until=lambda: self._final_step is not None)
-        assert self._final_step is not None
-        return self._final_step
 
     def send_later(self, make: Callable[[], m.FromWorker]) -> None:
         """The message is made in the background, where waiting for the device holds up nothing."""
@@ -119,15 +97,16 @@ class Leader:
             self._reported_at = now
             self._outbox.put(partial(self.channel.send, m.Progressing()))
 
-    def send_update(self, figures: Callable[[], dict[str, Any]]) -> None:
+    def send_update(self, figures: Callable[[], dict[str, Any]]) -> bool:
+        """False if its Train has become void."""
         # An interval that was merged without this worker needs no answer, but the next may be waiting for
         # one.
         was_passed_over = self._current and self._current.number <= self.replica.merged_through
         if was_passed_over and (later := self._next_open_train()) and not later.is_last:
             self._current = self._coming.popleft()
         self._serve(until=lambda: not (self._current and self.replica.awaits_merge(self._current)))
-        if not (train := self._current):  # it was reset
-            return
+        if not (train := self._current):
+            return False
         if train.ends_round:
             self._report_changes(thoroughly=train.evaluates or train.is_last)
         encode = self.replica.take_update(train)
@@ -140,6 +119,16 @@ class Leader:
             )
 
         self._outbox.put(send)
+        return True
+
+    def _take_train(self) -> m.Train:
+        train = self._current = self._coming.popleft()
+        has_new_base = not self.replica.overlaps and self.replica.merged_through > self._loaded_through
+        if self._cursors is not None or has_new_base:
+            self._loaded_through = self.replica.merged_through
+            self.replica.load_base()
+        self.replica.apply_merges()
+        return train
 
     def _report_changes(self, *, thoroughly: bool) -> None:
         before = self.replica.layout.specs
@@ -196,9 +185,6 @@ class Leader:
                 self.replica.forget_merges()
                 self._start_over()
                 self.report_ready(replace(self.ready, tensors=list(self.replica.layout.specs)))
-            case m.Final() if values:
-                self.replica.load(values)
-                self._final_step = message.step
 
     def _start_over(self) -> None:
         self._current, self._ranges, self._hurried = None, [], -1
@@ -221,7 +207,7 @@ class Leader:
             self._inbox.put((message, None))
             self._has_started_over.acquire()
             held.clear()
-        elif isinstance(message, m.Evaluate | m.Final) and message.size:
+        elif isinstance(message, m.Evaluate) and message.size:
             self._inbox.put((message, self.replica.receive_exact(self.channel)))
         else:
             if isinstance(message, m.Base):

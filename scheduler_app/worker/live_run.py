@@ -41,7 +41,7 @@ class LiveRun(roundhouse.Run):
 
     @property
     def has_finished(self) -> bool:
-        return self.sync.final_step is not None
+        return False
 
     def log(self, *, eval: bool = False, **values: Any) -> None:
         numbers = self._numbers(values)

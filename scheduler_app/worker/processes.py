@@ -54,6 +54,15 @@ def files_being_written() -> set[Path]:
     return found
 
 
+def descendants_ticks() -> int:
+    """The CPU time that the living ones have used. Only Linux tells."""
+    ticks = 0
+    for pid in _descendants():
+        with suppress(OSError):
+            ticks += sum(map(int, _status(Path(f"/proc/{pid}"))[11:15]))
+    return ticks
+
+
 def is_ending(pid: int) -> bool:
     """True from before its files are closed, which is some time before it can be waited for."""
     try:

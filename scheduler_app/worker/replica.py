@@ -159,7 +159,7 @@ class Replica:
     def take_update(self, train: Train) -> Callable[[], Encoded]:
         """Returns what encodes it. With overlap that works on a copy, while training goes on."""
         changes: list[Iterator[memoryview]] = []
-        buffers = self._buffers() if train.ends_round else []
+        buffers = self._buffers() if len(self.parts) - 1 in train.fragments else []
         base_buffers = self._base_buffers
         for part in (self.parts[fragment] for fragment in train.fragments):
             with part.lock:
@@ -202,6 +202,13 @@ class Replica:
         for part, fragment in zip(self.parts, values.fragments, strict=True):
             self._write(part, fragment, Tensor.copy_)
         self._write_buffers(values.buffers)
+
+    def load_exact(self, values: Values) -> None:
+        """In place of the base, which the model holds. What sets them apart must not pass for training."""
+        self.load(values)
+        for part, exact in zip(self.parts, values.fragments, strict=True):
+            part.residual += self._rounded(part, exact) - self._rounded(part, part.base)
+        self._changed = None
 
     @contextmanager
     def holding(self, values: Values) -> Iterator[None]:

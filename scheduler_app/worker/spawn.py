@@ -145,7 +145,7 @@ def _train(channel: Channel) -> NoReturn:
     )
 
     if setup.args is not None:
-        from scheduler_app.worker.script import Script
+        from scheduler_app.worker.scripts.script import Script
 
         Script(channel, setup, workspace).execute()
 

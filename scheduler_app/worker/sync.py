@@ -47,7 +47,6 @@ class Sync:
         self._specs = state.describe() if leader is None else []  # that the other processes go by
         self.tally = Tally()
         self.curves = Curves(group, device, leader.send_later if leader else None)
-        self.final_step: int | None = None  # once a script holds the final weights
         self._share = 0.0  # of the interval that is done
         self._steps_left = 0
         self._began = 0.0
@@ -65,9 +64,7 @@ class Sync:
 
     def start(self) -> None:
         """Returns once the model holds the run's weights."""
-        start: Start | int = self._from_leader(Leader.next_interval)
-        if isinstance(start, int):
-            return self._take_final(start)
+        start: Start = self._from_leader(Leader.next_interval)
         self._follow_leader(start.changed)
         self.train, self.tally = start.train, Tally()
         # Steps that a hurried worker left out are made up if it can, but no more than a round of them.
@@ -78,7 +75,6 @@ class Sync:
         self._share = 0.0 if self.train.seconds else (self.train.steps - self._steps_left) / self.train.steps
         self.loop.begin_interval(start)
         self._began = time.monotonic()
-        return None
 
     def after_step(self, step: int) -> None:
         """`step` is the loop's count, this one included."""
@@ -112,18 +108,6 @@ class Sync:
         self._send_update(complete=complete)
         self.start()
 
-    def finish(self, step: int) -> None:
-        """Returns once the model holds the final weights."""
-        if self.tally.steps and not self.train.is_last:
-            self._send_update(complete=False)
-            self.tally, self._began = Tally(), time.monotonic()
-        figures = self._figures(complete=False)
-        self._take_final(self._from_leader(lambda leader: leader.finish(step, figures)))
-
-    def _take_final(self, step: int) -> None:
-        self._follow_leader(None)
-        self.final_step = step
-
     def _follow_leader(self, changed: list[str] | None) -> None:
         if changed is None:
             specs, self.fragments = self._from_leader(
@@ -153,5 +137,5 @@ class Sync:
         timing = {"seconds": time.monotonic() - self._began, "complete": complete}
         return lambda: (gathered or gather()) | timing
 
-    def _from_leader(self, ask: Callable[[Leader], Any]) -> Any:
+    def _from_leader(self, ask: Callable[[Any], Any]) -> Any:
         return self.group.broadcast(ask(self.leader) if self.leader else None)

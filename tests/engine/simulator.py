@@ -202,9 +202,7 @@ class Simulation:
     def check(self):
         state, held = self.state, list(self.state.free)
         for worker in state.workers.values():
-            held += worker.work.lease
-            for _, _, ranges in worker.work.arrived:
-                held += ranges
+            held += worker.work.untrained
             assert worker.phase in ABSENT or worker.rank in self.workers, "a lost worker is counted on"
         held = bits(held)
         assert not held & self.trained, "trained data is dealt again"

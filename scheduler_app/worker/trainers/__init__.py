@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from scheduler_app.worker.imports import when_imported
 
 if TYPE_CHECKING:
-    from scheduler_app.worker.script import Script
+    from scheduler_app.worker.scripts.script import Script
 
 ADAPTERS = {
     "transformers.trainer": "hugging_face",

@@ -17,13 +17,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import IterableDataset, Subset
 
 from scheduler_app.worker.data import sample_count
-from scheduler_app.worker.joining import around, unwrapped
 from scheduler_app.worker.optimizers import wind_on
-from scheduler_app.worker.script_run import ScriptRun
+from scheduler_app.worker.scripts.joining import unwrapped
+from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.script_run import ScriptRun
 from scheduler_app.worker.trainers import may_join
 
 if TYPE_CHECKING:
-    from scheduler_app.worker.script import Script
+    from scheduler_app.worker.scripts.script import Script
 
 STATE_FILE = "trainer_state.json"
 
@@ -46,7 +47,7 @@ def adapt(framework: ModuleType, script: Script) -> None:
                     name: getattr(trainer.args, name)
                     for name in ("logging_steps", "eval_steps", "save_steps")
                 }
-                state = framework.TrainerState(global_step=run.place.cursor[1] or run.step, **pace)
+                state = framework.TrainerState(global_step=run.cursor[1] or run.step, **pace)
                 state.train_batch_size = trainer.args.train_batch_size
                 state.save_to_json(str(Path(folder, STATE_FILE)))
                 options["resume_from_checkpoint"] = folder
@@ -116,7 +117,7 @@ class Callback:
         run, (loss, self.loss) = self.run, (self.loss, 0)
         if not run.has_finished:
             run.log_ahead({"loss": loss})
-            run.place.cursor = (0, state.global_step)
+            run.cursor = (0, state.global_step)
             run.count_step(self.trainer.optimizer.param_groups[0]["lr"])
         if control.should_training_stop:  # so that the last evaluation and checkpoint have the merged model
             run.finish()

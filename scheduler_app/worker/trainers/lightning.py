@@ -8,22 +8,24 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import fields
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from scheduler_app.protocol.messages import Cursor
 from scheduler_app.worker.data import sample_count
-from scheduler_app.worker.joining import around, unwrapped
 from scheduler_app.worker.optimizers import wind_on
-from scheduler_app.worker.script_run import ScriptRun
-from scheduler_app.worker.shard import Place, Shard
+from scheduler_app.worker.scripts.joining import unwrapped
+from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.script_run import ScriptRun
+from scheduler_app.worker.scripts.shard import Shard
 from scheduler_app.worker.trainers import may_join
 
 if TYPE_CHECKING:
-    from scheduler_app.worker.script import Script
+    from scheduler_app.worker.scripts.script import Script
 
 
 def adapt(framework: ModuleType, script: Script) -> None:
@@ -55,27 +57,35 @@ def _obstacle(trainer: Any, script: Script) -> str | None:
     return None
 
 
-class EpochShard(Shard):
+class EpochGuide:
     """Lightning calls `iter` more often than once an epoch, so passes cannot be counted."""
 
-    trainer: Any
+    salt = 0
 
-    def __iter__(self) -> Iterator[Any]:
-        self._place.passes = self.trainer.current_epoch
-        yield from super().__iter__()
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.resume_at: Cursor = (0, 0)
+
+    def begin(self) -> Cursor:
+        epoch = self.trainer.current_epoch
+        return self.resume_at if epoch == self.resume_at[0] else (epoch, 0)
+
+    def take(self, samples: int) -> None:
+        """The callback counts them."""
+
+    def end(self, *, is_spent: bool) -> None:
+        """The trainer counts the epochs."""
 
 
 class Callback:
     run: ScriptRun
 
     def __init__(self, script: Script, trainer: Any) -> None:
-        self.script, self.trainer, self.place = script, trainer, Place()
+        self.script, self.trainer, self.place = script, trainer, EpochGuide(trainer)
         self.scored: set[str] = set()  # the names that validation and testing log
 
     def share(self, process: Callable[..., Any], *arguments: Any) -> Any:
-        shard = EpochShard(process(*arguments), self.place, self.script, count=lambda samples: None)
-        shard.trainer = self.trainer
-        return shard
+        return Shard(process(*arguments), self.place, self.script)
 
     def note(
         self, log: Callable[..., Any], module: Any, name: str, value: Any, *more: Any, **options: Any
@@ -91,7 +101,7 @@ class Callback:
         if run.has_finished:
             trainer.fit_loop.max_epochs = 0
         elif run.step:
-            self._go_to(*run.place.cursor)
+            self._go_to(*run.cursor)
         if 0 < (total := trainer.estimated_stepping_batches) < math.inf:
             run.plan(int(total))
         run.seed_by_rank()
@@ -107,7 +117,7 @@ class Callback:
         if loop._should_accumulate():
             return
         epoch, ends_epoch = trainer.current_epoch, loop._num_ready_batches_reached()
-        run.place.cursor = (epoch + 1, 0) if ends_epoch else (epoch, index + 1)
+        run.cursor = (epoch + 1, 0) if ends_epoch else (epoch, index + 1)
         run.count_step(trainer.optimizers[0].param_groups[0].get("lr", 0.0) if trainer.optimizers else 0.0)
         if (ends_epoch and epoch + 1 == trainer.max_epochs) or 0 <= trainer.max_steps <= trainer.global_step:
             run.finish()  # so that the last validation and checkpoint have the merged model

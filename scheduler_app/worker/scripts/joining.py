@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -20,16 +19,15 @@ from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
 from scheduler_app.worker.data import tensors_in
-from scheduler_app.worker.optimizers import wind_on
-from scheduler_app.worker.script_run import ScriptRun, innermost
+from scheduler_app.worker.scripts.own_loop import OwnLoopRun
+from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.script_run import innermost
 from scheduler_app.worker.trainers import is_trainer
 
 if TYPE_CHECKING:
-    from scheduler_app.worker.script import Script
+    from scheduler_app.worker.scripts.script import Script
 
 SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
-SCHEDULERS_CHECKED_AT = 3  # steps after join
-FROM_THE_STEP = "Write `for step in range(run.step, total)`, or `for batch in run.shard(loader)`."
 
 
 def prepare(script: Script) -> None:
@@ -70,24 +68,23 @@ def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: 
             modules[name] = unwrapped(script, thing)
         elif isinstance(thing, Optimizer):
             optimizers.append(thing)
-        elif hasattr(thing, "step") and not isinstance(thing, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        elif hasattr(thing, "step"):
             schedulers.append(thing)
         else:
             kind = type(thing).__name__
             script.refuse(
-                f"join takes modules, optimizers and schedulers that step with them. Leave out the {kind}."
+                f"join takes modules, optimizers and schedulers. Give the {kind} to run.keep instead."
             )
     if not (modules and optimizers):
         script.refuse("join needs the model and its optimizer: roundhouse.join(model, optimizer).")
     if steps is not None and not (isinstance(steps, int) and 0 <= steps < 2**40):
         script.refuse(f"steps is {steps!r}. Give join the whole number of steps that the script will take.")
 
-    run = ScriptRun(script, modules.get("") or nn.ModuleDict(modules), optimizers)
+    model = modules[""] if "" in modules else nn.ModuleDict(modules)
+    run = OwnLoopRun(script, model, optimizers, schedulers, steps)
     run.plan(steps)
     run.measure(optimizers)
-    run.seed_by_rank()
-    wind_on(schedulers, min(run._step, steps or run._step))
-    Watch(run, list(modules.values()), optimizers, schedulers)
+    Watch(run, list(modules.values()), optimizers)
     return run
 
 
@@ -117,42 +114,33 @@ def unwrapped(script: Script, module: nn.Module) -> nn.Module:
     return unwrapped(script, inner) if (inner := module._modules.get("_orig_mod")) else module
 
 
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Has `wrapper(original, ...)` called in place of a method. Returns what undoes that."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
-    setattr(owner, name, wrapped)
-    return lambda: setattr(owner, name, original)
-
-
 class Watch:
     """Counts a plain loop's steps, and looks out for what would train a wrong model in silence."""
 
-    def __init__(
-        self, run: ScriptRun, modules: list[nn.Module], optimizers: list[Optimizer], schedulers: list[Any]
-    ) -> None:
-        self.run, self.script, self.schedulers = run, run.script, schedulers
+    def __init__(self, run: OwnLoopRun, modules: list[nn.Module], optimizers: list[Optimizer]) -> None:
+        self.run, self.script = run, run.script
         self.first_step, self.last_batch = run._step, None
         self.optimizers = [innermost(each) for each in optimizers]
         self.known = {id(each) for each in (*optimizers, *self.optimizers)}
         self.modules = {id(each) for module in modules for each in module.modules()}
-        self.positions = [getattr(each, "last_epoch", None) for each in schedulers]
         self.stop_noting_batches = around(_BaseDataLoaderIter, "__next__", self._note_batch)
         around(nn.Module, "load_state_dict", self._load_state_dict)
         around(torch.amp.GradScaler, "step", self._scaled_step)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._check_optimizer))
+        self._has_announced_step = False
+        self.optimizers[-1].register_step_pre_hook(torch.compiler.disable(self._before_step))
         self.optimizers[-1].register_step_post_hook(torch.compiler.disable(self._after_step))
 
+    def _before_step(self, *_: object) -> None:
+        self._has_announced_step = True
+        self.run.before_step()
+
     def _after_step(self, *_: object) -> None:
-        taken = self.run._step - self.first_step
-        if taken == 0 and not self.run.has_finished:
+        if not self._has_announced_step:  # a scaler has skipped it
+            self._before_step()
+        self._has_announced_step = False
+        if self.run._step == self.first_step and not self.run.has_finished:
             self._check_first_step()
-        elif taken == SCHEDULERS_CHECKED_AT:
-            self._check_schedulers()
         self.run.count_step(self.optimizers[-1].param_groups[0].get("lr", 0.0))
 
     def _scaled_step(self, step: Any, scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
@@ -173,14 +161,10 @@ class Watch:
         parameters = [each for group in self.optimizers[-1].param_groups for each in group["params"]]
         if next(run.model.parameters()).device != run.device:
             script.refuse("The model was moved after join. Put `model.to(device)` before it.")
-        if not run.knows_its_place and self.first_step:
-            script.refuse(f"The run is at step {self.first_step:,}, but the loop began at 0. {FROM_THE_STEP}")
-        if not run.knows_its_place:
-            script.warn(f"After a restart this loop would begin at 0 again, and fail. {FROM_THE_STEP}")
         gradients = [
             each.grad for each in parameters[-4:] if each.grad is not None and not each.grad.is_sparse
         ]
-        batch = None if run.place.passes else self.last_batch  # a shard may have read the others' too
+        batch = None if run.course.places.all else self.last_batch  # a shard may have read the others' too
         found = (
             [each for each in tensors_in(batch) if each.layout == torch.strided],
             [each for each in gradients if each.any() and each.isfinite().all()],
@@ -188,14 +172,6 @@ class Watch:
         if run.group.leads:
             script.channel.send(FirstStep([digest_of(*each) for each in found if each]))
         self.last_batch = None
-
-    def _check_schedulers(self) -> None:
-        for scheduler, position in zip(self.schedulers, self.positions, strict=True):
-            if position is not None and scheduler.last_epoch == position and self.run.is_within_an_epoch:
-                self.script.refuse(
-                    f"The {type(scheduler).__name__} does not step with the optimizer, so a restart would "
-                    "wind it too far. Leave it out of join: with run.shard, the loop over epochs winds it."
-                )
 
     def _check_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         if id(optimizer) in self.known or self.run.has_finished:
@@ -208,11 +184,16 @@ class Watch:
         self.script.warn(text)
 
     def _load_state_dict(self, load: Any, module: nn.Module, *arguments: Any, **options: Any) -> Any:
-        if not self.run.has_finished and any(id(each) in self.modules for each in module.modules()):
+        is_ours = self.run.is_putting_back
+        if not (self.run.has_finished or is_ours) and any(
+            id(each) in self.modules for each in module.modules()
+        ):
             if self.run._step == self.first_step:
                 self.script.refuse(
                     "Weights were loaded after join, which undoes the run's. Put load_state_dict before join."
                 )
+            if self.run.looks:  # a look that follows must not replace what is loaded
+                self.run.looks.look(may_save=True, ignores_habit=True)
             self.script.warn(
                 "Weights were loaded while the run goes on, and are merged as if they had been trained. To "
                 "load the best ones at the end, call run.finish() first."

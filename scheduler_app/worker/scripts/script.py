@@ -10,6 +10,7 @@ import os
 import platform
 import random
 import sys
+import threading
 import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -21,10 +22,12 @@ from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.resources import cpu_name, cpus, installed_version, machine_facts
+from scheduler_app.worker.scripts.activity import keep_reporting_activity
+from scheduler_app.worker.scripts.stack import Stack
 from scheduler_app.worker.trainers import adapt_when_imported
 
 if TYPE_CHECKING:
-    from scheduler_app.worker.script_run import ScriptRun
+    from scheduler_app.worker.scripts.script_run import ScriptRun
 
 
 class Script:
@@ -32,7 +35,9 @@ class Script:
         self.channel, self.setup, self.workspace = channel, setup, workspace
         self.rank = setup.rank * setup.processes + workspace.index
         self.world_size = setup.training["nodes"] * setup.processes
+        self.stack = Stack(workspace.folder)
         self.run: ScriptRun | None = None  # once it has joined
+        self.wound: set[int] = set()  # the loaders whose samplers have caught up after a restart
 
     def execute(self) -> NoReturn:
         """Ends as Python does, so that exit handlers run and trackers flush."""
@@ -44,6 +49,7 @@ class Script:
         adapt_when_imported(self)
         if self.workspace.index == 0:
             self.channel.send(m.Started([pid], self._environment()))
+        threading.Thread(target=keep_reporting_activity, args=[self.channel], daemon=True).start()
         try:
             try:
                 _run_as_main(Path(self.workspace.folder), self.setup.entry, self.setup.args or [])
@@ -51,7 +57,7 @@ class Script:
                 if exit.code or os.getpid() != pid:
                     raise
             if self.run and os.getpid() == pid:
-                self.run.finish()
+                self.run.end_with_the_script()
         except BaseException as error:
             if os.getpid() != pid:  # a child that it forked
                 raise
@@ -62,18 +68,19 @@ class Script:
     def warn(self, text: str) -> None:
         self.channel.send(m.Warn(text))
 
-    def refuse(self, text: str) -> NoReturn:
+    def refuse(self, text: str, signature: str = "") -> NoReturn:
         """The coordinator hears of it even if the script catches every exception."""
-        self.channel.send(describe(error := JobError(text), self.workspace.folder))
+        report = describe(error := JobError(text), self.workspace.folder)
+        self.channel.send(m.Error(report.text, signature or report.signature))
         raise error
 
     def _join(self, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> roundhouse.Run:
-        from scheduler_app.worker.joining import join
+        from scheduler_app.worker.scripts.joining import join
 
         return join(self, things, named, steps)
 
     def _prepare_torch(self, _: types.ModuleType) -> None:
-        from scheduler_app.worker.joining import prepare
+        from scheduler_app.worker.scripts.joining import prepare
 
         prepare(self)
 

@@ -1,0 +1,228 @@
+"""The hook of sync.py for a script, whose workers keep in step.
+
+An interval ends at a step of the script's own loop. A worker answers every Train whose end it has reached, so
+one that is ahead of a meeting sends what it has. engine/script_state.py says what meetings are for.
+
+Only a worker's first process knows the Trains. It tells the others when an update is due. It also holds a
+meeting alone, since a script may save the model in that process only. The others get the merge at their next
+step.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from threading import Event
+from typing import Any
+
+from scheduler_app.protocol import messages as m
+from scheduler_app.worker.leader import Leader
+from scheduler_app.worker.replica import Values
+from scheduler_app.worker.sync import Sync
+from scheduler_app.worker.tally import Tally, summarize
+
+Figures = Callable[[], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What the first process tells the others."""
+
+    changed: list[str] | None  # tensors that they must copy; None is all
+    is_due: bool  # an update
+    keeper: int | None  # if the script's state is to be kept, the worker that sends it
+    final_step: int | None
+
+
+class ScriptLeader(Leader):
+    def __init__(self, *arguments: Any) -> None:
+        self.restore: m.Restore | None = None
+        self.restored_parts: list[bytes] = []
+        self._merged_step = -1  # the model holds the merge at this step, or did when it was there
+        self._exact_step = -1
+        self._answered: m.Train | None = None
+        self._sent_in: dict[int, int] = {}  # by fragment, the interval of its last update
+        self._keeper: int | None = None
+        self._is_finishing = self._was_whole = False
+        self._exact: Values | None = None
+        self._final_step: int | None = None
+        super().__init__(*arguments)
+
+    def await_restore(self) -> m.Restore:
+        self._serve(until=lambda: self.restore is not None)
+        assert self.restore
+        self._merged_step = self._exact_step = self.restore.step
+        return self.restore
+
+    def turn_at(self, step: int) -> Turn:
+        """Does what has come in. It waits only if there is nothing to train on."""
+        self.report_progress()
+        self._serve(until=lambda: True)
+        is_due = self._await_due(step)
+        self.replica.apply_merges()
+        keeper, self._keeper = self._keeper, None
+        return Turn(self.replica.take_changed(), is_due, keeper, self._final_step)
+
+    def answer(self, figures: Figures) -> None:
+        while not self.send_update(figures):  # its Train was made void while it waited for an earlier merge
+            self._begin_train()
+        train = self._current
+        assert train
+        self._sent_in |= dict.fromkeys(train.fragments, train.number)
+        self._answered, self._current = train, None
+        self._was_whole = len(train.fragments) == len(self.replica.parts)
+        self._keeper = self._keeper if train.keeper is None else train.keeper
+
+    def meet(self, step: int, take_figures: Callable[[], Figures]) -> None:
+        """Returns once the model holds the merge at `step`."""
+        while self._merged_step != step:
+            self.send_later(lambda: m.Looking(step))
+            self._serve(until=lambda: self._current is None or self._current.end <= step)
+            while self._await_due(step):
+                self.answer(take_figures())
+
+    def fetch_exact(self, step: int) -> None:
+        """After `meet`. A compressed base is a little off the weights that `export` gives."""
+        if self.replica.codec.lossy and self._exact_step != step:
+            self.send_later(m.WantExact)
+            self._serve(until=lambda: self._exact is not None)
+            assert self._exact
+            self.replica.load_exact(self._exact)
+            self._exact, self._exact_step = None, step
+
+    def finish(self, step: int) -> None:
+        self._is_finishing = True
+        self.send_later(lambda: m.Finishing(step))
+
+    def send_state(self, message: m.Kept, data: Iterator[bytes]) -> None:
+        self._outbox.put(partial(self.channel.send, message, data))
+
+    def drain(self) -> None:
+        """Waits until all has been sent, since the script may end at any moment, and our threads with it."""
+        self._outbox.put((sent := Event()).set)
+        while not sent.wait(0.05):
+            self._serve(until=lambda: True)
+
+    def _await_due(self, step: int) -> bool:
+        while self._final_step is None:
+            if self._current is None:
+                self._begin_train()
+            elif not self._is_finishing:
+                return self._current.end <= step
+            elif self._hurried >= self._current.number:
+                return True
+            else:
+                self._serve(until=self._has_news_for_a_finished_loop)
+        return False
+
+    def _has_news_for_a_finished_loop(self) -> bool:
+        return self._final_step is not None or not self._current or self._hurried >= self._current.number
+
+    def _begin_train(self) -> None:
+        self._serve(until=lambda: self._final_step is not None or bool(self._coming))
+        if self._final_step is not None:
+            return
+        train, last = self._take_train(), self._answered
+        self._cursors = None
+        was_void = last and train.voids_from is not None and train.voids_from <= last.number
+        if last and not was_void and self._was_whole:
+            self._merged_step = train.step
+
+    def _obey(self, message: m.ToWorker, values: Values | None) -> None:
+        match message:
+            case m.Train() if message.voids_from is not None:
+                self._void(message.voids_from)
+                super()._obey(message, values)
+            case m.Restore():
+                self.restore = message
+            case m.Keep():
+                self._keeper = self.replica.setup.rank
+            case m.Exact():
+                self._exact = values
+            case m.Final() if values:
+                self.replica.load(values)
+                self._final_step = self._merged_step = self._exact_step = message.step
+            case _:
+                super()._obey(message, values)
+
+    def _void(self, first: int) -> None:
+        self._coming = deque(train for train in self._coming if train.number < first)
+        if self._current and self._current.number >= first:
+            self._current = None
+        for fragment in [fragment for fragment, number in self._sent_in.items() if number >= first]:
+            self.replica.parts[fragment].sent = None  # no merge will come for it
+            del self._sent_in[fragment]
+
+    def _take(self, message: m.ToWorker) -> None:
+        if isinstance(message, m.Restore):
+            self.restored_parts = [self._received(size) for size in message.sizes]
+            self._inbox.put((message, None))
+        elif isinstance(message, m.Exact | m.Final):
+            self._inbox.put((message, self.replica.receive_exact(self.channel)))
+        else:
+            super()._take(message)
+
+    def _received(self, size: int) -> bytes:
+        self.channel.receive_into(memoryview(part := bytearray(size)))
+        return bytes(part)
+
+
+class ScriptSync(Sync):
+    leader: ScriptLeader | None
+    keeper: int | None = None  # while the script's state is still to be kept
+    final_step: int | None = None  # once the model holds the final weights
+
+    def await_restore(self) -> m.Restore:
+        return self._from_leader(ScriptLeader.await_restore)
+
+    def keep_pace(self, step: int) -> None:
+        """Sends every update that is due at this step."""
+        while self._hear(step).is_due:
+            figures = self._take_figures(step, self._figures)
+            if self.leader:
+                self.leader.answer(figures)
+
+    def after_step(self, step: int) -> None:
+        self.tally.steps += 1
+        self.curves.collect(self.tally, step)
+        self.curves.send_if_due()
+        self.keep_pace(step)
+
+    def meet(self, step: int) -> None:
+        if self.leader:
+            self.leader.meet(step, lambda: self._take_figures(step, self._own_figures))
+            self._began = self._began if self.tally.steps else time.monotonic()
+
+    def finish(self, step: int) -> None:
+        """Returns once the model holds the final weights."""
+        self.curves.send()
+        if self.leader:
+            self.leader.finish(step)
+        self.keep_pace(step)
+
+    def _hear(self, step: int) -> Turn:
+        turn: Turn = self._from_leader(lambda leader: leader.turn_at(step))
+        self._follow_leader(None if turn.final_step is not None else turn.changed)
+        self.keeper = self.keeper if turn.keeper is None else turn.keeper
+        self.final_step = turn.final_step
+        if not self.tally.steps:  # the wait for a merge is no training
+            self._began = time.monotonic()
+        return turn
+
+    def _take_figures(self, step: int, gather: Callable[..., Figures]) -> Figures:
+        figures, lr = gather(complete=True), self.tally.lr
+        self.tally = Tally()
+        self.tally.lr, self._began = lr, time.monotonic()
+        return lambda: figures() | {"step": step}
+
+    def _own_figures(self, *, complete: bool) -> Figures:
+        """The other processes' samples and values go into the next update."""
+        if self.group.size == 1:
+            return self._figures(complete=complete)
+        figures = summarize([self.tally.totals()])
+        figures |= {"cursors": [self.loop.end_interval()] * self.group.size, "peak_memory": 0}
+        figures |= {"seconds": time.monotonic() - self._began, "complete": complete}
+        return lambda: figures

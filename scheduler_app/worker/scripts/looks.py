@@ -1,0 +1,157 @@
+"""Notices when a script is about to save or evaluate its model, so that it can be shown a merge first.
+
+These are looks: `state_dict`, pickling or copying a module, `torch.save` of any weight, `eval()`, and a call
+of a module without gradients. A line that looks at every step, as a moving average or a GAN does, is not held
+up, unless it is a `torch.save`. Nothing is stored in the model, which must still be pickled, copied and
+scripted.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from scheduler_app.worker.data import tensors_in
+from scheduler_app.worker.scripts.course import Course
+from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.stack import Site
+
+HABIT_AFTER = 2  # steps in a row
+SAMPLED_VALUES = 16
+
+
+@dataclass(frozen=True)
+class Streak:
+    step: int
+    length: int
+
+
+class Looks:
+    def __init__(self, model: nn.Module, course: Course, show: Callable[[bool], None]) -> None:
+        """`show` is told whether the look may be a save."""
+        self.model, self.course, self._show = model, course, show
+        self._trained = {
+            id(module) for module in model.modules() if next(module.parameters(), None) is not None
+        }
+        self._streaks: dict[Site, Streak] = {}
+        self._is_ours = False  # whatever happens meanwhile is no look of the script's
+        self._forward_hook: Any = None
+        self._weight = [weight for weight in model.parameters() if weight.requires_grad][-1:]
+        self._sample: Tensor | None = None  # of that weight, as the last step or merge left it
+        self._edits_its_weights = False
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        uncompiled = torch.compiler.disable
+        around(nn.Module, "state_dict", uncompiled(self._reading))
+        around(nn.Module, "__getstate__", uncompiled(self._reading))
+        around(nn.Module, "train", uncompiled(self._train))
+        around(torch, "save", uncompiled(self._save))
+        for context in (torch.no_grad, torch.inference_mode):
+            around(context, "__enter__", self._enter)
+            around(context, "__exit__", self._exit)
+
+    @contextmanager
+    def ignored(self) -> Iterator[None]:
+        was_ours, self._is_ours = self._is_ours, True
+        try:
+            yield
+        finally:
+            self._is_ours = was_ours
+
+    def look(self, *, may_save: bool, ignores_habit: bool = False) -> None:
+        if self._is_ours or threading.current_thread() is not threading.main_thread():
+            return
+        if self._is_habit() and not ignores_habit:
+            return
+        with self.ignored():
+            if not self._holds_other_weights():
+                self._show(may_save)
+                self.note_weights()
+
+    def before_step(self) -> None:
+        """A script may clip or normalize its weights after each step. Its first steps show that."""
+        if 0 < self.course.step - self.course.first_step <= HABIT_AFTER:
+            self._edits_its_weights |= self._holds_other_weights()
+
+    def note_weights(self) -> None:
+        if self._weight and not self._edits_its_weights:
+            self._sample = self._weight[0].detach().flatten()[:SAMPLED_VALUES].clone()
+
+    def _holds_other_weights(self) -> bool:
+        """Such as an average that is lent to the model to be scored.
+
+        Those must not be merged, nor replaced.
+        """
+        if self._sample is None or self._edits_its_weights:
+            return False
+        now = self._weight[0].detach().flatten()[:SAMPLED_VALUES]
+        return not torch.equal(now.to(self._sample), self._sample)
+
+    def _is_habit(self) -> bool:
+        site, step = self.course.stack.site(), self.course.step
+        last = self._streaks.get(site, Streak(step, 1))
+        streak = last if last.step == step else Streak(step, last.length + 1 if last.step + 1 == step else 1)
+        self._streaks[site] = streak
+        return streak.length > HABIT_AFTER
+
+    def _reading(self, read: Callable[..., Any], module: nn.Module, *arguments: Any, **options: Any) -> Any:
+        if id(module) not in self._trained or threading.current_thread() is not threading.main_thread():
+            return read(module, *arguments, **options)
+        self.look(may_save=True)
+        with self.ignored():  # its parts are read next
+            return read(module, *arguments, **options)
+
+    def _train(self, train: Callable[..., Any], module: nn.Module, mode: bool = True) -> Any:
+        if mode or id(module) not in self._trained:
+            return train(module, mode)
+        self.look(may_save=False)
+        with self.ignored():
+            return train(module, mode)
+
+    def _save(self, save: Callable[..., Any], obj: Any, *arguments: Any, **options: Any) -> Any:
+        if not self._is_ours:
+            weights = {_address(weight) for weight in self.model.parameters()}
+            if id(obj) in self._trained or any(_address(tensor) in weights for tensor in tensors_in(obj)):
+                self.look(may_save=True, ignores_habit=True)
+        return save(obj, *arguments, **options)
+
+    # A hook on every call of a module would slow the training, so there is one only while gradients are off.
+
+    def _enter(self, enter: Callable[..., Any], context: Any) -> Any:
+        is_scripts = not (self._is_ours or torch.compiler.is_compiling())
+        if is_scripts and torch.is_grad_enabled() and threading.current_thread() is threading.main_thread():
+            self._forward_hook = self._forward_hook or register_module_forward_pre_hook(self._before_call)
+        return enter(context)
+
+    def _exit(self, leave: Callable[..., Any], context: Any, *error: Any) -> Any:
+        result = leave(context, *error)
+        if (
+            self._forward_hook
+            and torch.is_grad_enabled()
+            and threading.current_thread() is threading.main_thread()
+        ):
+            self._remove_hook()
+        return result
+
+    @torch.compiler.disable
+    def _before_call(self, module: nn.Module, _: Any) -> None:
+        if id(module) in self._trained and not torch.is_grad_enabled():
+            self._remove_hook()
+            self.look(may_save=False)
+
+    def _remove_hook(self) -> None:
+        if self._forward_hook:
+            self._forward_hook.remove()
+            self._forward_hook = None
+
+
+def _address(tensor: Tensor) -> int | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else id(tensor)

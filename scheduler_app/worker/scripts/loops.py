@@ -1,0 +1,225 @@
+"""Reads the loops around a script's optimizer step, to learn whether they can go on after a restart.
+
+A restarted script runs from its top, so each loop around the step must find its own place again:
+
+    EPOCHS    for epoch in run.epochs(10)       starts at the epoch that is under way
+    SHARD     for batch in run.shard(loader)    skips the batches that are done
+    COUNTED   for step in range(run.step, 100)  and any `while`, whose variables are put back
+    OWN       for epoch in range(10)            would begin at 0 again
+
+The first two are known by the line that asked for their last item, whatever was wrapped around them. The
+third is known from the syntax tree: its header depends on a place where `run.step` was read.
+"""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+from scheduler_app.worker.scripts.stack import Site
+
+Line = tuple[str, int]  # a file and a line's number
+LoopNode = ast.For | ast.While
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+COUNTERS = {"range", "trange", "islice", "count"}  # beside a shard in a header, these would begin at 0 again
+ARITHMETIC = (ast.Name, ast.Attribute, ast.Constant, ast.BinOp, ast.Subscript, ast.operator, ast.expr_context)
+
+
+class Kind(Enum):
+    EPOCHS = auto()
+    SHARD = auto()
+    COUNTED = auto()
+    OWN = auto()
+
+
+@dataclass(frozen=True)
+class Loop:
+    kind: Kind
+    file: str
+    header: range  # its lines
+    callers: Site  # of its function
+    length: int | None  # of a plain `range`
+    may_break: bool
+    ends_by_step: bool  # and not with its data
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.header.start).strip()
+
+    @property
+    def where(self) -> str:
+        return f"{Path(self.file).name}, line {self.header.start}"
+
+    def is_in(self, site: Site) -> bool:
+        return any(file == self.file and line in self.header for file, line in site)
+
+    def is_at_header(self, frame: FrameType) -> bool:
+        return frame.f_lineno in self.header and frame.f_code.co_filename == self.file
+
+
+class LoopReader:
+    def __init__(self) -> None:
+        # The lines of the script that were running when it asked for an epoch, a batch, or the step.
+        self.epoch_lines: set[Line] = set()
+        self.batch_lines: set[Line] = set()
+        self.step_lines: set[Line] = set()
+
+    def around(self, frames: list[FrameType]) -> list[Loop]:
+        """Outermost first."""
+        files = {frame.f_code.co_filename for frame in frames} | {file for file, _ in self.step_lines}
+        from_step = self._names_from_step(files)
+        site = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
+        return [
+            self._read(node, frame, site[:depth], from_step)
+            for depth, frame in enumerate(frames)
+            for node in _loops_around(_tree(frame.f_code.co_filename), frame.f_lineno)
+        ]
+
+    def _read(self, node: LoopNode, frame: FrameType, callers: Site, from_step: set[str]) -> Loop:
+        file, source = frame.f_code.co_filename, node.iter if isinstance(node, ast.For) else node.test
+        header = range(node.lineno, (source.end_lineno or node.lineno) + 1)
+        lines = {(file, line) for line in header}
+        is_by_step = self._depends_on_step(source, file, from_step)
+        has_counter = not COUNTERS.isdisjoint(_names(source))
+        if isinstance(node, ast.While):
+            kind = Kind.COUNTED
+        elif lines & self.epoch_lines:
+            kind = Kind.EPOCHS
+        elif lines & self.batch_lines and not has_counter:
+            kind = Kind.SHARD
+        else:
+            kind = Kind.COUNTED if is_by_step else Kind.OWN
+        exits = [branch.test for branch in ast.walk(node) if isinstance(branch, ast.If) and _leaves(branch)]
+        counts_steps = any("step" in name or "iter" in name for test in exits for name in _names(test))
+        ends_by_step = counts_steps or (is_by_step and kind is Kind.COUNTED)
+        return Loop(kind, file, header, callers, _length(source, frame), _leaves(node), ends_by_step)
+
+    def _depends_on_step(self, node: ast.AST, file: str, from_step: set[str]) -> bool:
+        reads = (part for part in ast.walk(node) if isinstance(part, ast.Attribute) and part.attr == "step")
+        is_read_here = any((file, read.end_lineno) in self.step_lines for read in reads)
+        return is_read_here or not from_step.isdisjoint(_names(node))
+
+    def _names_from_step(self, files: Iterable[str]) -> set[str]:
+        """Those that were given a value that depends on `run.step`, by an assignment or in a call."""
+        flows = [(file, name, value) for file in files for name, value in _flows(file, tuple(files))]
+        found: set[str] = set()
+        while (
+            more := {name for file, name, value in flows if self._depends_on_step(value, file, found)} - found
+        ):
+            found |= more
+        return found
+
+
+def safe_loop(loops: list[Loop]) -> Loop | None:
+    """The innermost loop at whose header the script can start again. None if there is no loop."""
+    if not loops:
+        return None
+    if loops[0].kind is Kind.OWN:  # mended code may go on from there
+        return next((loop for loop in loops if loop.kind is Kind.SHARD), loops[0])
+    return (
+        loops[1]
+        if loops[1:] and loops[1].kind is Kind.SHARD and loops[0].kind is not Kind.SHARD
+        else loops[0]
+    )
+
+
+def advice_for(loops: list[Loop]) -> str:
+    """The one line that lets such a script go on."""
+    if not loops:
+        return (
+            "This script's loop would begin at 0 again after a restart. Write `for epoch in run.epochs(n)`, "
+            "or `for step in range(run.step, total)`."
+        )
+    outermost = loops[0]
+    if len(loops) == 1 and outermost.kind is Kind.OWN:
+        line = "for step in range(run.step, total)"
+    elif outermost.kind is Kind.OWN and "range(" in outermost.text:
+        line = (
+            outermost.text.replace("trange(", "range(").replace("range(", "run.epochs(", 1).removesuffix(":")
+        )
+    else:
+        line = "for epoch in run.epochs(n)"
+    return f"The loop at {outermost.where} would begin at 0 again after a restart. Write `{line}`."
+
+
+@cache
+def _tree(file: str) -> ast.AST:
+    return ast.parse("".join(linecache.getlines(file)))
+
+
+def _loops_around(node: ast.AST, line: int) -> list[LoopNode]:
+    """Those of the innermost function that has the line."""
+    loops: list[LoopNode] = []
+    while child := next((child for child in _blocks(node) if _holds([child], line)), None):
+        node = child
+        if isinstance(node, FUNCTIONS):
+            loops = []
+        elif isinstance(node, LoopNode) and _holds(node.body, line):
+            loops.append(node)
+    return loops
+
+
+def _blocks(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt | ast.excepthandler):
+            yield child
+        elif isinstance(child, ast.match_case):
+            yield from child.body
+
+
+def _holds(statements: list, line: int) -> bool:
+    return statements[0].lineno <= line <= statements[-1].end_lineno
+
+
+@cache
+def _flows(file: str, files: tuple[str, ...]) -> list[tuple[str, ast.AST]]:
+    """Each name that is given a value in the file, with that value."""
+    parameters = {
+        node.name: [argument.arg for argument in node.args.args if argument.arg != "self"]
+        for other in files
+        for node in ast.walk(_tree(other))
+        if isinstance(node, ast.FunctionDef)
+    }
+    flows: list[tuple[str, ast.AST]] = []
+    for node in ast.walk(_tree(file)):
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                flows += _assignments(target, node.value)
+        elif isinstance(node, ast.Call) and (names := parameters.get(_last_name(node.func))):
+            flows += zip(names, node.args, strict=False)
+            flows += ((keyword.arg, keyword.value) for keyword in node.keywords if keyword.arg)
+    return flows
+
+
+def _assignments(target: ast.AST, value: ast.AST) -> list[tuple[str, ast.AST]]:
+    if not isinstance(target, ast.Tuple):
+        return [(name, value)] if (name := _last_name(target)) else []
+    values = value.elts if isinstance(value, ast.Tuple) else [value] * len(target.elts)
+    return [flow for pair in zip(target.elts, values, strict=False) for flow in _assignments(*pair)]
+
+
+def _last_name(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {name for part in ast.walk(node) if (name := _last_name(part))}
+
+
+def _leaves(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.Break | ast.Return) for part in ast.walk(node))
+
+
+def _length(source: ast.AST, frame: FrameType) -> int | None:
+    """The header is worked out again only if it calls nothing else."""
+    if not (isinstance(source, ast.Call) and _last_name(source.func) == "range"):
+        return None
+    if not all(isinstance(part, ARITHMETIC) for argument in source.args for part in ast.walk(argument)):
+        return None
+    return len(eval(compile(ast.Expression(source), "header", "eval"), frame.f_globals, frame.f_locals))

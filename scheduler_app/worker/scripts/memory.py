@@ -1,0 +1,229 @@
+"""All that a script has beside its model's weights: optimizers, schedulers, what it gave to `keep`, the
+random generators, and those of its variables that training has changed.
+
+A restart puts this back more than once. The optimizers and schedulers are as they were when `join` returns.
+The rest waits until the loop is about to go on, as the script makes its variables only after `join`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scheduler_app.worker.model_state import ModelState
+from scheduler_app.worker.optimizers import wind_on
+from scheduler_app.worker.scripts.generators import global_generators
+from scheduler_app.worker.scripts.stack import Stack
+from scheduler_app.worker.scripts.values import (
+    Describer,
+    Node,
+    Packed,
+    Restorer,
+    baseline,
+    changes,
+    mark_of,
+    packed,
+)
+
+SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+
+
+class Memory:
+    def __init__(
+        self,
+        state: ModelState,
+        device: torch.device,
+        stack: Stack,
+        optimizers: Sequence[Any],
+        schedulers: Sequence[Any],
+    ) -> None:
+        self.state, self.device, self.stack = state, device, stack
+        self.optimizers, self.schedulers = list(optimizers), list(schedulers)
+        self.kept: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}  # from before the restart, until the first step
+        self._is_own = False
+        self._baselines: dict[str, Node | None] = {}
+        # A user who resumes with another rate or schedule wants that, and not the old one back.
+        self._plan = repr(self._rates())
+
+    def keep(self, name: str, thing: Any) -> None:
+        self.kept[name] = thing
+        if saved := self._saved.get("kept", {}).get(name):
+            self._put_back_kept(saved, thing)
+
+    def note_first_step(self) -> None:
+        """A variable is kept once it differs from what it is now."""
+        describer, restored = self._describer(), self._saved.get("variables", {})
+        marks = {mark_of(tensor) for tensor in self.state.tensors().values() if tensor.requires_grad}
+        self._baselines = {
+            name: baseline(describer.variable(value), restored.get(name), marks)
+            for name, value in self.stack.variables().items()
+        }
+        self._saved = {}
+        self.stack.drop_copies()
+
+    # Saving.
+
+    def describe(self) -> dict[str, Any]:
+        describer = self._describer()
+        kept = {name: packed(describer.wholly(thing)) for name, thing in self.kept.items()}
+        variables = ((name, describer.variable(value)) for name, value in self.stack.variables().items())
+        changed = ((name, changes(node, self._baselines.get(name))) for name, node in variables)
+        return {
+            "plan": self._plan,
+            "rates": self._rates(),
+            "groups": self.groups(),
+            "kept": kept,
+            "variables": {name: packed(node) for name, node in changed if node},
+            "random": packed(describer.wholly(global_generators())),
+            "device random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
+        }
+
+    def groups(self) -> list[list[list[str]]]:
+        """The names of the weights in each group of each optimizer."""
+        names = {id(tensor): name for name, tensor in self.state.tensors().items()}
+        return [
+            [[names.get(id(tensor), "") for tensor in group["params"]] for group in optimizer.param_groups]
+            for optimizer in self.optimizers
+        ]
+
+    def moments(self) -> list[Any]:
+        describer = Describer([], [], self.stack.is_own)
+        return [
+            (type(optimizer).__name__, packed(describer.wholly(dict(optimizer.state_dict()["state"]))))
+            for optimizer in self.optimizers
+        ]
+
+    def _rates(self) -> Packed:
+        groups = [[_settings_of(group) for group in optimizer.param_groups] for optimizer in self.optimizers]
+        return packed(Describer([], self.optimizers, self.stack.is_own).wholly([groups, self.schedulers]))
+
+    def _describer(self) -> Describer:
+        moments = (
+            value for each in self.optimizers for state in each.state.values() for value in _values(state)
+        )
+        model = self.state.model
+        elsewhere = [*self.optimizers, *self.schedulers, *self.kept.values(), *moments, *model.modules()]
+        return Describer(self.state.tensors().values(), elsewhere, self.stack.is_own)
+
+    # Putting back.
+
+    def take_up(self, saved: dict[str, Any], *, is_own: bool) -> None:
+        self._saved, self._is_own = saved, is_own
+        tensors = self.state.tensors()
+        for optimizer, groups in zip(self.optimizers, saved["groups"], strict=False):
+            held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            for names in groups[len(optimizer.param_groups) :]:  # the loop added these, and is past that now
+                if all(name in tensors and id(tensors[name]) not in held for name in names):
+                    optimizer.add_param_group({"params": [tensors[name] for name in names]})
+        if saved["plan"] != self._plan:
+            self._wind_schedulers(saved["rates"])
+        self._put_back_rates()
+
+    def take_up_moments(self, saved: list[Any], groups: list[list[list[str]]]) -> bool:
+        """False if the optimizers start afresh, since mended code has others."""
+        kinds = [type(optimizer).__name__ for optimizer in self.optimizers]
+        if [kind for kind, _ in saved] != kinds or groups != self.groups():
+            return False
+        for optimizer, (_, moments) in zip(self.optimizers, saved, strict=True):
+            optimizer.load_state_dict(
+                optimizer.state_dict() | {"state": self._restorer.put_back(moments, None)}
+            )
+        return True
+
+    def put_back(self) -> None:
+        """The loop is about to go on.
+
+        It does nothing in a script that has not restarted, or has taken a step.
+        """
+        if not (saved := self._saved):
+            return
+        self._put_back_rates()
+        for name, thing in self.kept.items():
+            if name in saved["kept"]:
+                self._put_back_kept(saved["kept"][name], thing)
+        current = self.stack.variables()
+        values = {
+            name: self._restorer.put_back(node, current.get(name))
+            for name, node in saved["variables"].items()
+        }
+        self.stack.assign(
+            {name: value for name, value in values.items() if value is not None or name in current}
+        )
+        self._restorer.put_back(saved["random"], global_generators())
+        if self._is_own and saved["device random"] is not None and self.device.type == "cuda":
+            torch.cuda.set_rng_state(saved["device random"], self.device)
+
+    def _put_back_kept(self, saved: Packed, thing: Any) -> None:
+        if isinstance(thing, dict):
+            for key in thing.keys() - saved[1].keys():
+                del thing[key]
+        self._restorer.put_back(saved, thing)
+
+    def _put_back_rates(self) -> None:
+        if self._saved["plan"] == self._plan:
+            groups = [list(optimizer.param_groups) for optimizer in self.optimizers]
+            self._restorer.put_back(self._saved["rates"], [groups, list(self.schedulers)])
+
+    def _wind_schedulers(self, saved_rates: Packed) -> None:
+        _, (_, (_, states)) = saved_rates
+        for scheduler, (kind, state) in zip(self.schedulers, states, strict=False):
+            is_wound = kind == "state" and "last_epoch" in state and not isinstance(scheduler, SCHEDULERS[1])
+            if is_wound:
+                wind_on([scheduler], state["last_epoch"][1] - scheduler.last_epoch)
+
+    @property
+    def _restorer(self) -> Restorer:
+        return Restorer(self.device, lambda: copy.deepcopy(self.state.model), self._is_own)
+
+
+def visible_schedulers(stack: Stack) -> list[Any]:
+    found = {id(value): value for value in stack.variables().values() if issubclass(type(value), SCHEDULERS)}
+    return list(found.values())
+
+
+def change_with_copies(state: ModelState, stack: Stack, change: Callable[[], None]) -> None:
+    """Changes the model's weights, and every copy of them that the script has made, such as a moving average."""
+    model = state.tensors()
+    describer = Describer(model.values(), state.model.modules(), stack.is_own)
+    holders = (list(describer.variable(value).tensors()) for value in stack.variables().values())
+    copies = [pair for held in holders for pair in _copies_among(held, model)]
+    change()
+    for duplicate, original in copies:
+        duplicate.copy_(original.detach())
+
+
+def _copies_among(held: list[tuple[str, Tensor]], model: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each with its original. None unless the whole model is there: by name, or else its weights in order."""
+
+    def is_copy(tensor: Tensor, original: Tensor) -> bool:
+        return tensor.shape == original.shape and torch.equal(tensor, original.to(tensor))
+
+    weights = [tensor for tensor in model.values() if tensor.requires_grad]
+    by_name = [
+        (tensor, model[name])
+        for key, tensor in held
+        for name in {key, key.partition(".")[2]} & model.keys()  # a wrapper adds a prefix
+        if is_copy(tensor, model[name])
+    ]
+    if {id(weight) for weight in weights} <= {id(original) for _, original in by_name}:
+        return by_name
+    unread = iter(tensor for _, tensor in held)
+    in_order = [(tensor, weight) for weight in weights for tensor in _first(unread, weight, is_copy)]
+    return in_order if len(in_order) == len(weights) else []
+
+
+def _first(tensors: Any, weight: Tensor, is_copy: Callable[[Tensor, Tensor], bool]) -> list[Tensor]:
+    return next(([tensor] for tensor in tensors if is_copy(tensor, weight)), [])
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name != "params"}
+
+
+def _values(state: Any) -> Any:
+    return state.values() if isinstance(state, dict) else ()

@@ -1,0 +1,211 @@
+"""The `run` of a script that has a loop of its own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.contract import CANNOT_GO_ON
+from scheduler_app.worker.optimizers import wind_on
+from scheduler_app.worker.scripts.course import Course, Passes
+from scheduler_app.worker.scripts.handover import Handover
+from scheduler_app.worker.scripts.looks import Looks
+from scheduler_app.worker.scripts.memory import visible_schedulers
+from scheduler_app.worker.scripts.schedules import Stretcher
+from scheduler_app.worker.scripts.script_run import ScriptRun
+from scheduler_app.worker.scripts.shard import Shard
+from scheduler_app.worker.scripts.values import has_state
+
+if TYPE_CHECKING:
+    from scheduler_app.worker.scripts.script import Script
+
+FINDS_ITS_PLACE = re.compile(r"\.epochs\(|\.step\b(?!\s*\()")
+ONE_TRAINING = (
+    "The end of run.epochs is the end of the run. Put all the training into that one loop, and tell its "
+    "phases apart by the epoch."
+)
+
+
+class OwnLoopRun(ScriptRun):
+    def __init__(
+        self,
+        script: Script,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        schedulers: Sequence[Any],
+        steps: int | None,
+    ) -> None:
+        self.course = Course(script.stack, self._keep_state, self._put_back_memory)
+        self.stretcher, self.looks = Stretcher(self.course, steps), None
+        self.is_putting_back = False
+        self._given_schedulers, self._advice_given = list(schedulers), ""
+        seen = [
+            each
+            for each in visible_schedulers(script.stack)
+            if not any(each is given for given in schedulers)
+        ]
+        super().__init__(script, model, optimizers, [*schedulers, *seen])
+        self.course.step = self.course.first_step = self._step
+        self.stretcher.watch(self.memory.schedulers, made_after_join=False)
+        if self.setup.training["nodes"] > 1:
+            self._handover = Handover(Path(script.workspace.rendezvous), self.memory.state, self.group)
+            self.looks = Looks(model, self.course, self._show_merge)
+
+    @property
+    def step(self) -> int:
+        self.course.reader.step_lines.update(self.script.stack.site()[-1:])
+        return self._step
+
+    def shard(self, loader: Any) -> Any:
+        passes = Passes(self.course, lambda samples: self.sync.tally.count(samples))
+        shard = Shard(loader, passes, self.script)
+        passes.stretch, passes.length = shard.measure()
+        self.course.skip_spent_pass(passes)
+        return shard
+
+    def epochs(self, *bounds: int) -> Epochs:
+        if self.course.epochs is not None:
+            self.script.refuse(f"run.epochs is called twice. {ONE_TRAINING}")
+        self.course.epochs = range(*bounds)
+        return Epochs(self, self.course.epochs)
+
+    def keep(self, **things: Any) -> None:
+        for name, thing in things.items():
+            if not (isinstance(thing, dict | list) or has_state(thing) or hasattr(thing, "__dict__")):
+                self.script.refuse(
+                    f"run.keep's {name} is a {type(thing).__name__}, which cannot be restored in place. "
+                    "Put it "
+                    f'into a dict: run.keep({name}={{"value": {name}}}).'
+                )
+            self.is_putting_back = True
+            with self.as_ours():
+                self.memory.keep(name, thing)
+            self.is_putting_back = False
+
+    def finish(self) -> None:
+        with self.as_ours():
+            can_restart_here = self.course.end()
+            if not self.has_finished:
+                self._finish(can_restart_here=can_restart_here)
+
+    def end_with_the_script(self) -> None:
+        with self.as_ours():
+            super().end_with_the_script()
+
+    def as_ours(self) -> AbstractContextManager[None]:
+        """What we do to the model is no look of the script's."""
+        return self.looks.ignored() if self.looks else nullcontext()
+
+    def before_step(self) -> None:
+        course = self.course
+        if self.has_finished:
+            return self._refuse_late_step()
+        with self.as_ours():
+            course.before_step()
+            if course.advice and not self._advice_given:
+                self._give_advice(course.advice)
+            if course.step == course.first_step:
+                self._note_first_step()
+            if self.looks:
+                self.looks.before_step()
+        return None
+
+    def count_step(self, lr: Any = 0.0) -> None:
+        with self.as_ours():
+            self.course.after_step()
+            super().count_step(lr)
+            if self.looks:
+                self.looks.note_weights()
+
+    def _note_first_step(self) -> None:
+        self.stretcher.watch(visible_schedulers(self.script.stack), made_after_join=True)
+        self.memory.note_first_step()
+        if not any(loop.ends_by_step for loop in self.course.loops):
+            self.plan(self.stretcher.planned_steps())
+
+    def _give_advice(self, advice: str) -> None:
+        self._advice_given = advice
+        if self._step == self.course.first_step > 0:
+            self._refuse_to_go_on(advice)
+        if self.group.leads:
+            self.channel.send(m.CannotGoOn(advice))
+
+    def _refuse_to_go_on(self, advice: str) -> None:
+        text = f"The run is at step {self._step:,}, and keeps its checkpoint. {advice} Then `resume --job` goes on."
+        self.script.refuse(text, CANNOT_GO_ON)
+
+    def _refuse_late_step(self) -> None:
+        if self.course.epochs is not None and self.setup.training["nodes"] > 1:
+            self.script.refuse(f"The optimizer steps after the last epoch. {ONE_TRAINING}")
+        self.script.warn("The optimizer steps after run.finish(). Those steps are not in the run's model.")
+
+    def _show_merge(self, may_save: bool) -> None:
+        if self.has_finished or self._step == self.course.first_step:
+            return
+        with self._handover.of_merge(self._step):
+            self.sync.meet(self._step)
+            if may_save and self.sync.leader:
+                self.sync.leader.fetch_exact(self._step)
+
+    # Restore points.
+
+    def _waits_for_all(self) -> bool:
+        """Before the first step, only the script's text can tell whether it could take in a latecomer."""
+        return not any(FINDS_ITS_PLACE.search(source) for source in self.script.stack.sources())
+
+    def _keep_state_soon(self) -> None:
+        self.course.seek_safe_point()
+
+    def _keep_state(self) -> None:
+        with self.as_ours():
+            super()._keep_state()
+            if self.looks:
+                self.looks.note_weights()
+
+    def _describe(self) -> dict[str, Any]:
+        return self.memory.describe() | {
+            "course": self.course.describe(),
+            "stretched": self.stretcher.counts,
+            "advice": self.course.advice,
+            "code": self.setup.bundle,
+        }
+
+    def _put_back(self, state: dict[str, Any] | None, *, is_own: bool) -> None:
+        self.seed_by_rank()
+        if state and "course" in state:
+            if state["advice"] and state["code"] == self.setup.bundle:
+                self._refuse_to_go_on(state["advice"])
+            self.memory.take_up(state, is_own=is_own)
+            self.course.take_up(state["course"])
+            self.stretcher.counts = state["stretched"]
+        elif self._step:  # a checkpoint from before format 3
+            by_epoch = self.memory.schedulers[len(self._given_schedulers) :]
+            wind_on(self._given_schedulers, min(self._step, self.stretcher.given_steps or self._step))
+            wind_on([each for each in by_epoch if not hasattr(each, "patience")], self.cursor[0])
+            self.course.take_up_cursor(self.cursor)
+
+    def _put_back_memory(self) -> None:
+        self.is_putting_back = True
+        with self.as_ours():
+            self.memory.put_back()
+        self.is_putting_back = False
+
+
+class Epochs:
+    """It has a length, for a progress bar."""
+
+    def __init__(self, run: OwnLoopRun, epochs: range) -> None:
+        self.run, self.epochs = run, epochs
+
+    def __len__(self) -> int:
+        return len(self.epochs[self.run.course.epochs_done :])
+
+    def __iter__(self) -> Iterator[int]:
+        yield from self.run.course.count_epochs(self.epochs)
+        self.run.finish()

@@ -1,0 +1,96 @@
+"""Keeps a schedule that was planned from the whole loader in step with the data.
+
+With four workers an epoch has a quarter of the steps, so such a schedule would end a quarter of the way. Each
+of its steps therefore counts for four, as under Accelerate. That is right wherever the data sets the length
+of the training. It is wrong where the script has counted the steps that it really takes, so a schedule's own
+length is compared with the loop's, if both are known. A scheduler that steps between passes is left alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from scheduler_app.worker.optimizers import wind_on
+from scheduler_app.worker.scripts.course import Course
+from scheduler_app.worker.scripts.loops import Kind
+from scheduler_app.worker.scripts.patching import around
+
+LENGTHS = ("total_steps", "T_max", "total_iters")
+TOLERANCE = 0.1  # for rounding, and for a warm-up that the length leaves out
+
+
+class Stretcher:
+    def __init__(self, course: Course, steps: int | None) -> None:
+        self.course, self.given_steps = course, steps
+        self.counts: dict[str, list[int]] = {}  # by the scheduler's number: the script's calls, and our own
+        self._schedulers: list[Any] = []
+        self._made_after_join: set[int] = set()
+        self._patched: set[type] = set()
+        self._is_stepping = False
+
+    def watch(self, schedulers: list[Any], *, made_after_join: bool) -> None:
+        for scheduler in schedulers:
+            if any(scheduler is known for known in self._schedulers):
+                continue
+            self._made_after_join |= {len(self._schedulers)} if made_after_join else set()
+            self._schedulers.append(scheduler)
+            if type(scheduler) not in self._patched:  # the class, since the object's attributes are its state
+                self._patched.add(type(scheduler))
+                around(type(scheduler), "step", self._step)
+
+    def planned_steps(self) -> int | None:
+        """How many the loop will take, if the data says so."""
+        course, feeder = self.course, self.course.feeder
+        if not (feeder and feeder.length):
+            return None
+        outer = course.loops[: [loop.kind for loop in course.loops].index(Kind.SHARD)]
+        epochs = len(course.epochs) if course.epochs is not None else outer[0].length if outer else 1
+        return epochs and epochs * max(1, feeder.length // feeder.batches_per_step)
+
+    def _step(self, step: Callable[..., Any], scheduler: Any, *arguments: Any, **options: Any) -> Any:
+        number = next((number for number, known in enumerate(self._schedulers) if known is scheduler), None)
+        feeder = self.course.feeder
+        if number is None or self._is_stepping:  # or it is a part of one that is stepping
+            return step(scheduler, *arguments, **options)
+        self._is_stepping = True
+        try:
+            if arguments or options or not feeder or not self._follows_the_data(number, feeder.stretch):
+                return step(scheduler, *arguments, **options)
+            calls, taken = self.counts.get(str(number), [0, 0])
+            due = round((calls + 1) * feeder.stretch)
+            self.counts[str(number)] = [calls + 1, due]
+            inner = _innermost(scheduler)
+            # OneCycleLR refuses to step past its end, which rounding may reach a little early.
+            left = inner.total_steps - inner.last_epoch if hasattr(inner, "total_steps") else due
+            return wind_on([scheduler], min(due - taken, left))
+        finally:
+            self._is_stepping = False
+
+    def _follows_the_data(self, number: int, stretch: float) -> bool:
+        if stretch == 1:
+            return False
+        length, steps = _length_of(self._schedulers[number]), self.planned_steps()
+        if length and steps and abs(length / (steps * stretch) - 1) <= TOLERANCE:
+            return True
+        has_counted = (length and length == self.given_steps) or (
+            length and steps and abs(length / steps - 1) <= TOLERANCE
+        )
+        ends_by_step = any(loop.ends_by_step for loop in self.course.loops)
+        return not (has_counted or ends_by_step or number in self._made_after_join)
+
+
+def _innermost(scheduler: Any) -> Any:
+    """Accelerate wraps it."""
+    return getattr(scheduler, "scheduler", scheduler)
+
+
+def _length_of(scheduler: Any) -> int | None:
+    scheduler = _innermost(scheduler)
+    if parts := getattr(scheduler, "_schedulers", None):
+        last = _length_of(parts[-1])
+        return last and last + max(getattr(scheduler, "_milestones", None) or [0])
+    for function in getattr(scheduler, "lr_lambdas", ()):  # those of transformers
+        if length := getattr(function, "keywords", {}).get("num_training_steps"):
+            return length
+    return next((getattr(scheduler, name) for name in LENGTHS if hasattr(scheduler, name)), None)

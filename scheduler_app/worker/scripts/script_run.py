@@ -1,0 +1,213 @@
+"""The `run` of a script that has joined. A trainer's adapter drives it, and own_loop.py extends it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS
+from scheduler_app.worker.group import Group, SideGroup
+from scheduler_app.worker.job import derive_seed, seed_everything
+from scheduler_app.worker.leader import Start
+from scheduler_app.worker.live_run import LiveRun
+from scheduler_app.worker.measuring import environment_of
+from scheduler_app.worker.model_state import ModelState
+from scheduler_app.worker.replica import Replica
+from scheduler_app.worker.scripts.in_step import ScriptLeader, ScriptSync
+from scheduler_app.worker.scripts.kept_states import KeptStates, Saved
+from scheduler_app.worker.scripts.memory import Memory, change_with_copies
+from scheduler_app.worker.starting_weights import load_starting_weights
+
+if TYPE_CHECKING:
+    from scheduler_app.worker.scripts.script import Script
+
+
+class ScriptRun(LiveRun):
+    sync: ScriptSync
+
+    def __init__(
+        self, script: Script, model: nn.Module, optimizers: Sequence[Any] = (), schedulers: Sequence[Any] = ()
+    ) -> None:
+        """Returns once the model holds the run's weights."""
+        setup, workspace = script.setup, script.workspace
+        if script.run:
+            script.refuse(
+                "A script joins once, since a run trains one model. Make the other a run of its own."
+            )
+        device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
+        group = _group_for(script)
+        super().__init__(
+            script.channel, setup, group, device, Path(workspace.folder), Path(workspace.cache_dir)
+        )
+        script.run, self.script, self.model = self, script, model
+        state = ModelState(model, optimizers, vars(sys.modules["__main__"]))
+        if workspace.starting_weights:
+            load = partial(load_starting_weights, model, Path(workspace.starting_weights))
+            change_with_copies(state, script.stack, load)
+        if setup.gpus and device.type == "cpu":
+            script.warn(
+                "The model is on the CPU, but the worker has a GPU. Put `model.to(device)` before join."
+            )
+        self.memory = Memory(state, device, script.stack, list(map(innermost, optimizers)), schedulers)
+        self.states = KeptStates(Path(workspace.kept_state).with_suffix(".states"), workspace.index)
+        self.sync = ScriptSync(self, state, device, group, self._report_ready(state))
+
+        restore = self.sync.await_restore()
+        self._step, self.cursor, self._state_prefix = (
+            restore.step,
+            (restore.cursor[0], restore.cursor[1]),
+            restore.prefix,
+        )
+        self.sync.keep_pace(self._step)
+        self._take_up(restore.name)
+        self.note_optimizer_start(self._step)
+
+    @property
+    def has_finished(self) -> bool:
+        return self.sync.final_step is not None
+
+    def finish(self) -> None:
+        if not self.has_finished:
+            self._finish(can_restart_here=True)
+
+    def end_with_the_script(self) -> None:
+        """Nothing follows, so there is no state to keep."""
+        if not self.has_finished:
+            self._finish(can_restart_here=False)
+
+    def plan(self, steps: int | None) -> None:
+        if steps and self.group.leads:
+            self.channel.send(m.Planned(steps))
+
+    def seed_by_rank(self) -> None:
+        """From the script's own seed. A lone worker's first start draws what the script would alone."""
+        if self.world_size > 1 or self._step:
+            seed_everything(derive_seed(torch.initial_seed(), self.rank, self._step))
+
+    def log(self, *, eval: bool = False, **values: Any) -> None:
+        super().log(eval=eval, **values)
+        if self.sync.tally.fresh:
+            self.sync.curves.collect(self.sync.tally, self._step)
+            if not self.sync.tally.steps:  # its interval has left already, and may be the last to be saved
+                self.sync.curves.hasten()
+
+    def log_ahead(self, values: dict[str, Any]) -> None:
+        """For a trainer, which knows a step's values before it counts the step."""
+        self.sync.tally.note(self._numbers(values))
+
+    def measure(self, optimizers: Sequence[Any]) -> None:
+        """Has their rates and gradients noted at each step."""
+        optimizers = [innermost(each) for each in optimizers]
+
+        def hook(index: int, is_before: bool, optimizer: Any, arguments: Any, options: Any) -> None:
+            # A closure computes the gradients within the step, and a fused step unscales them there.
+            has_closure = any(map(callable, (*arguments[1:], options.get("closure"))))
+            is_ready = not has_closure and getattr(optimizer, "grad_scale", None) is None
+            if is_before == is_ready and not self.has_finished:
+                self.sync.curves.measure(optimizers, index, self._step + 1)
+
+        uncompiled = torch.compiler.disable(hook)
+        for index, optimizer in enumerate(optimizers):
+            if isinstance(optimizer, torch.optim.Optimizer):
+                optimizer.register_step_pre_hook(partial(uncompiled, index, True))
+                optimizer.register_step_post_hook(partial(uncompiled, index, False))
+
+    def count_step(self, lr: Any = 0.0) -> None:
+        self._step += 1
+        if not self.has_finished:
+            self.sync.tally.lr = lr
+            self.sync.after_step(self._step)
+            if self.sync.keeper is not None:
+                self._keep_state_soon()
+
+    def begin_interval(self, start: Start) -> None:
+        """A script's loop takes no notice of intervals."""
+
+    def end_interval(self) -> m.Cursor:
+        """A trainer's adapter finds its place again by this."""
+        return self.cursor
+
+    def _report_ready(self, state: ModelState) -> ScriptLeader | None:
+        pids = self.group.all_gather(os.getpid())
+        names = set.intersection(*map(set, self.group.all_gather(self.states.names())))
+        if not self.group.leads:
+            return None
+        replica = Replica(state, state.describe(), self.device, self.setup)
+        leader = ScriptLeader(self.channel, replica, dict)
+        specs = list(replica.layout.specs)
+        environment = environment_of(self.device)
+        leader.report_ready(
+            m.Ready(pids, environment, [*specs], None, False, True, sorted(names), self._waits_for_all())
+        )
+        return leader
+
+    def _waits_for_all(self) -> bool:
+        return False
+
+    def _finish(self, *, can_restart_here: bool) -> None:
+        self.sync.finish(self._step)
+        if can_restart_here and self.setup.rank == 0:  # only its ending is ever run again
+            self.sync.keeper = 0
+            self._keep_state()
+        if self.sync.leader:
+            self.sync.leader.drain()
+
+    # Restore points.
+
+    def _keep_state_soon(self) -> None:
+        """A trainer keeps nothing that its step leaves half done."""
+        self._keep_state()
+
+    def _keep_state(self) -> None:
+        sends, self.sync.keeper = self.sync.keeper == self.setup.rank, None
+        if sends:
+            self.sync.meet(self._step)
+        began, name = time.monotonic(), f"{self._state_prefix}-{self._step}"
+        self.states.write(name, Saved(self._describe(), self.memory.moments()))
+        if sends and (leader := self.sync.leader):
+            size, moments = self.states.sizes(name)
+            moments *= not (self.has_finished and moments > LARGEST_LENT_MOMENTS)
+            message = m.Kept(self._step, (size, moments), time.monotonic() - began)
+            leader.send_state(message, self.states.contents(name, parts=2 if moments else 1))
+
+    def _describe(self) -> dict[str, Any]:
+        return {"groups": self.memory.groups()}
+
+    def _take_up(self, name: str) -> None:
+        leader = self.sync.leader
+        parts = self.group.broadcast(leader.restored_parts if leader else [])
+        if leader:
+            leader.restored_parts = []
+        saved = Saved.from_bytes(parts) if parts else self.states.read(name) if name else None
+        self._put_back(saved.state if saved else None, is_own=not parts or self.rank == 0)
+        if saved and saved.moments is not None:
+            self._has_kept_state = self.memory.take_up_moments(saved.moments, saved.state["groups"])
+
+    def _put_back(self, state: dict[str, Any] | None, *, is_own: bool) -> None:
+        """A trainer's adapter winds it on to the run's step."""
+
+
+def innermost(optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate, Lightning and the like wrap the optimizer that really steps."""
+    inner = getattr(optimizer, "optimizer", None)
+    return innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
+
+
+def _group_for(script: Script) -> Group:
+    if script.setup.processes == 1:
+        return Group()
+    if not torch.distributed.is_initialized():
+        script.refuse(
+            f"Each worker has {script.setup.processes} processes, which must train as one. Before join, add "
+            "`dist.init_process_group()` and `model = DistributedDataParallel(model)`, or set procs to 1."
+        )
+    return SideGroup(script.workspace.index, script.setup.processes, script.workspace.rendezvous)

@@ -1,0 +1,177 @@
+"""`run.shard`: one process's share of each pass over a script's loader.
+
+All processes draw the same order for a pass, from the run's seed and the pass's number, and take its batches
+in turn. The last turn is filled up from the first, so that all take as many steps. Who goes first moves on
+with each pass, so that the rows of a worker that is gone for good are another's in the next. A plain
+DataLoader over a Dataset loads only its own share. Any other iterable is read whole by each process.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, cycle, islice
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from scheduler_app.protocol.messages import Cursor, Order
+from scheduler_app.worker.data import size_in
+from scheduler_app.worker.job import derive_seed
+from scheduler_app.worker.scripts.generators import LentGenerators, reseed
+
+if TYPE_CHECKING:
+    from scheduler_app.worker.scripts.script import Script
+
+TURNS_AT_ONCE = 256  # of a sampler's indices, since lending the generators takes far longer than drawing one
+
+
+class Guide(Protocol):
+    """Knows where a shard is."""
+
+    salt: int
+
+    def begin(self) -> Cursor:
+        """The number of the pass, and how many of its batches are done."""
+
+    def take(self, samples: int) -> None:
+        """A batch is about to be handed out."""
+
+    def end(self, *, is_spent: bool) -> None: ...
+
+
+class Shard:
+    def __init__(self, loader: Any, guide: Guide, script: Script) -> None:
+        self._loader, self._guide, self._script = loader, guide, script
+        self._rank, self._size = script.rank, script.world_size
+        self._samplers = list(_samplers(loader))
+        for sampler in self._samplers:
+            # It has done part of the splitting, or all. The second is Accelerate's.
+            parts = (
+                sampler.num_replicas
+                if isinstance(sampler, DistributedSampler)
+                else getattr(sampler, "num_processes", 1)
+            )
+            self._size = max(1, self._size // parts)
+            self._rank = self._rank // parts % self._size
+        self._start: Cursor = (0, 0)
+        self._own_loader = _with_indices(loader, self._share_of_indices)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":  # a copy or a pickle is being built
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._loader) / self._size)
+
+    def measure(self) -> tuple[float, int | None]:
+        """The whole loader's batches for each of the share's, and the share's length if it has one."""
+        try:
+            return (len(self._loader) / len(self) if len(self) else 1.0), len(self)
+        except TypeError:
+            return float(self._size), None
+
+    def __iter__(self) -> Iterator[Any]:
+        self._start = number, skipped = self._guide.begin()
+        position, is_spent = (self._rank + number) % self._size, False
+        if self._own_loader is None:
+            batches = self._share(self._order(self._loader, number, self._size), position, skipped)
+        else:
+            if "iteration" in vars(self._own_loader):  # Accelerate's seeds its sampler by that
+                self._own_loader.iteration = number
+            batches = iter(self._own_loader)
+        try:
+            for turn, batch in enumerate(batches, skipped):
+                self._guide.take(size_in(self._loader, turn * self._size + position, batch) or 0)
+                yield batch
+            is_spent = True
+        finally:
+            self._guide.end(is_spent=is_spent)
+
+    def _share_of_indices(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        number, skipped = self._start
+        self._wind(sampler, number)
+        order = self._order(sampler, number, self._size * TURNS_AT_ONCE)
+        first = list(islice(order, self._size * TURNS_AT_ONCE))
+        if self._size == self._script.world_size > 1:
+            digest = hashlib.sha256(repr(first).encode()).hexdigest()
+            self._script.channel.send(Order(f"{self._guide.salt} {number}", digest))
+        yield from self._share(chain(first, order), (self._rank + number) % self._size, skipped)
+
+    def _wind(self, sampler: Any, number: int) -> None:
+        """A sampler of the script's own may shuffle in place, or count its epochs. So after a restart it
+        draws the orders of the earlier passes first.
+        """
+        is_own = any(
+            not type(part).__module__.startswith(("torch.", "accelerate.")) for part in self._samplers
+        )
+        if is_own and hasattr(sampler, "__len__") and self._guide.salt not in self._script.wound:
+            for earlier in range(number):
+                for _ in islice(self._order(sampler, earlier, TURNS_AT_ONCE), len(sampler) + 1):
+                    pass
+        self._script.wound.add(self._guide.salt)
+
+    def _order(self, items: Iterable[Any], number: int, at_once: int) -> Iterator[Any]:
+        """A shuffle may be drawn at any item, so all are taken under the pass's own generators."""
+        salt = [self._guide.salt] if self._guide.salt else []
+        seed = derive_seed(self._script.setup.training["seed"], "pass", number, *salt)
+        for owner in (self._loader, *self._samplers):
+            reseed(owner, seed)
+        for sampler in self._samplers:
+            if isinstance(sampler, DistributedSampler) and sampler.num_replicas == self._script.world_size:
+                sampler.rank = (self._script.rank + number) % sampler.num_replicas
+        generators = LentGenerators(seed)
+        with generators:
+            iterator = iter(items)
+        while True:
+            with generators:
+                some = list(islice(iterator, at_once))
+            if not some:
+                return
+            yield from some
+
+    def _share(self, order: Iterator[Any], position: int, skipped: int) -> Iterator[Any]:
+        first = list(islice(order, self._size))
+        turns = chain([first] if first else [], iter(lambda: list(islice(order, self._size)), []))
+        for turn in islice(turns, skipped, None):
+            yield next(islice(chain(turn, cycle(first)), position, None))
+
+
+class Again:
+    """An iterable that is made anew for each pass."""
+
+    def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
+        self.make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.make()
+
+
+def _with_indices(loader: Any, share: Callable[[Iterable[Any]], Iterator[Any]]) -> Any:
+    """A copy of the loader that loads only a share of its indices. None unless it is sure to go by them."""
+    if type(loader).__name__ == "DataLoaderShard":  # Accelerate's hands its work to the one that it holds
+        if (inner := _with_indices(loader.base_dataloader, share)) is None:
+            return None
+        wrapper = object.__new__(type(loader))
+        vars(wrapper).update(vars(loader), base_dataloader=inner)
+        return wrapper
+    methods = ("__iter__", "_get_iterator")
+    is_plain = all(getattr(type(loader), name, None) is getattr(DataLoader, name) for name in methods)
+    if not is_plain or isinstance(loader.dataset, IterableDataset):
+        return None
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    own = copy.copy(loader)
+    indices = Again(lambda: share(getattr(loader, name)))
+    vars(own).update({name: indices, "_iterator": None})  # a DataLoader refuses setattr
+    return own
+
+
+def _samplers(owner: Any) -> Iterator[Any]:
+    if (sampler := getattr(owner, "batch_sampler", None)) is None:
+        sampler = getattr(owner, "sampler", None)
+    if sampler is not None:
+        yield sampler
+        yield from _samplers(sampler)
