@@ -47,8 +47,10 @@ class Schedule:
         self.is_over &= not length.is_open
         self._intervals = self._fragment = 0
         self._steps_at_evaluation = self.steps
-        self._ends_early = self._pauses = False
-        self._is_all_merged = True  # once the planned intervals are
+        self._is_all_merged = length.is_open or not any(progress.behind)  # once the planned intervals are
+        # A resumed run cannot end before one more interval has brought every fragment level.
+        self._ends_early, self.is_over = self.is_over, self.is_over and self._is_all_merged
+        self._pauses = False
         self._delays: dict[int, deque[float]] = {}  # by rank
         self._speeds: dict[int, deque[float]] = {}
         self._fitted = self._announced = 0  # local steps
@@ -95,7 +97,7 @@ class Schedule:
     def end_early(self) -> None:
         """Workers that have trained past the last merge need one more interval, to send that too."""
         self._ends_early = True
-        self.is_over = self.is_over or self.fragments == 1 or not self._intervals
+        self.is_over = self.is_over or self.fragments == 1 or (self._is_all_merged and not self._intervals)
 
     def pause(self) -> None:
         """Plans nothing after the round under way, whose end merges every fragment."""

@@ -107,7 +107,7 @@ class ScriptSession(WorkerSession):
     async def _take_state(self, message: m.Kept) -> None:
         driver, size, began = self.driver, sum(message.sizes), time.monotonic()
         checkpoints, state = driver.aggregator.checkpoints, cast(ScriptState, driver.state)
-        is_at_its_merge = state.ledger.is_level and state.ledger.step == message.step and not state.merging
+        is_at_its_merge = state.is_at_whole_merge and state.ledger.step == message.step and not state.merging
         if not (is_at_its_merge and self.rank == state.keeper and size <= MAX_SCRIPT_BYTES):
             raise ProtocolError("a state that it was not asked for")
         path, name = checkpoints.new_name("state", "bin"), f"{driver.state_prefix}-{message.step}"

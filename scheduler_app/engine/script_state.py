@@ -24,7 +24,16 @@ from dataclasses import replace
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.ledger import Effort
 from scheduler_app.engine.schedule import Schedule
-from scheduler_app.engine.state import ABSENT, TRIES_OF_A_FAULT, OpenInterval, Phase, Policy, RunState, Worker
+from scheduler_app.engine.state import (
+    ABSENT,
+    TRIES_OF_A_FAULT,
+    Arrival,
+    OpenInterval,
+    Phase,
+    Policy,
+    RunState,
+    Worker,
+)
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.contract import CANNOT_GO_ON, HOW_TO_JOIN
 from scheduler_app.protocol.messages import Cursor, Hurry, Keep, Train, Update
@@ -45,6 +54,7 @@ class ScriptState(RunState):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.is_at_restore_point = True
+        self.is_at_whole_merge = True  # the last one had every fragment
         self.keeping_seconds = 0.0  # that the last restore point cost
         self._levelling_seconds = 0.0  # the part of that which its merge took
         self._keep_at = -math.inf
@@ -164,8 +174,9 @@ class ScriptState(RunState):
             self.open.append(OpenInterval(replace(interval, keeper=keeper if interval.ends_round else None)))
 
     def _admit(self, live: list[Worker], *, all_start_afresh: bool) -> None:
+        assert self.schedule
         for worker in live:
-            if worker.phase is Phase.IDLE and self.is_at_restore_point:
+            if worker.phase is Phase.IDLE and self.is_at_restore_point and not self.schedule.is_over:
                 worker.phase = Phase.TRAINING
                 self._commands.append(v.SendRestore(worker.rank, self.ledger.step))
 
@@ -185,6 +196,8 @@ class ScriptState(RunState):
         if not finite:  # its loop cannot go back, so it must start again
             return self._drop(worker, v.WorkerFailure("not_finite", "its weights were not finite"))
         self._book(worker, train, update, [], Effort(update.steps, update.steps))
+        if not update.steps:  # it was ahead, and has still taken part in the round
+            worker.work.unreported.append(Arrival(train.number, update, worker.work.effort, []))
         if answered := self._open_interval(train.number):
             answered.reached = max(answered.reached, min(update.step, train.end))
         return None
@@ -201,10 +214,11 @@ class ScriptState(RunState):
         if not any(head.weights.values()):
             head.weights = dict.fromkeys(head.weights, 1)
         interval = head.interval
-        if interval.keeper is not None and len(interval.fragments) > 1 and interval.voids_from is None:
+        if interval.keeper is not None and len(interval.fragments) > 1:
             self._levelling_since = head.last_began_at
         self._count_missed(steps * (self.policy.nodes - len(head.weights)), live)
         self.is_at_restore_point = False
+        self.is_at_whole_merge = len(interval.fragments) == len(self.ledger.behind)
         super()._merge(head, live)
         if self._advice:
             for worker in self.workers.values():
@@ -229,7 +243,7 @@ class ScriptState(RunState):
         self.open.append(OpenInterval(replace(meeting, keeper=keeper)))
 
     def _hurry_those_finishing(self, live: list[Worker], *, are_all_finishing: bool) -> None:
-        """One whose loop is over sends nothing until others wait for it, since the last meeting may be near."""
+        """One whose loop is over sends nothing until others wait for it, as the last meeting may be near."""
         due = [opened.interval.number for opened in self.open if opened.began or are_all_finishing]
         for worker in live:
             if due and worker.phase is Phase.FINISHING and self._hurried.get(worker.rank, -1) < due[-1]:
@@ -281,7 +295,7 @@ class ScriptState(RunState):
     def _end_training(self, schedule: Schedule, live: list[Worker]) -> None:
         step = max(self._last_steps[worker.rank] for worker in live if worker.phase is Phase.FINISHING)
         self._plan(schedule)
-        if step <= self.ledger.step and self.ledger.is_level:
+        if step <= self.ledger.step and self.is_at_whole_merge:
             self.open.clear()
             schedule.is_over = True
         else:
@@ -381,7 +395,8 @@ class ScriptState(RunState):
         is_over = bool(self.schedule and self.schedule.is_over)
         has_ended = any(other.phase in (Phase.ENDING, Phase.ENDED) for other in self.workers.values())
         is_short = len(at_work) < (1 if is_over else self.policy.min_nodes) and not has_ended
-        if lender or ((is_needed or is_short) and not self.is_at_restore_point):
+        can_come_in = self.is_at_restore_point and not (is_over and self.open)
+        if lender or ((is_needed or is_short) and not can_come_in):
             self._starts_over = True
             self._commands.append(v.StartOver(lender))
 

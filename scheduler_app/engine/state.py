@@ -322,9 +322,6 @@ class RunState:
         self._plan(schedule)
         if not self.open:
             return
-        # With only newcomers, nobody holds the steps that the older fragments lack.
-        if not self.ledger.is_level and all(worker.phase is Phase.IDLE for worker in live):
-            self._replay(schedule)
         self._admit(live, all_start_afresh=all_start_afresh)
         for each in islice(self.open, schedule.lookahead):
             for worker in live:
@@ -347,6 +344,8 @@ class RunState:
     def _admit(self, live: list[Worker], *, all_start_afresh: bool) -> None:
         assert self.schedule
         idle = [worker for worker in live if worker.phase is Phase.IDLE]
+        if idle == live and not self.ledger.is_level:  # nobody holds the steps that the older fragments lack
+            self._replay(self.schedule)
         # Without overlap a latecomer would make the others wait, so it is taken in only if it is needed.
         empty = sum(not weight for weight in self.open[0].weights.values())
         is_needed = len(live) - len(idle) - empty < self.policy.min_nodes

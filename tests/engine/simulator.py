@@ -5,14 +5,17 @@
 The workers here follow the protocol as worker/leader.py does. They also die, stall, repeat old updates and
 send ones that are not finite, and the coordinator crashes and resumes from an old checkpoint. The user
 changes the number of workers, and the model changes its shape. The simulation
-keeps its own account of what was merged, and compares the state with it after every event.
+keeps its own account of what was merged, and compares the state with it after every event. Each step adds 1
+to every weight, so each fragment must end at the run's number of steps.
 """
 
+import copy
 import heapq
 import math
 import random
 import sys
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import count
 
 from scheduler_app.engine import vocabulary as v
@@ -36,6 +39,14 @@ def bits(ranges):
     return found
 
 
+@dataclass
+class Model:
+    """One number for each fragment, and the positions of the data that are in it, as bits."""
+
+    weights: list
+    data: list
+
+
 @dataclass(eq=False)
 class FakeWorker:
     rank: int
@@ -45,6 +56,8 @@ class FakeWorker:
     current: Train | None = None
     link_free_at: float = 0.0
     sent: list = field(default_factory=list)
+    steps: list = field(default_factory=list)  # the data of each, since it started from the base
+    merged: dict = field(default_factory=dict)  # how many of those are in each fragment of the base
 
 
 class Simulation:
@@ -64,7 +77,6 @@ class Simulation:
         )
         self.faults_left = draw.randint(0, 4)
         self.now, self.order, self.events = 0.0, count(), 0
-        self.progress, self.trained = Progress(), 0
         self.checkpoint = None
         self.ending = None
         self.seen = set()
@@ -96,10 +108,12 @@ class Simulation:
     def begin_attempt(self):
         self.policy = replace(self.policy, resumes=self.checkpoint is not None)
         self.state, self.agenda, self.workers = self.state_class(self.policy), [], {}
-        self.progress, self.trained = self.checkpoint or (Progress(), 0)
-        self.merged = self.delivered = 0  # intervals
-        self.is_merging, self.round_steps = False, 0
-        self.arrived, self.data_of = {}, {}
+        untrained = Model([0] * self.fragments, [0] * self.fragments)
+        self.progress, self.model = copy.deepcopy(self.checkpoint) or (Progress(), untrained)
+        self.fragments = len(self.model.weights)
+        self.merged = self.delivered = 0  # the number after the last interval's
+        self.is_merging = False
+        self.arrived, self.steps_in = {}, {}
         self.tell(v.TimePassed())
         if self.checkpoint:
             self.after(0.1, None, self.tell, v.ModelLoaded(self.progress, self.fragments))
@@ -158,35 +172,43 @@ class Simulation:
                 length, progress = self.policy.length, self.state.progress
                 assert message or (progress.steps if length.steps else progress.rounds) == length.total
                 assert progress.evaluated == progress.rounds, "the last model was not evaluated"
+                # Steps that only a lost or reset worker held can be gone, but none may count twice.
+                if any(abs(weight - progress.steps) > 1e-9 for weight in self.model.weights):
+                    assert self.seen & {"kill", "stall", "not finite", "steer"}, "a step was dropped"
+                    assert max(self.model.weights) < progress.steps + 1e-9, "a step counts twice"
+                    self.seen.add("steps lost with their worker")
                 self.ending = "finished"
 
     def merge(self, command):
         interval = command.interval
-        assert interval.number == self.merged and not self.is_merging, "a merge is out of order"
+        assert interval.number >= self.merged and not self.is_merging, "a merge is out of order"
         assert len(command.weights) >= self.policy.min_nodes, "a merge lacks its quorum"
         for rank in command.weights:
             assert self.arrived.get((rank, interval.number)), "no finite update was made for this merge"
         if len(command.weights) < sum(bool(each.sent) for each in self.workers.values()):
             self.seen.add("passed over")
-        for update in (update for done in command.updates.values() for update in done):
-            data = self.data_of[update.train_id]
-            assert not self.trained & data, "data counts as trained twice"
-            self.trained |= data
-        self.merged, self.is_merging = self.merged + 1, True
+        for fragment, blend in command.blends.items():
+            for rank in command.weights:
+                worker, sent = self.workers[rank], self.steps_in[rank, interval.number]
+                steps = worker.steps[worker.merged.get(fragment, 0) : sent]
+                worker.merged[fragment] = sent
+                self.model.weights[fragment] += blend.factors.get(rank, 0) * len(steps)
+                self.model.data[fragment] |= sum(steps)
+        self.merged, self.is_merging = interval.number + 1, True
         if interval.ends_round:
             assert interval.round == self.progress.rounds
             progress = self.progress = self.state.progress
-            assert progress.samples == self.trained.bit_count(), "samples are lost or trained twice"
-            returned = bits(progress.returned)
-            assert not self.trained & returned and self.trained | returned == (1 << progress.dealt) - 1, (
-                "a checkpoint would lose or repeat data"
-            )
+            trained = (1 << progress.dealt) - 1 & ~bits(progress.returned)
+            assert progress.samples == trained.bit_count(), "samples are lost or trained twice"
+            assert not trained & ~self.trained, "a checkpoint would lose data"
+            for weight, behind in zip(self.model.weights, progress.behind, strict=True):
+                assert weight < progress.steps - behind + 1e-9, "a step counts twice"
         self.after(0.01, None, self.end_merge, command)
 
     def end_merge(self, command):
         self.is_merging, self.delivered = False, self.merged
         if command.interval.ends_round and self.random.random() < 0.7:
-            self.checkpoint = (self.state.progress, self.trained)
+            self.checkpoint = copy.deepcopy((self.state.progress, self.model))
         for worker in self.workers.values():
             if worker.rank in command.weights and self.fragments > 1:
                 self.after(0.05, worker, self.tell, v.MergeDelivered(worker.rank, command.interval.number))
@@ -197,6 +219,7 @@ class Simulation:
         for worker in self.workers.values():
             self.receive(worker, Reset())
         self.fragments = self.random.choice((2, 3)) if self.fragments > 1 else 1
+        self.model = Model([min(self.model.weights)] * self.fragments, [self.trained] * self.fragments)
         self.tell(v.Reshaped(self.fragments))
 
     def check(self):
@@ -204,21 +227,30 @@ class Simulation:
         for worker in state.workers.values():
             held += worker.work.untrained
             assert worker.phase in ABSENT or worker.rank in self.workers, "a lost worker is counted on"
-        held = bits(held)
-        assert not held & self.trained, "trained data is dealt again"
-        assert state.schedule is None or held | self.trained == (1 << state.dealt) - 1, "data is lost"
+        trained = (1 << state.dealt) - 1 & ~bits(held)
+        assert not trained & ~self.trained, "data is lost"
+        assert trained.bit_count() == state.progress.samples, "trained data is dealt again"
+
+    @property
+    def trained(self):
+        """The data that is in every fragment."""
+        return reduce(int.__and__, self.model.data)
 
     # The workers.
 
     def receive(self, worker, message):
         if isinstance(message, Train):
-            assert message.number < self.merged + self.state.schedule.lookahead, "staleness is not bounded"
+            if message.step < self.state.ledger.step:
+                self.seen.add("replayed")
+            ahead = sum(opened.interval.number < message.number for opened in self.state.open)
+            assert ahead < self.state.schedule.lookahead, "staleness is not bounded"
             worker.coming.append(message)
             worker.positions += (each for start, stop in message.ranges for each in range(start, stop))
             self.begin_interval(worker)
         elif isinstance(message, Reset):
             self.forget_updates(worker.rank)
             worker.coming, worker.positions, worker.current = [], [], None
+            worker.steps, worker.merged = [], {}
         elif isinstance(message, Hurry) and worker.current and worker.current.number <= message.interval:
             self.seen.add("hurried")
             self.after(worker.step_seconds, worker, self.end_interval, worker, worker.current, 1)
@@ -239,9 +271,12 @@ class Simulation:
         if train.number < self.delivered and later and not later[0].is_last:
             train, worker.coming = later[0], later[1:]
         used, worker.positions, worker.current = worker.positions[:steps], worker.positions[steps:], None
-        self.data_of[train.id] = sum(1 << each for each in used)
+        worker.steps += (1 << position for position in used)
+        self.steps_in[worker.rank, train.number] = len(worker.steps)
         seconds = steps * worker.step_seconds
-        update = Update(train.id, steps, len(used), len(used), 0, complete, seconds, [(0, 0)], 0, {}, [], 0)
+        update = Update(
+            train.id, len(used), len(used), len(used), 0, complete, seconds, [(0, 0)], 0, {}, [], 0
+        )
         finite = not (self.faults_left and self.random.random() < 0.04)
         self.faults_left -= not finite
         worker.sent.append(update)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.ledger import Blend
 from scheduler_app.engine.progress import Progress
 from scheduler_app.engine.schedule import Length, Schedule
 from scheduler_app.engine.state import Policy, RunState, Work
@@ -28,14 +29,14 @@ def test_the_invariants_hold_in_every_schedule(first):
         seen.update([*simulation.seen, simulation.ending])
 
     faults = ("kill", "stall", "repeat", "crash", "not finite", "hurried", "passed over", "nodes_lost")
-    faults += ("steer", "reshaped")
+    faults += ("steer", "reshaped", "replayed")
     assert all(seen[each] >= 10 for each in faults), seen
-    assert seen["finished"] > 0.8 * AT_A_TIME
+    assert seen["finished"] > 0.8 * AT_A_TIME and seen["steps lost with their worker"] < 0.01 * AT_A_TIME
 
 
 class KeepsALostWorkersData(RunState):
     def _take_back(self, worker):
-        worker.work = Work(arrived=worker.work.arrived)
+        worker.work = Work(unsettled=worker.work.unsettled)
         super()._take_back(worker)
 
 
@@ -47,10 +48,10 @@ class TakesAnUpdateTwice(RunState):
 
 class CountsALostWorkersUpdate(RunState):
     def _take_back(self, worker):
-        weights = [each.weights.copy() for each in self.open]
+        before = [(each.weights.copy(), each.efforts.copy()) for each in self.open]
         super()._take_back(worker)
-        for each, kept in zip(self.open, weights, strict=True):
-            each.weights = kept
+        for each, kept in zip(self.open, before, strict=True):
+            each.weights, each.efforts = kept
 
 
 class ForgetsToEvaluateAgain(RunState):
@@ -58,6 +59,20 @@ class ForgetsToEvaluateAgain(RunState):
         evaluation = self.evaluation
         super()._lose(worker, failure, **options)
         self.evaluation = evaluation
+
+
+class CountsKeptProgressAgain(RunState):
+    """It takes the plain mean, although one that was passed over has more steps in its update."""
+
+    def _count_steps(self, head, contributors):
+        shares = {worker.rank: 1 / len(contributors) for worker in contributors}
+        blends = super()._count_steps(head, contributors)
+        return {fragment: Blend(shares if blend.factors else {}, 1.0) for fragment, blend in blends.items()}
+
+
+class ResumesAsIfLevel(RunState):
+    def _load(self, progress, fragments):
+        super()._load(progress.model_copy(update={"behind": ()}), fragments)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +85,8 @@ class ForgetsToEvaluateAgain(RunState):
         ),
         (CountsALostWorkersUpdate, "no finite update was made for this merge"),
         (ForgetsToEvaluateAgain, "will never come"),
+        (CountsKeptProgressAgain, "a step counts twice|a step was dropped"),
+        (ResumesAsIfLevel, "a step was dropped"),
     ],
 )
 def test_the_simulator_catches_a_planted_bug(planted, complaint):

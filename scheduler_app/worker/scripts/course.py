@@ -99,7 +99,6 @@ class Course:
         self.places.note_step()
 
     def seek_safe_point(self) -> None:
-        """Called within the optimizer's step."""
         self._wants_safe_point, loop = True, safe_loop(self.loops)
         self._remove_tripwire()
         if loop is None:

@@ -63,8 +63,11 @@ class ScriptLeader(Leader):
         self._serve(until=lambda: True)
         is_due = self._await_due(step)
         self.replica.apply_merges()
+        return Turn(self.replica.take_changed(), is_due, self.take_keeper(), self._final_step)
+
+    def take_keeper(self) -> int | None:
         keeper, self._keeper = self._keeper, None
-        return Turn(self.replica.take_changed(), is_due, keeper, self._final_step)
+        return keeper
 
     def answer(self, figures: Figures) -> None:
         while not self.send_update(figures):  # its Train was made void while it waited for an earlier merge
@@ -194,6 +197,7 @@ class ScriptSync(Sync):
     def meet(self, step: int) -> None:
         if self.leader:
             self.leader.meet(step, lambda: self._take_figures(step, self._own_figures))
+            self._note_keeper(self.leader.take_keeper())
             self._began = self._began if self.tally.steps else time.monotonic()
 
     def finish(self, step: int) -> None:
@@ -206,11 +210,15 @@ class ScriptSync(Sync):
     def _hear(self, step: int) -> Turn:
         turn: Turn = self._from_leader(lambda leader: leader.turn_at(step))
         self._follow_leader(None if turn.final_step is not None else turn.changed)
-        self.keeper = self.keeper if turn.keeper is None else turn.keeper
+        self._note_keeper(turn.keeper)
         self.final_step = turn.final_step
         if not self.tally.steps:  # the wait for a merge is no training
             self._began = time.monotonic()
         return turn
+
+    def _note_keeper(self, keeper: int | None) -> None:
+        if keeper is not None:
+            self.keeper = keeper
 
     def _take_figures(self, step: int, gather: Callable[..., Figures]) -> Figures:
         figures, lr = gather(complete=True), self.tally.lr

@@ -187,7 +187,7 @@ def visible_schedulers(stack: Stack) -> list[Any]:
 
 
 def change_with_copies(state: ModelState, stack: Stack, change: Callable[[], None]) -> None:
-    """Changes the model's weights, and every copy of them that the script has made, such as a moving average."""
+    """Changes the model's weights, and the script's copies of them, such as a moving average."""
     model = state.tensors()
     describer = Describer(model.values(), state.model.modules(), stack.is_own)
     holders = (list(describer.variable(value).tensors()) for value in stack.variables().values())

@@ -137,8 +137,8 @@ class OwnLoopRun(ScriptRun):
             self.channel.send(m.CannotGoOn(advice))
 
     def _refuse_to_go_on(self, advice: str) -> None:
-        text = f"The run is at step {self._step:,}, and keeps its checkpoint. {advice} Then `resume --job` goes on."
-        self.script.refuse(text, CANNOT_GO_ON)
+        where = f"The run is at step {self._step:,}, and keeps its checkpoint."
+        self.script.refuse(f"{where} {advice} Then `resume --job` goes on.", CANNOT_GO_ON)
 
     def _refuse_late_step(self) -> None:
         if self.course.epochs is not None and self.setup.training["nodes"] > 1:
@@ -152,6 +152,8 @@ class OwnLoopRun(ScriptRun):
             self.sync.meet(self._step)
             if may_save and self.sync.leader:
                 self.sync.leader.fetch_exact(self._step)
+        if self.sync.keeper is not None:
+            self._keep_state_soon()
 
     # Restore points.
 

@@ -168,15 +168,16 @@ class ScriptRun(LiveRun):
         self._keep_state()
 
     def _keep_state(self) -> None:
-        sends, self.sync.keeper = self.sync.keeper == self.setup.rank, None
-        if sends:
-            self.sync.meet(self._step)
-        began, name = time.monotonic(), f"{self._state_prefix}-{self._step}"
+        step = self._step if self.sync.final_step is None else self.sync.final_step
+        if sends := self.sync.keeper == self.setup.rank:
+            self.sync.meet(step)
+        self.sync.keeper = None
+        began, name = time.monotonic(), f"{self._state_prefix}-{step}"
         self.states.write(name, Saved(self._describe(), self.memory.moments()))
         if sends and (leader := self.sync.leader):
             size, moments = self.states.sizes(name)
             moments *= not (self.has_finished and moments > LARGEST_LENT_MOMENTS)
-            message = m.Kept(self._step, (size, moments), time.monotonic() - began)
+            message = m.Kept(step, (size, moments), time.monotonic() - began)
             leader.send_state(message, self.states.contents(name, parts=2 if moments else 1))
 
     def _describe(self) -> dict[str, Any]:
