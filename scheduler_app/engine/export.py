@@ -10,11 +10,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scheduler_app.engine.checkpoint_files import DTYPE_CODES, Damaged, Reader, flush
+from scheduler_app.engine.checkpoint_files import Damaged, Reader, flush
 from scheduler_app.engine.checkpoints import Pointer
 from scheduler_app.errors import BadInput, RoundhouseError, RunFailed
 from scheduler_app.protocol.layout import OUTSIDE, TensorSpec
-from scheduler_app.protocol.tensors import DTYPES, bytes_of
+from scheduler_app.protocol.tensors import DTYPE_CODES, DTYPES, bytes_of
 
 
 class Source(NamedTuple):

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from scheduler_app.protocol.checksum import Checksum
 from scheduler_app.protocol.codec import Codec
-from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.protocol.frames import CHUNK, ProtocolError
 from scheduler_app.protocol.layout import Layout
 from scheduler_app.protocol.tensors import bytes_of
 
@@ -29,19 +30,26 @@ class Spool:
         self.changed_buffers: list[int] = []
 
     def size_of(self, fragments: list[int], buffers: list[int]) -> int:
-        return (
-            self.offsets[fragments[-1] + 1] - self.offsets[fragments[0]] + self.layout.buffer_bytes(buffers)
-        )
+        weights = self.offsets[fragments[-1] + 1] - self.offsets[fragments[0]]
+        return weights + self.layout.buffer_bytes(buffers)
 
     async def fill(self, chunks: AsyncIterator[bytes], fragments: list[int], buffers: list[int]) -> None:
+        """`chunks` are an update's data and its checksum. Raises ProtocolError if they disagree."""
+        offset, batch = self.offsets[fragments[0]], []
+        data_left = self.size_of(fragments, buffers)
+        found, claimed = Checksum(), b""
+        async for chunk in chunks:
+            data = chunk[:data_left]  # the checksum must not be written into the next fragment's place
+            claimed += chunk[data_left:]
+            data_left -= len(data)
+            batch.append(data)
+            if sum(map(len, batch)) >= 2 * CHUNK:
+                offset, batch = await asyncio.to_thread(self._write, offset, batch, found), []
+        self._write(offset, batch, found)
+        if bytes(found) != claimed:
+            raise ProtocolError("an update that does not match its checksum")
         if fragments[-1] + 1 == len(self.layout.fragments):
             self.changed_buffers = buffers
-        offset, batch = self.offsets[fragments[0]], []
-        async for chunk in chunks:
-            batch.append(chunk)
-            if sum(map(len, batch)) >= 2 * CHUNK:
-                offset, batch = await asyncio.to_thread(self._write, offset, batch), []
-        self._write(offset, batch)
 
     def pieces(self, fragment: int, scratch: Tensor) -> Iterator[Tensor]:
         """The decoded pieces of the change in weights. Each lasts until `scratch` is used again."""
@@ -64,8 +72,9 @@ class Spool:
     def close(self) -> None:
         self.file.close()
 
-    def _write(self, offset: int, chunks: list[bytes]) -> int:
-        for chunk in (memoryview(each) for each in chunks):
+    def _write(self, offset: int, chunks: list[bytes], checksum: Checksum) -> int:
+        for chunk in map(memoryview, chunks):
+            checksum.add(chunk)
             while chunk:
                 count = os.pwrite(self.file.fileno(), chunk, offset)
                 chunk, offset = chunk[count:], offset + count

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 HOST = torch.device("cpu")  # always named, since a job may set torch's default device
-DTYPES = {
-    name: getattr(torch, name)
-    for name in (
-        "float64",
-        "float32",
-        "float16",
-        "bfloat16",
-        "int64",
-        "int32",
-        "int16",
-        "int8",
-        "uint8",
-        "bool",
-    )
-} | {name: getattr(torch, name) for name in ("complex64", "float8_e4m3fn", "float8_e5m2")}
+# The types that can be stored, and what safetensors calls them.
+DTYPE_CODES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+DTYPES = {name: getattr(torch, name) for name in DTYPE_CODES}
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -31,6 +33,8 @@ def bytes_of(tensor: Tensor) -> memoryview:
     tensor = tensor.detach().cpu().contiguous()
     if not tensor.nbytes:
         return memoryview(bytearray())
+    if not tensor.data_ptr():  # reading there would end the process
+        raise TypeError(f"A {type(tensor).__name__} has no memory of its own. Use a plain tensor.")
     # Array types are cached by length, so one huge type stands for all and the view is cut to size.
     memory = _Memory.from_address(tensor.data_ptr())
     memory.owner = tensor

@@ -87,7 +87,7 @@ class DistributedGroup(Group):
     def copy_from_leader(self, state: ModelState, names: list[str] | None) -> None:
         tensors = state.tensors() if names else {}
         for name in names or ():
-            if (tensor := tensors[name]).numel():
+            if (tensor := tensors.get(name)) is not None and tensor.numel():
                 whole = tensor.detach().contiguous()
                 self._share(whole.view(-1).view(torch.uint8))  # not every type can be sent as it is
                 state.write(name, tensor, whole)

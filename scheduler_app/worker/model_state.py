@@ -1,6 +1,7 @@
 """Every tensor that training may change, by name, and the role of each.
 
-That is the model's state, and any parameter that only an optimizer knows. A role follows what training does:
+That is the model's state, and any parameter that only an optimizer knows. quantized.py has the exceptions.
+A role follows what training does:
 
     frozen    -> trainable   once it requires a gradient
     frozen    -> buffer      once it changes by other means, as a momentum teacher does
@@ -21,8 +22,10 @@ import torch
 from torch import Tensor, nn
 
 from scheduler_app.protocol.layout import BUFFER, FROZEN, OUTSIDE, TRAINABLE, TensorSpec
-from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of, digest_of
+from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of
+from scheduler_app.worker.digests import Digests
 from scheduler_app.worker.errors import JobError
+from scheduler_app.worker.quantized import QuantizedLayers, unwrapped
 
 EXTRA_STATE = "_extra_state"
 EXTRA_STATE_BLOCK = 4096  # it is padded, so that a growing counter does not change its shape
@@ -36,18 +39,26 @@ class ModelState:
         """`names` are the user's variables, from which a parameter outside the model gets its name."""
         self.model = model
         self.outside = _outside(model, optimizers, names)
+        self.quantized = QuantizedLayers(model)
+        self._digests = Digests()
         self._versions: dict[str, int] = {}
         self._hashing_due = 0.0
 
     def tensors(self) -> dict[str, Tensor]:
         """Looked up afresh, since a module may assign its buffers anew."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for name, value in self.model.state_dict(keep_vars=True).items():
             if isinstance(value, Tensor):
-                found[name] = value
+                is_offloaded = value.is_meta and not value.requires_grad  # as a device_map may leave one
+                if not (is_offloaded or name in self.quantized.scales):
+                    found |= unwrapped(name, value)
             elif name.endswith(EXTRA_STATE):
                 found[OUTSIDE + name] = _packed(name, value)
         return found | self.outside
+
+    def starts_frozen(self, name: str, tensor: Tensor) -> bool:
+        is_weight = isinstance(tensor, nn.Parameter) or name in self.quantized.constants
+        return is_weight and not tensor.requires_grad
 
     def write(self, name: str, tensor: Tensor, value: Tensor) -> None:
         """`tensor` is what `tensors` gave for the name."""
@@ -60,7 +71,7 @@ class ModelState:
         )
 
     def describe(self, before: Iterable[TensorSpec] = (), *, thoroughly: bool = False) -> list[TensorSpec]:
-        """Hashing a large backbone takes seconds, so unless asked to it gets little of the time."""
+        """Reading a large backbone takes a while, so unless asked to it gets little of the time."""
         known, began = {spec.name: spec for spec in before}, time.monotonic()
         hashes = thoroughly or began >= self._hashing_due
         specs = list(self._describe(known, hashes=hashes))
@@ -76,7 +87,7 @@ class ModelState:
         """Takes on the run's shapes, and freezes or unfreezes what the run has."""
         tensors, roles = self.tensors(), {spec.name: spec.role for spec in before}
         for spec in specs:
-            if spec.name.endswith(EXTRA_STATE):
+            if spec.name.endswith(EXTRA_STATE) or spec.name in self.quantized.scales:
                 continue
             if (tensor := tensors.get(spec.name)) is None:  # a buffer that the first batch sets
                 path, _, name = spec.name.rpartition(".")
@@ -103,8 +114,8 @@ class ModelState:
             digest = ""
             if (tensor.requires_grad and tensor.is_leaf) or (old and old.role == TRAINABLE and has_moved):
                 role = TRAINABLE
-            elif isinstance(tensor, nn.Parameter) and (not known or (old and old.role == FROZEN)):
-                digest = old.digest if old and not (hashes or has_moved) else digest_of(tensor)
+            elif (old and old.role == FROZEN) or (not known and self.starts_frozen(name, tensor)):
+                digest = old.digest if old and not (hashes or has_moved) else self._digests.of(name, tensor)
                 role, digest = (BUFFER, "") if old and digest != old.digest else (FROZEN, digest)
             yield TensorSpec(name, role, dtype, tuple(tensor.shape), tuple(aliases), digest)
 
@@ -118,6 +129,11 @@ def _check(name: str, tensor: Tensor, dtype: str) -> None:
         raise JobError(f"{name} has no shape yet. Run one batch through the model first: model(batch).")
     if tensor.layout != torch.strided or type(tensor).__name__ == "DTensor":
         raise JobError(f"{name} is not a whole, dense tensor. Register it with persistent=False, or use DDP.")
+    if tensor.is_meta:
+        raise JobError(f"{name} is offloaded, so it cannot be trained. Freeze it, or keep it on a device.")
+    if tensor.numel() and not tensor.data_ptr():
+        kind = type(tensor).__name__
+        raise JobError(f"{name} is a {kind}, which cannot be merged. Train plain tensors, such as adapters.")
     if dtype not in DTYPES:
         raise JobError(f"{name} is {dtype}, which cannot be stored. Use float32 or complex64.")
 

@@ -7,8 +7,8 @@ Without overlap x becomes the new base after each merge. With overlap training g
 by the new base minus the weights that were sent, which keeps the progress made since. If the merge passed the
 worker over, x moves by the new base minus the old, which keeps all its progress for its next update.
 
-All of this is in host memory. The device holds at most a copy of one fragment on its way out, and one on
-its way in.
+All of this is in host memory. The devices hold at most a copy of one fragment on its way out, and one on
+its way in. A fragment may lie on several, and partly on the host.
 """
 
 from __future__ import annotations
@@ -18,10 +18,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from scheduler_app.protocol.checksum import with_checksum
 from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.frames import CHUNK
 from scheduler_app.protocol.layout import OUTSIDE, Fragment, Layout, TensorSpec, as_real
@@ -31,7 +33,8 @@ from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.copier import Copier
 from scheduler_app.worker.model_state import EXTRA_STATE, ModelState, fits
 
-Encoded = tuple[list[int], int, Iterator[memoryview]]  # the buffers that changed, the size, and the bytes
+# The buffers that changed, the size of the data, and the data with a checksum after it.
+Encoded = tuple[list[int], int, Iterator[memoryview]]
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,33 @@ class Values:
     buffers: list[Tensor]
 
 
+class Stretch(NamedTuple):
+    """As much of one trainable tensor as lies in a fragment."""
+
+    tensor: int
+    within: slice  # of that tensor, flattened
+    local: slice  # of the fragment
+
+
+class Span(NamedTuple):
+    """Neighbouring stretches on one device, which are copied as one."""
+
+    device: torch.device
+    stretches: list[Stretch]
+
+    @property
+    def local(self) -> slice:
+        return slice(self.stretches[0].local.start, self.stretches[-1].local.stop)
+
+
 class Part:
     """What the worker keeps of one fragment."""
 
     def __init__(self, fragment: Fragment, *, lossy: bool) -> None:
         self.fragment = fragment
-        # For each tensor in the fragment: its index, the stretch of it, and where that lies in the fragment.
         runs = [list(pieces) for _, pieces in groupby(fragment.pieces, lambda piece: piece.tensor)]
         self.stretches = [
-            (
+            Stretch(
                 run[0].tensor,
                 slice(run[0].within.start, run[-1].within.stop),
                 slice(run[0].local.start, run[-1].local.stop),
@@ -71,8 +92,9 @@ class Replica:
     ) -> None:
         self.state, self.device, self.setup = state, device, setup
         self.codec = codec = Codec(setup.training["compress"])
-        self.layout, self.copier = Layout(specs, setup.most_fragments), Copier(device)
+        self.layout = Layout(specs, setup.most_fragments)
         tensors = state.tensors()
+        self.copier = Copier(tensor.device for tensor in tensors.values())
         self._trainable = [tensors[spec.name] for spec in self.layout.trainable]
         self.parts = [Part(fragment, lossy=codec.lossy) for fragment in self.layout.fragments]
         self.overlaps = len(self.parts) > 1
@@ -96,7 +118,8 @@ class Replica:
         if message.form == "whole":
             channel.receive_into(bytes_of(base))
         elif message.form == "own":
-            base.copy_(self._gathered(part))
+            for span in self._spans(part):
+                base[span.local].copy_(self._joined(span))
         else:
             for piece in part.fragment.pieces:
                 channel.receive_into(bytes_of(encoded := self._incoming[: self.codec.size(piece)]))
@@ -135,7 +158,7 @@ class Replica:
     def load_base(self) -> None:
         for part in self.parts:
             with part.lock:
-                self._write(part, part.base, Tensor.copy_)
+                self._write(part.stretches, part.base, Tensor.copy_)
                 part.sent = part.shift = None
                 if part is self.parts[-1]:
                     self._write_buffers(self._base_buffers)
@@ -167,13 +190,11 @@ class Replica:
                 if self.overlaps:
                     self._apply_merge(part)
                     self.copier.wait()  # for the last copy, so that the device never holds two
-                    sent = self.copier.to_host(self._gathered(part))
+                    sent = self._snapshot(part)
                     values = iter(sent.split([piece.count for piece in part.fragment.pieces]))
                     part.sent = sent if part.interval < train.number else None
                     if part is self.parts[-1]:
-                        buffers = self._sent_buffers = [
-                            self.copier.to_host(each.detach().clone()) for each in buffers
-                        ]
+                        buffers = self._sent_buffers = list(map(self.copier.snapshot, buffers))
                         base_buffers = list(self._base_buffers)
                 changes.append(self._encoded_change(part, part.base, values))
 
@@ -183,7 +204,8 @@ class Replica:
             changed = {index: each for index, each in on_host if not same_bytes(each, base_buffers[index])}
             size = sum(self.codec.total_size(self.layout.fragments[each].pieces) for each in train.fragments)
             size += self.layout.buffer_bytes(list(changed))
-            return list(changed), size, chain(*changes, map(bytes_of, changed.values()))
+            data = chain(*changes, map(bytes_of, changed.values()))
+            return list(changed), size, with_checksum(data)
 
         return encode
 
@@ -200,7 +222,7 @@ class Replica:
 
     def load(self, values: Values) -> None:
         for part, fragment in zip(self.parts, values.fragments, strict=True):
-            self._write(part, fragment, Tensor.copy_)
+            self._write(part.stretches, fragment, Tensor.copy_)
         self._write_buffers(values.buffers)
 
     @contextmanager
@@ -232,7 +254,10 @@ class Replica:
     def _apply_merge(self, part: Part) -> None:
         if part.shift is None:
             return
-        self._write(part, self.copier.to_device(part.shift), Tensor.add_)
+        for span in self._spans(part):
+            self._write(
+                span.stretches, self.copier.to_device(part.shift[span.local], span.device), Tensor.add_
+            )
         part.shift, names = None, [self.layout.trainable[index].name for index, _, _ in part.stretches]
         if part is self.parts[-1] and self._merged_buffers:
             tensors = self.state.tensors()
@@ -248,10 +273,15 @@ class Replica:
         if self._changed is not None:
             self._changed.update(names)
 
-    def _write(self, part: Part, values: Tensor, how: Callable[[Tensor, Tensor], object]) -> None:
-        for index, within, local in part.stretches:
-            tensor = self._real(index)
-            how((flat := tensor.reshape(-1))[within], values[local])
+    def _write(
+        self, stretches: list[Stretch], values: Tensor, how: Callable[[Tensor, Tensor], object]
+    ) -> None:
+        """`values` are those of the stretches, end to end."""
+        sizes = [stretch.local.stop - stretch.local.start for stretch in stretches]
+        for stretch, value in zip(stretches, values.split(sizes), strict=True):
+            tensor = self._real(stretch.tensor)
+            flat = tensor.reshape(-1)
+            how(flat[stretch.within], value)
             if not tensor.is_contiguous():
                 tensor.copy_(flat.view(tensor.shape))
 
@@ -261,11 +291,25 @@ class Replica:
             if fits(tensors.get(spec.name), spec) or spec.name.endswith(EXTRA_STATE):
                 self.state.write(spec.name, tensors[spec.name], value)
 
-    def _gathered(self, part: Part) -> Tensor:
-        """The fragment's weights as one new fp32 tensor on the device."""
+    def _spans(self, part: Part) -> list[Span]:
+        by_device = groupby(part.stretches, lambda stretch: self._trainable[stretch.tensor].device)
+        return [Span(device, list(stretches)) for device, stretches in by_device]
+
+    def _joined(self, span: Span) -> Tensor:
+        """Its weights as one new fp32 tensor on its device."""
         return torch.cat(
-            [self._real(index).reshape(-1)[within].float() for index, within, _ in part.stretches]
+            [self._real(index).reshape(-1)[within].float() for index, within, _ in span.stretches]
         )
+
+    def _snapshot(self, part: Part) -> Tensor:
+        """The fragment's weights as they are now, on the host. They may be read after the copier's `wait`."""
+        spans = self._spans(part)
+        if [span.device for span in spans] == [HOST]:
+            return self._joined(spans[0])
+        weights = self.copier.empty_like(part.base)
+        for span in spans:
+            self.copier.to_host(self._joined(span), weights[span.local])
+        return weights
 
     def _pieces(self, part: Part) -> Iterator[Tensor]:
         for index, pieces in groupby(part.fragment.pieces, lambda piece: piece.tensor):
@@ -293,7 +337,7 @@ class Replica:
             encoded = self.codec.encode(piece, change)
             if self.codec.lossy:
                 next_residual[piece.local] = change - self.codec.decode(piece, encoded)
-            yield bytes_of(self.copier.staged(encoded))
+            yield bytes_of(encoded)
 
     def _real(self, index: int) -> Tensor:
         return as_real(self._trainable[index].data)

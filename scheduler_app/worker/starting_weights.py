@@ -6,47 +6,49 @@ import json
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from scheduler_app.protocol.tensors import DTYPES, HOST, bytes_of
+from scheduler_app.protocol.layout import OUTSIDE
+from scheduler_app.protocol.tensors import DTYPE_CODES, DTYPES, HOST, bytes_of, same_bytes
 from scheduler_app.worker.errors import JobError
+from scheduler_app.worker.model_state import EXTRA_STATE, ModelState
 
-NAMES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
+DTYPES_BY_CODE = {code: DTYPES[name] for name, code in DTYPE_CODES.items()}
+ADVICE = "Use the parameters that those weights were trained with."
 
 
-@torch.no_grad()
 def load_starting_weights(model: nn.Module, path: Path) -> None:
-    state = model.state_dict(keep_vars=True)
+    state = ModelState(model)
+    tensors = {name: tensor for name, tensor in state.tensors().items() if not name.startswith(OUTSIDE)}
     with path.open("rb") as file:
-        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        entries.pop("__metadata__", None)
-        _check(state, {name: tuple(entry["shape"]) for name, entry in entries.items()})
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        unwanted = {"__metadata__", *state.quantized.scales}
+        entries = {name: entry for name, entry in header.items() if name not in unwanted}
+        _check(state, tensors, {name: tuple(entry["shape"]) for name, entry in entries.items()})
         start = file.tell()
         for name, entry in entries.items():
             stored = torch.empty(entry["shape"], dtype=_dtype(name, entry["dtype"]), device=HOST)
             file.seek(start + entry["data_offsets"][0])
             file.readinto(bytes_of(stored))
-            state[name].copy_(stored)
+            # Other codes would be read with the scales of these.
+            if name in state.quantized.scaled and not same_bytes(stored, tensors[name].detach().cpu()):
+                raise JobError(f"init-from has another quantized {name} than the model. {ADVICE}")
+            state.write(name, tensors[name], stored)
 
 
-def _check(state: dict[str, torch.Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
-    advice = "Use the parameters that those weights were trained with."
+def _check(state: ModelState, tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
     for name, shape in shapes.items():
-        if name not in state:
-            raise JobError(f"init-from holds {name}, which the model does not have. {advice}")
-        if shape != tuple(state[name].shape):
-            raise JobError(
-                f"init-from has {name} as {shape}, the model as {tuple(state[name].shape)}. {advice}"
-            )
-    covered = {id(state[name]) for name in shapes}
-    for name, tensor in state.items():
-        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-        if id(tensor) not in covered and not is_frozen:
-            raise JobError(f"init-from lacks the model's {name}. {advice}")
+        if name not in tensors:
+            raise JobError(f"init-from holds {name}, which the model does not have. {ADVICE}")
+        if shape != (expected := tuple(tensors[name].shape)) and not name.endswith(EXTRA_STATE):
+            raise JobError(f"init-from has {name} as {shape}, the model as {expected}. {ADVICE}")
+    covered = {id(tensors[name]) for name in shapes}
+    for name, tensor in tensors.items():
+        if id(tensor) not in covered and not state.starts_frozen(name, tensor):
+            raise JobError(f"init-from lacks the model's {name}. {ADVICE}")
 
 
 def _dtype(name: str, code: str) -> torch.dtype:
-    letters = code.rstrip("0123456789")
-    if (dtype := DTYPES.get(NAMES.get(letters, "") + code[len(letters) :])) is None:
+    if code not in DTYPES_BY_CODE:
         raise JobError(f"init-from stores {name} as {code}. Save it as fp32, fp16 or bf16.")
-    return dtype
+    return DTYPES_BY_CODE[code]
