@@ -31,6 +31,7 @@ from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import MachineUnfit, NodeError
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.checksum import CHECKSUM_BYTES
 from scheduler_app.protocol.contract import GPU_FAULT
 from scheduler_app.protocol.frames import CHUNK, ProtocolError
 
@@ -341,7 +342,7 @@ class WorkerSession:
         self._tell(v.UpdateBegan(self.rank, update))
 
         began = self._doing(Kind.PULL, train.round)
-        await spool.fill(self.link.data(size), train.fragments, update.buffers)
+        await spool.fill(self.link.data(size + CHECKSUM_BYTES), train.fragments, update.buffers)
         norm = await model.norm_of(spool, train.fragments)
         # A script need not log a loss, nor have samples that we can count.
         is_empty = not (update.samples or self.settings.is_script)
@@ -373,7 +374,7 @@ class WorkerSession:
             raise ProtocolError("a stale and misshapen update")
         if self._strays > MAX_STRAY_UPDATES:
             raise ProtocolError("one stale update after another")
-        async for _ in self.link.data(update.size):
+        async for _ in self.link.data(update.size + CHECKSUM_BYTES):
             pass
         error = f"update rejected: {'duplicate' if update.train_id == self._answered else 'stale'}"
         self.driver.recorder.event(

@@ -519,7 +519,8 @@ class Update(FromWorker):
     """Answers a Train, and with it all earlier ones.
 
     The data is the encoded difference between the base and the worker's weights in that Train's fragments,
-    then the listed buffers. The figures cover all training since the last Update.
+    then the listed buffers. Their checksum follows, which `size` does not count. The figures cover all
+    training since the last Update.
     """
 
     train_id: Count
