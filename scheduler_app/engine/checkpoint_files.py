@@ -17,24 +17,9 @@ from torch import Tensor
 from scheduler_app.engine.progress import Progress
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.layout import PIECE_VALUES, Layout, TensorSpec
-from scheduler_app.protocol.tensors import DTYPES, bytes_of
+from scheduler_app.protocol.tensors import DTYPE_CODES, DTYPES, bytes_of
 
 FORMAT = 2  # 1 lacks the progress's steps and world size
-DTYPE_CODES = {
-    "float64": "F64",
-    "float32": "F32",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "int64": "I64",
-    "int32": "I32",
-    "int16": "I16",
-    "int8": "I8",
-    "uint8": "U8",
-    "bool": "BOOL",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-}
 
 
 @dataclass(frozen=True)
