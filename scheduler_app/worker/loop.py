@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.tensors import HOST
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.data import Batch, StreamedData, open_data
 from scheduler_app.worker.errors import JobError, describe
@@ -107,6 +108,8 @@ class JobLoop:
             if self._trace:
                 self._trace.count_step()
             self.handle._count_step()
+            if sync.fragments > 1:  # a merge or an evaluation may come after any step
+                self.stepper.optimizers.eval()
             sync.after_step(self.handle.step)
 
     def begin_interval(self, start: Start) -> None:
@@ -118,7 +121,7 @@ class JobLoop:
             self.handle._step = self.sync.step
         self.handle.world_size = start.train.nodes * self.group.size
         self.job.context.update(lr=start.train.lr, world_size=self.handle.world_size)
-        self.stepper.optimizers.scale = start.train.lr / self.settings["lr"] if self.settings["lr"] else 1.0
+        self.stepper.optimizers.steer(start.train.lr)
         self.data.extend(start.ranges)
         if start.train.round != self._round or start.cursors is not None:
             self._round = start.train.round
@@ -127,6 +130,7 @@ class JobLoop:
             self._trace = self._trace or Trace(self.output_dir)
 
     def end_interval(self) -> m.Cursor:
+        self.stepper.optimizers.eval()
         if self._trace and self.sync.train.ends_round:
             self._trace.stop()
         return self.data.cursor
@@ -208,11 +212,12 @@ class JobLoop:
             batch := self._any_batch()
         ):
             seed_everything(self.settings["seed"])
-            Stepper(self.job, model.to(self.device), self._plain_settings(), Group()).give_shapes(batch)
+            Stepper(self.job, _placed(model, self.device), self._plain_settings(), Group()).give_shapes(batch)
+        model = _placed(model, self.device)  # first, since bitsandbytes packs its weights on the way
         if starting_weights:
             load_starting_weights(model, Path(starting_weights))
         begin_training(model)
-        return model.to(self.device)
+        return model
 
     def _any_batch(self) -> Batch | None:
         self.data.restart([(0, 0)] * self.group.size)
@@ -262,12 +267,6 @@ class JobLoop:
                 "they are single samples, add `collate = torch.utils.data.default_collate`."
             )
             self._tell(m.Warn(text))
-        if averaging := self.stepper.optimizers.averaging:
-            text = (
-                f"{type(averaging[0]).__name__} keeps its eval-mode weights in each worker's own state. So "
-                "the run merges, evaluates and exports its train-mode weights, which may score worse."
-            )
-            self._tell(m.Warn(text))
         ready = m.Ready(
             pids=pids,
             environment=environment_of(self.device) | {"max_batch": max_batch},
@@ -285,6 +284,14 @@ def _pick_device(gpus_wanted: int | None, index: int) -> torch.device:
     if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.is_available():
         return torch.device("cuda", index)
     return torch.device("mps" if gpus_wanted != 0 and torch.backends.mps.is_available() else "cpu")
+
+
+def _placed(model: nn.Module, device: torch.device) -> nn.Module:
+    """A model that the job has spread over devices stays so. A quantized one may refuse any move."""
+    places = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    is_spread = len(places - {HOST}) > 1
+    is_there = places == {device} and device != HOST
+    return model if is_spread or is_there else model.to(device)
 
 
 def _number(name: object, value: Any) -> float:

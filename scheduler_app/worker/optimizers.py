@@ -15,14 +15,25 @@ from scheduler_app.worker.job import Job
 
 
 class Optimizers:
+    """A schedule-free optimizer has two sets of weights: one for its gradients, and one that is its result.
+
+    The model holds the first only between `train` and `eval`, so the run merges and saves the second.
+    """
+
     def __init__(self, job: Job, model: nn.Module, lr: float) -> None:
-        self.job = job
+        self.job, self.model = job, model
+        self.all: list[Any] = []
+        self.scale = 1.0  # of every rate, once the user has changed lr
+        self._make(lr)
+
+    def _make(self, lr: float) -> None:
+        job, model, self._made_with = self.job, self.model, lr
         if job.has("make_optimizer"):
             made = job.call("make_optimizer", model=model)
         else:  # With the frozen ones, which the job may unfreeze. A group may be empty, unlike a list.
             made = torch.optim.SGD([{"params": list(model.parameters())}], lr)
         things = list(_flattened(made))
-        self.all: list[Any] = [each for each in things if hasattr(each, "param_groups")]
+        self.all[:] = [each for each in things if hasattr(each, "param_groups")]
         self.schedulers = [each for each in things if not hasattr(each, "param_groups")]
         if not (self.all and all(hasattr(each, "step") for each in self.schedulers)):
             kind = type(next((each for each in things if not hasattr(each, "step")), made)).__name__
@@ -38,10 +49,7 @@ class Optimizers:
         self._first_schedules = [copy.deepcopy(each.state_dict()) for each in self.schedulers]
         self._first_rates = [group.get("lr") for group in self.groups]
         self._wound = 0
-        self.scale = 1.0  # of every rate, once the user has changed lr
-        self.averaging = [each for each in self.all if callable(getattr(each, "train", None))]
-        for optimizer in self.averaging:  # as a schedule-free one asks
-            optimizer.train()
+        self._is_training = False
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -50,6 +58,29 @@ class Optimizers:
     @property
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.groups for parameter in group["params"]]
+
+    def steer(self, lr: float) -> None:
+        """Follows the run's `lr`, which the job's context must hold already."""
+        if lr and not self._made_with:  # no factor brings rates of 0 back
+            before = list(self.all)
+            self._make(lr)
+            for optimizer, old in zip(self.all, before, strict=True):
+                optimizer.state.update(old.state)
+        self.scale = lr / self._made_with if self._made_with else 1.0
+
+    def train(self) -> None:
+        if not self._is_training:
+            self._switch_to("train")
+
+    def eval(self) -> None:
+        if self._is_training:
+            self._switch_to("eval")
+
+    def _switch_to(self, mode: str) -> None:
+        self._is_training = mode == "train"
+        for optimizer in self.all:
+            if callable(switch := getattr(optimizer, mode, None)):
+                switch()
 
     def zero_grad(self) -> None:
         for optimizer in self.all:

@@ -65,6 +65,7 @@ class Stepper:
         return False
 
     def _compute_gradients(self, batches: Iterable[Batch], tally: Tally) -> bool:
+        self.optimizers.train()
         self.optimizers.zero_grad()
         if self.group.size > 1:  # DDP averages only what required a gradient when it was made
             trainable = [each.requires_grad for each in self.model.parameters()]

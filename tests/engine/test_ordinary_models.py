@@ -251,7 +251,6 @@ def test_lazy_modules_extra_state_a_model_in_eval_mode_and_a_schedule_free_optim
 
     assert (exported(run)["0.weight"].shape, exported(run)["1.num_batches_tracked"]) == ((5, 4), 8)
     assert run.result == {"calls": 8}
-    assert "exports its train-mode weights" in warnings(run)[0]
 
 
 STREAM = """
