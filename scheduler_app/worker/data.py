@@ -8,7 +8,7 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -35,7 +35,8 @@ def open_data(
     job: Job, settings: Training, group: Group, on_progress: Callable[[], None]
 ) -> DealtData | StreamedData:
     seed_everything(settings["seed"])
-    data = job.call("make_data")
+    with job.collating.watched() if job.has("collate") else nullcontext():
+        data = job.call("make_data")
     is_map = isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
     is_batches = isinstance(data, list | tuple) and not job.has("collate")
     if is_map and not is_batches and not isinstance(data, IterableDataset):
@@ -163,6 +164,8 @@ class StreamedData:
     ) -> None:
         self.job, self.seed, self.group, self.on_progress = job, seed, group, on_progress
         self.is_unbatched = isinstance(first, IterableDataset) and not job.has("collate")
+        # Whether its items are samples. With a `collate`, only the first of them can tell.
+        self.holds_samples = None if job.has("collate") and not isinstance(first, DataLoader) else False
         self.unused: Iterable[Any] | None = first  # made for epoch 0, step 0
         self.iterator: Iterator[Any] = iter(())
         self.cursor = (-1, 0)  # the epoch, and the batches taken from it
@@ -215,16 +218,20 @@ class StreamedData:
         self.cursor = (epoch, step)
 
     def _batches(self, data: Iterable[Any]) -> Iterator[Batch]:
-        items = iter(data)
-        if not holds_samples(self.job, data):
+        items = self._judged(data) if self.holds_samples is None else iter(data)
+        if not self.holds_samples:
             return (Batch(batch, size_in(data, index, batch)) for index, batch in enumerate(items))
         groups = iter(lambda: list(islice(items, self.job.context["batch_size"])), [])
         return (Batch(self.job.call("collate", samples=samples), len(samples)) for samples in groups)
 
-
-def holds_samples(job: Job, data: Iterable[Any]) -> bool:
-    """An iterable holds batches, unless the job has a `collate` that it leaves to us to call."""
-    return job.has("collate") and not isinstance(data, DataLoader) and not job.mentions("collate")
+    def _judged(self, data: Iterable[Any]) -> Iterator[Any]:
+        """Its items, once the first has shown what they are."""
+        with self.job.collating.watched():
+            items = iter(data)
+            first = list(islice(items, 1))
+        if first:
+            self.holds_samples = not self.job.collating.has_made(first[0])
+        return chain(first, items)
 
 
 def size_in(loader: Any, index: int, batch: Any) -> int | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import hashlib
 import importlib.util
 import inspect
@@ -10,7 +9,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ import torch
 
 from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
 from scheduler_app.protocol.messages import Setup, Workspace
+from scheduler_app.worker.collating import Collating
 from scheduler_app.worker.folders import file_times, link_files
 from scheduler_app.worker.processes import locked
 
@@ -26,7 +26,12 @@ class Job:
     def __init__(self, setup: Setup, workspace: Workspace, context: dict[str, Any]) -> None:
         self.setup, self.workspace = setup, workspace
         self.context = context  # the common arguments; `epoch` and `start_step` change as it trains
-        self.module = module = _import(Path(workspace.folder), setup.entry)
+        self.module = module = _new_module(Path(workspace.folder), setup.entry)
+        self.collating = Collating(vars(module))
+        # Watching slows imports down, and most jobs have nothing to watch.
+        may_collate = b"collate" in Path(workspace.folder, setup.entry).read_bytes()
+        with self.collating.watched() if may_collate else nullcontext():
+            module.__spec__.loader.exec_module(module)
         self.functions = {name: found for name in FUNCTIONS if callable(found := getattr(module, name, None))}
         self.signatures = {
             name: inspect.signature(found).parameters for name, found in self.functions.items()
@@ -46,12 +51,6 @@ class Job:
 
     def takes(self, function: str, argument: str) -> bool:
         return argument in self.signatures.get(function, ())
-
-    def mentions(self, function: str) -> bool:
-        """Whether the job's main file uses that function itself."""
-        tree = ast.parse(Path(self.workspace.folder, self.setup.entry).read_bytes())
-        names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
-        return any(node.id == function and isinstance(node.ctx, ast.Load) for node in names)
 
     def call(self, function: str, **own: Any) -> Any:
         own = {theirs: own[ours] for ours, theirs in self.own[function].items()}
@@ -99,7 +98,8 @@ def _is_required(argument: inspect.Parameter) -> bool:
     return argument.default is argument.empty and argument.kind is not argument.VAR_KEYWORD
 
 
-def _import(folder: Path, entry: str) -> Any:
+def _new_module(folder: Path, entry: str) -> Any:
+    """The job's module, before its code has run."""
     os.chdir(folder)
     sys.path.insert(1, str(folder))
     name = Path(entry).stem
@@ -119,7 +119,6 @@ def _import(folder: Path, entry: str) -> Any:
         return getattr(module, attribute)
 
     vars(sys.modules["__main__"])["__getattr__"] = from_the_job
-    spec.loader.exec_module(module)
     return module
 
 
