@@ -75,6 +75,18 @@ def usable_gpus() -> list[dict[str, Any]]:
     return [gpu for gpu in gpus if str(gpu["index"]) in names or gpu["uuid"].startswith(tuple(names))]
 
 
+def visible_devices(uuids: list[str]) -> dict[str, str]:
+    """The variables that show a process only these GPUs.
+
+    They go by number where they have one, since vLLM and others read CUDA_VISIBLE_DEVICES with int().
+    """
+    numbers = {gpu["uuid"]: str(gpu["index"]) for gpu in read_gpus(seconds=FIRST_PATIENCE)} if uuids else {}
+    if not (uuids and numbers.keys() >= set(uuids)):  # a MIG slice has none
+        return {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}
+    visible = ",".join(numbers[uuid] for uuid in uuids)
+    return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # as nvidia-smi counts
+
+
 def driver_and_capability() -> tuple[float | None, float | None]:
     """The driver's major version, and the compute capability of the oldest GPU."""
     # They are asked for apart, as an old nvidia-smi refuses the second.

@@ -19,6 +19,7 @@ from scheduler_app.protocol.frames import CHUNK
 from scheduler_app.protocol.messages import Launch, Setup, Workspace
 from scheduler_app.worker import processes, read_only
 from scheduler_app.worker.channel import Channel, send_logs
+from scheduler_app.worker.gpus import visible_devices
 from scheduler_app.worker.imports import import_quickly
 
 RESTART = "import sys; sys.path[0] = sys.argv[1]; from scheduler_app.worker import spawn; spawn.restarted()"
@@ -89,7 +90,7 @@ def launches_for(setup: Setup, python: str) -> list[Launch]:
         variables["OMP_NUM_THREADS"] = str(setup.threads)
     # Without nvidia-smi no GPU was given out, and torch may use whichever it finds.
     if setup.gpus or setup.training["gpus"] == 0 or shutil.which("nvidia-smi"):
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpus)
+        variables |= visible_devices(setup.gpus)
     # A fork that has torch loaded starts seconds sooner. But CUDA does not survive a fork, and many
     # variables are read only when Python or torch starts. A script must also end as Python does.
     may_stay = python == sys.executable and not setup.gpus and not setup.variables and setup.args is None

@@ -1,5 +1,7 @@
 import os
+import zipfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -70,6 +72,13 @@ def test_a_mig_slice_is_a_gpu(nvidia_smi, monkeypatch):
     assert (gpu["uuid"], gpu["name"]) == ("MIG-dddd", "NVIDIA H100 80GB HBM3 MIG 3g.40gb")
 
 
+def test_gpus_are_shown_by_nvidia_smis_numbers_where_they_have_one(nvidia_smi):
+    by_number = {"CUDA_VISIBLE_DEVICES": "1,0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    assert gpus.visible_devices(["GPU-bbbb", "GPU-aaaa"]) == by_number
+    assert gpus.visible_devices(["MIG-dddd"]) == {"CUDA_VISIBLE_DEVICES": "MIG-dddd"}
+    assert gpus.visible_devices([]) == {"CUDA_VISIBLE_DEVICES": ""}
+
+
 def test_a_visible_index_means_cudas_order_where_gpus_differ(nvidia_smi, monkeypatch, tmp_path):
     h100 = f"GPU-{'b' * 8}-bbbb-bbbb-bbbb-{'b' * 12}"
     nvidia_smi.write_text(NVIDIA_SMI.replace("GPU-bbbb", h100))
@@ -97,6 +106,8 @@ ctypes.CDLL = Driver
         (None, "550.54", "6.1", ["torch>=2.3", "torch<2.8"]),
         ("2.8.0", "570.133.20", "8.9", ["torch<2.11"]),  # or else the dependency may upgrade it
         ("2.12.0+cu126", "570.133.20", "8.9", []),
+        ("2.6.0", "580.65.06", "12.0", ["torch>=2.8"]),
+        ("2.7.1+cu128", "570.133.20", "12.0", ["torch>=2.7", "torch<2.11"]),
         (None, "470.57", "", None),
     ],
 )
@@ -113,6 +124,50 @@ def test_the_torch_that_is_installed_suits_the_driver_and_gpu(
     ):
         environment.python_for(["torchvision"], tmp_path, said.append, print, for_gpu=True)
         assert said == [f"Installing {', '.join(['torchvision', *installs])}"]
+
+
+@pytest.mark.parametrize(
+    ("has", "pin", "driver", "capability", "needs"),
+    [
+        ("2.8.0", "torch==2.6.0", "580.65.06", "12.0", "torch>=2.8"),
+        ("2.6.0", "torch<2.7", "580.65.06", "12.0", "torch>=2.8"),
+        ("2.11.0+cu128", "torch>=2.12", "570.133.20", "8.9", "torch<2.11"),
+    ],
+)
+def test_a_pinned_torch_that_cannot_use_the_gpu_is_refused_as_the_machines_lack(
+    nvidia_smi, monkeypatch, tmp_path, has, pin, driver, capability, needs
+):
+    monkeypatch.setenv("DRIVER", driver)
+    monkeypatch.setenv("CAPABILITIES", capability)
+    monkeypatch.setattr(environment, "installed_version", {"torch": has}.get)
+    with pytest.raises(environment.BuildFailed, match=f"need {needs}, but the job asks for {pin}") as refusal:
+        environment.python_for([pin], tmp_path, print, print, for_gpu=True)
+    assert not refusal.value.job_at_fault
+
+
+def test_another_torch_brings_the_torchvision_that_was_built_for_it(monkeypatch, tmp_path):
+    def wheel(name, version, needs=""):
+        with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as file:
+            record = f"{name}-{version}.dist-info"
+            file.writestr(
+                f"{record}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+            )
+            file.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+            file.writestr(f"{record}/RECORD", "")
+
+    wheel("torch", "2.5.0")
+    wheel("torchvision", "0.20.0", "Requires-Dist: torch==2.5.0")
+    wheel("torchvision", "0.23.0", "Requires-Dist: torch==2.8.0")
+    with zipfile.ZipFile(tmp_path / "torchvision-0.23.0-py3-none-any.whl") as file:
+        file.extractall(tmp_path / "site-packages")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+
+    python = Path(environment.python_for(["torch==2.5.0"], tmp_path / "home", print, print))
+
+    installed = {path.stem for path in python.parents[1].glob("lib/*/site-packages/*.dist-info")}
+    assert installed == {"torch-2.5.0", "torchvision-0.20.0"}
 
 
 @pytest.mark.parametrize(
@@ -167,7 +222,7 @@ def test_a_worker_gets_one_gpu_and_samples_only_that(nvidia_smi, transactional_d
         usage = until(lambda: run.samples.filter(usage__cpu__gt=0, usage__rss__gt=100 << 20).last()).usage
         (tmp_path / "go").touch()
 
-    assert journal(tmp_path) == [{"visible": "GPU-aaaa"}]
+    assert journal(tmp_path) == [{"visible": "0"}]
     assert [(gpu["uuid"], gpu["temperature"]) for gpu in usage["gpus"]] == [("GPU-aaaa", 71)]
     assert len(usage["per_core"]) == os.cpu_count()
     assert "cannot use this node's GPU" in warnings(run)[0]
@@ -194,7 +249,7 @@ def test_a_worker_with_two_gpus_has_a_sampled_process_on_each(
         usage = run.workers.get().usage
         (tmp_path / "go").touch()
 
-    assert {entry["visible"] for entry in journal(tmp_path)} == {"GPU-aaaa,GPU-bbbb"}
+    assert {entry["visible"] for entry in journal(tmp_path)} == {"0,1"}
     pids = {entry["rank"]: entry["pid"] for entry in journal(tmp_path)}
     assert {each["local_rank"]: each["pid"] for each in described} == pids
     assert [(each["gpu_ids"], each["gpus"][0]["uuid"]) for each in described] == [
