@@ -19,6 +19,7 @@ from roundhouse import Run
 from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
+from scheduler_app.worker import cuda_graphs
 from scheduler_app.worker.data import tensors_in
 from scheduler_app.worker.optimizers import wind_on
 from scheduler_app.worker.script_run import ScriptRun, innermost
@@ -35,6 +36,7 @@ FROM_THE_STEP = "Write `for step in range(run.step, total)`, or `for batch in ru
 def prepare(script: Script) -> None:
     """All workers start from one seed, so that they build the same model and split their data alike."""
     torch.manual_seed(script.setup.training["seed"])
+    cuda_graphs.watch()
 
     def check(*_: object) -> None:
         if script.run is None:
@@ -145,7 +147,7 @@ class Watch:
         around(nn.Module, "load_state_dict", self._load_state_dict)
         around(torch.amp.GradScaler, "step", self._scaled_step)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._check_optimizer))
-        self.optimizers[-1].register_step_post_hook(torch.compiler.disable(self._after_step))
+        cuda_graphs.after_step(self.optimizers[-1], self._after_step)
 
     def _after_step(self, *_: object) -> None:
         taken = self.run._step - self.first_step
@@ -159,7 +161,8 @@ class Watch:
         """A step that the scaler skips still counts, as it does for the script's own loop and scheduler."""
         before = self.run._step
         result = step(scaler, optimizer, *arguments, **options)
-        if innermost(optimizer) is self.optimizers[-1] and self.run._step == before:
+        was_skipped = self.run._step == before and not cuda_graphs.is_capturing()
+        if was_skipped and innermost(optimizer) is self.optimizers[-1]:
             self._after_step()
         return result
 

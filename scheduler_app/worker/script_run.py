@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from scheduler_app.protocol import messages as m
+from scheduler_app.worker import cuda_graphs
 from scheduler_app.worker.group import Group, SideGroup
 from scheduler_app.worker.job import derive_seed, seed_everything
 from scheduler_app.worker.leader import Leader, Start
@@ -130,11 +131,10 @@ class ScriptRun(LiveRun):
             if is_before == is_ready and not self.has_finished:
                 self.sync.curves.measure(optimizers, index, self._step + 1)
 
-        uncompiled = torch.compiler.disable(hook)
         for index, optimizer in enumerate(optimizers):
             if isinstance(optimizer, torch.optim.Optimizer):
-                optimizer.register_step_pre_hook(partial(uncompiled, index, True))
-                optimizer.register_step_post_hook(partial(uncompiled, index, False))
+                cuda_graphs.before_step(optimizer, partial(hook, index, True))
+                cuda_graphs.after_step(optimizer, partial(hook, index, False))
 
     def count_step(self, lr: Any = 0.0) -> None:
         self._step += 1
