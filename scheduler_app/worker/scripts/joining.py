@@ -18,6 +18,7 @@ from roundhouse import Run
 from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
+from scheduler_app.worker import cuda_graphs
 from scheduler_app.worker.data import tensors_in
 from scheduler_app.worker.scripts.own_loop import OwnLoopRun
 from scheduler_app.worker.scripts.patching import around
@@ -33,6 +34,7 @@ SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 def prepare(script: Script) -> None:
     """All workers start from one seed, so that they build the same model and split their data alike."""
     torch.manual_seed(script.setup.training["seed"])
+    cuda_graphs.watch()
 
     def check(*_: object) -> None:
         if script.run is None:
@@ -128,8 +130,8 @@ class Watch:
         around(torch.amp.GradScaler, "step", self._scaled_step)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._check_optimizer))
         self._has_announced_step = False
-        self.optimizers[-1].register_step_pre_hook(torch.compiler.disable(self._before_step))
-        self.optimizers[-1].register_step_post_hook(torch.compiler.disable(self._after_step))
+        cuda_graphs.before_step(self.optimizers[-1], self._before_step)
+        cuda_graphs.after_step(self.optimizers[-1], self._after_step)
 
     def _before_step(self, *_: object) -> None:
         self._has_announced_step = True
@@ -147,7 +149,8 @@ class Watch:
         """A step that the scaler skips still counts, as it does for the script's own loop and scheduler."""
         before = self.run._step
         result = step(scaler, optimizer, *arguments, **options)
-        if innermost(optimizer) is self.optimizers[-1] and self.run._step == before:
+        was_skipped = self.run._step == before and not cuda_graphs.is_capturing()
+        if was_skipped and innermost(optimizer) is self.optimizers[-1]:
             self._after_step()
         return result
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from scheduler_app.worker import cuda_graphs
 from scheduler_app.worker.data import tensors_in
 from scheduler_app.worker.scripts.course import Course
 from scheduler_app.worker.scripts.patching import around
@@ -66,7 +67,11 @@ class Looks:
             self._is_ours = was_ours
 
     def look(self, *, may_save: bool, ignores_habit: bool = False) -> None:
-        if self._is_ours or threading.current_thread() is not threading.main_thread():
+        if (
+            self._is_ours
+            or cuda_graphs.is_capturing()
+            or threading.current_thread() is not threading.main_thread()
+        ):
             return
         if self._is_habit() and not ignores_habit:
             return
