@@ -87,7 +87,9 @@ class WorkerSession:
 
     async def run(self, setup: Callable[[Placement], m.Setup]) -> None:
         placement = None
-        try:
+
+        async def begin() -> None:
+            nonlocal placement
             placement = await self._place()
             self._setup, stream = setup(placement), placement.stream
             if placement.connect:
@@ -105,6 +107,9 @@ class WorkerSession:
                 self._watch(),
             ):
                 self._tasks.start(work)
+
+        try:
+            self._tasks.start(begin())  # As a task, the wait for a machine ends if the rank is retired.
             await self._tasks.outcome()
         except WorkerFailure as failure:
             self.may_be_left = failure.reason in v.LINK_FAILURES and (self._is_linked or self.takes_over)
