@@ -27,8 +27,12 @@ class NodeError(RoundhouseError):
     public = ""  # what to tell every user instead, where the message holds addresses, accounts or key paths
 
 
+class LoginRefused(NodeError):
+    """A machine answered, but it does not trust our key, or we do not trust its own."""
+
+
 class MachineUnfit(NodeError):
-    """A machine was rented in vain."""
+    """Waiting will not help: a machine was rented in vain, or needs a person before it can be used."""
 
 
 class RunFailed(RoundhouseError):

@@ -19,7 +19,7 @@ from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import Lease, db
 from scheduler_app.engine.ports import Placement
-from scheduler_app.errors import BadInput, NodeError
+from scheduler_app.errors import BadInput, LoginRefused, MachineUnfit, NodeError
 from scheduler_app.models import JobRun, LastSeat, Node, Seat
 from scheduler_app.models.locks import lock
 from scheduler_app.protocol.messages import storable
@@ -53,7 +53,10 @@ class SeatedFleet:
             logger.debug("Run %s: worker %s did not start. %s", self.label, rank, error)
             self.unreachable.add(rank)
             await db(_note_problem, node, str(error))
-            raise NodeError(error.public or str(error)) from None  # Every user can read a run's records.
+            cause = error.public or str(error)  # Every user can read a run's records.
+            if isinstance(error, LoginRefused) and not await db(seating.has_healthy_room, self.wanted):
+                raise MachineUnfit(cause) from None
+            raise NodeError(cause) from None
         self.unreachable.discard(rank)
         if node.problem:
             await db(_note_problem, node, "")

@@ -140,6 +140,12 @@ def seat_of(run: JobRun, rank: int) -> Seat | None:
     return seat
 
 
+@transaction.atomic
+def has_healthy_room(wanted: Settings) -> bool:
+    """Whether a rank could move to a node that has not failed."""
+    return any(room.fits(wanted) and not room.node.problem for room in _rooms(wanted))
+
+
 def trade(run: JobRun, rank: int, other: int) -> None:
     """If `other` has given up its seat, `rank` gets the best free one. Needs a transaction."""
     lock(_nodes(run.spec))

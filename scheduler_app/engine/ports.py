@@ -89,7 +89,8 @@ class Placer(Protocol):
         """Starts the worker program for `rank`, again after each loss. `status` says what takes the time.
 
         Raises NodeError for a machine that may come back, which a run that has trained waits for. Raises
-        MachineUnfit where trying costs money, which uses up a restart, and RunFailed to end the run.
+        MachineUnfit where trying costs money or cannot help, which uses up a restart, and RunFailed to end
+        the run.
         """
 
     async def resize(self, nodes: int) -> None:

@@ -134,6 +134,9 @@ class Provider(Protocol):
     def has_suitable_gpu(self, offer: Offer, wanted: Settings) -> bool:
         """Whether its GPUs have the type, memory and precision that a run asks for."""
 
+    async def wait_until_it_can_create(self) -> None:
+        """Waits out the rate limit. Unlike `create`, this may be cut short."""
+
     async def create(self, offer: Offer, wanted: Settings, label: str, public_key: str) -> int:
         """Returns the id of a new instance, which runs a watchdog and admits the key from its first boot.
 

@@ -45,6 +45,10 @@ AVOID_SECONDS = 3 * 86400
 logger = logging.getLogger(__name__)
 
 
+class NotNeeded(Exception):
+    """The user has taken away the ranks that a machine was meant for."""
+
+
 class RunRentals:
     """The rentals of one attempt at a run."""
 
@@ -159,6 +163,9 @@ class RunRentals:
         with self._writing(durable=True) as run:
             if run.stop_requested:
                 raise NodeError("The run is being stopped.")
+            # The engine removes them only at the end of its round.
+            if all(rank >= run.settings["nodes"] for rank in self.places.needed().get(position, ())):
+                raise NotNeeded
             self._check_price(quote)
             self._check_budget(quote)
             rental = Rental(

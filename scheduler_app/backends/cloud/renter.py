@@ -20,6 +20,7 @@ from scheduler_app.backends.cloud.provider import (
     Unavailable,
 )
 from scheduler_app.backends.cloud.rentals import (
+    NotNeeded,
     RunRentals,
     avoided_machines,
     offer_of,
@@ -30,6 +31,7 @@ from scheduler_app.database import db
 from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
 from scheduler_app.models import Reason, Rental
+from scheduler_app.spec.settings import Settings
 
 OUTAGE_SECONDS = 15.0  # between tries while the provider cannot be asked
 SHORTAGE_SECONDS = 120.0  # between searches while no machine can be had
@@ -39,9 +41,13 @@ logger = logging.getLogger(__name__)
 class Renter:
     def __init__(self, rentals: RunRentals, note: Callable[..., None]) -> None:
         self.rentals, self.note = rentals, note
-        self.wanted, self.provider = rentals.wanted, rentals.provider
+        self.provider = rentals.provider
         self._choosing = asyncio.Lock()  # Two positions must not choose the same offer.
         self._has_quoted = False
+
+    @property
+    def wanted(self) -> Settings:
+        return self.rentals.wanted
 
     async def rent(self, position: int, status: Callable[[str], None]) -> Rental:
         """Waiting costs nothing and happens in here, so that it uses up none of a worker's restarts."""
@@ -52,6 +58,10 @@ class Renter:
                 async with self._choosing:
                     if rental := await self._ask(position):
                         return rental
+                continue
+            except NotNeeded:
+                status("Nothing is rented for it, as it is being removed")
+                await self.provider.clock.sleep(OUTAGE_SECONDS)
                 continue
             except Unavailable as error:
                 obstacle, pause = str(error), OUTAGE_SECONDS
@@ -92,6 +102,7 @@ class Renter:
     async def _ask(self, position: int) -> Rental | None:
         """Returns None if the offer could not be had."""
         account = await self.provider.account_id()
+        await self.provider.wait_until_it_can_create()
         is_start = not self._has_quoted and not await db(self.rentals.held)
         offers, key = await self.best_offers(), await login.public_key()
         # The budget must pay for a start as a whole, so that no money goes on a part of what was asked for.

@@ -14,7 +14,7 @@ import asyncssh
 from scheduler_app.backends.ssh.keys import Keyring, keyring
 from scheduler_app.backends.ssh.line import fingerprint
 from scheduler_app.backends.ssh.route import Hop
-from scheduler_app.errors import NodeError
+from scheduler_app.errors import LoginRefused, NodeError
 
 LOGIN_SECONDS = 30.0
 AT_ONCE = 8  # sshd starts dropping connections at ten unfinished logins
@@ -33,11 +33,11 @@ logger = logging.getLogger(__name__)
 _limits: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, asyncio.Semaphore]] = WeakKeyDictionary()
 
 
-class KeyRefused(NodeError):
+class KeyRefused(LoginRefused):
     """The host answered, and took none of our keys."""
 
 
-class HostKeyChanged(NodeError):
+class HostKeyChanged(LoginRefused):
     pass
 
 

@@ -78,12 +78,15 @@ class SshMachine:
 
     def _failed_login(self, error: NodeError) -> NodeError:
         check = f"nodes check {shlex.quote(self.name)}"
-        cause = "it refuses our keys" if isinstance(error, KeyRefused) else "it cannot be reached"
+        cause = f"it cannot be reached. `{check}` says more."
+        if isinstance(error, KeyRefused):
+            cause = f"it refuses our keys. Put one of them in its authorized_keys. `{check}` says more."
         if isinstance(error, HostKeyChanged):
-            cause = "its host key has changed"
-            error = HostKeyChanged(
-                f"{error} If the machine was reinstalled, run `{check} --forget-host-key`; "
+            fix = (
+                f"If the machine was reinstalled, run `{check} --forget-host-key`; "
                 "otherwise someone may be posing as it."
             )
-        error.public = f"No login to {self.name}: {cause}. `{check}` says more."
+            cause = f"its host key has changed. {fix}"
+            error = HostKeyChanged(f"{error} {fix}")
+        error.public = f"No login to {self.name}: {cause}"
         return error

@@ -156,17 +156,25 @@ class Client:
             return body
         raise self._explain(response.status_code, body)
 
+    async def wait_for_turn(self, kind: str) -> None:
+        """Until the rate limit allows such a call."""
+        while (wait := self._seconds_until_turn(kind)) > 0:
+            await asyncio.sleep(wait)
+
+    def _seconds_until_turn(self, kind: str) -> float:
+        calls = _calls.setdefault((self.url, kind), deque(maxlen=BURSTS.get(kind, 1)))
+        if len(calls) != calls.maxlen:
+            return 0.0
+        return calls[0].at + self.clock.real(GAPS[kind]) - time.monotonic()
+
     @asynccontextmanager
     async def _within_rate_limit(self, kind: str) -> AsyncIterator[None]:
         while True:
+            await self.wait_for_turn(kind)
             with _calls_lock:
-                calls = _calls.setdefault((self.url, kind), deque(maxlen=BURSTS.get(kind, 1)))
-                now = time.monotonic()
-                wait = calls[0].at + self.clock.real(GAPS[kind]) - now if len(calls) == calls.maxlen else 0
-                if wait <= 0:
-                    calls.append(call := _Call(now))
+                if self._seconds_until_turn(kind) <= 0:
+                    _calls[self.url, kind].append(call := _Call(time.monotonic()))
                     break
-            await asyncio.sleep(wait)
         try:
             yield
         finally:

@@ -42,6 +42,9 @@ class Vast:
     def has_suitable_gpu(self, offer: Offer, wanted: Settings) -> bool:
         return not offers.gpu_shortfalls(offer, wanted)
 
+    async def wait_until_it_can_create(self) -> None:
+        await self.client.wait_for_turn("create")
+
     async def create(self, offer: Offer, wanted: Settings, label: str, public_key: str) -> int:
         onstart = watchdog.start_script(self.url, wanted.orphan_timeout, public_key)
         return await self.client.create(
