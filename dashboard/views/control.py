@@ -57,6 +57,7 @@ def controls(
             "help": Settings.model_fields[name].description,
             "now": settings.get(name),
             "suggested": suggested.get(name) or "",
+            "typed": request.POST.get(name, ""),
         }
         for name in CHANGEABLE_ON_RESUME
         if name not in fixed
@@ -99,16 +100,13 @@ def stop(request: HttpRequest, label: str) -> HttpResponse:
 def resume(request: HttpRequest, label: str) -> HttpResponse:
     rules.check_resume(request.user, Experiment.find(label))
     changes = {name: request.POST.get(name, "").strip() or None for name in (*CHANGEABLE_ON_RESUME, "round")}
+    runs = _chosen(request, label)
     try:
-        resumed = actions.resume(_chosen(request, label), changes, shown_hourly=shown_hourly(request))
-    except PriceNotShown as price:
-        context = {"label": label, "changes": changes, "price": price, "back": _back(label)["Location"]}
-        return render(request, "renting/resume.html", context | {"ticked": request.POST.getlist("runs")})
-    except BadInput as error:
-        messages.error(request, for_page(error))
-    else:
-        consumers.nudge()
-        messages.success(request, f"Resumed {counted(len(resumed), 'run')}.")
+        resumed = actions.resume(runs, changes, shown_hourly=shown_hourly(request))
+    except BadInput as refusal:
+        return _ask_again(request, "resume", label, changes, refusal)
+    consumers.nudge()
+    messages.success(request, f"Resumed {counted(len(resumed), 'run')}.")
     return _back(label)
 
 
@@ -119,13 +117,9 @@ def steer(request: HttpRequest, label: str) -> HttpResponse:
     changes = {name: request.POST.get(name, "").strip() or None for name in CHANGEABLE_WHILE_LIVE}
     try:
         changed = actions.steer(JobRun.named(label), changes, shown_hourly=shown_hourly(request))
-    except PriceNotShown as price:
-        context = {"label": label, "changes": changes, "price": price, "back": _back(label)["Location"]}
-        return render(request, "renting/resume.html", context | {"verb": "change"})
-    except BadInput as error:
-        messages.error(request, for_page(error))
-    else:
-        messages.success(request, f"Changed {counted(len(changed), 'run')}, from the next round on.")
+    except BadInput as refusal:
+        return _ask_again(request, "change", label, changes, refusal)
+    messages.success(request, f"Changed {counted(len(changed), 'run')}, from the next round on.")
     return _back(label)
 
 
@@ -158,6 +152,26 @@ def switch_board(request: HttpRequest, label: str, *, on: bool) -> HttpResponse:
     except RoundhouseError as error:
         messages.error(request, for_page(error))
     return _back(label)
+
+
+def _ask_again(
+    request: HttpRequest, verb: str, label: str, typed: dict[str, str | None], refusal: BadInput
+) -> HttpResponse:
+    """A page that keeps what was typed, and either shows the price or says what is wrong."""
+    ticked = [run for run in request.POST.getlist("runs") if run]
+    context = {
+        "verb": verb,
+        "label": label,
+        "typed": typed,
+        "ticked": ticked,
+        "back": _back(label)["Location"],
+    }
+    if isinstance(refusal, PriceNotShown):
+        return render(request, "renting/resume.html", context | {"price": refusal})
+    experiment, page = Experiment.find(label), "run" if "." in label else "experiment"
+    shown = controls(request, experiment, JobRun.named(label), page, label)
+    form = {"refusal": refusal, "experiment": experiment, "controls": shown}
+    return render(request, "run/refused.html", context | form)
 
 
 def _chosen(request: HttpRequest, label: str) -> QuerySet[JobRun]:

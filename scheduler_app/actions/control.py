@@ -63,7 +63,7 @@ def resume(
 
     `changes` may also have a `round`, whose checkpoint the run then goes back to.
     `job` is mended code, whose model a worker compares with the checkpoint's before it trains.
-    `shown_hourly` is as for `submit`, and takes the place of the price that was shown then.
+    `shown_hourly` is for all of the experiment's machines, and replaces the price that was shown before.
     """
     changes = {name: value for name, value in with_plain_names(changes).items() if value is not None}
     if (round := going_back.round_from(changes.pop("round", None))) is not None and runs.count() > 1:
@@ -71,14 +71,8 @@ def resume(
     if fixed := sorted(changes.keys() - CHANGEABLE_ON_RESUME):
         raise BadInput(f"A resume cannot change {fixed[0]}. Start a new run with init-from.", fixed[0])
     release_abandoned()
-    if shown_hourly is not None:  # ahead of the transaction, which must not wait for vast.ai
-        planned = {
-            going_back.as_it_was(run, round): Settings.parse(run.settings | changes)
-            for run in runs.filter(settings__backend=RENTING_BACKEND)
-        }
-        going_on = [each for run, each in planned.items() if not _why_not_resume(run, each, coordinator)]
-        if going_on:
-            renting.check_price(next(iter(planned)).experiment.job, going_on, shown_hourly)
+    if shown_hourly is not None or coordinator or renting.has_key():
+        _check_renting(runs, changes, round, job, coordinator, shown_hourly)
     with transaction.atomic():
         resumed: list[JobRun] = []
         refusals: list[BadInput] = []
@@ -111,9 +105,28 @@ def resume(
         if not resumed:
             raise refusals[0]
         experiment.settings |= {name: resumed[0].settings[name] for name in changes.keys() - {"lr", "params"}}
-        experiment.shown_hourly = renting.shown_after_resume(experiment, len(resumed), shown_hourly)
+        experiment.shown_hourly = shown_hourly if experiment.settings["backend"] == RENTING_BACKEND else None
         experiment.save(update_fields=["settings", "shown_hourly"])
     return resumed
+
+
+def _check_renting(
+    runs: QuerySet[JobRun],
+    changes: dict[str, Any],
+    round: int | None,
+    job: Job | None,
+    coordinator: Coordinator | None,
+    shown_hourly: float | None,
+) -> None:
+    """It comes ahead of the resume's transaction, which must not wait for the provider."""
+    going_on = {}
+    for run in runs.filter(settings__backend=RENTING_BACKEND).select_related("experiment"):
+        going_back.as_it_was(run, round)
+        settings = changed_settings(run, {"budget": run.experiment.settings["budget"]} | changes)
+        if not _why_not_resume(run, settings, coordinator):
+            going_on[run] = settings
+    if going_on:
+        renting.check_change(going_on, shown_hourly, job=job)
 
 
 def check_whole(experiment: Experiment, label: str) -> None:

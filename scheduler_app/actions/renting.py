@@ -7,22 +7,17 @@ its machines together to it, however much later they are rented.
 
 import asyncio
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from scheduler_app.backends.cloud import job_needs
-from scheduler_app.backends.cloud.budget import Quote, clearly_above, machines_for
-from scheduler_app.backends.cloud.choice import best_of, find_offers
-from scheduler_app.backends.cloud.provider import (
-    RENTING_BACKEND,
-    Offer,
-    ProviderError,
-    get_provider,
-)
+from scheduler_app.backends.cloud.budget import Quote, check_not_spent, clearly_above
+from scheduler_app.backends.cloud.choice import CannotAsk, as_refusal
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, AccountError, ProviderError, get_provider
+from scheduler_app.backends.cloud.quoting import search as search
 from scheduler_app.backends.cloud.rentals import mark_gone
 from scheduler_app.errors import BadInput
-from scheduler_app.models import ENDED, Experiment, Job, Rental
+from scheduler_app.models import ENDED, Experiment, Job, JobRun, Rental
 from scheduler_app.spec.settings import Settings
 
 # The settings that a search and its quote depend on.
@@ -41,68 +36,51 @@ class PriceNotShown(BadInput):
         self.quote = quote
 
 
-def search(*runs: Settings, job: Job | None = None) -> tuple[list[Offer], Quote]:
-    """The offers, with those that would be rented first, and the quote for the most that `runs` rent at once.
-
-    Raises BadInput.
-    """
-    by_gpu: dict[object, list[Settings]] = defaultdict(list)  # A sweep may ask for several kinds.
-    for run in job_needs.with_known_memory(job, runs) if job else runs:
-        by_gpu[run.gpu_type, run.gpu_memory, run.precision].append(run)
-    largest = {gpu: max(alike, key=machines_for) for gpu, alike in by_gpu.items()}
-    found = {gpu: find_offers(run, at_least=machines_for(run)) for gpu, run in largest.items()}
-
-    # Each run chooses for itself, among the offers that the others have left.
-    first = {gpu: best_of(found[gpu], run) for gpu, run in largest.items()}
-    costs = [
-        (Quote(run, first[gpu][: machines_for(run)]).hourly, gpu, run)
-        for gpu in by_gpu
-        for run in by_gpu[gpu]
-    ]
-    costs.sort(key=lambda each: -each[0])
-    chosen: dict[int, Offer] = {}
-    for _, gpu, run in costs[: min(runs[0].concurrency, sum(map(len, found.values())))]:
-        chosen |= {
-            each.id: each for each in best_of([each for each in found[gpu] if each.id not in chosen], run)
-        }
-    offers = chosen | {each.id: each for alike in found.values() for each in alike}
-    return list(offers.values()), Quote(costs[0][2], list(chosen.values()))
-
-
 def check_possible(job: Job, runs: Sequence[Settings], shown_hourly: float | None) -> None:
     """Refuses a new experiment that could not rent its machines, or not at the price that was shown."""
-    wanted = runs[0]
-    if wanted.backend != RENTING_BACKEND:
-        return
+    if runs[0].backend == RENTING_BACKEND:
+        _check_quote(search(*runs, job=job)[1], shown_hourly)
+
+
+def check_change(
+    changed: Mapping[JobRun, Settings], shown_hourly: float | None, *, job: Job | None = None
+) -> None:
+    """The same for runs of one experiment that are resumed or grow. The price is that of all its machines."""
+    first, wanted = next(iter(changed.items()))
+    experiment = Experiment.objects.get(pk=first.experiment_id)
+    check_not_spent(experiment, wanted)
+    unchanged = experiment.runs.exclude(state__in=ENDED).exclude(pk__in=[run.pk for run in changed])
+    others = [run.spec.model_copy(update={"budget": wanted.budget}) for run in unchanged]
     try:
-        asyncio.run(get_provider().check_credit())
-    except ProviderError as error:
-        raise BadInput(str(error), "backend") from None
-    _, quote = search(*runs, job=job)
-    if (wanted.budget or 0) < quote.least_budget:
+        _, quote = search(*changed.values(), *others, job=job or first.job, experiment=experiment)
+        _check_quote(quote, shown_hourly)
+    except CannotAsk:
+        if shown_hourly is not None:  # Without a price to hold to, the run can wait the outage out.
+            raise
+
+
+def has_key() -> bool:
+    """A command that only queues a run need not have the key of the scheduler that will rent for it."""
+    with suppress(AccountError):
+        return bool(get_provider().credentials())
+    return False
+
+
+def _check_quote(quote: Quote, shown_hourly: float | None) -> None:
+    if quote.chosen:
+        try:
+            asyncio.run(get_provider().check_credit())
+        except ProviderError as error:
+            raise as_refusal(error) from None
+    if (quote.wanted.budget or 0) < quote.least_budget:
         raise BadInput(f"budget is too low for {quote}", "budget")
-    check_price(job, runs, shown_hourly)
+    if shown_hourly is not None and clearly_above(quote.hourly, shown_hourly):
+        raise PriceNotShown(quote, shown_hourly)
 
 
 def warnings_for(job: Job, wanted: Settings, *, is_local_user: bool) -> list[str]:
     rents = wanted.backend == RENTING_BACKEND
     return job_needs.path_warnings(job, wanted, may_look=is_local_user) if rents else []
-
-
-def check_price(job: Job, runs: Sequence[Settings], shown_hourly: float | None) -> None:
-    if shown_hourly is not None and runs[0].backend == RENTING_BACKEND:
-        _, quote = search(*runs, job=job)
-        if clearly_above(quote.hourly, shown_hourly):
-            raise PriceNotShown(quote, shown_hourly)
-
-
-def shown_after_resume(experiment: Experiment, resumed: int, shown_hourly: float | None) -> float | None:
-    """A resume's price is for the `resumed` runs, so it adds to what the experiment is renting anyway."""
-    if shown_hourly is None or experiment.settings["backend"] != RENTING_BACKEND:
-        return None
-    if experiment.runs.exclude(state__in=ENDED).count() > resumed:
-        return experiment.shown_hourly and experiment.shown_hourly + shown_hourly
-    return shown_hourly + sum(each.hourly for each in Rental.objects.wanted().filter(experiment=experiment))
 
 
 def read_price(text: str) -> float:

@@ -25,17 +25,21 @@ CHANGEABLE_WHILE_LIVE = ("nodes", "lr", "rounds", "steps", "budget")
 def steer(
     runs: QuerySet[JobRun], changes: Mapping[str, Any], *, shown_hourly: float | None = None
 ) -> list[JobRun]:
-    """Changes those of `runs` that have not ended, all or none. `shown_hourly` is for all their machines."""
+    """Changes those of `runs` that have not ended, all or none. `shown_hourly` is for the experiment."""
     changes = {name: value for name, value in with_plain_names(changes).items() if value is not None}
     if (field := min(changes.keys() - CHANGEABLE_WHILE_LIVE, default=None)) or not changes:
         raise BadInput(f"A live run can change only {', '.join(CHANGEABLE_WHILE_LIVE)}. Give one.", field)
     release_abandoned()
     runs = runs.exclude(state__in=ENDED)
     renting_runs = runs.filter(settings__backend=RENTING_BACKEND)
-    planned = {run: changed_settings(run, changes) for run in renting_runs}
+    planned = {
+        run: changed_settings(run, {"budget": run.experiment.settings["budget"]} | changes)
+        for run in renting_runs.select_related("experiment")
+    }
     rents_more = any(machines_for(settings) > machines_for(run.spec) for run, settings in planned.items())
-    if rents_more:  # ahead of the transaction, which must not wait for the provider
-        renting.check_price(runs[0].job, list(planned.values()), shown_hourly)
+    # This comes ahead of the transaction, which must not wait for the provider.
+    if rents_more and (shown_hourly is not None or renting.has_key()):
+        renting.check_change(planned, shown_hourly)
     with transaction.atomic():
         if not (held := lock(runs)):
             raise BadInput("It has ended. To change it, use `resume`.")
@@ -47,8 +51,7 @@ def steer(
             _apply(run, settings, changes)
         experiment.settings |= {name: held[0].settings[name] for name in changes}
         if rents_more:  # without a price that was shown, only the budget and max-price bind
-            others = experiment.runs.exclude(state__in=ENDED).count() > len(held)
-            experiment.shown_hourly = shown_hourly and shown_hourly + others * (experiment.shown_hourly or 0)
+            experiment.shown_hourly = shown_hourly
         experiment.save(update_fields=["settings", "shown_hourly"])
     return held
 
@@ -61,8 +64,8 @@ def _check(run: JobRun, settings: Settings, changes: Mapping[str, Any]) -> None:
         )
     if "lr" in changes:
         unused = "it is a script" if run.is_script else run.job.outline.unused_settings.get("lr")
-        if unused or not run.spec.lr:
-            raise BadInput(f"lr cannot change in run {run}: {unused or 'it is 0'}.", "lr")
+        if unused:
+            raise BadInput(f"lr cannot change in run {run}: {unused}.", "lr")
     if "budget" in changes and settings.backend != RENTING_BACKEND:
         raise BadInput(f"Run {run} rents nothing, so it has no budget.", "budget")
     seating.check_possible(settings)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.actions import renting
-from scheduler_app.backends.cloud.budget import dollars
+from scheduler_app.backends.cloud.budget import described, dollars
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
 from scheduler_app.backends.cloud.rentals import offer_of
+from scheduler_app.backends.cloud.torch_builds import torch_needs
 from scheduler_app.errors import BadInput
 from scheduler_app.management.flags import as_flags
 from scheduler_app.management.overview import typed
@@ -27,7 +28,14 @@ from scheduler_app.reports.dry_run import (
     saved_by_downloading,
 )
 from scheduler_app.reports.formats import duration, one_line, percent, size
-from scheduler_app.reports.rental_options import Option, best_within, one_machine_is_better, rental_options
+from scheduler_app.reports.rental_options import (
+    Option,
+    best_within,
+    can_scale,
+    one_machine_is_better,
+    rental_options,
+    scaled,
+)
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.reports.tables.table import text_cell
 from scheduler_app.spec.settings import Settings, plain_name
@@ -44,8 +52,11 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     """
     stands_for = run.experiment.dry_run_of
     wanted, runs = Settings.model_validate(from_stored(stands_for["settings"])), stands_for["runs"]
-    measured, machines = measure(run), _machines(run, wanted, screen)
-    best, worst = (project(measured, wanted, machines, one_link=shared) for shared in (False, True))
+    measured, tried = measure(run), _tried(run, wanted)
+    machines = _machines(run, wanted, tried, screen)
+    # The run may rent another GPU than the one that was tried.
+    there = scaled(measured, tried, machines) if tried and machines else measured
+    best, worst = (project(there, wanted, machines, one_link=shared) for shared in (False, True))
 
     def span(name: str, write: Callable[[Any], str]) -> str:
         return " to ".join(dict.fromkeys(write(getattr(each, name)) for each in (best, worst)))
@@ -73,6 +84,7 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
             f"{size(measured.data_bytes)}. This node had it, so sending it to others is not counted"
         )
     if machines:
+        expected["Machines"] = _describe(machines, tried)
         expected["Cost"] = span("cost_usd", lambda cost: f"${dollars(cost)}")
     length = counted(wanted.steps, "step") if wanted.steps else counted(wanted.rounds, "round")
     plan = f"{length} on {counted(wanted.nodes, 'worker')}"
@@ -80,7 +92,7 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
         screen.show([[], [(title, "bold")], *field_lines({key: Cell(text) for key, text in fields.items()})])
     if wanted.nodes > 1:
         screen.say("The higher figures hold if the coordinator's link is the limit.", "dim")
-    changes, seconds = recommend(measured, wanted) or ({}, worst.seconds)
+    changes, seconds = recommend(there, wanted) or ({}, worst.seconds)
     if changes:
         advice = shlex.join(as_flags(changes))
         advice += " in place of rounds and local-steps" * ("steps" in changes)
@@ -97,7 +109,7 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     if wanted.budget and (least := (best.cost_usd or 0) * runs) > wanted.budget:
         screen.say(f"The budget is too low: it would take about ${dollars(least)}.", "yellow")
     figures: dict[str, Any] = {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst)}
-    options = _options(run, measured, wanted, screen) if machines else []
+    options = _options(run, measured, wanted, tried, screen) if tried and machines else []
     if options:
         figures |= _report_options(
             options, (wanted.budget or 0) / runs, screen, partial(_command, source, flags)
@@ -105,10 +117,9 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     return figures | {"recommended": changes, "runs": runs, "download_saves_seconds": saved}
 
 
-def _options(run: JobRun, measured: Measured, wanted: Settings, screen: Screen) -> list[Option]:
-    tried = (rental := rental_of(run)) and offer_of(rental)
+def _options(run: JobRun, measured: Measured, wanted: Settings, tried: Offer, screen: Screen) -> list[Option]:
     try:
-        return rental_options(measured, wanted, tried) if tried and wanted.gpus != 0 else []
+        return rental_options(measured, wanted, tried, torch_needs(run.job.outline.dependencies, wanted))
     except BadInput as error:
         screen.say(f"Other machines cannot be compared. {error}", "yellow")
         return []
@@ -156,8 +167,8 @@ def _report_options(
     for name, option in best.items():
         screen.say(f"The {name}, {duration(option.seconds)} for ${dollars(option.cost_usd)}:", "bold")
         screen.write(f"  {one_line(command(option))}\n")
-    described = [asdict(option) | {"command": command(option)} for option in options]
-    return {"options": described} | {name: described[options.index(option)] for name, option in best.items()}
+    documents = [asdict(option) | {"command": command(option)} for option in options]
+    return {"options": documents} | {name: documents[options.index(option)] for name, option in best.items()}
 
 
 def _command(source: Path, flags: dict[str, Any], option: Option) -> str:
@@ -173,10 +184,28 @@ def _share(key: str, spent: dict[str, float]) -> str:
     return percent(spent[key] / sum(spent.values()))
 
 
-def _machines(run: JobRun, wanted: Settings, screen: Screen) -> list[Offer]:
+def _tried(run: JobRun, wanted: Settings) -> Offer | None:
+    """The rented machine whose GPU was measured."""
+    rental = rental_of(run)
+    return offer_of(rental) if rental and wanted.gpus != 0 else None
+
+
+def _machines(run: JobRun, wanted: Settings, tried: Offer | None, screen: Screen) -> list[Offer]:
+    """Those that the run would rent, unless their speed cannot be told."""
+    if wanted.backend != RENTING_BACKEND:
+        return []
     try:
-        rents = wanted.backend == RENTING_BACKEND
-        return renting.search(wanted, job=run.experiment.job)[1].chosen if rents else []
+        _, quote = renting.search(wanted, job=run.experiment.job)
+        if tried and not can_scale(tried, quote.chosen):
+            raise BadInput(f"It would rent a GPU with no score to compare with the {tried.gpu_name}'s.")
     except BadInput as error:
         screen.say(f"The cost cannot be projected. {error}", "yellow")
         return []
+    return quote.chosen
+
+
+def _describe(machines: list[Offer], tried: Offer | None) -> str:
+    text = f"{described(machines)}, ${sum(machine.hourly for machine in machines):.2f} an hour"
+    if tried and any(machine.gpu_name != tried.gpu_name for machine in machines):
+        text += f". Times are scaled from the {tried.gpu_name} that was tried"
+    return one_line(text)

@@ -12,6 +12,7 @@ from scheduler_app.backends.cloud.budget import Quote
 from scheduler_app.backends.cloud.choice import best_of, find_offers
 from scheduler_app.backends.cloud.job_needs import gpu_memory_for
 from scheduler_app.backends.cloud.provider import Offer, get_provider
+from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
 from scheduler_app.reports.dry_run import BYTES_PER_VALUE, Measured, Projected, project, recommend
 from scheduler_app.spec.settings import Settings
 
@@ -34,22 +35,24 @@ class Option:
     settings: dict[str, Any]  # None removes one
 
 
-def rental_options(measured: Measured, wanted: Settings, tried: Offer) -> list[Option]:
+def rental_options(
+    measured: Measured, wanted: Settings, tried: Offer, torch: TorchNeeds = ANY_TORCH
+) -> list[Option]:
     """Raises BadInput if the offers cannot be had."""
     needed = min(gpu_memory_for(measured.peak_memory_bytes), math.floor(tried.gpu_memory * 1.024))
     wanted = wanted.model_copy(update={"gpu_memory": max(wanted.gpu_memory or 0, needed)})
     base = wanted.model_copy(update={"gpu_type": None, "gpu_count": 1})
-    market = [each for each in find_offers(base, at_least=0) if each.speed]
+    market = [each for each in find_offers(base, at_least=0, torch=torch) if each.speed]
     fastest = [max(market, key=lambda each: each.speed).gpu_name] if market else []
     best_buys = list(dict.fromkeys(each.gpu_name for each in market))[:BEST_BUYS]
     names = list(dict.fromkeys([tried.gpu_name, *best_buys, *fastest]))
 
     options: list[Option | None] = []
     for name in names if tried.speed else names[:1]:
-        offers = _offers(base, [name])
+        offers = _offers(base, [name], torch)
         options += [_option(measured, wanted, tried, offers, nodes, wanted.gpus or 1) for nodes in WORKERS]
     for gpus in (each for each in GPUS_IN_ONE_MACHINE if each > (wanted.gpus or 1) and tried.speed):
-        if offers := _offers(base.model_copy(update={"gpus": gpus}), names):
+        if offers := _offers(base.model_copy(update={"gpus": gpus}), names, torch):
             options.append(_option(measured, wanted, tried, offers, 1, gpus))
             break
     return list(filter(None, options))
@@ -76,9 +79,9 @@ def one_machine_is_better(options: list[Option], budget: float) -> bool:
     )
 
 
-def _offers(base: Settings, names: list[str]) -> list[Offer]:
+def _offers(base: Settings, names: list[str], torch: TorchNeeds) -> list[Offer]:
     """A name may stand for a family, of which only that member is meant."""
-    found = find_offers(base.model_copy(update={"gpu_type": ",".join(names)}), at_least=0)
+    found = find_offers(base.model_copy(update={"gpu_type": ",".join(names)}), at_least=0, torch=torch)
     return [each for each in found if each.gpu_name in names]
 
 
@@ -89,11 +92,11 @@ def _option(
     shape |= {"gpus": gpus, "procs": None} if gpus != (wanted.gpus or 1) else {}
     shape |= {"gpu_count": 1} if wanted.gpu_count > 1 else {}
     shape |= {"min_nodes": nodes} if wanted.min_nodes > nodes else {}
-    machines = best_of(offers, wanted.model_copy(update=shape | {"budget": None}))
-    if len(machines) < nodes or not (tried.gpu_name == machines[0].gpu_name or machines[0].speed):
+    machines = best_of(offers, wanted.model_copy(update=shape | {"budget": None})).chosen
+    if len(machines) < nodes or not can_scale(tried, machines):
         return None
     name = machines[0].gpu_name
-    there = _scaled(measured, tried, machines, added_gpus="gpus" in shape)
+    there = scaled(measured, tried, machines, added_gpus="gpus" in shape)
     changes = shape | _same_samples(measured, wanted, there, nodes * gpus)
     changes, projected = _with_best_method(there, wanted, changes, machines)
     assert projected.cost_usd is not None
@@ -111,13 +114,14 @@ def _option(
     )
 
 
-def _scaled(measured: Measured, tried: Offer, machines: list[Offer], *, added_gpus: bool) -> Measured:
+def can_scale(tried: Offer, machines: list[Offer]) -> bool:
+    return all(machine.gpu_name == tried.gpu_name or (machine.speed and tried.speed) for machine in machines)
+
+
+def scaled(measured: Measured, tried: Offer, machines: list[Offer], *, added_gpus: bool = False) -> Measured:
     """What would be measured on the slowest of those machines."""
-    slowest = min(machines, key=lambda each: each.speed)
-    factor = 1.0
-    if slowest.gpu_name != tried.gpu_name:
-        factor = (tried.speed / tried.gpu_count) / (slowest.speed / slowest.gpu_count)
-    all_reduce = 2 * (1 - 1 / slowest.gpu_count) * measured.model_bytes / BUS_BYTES_A_SECOND
+    factor = max(_slowdown(tried, machine) for machine in machines)
+    all_reduce = 2 * (1 - 1 / machines[0].gpu_count) * measured.model_bytes / BUS_BYTES_A_SECOND
     pushes = measured.transfer_seconds * measured.push_share
     pulls = measured.transfer_seconds - pushes
     pushes = max(pushes, *(measured.pushed_bytes * 8e-6 / (each.down_speed or math.inf) for each in machines))
@@ -132,6 +136,12 @@ def _scaled(measured: Measured, tried: Offer, machines: list[Offer], *, added_gp
         start_seconds=measured.start_seconds
         + provider.clock.real(provider.create_seconds) * (len(machines) - 1),
     )
+
+
+def _slowdown(tried: Offer, machine: Offer) -> float:
+    if machine.gpu_name == tried.gpu_name:
+        return 1.0
+    return (tried.speed / tried.gpu_count) / (machine.speed / machine.gpu_count)
 
 
 def _same_samples(measured: Measured, wanted: Settings, there: Measured, processes: int) -> dict[str, Any]:

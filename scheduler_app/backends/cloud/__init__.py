@@ -4,7 +4,9 @@ provider.py     all that the rest knows of a provider; vast/ implements it
 rentals.py      the records, and the rules that the other modules rely on. Read it first
 budget.py       quotes, the meter, and what is held back
 job_needs.py    what a job's source and earlier runs say that it needs
+torch_builds.py which GPUs and drivers its torch can use
 choice.py       which offers to rent together
+quoting.py      the one quote, for submitting, changing, resuming and a dry run
 places.py       which rank is on which machine
 renter.py       asks for one
 fleet.py        brings a run's machines up and watches them

@@ -8,7 +8,7 @@ is counted against us.
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from django.db.models import Sum
@@ -23,6 +23,7 @@ from scheduler_app.units import counted
 TEARDOWN_SECONDS = 120.0
 USEFUL_SECONDS = 300.0  # A machine is rented only if the budget runs it for so long.
 SILENT_SECONDS = 25.0  # By then two listings have been missed.
+STOPPED_DISK = 2.0  # A stopped instance's disk usually costs more, by a factor that hosts do not publish.
 PRICE_MARGIN = 1.2  # Offers come and go, and a replacement is the next dearer one.
 PRICE_TOLERANCE = 0.001  # The provider rounds its hourly prices.
 ADVISED = re.compile(r"a total budget of \$(\d+\.\d\d) or more")
@@ -36,17 +37,34 @@ STAY_ON = (
 
 
 @dataclass(frozen=True)
+class Spending:
+    """How much of an experiment's budget is taken already."""
+
+    spent: float = 0.0
+    reserved: float = 0.0  # what its open machines may yet bill
+
+
+NOTHING_SPENT = Spending()
+
+
+@dataclass(frozen=True)
 class Quote:
     wanted: Settings
-    chosen: list[Offer]
+    chosen: list[Offer]  # to be rented
+    held: Sequence[Offer] = ()  # rented already, and kept
+    so_far: Spending = NOTHING_SPENT
+
+    @property
+    def all_machines(self) -> list[Offer]:
+        return [*self.held, *self.chosen]
 
     @property
     def hourly(self) -> float:
-        return sum(each.hourly for each in self.chosen)
+        return sum(machine.hourly for machine in self.all_machines)
 
     @property
     def all_in(self) -> float:
-        return sum(each.all_in for each in self.chosen)
+        return sum(machine.all_in for machine in self.all_machines)
 
     @property
     def held_back(self) -> float:
@@ -54,31 +72,38 @@ class Quote:
 
     @property
     def least_budget(self) -> float:
-        return _least_budget(self.wanted, self.hourly, sum(each.image_cost for each in self.chosen))
+        """As a total for the whole experiment."""
+        hourly = sum(offer.hourly for offer in self.chosen)
+        images = sum(offer.image_cost for offer in self.chosen)
+        return self.so_far.spent + self.so_far.reserved + _least_budget(self.wanted, hourly, images)
 
     @property
     def machines(self) -> str:
-        count, models = len(self.chosen), " and ".join(dict.fromkeys(each.gpus for each in self.chosen))
-        return (
-            f"{counted(count, 'machine')} with {models}: ${self.hourly:.2f} an hour in all, "
-            f"about ${self.all_in:.2f} with traffic."
-        )
+        rented = described(self.chosen) if self.chosen else "no more machines"
+        beside = f", beside the {described(self.held)} that it has" if self.held else ""
+        return f"{rented}{beside}: ${self.hourly:.2f} an hour in all, about ${self.all_in:.2f} with traffic."
 
     def __str__(self) -> str:
-        text = self.machines
+        text, spent = self.machines, self.so_far.spent
         if (budget := self.wanted.budget) is None:
             return text
+        has_spent = spent >= 0.005
+        held_back = "held back for teardown and orphan-timeout"
         if budget < self.least_budget:
+            used = f"${spent:.2f} is spent and " * has_spent
             return (
                 f"{text} That needs a budget of at least {dollars(self.least_budget)}, "
-                f"as ${self.held_back:.2f} is held back for teardown and orphan-timeout."
+                f"as {used}${self.held_back:.2f} is {held_back}."
             )
-        hours = (budget - self.held_back) / self.all_in
+        hours = max(0.0, budget - spent - self.held_back) / self.all_in
         lasts = f"{hours:.1f} hours" if hours >= 1 else f"{math.ceil(hours * 60)} min"
-        return (
-            f"{text} ${budget:.2f} lasts about {lasts}, "
-            f"with ${self.held_back:.2f} held back for teardown and orphan-timeout."
-        )
+        money = f"The ${budget - spent:.2f} left of ${budget:.2f}" if has_spent else f"${budget:.2f}"
+        return f"{text} {money} lasts about {lasts}, with ${self.held_back:.2f} {held_back}."
+
+
+def described(machines: Sequence[Offer]) -> str:
+    models = " and ".join(dict.fromkeys(machine.gpus for machine in machines))
+    return f"{counted(len(machines), 'machine')} with {models}"
 
 
 def machines_for(wanted: Settings) -> int:
@@ -127,9 +152,11 @@ def meter(rental: Rental, listed: Instance | None, now: float) -> None:
     stored = elapsed if listed or was_halted else bounded
     pulls_image = listed and not before and not listed.hopeless
     image = IMAGE_GB * rental.down_price if pulls_image else 0.0
-    rental.charge(
-        (running * (rental.hourly - rental.disk_hourly) + stored * rental.disk_hourly) / 3600 + image
-    )
+    latest = listed or before
+    listed_disk = (latest and latest.disk_hourly) or 0.0
+    is_loading = listed and listed.loading
+    idle_hourly = max(listed_disk, rental.disk_hourly * (1 if is_loading else STOPPED_DISK))
+    rental.charge((running * rental.hourly + (stored - running) * idle_hourly) / 3600 + image)
     rental.metered_at = now
 
 
@@ -173,17 +200,28 @@ def spent(experiment_id: int) -> float:
     return Rental.objects.filter(experiment_id=experiment_id).aggregate(usd=Sum("cost_usd"))["usd"] or 0.0
 
 
+def spending(experiment_id: int) -> Spending:
+    """Machines that are being destroyed count only until then. A rental that needs their room waits."""
+    rentals = list(Rental.objects.open().filter(experiment_id=experiment_id))
+    teardown = _teardown_seconds(len(rentals))
+    reserved = sum(
+        rental.hourly * teardown / 3600 if rental.phase == Phase.RELEASING else _to_come(rental, teardown)
+        for rental in rentals
+    )
+    return Spending(spent(experiment_id), reserved)
+
+
 def headroom(experiment_id: int) -> float:
     """What would be left of the budget if this coordinator vanished now."""
     rentals = list(Rental.objects.open().filter(experiment_id=experiment_id))
     teardown = _teardown_seconds(len(rentals))
-    to_come = sum(
-        each.hourly * (_seconds_until_watchdog(each) + teardown) / 3600
-        + each.traffic_hourly * teardown / 3600
-        + (0.0 if each.listed else IMAGE_GB * each.down_price)
-        for each in rentals
-    )
-    return total(experiment_id) - spent(experiment_id) - to_come
+    return total(experiment_id) - spent(experiment_id) - sum(_to_come(rental, teardown) for rental in rentals)
+
+
+def _to_come(rental: Rental, teardown_seconds: float) -> float:
+    running = rental.hourly * (_seconds_until_watchdog(rental) + teardown_seconds) / 3600
+    traffic = rental.traffic_hourly * teardown_seconds / 3600
+    return running + traffic + (0.0 if rental.listed else IMAGE_GB * rental.down_price)
 
 
 def total_to_go_on(experiment_id: int, wanted: Settings) -> float:
@@ -218,10 +256,15 @@ def advised_total(runs: Iterable[JobRun]) -> str | None:
 
 
 def check_not_spent(experiment: Experiment, wanted: Settings) -> None:
-    """Whether what is left pays for a machine depends on the offers, which the run itself looks at."""
-    if wanted.budget is not None and wanted.budget <= (used := spent(experiment.pk)):
-        raise BadInput(
-            f"Experiment {experiment} has spent ${used:.2f}, so a budget of ${wanted.budget:.2f} leaves "
-            f"nothing. {advice(total_to_go_on(experiment.pk, wanted))}",
-            "budget",
-        )
+    """Needs no offers. Whether what is left pays for more machines is for a Quote to say."""
+    if wanted.budget is None:
+        return
+    so_far = spending(experiment.pk)
+    if wanted.budget > so_far.spent + so_far.reserved:
+        return
+    reserved = f", and ${so_far.reserved:.2f} is held back for its machines" if so_far.reserved else ""
+    raise BadInput(
+        f"Experiment {experiment} has spent ${so_far.spent:.2f}{reserved}, so a budget of "
+        f"${wanted.budget:.2f} leaves nothing. {advice(total_to_go_on(experiment.pk, wanted))}",
+        "budget",
+    )

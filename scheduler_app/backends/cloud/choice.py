@@ -10,30 +10,49 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 
-from scheduler_app.backends.cloud.budget import Quote, machines_for
-from scheduler_app.backends.cloud.provider import NoOffers, Offer, ProviderError, get_provider
-from scheduler_app.backends.cloud.rentals import avoided_machines
+from scheduler_app.backends.cloud.budget import NOTHING_SPENT, Quote, Spending, machines_for
+from scheduler_app.backends.cloud.provider import NoOffers, Offer, ProviderError, Unavailable, get_provider
+from scheduler_app.backends.cloud.rentals import avoided_machines, taken_offers
+from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.settings import Settings
 
 
-def find_offers(wanted: Settings, *, at_least: int) -> list[Offer]:
+class CannotAsk(BadInput):
+    """The provider is out of reach for now."""
+
+
+def as_refusal(error: ProviderError) -> BadInput:
+    kind = CannotAsk if isinstance(error, Unavailable) else BadInput
+    return kind(str(error), error.setting if isinstance(error, NoOffers) else "backend")
+
+
+def find_offers(wanted: Settings, *, at_least: int, torch: TorchNeeds = ANY_TORCH) -> list[Offer]:
     """The best buy first. Raises BadInput."""
     provider = get_provider()
-    avoid = avoided_machines(provider)
+    avoid, taken = avoided_machines(provider), taken_offers(provider)
     try:
-        return asyncio.run(provider.find_offers(wanted, at_least=at_least, avoid=avoid, taken=()))
+        return asyncio.run(provider.find_offers(wanted, torch, at_least=at_least, avoid=avoid, taken=taken))
     except ProviderError as error:
-        raise BadInput(str(error), error.setting if isinstance(error, NoOffers) else "backend") from None
+        raise as_refusal(error) from None
 
 
-def best_of(offers: list[Offer], wanted: Settings) -> list[Offer]:
-    """Those that a run would begin with."""
+def best_of(
+    offers: list[Offer],
+    wanted: Settings,
+    *,
+    held: Sequence[Offer] = (),
+    so_far: Spending = NOTHING_SPENT,
+) -> Quote:
+    """What one run would add to the machines `held`."""
+
+    def quote(chosen: list[Offer]) -> Quote:
+        return Quote(wanted, chosen, held, so_far)
 
     def can_pay(chosen: list[Offer]) -> bool:
-        return Quote(wanted, chosen).least_budget <= (wanted.budget or math.inf)
+        return quote(chosen).least_budget <= (wanted.budget or math.inf)
 
-    return choose(offers, wanted, machines_for(wanted), can_pay=can_pay)
+    return quote(choose(offers, wanted, machines_for(wanted) - len(held), beside=held, can_pay=can_pay))
 
 
 def choose(

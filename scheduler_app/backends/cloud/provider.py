@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Container
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, fields
+from typing import Any, Protocol, Self
 
 from django.conf import settings
 
+from scheduler_app.backends.cloud.torch_builds import TorchNeeds
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.spec.settings import Settings
 
@@ -64,6 +65,12 @@ class Offer:
     all_in: float  # an hour, with the expected traffic
     bid: float | None  # None unless it is interruptible
 
+    @classmethod
+    def unknown(cls, id: int, gpu_name: str) -> Self:
+        """Stands for the offer of a rental that is too old to have kept it."""
+        blank: dict[str, Any] = {field.name: 0 for field in fields(cls)}
+        return cls(**blank | {"id": id, "gpu_name": gpu_name, "gpu_count": 1, "country": ""})
+
     @property
     def gpus(self) -> str:
         return self.gpu_name if self.gpu_count == 1 else f"{self.gpu_count} × {self.gpu_name}"
@@ -85,6 +92,7 @@ class Instance:
     label: str
     gpu_name: str
     hourly: float | None
+    disk_hourly: float | None
     status: str  # Both are in the provider's own words.
     status_message: str
     loading: bool
@@ -127,12 +135,18 @@ class Provider(Protocol):
         """Raises NoCredit."""
 
     async def find_offers(
-        self, wanted: Settings, *, at_least: int, avoid: Container[int | None], taken: Container[int | None]
+        self,
+        wanted: Settings,
+        torch: TorchNeeds,
+        *,
+        at_least: int,
+        avoid: Container[int | None],
+        taken: Container[int | None],
     ) -> list[Offer]:
         """The best buy first, without the machines to `avoid` and the offers `taken`. Raises NoOffers."""
 
-    def has_suitable_gpu(self, offer: Offer, wanted: Settings) -> bool:
-        """Whether its GPUs have the type, memory and precision that a run asks for."""
+    def has_suitable_gpu(self, offer: Offer, wanted: Settings, torch: TorchNeeds) -> bool:
+        """Whether its GPUs have the type, memory and precision that a run asks for, and run its torch."""
 
     async def wait_until_it_can_create(self) -> None:
         """Waits out the rate limit. Unlike `create`, this may be cut short."""

@@ -34,11 +34,13 @@ from django.db.models import Q, QuerySet
 from scheduler_app.backends.cloud import budget, job_needs
 from scheduler_app.backends.cloud.places import Place, Places
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Offer, Provider, Unavailable
+from scheduler_app.backends.cloud.torch_builds import TorchNeeds, torch_needs
 from scheduler_app.database import Lease
 from scheduler_app.errors import NodeError
 from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, LastSeat, Node, Rental, State, Worker
 from scheduler_app.models.locks import lock
 from scheduler_app.models.rentals import WANTED, Phase, RentalQuerySet
+from scheduler_app.spec.settings import Settings
 
 TAKEN_SECONDS = 600  # An offer that could not be had is passed over for so long.
 AVOID_SECONDS = 3 * 86400
@@ -55,6 +57,7 @@ class RunRentals:
     def __init__(self, run: JobRun, lease: Lease, provider: Provider) -> None:
         self.lease, self.provider = lease, provider
         [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
+        self.torch = torch_needs(run.job.outline.dependencies, self.wanted)
         self.experiment_id = run.experiment_id
         self.places = Places(self.wanted.nodes, self.wanted.workers_per_machine, {})
 
@@ -96,29 +99,30 @@ class RunRentals:
     def image_has_run(self) -> bool:
         return self._of_experiment().ever_reached().exists()
 
-    def taken_offers(self) -> set[int | None]:
-        refused = Q(listed={}, asked_at__gt=time.time() - TAKEN_SECONDS)
-        taken = Rental.objects.filter(refused | ~Q(phase=Phase.GONE), service=self.provider.url)
-        return set(taken.values_list("offer_id", flat=True))
-
     def price_check(self, *, instead_of: Rental | None = None) -> Callable[[list[Offer]], bool]:
         """Tells whether the budget and the shown price leave room for more machines. `intend` decides."""
-        headroom, shown = budget.headroom(self.experiment_id), self._shown_hourly()
+        total, so_far = budget.total(self.experiment_id), budget.spending(self.experiment_id)
+        shown = self._shown_hourly()
         hourly = sum(each.hourly for each in self._of_experiment().wanted() if each != instead_of)
 
         def can_pay(chosen: list[Offer]) -> bool:
-            quote = budget.Quote(self.wanted, chosen)
+            quote = budget.Quote(self.wanted, chosen, so_far=so_far)
             is_too_dear = shown and budget.clearly_above(hourly + quote.hourly, shown)
-            return quote.least_budget <= headroom and not is_too_dear
+            return quote.least_budget <= total and not is_too_dear
 
         return can_pay
 
+    def describe(self, chosen: list[Offer]) -> str:
+        """With the budget as it is now, and what is left of it."""
+        wanted = self.wanted.model_copy(update={"budget": budget.total(self.experiment_id)})
+        return str(budget.Quote(wanted, chosen, so_far=budget.spending(self.experiment_id)))
+
     def is_above_shown_price(self, rental: Rental) -> bool:
-        """A host may charge more than it offered. If the total is then too high, the dearest machine goes."""
+        """A host may charge more than it offered. If the total is then too high, the worst of those goes."""
         shown, rentals = self._shown_hourly(), list(self._of_experiment().wanted())
         if not shown or not budget.clearly_above(sum(each.hourly for each in rentals), shown):
             return False
-        return rental == max(rentals, key=lambda each: each.hourly)
+        return rental == max(rentals, key=_overcharge) and _overcharge(rental) > budget.PRICE_TOLERANCE
 
     def adopt(self) -> list[Rental]:
         """Takes over what an earlier run or attempt of the experiment left. Each rank gets its seat back."""
@@ -126,8 +130,7 @@ class RunRentals:
             last_seats = list(run.last_seats.filter(rank__lt=self.wanted.nodes))
             own_nodes = {seat.node_id for seat in last_seats}
             idle = self._of_experiment().idle().filter(service=self.provider.url)
-            limit = (self.wanted.max_price or math.inf) + budget.PRICE_TOLERANCE
-            affordable = [rental for rental in idle if rental.hourly <= limit and self._suits(rental)]
+            affordable = [rental for rental in idle if suits(self.provider, rental, self.wanted, self.torch)]
             affordable.sort(key=lambda each: (-WANTED.index(Phase(each.phase)), each.position or 0))
             affordable.sort(key=lambda rental: rental.node_id not in own_nodes)
             adopted = affordable[: self.count]  # Its own come first, and then those that are furthest along.
@@ -219,11 +222,6 @@ class RunRentals:
             lock(self._of_experiment().open())
             yield run
 
-    def _suits(self, rental: Rental) -> bool:
-        """The runs of a set may differ in the GPU that they ask for."""
-        offer = offer_of(rental)
-        return not offer or self.provider.has_suitable_gpu(offer, self.wanted)
-
     def _check_price(self, quote: budget.Quote) -> None:
         if shown := self._shown_hourly():
             hourly = quote.hourly + sum(each.hourly for each in self._of_experiment().wanted())
@@ -252,8 +250,19 @@ class RunRentals:
         return Rental.objects.filter(experiment_id=self.experiment_id)
 
 
+def suits(provider: Provider, rental: Rental, wanted: Settings, torch: TorchNeeds) -> bool:
+    """The runs of a set may differ in the GPU that they ask for, and a resume may lower max-price."""
+    offer = offer_of(rental)
+    is_affordable = rental.hourly <= (wanted.max_price or math.inf) + budget.PRICE_TOLERANCE
+    return is_affordable and (not offer or provider.has_suitable_gpu(offer, wanted, torch))
+
+
 def offer_of(rental: Rental) -> Offer | None:
     return Offer(**rental.offer) if rental.offer else None
+
+
+def _overcharge(rental: Rental) -> float:
+    return rental.hourly - rental.offer.get("hourly", rental.hourly)
 
 
 @transaction.atomic
@@ -297,6 +306,12 @@ def lock_with_runs(rentals: RentalQuerySet) -> list[Rental]:
                 return locked
             # Another run has rented or adopted one meanwhile. Rolling back gives the locks up again.
             transaction.set_rollback(True)
+
+
+def taken_offers(provider: Provider) -> set[int | None]:
+    refused = Q(listed={}, asked_at__gt=time.time() - TAKEN_SECONDS)
+    taken = Rental.objects.filter(refused | ~Q(phase=Phase.GONE), service=provider.url)
+    return set(taken.values_list("offer_id", flat=True))
 
 
 def avoided_machines(provider: Provider) -> set[int | None]:

@@ -26,6 +26,7 @@ from scheduler_app.backends.cloud.rentals import (
     offer_of,
     record_answer,
     record_refusal,
+    taken_offers,
 )
 from scheduler_app.database import db
 from scheduler_app.engine.tasks import uninterrupted
@@ -77,8 +78,10 @@ class Renter:
 
     async def best_offers(self, *, instead_of: Rental | None = None) -> list[Offer]:
         """For the run's empty positions. Raises ProviderError."""
-        avoid, taken = await db(avoided_machines, self.provider), await db(self.rentals.taken_offers)
-        offers = await self.provider.find_offers(self.wanted, at_least=1, avoid=avoid, taken=taken)
+        avoid, taken = await db(avoided_machines, self.provider), await db(taken_offers, self.provider)
+        offers = await self.provider.find_offers(
+            self.wanted, self.rentals.torch, at_least=1, avoid=avoid, taken=taken
+        )
         held = [each for each in await db(self.rentals.held) if each != instead_of]
         beside = list(filter(None, map(offer_of, held)))
         can_pay = await db(self.rentals.price_check, instead_of=instead_of)
@@ -107,9 +110,10 @@ class Renter:
         offers, key = await self.best_offers(), await login.public_key()
         # The budget must pay for a start as a whole, so that no money goes on a part of what was asked for.
         quote = Quote(self.wanted, offers[: self.rentals.count if is_start else 1])
+        description = await db(self.rentals.describe, quote.chosen)
         rental = await db(self.rentals.intend, position, quote, account)
         if is_start:
-            self.note(f"Renting {quote}")
+            self.note(f"Renting {description}")
             self.note(STAY_ON)
         self._has_quoted = True
         # A create that was cut short would leave it unknown for minutes whether something is billing.

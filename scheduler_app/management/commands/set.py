@@ -30,7 +30,7 @@ class Command(RoundhouseCommand):
         try:
             changed = actions.steer(runs, changes, shown_hourly=0)
         except PriceNotShown as price:
-            self.screen.say(one_line(f"The run would then rent {price.quote.machines}"), "bold")
+            self.screen.say(one_line(f"The run would then rent {price.quote}"), "bold")
             if not (yes or self._agrees()):
                 raise BadInput("Nothing was changed. To accept that price, add --yes.") from None
             changed = actions.steer(runs, changes, shown_hourly=price.quote.hourly)

@@ -23,9 +23,9 @@ WATCHDOG = 921 / HOUR  # 900 s, and two of its pauses
         ("running", "running", 10 * 1.1),
         ("loading", "loading", 10 * 0.1),
         ("loading", "running", 10 * 1.1),
-        ("exited", "exited", 10 * 0.1),
-        ("exited", None, 10 * 0.1),
-        ("running", "exited", WATCHDOG + 10 * 0.1),
+        ("exited", "exited", 10 * 0.2),
+        ("exited", None, 10 * 0.2),
+        ("running", "exited", WATCHDOG * 1.1 + (10 - WATCHDOG) * 0.2),
         ("running", None, WATCHDOG * 1.1),
     ],
 )
@@ -36,6 +36,13 @@ def test_ten_hours_away_are_charged_as_the_worst_that_can_have_happened(before, 
     )
     budget.meter(rental, after and InstanceRow(id=1, actual_status=after).instance(), 10 * HOUR)
     assert Rental.objects.get().cost_usd == pytest.approx(usd)
+
+
+def test_a_stopped_disk_is_charged_at_the_listed_price_if_that_is_higher_still():
+    stopped = InstanceRow(id=1, actual_status="exited", storage_total_cost=0.5).instance()
+    rental = Rental.objects.create(hourly=1.1, disk_hourly=0.1, metered_at=0, listed=stopped.row)
+    budget.meter(rental, stopped, 10 * HOUR)
+    assert rental.cost_usd == pytest.approx(5)
 
 
 def test_traffic_is_charged_each_way_and_across_a_restart():

@@ -47,6 +47,11 @@ SPEND_LIMIT = (
     "The vast.ai account is at its spend rate limit, which is very low while an account is new. "
     "Verify its e-mail address and wait a few hours for the limit to rise, or rent fewer or cheaper machines."
 )
+TWO_FACTOR = (
+    "vast.ai wants two-factor authentication for the key in {source}. Sign in to its console with your "
+    "second factor, make a new key there under Keys, and use that. `vastai tfa login` does not help, as its "
+    "key could expire while machines are billing."
+)
 NO_QUOTA = (
     "Today's vast.ai search quota is used up. It is renewed at midnight UTC; "
     "machines that are already rented go on."
@@ -221,6 +226,8 @@ class Client:
             return LeftStopped(f"vast.ai could not start it: {said}", body["new_contract"])
         if "spend_rate_limit" in code + text:  # Its status is not documented, and may be 403.
             return NoCredit(SPEND_LIMIT)
+        if re.search(r"two.factor|session expired", text, re.IGNORECASE):
+            return AccountError(TWO_FACTOR.format(source=self._key_source))
         if status in (401, 403) or code == "auth_error":
             return AccountError(
                 f"vast.ai refused the key in {self._key_source}: {said}. Check it under Keys in vast.ai's "

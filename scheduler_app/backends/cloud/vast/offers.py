@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from scheduler_app.backends.cloud.provider import IMAGE_GB, NoOffers, Offer, QuotaExceeded
+from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
 from scheduler_app.backends.cloud.vast.client import NO_QUOTA, Client
 from scheduler_app.backends.cloud.vast.gpu_names import listed_names
 from scheduler_app.backends.cloud.vast.rows import HOURS_IN_MONTH, OfferRow
@@ -33,6 +34,7 @@ FILTERS = (
     "min_bandwidth",
     "min_cuda",
     "disk",
+    "torch",
 )
 
 _cache: dict[str, tuple[float, list[OfferRow]]] = {}
@@ -42,6 +44,7 @@ _quota_ends: dict[str, float] = {}
 async def find_offers(
     client: Client,
     wanted: Settings,
+    torch: TorchNeeds,
     at_least: int,
     avoid: Container[int | None],
     taken: Container[int | None],
@@ -51,15 +54,15 @@ async def find_offers(
         return [row for row in rows if row.machine_id not in avoid and row.id not in taken]
 
     # The service's filters are checked again, because what it ignored would be paid for.
-    rows = await search(query_for(wanted))
-    matching = [price(row, wanted, rows) for row in rows if not _failed(row, wanted)]
+    rows = await search(query_for(wanted, torch))
+    matching = [price(row, wanted, rows) for row in rows if not _failed(row, wanted, torch)]
     logger.debug("%s offers match, and %s are needed.", len(matching), at_least)
     if len(matching) < at_least:
         problem = (
             f"Only {len(matching)} of {at_least} machines are on offer." if matching else "No offer matches."
         )
         try:
-            setting, advice = await _what_to_loosen(search, wanted, len(matching), at_least)
+            setting, advice = await _what_to_loosen(search, wanted, torch, len(matching), at_least)
         except QuotaExceeded:
             setting, advice = "max_price", "Raise max-price or loosen another filter."
         raise NoOffers(f"{problem} {advice}", setting)
@@ -110,7 +113,9 @@ def gpu_names(wanted: Settings) -> list[str]:
     return list(dict.fromkeys(name for each in written for name in listed_names(each)))
 
 
-def query_for(wanted: Settings) -> dict[str, Any]:
+def query_for(wanted: Settings, torch: TorchNeeds = ANY_TORCH) -> dict[str, Any]:
+    oldest = max(OLDEST_FOR_BF16 if _needs_bf16(wanted) else OLDEST_GPU, round(torch.oldest_gpu * 100))
+    newest = {"lte": round(torch.newest_gpu * 100)} if torch.newest_gpu < math.inf else {}
     filters = {
         "gpu_name": {"in": gpu_names(wanted)} if wanted.gpu_type else None,
         "gpu_ram": {"gte": _megabytes(wanted.gpu_memory)} if wanted.gpu_memory else None,
@@ -118,11 +123,11 @@ def query_for(wanted: Settings) -> dict[str, Any]:
         "geolocation": {"in": wanted.country.split(",")} if wanted.country else None,
         "cpu_cores_effective": {"gte": wanted.cpus * wanted.workers_per_machine} if wanted.cpus else None,
         "cpu_ram": {"gte": wanted.mem * 1024 * wanted.workers_per_machine} if wanted.mem else None,
-        "compute_cap": {"gte": OLDEST_FOR_BF16} if _needs_bf16(wanted) else None,
+        "compute_cap": {"gte": oldest} | newest,
         "reliability": {"gte": wanted.min_reliability},
         "inet_up": {"gte": wanted.min_bandwidth},
         "inet_down": {"gte": wanted.min_bandwidth},
-        "cuda_max_good": {"gte": wanted.min_cuda},
+        "cuda_max_good": {"gte": max(wanted.min_cuda, torch.least_cuda)},
         "disk_space": {"gte": wanted.disk},
     }
     return _any_offer(wanted) | {field: test for field, test in filters.items() if test}
@@ -150,7 +155,7 @@ def _megabytes(gigabytes: float) -> float:
     return gigabytes * 1000  # not 1024: a 24 GB card reads 24564
 
 
-def _failed(offer: OfferRow, wanted: Settings) -> list[str]:
+def _failed(offer: OfferRow, wanted: Settings, torch: TorchNeeds) -> list[str]:
     """The settings that it does not meet."""
     priced = price(offer, wanted)
     met = {
@@ -164,14 +169,15 @@ def _failed(offer: OfferRow, wanted: Settings) -> list[str]:
         "cpus": (offer.cpu_cores_effective or math.inf) >= (wanted.cpus or 0) * wanted.workers_per_machine,
         "mem": (offer.cpu_ram or math.inf) >= (wanted.mem or 0) * 1024 * wanted.workers_per_machine,
     }
-    return [name for name, holds in met.items() if not holds] + gpu_shortfalls(priced, wanted)
+    return [name for name, holds in met.items() if not holds] + gpu_shortfalls(priced, wanted, torch)
 
 
-def gpu_shortfalls(offer: Offer, wanted: Settings) -> list[str]:
+def gpu_shortfalls(offer: Offer, wanted: Settings, torch: TorchNeeds) -> list[str]:
     met = {
         "gpu_type": not wanted.gpu_type or offer.gpu_name in gpu_names(wanted),
         "gpu_memory": offer.gpu_memory * 1024 >= _megabytes(wanted.gpu_memory or 0),
         "precision": not _needs_bf16(wanted) or offer.capability * 100 >= OLDEST_FOR_BF16,
+        "torch": torch.runs_on(offer.capability, offer.cuda),
     }
     return [name for name, holds in met.items() if not holds]
 
@@ -203,7 +209,11 @@ async def _search(client: Client, query: dict[str, Any]) -> list[OfferRow]:
 
 
 async def _what_to_loosen(
-    search: Callable[[dict[str, Any]], Awaitable[list[OfferRow]]], wanted: Settings, found: int, needed: int
+    search: Callable[[dict[str, Any]], Awaitable[list[OfferRow]]],
+    wanted: Settings,
+    torch: TorchNeeds,
+    found: int,
+    needed: int,
 ) -> tuple[str, str]:
     """Looks at the market without the filters, to find the setting that is in the way."""
     names = gpu_names(wanted)
@@ -221,18 +231,21 @@ async def _what_to_loosen(
             f"Change gpu-type: no free machine has {wanted.gpus_per_machine} × {' or '.join(names)}.{hint}",
         )
 
-    faults = [(each, _failed(each, wanted)) for each in market]
+    faults = [(each, _failed(each, wanted, torch)) for each in market]
     for name in FILTERS:
         freed = sorted(price(each, wanted).hourly for each, failed in faults if failed == [name])
         if len(freed) >= needed - found:
             if name == "max_price":
                 return name, f"Raise max-price to {math.ceil(freed[needed - found - 1] * 100) / 100:.2f}."
+            if name == "torch":
+                return "gpu_type", f"The others cannot run it: {torch}. Change that version, or gpu-type."
             if name == "precision":
                 return name, "Those GPUs only emulate bf16. Choose a newer gpu-type, or precision fp32."
             return name, f"Loosen {_flag(name)}: {len(freed)} more would match without it."
-    nearest = min((failed for _, failed in faults if failed), key=len, default=[])
+    nearest = min((failed for _, failed in faults if failed and "torch" not in failed), key=len, default=[])
     fixes = [f"lower nodes to {found * wanted.workers_per_machine}"] if found else []
     fixes += [f"loosen {' and '.join(map(_flag, nearest))}"] if nearest else []
+    fixes += [f"change torch, as {torch}"] if any("torch" in failed for _, failed in faults) else []
     fixes += ["ask for less cpus or mem"] if wanted.cpus or wanted.mem else []
     return "nodes" if found or not nearest else nearest[0], f"To go on, {' or '.join(fixes) or 'try later'}."
 

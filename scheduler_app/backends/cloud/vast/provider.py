@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scheduler_app.backends.cloud.provider import Clock, Instance, NoCredit, Offer, WatchdogReport
+from scheduler_app.backends.cloud.torch_builds import TorchNeeds
 from scheduler_app.backends.cloud.vast import offers, watchdog
 from scheduler_app.backends.cloud.vast.client import GAPS, NO_CREDIT, Client, account_key
 from scheduler_app.backends.cloud.vast.rows import InstanceRow
@@ -35,12 +36,18 @@ class Vast:
             raise NoCredit(NO_CREDIT)
 
     async def find_offers(
-        self, wanted: Settings, *, at_least: int, avoid: Container[int | None], taken: Container[int | None]
+        self,
+        wanted: Settings,
+        torch: TorchNeeds,
+        *,
+        at_least: int,
+        avoid: Container[int | None],
+        taken: Container[int | None],
     ) -> list[Offer]:
-        return await offers.find_offers(self.client, wanted, at_least, avoid, taken)
+        return await offers.find_offers(self.client, wanted, torch, at_least, avoid, taken)
 
-    def has_suitable_gpu(self, offer: Offer, wanted: Settings) -> bool:
-        return not offers.gpu_shortfalls(offer, wanted)
+    def has_suitable_gpu(self, offer: Offer, wanted: Settings, torch: TorchNeeds) -> bool:
+        return not offers.gpu_shortfalls(offer, wanted, torch)
 
     async def wait_until_it_can_create(self) -> None:
         await self.client.wait_for_turn("create")

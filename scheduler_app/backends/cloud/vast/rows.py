@@ -93,6 +93,7 @@ class InstanceRow(Row):
     status_msg: MaybeText = None
     is_bid: Annotated[bool | None, Lenient] = None
     dph_total: MaybeAmount = None
+    storage_total_cost: MaybeAmount = None  # USD an hour
     public_ipaddr: MaybeText = None
     ports: Annotated[dict[str, Any] | None, Lenient] = None
     ssh_host: MaybeText = None
@@ -109,6 +110,7 @@ class InstanceRow(Row):
             label=self.label or "",
             gpu_name=self.gpu_name or "",
             hourly=self.dph_total,
+            disk_hourly=self.storage_total_cost,
             status=self.actual_status or "",
             status_message=self.status_msg or "",
             loading=loading,

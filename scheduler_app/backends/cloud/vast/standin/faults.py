@@ -48,6 +48,7 @@ class Fault(StrEnum):
     LIST_PARTIAL = auto()
     RATE_LIMITED = auto()  # in each of the three forms in turn
     SEARCH_QUOTA = auto()
+    TWO_FACTOR = auto()  # is demanded for a listing, a create or a destroy
 
 
 class Faults:

@@ -20,6 +20,7 @@ from scheduler_app.backends.ssh.loopback import LoopbackSshd
 
 IMAGE_BYTES = 4 * 10**9
 LATE_SECONDS = 12.0
+DISK_FACTORS = {"offline": 0.0, "stopped": 1.5, "exited": 1.5}
 MISHAP_SECONDS = 30.0
 SLOW_BYTES_A_SECOND = 10**6
 STUCK = {
@@ -258,11 +259,11 @@ class Instance:
         draft.replace(path)
 
     def _become(self, status: str | None, message: str) -> None:
-        """Bills by the second: the GPU while it runs, and the disk in every state but offline."""
+        """Bills by the second: the GPU while it runs, and the disk at a rate that follows its state."""
         if self.destroyed_by:
             return
         now = time.time()
         hours, self._metered_at = (now - self._metered_at) / 3600, now
         self._charges["gpu"] += hours * self.gpu_hourly * (self.status in ("running", "frozen", "unknown"))
-        self._charges["disk"] += hours * self.disk_hourly * (self.status != "offline")
+        self._charges["disk"] += hours * self.disk_hourly * DISK_FACTORS.get(self.status or "", 1)
         self.status, self.message = status, message

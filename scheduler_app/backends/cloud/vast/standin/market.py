@@ -21,6 +21,7 @@ GPUS = (
     ("Tesla V100", 16384, 700, 0.13, 26.0, 15.7),
     ("Tesla T4", 15360, 750, 0.12, 8.0, 8.1),
 )
+DRIVERS = {12.4: "550.144.03", 12.8: "570.133.20", 13.0: "580.65.06"}  # by the newest CUDA that they run
 PLACES = ("Washington, US", "Quebec, CA", "Sweden, SE", ", US", "Taiwan, TW", None, "Poland, PL")
 OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "eq": operator.eq,
@@ -40,6 +41,7 @@ def make_offers(price_factor: float = 1.0) -> dict[int, dict[str, Any]]:
         for host in range(16):
             number, count = model * 16 + host, 1 if host < 12 else 2
             base = round(hourly * count * (1 + host * 0.03) * price_factor, 4)
+            cuda = {7: 12.4, 4: 13.0, 8: 13.0, 14: 13.0}.get(host, 12.8)
             offers[7000 + number] = {
                 "id": 7000 + number,
                 "machine_id": 300 + number,
@@ -49,8 +51,8 @@ def make_offers(price_factor: float = 1.0) -> dict[int, dict[str, Any]]:
                 "gpu_ram": memory,
                 "gpu_total_ram": memory * count,
                 "compute_cap": capability,
-                "cuda_max_good": 12.4 if host == 7 else 12.8,
-                "driver_version": "550.144.03" if host == 7 else "570.133.20",
+                "cuda_max_good": cuda,
+                "driver_version": DRIVERS[cuda],
                 "dlperf": None if host == 11 else score * count,
                 "total_flops": teraflops * count,
                 "cpu_cores": 32,

@@ -44,6 +44,7 @@ LIMITS = {
     "search": (10, 60.0),
 }
 PENALTIES = {"create": 12.0}  # seconds for which a caller who came too soon is refused
+TWO_FACTOR_ROUTES = ("listing", "create", "destroy")
 TOO_FREQUENT = (
     Reply("API requests too frequent", 429),
     Reply({"detail": "API requests too frequent"}, 429, {"Retry-After": "1"}),
@@ -117,6 +118,8 @@ class StandIn(Service):
 
     def _refuse_caller(self, route: str, key: str, ids: list[int]) -> Reply | None:
         own = self.find(ids[0]) if route in ("manage", "destroy") else None
+        if key == self.key and route in TWO_FACTOR_ROUTES and self.faults.strikes(Fault.TWO_FACTOR):
+            return refusal(401, "auth_error", "This action requires a login with Two Factor Authentication")
         if key == self.key or (own and key == own.key) or (not key and route in KEYLESS):
             return None
         return refusal(404, "auth_error", "Invalid user key") if key else refusal(403, "auth_error", "No key")
