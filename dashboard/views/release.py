@@ -1,21 +1,33 @@
 """Stopping the bill from the browser."""
 
+import secrets
+import threading
+
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
+from django.shortcuts import redirect, render
 
 from dashboard.views.common import explains_refusals
 from scheduler_app.actions import panic
 from scheduler_app.models import Coordinator
 
+_releases: dict[str, panic.Release] = {}  # that this process has begun, by the key in their page's address
+
 
 @explains_refusals
 def release_page(request: HttpRequest) -> HttpResponse:
-    """It shows the outcome itself: on a full disk, a page to redirect to might not load."""
     if not request.user.is_staff:
         raise PermissionDenied("Only staff can release everything. Stopping a run releases its machines.")
-    outcome = panic.release([]) if request.method == "POST" else None
-    return render(request, "renting/release.html", {"outcome": outcome})
+    if request.method != "POST":
+        return render(request, "renting/release.html", {"release": _releases.get(request.GET.get("of", ""))})
+    release = panic.Release([])
+    release.record()
+    if not release.recorded:  # On a full disk, a page to redirect to might not load.
+        return render(request, "renting/release.html", {"release": release})
+    key = secrets.token_hex(4)
+    _releases[key] = release
+    threading.Thread(target=release.finish, name="release", daemon=True).start()
+    return redirect(f"{request.path}?of={key}")
 
 
 def release_unneeded() -> None:

@@ -1,5 +1,6 @@
 """What renting has cost and will cost, and what may be billing unattended."""
 
+import time
 from dataclasses import dataclass
 
 from django.db.models import Avg, F, Sum
@@ -10,6 +11,8 @@ from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Rental, 
 from scheduler_app.models.rentals import Phase, RentalQuerySet
 from scheduler_app.reports.breakdown import seconds_left
 from scheduler_app.reports.formats import duration, one_line, usd
+
+ORDERLY_SECONDS = 60.0  # for a coordinator to destroy a machine, beyond the rate limit
 
 
 @dataclass(frozen=True)
@@ -79,20 +82,32 @@ def _hourly(rentals: RentalQuerySet) -> float:
 
 
 def still_billing() -> list[str]:
-    """A sentence for each machine that no run is using and that the service has not confirmed to be gone."""
+    """A sentence for each machine that no run is using and that is not on its way out in good order."""
     if not Rental.objects.open().exists():
         return []
     alive = [each for each in Coordinator.objects.all() if not each.is_gone()]
     # Their runs still count as live until that is corrected, which a full disk prevents.
     orphaned = Rental.objects.held().exclude(run__owner__in=alive)
     rentals = Rental.objects.unaccounted() | orphaned
-    return [one_line(_why_billing(rental, alive)) for rental in rentals]
+    provider = get_provider()
+    allowed_seconds = provider.clock.real(ORDERLY_SECONDS + provider.destroy_seconds * len(rentals))
+
+    def is_leaving_in_order(rental: Rental) -> bool:
+        is_recent = time.time() - rental.kept_at < allowed_seconds
+        is_in_trouble = rental.problem or silent_seconds(rental) or rental.phase == Phase.STRAY
+        return is_recent and not is_in_trouble and _is_attended(rental, alive) and rental not in orphaned
+
+    return [one_line(_why_billing(rental, alive)) for rental in rentals if not is_leaving_in_order(rental)]
+
+
+def _is_attended(rental: Rental, alive: list[Coordinator]) -> bool:
+    """Any coordinator destroys what is not needed, but only a scheduler takes up a run that waits."""
+    waits = rental.run is not None and rental.run.state == State.PENDING
+    return any(coordinator.takes_queue or not waits for coordinator in alive)
 
 
 def _why_billing(rental: Rental, alive: list[Coordinator]) -> str:
-    # Any coordinator destroys what is not needed, but only a scheduler takes up a run that waits.
-    waits = rental.run is not None and rental.run.state == State.PENDING
-    attended = any(each.takes_queue or not waits for each in alive)
+    attended = _is_attended(rental, alive)
     known_as = f"instance {rental.instance_id}" if rental.instance_id else f"label {rental.label}"
     if rental.phase == Phase.STRAY:
         why = "It has this installation's label but no record here, so it is left alone."

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from django.db import transaction
+from django.db.models import F
 
 from scheduler_app.backends.cloud import budget
 from scheduler_app.backends.cloud.provider import Instance, Provider, ProviderError, get_provider
@@ -44,8 +45,8 @@ async def reconcile() -> None:
 
 
 async def _poll_and_destroy(provider: Provider) -> None:
-    await poll_instances(provider, max_age=POLL_SECONDS)
-    await destroy_released(provider)
+    """A listing that hangs must not hold up a destroy."""
+    await finish_all([poll_instances(provider, max_age=POLL_SECONDS), destroy_released(provider)])
 
 
 # Listing.
@@ -179,16 +180,18 @@ def _note_stray(provider: Provider, stray: Instance, account: str) -> None:
 # Destroying.
 
 
-async def destroy_released(provider: Provider) -> None:
-    """Carries out the recorded intents, and has a listing confirm them."""
-    releasing = Rental.objects.filter(phase=Phase.RELEASING, service=provider.url)
+async def destroy_released(provider: Provider, among: set[int] | None = None) -> None:
+    """Carries out the recorded intents side by side, and has a listing confirm them."""
+    rows = Rental.objects.all() if among is None else Rental.objects.filter(pk__in=among)
+    releasing = rows.filter(phase=Phase.RELEASING, service=provider.url)
     for attempt in range(DESTROY_TRIES):
         if not (rentals := await db(lambda: list(releasing.all()))):
             return
         await provider.clock.sleep(3 * attempt)
-        for rental in rentals:
-            await _destroy(provider, rental)
+        await finish_all(_destroy(provider, rental) for rental in rentals)
         await poll_instances(provider)
+    ignored = releasing.filter(problem="", destroyed_at__lt=F("metered_at"))
+    await db(update_all, ignored, problem=f"{provider.name} accepted the destroy, but still lists it.")
 
 
 async def _destroy(provider: Provider, rental: Rental) -> None:

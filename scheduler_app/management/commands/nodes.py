@@ -151,13 +151,14 @@ class Command(RoundhouseCommand):
 
         from scheduler_app.actions import panic
 
-        outcome = panic.release(names)
-        for sentence in outcome.done:
-            self.screen.say(sentence)
-        if outcome.recorded:
+        self.screen.outlive_reader()  # A pipe into `head` must not end the release.
+        release = panic.Release(names, tell=lambda sentence: self.screen.say(one_line(sentence)))
+        release.record()
+        release.finish()
+        if release.recorded:
             self.warn_of_billing()
-        if outcome.problem:
-            raise RoundhouseError(outcome.problem)
+        if release.problem:
+            raise RoundhouseError(release.problem)
 
     def check_nodes(self, nodes: list[Node]) -> bool:
         """Checks the nodes, and returns whether all of them can be used."""

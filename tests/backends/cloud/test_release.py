@@ -18,7 +18,7 @@ from scheduler_app.reports import tables
 from scheduler_app.reports.costs import experiment_cost, still_billing
 from tests.backends.cloud.conftest import Attempt
 from tests.dashboard.people import person, with_session, with_token
-from tests.support import eventually, run_command
+from tests.support import eventually, run_command, until
 from tests.vast import Hold
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -127,3 +127,47 @@ def test_a_service_that_hangs_is_blamed_and_not_the_coordinator(vast, rental):
 
     [warning] = asyncio.run(while_it_hangs())
     assert "It is being destroyed" in warning and "vast.ai has not answered for 1h" in warning
+
+
+def test_releasing_everything_answers_at_once_and_no_call_waits_for_one_that_hangs(
+    vast, submit, admin_client
+):
+    attempt = Attempt(submit(nodes=2))
+
+    async def rent_both():
+        for position in range(2):
+            await attempt.fleet.renter.rent(position, [].append)
+
+    asyncio.run(rent_both())
+    holds = [Hold("listing"), Hold("destroy")]
+    vast.before = lambda request: [hold(request) for hold in holds]
+
+    address = admin_client.post("/nodes/release/").url
+    page = admin_client.get(address).text
+    assert "Releasing everything" in page and "Stopped 1 run" in page
+    until(lambda: "accepted 1 of 2 so far" in admin_client.get(address).text)
+    assert len(vast.instances) == 1
+
+    for hold in holds:
+        hold.let_go()
+    until(lambda: "Nothing is rented any more" in admin_client.get(address).text)
+    assert not vast.instances
+
+
+def test_a_machine_that_leaves_in_good_order_raises_no_alarm(vast, rental, settings):
+    settings.ROUNDHOUSE_VAST_PACE = 100
+    JobRun.objects.get().let_go("FINISHED")
+    assert still_billing() == []
+    Rental.objects.release("no run needs it any more")
+    assert still_billing() == []
+
+    for trouble in ({"problem": "It failed."}, {"problem": "", "kept_at": 0}):
+        Rental.objects.update(**trouble)
+        assert len(still_billing()) == 1
+
+
+def test_a_demand_for_two_factors_is_named_as_such(vast, rental):
+    vast.faults.always(Fault.TWO_FACTOR)
+    done = run_command("nodes", "release", "--all")
+    assert done.returncode == 1 and "wants two-factor authentication" in done.stderr
+    assert "scoped" not in done.stderr
