@@ -47,6 +47,11 @@ SPEND_LIMIT = (
     "The vast.ai account is at its spend rate limit, which is very low while an account is new. "
     "Verify its e-mail address and wait a few hours for the limit to rise, or rent fewer or cheaper machines."
 )
+TWO_FACTOR = (
+    "vast.ai wants two-factor authentication for the key in {source}. Sign in to its console with your "
+    "second factor, make a new key there under Keys, and use that. `vastai tfa login` does not help, as its "
+    "key could expire while machines are billing."
+)
 NO_QUOTA = (
     "Today's vast.ai search quota is used up. It is renewed at midnight UTC; "
     "machines that are already rented go on."
@@ -156,17 +161,25 @@ class Client:
             return body
         raise self._explain(response.status_code, body)
 
+    async def wait_for_turn(self, kind: str) -> None:
+        """Until the rate limit allows such a call."""
+        while (wait := self._seconds_until_turn(kind)) > 0:
+            await asyncio.sleep(wait)
+
+    def _seconds_until_turn(self, kind: str) -> float:
+        calls = _calls.setdefault((self.url, kind), deque(maxlen=BURSTS.get(kind, 1)))
+        if len(calls) != calls.maxlen:
+            return 0.0
+        return calls[0].at + self.clock.real(GAPS[kind]) - time.monotonic()
+
     @asynccontextmanager
     async def _within_rate_limit(self, kind: str) -> AsyncIterator[None]:
         while True:
+            await self.wait_for_turn(kind)
             with _calls_lock:
-                calls = _calls.setdefault((self.url, kind), deque(maxlen=BURSTS.get(kind, 1)))
-                now = time.monotonic()
-                wait = calls[0].at + self.clock.real(GAPS[kind]) - now if len(calls) == calls.maxlen else 0
-                if wait <= 0:
-                    calls.append(call := _Call(now))
+                if self._seconds_until_turn(kind) <= 0:
+                    _calls[self.url, kind].append(call := _Call(time.monotonic()))
                     break
-            await asyncio.sleep(wait)
         try:
             yield
         finally:
@@ -213,6 +226,8 @@ class Client:
             return LeftStopped(f"vast.ai could not start it: {said}", body["new_contract"])
         if "spend_rate_limit" in code + text:  # Its status is not documented, and may be 403.
             return NoCredit(SPEND_LIMIT)
+        if re.search(r"two.factor|session expired", text, re.IGNORECASE):
+            return AccountError(TWO_FACTOR.format(source=self._key_source))
         if status in (401, 403) or code == "auth_error":
             return AccountError(
                 f"vast.ai refused the key in {self._key_source}: {said}. Check it under Keys in vast.ai's "
