@@ -23,7 +23,7 @@ from scheduler_app.engine.restore_points import from_last_restore_point
 from scheduler_app.engine.script_session import ScriptSession
 from scheduler_app.engine.script_state import ScriptState
 from scheduler_app.engine.session import WorkerSession
-from scheduler_app.engine.state import RunState
+from scheduler_app.engine.state import Phase, RunState
 from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.terms import policy_of, setup_for
 from scheduler_app.engine.timeline import Timeline
@@ -77,7 +77,6 @@ class Driver:
         self.has_aggregator = asyncio.Event()
         self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
         self._timer: asyncio.TimerHandle | None = None
-        self._starts: dict[int, asyncio.Task[None]] = {}  # each rank's latest
         self._building: dict[int, str] = {}
         self._first_lr = assignment.settings.lr
 
@@ -176,7 +175,7 @@ class Driver:
             case v.OpenRound():
                 self.timeline.open_round(command.number, command.workers)
             case v.StartWorker():
-                self._starts[command.rank] = self.tasks.start(self._run_worker(command.rank))
+                self.tasks.start(self._run_worker(command.rank))
             case v.RetireWorkers():
                 for rank in command.ranks & self.sessions.keys():
                     self.sessions[rank].retire()
@@ -194,7 +193,9 @@ class Driver:
             case v.SendRestore():
                 cast(ScriptSession, self.sessions[command.rank]).send_restore(command.step)
             case v.ReleaseWorker():
-                self._release(command.rank)
+                if command.rank in self.sessions:
+                    self.sessions[command.rank].retire()
+                self.tasks.start(self._release(command.rank))
             case v.StartOver():
                 self.tasks.fail(StartingOver(command.lender))
             case v.SendFinal():
@@ -227,19 +228,10 @@ class Driver:
             policy = policy_of(self.assignment)
             self.handle(v.Steered(policy.length, policy.nodes, policy.lr))
 
-    def _release(self, rank: int) -> None:
-        async def release() -> None:
-            if start:
-                await asyncio.wait([start])
-            self.account.leave(rank)
-            await self.placer.release(rank)
-
-        session, start = self.sessions.get(rank), self._starts.get(rank)
-        if session and session.is_linked:
-            session.retire()
-        elif start:  # it may be waiting for a machine
-            start.cancel()
-        self.tasks.start(release())
+    async def _release(self, rank: int) -> None:
+        if session := self.sessions.get(rank):
+            await session.has_ended.wait()
+        await self.placer.release(rank)
 
     async def _retire(self, ranks: set[int]) -> None:
         sessions = [self.sessions[rank] for rank in ranks if rank in self.sessions]
@@ -254,7 +246,8 @@ class Driver:
     async def _run_worker(self, rank: int) -> None:
         if earlier := self.sessions.get(rank):
             await earlier.has_ended.wait()
-        if rank not in self.state.workers:  # it was removed meanwhile
+        worker = self.state.workers.get(rank)
+        if worker is None or worker.phase is Phase.GIVEN_UP:  # it was removed meanwhile
             return
         session = self.sessions[rank] = (ScriptSession if self.is_script else WorkerSession)(rank, self)
         measures = rank == 0 and not earlier and not self.assignment.checkpoints

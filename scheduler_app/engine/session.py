@@ -60,7 +60,7 @@ class WorkerSession:
         self.name = f"{self.assignment.folder.name}.{rank}"
         self.record = driver.recorder.worker(rank)
         self.outbox, self._feed = Outbox(), Feed(rank, driver.data)
-        self.is_linked = self._is_ready = self._is_busy = self._was_dropped = self._is_described = False
+        self._is_linked = self._is_ready = self._is_busy = self._was_dropped = self._is_described = False
         self.takes_over = self.may_be_left = False  # a worker that a lost link has left on its node
         self._lasting: LastingStream | None = None
         self._detached_for = self._missed_for = (
@@ -103,7 +103,7 @@ class WorkerSession:
                 stream = self._lasting = LastingStream(
                     cast(Detachable, stream), placement.connect, self._setup, self._note_return
                 )
-            self.link, self.is_linked = Link(stream, self._take_notice), True
+            self.link, self._is_linked = Link(stream, self._take_notice), True
             self.outbox.put(self._setup)
             for work in (
                 self._listen(placement),
@@ -119,7 +119,7 @@ class WorkerSession:
             self._tasks.start(begin())  # As a task, the wait for a machine ends if the rank is retired.
             await self._tasks.outcome()
         except WorkerFailure as failure:
-            self.may_be_left = failure.reason in v.LINK_FAILURES and (self.is_linked or self.takes_over)
+            self.may_be_left = failure.reason in v.LINK_FAILURES and (self._is_linked or self.takes_over)
             self._record_failure(failure)
             self.driver.replied.set()
             if not self._was_dropped:
@@ -181,7 +181,7 @@ class WorkerSession:
         self._is_described = True
 
     def count_bytes(self) -> None:
-        total = self.link.bytes_read + self.link.bytes_written if self.is_linked else 0
+        total = self.link.bytes_read + self.link.bytes_written if self._is_linked else 0
         self.account.carried("messages", total - self._bytes_counted)
         self._bytes_counted = total
 

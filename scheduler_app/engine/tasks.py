@@ -31,12 +31,11 @@ class Tasks(Generic[Result]):
 
     def start(
         self, work: Coroutine[Any, Any, Any], *, is_main: bool = False, uninterruptible: bool = False
-    ) -> asyncio.Task[Any]:
+    ) -> None:
         """The result of a main task is the outcome. An uninterruptible one is waited for at the end."""
         task = asyncio.create_task(work, name=_name(work))
         self._running[task] = uninterruptible
         task.add_done_callback(lambda _: self._ended(task, is_main))
-        return task
 
     def finish(self, result: Result) -> None:
         if not self.are_over:

@@ -53,8 +53,10 @@ class Course:
 
     def describe(self) -> dict[str, Any]:
         headers = {loop.kind: loop.text for loop in reversed(self.loops)}
+        # Until the script is mended to use run.epochs, each pass over its shard is taken for an epoch.
+        passes_done = self.feeder.place.number if self.feeder else 0
         return {
-            "epochs done": self.epochs_done,
+            "epochs done": passes_done if self.epochs is None else self.epochs_done,
             "places": self.places.describe(),
             "counted loop": headers.get(Kind.COUNTED, ""),
             "shard loop": headers.get(Kind.SHARD, "") if self.feeder else "",

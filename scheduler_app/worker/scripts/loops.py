@@ -45,6 +45,7 @@ class Loop:
     header: range  # its lines
     callers: Site  # of its function
     length: int | None  # of a plain `range`
+    changes: frozenset[str]  # the variables that its body assigns or adds to
     may_break: bool
     ends_by_step: bool  # and not with its data
 
@@ -98,7 +99,16 @@ class LoopReader:
         exits = [branch.test for branch in ast.walk(node) if isinstance(branch, ast.If) and _leaves(branch)]
         counts_steps = any("step" in name or "iter" in name for test in exits for name in _names(test))
         ends_by_step = counts_steps or (is_by_step and kind is Kind.COUNTED)
-        return Loop(kind, file, header, callers, _length(source, frame), _leaves(node), ends_by_step)
+        return Loop(
+            kind,
+            file,
+            header,
+            callers,
+            _length(source, frame),
+            _changed_in(node),
+            _leaves(node),
+            ends_by_step,
+        )
 
     def _depends_on_step(self, node: ast.AST, file: str, from_step: set[str]) -> bool:
         reads = (part for part in ast.walk(node) if isinstance(part, ast.Attribute) and part.attr == "step")
@@ -210,6 +220,16 @@ def _last_name(node: ast.AST) -> str:
 
 def _names(node: ast.AST) -> set[str]:
     return {name for part in ast.walk(node) if (name := _last_name(part))}
+
+
+def _changed_in(loop: LoopNode) -> frozenset[str]:
+    changed = []
+    for part in ast.walk(loop):
+        if isinstance(part, ast.Name | ast.Subscript) and isinstance(part.ctx, ast.Store):
+            changed.append(part.value if isinstance(part, ast.Subscript) else part)
+        elif isinstance(part, ast.Attribute) and part.attr == "append":
+            changed.append(part.value)
+    return frozenset(part.id for part in changed if isinstance(part, ast.Name))
 
 
 def _leaves(node: ast.AST) -> bool:

@@ -8,7 +8,7 @@ The rest waits until the loop is about to go on, as the script makes its variabl
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -55,13 +55,14 @@ class Memory:
         if saved := self._saved.get("kept", {}).get(name):
             self._put_back_kept(saved, thing)
 
-    def note_first_step(self) -> None:
-        """A variable is kept once it differs from what it is now."""
+    def note_first_step(self, changed_already: Container[str]) -> None:
+        """A variable is kept once it differs from what it is now, unless the loop may have changed it before."""
         describer, restored = self._describer(), self._saved.get("variables", {})
         marks = {mark_of(tensor) for tensor in self.state.tensors().values() if tensor.requires_grad}
         self._baselines = {
             name: baseline(describer.variable(value), restored.get(name), marks)
             for name, value in self.stack.variables().items()
+            if name.partition(":")[2] not in changed_already
         }
         self._saved = {}
         self.stack.drop_copies()

@@ -1,0 +1,279 @@
+"""A script that is killed, or stopped and resumed, ends as if it had not been."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from scheduler_app import actions
+from scheduler_app.models import Coordinator, JobRun
+from scheduler_app.runner.headless import run_to_end
+from tests.support import ROOT, until
+from tests.training import exported, journal, resume, warnings
+
+KILLING = """
+    def kill_once(name, condition=True):
+        if condition and "disturbed" in sys.argv and once(name):
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+# Only `best` is given to keep. The average, the plateau scheduler and the function's variables are found.
+BY_EPOCHS = """
+    import copy, torch, roundhouse
+    from torch import nn
+    from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
+
+    def main():
+        torch.manual_seed(0)
+        inputs = torch.randn(96, 4)
+        whole = torch.utils.data.DataLoader(inputs, 4, shuffle=True)
+        model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.1), nn.Linear(16, 1))
+        average = copy.deepcopy(model)
+        first, last = (torch.optim.Adam(layer.parameters(), 0.05) for layer in (model[0], model[2]))
+        cosine, plateau = CosineAnnealingLR(last, 6 * len(whole)), ReduceLROnPlateau(first, patience=0, threshold=0.9)
+        run = roundhouse.join(model, first, last, cosine)
+        loader, best = run.shard(whole), {"loss": 9.0}
+        run.keep(best=best)
+        history, waited = [], 0
+        for epoch in run.epochs(6):
+            total = indices = 0
+            model.train()
+            for index, rows in enumerate(loader):
+                kill_once("in an epoch", run.rank == 0 and run.step == 17)
+                loss = (model(rows) - rows.sum(1, keepdim=True)).square().mean()
+                first.zero_grad(), last.zero_grad(), loss.backward()
+                first.step(), last.step(), cosine.step()
+                total, indices = total + loss.item(), indices + index
+                for ours, theirs in zip(average.parameters(), model.parameters()):
+                    ours.data.lerp_(theirs.data, 0.1)
+            model.eval()
+            with torch.no_grad():
+                score = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean().item()
+            kill_once("in a validation", run.rank == 0 and epoch == 3)
+            plateau.step(score)
+            rates = [optimizer.param_groups[0]["lr"] for optimizer in (first, last)]
+            waited = 0 if score < best["loss"] else waited + 1
+            history.append(dict(epoch=epoch, total=total, indices=indices, score=score, rates=rates, waited=waited))
+            if run.rank == 0:
+                torch.save(model.state_dict(), f"epoch-{epoch}.pt")
+                if score < best["loss"]:
+                    torch.save(model.state_dict(), "best.pt")
+            best["loss"] = min(score, best["loss"])
+        kill_once("after the training", run.rank == 0)
+        if run.rank == 0:
+            torch.save(average.state_dict(), "average.pt")
+            Path("history.json").write_text(json.dumps(history))
+            note(loss=loss.item())
+
+    main()
+"""
+
+
+def saved(run):
+    return {path.name: torch.load(path) for path in run.files_folder.glob("*.pt")}
+
+
+def test_worker_0_is_killed_three_times_and_the_files_rates_and_decisions_are_an_undisturbed_runs(
+    script, tmp_path
+):
+    calm = script(KILLING, BY_EPOCHS, nodes=2, local_steps=4)
+    run = script(KILLING, BY_EPOCHS, nodes=2, local_steps=4, args=["disturbed"])
+    subprocess.run([sys.executable, script.path], cwd=tmp_path, env={"PYTHONPATH": ROOT}, check=True)
+
+    assert (run.state, run.message, str(run.extent)) == ("FINISHED", "", "72/72 steps")
+    assert run.workers.filter(rank=0).count() == 4
+    assert len(saved(run)) == 8
+    torch.testing.assert_close(saved(run), saved(calm), rtol=0, atol=0)
+    torch.testing.assert_close(saved(run)["epoch-5.pt"], exported(run), rtol=0, atol=0)
+    history, undisturbed, alone = (
+        json.loads((folder / "history.json").read_text())
+        for folder in (run.files_folder, calm.files_folder, tmp_path)
+    )
+    assert history == undisturbed and journal(tmp_path)[0] == journal(tmp_path)[1]
+    assert [epoch["rates"][1] for epoch in history] == pytest.approx([epoch["rates"][1] for epoch in alone])
+    assert history[-1]["rates"][0] < 0.05 and history[-1]["rates"][1] == pytest.approx(0)
+
+
+# Each step adds 1 to every weight, and to the weight of its row.
+BY_STEPS = """
+    import torch, roundhouse
+
+    model = torch.nn.ParameterDict({"rows": torch.zeros(160), "w": torch.zeros(8, 4096)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    run = roundhouse.join(model, optimizer)
+    batches = iter(run.shard(torch.utils.data.DataLoader(range(160), shuffle=True)))
+    step = run.step
+    saves = 0
+    while True:
+        if run.rank == 0 and step % 25 == 0:
+            saves += 1
+            torch.save(model.state_dict(), f"{step}.pt")
+        if step == 80:
+            break
+        kill_once("worker 0", run.rank == 0 and step == 38)
+        if step == 60:
+            once(f"held-{run.rank}")
+        while step >= 60 and not (SCRATCH / "go").exists() and step == 70:
+            time.sleep(0.01)
+        optimizer.zero_grad()
+        (-model["w"].sum() - model["rows"][next(batches)].sum()).backward()
+        optimizer.step()
+        step += 1
+    if run.rank == 0:
+        torch.save(model.state_dict(), "last.pt")
+        note(saves=saves)
+"""
+
+
+def test_with_overlap_every_save_has_its_own_steps_merge_through_a_kill_a_stop_and_a_resume(script, tmp_path):
+    settings = {"nodes": 2, "local_steps": 16, "overlap": "on", "compress": "int8", "strategy": "average"}
+    with script.started(KILLING, BY_STEPS, args=["disturbed"], **settings) as run:
+        until((tmp_path / "held-0").exists)
+        actions.stop(JobRun.named(run.label))
+    (tmp_path / "go").touch()
+    run = resume(run)
+
+    assert (run.state, run.message, journal(tmp_path)) == ("FINISHED", "", [{"saves": 4}])
+    steps = {name: (model["w"].min().item(), model["w"].max().item()) for name, model in saved(run).items()}
+    expected = {f"{name}.pt": step for name, step in {0: 0, 25: 25, 50: 50, 75: 75, "last": 80}.items()}
+    assert steps == {name: pytest.approx((step, step), abs=0.2) for name, step in expected.items()}
+    torch.testing.assert_close(saved(run)["last.pt"], exported(run), rtol=0, atol=0)
+    assert exported(run)["rows"].min() > 0.2
+
+
+SHARES = """
+    import torch, roundhouse
+
+    model = torch.nn.ParameterDict({"rows": torch.zeros(2, 60)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    by_epoch = torch.optim.lr_scheduler.ExponentialLR(optimizer, 2)
+    run = roundhouse.join(model, optimizer)
+    loader = run.shard(torch.utils.data.DataLoader(range(60)))
+    for epoch in range(2):
+        for rows in loader:
+            disturb()
+            optimizer.zero_grad()
+            (-model["rows"][epoch, rows].sum()).backward()
+            optimizer.step()
+        by_epoch.step()
+"""
+
+
+def test_a_loop_over_its_own_epochs_is_told_the_line_and_goes_on_once_it_has_it(script, tmp_path):
+    dying = """
+        def disturb():
+            kill_once("worker 1", run.rank == 1 and run.step == 12)
+            kill_once("worker 0", run.rank == 0 and run.step == 45)
+    """
+    line = "Write `for epoch in run.epochs(2)`"
+    run = script(KILLING, dying, SHARES, nodes=2, local_steps=10, args=["disturbed"])
+
+    assert (run.state, run.workers.count(), run.steps_done) == ("FAILED", 2, 40)
+    assert line in run.message and "resume --job" in run.message
+    assert line in warnings(run)[0]
+    run = resume(run)
+    assert (run.state, run.reason) == ("FAILED", "job_error") and line in run.message
+
+    script.path.write_text(script.path.read_text().replace("range(2)", "run.epochs(2)"))
+    coordinator = Coordinator.for_this_process(takes_queue=False)
+    actions.resume(
+        JobRun.named(run.label), {}, job=actions.snapshot(script.path, []), coordinator=coordinator
+    )
+    run_to_end(coordinator)
+    run.refresh_from_db()
+
+    first, second = exported(run)["rows"]
+    missed = int((first == 0).sum() + (second == 0).sum())
+    assert (run.state, run.steps_done) == ("FINISHED", 60) and run.message.startswith(
+        f"{missed} rows were missed"
+    )
+    assert missed > 20 and (first + second).min() > 0 and second[-1] == 2 * first[0]
+
+
+def test_the_others_go_on_while_a_replacement_starts_which_then_has_their_rate(script, tmp_path):
+    dying = """
+        def disturb():
+            kill_once("worker 1", run.rank == 1 and run.step == 12)
+            if run.rank == 0 and run.step == 35:
+                once("far")
+                wait_for("joining")
+            note(rank=run.rank, step=run.step, lr=optimizer.param_groups[0]["lr"])
+
+        if (SCRATCH / "worker 1").exists():
+            wait_for("far")
+            import torch
+            from scheduler_app.worker.scripts.in_step import ScriptLeader
+
+            def await_restore(self, honest=ScriptLeader.await_restore):
+                self.drain()
+                import threading; threading.Timer(1, once, ["joining"]).start()
+                return honest(self)
+
+            ScriptLeader.await_restore = await_restore
+    """
+    run = script(
+        KILLING,
+        dying,
+        SHARES.replace("range(2)", "run.epochs(2)"),
+        nodes=2,
+        local_steps=5,
+        args=["disturbed"],
+    )
+
+    theirs = [(entry["step"], entry["lr"]) for entry in journal(tmp_path) if entry["rank"]]
+    back_at = 60 - len(theirs[12:])
+    assert back_at >= 35 and theirs[12:] == [(step, 2) for step in range(back_at, 60)]
+    missed = int((exported(run)["rows"] == 0).sum())
+    assert (run.workers.count(), missed) == (3, back_at - 10) and run.message.startswith(
+        f"{missed} rows were missed"
+    )
+
+
+def test_init_from_reaches_copies_and_a_model_that_changes_just_before_the_end_keeps_its_weights(script):
+    loop = """
+        import copy, torch, roundhouse
+
+        torch.manual_seed(int(sys.argv[1]))
+        model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
+        average, shadows = torch.optim.swa_utils.AveragedModel(model), [p.detach().clone() for p in model.parameters()]
+        model[0].requires_grad_(sys.argv[1] == "2")
+        optimizer = torch.optim.SGD(model[1].parameters(), lr=0.0)
+        run = roundhouse.join(model, optimizer)
+        torch.save([average.module.state_dict(), dict(zip(model.state_dict(), shadows))], "copies.pt")
+        for step in range(run.step, 31):
+            if step == 12:
+                optimizer.add_param_group({"params": model[0].requires_grad_().parameters()})
+            model(torch.randn(4, 128)).sum().backward()
+            optimizer.step()
+    """
+    first = script(loop, args=["1"], overlap="on", local_steps=16)
+    second = script(loop, args=["2"], init_from=first.label)
+
+    for run in (first, second):
+        torch.testing.assert_close([dict(copy) for copy in saved(run)["copies.pt"]], [exported(first)] * 2)
+
+
+def test_both_workers_are_killed_after_the_training_and_only_worker_0_runs_its_ending_again(script, tmp_path):
+    loop = """
+        import torch, roundhouse
+
+        model = torch.nn.ParameterList([torch.zeros(4)])
+        average = {"w": torch.zeros(4)}
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        run = roundhouse.join(model, optimizer)
+        for step in range(run.step, 10):
+            note(step=step)
+            optimizer.zero_grad(), (-model[0].sum()).backward(), optimizer.step()
+            average["w"] = 0.5 * (average["w"] + model[0].detach())
+        run.finish()
+        if run.rank == 0:
+            wait_for("worker 1")
+        kill_once(f"worker {run.rank}")
+        torch.save([model[0].data, average["w"]], "both.pt")
+    """
+    run = script(KILLING, loop, nodes=2, min_nodes=2, args=["disturbed"])
+
+    assert (run.state, run.message, len(journal(tmp_path))) == ("FINISHED", "", 20)
+    assert [tensor[0].item() for tensor in saved(run)["both.pt"]] == [10, 9 + 2**-10]
