@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -62,7 +63,7 @@ class Room:
         if self.node.problem or not is_free or not self.fits(wanted):
             return None
         seat = self.take(last.rank, wanted)
-        seat.slot, seat.gpus = last.slot, last.gpus
+        seat.slot, seat.gpus = last.slot, last.gpus or seat.gpus
         return seat
 
 
@@ -102,7 +103,7 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
     rooms = _rooms(wanted)
     if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
         return f"Waiting for the first check of {unchecked[0]}."
-    seats = _arrange(rooms, wanted, run.last_seats.filter(rank__lt=wanted.nodes))
+    seats = _arrange(rooms, wanted, _seats_to_return_to(run))
     if len(seats) < wanted.nodes:
         needed = counted(wanted.nodes, "worker") + _each(wanted)
         return f"{NO_ROOM} {needed}; there is room for {len(seats)}."
@@ -157,6 +158,14 @@ def trade(run: JobRun, rank: int, other: int) -> None:
         seat.save()
         LastSeat.note(run, seat.rank, seat.node, seat.slot, seat.gpus)
     seat_of(run, rank)
+
+
+def _seats_to_return_to(run: JobRun) -> list[LastSeat]:
+    """After orphan-timeout no worker is left there, and a better seat may be free."""
+    wanted = run.spec
+    long_ago = timezone.now() - timedelta(seconds=wanted.orphan_timeout)
+    may_be_left = run.workers.exclude(ended_at__lt=long_ago).exists()
+    return list(run.last_seats.filter(rank__lt=wanted.nodes)) if may_be_left else []
 
 
 def _would_delay(older: JobRun, rooms: list[Room]) -> bool:

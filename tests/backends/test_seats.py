@@ -31,6 +31,7 @@ def start(job, **settings):
 
 def take_over(fleet):
     with fleet.lease.writing() as run:
+        run.workers.create(rank=0)
         hand_back(run, "Killed.")
     return claim()
 
