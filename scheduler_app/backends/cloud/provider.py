@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Container
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol, Self
 
 from django.conf import settings
@@ -69,7 +69,7 @@ class Offer:
     def unknown(cls, id: int, gpu_name: str) -> Self:
         """Stands for the offer of a rental that is too old to have kept it."""
         blank: dict[str, Any] = {field.name: 0 for field in fields(cls)}
-        return cls(**blank | {"id": id, "gpu_name": gpu_name, "gpu_count": 1, "country": ""})
+        return replace(cls(**blank), id=id, gpu_name=gpu_name, gpu_count=1, country="")
 
     @property
     def gpus(self) -> str:
@@ -92,7 +92,7 @@ class Instance:
     label: str
     gpu_name: str
     hourly: float | None
-    disk_hourly: float | None
+    disk_hourly: float | None  # as listed now
     status: str  # Both are in the provider's own words.
     status_message: str
     loading: bool
