@@ -224,6 +224,9 @@ def difference(layout: Layout, tensors: list[TensorInfo], rank: int) -> str | No
         our, their = ours.get(name), theirs.get(name)
         if all(each is None or each.role == BUFFER for each in (our, their)):
             continue
+        # bitsandbytes casts a frozen bias in its first batch, which a new worker has not had yet.
+        if our and their and (our.role, their.role, our.shape) == (BUFFER, FROZEN, their.shape):
+            continue
         if our and their and (our.dtype, our.shape, our.aliases) == (their.dtype, their.shape, their.aliases):
             if our.role != FROZEN or our.digest == their.digest:
                 continue
