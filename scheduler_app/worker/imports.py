@@ -28,6 +28,9 @@ def import_quickly(*modules: str) -> None:
 
 def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
     """Calls `then` with the module right after its import, which may never come."""
+    if name in sys.modules:  # a sitecustomize has imported it
+        then(sys.modules[name])
+        return
 
     class Finder:
         def find_spec(self, wanted: str, *where: Any) -> ModuleSpec | None:
