@@ -73,7 +73,7 @@ class Spool:
         self.file.close()
 
     def _write(self, offset: int, chunks: list[bytes], checksum: Checksum) -> int:
-        for chunk in map(memoryview, chunks):
+        for chunk in (memoryview(data) for data in chunks):
             checksum.add(chunk)
             while chunk:
                 count = os.pwrite(self.file.fileno(), chunk, offset)

@@ -57,7 +57,7 @@ class Collating:
         finally:
             self._is_watching.set(False)
             sys.settrace(own_tracer)
-            threading.settrace(threads_tracer)  # type: ignore[arg-type]
+            threading.settrace(threads_tracer)
 
     def has_made(self, item: Any) -> bool:
         """`item` is what came of the last watch."""

@@ -162,9 +162,8 @@ def _match_torch(folder: Path, show: Callable[[str], None]) -> None:
     for record in folder.glob("lib/*/site-packages/torch-*.dist-info"):
         release = record.stem.removeprefix("torch-")
         for name in filter(installed_version, BUILT_FOR_ONE_TORCH):
-            _install(
-                folder, [f"torch=={release}", name], show
-            )  # There may be none, and the job may need none.
+            # A failure is let pass: there may be no such release, and the job may not need it.
+            _install(folder, [f"torch=={release}", name], show)
 
 
 def _install(folder: Path, wanted: list[str], show: Callable[[str], None]) -> bool:

@@ -106,6 +106,7 @@ def train_three(train, tmp_path):
         (at_step("os.kill(os.getppid(), 9); time.sleep(600)"), "disconnected", "ended"),
         (at_step("raise OSError('disk on fire')"), "job_error", "OSError: disk on fire"),
         (lying("send([b''.join(data)[:-4]], size=message.size - 4)"), "protocol", "misshapen"),
+        (lying("send([data[0][::-1], *data[1:]])"), "protocol", "does not match its checksum"),
         (lying("send(data, size=2**50)"), "protocol", "misshapen"),
         (lying("send(data, buffers=[7])"), "protocol", "misshapen"),
         (lying("send(data, samples=-1)"), "protocol", "samples"),

@@ -149,9 +149,8 @@ def test_another_torch_brings_the_torchvision_that_was_built_for_it(monkeypatch,
     def wheel(name, version, needs=""):
         with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as file:
             record = f"{name}-{version}.dist-info"
-            file.writestr(
-                f"{record}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
-            )
+            metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+            file.writestr(f"{record}/METADATA", metadata)
             file.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
             file.writestr(f"{record}/RECORD", "")
 
