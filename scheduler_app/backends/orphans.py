@@ -28,9 +28,9 @@ def nodes_with_orphans(run: JobRun, *, while_live: bool = False) -> list[Node]:
     return list(Node.objects.filter(backend=Node.Backend.INVENTORY, workers__in=workers).distinct())
 
 
-async def end_orphans(label: str, nodes: list[Node], *, keeps_state: bool) -> None:
+async def end_orphans(label: str, nodes: list[Node], *, keeps_state: bool, keeps_files: bool = True) -> None:
     async def end_on(node: Node) -> None:
-        request = Dismiss(label, f"{settings.ROUNDHOUSE_INSTALLATION}-{node.pk}-*", keeps_state)
+        request = Dismiss(label, f"{settings.ROUNDHOUSE_INSTALLATION}-{node.pk}-*", keeps_state, keeps_files)
         with suppress(RoundhouseError):
             machine = machine_for(node)
             await dismiss(lambda: asyncio.wait_for(start_worker(machine), CONNECT_SECONDS), request)

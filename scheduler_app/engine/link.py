@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -55,6 +55,13 @@ class Link:
         if self._unread or (message := await self._next_frame()) is None:
             raise ProtocolError("more data than it announced")
         return message
+
+    async def discard(self) -> NoReturn:
+        """From here on only notices and files are taken."""
+        while True:
+            await self._read_exactly(self._unread)
+            self._unread = 0
+            await self._next_frame()
 
     async def data(self, size: int) -> AsyncIterator[bytes]:
         while size:

@@ -105,9 +105,13 @@ class Execution:
     async def _train(self) -> str:
         assignment, fleet = await db(self._prepare)
         try:
-            return await alongside(train(assignment, fleet, self.recorder), fleet.watch(), self._await_stop())
+            # The fleet is watched until the last files are in, or a rented machine would destroy itself.
+            return await alongside(self._train_until_stopped(assignment, fleet), fleet.watch())
         finally:
             await uninterrupted(fleet.close())
+
+    async def _train_until_stopped(self, assignment: Assignment, fleet: Fleet) -> str:
+        return await alongside(train(assignment, fleet, self.recorder), self._await_stop())
 
     async def _keep_flushing(self) -> None:
         try:

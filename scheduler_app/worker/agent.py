@@ -7,6 +7,7 @@ sides say how much they have read, and send the rest again. Nothing above this l
 
 A coordinator that has lost its place in that row, as a new one has, sends a Setup instead. If that is for the
 same work and no older attempt, the row starts anew, and the trainer gets ready again with all that it holds.
+A script does not notice: the supervisor tells the new coordinator its story (story.py).
 
 The socket lies in a folder that only the node's own account can enter, and no port is opened.
 """
@@ -23,6 +24,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from scheduler_app.protocol import frames
@@ -38,7 +40,7 @@ TAKEN, REFUSED = b"+", b"-"
 
 
 class Superseded(Exception):
-    """Another coordinator has attached, and the frame that was being read will never end."""
+    """Another coordinator has attached, so the frame that was being read, or the answer, is void."""
 
 
 def enter_socket_folder(home: Path) -> None:
@@ -69,7 +71,7 @@ def hand_over(name: str, request: m.ToWorker, stream: Channel) -> bool:
 def work_of(setup: m.Setup) -> str:
     """Equal for two Setups if a worker that began with one may serve the other."""
     training = {name: value for name, value in setup.training.items() if name not in ("lr", "nodes")}
-    passing = ("attempt", "takes_over", "cursors", "measures", "traced_round", "logs", "files")
+    passing = ("attempt", "takes_over", "attaches", "start", "cursors", "measures", "traced_round", "logs")
     lasting = {name: value for name, value in vars(setup).items() if name not in passing}
     return hashlib.sha256(repr(lasting | {"training": training}).encode()).hexdigest()
 
@@ -119,9 +121,14 @@ class LastingChannel(Channel):
             super().send(m.Alive(self.received))
         super().send(message, data)
 
-    def write(self, *parts: Bytes) -> None:
+    def writer(self) -> Callable[[bytes], None]:
+        return partial(self.write, row=self._row)
+
+    def write(self, *parts: Bytes, row: int | None = None) -> None:
         with self._writing:
             with self._changed:
+                if row not in (None, self._row):
+                    raise Superseded
                 if self._awaits_ready and not self._is_news(parts):
                     return
                 self._kept.append(parts)
@@ -145,13 +152,14 @@ class LastingChannel(Channel):
             self._connection, self._unsent = connection, deque(unsent)
             self._changed.notify_all()
 
-    def start_anew(self, connection: Connection, received: int) -> None:
-        """Of all that has not arrived, only what the job printed still matters."""
+    def start_anew(self, connection: Connection, received: int, story: list[bytes]) -> None:
+        """Of all that has not arrived, only what the job printed matters. A script's `story` follows."""
         with self._changed:
             self._kept = deque(parts for parts in self._kept if _kind_of(parts) is m.Printed)
+            self._kept.extend((frame,) for frame in story)
             self._unsent = deque(memoryview(part) for parts in self._kept for part in parts)
             self._kept_from, self._written = 0, sum(map(len, self._unsent))
-            self._awaits_ready = True
+            self._awaits_ready = not story
             self._connection, self.received, self._row = connection, received, self._row + 1
             self._changed.notify_all()
 

@@ -1,4 +1,4 @@
-"""Making sure that nothing a job started outlives its worker."""
+"""The job's processes: which files they write, and that none outlives its worker."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import NoReturn
 
 PR_SET_CHILD_SUBREAPER = 36
-PF_EXITING = 4
+CLONE_FILES, CLONE_PARENT = 0x400, 0x8000
+WITNESS_STACK = 1 << 16
 GRACE = 5.0
 
 
@@ -29,9 +30,7 @@ def kill_descendants() -> None:
     deadline = time.monotonic() + GRACE
     # A scan can miss a child that is being adopted at that moment, so finding none is checked again.
     while (pids := _descendants() or _descendants()) and time.monotonic() < deadline:
-        for pid in pids:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+        _signal(pids, signal.SIGKILL)
         time.sleep(0.005)
 
 
@@ -54,13 +53,42 @@ def files_being_written() -> set[Path]:
     return found
 
 
-def is_ending(pid: int) -> bool:
-    """True from before its files are closed, which is some time before it can be waited for."""
-    try:
-        state, *_, flags = _status(Path(f"/proc/{pid}"))[:7]
-    except OSError:
-        return sys.platform == "linux"
-    return state == b"Z" or bool(int(flags) & PF_EXITING)
+def pause_descendants() -> None:
+    """Returns once they all stand still. One that waits for a device may take a moment."""
+    deadline = time.monotonic() + GRACE
+    while (pids := list(filter(_is_moving, _descendants()))) and time.monotonic() < deadline:
+        _signal(pids, signal.SIGSTOP)
+        time.sleep(0.005)
+
+
+def continue_descendants() -> None:
+    _signal(_descendants(), signal.SIGCONT)
+
+
+def start_witness(leash: Path) -> None:
+    """Starts a sibling that shares this process's open files, and waits for the end of the pipe `leash`.
+
+    Death closes a process's files, and a half-written one then looks like any other. With a witness they stay
+    open until the supervisor has seen which they are, and lets go of the leash. Only Linux can do this.
+    """
+    if sys.platform == "linux":
+        libc, stack = ctypes.CDLL(None), ctypes.create_string_buffer(WITNESS_STACK)
+        libc.fopen.restype = ctypes.c_void_p
+        top = ctypes.c_void_p(ctypes.addressof(stack) + WITNESS_STACK)
+        pipe = ctypes.c_void_p(libc.fopen(bytes(leash), b"re"))
+        libc.clone(libc.fgetc, top, CLONE_FILES | CLONE_PARENT | signal.SIGCHLD, pipe)
+
+
+def _signal(pids: list[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
+def _is_moving(pid: int) -> bool:
+    with suppress(OSError):
+        return _status(Path(f"/proc/{pid}"))[0] not in b"TtZ"
+    return False
 
 
 def _status(process: Path) -> list[bytes]:

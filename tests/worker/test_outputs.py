@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,16 +12,20 @@ import pytest
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker import outputs
-from scheduler_app.worker.spawn import Trainer
+from scheduler_app.worker.ledger import Ledger
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which files are open")
 
 OBEYS = """
-import os, sys
+import os, sys, time
 def write(name):
+    time.sleep(0.01)  # a file's time is no finer than the kernel's tick
     os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
     (file := open(name, "ab", buffering=0)).write(b"x")
     return file
+def save(*names):
+    for name in names:
+        write(name).close()
 for line in sys.stdin:
     exec(line)
     print(flush=True)
@@ -29,36 +34,53 @@ for line in sys.stdin:
 
 class Script:
     def __init__(self, process, folder):
-        self.process, self.trainer = process, Trainer(process.pid, None)
-        setup = SimpleNamespace(most_file_bytes=1000, data=[])
-        self.outputs = outputs.Outputs(folder, folder.with_name("copy"), setup, [self.trainer])
+        self.process = process
+        setup = SimpleNamespace(most_file_bytes=1000, data=[], args=[])
+        self.outputs = outputs.Outputs(folder, folder.with_name("copy"), setup, Ledger(0, ""))
+        self.outputs.ledger.given = self.outputs.find()
 
     def do(self, line):
         print(line, file=self.process.stdin, flush=True)
         self.process.stdout.readline()
 
     def kill(self):
+        """As the supervisor sees it, thanks to the witness."""
+        self.outputs.note_end(was_killed=True)
         os.kill(self.process.pid, signal.SIGKILL)
-        os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+        self.process.wait()
 
-    def ask(self):
-        """The files that come back, and those that are said to be gone."""
-        parts, said = [], []
-        self.said = said
-        self.outputs.send(SimpleNamespace(write=parts.append, send=said.append), m.SendFiles([], True))
-        bodies = (part[frames.HEADER.size :][: frames.HEADER.unpack_from(part)[1]] for part in parts)
-        return [frames.parse_message(body)["name"] for body in bodies], said[-1].removed
+    def fail(self):
+        self.process.wait()
+        self.outputs.ledger.has_failed = True
+        self.outputs.note_end(was_killed=False)
+
+    def ask(self, which="finished", refused=()):
+        """The files that come back whole, and those that are said to be gone."""
+        written = []
+        self.outputs.send(written.append, m.SendFiles([], which))
+        self.outputs.confirm(m.FilesKept(list(refused)))
+        bodies = (part[frames.HEADER.size :][: frames.HEADER.unpack_from(part)[1]] for part in written)
+        *parts, self.sent = map(frames.parse_message, bodies)
+        self.unfinished = sorted(part["name"] for part in parts if part["is_unfinished"])
+        return sorted(part["name"] for part in parts if not part["is_unfinished"]), self.sent["removed"]
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(outputs, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    clock, began = SimpleNamespace(now=0), time.time()
+    monkeypatch.setattr(
+        outputs, "time", SimpleNamespace(time=lambda: began + clock.now, monotonic=time.monotonic)
+    )
     return clock
 
 
 @pytest.fixture
-def script(tmp_path, clock):
+def script(tmp_path, clock, monkeypatch):
+    for name in (
+        "pause_descendants",
+        "continue_descendants",
+    ):  # those of this process include others' servers
+        monkeypatch.setattr(outputs.processes, name, lambda: None)
     (folder := tmp_path / "job").mkdir()
     (folder / "train.py").touch()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -66,19 +88,23 @@ def script(tmp_path, clock):
         yield Script(process, folder)
 
 
-@pytest.mark.parametrize("moment", ["in the middle of the request", "before it", "and waited for"])
+@pytest.mark.parametrize("moment", ["in the middle of the request", "before it"])
 def test_a_killed_script_s_half_written_file_does_not_replace_the_whole_one(script, monkeypatch, moment):
     script.do("write('model.pt').close()")
     assert script.ask() == (["model.pt"], [])
     script.do("half, log = write('model.pt'), write('train.log')")
 
     if moment == "in the middle of the request":
-        look = outputs.files_being_written
-        monkeypatch.setattr(outputs, "files_being_written", lambda: script.kill() or look())
+        look = outputs.processes.files_being_written
+
+        def kill_first():
+            monkeypatch.setattr(outputs.processes, "files_being_written", look)
+            script.kill()
+            return look()
+
+        monkeypatch.setattr(outputs.processes, "files_being_written", kill_first)
     else:
         script.kill()
-    if moment == "and waited for":
-        script.trainer.wait()
 
     assert script.ask() == (["train.log"], [])
 
@@ -120,13 +146,91 @@ def test_a_file_that_an_error_cut_short_does_not_replace_the_whole_one(script):
     script.do("[write(name).close() for name in ('cut.pt', 'whole.pt')]")
     script.ask()
     script.do("write('whole.pt').close(); open('cut.pt', 'wb'); sys.exit(1)")
-    script.trainer.wait()
+    script.fail()
 
-    assert script.ask() == (["whole.pt"], [])
-    assert script.said[0].text.startswith("'cut.pt' may be cut short")
+    assert (script.ask("last"), script.unfinished) == ((["whole.pt"], []), ["cut.pt"])
 
 
 def test_what_a_script_wrote_before_its_error_comes_at_once(script):
     script.do("write('out/weights').close(); sys.exit(3)")
 
-    assert (script.trainer.wait(), script.ask()) == (3, (["out/weights"], []))
+    script.fail()
+
+    assert script.ask("last") == (["out/weights"], [])
+
+
+def test_a_folder_that_lacks_files_of_the_one_before_waits_through_a_pause(script, clock):
+    script.do("save('out/step-9/model.pt', 'out/step-9/state.json')")
+    script.ask(), script.ask()
+    script.do(
+        "os.system('rm -r out/step-9'); save('out/step-10/model.pt'); os.symlink('step-10', 'out/latest')"
+    )
+    for clock.now in (3, 6, 60):
+        assert script.ask() == ([], [])
+    script.do("save('out/step-10/state.json')")
+
+    assert script.ask() == (
+        ["out/latest", "out/step-10/model.pt", "out/step-10/state.json"],
+        ["out/step-9/model.pt", "out/step-9/state.json"],
+    )
+
+
+def test_a_save_in_place_waits_for_the_weights_that_follow_but_not_for_the_best(script, clock):
+    script.do("save('config.pkl', 'model.pt', 'optimizer.pt', 'best.pt')")
+    script.ask()
+    script.do("save('model.pt')")
+    for clock.now in (3, 60):
+        assert script.ask() == ([], [])
+    script.do("save('optimizer.pt')")
+
+    assert script.ask() == (["model.pt", "optimizer.pt"], [])
+
+
+def test_weights_that_are_saved_only_once_hold_nothing_back_for_good(script):
+    script.do("save('model.pt', 'teacher.pt')")
+    script.ask()
+    script.do("save('model.pt')")
+    script.ask()
+    script.do("save('model.pt')")
+
+    assert script.ask() == (["model.pt"], [])
+
+
+def test_a_kill_between_two_files_sets_that_save_aside_and_brings_the_one_before(script):
+    script.do("database = write('runs.db'); save('1/a.pt', '1/b.pt', '2/a.pt', '2/b.pt', '3/a.pt')")
+    script.kill()
+
+    assert script.ask("last") == (["1/a.pt", "1/b.pt", "2/a.pt", "2/b.pt", "runs.db"], [])
+    assert script.unfinished == ["3/a.pt"] and not script.outputs.must_stay()
+
+
+def test_saves_that_follow_each_other_quickly_come_back_while_it_runs(script):
+    script.do("save('out/checkpoint-1/model.pt', 'out/checkpoint-2/model.pt')")
+
+    assert script.ask() == (["out/checkpoint-1/model.pt", "out/checkpoint-2/model.pt"], [])
+
+
+def test_a_file_that_stays_open_keeps_no_old_checkpoint(script):
+    script.do("kept_open = write('metrics.h5'); save('checkpoint-1.pt')")
+    script.ask()
+    script.do("save('checkpoint-2.pt'); os.remove('checkpoint-1.pt')")
+
+    assert script.ask() == (["checkpoint-2.pt"], ["checkpoint-1.pt"])
+
+
+def test_past_the_limit_weights_and_the_newest_come_and_the_rest_stays(script, monkeypatch):
+    monkeypatch.setattr(outputs, "MAX_OUTPUT_DIR_FILES", 3)
+    script.do("save('first.pt', 'a.jpg', 'b.jpg', 'c.jpg')")
+    assert script.ask()[0] == ["b.jpg", "c.jpg", "first.pt"]
+    script.do("save('model.pt')")
+
+    assert script.ask("all")[0] == ["model.pt"]
+    assert (script.sent["spare"], script.sent["left"], script.outputs.must_stay()) == (["b.jpg"], 2, True)
+
+
+def test_what_the_coordinator_refuses_stays_and_is_offered_again_at_the_end(script):
+    script.do("save('model.pt')")
+    script.ask(refused=["model.pt"])
+
+    assert (script.ask(), script.outputs.must_stay()) == (([], []), True)
+    assert (script.ask("all"), script.outputs.must_stay()) == ((["model.pt"], []), False)

@@ -1,0 +1,50 @@
+"""What a script has told its coordinator so far, for telling the next one."""
+
+from __future__ import annotations
+
+from scheduler_app.protocol import frames
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.frames import Bytes
+
+# In the order in which they are told. Of each but Result, only the latest matters.
+KINDS = (m.Started, m.PastTraining, m.Ready, m.Planned, m.Result, m.Error, m.Exited)
+
+
+class Story:
+    def __init__(self) -> None:
+        self._told: dict[type[m.Message], list[str]] = {}
+        self._final_bytes_due: int | None = None
+
+    def has(self, kind: type[m.Message]) -> bool:
+        return kind in self._told
+
+    @property
+    def is_training(self) -> bool:
+        return self.has(m.Ready) and not self.has(m.PastTraining)
+
+    @property
+    def messages(self) -> list[str]:
+        return [message for kind in KINDS for message in self._told.get(kind, [])]
+
+    def note(self, body: Bytes) -> bool:
+        """Takes a message to the coordinator. False if it is no part of the story."""
+        kind = next((kind for kind in KINDS if m.is_a(kind, body)), None)
+        if kind is None or (kind is m.Result and self.is_training):  # a checkpoint has those
+            return False
+        earlier = self._told.get(kind, []) if kind is m.Result else []
+        self._told[kind] = [*earlier, bytes(body).decode()]
+        return True
+
+    def note_incoming(self, kind: int, body: bytearray) -> None:
+        """Takes each frame for the trainer. Training is over once the final weights have arrived whole."""
+        if kind == frames.MESSAGE and m.is_a(m.Final, body):
+            self._final_bytes_due = frames.parse_message(body)["size"]
+        elif kind == frames.DATA and self._final_bytes_due:
+            self._final_bytes_due -= len(body)
+        if self._final_bytes_due == 0 and not self.has(m.PastTraining):
+            self.note(m.PastTraining().frame()[frames.HEADER.size :])
+
+
+def framed(message: str) -> bytes:
+    body = message.encode()
+    return frames.HEADER.pack(frames.MESSAGE, len(body)) + body
