@@ -55,7 +55,7 @@ class Driver:
         self.state = (ScriptState if self.is_script else RunState)(policy_of(assignment))
         self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
         self.account = Account(assignment.account)
-        self.files = RunFiles(assignment, self.timeline.warn)
+        self.files = RunFiles(assignment, self.timeline)
         self.data = RunData(self)
         self.sessions: dict[int, WorkerSession] = {}  # each rank's latest
         self.has_aggregator = asyncio.Event()
@@ -78,7 +78,11 @@ class Driver:
         self.tasks.start(self.data.keep_checking())
         ending = "KILLED"
         try:
-            message = await self.tasks.outcome()
+            try:
+                message = await self.tasks.decided()
+            finally:
+                await uninterrupted(self._end_tasks())
+            self.files.check_none_are_left()
             await self.data.check_at_the_end()
             ending = "FINISHED"
             return message
@@ -89,6 +93,17 @@ class Driver:
                 session.record.ended(ending, exit_code=0 if ending == "FINISHED" else None)
             if self.has_aggregator.is_set():
                 await uninterrupted(self.aggregator.close())
+
+    async def save_what_workers_hold(self) -> None:
+        """On every way out, while the sessions are still alive. The state takes no more events by then."""
+        await self.files.collect_last(self.sessions.values())
+
+    async def _end_tasks(self) -> None:
+        try:
+            if not self.assignment.goes_on():  # or else the next attempt takes the workers over
+                await self.save_what_workers_hold()
+        finally:
+            await self.tasks.end_all()
 
     def handle(self, event: v.Event) -> None:
         if self.tasks.are_over:
@@ -158,7 +173,9 @@ class Driver:
             case v.KeepResult():
                 self.aggregator.keep_result(command)
             case v.SendFinal():
-                cast(ScriptSession, self.sessions[command.rank]).send_final(command.step)
+                self.tasks.start(
+                    self._send_final(cast(ScriptSession, self.sessions[command.rank]), command.step)
+                )
             case v.ShowRunning():
                 self.timeline.show_running(command.shortage)
                 self.account.set_cause("recover", bool(command.shortage))
@@ -177,6 +194,11 @@ class Driver:
         self.aggregator = Aggregator(self)
         await self.aggregator.restore()
         self.has_aggregator.set()
+
+    async def _send_final(self, session: ScriptSession, step: int) -> None:
+        """The checkpoint first: a coordinator that attaches to the script later has no other model."""
+        await uninterrupted(self.aggregator.checkpoints.save())
+        session.send_final(step)
 
     async def _follow_settings(self) -> None:
         while True:
@@ -200,17 +222,16 @@ class Driver:
     async def _run_worker(self, rank: int) -> None:
         if earlier := self.sessions.get(rank):
             await earlier.has_ended.wait()
-        if rank not in self.state.workers:  # it was removed meanwhile
+        if rank not in self.state.workers or self.tasks.are_over:  # it was removed meanwhile, or all were
             return
         session = self.sessions[rank] = (ScriptSession if self.is_script else WorkerSession)(rank, self)
         measures = rank == 0 and not earlier and not self.assignment.checkpoints
-        files = await asyncio.to_thread(self.files.sizes) if self.is_script and rank == 0 else {}
         # After going back, what the node has kept is from the rounds that were dropped.
         went_back = any(each.get("went_back") for each in self.assignment.checkpoints[:1])
         session.takes_over = earlier.may_be_left if earlier else not went_back
         # Every worker builds its optimizer with one lr and scales it, or rates that ignore lr would differ.
         settings = self.assignment.settings.model_copy(update={"lr": self._first_lr})
-        setup = partial(setup_for, replace(self.assignment, settings=settings), rank, self.state, files)
+        setup = partial(setup_for, replace(self.assignment, settings=settings), rank, self.state)
         await session.run(partial(setup, measures=measures, takes_over=session.takes_over))
         self._building.pop(rank, None)
 

@@ -31,6 +31,7 @@ class ScriptSession(WorkerSession):
         self.has_exited = asyncio.Event()
         self._placement: Placement | None = None
         self._has_started = self._fetches_weights = self._has_final = self._is_ending = False
+        self._is_past_training = False  # it had its final weights from an earlier coordinator
 
     def send_final(self, step: int) -> None:
         data = self.driver.aggregator.model.exact_bytes()
@@ -48,7 +49,9 @@ class ScriptSession(WorkerSession):
         """Nobody passes a script's worker over, so a latecomer enters only once it has the weights."""
         state, aggregator = self.driver.state, self.driver.aggregator
         self._fetches_weights = bool(state.open) and aggregator.model.overlaps
-        if self._fetches_weights:
+        if self._is_past_training:
+            self._tell(v.ScriptPastTraining(self.rank))
+        elif self._fetches_weights:
             self.describe_model()
             self.outbox.follow(aggregator.model)
         else:
@@ -77,11 +80,13 @@ class ScriptSession(WorkerSession):
     def _take_notice(self, notice: m.Notice) -> None:
         match notice:
             case m.Started() if self._placement and not self._has_started:
-                self._has_started = True
+                self._has_started = self.files.may_have_some = True
                 self._record_start(self._placement, notice.pids, notice.environment)
                 self._tell(v.ScriptStarted(self.rank))
                 if self.rank == 0:
                     self._tasks.start(self._keep_collecting())
+            case m.PastTraining() if self.assignment.attempt > 1 or self.takes_over:
+                self._is_past_training = self._has_final = True
             case m.Planned():
                 self._take_plan(notice.steps)
             case m.FirstStep():
@@ -128,7 +133,7 @@ class ScriptSession(WorkerSession):
         while not self._is_ending:
             await asyncio.sleep(max(FILES_SECONDS, took))  # files get half of the link at most
             began = time.monotonic()
-            await self.driver.files.collect([self], finished_only=True)
+            await self.files.fetch("finished")
             took = time.monotonic() - began
 
     def _end_after(self, failure: WorkerFailure | None) -> None:
@@ -138,14 +143,15 @@ class ScriptSession(WorkerSession):
                 await self.driver.until(
                     lambda: not any(each.rank == 0 and not each.is_done for each in self._others())
                 )
-                await self.driver.files.collect([self])
+                await self.files.fetch("all")
+                if self._tasks.are_over:  # it was lost first
+                    return None
+                self.driver.files.ended_ranks.add(self.rank)
                 self.is_done = True
                 self.driver.replied.set()
                 return self._tell(v.ScriptEnded(self.rank))
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.has_exited.wait(), EXIT_SECONDS)
-            if self.settings.nodes == 1:  # nobody waits for it, and its files may tell what went wrong
-                await self.driver.files.collect([self], finished_only=True)
             if failure.signature.startswith(("SystemExit", "The script exited")) and self._tail.strip():
                 last = "\n".join(f"  {line}" for line in self._tail.strip().splitlines()[-5:])
                 failure.args = (f"{failure}\nIt last printed:\n{last}",)

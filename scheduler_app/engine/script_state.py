@@ -46,6 +46,11 @@ class ScriptState(RunState):
                 if not self.started:
                     self.started = True
                     self._commands.append(v.ShowRunning())
+            case v.ScriptPastTraining() if self.schedule:
+                self.workers[event.rank].phase = Phase.ENDING
+                self._awaited.add(event.rank)
+                self.schedule.is_over = self.started = True
+                self._commands.append(v.ShowRunning())
             case v.WorkerFinishing():
                 self._finish_training(self.workers[event.rank], event.step)
             case v.ScriptEnded():

@@ -12,7 +12,6 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -20,7 +19,7 @@ from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.account import Activity
 from scheduler_app.engine.data_feed import Feed
 from scheduler_app.engine.events import Kind
-from scheduler_app.engine.job_files import Delivery
+from scheduler_app.engine.job_files import WorkerFiles
 from scheduler_app.engine.lasting import LastingStream
 from scheduler_app.engine.link import Link, validated
 from scheduler_app.engine.machines import Environment, Usage
@@ -68,8 +67,7 @@ class WorkerSession:
         self._masker = Masker(self.assignment.secrets.values())
         self._tail = ""  # the end of what it printed
         self._statuses = self._strays = self._bytes_counted = self._code_bytes = 0
-        self._delivery: Delivery | None = None
-        self._files_due_at = math.inf
+        self.files = WorkerFiles(self, driver.files)
         self._explained_at = time.monotonic()  # its busy time since then is not accounted for yet
         self._trains: dict[int, m.Train] = {}  # sent and not answered, by id
         self._answered = -1
@@ -96,16 +94,18 @@ class WorkerSession:
                 )
             self.link, self._is_linked = Link(stream, self._take_notice), True
             self.outbox.put(self._setup)
+            self.files.node = placement.node
             for work in (
                 self._listen(placement),
                 self.outbox.keep_sending(self.link),
                 self._feed.keep_reading(),
                 self._feed.keep_sending(self.link),
+                self.files.serve_its_start(),
                 self._ping(),
                 self._watch(),
             ):
                 self._tasks.start(work)
-            await self._tasks.outcome()
+            await self._tasks.decided()
         except WorkerFailure as failure:
             self.may_be_left = failure.reason in v.LINK_FAILURES and (self._is_linked or self.takes_over)
             self._record_failure(failure)
@@ -113,13 +113,20 @@ class WorkerSession:
             if not self._was_dropped:
                 self.driver.report_loss(self.rank, failure)
         finally:
-            self.timeline.flush_worker(self.rank)
-            self.count_bytes()
             try:
-                if placement:
-                    await uninterrupted(self._let_go(self._lasting or placement.stream))
+                await uninterrupted(self._end(placement))
             finally:
                 self.has_ended.set()
+
+    async def _end(self, placement: Placement | None) -> None:
+        if not (self._tasks.were_cancelled or self.may_be_left):
+            await self.files.fetch_last()
+        self.files.give_up()
+        await self._tasks.end_all()
+        self.timeline.flush_worker(self.rank)
+        self.count_bytes()
+        if placement:
+            await self._let_go(self._lasting or placement.stream)
 
     async def _let_go(self, stream: Stream) -> None:
         if self._lasting:
@@ -180,19 +187,9 @@ class WorkerSession:
         """
         self._replies[reply] = read
 
-    async def fetch_files(self, request: m.SendFiles, delivery: Delivery) -> bool:
-        """False if the worker was lost first."""
-
-        async def take(part: m.FilePart, data: bytes) -> None:
-            self._files_due_at = self.clock.now() + self.settings.setup_timeout
-            self.account.carried("files", len(data))
-            await asyncio.to_thread(delivery.take, part, data)
-
-        self._delivery, self.link.on_file = delivery, take
-        self._files_due_at = self.clock.now() + self.settings.setup_timeout
-        self.outbox.put(request)
-        await self.driver.until(lambda: self._delivery is None or self._tasks.are_over)
-        return self._delivery is None
+    def note_progress(self) -> None:
+        if not self._is_ready:  # later, files that keep coming would hide a stall
+            self._progress_at = self.clock.now()
 
     def evaluate(self, command: v.StartEvaluation, on_result: Callable[[dict[str, float]], None]) -> None:
         self.describe_model()
@@ -246,13 +243,12 @@ class WorkerSession:
 
     async def _get_ready(self, placement: Placement) -> None:
         files = {
-            each.name: [each] for each in (self.assignment.bundle, self.assignment.starting_weights) if each
+            each.name: each for each in (self.assignment.bundle, self.assignment.starting_weights) if each
         }
-        files[m.OWN_FILES] = [self.driver.files.folder / name for name in self._setup.files]
         while isinstance(reply := await self.link.receive(), m.Need) and reply.digest in files:
-            paths = files.pop(reply.digest)
-            self._code_bytes += (size := sum(path.stat().st_size for path in paths))
-            self.outbox.put(m.File(size), chain.from_iterable(map(self._contents, paths)))
+            path = files.pop(reply.digest)
+            self._code_bytes += (size := path.stat().st_size)
+            self.outbox.put(m.File(size), self.contents(path))
         if not isinstance(reply, m.Ready):
             raise ProtocolError(f"{type(reply).__name__} before it was ready")
         self._record_start(placement, reply.pids, reply.environment)
@@ -260,6 +256,7 @@ class WorkerSession:
         await self.driver.has_aggregator.wait()
         self.driver.aggregator.check_model(self.rank, reply.tensors)
         self.ready, self._is_ready, self._progress_at = reply, True, self.clock.now()
+        self.files.may_have_some = reply.writes_files
         self._announce()
 
     def _announce(self) -> None:
@@ -269,6 +266,7 @@ class WorkerSession:
         self.environment = validated(Environment, environment)
         self.record.ready(pids, self.environment)
         if self._activity[0] == Kind.DEPLOY:  # a script says more of itself when it joins
+            self._code_bytes += self.files.bytes_put_back
             where: dict[str, Any] = {"node": placement.node, "device": self.environment.device}
             seconds = time.time() - self._activity[2]
             self.driver.recorder.event(
@@ -277,7 +275,7 @@ class WorkerSession:
             self._doing(Kind.LOST)
             self.account.carried("code", self._code_bytes)
 
-    def _contents(self, path: Path) -> Iterator[bytes]:
+    def contents(self, path: Path) -> Iterator[bytes]:
         with path.open("rb") as file:
             while chunk := file.read(CHUNK):
                 self._progress_at = self.clock.now()
@@ -295,12 +293,16 @@ class WorkerSession:
             while True:
                 message = await self.link.receive()
                 self._progress_at = self.clock.now()
+                if self._tasks.are_over:  # only its last files are still wanted
+                    await self.link.discard()
                 await self._take_message(message)
         except ProtocolError as error:
             raise WorkerFailure("protocol", f"sent {error}") from None
         except EOFError:
             ending = self._masker.whole(m.storable(await self.link.stream.close()))
             raise WorkerFailure("disconnected", ending or "its process or its connection ended") from None
+        finally:
+            self.files.give_up()
 
     async def _take_message(self, message: m.FromWorker) -> None:
         if isinstance(message, m.Update):
@@ -407,17 +409,16 @@ class WorkerSession:
             case m.NeedData() if not self._is_ready:
                 self._progress_at = self.clock.now()
                 self._feed.take(notice)
-            case m.FilesSent() if self._delivery:
-                self._delivery.end(notice.removed)
-                self._delivery, self.link.on_file, self._files_due_at = None, None, math.inf
-                self.driver.replied.set()
+            case m.FilesSent() | m.FilesLeft() | m.NeedFiles():
+                self.files.take(notice)
+            # These do not raise, since the listener must go on for the worker's last files.
             case m.Error() if notice.signature == GPU_FAULT:
-                raise WorkerFailure(GPU_FAULT, self._masker.whole(notice.text), 1)
+                self._tasks.fail(WorkerFailure(GPU_FAULT, self._masker.whole(notice.text), 1))
             case m.Error():
                 reason = "job_error" if notice.signature else "setup_failed"
-                raise WorkerFailure(reason, self._masker.whole(notice.text), 1, notice.signature)
+                self._tasks.fail(WorkerFailure(reason, self._masker.whole(notice.text), 1, notice.signature))
             case m.Exited():
-                raise WorkerFailure("died", _cause_of_death(notice.code), notice.code)
+                self._tasks.fail(WorkerFailure("died", _cause_of_death(notice.code), notice.code))
 
     def _take_receipt(self, receipt: m.Synced) -> None:
         is_joining = not self.outbox.has_delivered_base
@@ -477,7 +478,7 @@ class WorkerSession:
                 raise WorkerFailure(
                     "late", f"not done after {self.settings.round_timeout:g} s (round-timeout)"
                 )
-            if now > self._files_due_at:
+            if now > self.files.due_at:
                 raise WorkerFailure("setup_timeout", "its files did not come (setup-timeout)")
             if not self._is_timed():
                 self._progress_at = now

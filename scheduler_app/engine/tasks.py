@@ -51,11 +51,15 @@ class Tasks(Generic[Result]):
 
     async def outcome(self) -> Result:
         try:
-            return await self._outcome
+            return await self.decided()
         finally:
-            await uninterrupted(self._end_all())
+            await uninterrupted(self.end_all())
 
-    async def _end_all(self) -> None:
+    async def decided(self) -> Result:
+        """The outcome, with the tasks still running. The caller must then see to `end_all`."""
+        return await self._outcome
+
+    async def end_all(self) -> None:
         while self._running:
             for task, is_uninterruptible in self._running.items():
                 if not is_uninterruptible:

@@ -1,6 +1,7 @@
 """What the state and the workers are each told of a run's settings."""
 
 import logging
+import time
 from typing import cast
 
 from scheduler_app.engine.ports import Assignment, Placement
@@ -60,7 +61,6 @@ def setup_for(
     assignment: Assignment,
     rank: int,
     state: RunState,
-    files: dict[str, int],
     placement: Placement,
     *,
     measures: bool,
@@ -72,6 +72,8 @@ def setup_for(
         attempt=assignment.attempt,
         lasts=settings.orphan_timeout if placement.connect else None,
         takes_over=takes_over and bool(assignment.checkpoints or state.schedule),
+        attaches=takes_over,
+        start=time.time(),
         rank=rank,
         processes=settings.processes,
         seat=placement.seat,
@@ -80,7 +82,6 @@ def setup_for(
         bundle=assignment.bundle.name,
         entry=assignment.entry,
         args=None if settings.args is None else filled(settings.args, settings.params),
-        files=files,
         most_file_bytes=most_file_bytes(settings),
         data=[
             Data(name=each.name, digest=each.digest, path=str(each.path) if reads_in_place(settings) else "")

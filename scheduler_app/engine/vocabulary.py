@@ -120,7 +120,14 @@ class ScriptEnded:
     rank: int
 
 
-ScriptEvent = ScriptStarted | ResultLogged | WorkerFinishing | ScriptEnded
+@dataclass(frozen=True)
+class ScriptPastTraining:
+    """Instead of WorkerReady: it has the final weights already, and the checkpoint is of those."""
+
+    rank: int
+
+
+ScriptEvent = ScriptStarted | ScriptPastTraining | ResultLogged | WorkerFinishing | ScriptEnded
 Event = (
     ScriptEvent
     | TimePassed

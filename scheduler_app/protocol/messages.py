@@ -3,7 +3,10 @@
 A worker's life, with the coordinator's messages on the left:
 
     Setup                     ->
+                              <-  FilesLeft     if the rank's last start left files, which are fetched first
                               <-  Need          for each file that the node has not cached
+    File + data               ->
+                              <-  NeedFiles     for what earlier starts of a script wrote
     File + data               ->
                               <-  NeedData      for each piece of `data` that the node lacks, a few ahead
     File + data               ->
@@ -22,6 +25,7 @@ A worker's life, with the coordinator's messages on the left:
                               <-  Evaluation
     SendFiles                 ->
                               <-  FilePart + data, for each MiB of each file; then FilesSent
+    FilesKept                 ->
 
 A script sends Started at once, and Ready when it joins, if it ever does. It is never asked to evaluate.
 
@@ -48,8 +52,8 @@ from typing import Annotated, Any, Literal, TypedDict
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
 from scheduler_app.protocol.frames import HEADER, MESSAGE, Bytes, parse_message
 
-VERSION = 2
-OWN_FILES = "files"
+VERSION = 3
+MAX_NAME = 1000
 MAX_PIECES_AHEAD = 32
 MAX_CURVE_POINTS = 20_000  # in one message
 DATA_CHANGED = (
@@ -75,7 +79,8 @@ def storable(text: str) -> str:
     return text.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
-Name = Annotated[str, Checked(storable, max_length=1000)]
+Name = Annotated[str, Checked(storable, max_length=MAX_NAME)]
+Names = Annotated[list[Name], Checked(max_length=MAX_OUTPUT_DIR_FILES)]
 Paragraph = Annotated[str, Checked(lambda text: storable(text[-20_000:]))]
 Count = Annotated[int, Checked(ge=0, lt=2**40)]
 Size = Annotated[int, Checked(ge=0, lt=2**53)]
@@ -165,6 +170,7 @@ class Dismiss(ToWorker):
     run: str
     seats: str  # a glob
     keeps_state: bool
+    keeps_files: bool = True  # that have not come back
 
 
 @dataclass(frozen=True)
@@ -173,6 +179,8 @@ class Setup(ToWorker):
     attempt: int
     lasts: float | None  # seconds that it outlives its link, if it does
     takes_over: bool  # whether to go on with a worker, or an optimizer's state, that the run has left there
+    attaches: bool  # whether to go on with a script that runs there, or has ended
+    start: float  # when, by the coordinator's clock. It tells the files of one start from another's
     rank: int
     processes: int
     seat: str  # a newer worker with the same seat on a machine ends the older one
@@ -181,7 +189,6 @@ class Setup(ToWorker):
     bundle: str  # the job's zip, by its SHA-256
     entry: str
     args: list[str] | None  # of a script; None for a job
-    files: dict[str, int]  # the names and sizes of what an earlier start of the script wrote
     most_file_bytes: int
     data: list[Data]
     dependencies: list[str]
@@ -297,7 +304,13 @@ class Final(ToWorker):
 @dataclass(frozen=True)
 class SendFiles(ToWorker):
     skip: list[str]  # those of a lower rank
-    finished_only: bool  # leave out what is still being written
+    # "finished" leaves out what is still being written. "last" pauses the job for good, and marks those.
+    which: Literal["finished", "last", "all"]
+
+
+@dataclass(frozen=True)
+class FilesKept(ToWorker):
+    refused: list[str]  # of the names that were sent, removed or spare
 
 
 # From a supervisor to its trainers, before it passes the coordinator's messages on.
@@ -328,6 +341,7 @@ class Workspace(ToWorker):
     output_dir: str
     starting_weights: str | None
     rendezvous: str
+    leash: str  # a named pipe, for a script's witness (worker/processes.py)
     kept_state: str  # where the optimizers' state is, or is to be
 
 
@@ -401,11 +415,34 @@ class FilePart(FromWorker):
     name: Name
     size: Size
     offset: Size
+    modified: Annotated[int, Checked(ge=0, lt=2**63)] = 0  # with the size and the next two, a files.Entry
+    mode: Annotated[int, Checked(ge=0, le=0o777)] = 0o644
+    link: Name = ""
+    is_unfinished: bool = False
 
 
 @dataclass(frozen=True)
 class FilesSent(FromWorker):
-    removed: Annotated[list[Name], Checked(max_length=MAX_OUTPUT_DIR_FILES)]
+    start: Amount  # from the Setup of the worker that wrote them
+    removed: Names
+    spare: Names  # sent before, and now past the limit, since others are worth more
+    left: Count  # those that should have come, and did not
+    folder: Name  # where they are
+
+
+@dataclass(frozen=True)
+class FilesLeft(FromWorker):
+    """The worker waits until they have been fetched."""
+
+
+@dataclass(frozen=True)
+class NeedFiles(FromWorker):
+    names: list[Name] | None  # each is answered by a File. None asks for their list, as JSON
+
+
+@dataclass(frozen=True)
+class PastTraining(FromWorker):
+    """To a coordinator that attaches, before Ready: the script has had its final weights."""
 
 
 @dataclass(frozen=True)
@@ -445,7 +482,7 @@ class NeedData(FromWorker):
     left: Size  # the bytes that the node lacks, from this piece on
 
 
-ScriptNotice = Started | Planned | FirstStep | Result
+ScriptNotice = Started | PastTraining | Planned | FirstStep | Result
 Notice = (
     Alive
     | Progressing
@@ -460,6 +497,8 @@ Notice = (
     | Error
     | Exited
     | FilesSent
+    | FilesLeft
+    | NeedFiles
     | NeedData
     | ScriptNotice
 )
@@ -477,7 +516,7 @@ class Attached(FromWorker):
 
 @dataclass(frozen=True)
 class Need(FromWorker):
-    digest: Name  # or OWN_FILES, for the contents of all `Setup.files` in their order
+    digest: Name
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import logging
 import os
 import select
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from scheduler_app.protocol import frames
@@ -46,6 +46,10 @@ class Channel:
                     written -= len(views.pop(0))
                 if written:
                     views[0] = views[0][written:]
+
+    def writer(self) -> Callable[[bytes], None]:
+        """For an answer of many frames, which is of use only to the one who has asked."""
+        return self.write
 
     def confirm(self, received: int) -> None:
         """Takes how much the other side has read."""

@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,14 +32,13 @@ class Trainer:
     pid: int
     channel: Channel
     exit_code: int | None = None
+    _waiting: threading.Lock = field(default_factory=threading.Lock)
 
     def wait(self) -> int:
-        self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        with self._waiting:
+            if self.exit_code is None:
+                self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return self.exit_code
-
-    def may_be_killed(self) -> bool:
-        """A signal ended it, or it is ending and the cause is not yet known."""
-        return processes.is_ending(self.pid) if self.exit_code is None else self.exit_code < 0
 
 
 def fork_trainers(count: int, closing: list[int]) -> tuple[list[Trainer], int]:
@@ -131,6 +130,8 @@ def _train(channel: Channel) -> NoReturn:
     setup, workspace = channel.expect(Setup), channel.expect(Workspace)
     if setup.logs:
         send_logs(channel)
+    if workspace.leash:  # while this process has one thread
+        processes.start_witness(Path(workspace.leash))
     threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
     # A data loader's process must not keep the channel open once the trainer is dead.
     nowhere = os.open(os.devnull, os.O_RDWR)

@@ -91,13 +91,6 @@ def test_output_dir_comes_back_from_every_worker(train):
     assert (run.files_folder / "large.bin").read_bytes() == bytes(range(256)) * 10_000
 
 
-def test_an_output_dir_over_the_limit_is_named_and_the_run_goes_on(train):
-    run = train("def evaluate(output_dir): open(output_dir / 'big', 'w').truncate(2**30 + 1); return {}")
-
-    assert run.state == "FINISHED"
-    assert "limit of 1 GiB" in warnings(run)[0]
-
-
 def test_a_secret_reaches_the_job_and_is_stored_nowhere(train, monkeypatch):
     secret = "hf_" + os.urandom(12).hex()
     monkeypatch.setenv("MY_TOKEN", secret)

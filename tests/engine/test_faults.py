@@ -11,11 +11,11 @@ import torch
 from scheduler_app.backends import inventory
 from scheduler_app.engine import aggregator, state
 from scheduler_app.engine.checkpoints import restore
-from scheduler_app.engine.job_files import Delivery
+from scheduler_app.engine.delivery import Delivery
 from scheduler_app.engine.spool import Spool
 from scheduler_app.errors import MachineUnfit, NodeError
 from scheduler_app.protocol.frames import ProtocolError
-from scheduler_app.protocol.messages import FilePart
+from scheduler_app.protocol.messages import FilePart, FilesSent
 from scheduler_app.runner.recording import DatabaseRecorder
 from scheduler_app.worker import resources
 from tests.conftest import TINY_JOB
@@ -384,7 +384,7 @@ def test_a_node_cannot_write_or_remove_outside_the_runs_folder(tmp_path, name):
     with pytest.raises(ProtocolError, match="a file outside output_dir"):
         Delivery(tmp_path, [], 9).take(FilePart(name, 1, 0), b"x")
     with pytest.raises(ProtocolError, match="a file outside output_dir"):
-        Delivery(tmp_path, [], 9).end([name])
+        Delivery(tmp_path, [], 9).end(FilesSent(0, [name], [], 0, ""))
     assert not list(tmp_path.iterdir())
 
 
