@@ -114,6 +114,7 @@ class RentedFleet:
 
     async def close(self) -> None:
         """The machines stay rented. The reconciler keeps them for a next run, or destroys them."""
+        await db(self.rentals.release_if_out_of_budget)
         await finish_all(each.close() for ranks in self._machines.values() for each in ranks.values())
         used = await db(lambda: list(self.rentals.mine().open().select_related("node").ever_reached()))
         await finish_all(map(self._read_last_traffic, used))

@@ -41,6 +41,7 @@ from scheduler_app.models.rentals import WANTED, Phase, RentalQuerySet
 
 TAKEN_SECONDS = 600  # An offer that could not be had is passed over for so long.
 AVOID_SECONDS = 3 * 86400
+USED_UP = "the budget is used up"
 logger = logging.getLogger(__name__)
 
 
@@ -52,6 +53,7 @@ class RunRentals:
         [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
         self.experiment_id = run.experiment_id
         self.count = budget.machines_for(self.wanted)
+        self._is_out_of_budget = False
 
     def mine(self) -> RentalQuerySet:
         return Rental.objects.filter(run_id=self.lease.run_id, attempt=self.lease.attempt)
@@ -161,14 +163,21 @@ class RunRentals:
             self.mine().filter(pk=rental.pk).release(reason, blamed=blamed)
 
     def keep(self) -> None:
-        """Marks its rentals as still wanted or, when the budget says so, releases them and ends the run."""
+        """Marks its rentals as still wanted or, when the budget says so, ends the run.
+
+        They are released once its last files are in. Check-ins end now, so what is held back covers that.
+        """
         with self._writing():
             holds_any = self.mine().wanted().update(kept_at=time.time())
             if not holds_any or budget.headroom(self.experiment_id) > 0:
                 return
-            for rentals in (self.mine(), self._of_experiment().idle()):
-                rentals.release("the budget is used up")
+            self._of_experiment().idle().release(USED_UP)
+            self._is_out_of_budget = True
         raise budget.used_up(self.experiment_id, budget.total_to_go_on(self.experiment_id, self.wanted))
+
+    def release_if_out_of_budget(self) -> None:
+        if self._is_out_of_budget:
+            self.mine().release(USED_UP)
 
     @contextmanager
     def _writing(self, *, durable: bool = False) -> Iterator[JobRun]:
