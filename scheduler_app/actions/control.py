@@ -48,7 +48,7 @@ def stop(runs: QuerySet[JobRun]) -> int:
 
 def _end_orphans(label: str, nodes: list[Node], *, keeps_state: bool) -> None:
     if nodes:
-        async_to_sync(end_orphans)(label, nodes, keeps_state=keeps_state)
+        async_to_sync(end_orphans)(label, nodes, keeps_state=keeps_state, keeps_files=keeps_state)
 
 
 def resume(

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -93,7 +94,8 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
     rooms = _rooms(wanted)
     if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
         return f"Waiting for the first check of {unchecked[0]}."
-    seats = _arrange(rooms, wanted)
+    earlier_nodes = run.workers.exclude(pid=None).order_by("pk").values_list("rank", "node_id")
+    seats = _arrange(rooms, wanted, dict(earlier_nodes))
     if len(seats) < wanted.nodes:
         needed = counted(wanted.nodes, "worker") + _each(wanted)
         return f"{NO_ROOM} {needed}; there is room for {len(seats)}."
@@ -171,9 +173,17 @@ def _rooms(wanted: Settings) -> list[Room]:
     return list(rooms.values())
 
 
-def _arrange(rooms: list[Room], wanted: Settings) -> list[Seat]:
+def _arrange(rooms: list[Room], wanted: Settings, earlier: dict[int, Any] | None = None) -> list[Seat]:
+    """A rank goes back to its `earlier` node if it can, since its worker or its files may still be there."""
     seats: list[Seat] = []
-    while len(seats) < wanted.nodes and (room := _best(rooms, wanted)):
+    while len(seats) < wanted.nodes:
+        own = [
+            room
+            for room in rooms
+            if room.node.pk == (earlier or {}).get(len(seats)) and not room.node.problem
+        ]
+        if not (room := _best(own, wanted) or _best(rooms, wanted)):
+            break
         seats.append(room.take(len(seats), wanted))
     return seats
 
