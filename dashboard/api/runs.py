@@ -7,18 +7,20 @@ from ninja import Query, Router
 
 from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
-from dashboard.transfers import Download, file_download, model_download, output_files
+from dashboard.transfers import Download, file_download, model_download
 from scheduler_app.engine.events import strict_json
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.messages import storable
 from scheduler_app.reports.event_files import EventFile
 from scheduler_app.reports.figures import step_store
+from scheduler_app.reports.run_files import files_in, folder_of
 
 router = Router()
 
 AFTER = Query(0, ge=0, lt=2**63, description="The `cursor` of the reply before")
 LIMIT = Query(1000, ge=1, le=10_000)
+VERSIONS = Query(False, description="Those from before restarts, and unfinished ones, instead")
 A_FILE: dict[str, Any] = {"responses": {200: {"content": {"application/octet-stream": {}}}}}
 
 
@@ -103,15 +105,15 @@ def checkpoints(request: HttpRequest, id: str) -> Any:
 
 
 @router.get("/{id}/files", response=or_refusal(schemas.Files))
-def files(request: HttpRequest, id: str) -> Any:
+def files(request: HttpRequest, id: str, versions: bool = VERSIONS) -> Any:
     """What the job wrote to its output_dir."""
-    found = output_files(JobRun.find(id))
-    return {"files": [{"name": name, "bytes": path.stat().st_size} for name, path in found]}
+    found = files_in(folder_of(JobRun.find(id), versions=versions))
+    return {"files": [vars(entry) | {"name": name, "bytes": entry.size} for name, entry in found.items()]}
 
 
 @router.get("/{id}/files/{path:name}", response=or_refusal(None), openapi_extra=A_FILE)
-def one_file(request: HttpRequest, id: str, name: str) -> Any:
-    return file_download(JobRun.find(id), name)
+def one_file(request: HttpRequest, id: str, name: str, versions: bool = VERSIONS) -> Any:
+    return file_download(JobRun.find(id), name, versions=versions)
 
 
 @router.get("/{id}/tensorboard", response=or_refusal(None), openapi_extra=A_FILE)

@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -12,12 +11,14 @@ from django.conf import settings
 from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse
 
-from dashboard.transfers import Download, file_download, model_download, output_files
+from dashboard.transfers import Download, file_download, model_download
 from dashboard.views.common import csv_download, explains_refusals, whole_number
+from scheduler_app.actions.exports import zip_files
 from scheduler_app.models import JobRun, Metric
 from scheduler_app.reports.formats import plain
 from scheduler_app.reports.html import render_html
 from scheduler_app.reports.log import log_lines
+from scheduler_app.reports.run_files import files_in, folder_of
 from scheduler_app.reports.samples import read_sample
 from scheduler_app.reports.tables import csv_lines, summary_table, workers_table
 
@@ -76,7 +77,7 @@ def output_log(request: HttpRequest, label: str) -> Download:
 
 @explains_refusals
 def one_file(request: HttpRequest, label: str, name: str) -> Download:
-    return file_download(JobRun.find(label), name)
+    return file_download(JobRun.find(label), name, versions="versions" in request.GET)
 
 
 @explains_refusals
@@ -90,12 +91,10 @@ def sample(request: HttpRequest, label: str, name: str) -> HttpResponse:
 
 @explains_refusals
 def all_files(request: HttpRequest, label: str) -> Download:
-    run = JobRun.find(label)
-    file = _scratch()
-    with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
-        for name, path in output_files(run):
-            archive.write(path, name)
-    return _download(file, f"run-{run}-files.zip")
+    run, file = JobRun.find(label), _scratch()
+    folder = folder_of(run, versions="versions" in request.GET)
+    zip_files(folder, files_in(folder), file)
+    return _download(file, f"run-{run}-{folder.name}.zip")
 
 
 def metrics_download(runs: Sequence[JobRun], name: str) -> Download:

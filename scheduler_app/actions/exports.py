@@ -1,8 +1,18 @@
+import shutil
+import stat
+import struct
+import time
+import zipfile
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from scheduler_app.actions.going_back import checkpoints_of
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
+from scheduler_app.protocol.files import Entry
+
+ZIP_TIMES = range(315_705_600, 2**31)  # from 1980, in any time zone
 
 
 def export_model(
@@ -31,3 +41,24 @@ def export_model(
             run.refresh_from_db(fields=["checkpoints"])
             if run.checkpoints == pointers:  # otherwise a live run pruned them meanwhile
                 raise
+
+
+def zip_files(folder: Path, files: dict[str, Entry], target: IO[bytes]) -> None:
+    """With their times, modes and links, as `unzip` reads them."""
+    with zipfile.ZipFile(target, "w") as archive:
+        for name, entry in files.items():
+            seconds = min(max(entry.modified // 10**9, ZIP_TIMES[0]), ZIP_TIMES[-1])
+            member = zipfile.ZipInfo(name, time.localtime(seconds)[:6])
+            member.extra = struct.pack("<2sHBi", b"UT", 5, 1, seconds)  # the time again, with no zone
+            member.external_attr = ((stat.S_IFLNK if entry.link else stat.S_IFREG) | entry.mode) << 16
+            member.file_size = entry.size
+            if entry.link:
+                archive.writestr(member, entry.link)
+                continue
+            # A live run may have removed it meanwhile.
+            with (
+                suppress(FileNotFoundError),
+                (folder / name).open("rb") as file,
+                archive.open(member, "w") as copy,
+            ):
+                shutil.copyfileobj(file, copy)
