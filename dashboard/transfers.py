@@ -2,7 +2,6 @@
 
 import asyncio
 import filecmp
-import os
 import re
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -12,12 +11,14 @@ from typing import Any
 
 from django.conf import settings
 from django.http import FileResponse, Http404, HttpRequest
+from django.utils.http import http_date
 from django.utils.text import slugify
 
 from scheduler_app import actions
 from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Job, JobRun
-from scheduler_app.reports.formats import natural, plain
+from scheduler_app.reports.formats import plain
+from scheduler_app.reports.run_files import file_in, folder_of
 from scheduler_app.spec.archive import check_limits
 from scheduler_app.spec.bundle import Label
 
@@ -73,23 +74,14 @@ def model_download(
     return response
 
 
-def output_files(run: JobRun) -> Iterator[tuple[str, Path]]:
-    """What the job wrote to `output_dir`, by name."""
-    for parent, folders, names in os.walk(run.files_folder):
-        folders.sort(key=natural)
-        paths = (Path(parent, name) for name in sorted(names, key=natural))
-        for path in (each for each in paths if each.is_file() and not each.is_symlink()):
-            yield path.relative_to(run.files_folder).as_posix(), path
-
-
-def file_download(run: JobRun, name: str) -> Download:
-    path = dict(output_files(run)).get(name)
-    if path is None:
+def file_download(run: JobRun, name: str, *, versions: bool = False) -> Download:
+    if not (path := file_in(folder_of(run, versions=versions), name)):
         raise Http404(f"Run {run} has no such file.")
     # A job wrote it, so no browser may take it for a page of ours.
     return Download(
         path.open("rb"),
         as_attachment=True,
-        filename=plain(path.name),
+        filename=plain(Path(name).name),
+        headers={"Last-Modified": http_date(path.stat().st_mtime)},
         content_type="application/octet-stream",
     )

@@ -135,6 +135,9 @@ class Output(Stretch):
 class File(Reply):
     name: str
     bytes: int
+    modified: int = Field(description="In nanoseconds since 1970")
+    mode: int
+    link: str = Field(description="Its target, if it is a link")
 
 
 class Files(Reply):

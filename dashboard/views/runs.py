@@ -2,7 +2,6 @@
 
 import json
 import math
-from itertools import islice
 from typing import Any
 
 from django.db.models import Max
@@ -13,7 +12,6 @@ from django.urls import reverse
 from dashboard.output import last_lines
 from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.control import controls
-from dashboard.views.downloads import output_files
 from scheduler_app.models import LIVE, Board, Experiment, JobRun, Reason, State, Worker
 from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.clock import attempts_of
@@ -21,6 +19,7 @@ from scheduler_app.reports.event_batches import read_batch
 from scheduler_app.reports.figures.resources import RESOURCES
 from scheduler_app.reports.figures.step_curves import RATES, step_curve_names
 from scheduler_app.reports.results import best_model_text, model_caveat, model_round, result_text
+from scheduler_app.reports.run_files import folder_of, listing
 from scheduler_app.reports.samples import sample_series
 from scheduler_app.reports.settings import settings_of
 from scheduler_app.reports.tables import gpus_table, monitor_table, processes_table, workers_table
@@ -81,7 +80,8 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "failure_notice": _failure_notice(run, failed),
         "failed_count": len(failed),
         "failed": [(each, last_lines(each.output.all(), LAST_WORDS)) for each in failed[:FAILED_WORKERS]],
-        "files": [(name, path.stat().st_size) for name, path in islice(output_files(run), LISTED_FILES)],
+        "files": listing(run.files_folder, LISTED_FILES),
+        "versions": listing(folder_of(run, versions=True), LISTED_FILES),
         "settings": settings_of(run),
     }
     return render(request, "run/page.html", context)

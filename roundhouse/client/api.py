@@ -16,6 +16,7 @@ from roundhouse.client import servers, submission
 from roundhouse.client.connection import Connection
 from roundhouse.client.errors import BadInput, NotFinished, ServerError
 from roundhouse.client.files import replacing
+from scheduler_app.protocol.files import Entry, make_way, stamp, stamp_folders, stays_inside, write_link
 from scheduler_app.spec.variables import as_entries
 
 ENDED = ("FINISHED", "FAILED", "KILLED")
@@ -198,13 +199,21 @@ class Experiment:
         return self._fetch(f"files/{quote(name)}", Path(target or PurePosixPath(name).name))
 
     def download_files(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Saves all of its `files` under `folder`."""
-        names = self.files()
-        if any(name.startswith("/") or ".." in name.split("/") for name in names):
+        """Saves all of its `files` under `folder`, with their times, modes and links."""
+        root, listed = Path(folder), self._connection.json("GET", f"runs/{self._label}/files")["files"]
+        files = {
+            file["name"]: Entry(file["bytes"], file["modified"], file["mode"], file["link"])
+            for file in listed
+        }
+        if not all(stays_inside(name, entry.link) for name, entry in files.items()):
             raise ServerError(f"The server named a file outside {folder}, so nothing was saved.")
-        for name in names:
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-        return [self.download_file(name, Path(folder, name)) for name in names]
+        for name, entry in files.items():
+            if entry.link:
+                write_link(root, name, entry)
+            else:
+                stamp(self.download_file(name, make_way(root, name)), entry)
+        stamp_folders(root, files)
+        return [root / name for name in files]
 
     @property
     def _runs(self) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """Whoever typed a command, and the files on their machine."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from pathlib import Path
 from django.contrib.auth.models import User
 
 from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.protocol.files import copy_files
 
 INPUT_SUFFIXES = (".py", ".yaml", ".yml", ".zip")
 
@@ -78,7 +78,7 @@ class Caller:
 
     def copy_folder(self, source: Path, target: Path) -> None:
         with explained(target):
-            shutil.copytree(source, target, dirs_exist_ok=True)
+            copy_files(source, target)
 
 
 @contextmanager

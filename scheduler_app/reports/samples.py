@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.contract import LOGGED_SAMPLE
+from scheduler_app.reports.run_files import file_in
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 NOT_SAMPLES = ("vocab.txt", "merges.txt", "requirements.txt")  # saved with models
@@ -56,9 +57,7 @@ def is_image(name: str) -> bool:
 def read_sample(run: JobRun, name: str) -> tuple[bytes, str] | None:
     """Its content and media type, unless it is no sample that may be shown."""
     try:
-        root = run.files_folder.resolve()
-        path = (root / name).resolve()
-        if not (path.is_relative_to(root) and path.is_file()):
+        if not (path := file_in(run.files_folder, name)):
             return None
         return _read_image(path) if is_image(name) else _read_text(path) if _is_text(path.name) else None
     except (OSError, ValueError):

@@ -15,13 +15,22 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from enum import IntEnum, auto
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from roundhouse.client.files import replacing
 from scheduler_app.errors import BadInput, RoundhouseError
+from scheduler_app.protocol.files import (
+    Entry,
+    entry_at,
+    make_way,
+    stamp,
+    stamp_folders,
+    stays_inside,
+    write_link,
+)
 from scheduler_app.spec.archive import is_visible
 
 PATH = "/ws/command/"
@@ -63,13 +72,17 @@ def json_frame(kind: Kind, value: Any) -> bytes:
 
 
 def send_files(send: Send, root: Path, *, most_bytes: int | None = None, private: bool = False) -> None:
-    """Sends a file, or all in a folder but links. With `private`, hidden ones stay too."""
+    """Sends a file, or all in a folder. With `private`, hidden files and links stay."""
     sent = 0
     try:
         for path in _files_in(root, private) if root.is_dir() else [root]:
+            name = path.relative_to(root).as_posix()
+            if path != root and (entry := entry_at(path)) and entry.link:
+                if stays_inside(name, entry.link):
+                    send(json_frame(Kind.FILE, [name, vars(entry)]))
+                continue
             with path.open("rb") as file:
-                name = path.relative_to(root).as_posix()
-                send(json_frame(Kind.FILE, [name, os.fstat(file.fileno()).st_mtime]))
+                send(json_frame(Kind.FILE, [name, vars(Entry.of(os.fstat(file.fileno())))]))
                 while chunk := file.read(CHUNK):
                     if most_bytes and (sent := sent + len(chunk)) > most_bytes:
                         raise BadInput(f"{root} is over the limit of {most_bytes >> 20:,} MiB for a server.")
@@ -82,19 +95,26 @@ def send_files(send: Send, root: Path, *, most_bytes: int | None = None, private
 
 def receive_files(receive: Receive, root: Path) -> None:
     """Reads up to the END, even after a failure, so that the next frame is in step."""
-    latest = receive()
+    latest, received = receive(), {}
     try:
         while latest[0] == Kind.FILE:
-            name, modified = json.loads(latest[1:])
-            if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            name, fields = json.loads(latest[1:])
+            entry = received[name] = Entry(**fields)
+            is_root = name == "." and not entry.link
+            if not (is_root or stays_inside(name, entry.link)):
                 raise RoundhouseError(f"A file was sent that lies outside {root}.")
-            (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+            if entry.link:
+                write_link(root, name, entry)
+                latest = receive()
+                continue
+            (path := make_way(root, name)).parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:
                 while (latest := receive())[0] == Kind.DATA:
                     file.write(latest[1:])
                 if latest == frame(Kind.END, b"broken"):
                     raise RoundhouseError(f"{path} was not sent whole.")
-            os.utime(path, (modified, modified))
+            stamp(path.resolve(), entry)
+        stamp_folders(root, received)
     except OSError:
         while latest[0] != Kind.END:
             latest = receive()
@@ -103,5 +123,7 @@ def receive_files(receive: Receive, root: Path) -> None:
 
 def _files_in(folder: Path, private: bool) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if not path.is_symlink() and (is_visible(path.name) or not private):
+        if path.is_symlink():
+            yield from [] if private else [path]
+        elif is_visible(path.name) or not private:
             yield from _files_in(path, private) if path.is_dir() else [path] * path.is_file()

@@ -2,11 +2,10 @@ import csv
 import io
 import zipfile
 from html import unescape
-from types import SimpleNamespace
 
 from safetensors.numpy import load
 
-from dashboard.transfers import output_files
+from scheduler_app.reports.run_files import files_in
 from tests.dashboard.people import person, queue, with_session
 from tests.reports.stored import store_run
 
@@ -124,4 +123,14 @@ def test_files_are_listed_with_their_numbers_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
 
-    assert [name for name, _ in output_files(SimpleNamespace(files_folder=tmp_path))] == names
+    assert list(files_in(tmp_path)) == names
+
+
+def test_a_long_list_of_files_says_that_it_is_cut_and_still_has_the_model(staff):
+    run = store_run()
+    for name in ["z/model.pt", *(f"samples/{number}.raw" for number in range(120))]:
+        (run.files_folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (run.files_folder / name).touch()
+
+    page = staff.get(f"/runs/{run}/").text
+    assert "100 of 121 files" in page and "z/model.pt" in page
