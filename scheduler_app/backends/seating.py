@@ -1,7 +1,7 @@
 """Gives out the slots, cores, memory and GPUs of this machine and of the inventory."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -103,7 +103,8 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
     rooms = _rooms(wanted)
     if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
         return f"Waiting for the first check of {unchecked[0]}."
-    seats = _arrange(rooms, wanted, _seats_to_return_to(run))
+    earlier_nodes = run.workers.exclude(pid=None).order_by("pk").values_list("rank", "node_id")
+    seats = _arrange(rooms, wanted, _seats_to_return_to(run), dict(earlier_nodes))
     if len(seats) < wanted.nodes:
         needed = counted(wanted.nodes, "worker") + _each(wanted)
         return f"{NO_ROOM} {needed}; there is room for {len(seats)}."
@@ -217,15 +218,23 @@ def _rooms(wanted: Settings) -> list[Room]:
     return list(rooms.values())
 
 
-def _arrange(rooms: list[Room], wanted: Settings, last_seats: Iterable[LastSeat] = ()) -> list[Seat]:
-    """As many ranks as there is room for. Each goes back to its last seat if it can."""
+def _arrange(
+    rooms: list[Room],
+    wanted: Settings,
+    last_seats: Iterable[LastSeat] = (),
+    earlier_nodes: Mapping[int, int | None] = {},
+) -> list[Seat]:
+    """As many ranks as there is room for. Each goes back to its last seat, where its worker may still be, or
+    else to its last node, which may have its files.
+    """
     room_of = {room.node.pk: room for room in rooms}
     seats: dict[int, Seat] = {}
     for last in last_seats:
         if (room := room_of.get(last.node_id)) and (seat := room.take_again(last, wanted)):
             seats[last.rank] = seat
     for rank in range(wanted.nodes):
-        if rank not in seats and (room := _best(rooms, wanted)):
+        own = [room for room in rooms if room.node.pk == earlier_nodes.get(rank) and not room.node.problem]
+        if rank not in seats and (room := _best(own, wanted) or _best(rooms, wanted)):
             seats[rank] = room.take(rank, wanted)
     return list(seats.values())
 

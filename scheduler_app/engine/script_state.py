@@ -127,6 +127,10 @@ class ScriptState(RunState):
                     self._levelling_seconds = 2 * (self._now - self._levelling_since)
                     self._pay_for_keeping(self._levelling_seconds)
                 self._levelling_since = None
+            case v.ScriptPastTraining() if self.schedule:
+                self.workers[event.rank].phase = Phase.ENDING
+                self.schedule.is_over = self.started = True
+                self._commands.append(v.ShowRunning())
             case v.WorkerFinishing():
                 self._finish_training(self.workers[event.rank], event.step)
             case v.ScriptEnded():

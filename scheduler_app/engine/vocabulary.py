@@ -148,8 +148,16 @@ class ScriptEnded:
     rank: int
 
 
+@dataclass(frozen=True)
+class ScriptPastTraining:
+    """Instead of WorkerReady: it has the final weights already, and the checkpoint is of those."""
+
+    rank: int
+
+
 ScriptEvent = (
     ScriptStarted
+    | ScriptPastTraining
     | ResultLogged
     | WorkerLooking
     | StateKept
