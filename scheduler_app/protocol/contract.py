@@ -28,7 +28,7 @@ COMMON_ARGUMENTS = (
     "rh_run",
 )
 MAX_PROCESSES = 64  # in one worker
-MAX_METRIC_NAMES = 1000
+MAX_METRIC_NAMES = 10_000  # that get a curve, in training and again in evaluations
 GPU_FAULT = "gpu_fault"  # as an Error's signature and a worker's reason: the machine failed, not the job
 MAX_OUTPUT_DIR_BYTES = 1 << 30
 MAX_SCRIPT_BYTES = 100 << 30  # of the files that a script writes, which hold its checkpoints

@@ -232,7 +232,6 @@ def test_init_from_takes_a_run_or_a_file_and_also_sets_frozen_weights(train, tmp
         ("open('data/left.csv')", {}, "list it under `include`"),
         ("def evaluate(): return 0.9", {}, "evaluate returned float"),
         ("def evaluate(): return {'a': [1, 2]}", {}, "a in evaluate's dict is not one number"),
-        ("def evaluate(): return {str(n): n for n in range(1001)}", {}, "limit of 1,000 metric names"),
         ("import sys; sys.exit(4)", {}, "SystemExit: 4"),
         ("import no_such_module", {}, "No module named 'no_such_module'"),
         ("", {"best": "acc:max"}, "best watches acc, but evaluate returns accuracy"),
