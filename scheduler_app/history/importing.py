@@ -6,13 +6,15 @@ import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from django.db import transaction
 
 from scheduler_app.errors import BadInput, RoundhouseError
-from scheduler_app.history.index_files import Unreadable, lines_of, read_index
+from scheduler_app.history.cut_logs import Namesakes, has_lost_digits, is_start_of
+from scheduler_app.history.index_files import CutShort, Unreadable, ends_within_a_line, lines_of, read_index
 from scheduler_app.history.log_folders import LogFolder, find_folders
 from scheduler_app.history.recording import Entry, key_of, record
 from scheduler_app.history.versions import place_of
@@ -32,6 +34,7 @@ class Imported:
     results: list[Result] = field(default_factory=list)  # These are only the new ones.
     skipped: list[tuple[str, str]] = field(default_factory=list)  # Each is a file's name and the reason.
     known: int = 0  # This many files had been imported before.
+    replaced: int = 0  # This many had been imported when they were cut short.
     # These include the known files' regressions, since running a failed check again must not make it pass.
     regressions: list[Result] = field(default_factory=list)
 
@@ -40,6 +43,7 @@ class Imported:
 class Found:
     entry: Entry
     logs: dict[str, Path]
+    may_lack_digits: bool
 
 
 def import_logs(folder: Path, given: Mapping[str, str], shown: Path | None = None) -> Imported:
@@ -118,7 +122,7 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[st
     text = _end_of(path, status.st_size)
     lines = lines_of(text)
     try:
-        index = read_index(path.name, lines)
+        index = read_index(path.name, lines, last_is_open=ends_within_a_line(text))
     except Unreadable as error:
         raise (error.within(text) if status.st_size <= READ_BYTES else error) from None
 
@@ -144,7 +148,8 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[st
     subject = {"project": "", "job": index.model, "machine_type": index.machine_type}
     subject["device_type"] = facts.get("device_type", "")
     measurements = [replace(each, settings=settings) for each in index.measurements]
-    return Found(Entry(case, subject, measurements, place_of(facts.get("framework", ""))), logs)
+    entry = Entry(case, subject, measurements, place_of(facts.get("framework", "")))
+    return Found(entry, logs, index.may_lack_digits)
 
 
 def _end_of(path: Path, size: int) -> str:
@@ -160,11 +165,54 @@ def _store(batch: Batch, found: list[Found], imported: Imported) -> None:
     stored = Case.objects.filter(key__in=by_key)
     known = set(stored.values_list("key", flat=True))
     new = [each for key, each in by_key.items() if key not in known]
-    for each in new:
-        _keep_logs(each, imported)
     imported.known += len(found) - len(new)
-    imported.results += record(batch, [each.entry for each in new])
+    namesakes = Namesakes(file.entry for file in new)
+    entries, replaced = [], []
+    for file in new:
+        others = namesakes.of(file.entry)
+        if cut := _sign_of_a_cut(file, others):
+            imported.skipped.append((file.entry.case.name, str(cut)))
+            continue
+        replaced += [case for case in others if _is_completed_by(file, case)]
+        _keep_logs(file, imported)
+        entries.append(file.entry)
+    with transaction.atomic():
+        _drop(replaced)
+        imported.results += record(batch, entries)
+    imported.replaced += len(replaced)
     imported.regressions += Result.objects.alerts().filter(case__in=stored).in_full().order_by("id")
+
+
+def _sign_of_a_cut(file: Found, namesakes: list[Case]) -> CutShort | None:
+    if any(is_start_of(file.logs["index"], case.log("index")) for case in namesakes):
+        return CutShort("it is the start of a file that was imported before")
+    if file.may_lack_digits and has_lost_digits(file.entry):
+        return CutShort("it has no line end after its number, which has fewer digits than before")
+    return None
+
+
+def _is_completed_by(file: Found, case: Case) -> bool:
+    """A log to which a second run was appended holds another measurement, and replaces nothing."""
+    start = case.log("index")
+    if not is_start_of(start, file.logs["index"]):
+        return False
+    text = _end_of(start, start.stat().st_size)
+    try:
+        before = read_index(case.logs["index"], lines_of(text), last_is_open=ends_within_a_line(text))
+    except Unreadable:
+        return True
+    return before.may_lack_digits or before.measurements[0].value in (None, file.entry.measurements[0].value)
+
+
+def _drop(cases: list[Case]) -> None:
+    """With their results and logs, and the series that they leave empty."""
+    lock_key("history")
+    series = list(Result.objects.filter(case__in=cases).values_list("series", flat=True))
+    Case.objects.filter(pk__in=[case.pk for case in cases]).delete()
+    Series.objects.filter(pk__in=series, results=None).delete()
+    for case in cases:
+        for kind in case.logs:
+            transaction.on_commit(partial(case.log(kind).unlink, missing_ok=True))
 
 
 def _keep_logs(found: Found, imported: Imported) -> None:

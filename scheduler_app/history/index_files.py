@@ -3,6 +3,9 @@
 Generation 1 has no JSON, and is known by its file name. Generation 2 has marker lines and then JSON with a
 text `index`. Generation 3 has a number there, and its result inside the JSON. Files of those two often lack
 their JSON line. They are then told by their headings and markers, and known by their file name too.
+
+Without that line nothing marks a file's end, so a file may be cut short. Each generation prints a summary
+with the warm-up before its real one, and only what stands under the real heading is a result.
 """
 
 import json
@@ -20,6 +23,10 @@ NAME = re.compile(r"(.+)_(speed|mem|maxbs)_(\d{1,4})gpus?(\d+p)?(?:\.log|\.txt)?
 # Other frameworks' files have names such as det_boxnet_sp_bs2_fp32_1_speed.
 OTHER_FRAMEWORK = re.compile(r"_(sp|mp)_.*_(\d{1,4})_speed", re.A)
 HEADING = re.compile(r"\baverage [\w ]{1,40} of \d+ steps?, skip \d+ step")
+FIRST_HEADING = re.compile(r"(\baverage .*\)|\bskip \d+ steps?):$")
+WARM_UP = re.compile(r"\(origin result\)|\bskip 0 step")
+WHOLE_UNIT = re.compile(r"(?!m?s(ec)?/s$).+/(s|sec|step|epoch|batch|iter)")
+WHOLE_RESULT = re.compile(r".*\.\d{3}|-?(inf|nan)")
 NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.I | re.A)
 MARKER = re.compile(r"(FINAL_RESULT|AVG_[CG]PU_USE|MAX_GPU_MEMORY_USE|MAX_BATCH_SIZE) ?= ?(\S*)")
 AVERAGE = re.compile(r"\b(Avg|FPS): ?(\S+) ?([^\s,]*)")
@@ -56,6 +63,11 @@ class Unreadable(RoundhouseError):
         return Unreadable(f"Line {number}: {self}") if count else self
 
 
+class CutShort(Unreadable):
+    def __init__(self, sign: str, *pieces: str) -> None:
+        super().__init__(f"It is cut short: {sign}. Import the whole file.", *pieces)
+
+
 @dataclass(frozen=True)
 class IndexFile:
     model: str
@@ -63,6 +75,7 @@ class IndexFile:
     measurements: list[Measurement]
     multi_process: bool = False
     logs: dict[str, str] = field(default_factory=dict)  # These are base names, by the kind of log.
+    may_lack_digits: bool = False  # It ends with a whole number and no line end, as an editor may leave it.
 
 
 def lines_of(text: str) -> list[str]:
@@ -76,7 +89,12 @@ def _plain(line: str) -> str:
     return " ".join(line.replace("\0", "").split())
 
 
-def read_index(name: str, lines: list[str]) -> IndexFile:
+def ends_within_a_line(text: str) -> bool:
+    return bool(_plain(re.split(r"[\r\n]", ESCAPES.sub("", text[-1000:]))[-1]))
+
+
+def read_index(name: str, lines: list[str], *, last_is_open: bool = False) -> IndexFile:
+    """`last_is_open` says that the last line has no line end."""
     if not lines:
         raise Unreadable("It is empty.")
     markers = {found[1]: found[2] for line in lines if "=" in line and (found := MARKER.search(line))}
@@ -86,25 +104,58 @@ def read_index(name: str, lines: list[str]) -> IndexFile:
         return _with_record(name, lines, markers, _parse_record(record))
     if lines[-1].startswith('{"'):
         raise Unreadable("It does not end with a JSON record that has an index. It may be cut short.")
-    return _without_record(name, lines, markers)
+    return _without_record(name, lines, markers, last_is_open=last_is_open)
 
 
-def _without_record(name: str, lines: list[str], markers: dict[str, str]) -> IndexFile:
+def _without_record(name: str, lines: list[str], markers: dict[str, str], *, last_is_open: bool) -> IndexFile:
     if not (named := NAME.fullmatch(name)):
         raise Unreadable("It has no JSON record, and its name is not like MODEL_speed_1gpus.")
     model, kind, multi_process = _label(named[1]), named[2].lower(), bool(named[4])
     headings = [number for number, line in enumerate(lines) if "average" in line and HEADING.search(line)]
+    if last_is_open:
+        _check_open_line(kind, lines[-1])
     if markers or (headings and kind == "speed"):
         measurements = _later_generation(kind, lines[headings[-1] if headings else 0 :], markers)
     else:
         measurements = [_first_generation(model, kind, lines[-10:])]
-    return IndexFile(model, _machine_type(int(named[3]), multi_process), measurements, multi_process)
+    if last_is_open and measurements[0].failure and not _tells_of_failure(lines[-10:]):
+        raise CutShort("it ends within a line, before any result", lines[-1])
+    machine_type = _machine_type(int(named[3]), multi_process)
+    may_lack_digits = last_is_open and kind != "speed" and not markers and lines[-1][-1].isdigit()
+    return IndexFile(model, machine_type, measurements, multi_process, may_lack_digits=may_lack_digits)
+
+
+def _check_open_line(kind: str, line: str) -> None:
+    if marker := MARKER.search(line):
+        is_whole = marker[1] == "FINAL_RESULT" and (kind != "speed" or WHOLE_RESULT.fullmatch(marker[2]))
+    elif kind == "speed" and (average := AVERAGE.search(line)):
+        is_whole = WHOLE_UNIT.fullmatch(average[3])
+    else:
+        is_whole = True
+    if not is_whole:
+        raise CutShort("it ends within a number or its unit", line)
+
+
+def _tells_of_failure(lines: list[str]) -> bool:
+    return any(CRASH.search(line) or "FINAL_RESULT=" in line or "-inf" in line for line in lines)
+
+
+def _check_summary(summary: list[str], wanted: str) -> None:
+    """`summary` begins with its heading."""
+    if WARM_UP.search(summary[0]):
+        raise CutShort("its last summary is the one with the warm-up", summary[0])
+    if wanted not in _averages(summary):
+        raise CutShort(f"its last summary has no {wanted}: line", summary[0])
 
 
 def _first_generation(model: str, kind: str, last: list[str]) -> Measurement:
     if kind == "speed":
-        averages = _averages(last)
-        wanted = "FPS" if model.lower() in FPS_MODELS or "Avg" not in averages else "Avg"
+        headings = [number for number, line in enumerate(last) if FIRST_HEADING.search(line)]
+        summary = last[headings[-1] if headings else 0 :]
+        averages = _averages(summary)
+        wanted = "FPS" if model.lower() in FPS_MODELS or averages.keys() == {"FPS"} else "Avg"
+        if headings and (averages or _averages(last) or len(summary) == 1):
+            _check_summary(summary, wanted)
         written, unit = averages.get(wanted, (None, ""))
         return _speed(_number(written, f"{wanted}:"), unit)
     marked = [found[1] for line in last if (found := PEAK.search(line))]
@@ -122,8 +173,8 @@ def _later_generation(kind: str, summary: list[str], markers: dict[str, str]) ->
     if "FINAL_RESULT" in markers and not (total and _number(markers["FINAL_RESULT"], "FINAL_RESULT")):
         # Either nothing was measured, or this model prints no `FPS:`.
         return _measurements(summary, markers, {"index": kind})
-    if "FPS" not in averages and ("Avg" in averages or HEADING.search(summary[0])):
-        raise Unreadable("It has no JSON record, and its last summary has no FPS: line. It may be cut short.")
+    if "FINAL_RESULT" not in markers and (averages or HEADING.search(summary[0])):
+        _check_summary(summary, "FPS")
     return _measurements(summary, markers, {"index": 1, "FINAL_RESULT": total})
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from scheduler_app.history.index_files import Unreadable, lines_of, read_index
+from scheduler_app.history.index_files import Unreadable, ends_within_a_line, lines_of, read_index
 from scheduler_app.text import decode_leniently
 from tests.history.logs import FIRST, second, third
 
@@ -85,7 +85,8 @@ SAVED_AS = {
 
 
 def read(name, content):
-    return read_index(name, lines_of(decode_leniently(content) if isinstance(content, bytes) else content))
+    text = decode_leniently(content) if isinstance(content, bytes) else content
+    return read_index(name, lines_of(text), last_is_open=ends_within_a_line(text))
 
 
 @pytest.mark.parametrize(("name", "text", "values"), GOOD, ids=range(len(GOOD)))

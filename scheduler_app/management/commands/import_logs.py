@@ -86,6 +86,7 @@ def summarise(imported: Imported, screen: Screen) -> None:
         "failed": sum(each.verdict == Outcome.FAILED for each in imported.results),
         "skipped": len(imported.skipped),
         "imported before": imported.known,
+        "in place of a cut one": imported.replaced,
     }
     files = counted(len({each.case_id for each in imported.results}), "file")
     notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
