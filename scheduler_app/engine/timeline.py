@@ -10,9 +10,9 @@ from typing import Any
 from scheduler_app.engine.events import Kind, RoundRecord
 from scheduler_app.engine.ports import Recorder
 from scheduler_app.engine.vocabulary import Merge
-from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.contract import MAX_METRIC_NAMES
-from scheduler_app.protocol.messages import Update
+from scheduler_app.protocol.messages import Train, Update
+from scheduler_app.spec.settings import Settings
 
 MAX_WARNINGS = 100
 
@@ -32,7 +32,9 @@ class Timeline:
         self.recorder = recorder
         self._parts: dict[tuple[int, Kind], Parts] = {}
         self._warned: set[str] = set()
-        self._metric_names: set[str] = set()
+        self._metric_names: dict[str, set[str]] = defaultdict(set)
+        self._newest_interval = -1
+        self._steerable: dict[str, float | None] = {}  # as that interval has them
         # The rest is of the current round.
         self._bytes: Counter[Kind] = Counter()
         self._seconds: dict[int, dict[Kind, float]] = defaultdict(lambda: defaultdict(float))
@@ -96,6 +98,18 @@ class Timeline:
         self._began = time.time()
         self.recorder.event(Kind.ROUND_START, round=number, workers=workers)
 
+    def asked(self, train: Train, settings: Settings) -> None:
+        """Notes the step at which a change takes effect, which is well after it was asked for."""
+        if train.number <= self._newest_interval:
+            return
+        now = {"lr": train.lr, "nodes": train.nodes, "rounds": settings.rounds, "steps": settings.steps}
+        applied = [name for name, before in self._steerable.items() if now[name] != before]
+        self._newest_interval, self._steerable = train.number, now
+        if applied:
+            text = f"The change of {' and '.join(applied)} is in effect after step {train.step:,}."
+            place: dict[str, Any] = {"after_rounds": train.round, "after_steps": train.step}
+            self.recorder.event(Kind.NOTE, text=text, warning=False, applied=applied, **place)
+
     def merged(self, seconds: float) -> None:
         self._merge_seconds += seconds
 
@@ -155,12 +169,17 @@ class Timeline:
         self._merge_seconds = self._recover_seconds = 0.0
 
     def named(self, group: str, values: dict[str, float]) -> dict[str, float]:
-        metrics = {f"{group}/{name}": value for name, value in values.items()}
-        self._metric_names |= metrics.keys()
-        if len(self._metric_names) > MAX_METRIC_NAMES:
-            limit = f"the limit of {MAX_METRIC_NAMES:,} metric names in a run"
-            raise RunFailed("job_error", f"The job is over {limit}. Use the same names every time.")
-        return metrics
+        """Nodes are strangers, so a group has a limit of names. Those that it has are kept up beyond it."""
+        known = self._metric_names[group]
+        fresh = [name for name in values if name not in known]
+        room = MAX_METRIC_NAMES - len(known)
+        known.update(fresh[:room])
+        if len(fresh) > room:
+            self.warn(
+                f"The run has over {MAX_METRIC_NAMES:,} {group}/ metrics, and further names get no curve. "
+                "Use the same names every time."
+            )
+        return {f"{group}/{name}": value for name, value in values.items() if name in known}
 
 
 def _mean_metrics(updates: list[Update]) -> dict[str, float]:

@@ -112,7 +112,7 @@ class Event(models.Model):
 
 
 class Metric(models.Model):
-    """Names begin with `train/` (loss, lr, the rest of the loss dict) or `eval/`."""
+    """A metric in one round. Names begin with `train/` (loss, lr, and what else is logged) or `eval/`."""
 
     run = models.ForeignKey(JobRun, models.CASCADE, related_name="metrics", db_index=False)
     name = fields.CharField(max_length=210)
@@ -120,6 +120,10 @@ class Metric(models.Model):
     samples = models.PositiveBigIntegerField()  # merged so far
     time = models.FloatField()
     value = models.FloatField(null=True, blank=True)  # null is NaN, which SQLite cannot store
+    # Of the round's finite logged values. If all are null, as in older runs, `value` stands for them.
+    last = models.FloatField(null=True, blank=True)
+    lowest = models.FloatField(null=True, blank=True)
+    highest = models.FloatField(null=True, blank=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["run", "name", "round"], name="metric_once")]

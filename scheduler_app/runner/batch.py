@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from django.db.models import Max, Min, Q
+from django.db.models.functions import Coalesce
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, Experiment, JobRun, Metric, MetricSummary, Node, Round
@@ -19,7 +20,7 @@ SKETCHES_AT_ONCE = 10  # all of a run's metrics fall due together; the others wa
 
 @dataclass
 class Batch:
-    rewind: tuple[int, int, int] | None = None  # comes before any round of its attempt
+    rewind: tuple[int, int, int] | None = None  # comes before the batch's rounds
     events: list[Row] = field(default_factory=list)
     rounds: list[Row] = field(default_factory=list)
     metrics: list[Row] = field(default_factory=list)
@@ -64,25 +65,22 @@ class Batch:
 
 
 def _add_metrics(run: JobRun, rows: list[Row]) -> None:
-    last = {
-        (row["name"], row["round"]): row for row in rows
-    }.values()  # a script may evaluate twice in a round
+    metrics = [_metric(run, row) for row in rows]
     Metric.objects.bulk_create(
-        (
-            Metric(run_id=run.pk, **row | {"value": None if math.isnan(row["value"]) else row["value"]})
-            for row in last
-        ),
+        metrics,
         update_conflicts=True,
         unique_fields=["run", "name", "round"],
-        update_fields=["samples", "time", "value"],
+        update_fields=["samples", "time", "value", "last", "lowest", "highest"],
     )
-    known = {each.name: each for each in run.summaries.all()}
-    for row in rows:
-        summary = known.setdefault(row["name"], MetricSummary(run_id=run.pk, name=row["name"]))
-        value = summary.last = row["value"] if math.isfinite(row["value"]) else None
-        if value is not None:
-            summary.lowest = value if summary.lowest is None else min(summary.lowest, value)
-            summary.highest = value if summary.highest is None else max(summary.highest, value)
+    known = {summary.name: summary for summary in run.summaries.all()}
+    for metric in metrics:
+        if metric.name not in known:
+            known[metric.name] = MetricSummary(run_id=run.pk, name=metric.name)
+        summary = known[metric.name]
+        summary.last = metric.last
+        seen = [summary.lowest, summary.highest, metric.lowest, metric.highest]
+        extremes = [value for value in seen if value is not None]
+        summary.lowest, summary.highest = min(extremes, default=None), max(extremes, default=None)
     latest = {row["name"]: row["round"] for row in rows}
     changed = [known[name] for name in latest]
     due = [summary for summary in changed if sketches.is_due(summary, latest[summary.name])]
@@ -96,6 +94,16 @@ def _add_metrics(run: JobRun, rows: list[Row]) -> None:
         unique_fields=["run", "name"],
         update_fields=["last", "lowest", "highest", "sketched"],
     )
+
+
+def _metric(run: JobRun, row: Row) -> Metric:
+    value = row["value"]
+    figures = {name: _finite(row.get(name, value)) for name in ("last", "lowest", "highest")}
+    return Metric(run_id=run.pk, **row | figures | {"value": None if math.isnan(value) else value})
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _rewind(run: JobRun, rounds: int, evaluated: int, steps: int) -> None:
@@ -115,7 +123,8 @@ def _rewind(run: JobRun, rounds: int, evaluated: int, steps: int) -> None:
         if latest is None:
             summary.delete()
             continue
-        finite = history.filter(value__gt=-math.inf, value__lt=math.inf)
-        summary.lowest, summary.highest = finite.aggregate(low=Min("value"), high=Max("value")).values()
-        summary.last = latest.value if latest.value is not None and math.isfinite(latest.value) else None
+        figures = history.annotate(low=Coalesce("lowest", "value"), high=Coalesce("highest", "value"))
+        finite = figures.filter(low__gt=-math.inf, high__lt=math.inf)
+        summary.lowest, summary.highest = finite.aggregate(Min("low"), Max("high")).values()
+        summary.last = _finite(latest.value) if latest.lowest is None else latest.last
         summary.save()

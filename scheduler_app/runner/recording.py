@@ -17,6 +17,7 @@ from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
 from scheduler_app.reports.figures.step_store import Report
 from scheduler_app.runner.batch import Batch
+from scheduler_app.runner.logbook import Logbook
 from scheduler_app.runner.worker_records import StoredWorker
 from scheduler_app.spec.settings import Settings
 
@@ -34,6 +35,8 @@ class DatabaseRecorder:
         self._settings_seen = asyncio.Event()
         self.settings: dict[str, Any] = {}  # that the engine has
         self._batch = Batch()
+        self._logbook = Logbook(of_script=False)  # training begins with a rewind, which replaces it
+        self._may_hold_records = lease.attempt > 1
         self._curves: list[Report] = []
         self._curves_due_at = 0.0
         self._disk_was_full = False
@@ -56,17 +59,21 @@ class DatabaseRecorder:
         self._batch.run["rounds_done"] = record.number + 1
 
     def metrics(self, round: int, samples: int, values: dict[str, float]) -> None:
-        when = {"round": round, "samples": samples, "time": clock.time()}
-        self._batch.metrics += ({"name": name, "value": value, **when} for name, value in values.items())
+        if any(name.startswith("eval/") for name in values):
+            self._logbook.evaluate(round, samples, values)
+        elif values:
+            self._logbook.close_round(round, samples, values)
 
     def curves(self, rank: int, points: dict[str, list[tuple[int, float]]]) -> None:
         self._curves.append((rank, points))
+        self._logbook.log(rank, points)
 
     def result(self, values: dict[str, float]) -> None:
         self._batch.run["result"] = strict_json(values)
 
     def account(self, totals: dict[str, Any], steps: int) -> None:
         self._batch.run |= {"account": totals, "steps_done": steps}
+        self._logbook.reach(steps)
 
     def planned(self, steps: int) -> None:
         self._batch.run["steps_planned"] = steps
@@ -75,10 +82,14 @@ class DatabaseRecorder:
         self._batch.run["sending"] = figures
 
     def rewind(self, rounds: int, evaluated: int, steps: int) -> None:
-        if self.lease.attempt > 1:
+        if self._may_hold_records:
+            self._curves_due_at = 0.0
+            self._close_batch()
             self._batch.rewind = (rounds, evaluated, steps)
             self._batch.run |= {"rounds_done": rounds, "result": {}}
-            self.event(Kind.REWIND, round=rounds)
+            self.event(Kind.REWIND, round=rounds, steps=steps)
+        self._may_hold_records = True
+        self._logbook = Logbook(rounds, of_script=self.settings["args"] is not None)
 
     def event(
         self,
@@ -109,7 +120,14 @@ class DatabaseRecorder:
 
     async def flush(self) -> None:
         """Raises LeaseLost. A database that is restarting is waited for, and nothing is dropped meanwhile."""
+        self._close_batch()
+        if await self._patiently(self._write):
+            self.stop_requested.set()
+        self._settings_seen.set()
+
+    def _close_batch(self) -> None:
         batch, self._batch = self._batch, Batch()
+        batch.metrics = self._logbook.take_rows()
         if self._curves and clock.monotonic() >= self._curves_due_at:
             batch.curves, self._curves = self._curves, []
             self._curves_due_at = clock.monotonic() + CURVE_SECONDS
@@ -117,9 +135,6 @@ class DatabaseRecorder:
         self._workers = [worker for worker in self._workers if not worker.has_ended]
         if batch != Batch():
             self._unwritten.append(batch)
-        if await self._patiently(self._write):
-            self.stop_requested.set()
-        self._settings_seen.set()
 
     async def next_settings(self) -> Settings:
         while not self._stored_settings or self._stored_settings == self.settings:
@@ -133,6 +148,7 @@ class DatabaseRecorder:
             with self.lease.writing(durable=True) as run:
                 end(run)
 
+        self._logbook.end()
         self._curves_due_at = 0.0
         await self.flush()
         await self._patiently(write)

@@ -26,8 +26,9 @@ SEND_SECONDS = 2.0
 NORM_SHARE = 0.004  # of the training's time
 LONGEST_STRIDE = 256
 DEVICE_BYTES_PER_SECOND = 300e9  # a modest GPU's; the host's clock does not see its work
-Entry = tuple[int, Any, Any]  # the step, a value and its weight
-Columns = tuple[list[int], list[float], list[float]]
+Moment = tuple[int, int]  # a step, and how often the name was logged in that step before
+Entry = tuple[Moment, Any, Any]  # with a value and its weight
+Columns = tuple[list[Moment], list[float], list[float]]
 
 
 class Curves:
@@ -42,9 +43,10 @@ class Curves:
         self._due_at = time.monotonic() + SEND_SECONDS
 
     def collect(self, tally: Tally, step: int) -> None:
-        """What the tally has got since the last call belongs to `step`."""
+        """What the tally has got since the last call belongs to `step`, and gives one point for each name."""
+        moments = {name: _next_moment(self._entries[f"train/{name}"], step) for name, _, _ in tally.fresh}
         for name, value, weight in tally.fresh:
-            self._entries[f"train/{name}"].append((step, value, weight))
+            self._entries[f"train/{name}"].append((moments[name], value, weight))
         tally.fresh.clear()
 
     def measure(self, optimizers: Sequence[Any], index: int, step: int, scale: float = 1.0) -> None:
@@ -59,9 +61,10 @@ class Curves:
             elif not isinstance(rate, int | float):
                 continue
             name = f"lr/{number}" if is_only else f"lr/{index}.{number}"
-            self._entries[name].append((step, rate if scale == 1 else rate * scale, 1))
+            self._entries[name].append(((step, 0), rate if scale == 1 else rate * scale, 1))
         if (norm := self._norms[index].sample(groups, step)) is not None:
-            self._entries["grad_norm" if is_only else f"grad_norm/{index}"].append((step, for_later(norm), 1))
+            name = "grad_norm" if is_only else f"grad_norm/{index}"
+            self._entries[name].append(((step, 0), for_later(norm), 1))
 
     def hasten(self) -> None:
         self._due_at = 0.0
@@ -132,13 +135,18 @@ def norm_of(gradients: list[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack([each.to(device, non_blocking=True) for each in norms]))
 
 
+def _next_moment(entries: list[Entry], step: int) -> Moment:
+    last_step, turn = entries[-1][0] if entries else (-1, 0)
+    return step, turn + 1 if last_step == step else 0
+
+
 def _read(entries: dict[str, list[Entry]]) -> dict[str, Columns]:
     """Waits for the device."""
     columns = {}
     for name, rows in entries.items():
-        steps, values, weights = zip(*rows, strict=True)
+        moments, values, weights = zip(*rows, strict=True)
         columns[name] = (
-            list(steps),
+            list(moments),
             numbers(name.removeprefix("train/"), values),
             numbers("samples", weights),
         )
@@ -146,19 +154,22 @@ def _read(entries: dict[str, list[Entry]]) -> dict[str, Columns]:
 
 
 def _means(everyones: Sequence[dict[str, Columns]]) -> dict[str, list[tuple[int, float]]]:
-    """One value a step, from its batches in all processes."""
-    sums: dict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
+    """One value for each moment, from its batches in all processes."""
+    batches: dict[str, dict[Moment, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     for columns in everyones:
-        for name, (steps, values, weights) in columns.items():
-            by_step = sums[name]
-            for step, value, weight in zip(steps, values, weights, strict=True):
+        for name, (moments, values, weights) in columns.items():
+            for moment, value, weight in zip(moments, values, weights, strict=True):
                 if weight:
-                    total, count = by_step.get(step, (0.0, 0.0))
-                    by_step[step] = (total + value * weight, count + weight)
+                    batches[name][moment].append((value, weight))
     return {
-        name: [(step, total / count) for step, (total, count) in sorted(by_step.items()) if count]
-        for name, by_step in sums.items()
+        name: [(step, _mean(weighed)) for (step, _), weighed in sorted(by_moment.items())]
+        for name, by_moment in batches.items()
     }
+
+
+def _mean(weighed: list[tuple[float, float]]) -> float:
+    total = sum(weight for _, weight in weighed)
+    return sum(value * (weight / total) for value, weight in weighed) if total else math.nan
 
 
 def _parts(points: dict[str, list[tuple[int, float]]]) -> list[dict[str, list[tuple[int, float]]]]:

@@ -19,7 +19,7 @@ from scheduler_app.protocol.contract import MAX_METRIC_NAMES
 
 MOST_SPANS = 1024  # for each worker
 MOST_PIECES = 16
-MOST_NAMES = 2 * MAX_METRIC_NAMES  # the optimizers' curves come on top of the job's
+MOST_NAMES = 3 * MAX_METRIC_NAMES  # for training, evaluations and the optimizers
 SPAN = np.dtype(
     [(field, "<i8") for field in ("rank", "first", "last", "count", "low_at", "high_at")]
     + [(field, "<f8") for field in ("total", "low", "high")]
@@ -106,8 +106,11 @@ def _replace(run: JobRun, name: str, spans: Spans) -> None:
 
 
 def _spans_of(rank: int, points: Sequence[tuple[int, float]]) -> Spans:
-    steps, values = map(np.array, zip(*points, strict=True))
-    spans, finite = np.empty(len(points), SPAN), np.isfinite(values)
+    """Several values in one step give their mean."""
+    logged_at, logged = zip(*points, strict=True)
+    steps, places = np.unique(logged_at, return_inverse=True)
+    values = np.bincount(places, logged) / np.bincount(places)
+    spans, finite = np.empty(len(steps), SPAN), np.isfinite(values)
     spans["rank"], spans["count"], spans["total"] = rank, 1, values
     spans["first"] = spans["last"] = spans["low_at"] = spans["high_at"] = steps
     spans["low"], spans["high"] = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
