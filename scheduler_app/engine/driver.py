@@ -26,6 +26,7 @@ from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.terms import policy_of, setup_for
 from scheduler_app.engine.timeline import Timeline
 from scheduler_app.errors import RunFailed
+from scheduler_app.protocol.messages import Train
 from scheduler_app.worker.imports import import_quickly
 
 if TYPE_CHECKING:
@@ -135,6 +136,8 @@ class Driver:
         match command:
             case v.Send():
                 self.sessions[command.rank].send(command.message)
+                if isinstance(command.message, Train):
+                    self.timeline.asked(command.message, self.assignment.settings)
             case v.Merge():
                 self.tasks.start(self.aggregator.merge(command), uninterruptible=True)
             case v.Reshape():
