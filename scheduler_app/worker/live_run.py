@@ -48,12 +48,17 @@ class LiveRun(roundhouse.Run):
         if not (eval or self.has_finished):
             self.sync.tally.note(numbers)
         elif numbers and (leader := self.sync.leader):
+            step = self._step
 
             def result() -> m.Result:
                 return m.Result({name: float(value) for name, value in numbers.items()})
 
+            def points() -> m.Curves:
+                return m.Curves({f"eval/{name}": [(step, float(value))] for name, value in numbers.items()})
+
             # After the finish the script may end at any moment, and the background thread with it.
-            self.channel.send(result()) if self.has_finished else leader.send_later(result)
+            for make in (points, result):
+                self.channel.send(make()) if self.has_finished else leader.send_later(make)
 
     def adopt_optimizers(self, optimizers: Sequence[Any], path: Path) -> None:
         """Gives them the state that was kept at a stop, and has theirs kept at the next."""
