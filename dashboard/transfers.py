@@ -33,7 +33,8 @@ def uploaded_job(
     stem = re.sub(r"[^\w-]+", "_", given.stem)[:50]
     suffix = re.sub(r"[^.a-z0-9]", "", given.suffix.lower())[:10]
     # Jobs of one name share a history and a cache, and everybody has a job.py: it takes its folder's name.
-    own = "job-" + re.sub(r"[^\w-]+", "_", username)[:50]
+    user = re.sub(r"[^\w-]+", "_", username)[:50]
+    own = f"{stem} ({user})" if is_script and suffix == ".py" else f"job-{user}"
     with noticing_full_disk(), tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, own, (own if stem + suffix == "job.zip" else stem) + suffix)
         path.parent.mkdir()
