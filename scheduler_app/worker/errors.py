@@ -39,7 +39,9 @@ def describe(error: BaseException, folder: str) -> Error:
     places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
     lines = [f"{file}, line {line}" for file, line in places if file.startswith(folder)]
     text = "".join(report.format()).rstrip()[-MAX_TRACEBACK:]
-    if lines:  # a library's frames may bury the user's own
+    if complaint := _complaint_of_argparse(error):
+        text = f"The arguments were refused: {complaint[:2000]}"
+    elif lines:  # a library's frames may bury the user's own
         cause = next(line for line in report.format_exception_only() if not line.startswith(" "))
         text = f"{lines[-1]}: {cause.splitlines()[0][:500]}\n\n{text}"
     text = text.replace(folder + os.sep, "")
@@ -52,4 +54,13 @@ def describe(error: BaseException, folder: str) -> Error:
     if isinstance(error, RuntimeError) and BROKEN_GPU.search(str(error)):
         return Error(text, GPU_FAULT)
     signature = " ".join([type(error).__name__, *lines[-1:]]).replace(folder, "")
-    return Error(text, signature[:1000])
+    return Error(text, "arguments" if complaint else signature[:1000])
+
+
+def _complaint_of_argparse(error: BaseException) -> str:
+    """argparse prints it and exits, so the exception holds only a status."""
+    if isinstance(error, SystemExit):
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
+                return str(frame.f_locals["message"])
+    return ""
