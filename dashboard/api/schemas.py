@@ -34,7 +34,21 @@ class Round(Reply):
     pulled_bytes: int
     weight_norm: Figure
     delta_norm: Figure
-    loss: Figure
+    loss: Figure | None = Field(description="The round's mean. Null if a script logged none")
+
+
+class Summary(Reply):
+    last: float | None = Field(description="Null if it was not finite")
+    lowest: float | None
+    highest: float | None
+
+
+class Best(Reply):
+    run: str = Field(examples=["7.2"])
+    value: float
+    metric: str = Field(examples=["eval/val_loss"])
+    statistic: str = Field(description="last, lowest or highest")
+    better: str = Field(description="lower or higher")
 
 
 class Run(Reply):
@@ -47,6 +61,7 @@ class Run(Reply):
     result_round: int | None = Field(description="The round whose weights `result` was measured on")
     model_round: int | None = Field(description="The last round that the latest checkpoint holds")
     cost_usd: float
+    metrics: dict[str, Summary]
     rounds: list[Round]
 
 
@@ -62,6 +77,7 @@ class Heading(Reply):
 
 class Experiment(Heading):
     settings: dict[str, Any]
+    best: Best | None = Field(description="Of a set")
     runs: list[Run]
 
 

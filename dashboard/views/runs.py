@@ -5,6 +5,7 @@ import math
 from itertools import islice
 from typing import Any
 
+from django.core.paginator import Paginator
 from django.db.models import Max
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
@@ -20,6 +21,7 @@ from scheduler_app.reports.clock import attempts_of
 from scheduler_app.reports.event_batches import read_batch
 from scheduler_app.reports.figures.resources import RESOURCES
 from scheduler_app.reports.figures.step_curves import RATES, step_curve_names
+from scheduler_app.reports.headline import in_shown_order
 from scheduler_app.reports.results import best_model_text, model_caveat, model_round, result_text
 from scheduler_app.reports.samples import sample_series
 from scheduler_app.reports.settings import settings_of
@@ -33,6 +35,7 @@ FAILED_WORKERS, LAST_WORDS = 20, 12
 FAULTS_OF_THE_JOB = ("job_error", "wrong_model", "too_large", "not_finite")  # a worker's reasons
 LISTED_FILES = 100
 SHOWN_SERIES = 24
+CURVES_A_PAGE = 300
 LISTED_CHECKPOINTS = 200
 
 
@@ -48,6 +51,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     cores = {each.node_name: each.usage.get("per_core") for each in workers if each.state in LIVE}
     stepped, samples = step_curve_names(run), sample_series(run)
     by_round = request.GET.get("by") == "round"
+    curves = Paginator(_curves(run, [] if by_round else stepped), CURVES_A_PAGE)
     context = {
         "run": run,
         "experiment": run.experiment,
@@ -59,7 +63,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "model_caveat": model_caveat(run) if run.ended else "",
         "best_model": best_model_text(run) if run.settings["best"] else "",
         "tiles": tiles(run),
-        "curves": _curves(run, [] if by_round else stepped),
+        "curves": curves.get_page(request.GET.get("curves")),
         "curves_by": ("round" if by_round else "step") if stepped else None,
         "steps_version": run.curve_pieces.aggregate(newest=Max("pk"))["newest"],
         "samples": [(each, json.dumps(each.files)) for each in samples[:SHOWN_SERIES]],
@@ -91,9 +95,10 @@ def _curves(run: JobRun, stepped: list[str]) -> list[dict[str, Any]]:
     """The loss, the evaluations, and then the rest. Those in `stepped` are drawn by step."""
     summaries = {summary.name: summary for summary in run.summaries.all()}
     names = (summaries.keys() - ({"train/lr"} if RATES in stepped else set())).union(stepped)
+    by_step = set(stepped)
     return [
-        {"name": name, "summary": summaries.get(name), "by_step": name in stepped}
-        for name in sorted(names, key=lambda name: (name != "train/loss", name))
+        {"name": name, "summary": summaries.get(name), "by_step": name in by_step}
+        for name in in_shown_order(names)
     ]
 
 

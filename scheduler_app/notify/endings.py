@@ -16,7 +16,8 @@ from scheduler_app.notify.outbox import post
 from scheduler_app.reports.clock import total_seconds
 from scheduler_app.reports.document import experiment_heading
 from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain, usd
-from scheduler_app.reports.results import model_caveat, model_round, result_round, result_text
+from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.results import model_caveat, model_round, result_of, result_round, result_text
 from scheduler_app.units import counted
 
 STALE = timedelta(days=7)
@@ -70,16 +71,20 @@ def _ended(experiment: Experiment) -> Notice:
     counts = Counter(experiment.runs.values_list("state", flat=True))
     # FAILED sorts first, so failures are always listed.
     runs = list(experiment.runs.order_by("state", "number")[:LISTED])
+    best = None
     if experiment.is_set:
         outcome = "ended: " + ", ".join(f"{counts[state]:,} {state}" for state in ENDED if counts[state])
         lines = [_line(run) for run in runs]
         if experiment.run_count > LISTED:
             lines.append(f"and {experiment.run_count - LISTED:,} more")
+        ranking = Ranking.of(experiment)
+        best = ranking.document(*ranking.best) if ranking.best else None
+        if ranking.outcome:
+            lines += ["", one_line(f"Best by {ranking}: {ranking.outcome}")[:500]]
     else:
         outcome, lines = _outcome(runs[0]), _details(runs[0])
-    return _notice(
-        experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, counts=dict(counts)
-    )
+    more = {"counts": dict(counts), "best": best}
+    return _notice(experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, **more)
 
 
 def _first_failure(experiment: Experiment, ending: Ending) -> Notice:
@@ -143,7 +148,7 @@ def _document(run: JobRun) -> dict[str, Any]:
         "reason": run.reason or None,
         "message": run.message[-MESSAGE_END:],
         "params": run.params,
-        "result": run.result,
+        "result": result_of(run),
         "result_round": result_round(run),
         "model_round": model_round(run),
         "cost_usd": run.cost_usd,

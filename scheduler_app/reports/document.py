@@ -5,9 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from scheduler_app.engine.events import strict_json
-from scheduler_app.models import Experiment, JobRun, Round
-from scheduler_app.reports.results import model_round, result_rounds
+from scheduler_app.models import Experiment, JobRun, MetricSummary, Round
+from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.results import dating_metric, logged_result, model_round, with_newest_round
+from scheduler_app.reports.tables.listing import STATISTICS
 
+Summaries = dict[str, dict[str, Any]]  # of one run, by the metric's name
 ROUND_KEYS = (
     "number",
     "workers",
@@ -30,15 +33,31 @@ def experiment_document(experiment: Experiment) -> dict[str, Any]:
     rounds = defaultdict(list)
     for row in Round.objects.filter(run__experiment=experiment).values("run_id", *ROUND_KEYS):
         rounds[row["run_id"]].append({key: row[key] for key in ROUND_KEYS})
-    job, evaluated = experiment.job, result_rounds(runs)
+    summaries: dict[int, Summaries] = {run.pk: {} for run in runs}
+    stored = with_newest_round(MetricSummary.objects.filter(run__experiment=experiment))
+    for row in stored.order_by("name").values("run_id", "name", "round", *STATISTICS):
+        summaries[row["run_id"]][row["name"]] = row
+    job = experiment.job
     return strict_json(
         experiment_heading(experiment)
         | {
             "job": {"name": job.name, "digest": job.digest, "commit": job.commit, "branch": job.branch},
             "settings": experiment.settings,
-            "runs": [_run_document(run, evaluated.get(run.pk)) | {"rounds": rounds[run.pk]} for run in runs],
+            "best": _best_document(experiment, runs, summaries) if experiment.is_set else None,
+            "runs": [_run_document(run, summaries[run.pk]) | {"rounds": rounds[run.pk]} for run in runs],
         }
     )
+
+
+def _best_document(
+    experiment: Experiment, runs: list[JobRun], summaries: dict[int, Summaries]
+) -> dict[str, Any] | None:
+    ranking = Ranking.among(sorted({name for own in summaries.values() for name in own}), experiment)
+    scores = {key: own.get(ranking.metric, {}).get(ranking.statistic) for key, own in summaries.items()}
+    if not (order := ranking.order(scores, {run.pk: run.state for run in runs})):
+        return None
+    key, value = order[0]
+    return ranking.document(next(run for run in runs if run.pk == key), value)
 
 
 def experiment_heading(experiment: Experiment) -> dict[str, Any]:
@@ -56,15 +75,19 @@ def experiment_heading(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _run_document(run: JobRun, result_round: int | None) -> dict[str, Any]:
+def _run_document(run: JobRun, summaries: Summaries) -> dict[str, Any]:
+    result = run.result
+    if run.is_script and not result:
+        result = logged_result({name: row["last"] for name, row in summaries.items()})
     return {
         "id": run.label,
         "state": run.state,
         "reason": run.reason or None,
         "message": run.message,
         "params": run.params,
-        "result": run.result,
-        "result_round": result_round,
+        "result": result,
+        "result_round": summaries.get(dating_metric(run), {}).get("round"),
+        "metrics": {name: {key: row[key] for key in STATISTICS} for name, row in summaries.items()},
         "model_round": model_round(run),
         "cost_usd": run.cost_usd,
         "rounds_done": run.rounds_done,

@@ -1,16 +1,19 @@
 """Which runs of a set did best."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
-from django.db.models import QuerySet
+from django.db.models import Q
 
+from scheduler_app.errors import suggestion
 from scheduler_app.models import Experiment, JobRun, MetricSummary, State
 from scheduler_app.reports.directions import suggests_higher
+from scheduler_app.reports.formats import number, pairs
+from scheduler_app.reports.headline import LOSS, headline_metric
 from scheduler_app.reports.tables import metric_names
 from scheduler_app.reports.tables.listing import CUT_SHORT
-from scheduler_app.spec.settings import watched_by
 
 
 @dataclass(frozen=True)
@@ -22,16 +25,18 @@ class Ranking:
 
     @classmethod
     def of(cls, experiment: Experiment, metric: str = "", better: str = "") -> Self:
-        """By `metric`, or else by the one that `best` names, the first evaluation or the loss.
+        """By `metric`, or else by the one that `best` names, or the one whose name suggests it.
 
         `better` is "higher" or "lower", and overrules `best` and what the metric's name suggests.
         """
-        figures = [
-            name.removeprefix("eval/") for name in metric_names(experiment) if name.startswith("eval/")
-        ]
-        watched, highest = watched_by(experiment.settings["best"], figures)
-        metric = metric or (f"eval/{watched or figures[0]}" if watched or figures else "train/loss")
-        is_watched = metric == f"eval/{watched}"
+        return cls.among(metric_names(experiment), experiment, metric, better)
+
+    @classmethod
+    def among(cls, names: list[str], experiment: Experiment, metric: str = "", better: str = "") -> Self:
+        """For a caller that has read the names of the experiment's metrics."""
+        watched, highest = _watched(experiment, names)
+        metric = metric or watched or headline_metric(names) or LOSS
+        is_watched = metric == watched
         descending = better == "higher" if better else highest if is_watched else suggests_higher(metric)
         if is_watched and descending == highest:  # that model was kept, so its figure counts and not the last
             return cls(experiment, metric, "highest" if highest else "lowest", highest)
@@ -45,16 +50,28 @@ class Ranking:
         final = " final" if self.statistic == "last" else ""
         return f"{'highest' if self.descending else 'lowest'}{final} {self.metric}"
 
+    def order(self, scores: Mapping[int, float | None], states: Mapping[int, str]) -> list[tuple[int, float]]:
+        """The runs that count with their scores, the best first. All three go by the run's key."""
+        only_final = self.statistic == "last" and State.FINISHED in states.values()
+        counted = [
+            (key, score)
+            for key, score in sorted(scores.items())
+            if score is not None and not (only_final and states.get(key) in CUT_SHORT)
+        ]
+        return sorted(counted, key=lambda scored: scored[1], reverse=self.descending)
+
     def top(self, count: int) -> list[tuple[JobRun, float]]:
-        summaries: QuerySet[MetricSummary] = MetricSummary.objects.filter(
-            run__experiment=self.experiment, name=self.metric, **{f"{self.statistic}__isnull": False}
-        )
-        if self.statistic == "last" and self.experiment.runs.filter(state=State.FINISHED).exists():
-            summaries = summaries.exclude(run__state__in=CUT_SHORT)
-        order = f"-{self.statistic}" if self.descending else self.statistic
-        scores = dict(summaries.order_by(order, "run_id").values_list("run_id", self.statistic)[:count])
-        runs = JobRun.objects.in_bulk(scores)
-        return [(runs[pk], score) for pk, score in scores.items() if pk in runs]
+        summaries = MetricSummary.objects.filter(run__experiment=self.experiment, name=self.metric)
+        scores = dict(summaries.values_list("run_id", self.statistic))
+        states = dict(self.experiment.runs.values_list("pk", "state"))
+        best = dict(self.order(scores, states)[:count])
+        runs = JobRun.objects.in_bulk(best)
+        return [(runs[key], score) for key, score in best.items() if key in runs]
+
+    def document(self, run: JobRun, value: float) -> dict[str, Any]:
+        """Of the best run, for the API and the webhook."""
+        rule = {"metric": self.metric, "statistic": self.statistic, "better": self.better}
+        return {"run": run.label, "value": value} | rule
 
     @cached_property
     def best(self) -> tuple[JobRun, float] | None:
@@ -66,5 +83,31 @@ class Ranking:
         if self.best is None:
             return None
         run, value = self.best
-        rounds = run.metrics.filter(name=self.metric).order_by("round").values_list("round", flat=True)
-        return rounds.last() if self.statistic == "last" else rounds.filter(value=value).first()
+        points = run.metrics.filter(name=self.metric).order_by("round")
+        rounds = points.values_list("round", flat=True)
+        if self.statistic == "last":
+            return rounds.last()
+        return rounds.filter(Q(value=value) | Q(**{self.statistic: value})).first()
+
+    @cached_property
+    def outcome(self) -> str:
+        """What follows "Best by …" in a terminal and in messages. Empty if there is nothing to say."""
+        if self.best:
+            run, value = self.best
+            return f"run {run}, {number(value)} (round {self.best_round}), with {pairs(run.params)}"
+        names = metric_names(self.experiment)
+        if self.experiment.settings["best"] and names and self.metric not in names:
+            return f"none, since no run has that metric.{suggestion(self.metric, names)}"
+        return ""
+
+
+def _watched(experiment: Experiment, stored: list[str]) -> tuple[str, bool]:
+    """The stored name of the metric that `best` names, and whether higher is better."""
+    name, _, direction = (experiment.settings["best"] or "").rpartition(":")
+    if not name:
+        return "", False
+    spellings = [f"eval/{name}", name]
+    if experiment.settings["args"] is not None:  # a script need not log it as an evaluation
+        spellings.insert(1, f"train/{name}")
+    unlogged = name if name.startswith(("eval/", "train/")) else spellings[0]
+    return next((spelling for spelling in spellings if spelling in stored), unlogged), direction == "max"

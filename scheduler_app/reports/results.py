@@ -5,12 +5,15 @@ the latest evaluation is often of other weights than those that an export gives.
 """
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from django.db.models import OuterRef, Subquery
+from django.db.models import OuterRef, QuerySet, Subquery
 
 from scheduler_app.models import JobRun, Metric, MetricSummary, State
 from scheduler_app.reports.formats import pairs
+from scheduler_app.reports.headline import headline_metric
 from scheduler_app.spec.settings import watched_by
 
 RUNS_PER_QUERY = 10_000
@@ -18,21 +21,51 @@ RUNS_PER_QUERY = 10_000
 
 def result_rounds(runs: Iterable[JobRun]) -> dict[int, int]:
     """The round of each result, by the run's key. A result's values are stored as metrics with it."""
-    names = [(run.pk, f"eval/{min(run.result)}") for run in runs if run.result]
-    newest = Metric.objects.filter(run=OuterRef("run"), name=OuterRef("name")).order_by("-round")
+    names = [(run.pk, dating_metric(run)) for run in runs if run.result]
     rounds = {}
     for first in range(0, len(names), RUNS_PER_QUERY):
         wanted = dict(names[first : first + RUNS_PER_QUERY])
         summaries = MetricSummary.objects.filter(run__in=wanted, name__in=set(wanted.values()))
-        rows = summaries.annotate(round=Subquery(newest.values("round")[:1]))
-        for run, name, round in rows.values_list("run", "name", "round"):
+        for run, name, round in with_newest_round(summaries).values_list("run", "name", "round"):
             if name == wanted[run] and round is not None:
                 rounds[run] = round
     return rounds
 
 
+def dating_metric(run: JobRun) -> str:
+    """The one whose newest round is that of the run's result."""
+    return f"eval/{min(run.result, default='')}"
+
+
+def with_newest_round(summaries: QuerySet[MetricSummary]) -> QuerySet[Any]:
+    newest = Metric.objects.filter(run=OuterRef("run"), name=OuterRef("name")).order_by("-round")
+    return summaries.annotate(round=Subquery(newest.values("round")[:1]))
+
+
 def result_round(run: JobRun) -> int | None:
     return result_rounds([run]).get(run.pk)
+
+
+def result_of(run: JobRun) -> dict[str, Any]:
+    return run.result or logged_results([run]).get(run.pk, {})
+
+
+def logged_results(runs: Iterable[JobRun]) -> dict[int, dict[str, Any]]:
+    """What stands for the result of scripts that have logged no evaluation, by the run's key."""
+    keys = [run.pk for run in runs if run.is_script and not run.result]
+    lasts: dict[int, dict[str, float | None]] = defaultdict(dict)
+    for first in range(0, len(keys), RUNS_PER_QUERY):
+        summaries = MetricSummary.objects.filter(run__in=keys[first : first + RUNS_PER_QUERY])
+        for key, name, last in summaries.values_list("run", "name", "last"):
+            lasts[key][name] = last
+    return {key: logged_result(values) for key, values in lasts.items()}
+
+
+def logged_result(lasts: Mapping[str, float | None]) -> dict[str, Any]:
+    """The metric that would rank the run, with its last value."""
+    if not (name := headline_metric(lasts)):
+        return {}
+    return {name.removeprefix("train/"): "NaN" if lasts[name] is None else lasts[name]}
 
 
 def model_round(run: JobRun) -> int | None:
@@ -43,7 +76,7 @@ def model_round(run: JobRun) -> int | None:
 def result_text(run: JobRun, most: int | None = None) -> str:
     """The values, cut to `most` characters, and their round."""
     round = result_round(run)
-    values = pairs(run.result)
+    values = pairs(result_of(run))
     values = values if most is None or len(values) <= most else values[:most] + "…"
     return values + ("" if round is None else f" (round {round})")
 

@@ -77,7 +77,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     if asked.get("steps") or "steps" in asked["sweep"]:
         asked.setdefault("local_steps", None)
     settings = Settings.parse(asked)
-    if settings.best and "evaluate" not in outline.functions:
+    if settings.best and not outline.is_script and "evaluate" not in outline.functions:
         raise BadInput("best needs figures to compare. Add evaluate(model, device) to the job.", "best")
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
     _check_size(math.prod(map(len, sweep.values())))

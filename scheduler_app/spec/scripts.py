@@ -27,7 +27,7 @@ INAPPLICABLE = (
     dict.fromkeys(("rounds", "steps", "patience"), "its end is the run's end")
     | dict.fromkeys(("lr", "batch_size", "accumulate", "precision", "loader_workers", "compile"), _OWN_LOOP)
     | dict.fromkeys(("find_max_batch", "profile"), "it has its own loop")
-    | dict.fromkeys(("eval_every", "best"), "it evaluates by itself. Report with run.log(eval=True, ...)")
+    | {"eval_every": "it evaluates by itself. Report with run.log(eval=True, ...)"}
     | {"round_seconds": "its workers keep in step. Use local-steps"}
 )
 

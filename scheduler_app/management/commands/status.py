@@ -5,7 +5,7 @@ from typing import Any
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
 from scheduler_app.management.overview import typed
-from scheduler_app.management.terminal.summary import breakdown_lines, message_lines
+from scheduler_app.management.terminal.summary import best_lines, breakdown_lines, message_lines
 from scheduler_app.management.terminal.tables import field_lines, table_lines
 from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports import tables
@@ -93,6 +93,8 @@ class Command(RoundhouseCommand):
         if not self.csv:
             self.screen.show([*field_lines(tables.set_heading(experiment)), []])
         self.show_table(table)
+        if not (self.csv or listing.is_filtered or listing.sort or listing.metric):
+            self.screen.show(best_lines(experiment))
 
     def show_run(self, run: JobRun) -> None:
         if not self.csv:

@@ -12,6 +12,7 @@ from scheduler_app.models import JobRun, State
 from scheduler_app.reports.breakdown import seconds_left
 from scheduler_app.reports.data import sending_of
 from scheduler_app.reports.formats import gist, number, symbol, usd
+from scheduler_app.reports.headline import LOSS
 
 MOST_BARS = 8
 
@@ -47,10 +48,11 @@ def _outlook(run: JobRun) -> str:
         return "stopping"
     if run.state != State.RUNNING or run.message:
         return gist(run.message) or run.state.lower()
-    left, latest = seconds_left(run), run.rounds.last()
+    left = seconds_left(run)
+    loss = run.summaries.filter(name=LOSS).values_list("last", flat=True).first()
     figures = [
         "" if left is None else f"{timedelta(seconds=round(left))} left",
-        f"loss={number(latest.loss)}" if latest and latest.loss is not None else "",
+        "" if loss is None else f"loss={number(loss)}",
         usd(run.cost_usd) if run.cost_usd else "",
     ]
     return "  ".join(filter(None, figures))

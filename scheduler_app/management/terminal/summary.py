@@ -11,7 +11,7 @@ from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Experiment, JobRun, Reason, State
 from scheduler_app.reports.breakdown import breakdown
-from scheduler_app.reports.formats import duration, gist, number, pairs, percent, plain, size, state_text, usd
+from scheduler_app.reports.formats import duration, gist, one_line, percent, plain, size, state_text, usd
 from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.results import model_caveat, result_text
 from scheduler_app.reports.tables import Listing, set_table, summary_table
@@ -137,13 +137,13 @@ def _set_lines(experiment: Experiment, width: int | None) -> Iterator[Line]:
             (f" run {first}" + (f" and {len(alike):,} more" if alike else ""), ""),
         ]
         yield from message_lines(first)
-    if best := (ranking := Ranking.of(experiment)).best:
-        run, value = best
+    yield from best_lines(experiment)
+
+
+def best_lines(experiment: Experiment) -> Iterator[Line]:
+    if outcome := (ranking := Ranking.of(experiment)).outcome:
         yield []
-        yield [
-            (f"Best by {ranking}: ", "bold"),
-            (f"run {run}, {number(value)} (round {ranking.best_round}), with {pairs(run.params)}", ""),
-        ]
+        yield [(one_line(f"Best by {ranking}:") + " ", "bold"), (one_line(outcome), "")]
 
 
 def _flowed(items: list[str], separator: str, width: int | None) -> Iterator[Line]:

@@ -37,7 +37,7 @@ class Listing(BaseModel):
     project: Name = ""
     state: State | None = None
     user: Name = ""
-    text: Name = ""  # words, each in the id, name, project, job, parameters or message, or NAME=VALUE
+    text: Name = ""  # words, each in the id, name, project, job, parameters, arguments or message
     ended: bool = True  # whether ended ones are shown; a `state` overrules it
     metric: Name = ""  # adds columns for its last, lowest and highest value
     better: Literal["", "higher", "lower"] = ""  # overrules the guess at which run of a set is best
@@ -127,7 +127,7 @@ def with_figures(found: QuerySet[Any], metric: str, better: str) -> QuerySet[Any
 def _best_last(metric: str, better: str) -> Case:
     """Goes by the same rules as `Ranking`, for many sets in one query."""
     usual = 1.0 if (better == "higher" if better else suggests_higher(metric)) else -1.0
-    names = [] if better or not metric.startswith("eval/") else [metric, metric.removeprefix("eval/")]
+    names = [] if better else [metric, metric.partition("/")[2]]
     by_setting = (
         When(settings__best=f"{name}:{direction}", then=sign)
         for name in names
