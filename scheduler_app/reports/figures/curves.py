@@ -1,38 +1,34 @@
 """One metric of one or several runs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from scheduler_app.engine.events import Kind
 from scheduler_app.models import JobRun, MetricSummary
 from scheduler_app.reports.clock import Clock
+from scheduler_app.reports.figures.marks import Place, change_marks
 from scheduler_app.reports.figures.sketches import curve_points
 from scheduler_app.reports.figures.style import (
-    GREY,
     Figure,
     axis,
     blank,
     colour,
     figure,
-    literal,
     note,
     range_if_flat,
 )
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
-from scheduler_app.reports.formats import pairs
+from scheduler_app.reports.headline import in_shown_order
 
 X_AXES = {"round": "round", "samples": "samples", "time": "seconds"}
 POINTS_IN_A_FIGURE = 5 * MOST_POINTS
 FEW_POINTS = 40
-MOST_MARKS = 20
 
 
 def curve_names(runs: Iterable[JobRun]) -> list[str]:
-    """The loss first, then the evaluations, then the rest."""
     names = MetricSummary.objects.filter(run__in=runs).values_list("name", flat=True).distinct()
-    return sorted(names, key=lambda name: (name != "train/loss", name))
+    return in_shown_order(names)
 
 
 def curve_figure(runs: Sequence[JobRun], name: str, x: str = "round") -> Figure:
@@ -60,32 +56,13 @@ def lines_figure(traces: list[dict[str, Any]], unit: str, **layout: Any) -> Figu
     )
 
 
-def _place_before(run: JobRun, name: str, x: str, round: int) -> float | None:
+def _place_before(run: JobRun, name: str, x: str, place: Place) -> float | None:
     # An evaluation's last point may be rounds earlier, and the loss has one in each.
-    before = run.metrics.filter(name__in=[name, "train/loss"], round__lt=round).order_by("round").last()
+    points = run.metrics.filter(name__in=[name, "train/loss"], round__lt=place.rounds)
+    before = points.order_by("round").last()
     if before is None:
         return None
     return Clock.of(run).at(before.time) if x == "time" else getattr(before, x)
-
-
-def change_marks(run: JobRun, place_before: Callable[[int], float | None]) -> list[dict[str, Any]]:
-    """A line at the last point before each change that `set` or `resume` made."""
-    marks = []
-    for data in run.events.filter(kind=Kind.NOTE, data__has_key="changes").values_list("data", flat=True)[
-        :MOST_MARKS
-    ]:
-        if (at := place_before(data["after_rounds"])) is not None:
-            label = {"text": literal(pairs(data["changes"]), 40), "font": {"size": 10, "color": GREY}}
-            place = {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1}
-            line = {"color": GREY, "dash": "dot", "width": 1}
-            marks.append(
-                place
-                | {
-                    "line": line,
-                    "label": label | {"textposition": "end", "xanchor": "right", "yanchor": "top"},
-                }
-            )
-    return marks
 
 
 def _trace(run: JobRun, name: str, x: str, most: int, tint: str) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from scheduler_app.models import JobRun
 from scheduler_app.reports.figures import step_store
-from scheduler_app.reports.figures.curves import change_marks, line, lines_figure
+from scheduler_app.reports.figures.curves import line, lines_figure
+from scheduler_app.reports.figures.marks import Place, change_marks
 from scheduler_app.reports.figures.style import Figure, colour, literal
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
 
@@ -30,8 +31,10 @@ def step_figure(run: JobRun, name: str) -> Figure:
     return lines_figure(traces, "step", shapes=marks, showlegend=1 < len(traces) <= MOST_IN_A_LEGEND)
 
 
-def _steps_before(run: JobRun, round: int) -> float | None:
-    rounds = run.rounds.filter(number__lt=round, survivors__gt=0)
+def _steps_before(run: JobRun, place: Place) -> float | None:
+    if place.steps is not None:
+        return place.steps or None
+    rounds = run.rounds.filter(number__lt=place.rounds, survivors__gt=0)
     return rounds.aggregate(each=Sum(F("steps") / F("survivors")))["each"]
 
 

@@ -1,0 +1,78 @@
+"""The lines on a run's curves where a change of `set` or `resume` took effect.
+
+That is later than it was asked for, since the rounds that are under way keep their settings. Going back
+keeps the changed settings too, so a change in what was dropped moves to where the run went on.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from django.db.models import Q
+
+from scheduler_app.engine.events import Kind
+from scheduler_app.models import LIVE, JobRun
+from scheduler_app.reports.figures.style import GREY, literal
+from scheduler_app.reports.formats import pairs
+
+MOST_MARKS = 20
+
+
+class Place(NamedTuple):
+    rounds: int  # that were done before
+    steps: int | None  # older runs did not note them
+
+
+@dataclass
+class Change:
+    name: str
+    value: Any
+    place: Place
+    is_in_effect: bool
+
+
+def change_marks(run: JobRun, position_of: Callable[[Place], float | None]) -> list[dict[str, Any]]:
+    by_position: dict[float, dict[str, Any]] = defaultdict(dict)
+    for change in _changes(run)[-MOST_MARKS:]:
+        is_waiting = run.state in LIVE and not change.is_in_effect
+        if not is_waiting and (position := position_of(change.place)) is not None:
+            by_position[position][change.name] = change.value
+    return [_mark(position, values) for position, values in by_position.items()]
+
+
+def _changes(run: JobRun) -> list[Change]:
+    notes = Q(kind=Kind.NOTE, data__has_any_keys=["changes", "applied"])
+    changes: list[Change] = []
+    for event in run.events.filter(notes | Q(kind=Kind.REWIND)):
+        data = event.data
+        if event.kind == Kind.REWIND:
+            went_on_at = Place(event.round or 0, data.get("steps"))
+            for change in changes:
+                if change.place.rounds >= went_on_at.rounds:
+                    change.place = went_on_at
+                change.is_in_effect = True
+        elif "applied" in data:
+            for change in changes:
+                if change.name in data["applied"] and not change.is_in_effect:
+                    change.place = Place(data["after_rounds"], data["after_steps"])
+                    change.is_in_effect = True
+        else:
+            asked_at = Place(data["after_rounds"], None)
+            for name, value in data["changes"].items():
+                changes.append(Change(name, value, asked_at, is_in_effect=name == "budget"))
+    return changes
+
+
+def _mark(position: float, values: dict[str, Any]) -> dict[str, Any]:
+    label = {"text": literal(pairs(values), 40), "font": {"size": 10, "color": GREY}}
+    return {
+        "type": "line",
+        "x0": position,
+        "x1": position,
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "line": {"color": GREY, "dash": "dot", "width": 1},
+        "label": label | {"textposition": "end", "xanchor": "right", "yanchor": "top"},
+    }
