@@ -12,9 +12,10 @@ from django.templatetags.static import static
 from django.utils.safestring import SafeString, mark_safe
 
 from dashboard.assets import PLOTLY_SCRIPT
-from scheduler_app.models import LIVE, JobRun, State
+from scheduler_app.models import LIVE, Experiment, JobRun, State
 from scheduler_app.reports import formats, results
 from scheduler_app.reports.page_wording import for_page
+from scheduler_app.reports.settings import arguments_of
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.units import counted
 
@@ -26,6 +27,11 @@ register.filter(for_page)
 
 SHORT = 24  # characters; longer text may wrap, to two lines
 KEY = re.compile(r"(^|[,:] )([\w./-]+=)")
+
+
+@register.filter
+def arguments(subject: Experiment | JobRun) -> str:
+    return formats.one_line(arguments_of(subject))
 
 
 @register.filter

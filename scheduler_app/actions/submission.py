@@ -81,7 +81,7 @@ def submit(
         _check_cluster(settings)
     warnings = plan.warnings + renting.warnings_for(job, plan.runs[0].settings, is_local_user=user is None)
     data = datasets.record(job, settings, on_task)
-    name = settings.name or job.name
+    name = settings.name or job.title
     stands_for: dict[str, Any] = {"checks": list(checks)} if checks else {}
     if dry_run:
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}

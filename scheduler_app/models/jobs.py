@@ -42,6 +42,12 @@ class Job(models.Model):
     def __str__(self) -> str:
         return f"{self.name}@{self.digest[:8]}"
 
+    @property
+    def title(self) -> str:
+        """An uploaded train.py is stored as "train (USER)", to have a cache and history of its own."""
+        stem = Path(self.entry).stem
+        return stem if self.name.startswith(f"{stem} (") else self.name
+
     @cached_property
     def outline(self) -> Outline:
         return Outline.model_validate(self.declared)

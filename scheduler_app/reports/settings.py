@@ -4,10 +4,10 @@ import shlex
 from typing import Any
 
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
-from scheduler_app.models import JobRun
+from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports.formats import number
 from scheduler_app.spec.effects import without_effect
-from scheduler_app.spec.scripts import settings_for
+from scheduler_app.spec.scripts import filled, settings_for
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
@@ -23,13 +23,19 @@ def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
             group = groups.setdefault(Settings.group_of(name), {})
             group[name.replace("_", "-")] = _marked(run.settings[name], idle.get(name))
     groups["Variables"] = spec.variables | dict.fromkeys(spec.secret_names, "(secret)")
-    code = (
-        {"script": job.entry, "args": shlex.join(spec.args or [])} if spec.is_script else {"job": job.entry}
-    )
+    code = {"script": job.entry, "args": arguments_of(run)} if spec.is_script else {"job": job.entry}
     code |= {"hash": job.digest[:12], "commit": job.commit[:12], "branch": job.branch}
     for title, values in {"Code": code, "Environment": run.environment}.items():
         groups[title] = {name.replace("_", " "): value for name, value in values.items() if value}
     return {title: list(values.items()) for title, values in groups.items() if values}
+
+
+def arguments_of(subject: Experiment | JobRun) -> str:
+    """A script's, as one would type them. A set's keep the {NAME} of what is swept."""
+    fixed = subject.settings["params"]
+    swept = {name: f"{{{name}}}" for name in subject.settings["sweep"] if name not in fixed}
+    words = filled(subject.settings["args"] or [], fixed | swept)
+    return " ".join(word if word in swept.values() else shlex.quote(word) for word in words)
 
 
 def _marked(value: Any, why_unused: str | None) -> Any:

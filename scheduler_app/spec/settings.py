@@ -33,6 +33,9 @@ Positive = Annotated[float, Field(gt=0)]
 Label = Annotated[str, Field(min_length=1, max_length=100)]
 Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]
 DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
+# Pasted text often has blanks between a backslash and its line's end.
+ESCAPE = re.compile(r"\\[ \t]*\r?\n|\\.")
+SHELL_PIECE = re.compile(rf"""(?P<literal>'[^']*')|"(?:[^"\\]|\\[\s\S])*"|{ESCAPE.pattern}""")
 
 
 def _bare_amount(given: Any) -> Any:
@@ -95,6 +98,15 @@ def _storable(text: str | None) -> Any:
     return as_json(text)
 
 
+def _joined_lines(text: str) -> str:
+    """Takes out each backslash that ends a line, as a shell does outside single quotes."""
+    return SHELL_PIECE.sub(lambda piece: piece[0] if piece["literal"] else _continued(piece[0]), text)
+
+
+def _continued(piece: str) -> str:
+    return ESCAPE.sub(lambda escape: "" if "\n" in escape[0] else escape[0], piece)
+
+
 class Group(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
 
@@ -145,7 +157,7 @@ class JobSettings(Group):
         """One text is split as a shell would, but nothing in it is expanded."""
         if isinstance(given, list):
             return as_json([str(each) if type(each) in (int, float) else each for each in given])
-        return shlex.split(as_json(given)) if isinstance(given, str) else given
+        return shlex.split(_joined_lines(as_json(given))) if isinstance(given, str) else given
 
     @property
     def is_script(self) -> bool:
@@ -190,7 +202,7 @@ class EvaluationSettings(Group):
     heading = "Evaluation"
 
     eval_every: Count | None = setting(None, "Rounds between evaluations; about 20 a run")
-    best: str | None = setting(None, "Also keep the best model by METRIC:max or METRIC:min")
+    best: str | None = setting(None, "Rank runs by METRIC:max or METRIC:min; a job also keeps its best model")
     patience: Count | None = setting(None, "Finish after so many evaluations without gain")
     keep_every: Count | None = setting(None, "Also keep the checkpoint of every Nth round")
     find_max_batch: bool = setting(False, "Also measure the largest batch that fits")

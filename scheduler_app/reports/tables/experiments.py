@@ -14,7 +14,8 @@ from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental,
 from scheduler_app.models.runs import Extent
 from scheduler_app.reports.costs import assumed_usd, experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
-from scheduler_app.reports.results import RUNS_PER_QUERY, result_rounds, result_text
+from scheduler_app.reports.results import RUNS_PER_QUERY, logged_results, result_rounds, result_text
+from scheduler_app.reports.settings import arguments_of
 from scheduler_app.reports.tables.listing import (
     EVERY_ROW,
     STATISTICS,
@@ -81,7 +82,9 @@ def experiments_table(
     for experiment in experiments:
         own, common = of_runs[experiment.pk], _experiment_cells(experiment)
         if not experiment.is_set:
-            rows += [Row(cells(each | common)) for each in own]
+            for named in own:
+                params = _with_arguments(named["PARAMS"], arguments_of(experiment))
+                rows.append(Row(cells(named | common | {"PARAMS": params})))
             continue
         summary = _set_cells(experiment, ended.get(experiment.pk, 0)) | of_sets.get(experiment.pk, {})
         rows.append(Row(cells(common | summary | costs.get(experiment.pk, {}))))
@@ -119,6 +122,7 @@ def set_heading(experiment: Experiment) -> dict[str, Cell]:
         "Type": cells["TYPE"],
         "State": cells["STATE"],
         "Project": cells["PROJECT"],
+        **_arguments_field(experiment),
         "Started": value_cell(experiment.started_at, moment),
         "Finished": value_cell(experiment.ended_at, moment),
         **({"Budget": text_cell(str(cost))} if (cost := experiment_cost(experiment)) else {}),
@@ -138,9 +142,14 @@ def run_heading(run: JobRun) -> dict[str, Cell]:
         f"{run.extent.unit.capitalize()}s": cells["PROGRESS"],
         **({"Attempts": value_cell(run.attempt, str)} if run.attempt > 1 else {}),
         **({"Cost": cells["COST"]} if run.cost_usd else {}),
+        **_arguments_field(run),
         "Params": text_cell(cells["PARAMS"].text),
         "Result": text_cell(result_text(run)),
     }
+
+
+def _arguments_field(subject: Experiment | JobRun) -> dict[str, Cell]:
+    return {"Arguments": text_cell(arguments)} if (arguments := arguments_of(subject)) else {}
 
 
 def _experiment_cells(experiment: Experiment) -> dict[str, Cell]:
@@ -159,7 +168,8 @@ def _set_cells(experiment: Experiment, ended: int) -> dict[str, Cell]:
     sweep = experiment.settings.get("sweep", {})
     swept = ", ".join(f"{one_line(name)}={_some(values)}" for name, values in sorted(sweep.items()))
     progress = _progress(Extent(ended, experiment.run_count, "run"))
-    return {"PROGRESS": replace(progress, text=f"{progress.text} runs"), "PARAMS": Cell(swept, sweep)}
+    params = _with_arguments(Cell(swept, sweep), arguments_of(experiment))
+    return {"PROGRESS": replace(progress, text=f"{progress.text} runs"), "PARAMS": params}
 
 
 def _progress(extent: Extent) -> Cell:
@@ -190,22 +200,24 @@ def _listed_runs(
 
 
 def _cells_of(runs: list[JobRun], listing: Listing, metric: str) -> list[dict[str, Cell]]:
-    rounds = result_rounds(runs)
+    rounds, logged = result_rounds(runs), logged_results(runs)
     figures: dict[int, dict[str, Cell]] = {}
     for first in range(0, len(runs), RUNS_PER_QUERY):
         keys = [run.pk for run in runs[first : first + RUNS_PER_QUERY]]
         figures |= _figures(JobRun.objects.filter(pk__in=keys), listing, metric)
     return [
-        _run_cells(run) | {"RESULT": _result_cell(run, rounds.get(run.pk))} | figures.get(run.pk, {})
+        _run_cells(run)
+        | {"RESULT": _result_cell(run, logged.get(run.pk, run.result), rounds.get(run.pk))}
+        | figures.get(run.pk, {})
         for run in runs
     ]
 
 
-def _result_cell(run: JobRun, round: int | None) -> Cell:
+def _result_cell(run: JobRun, result: dict[str, Any], round: int | None) -> Cell:
     """A finished run's result is from its last round. Any other leads with its round."""
     lead = "" if round is None or run.state == State.FINISHED else f"round {round}: "
-    values = pairs(run.result)
-    return Cell(lead + values, run.result, extra={"{}": values, "{} ROUND": round})
+    values = pairs(result)
+    return Cell(lead + values, result, extra={"{}": values, "{} ROUND": round})
 
 
 def _run_cells(run: JobRun) -> dict[str, Cell]:
@@ -218,6 +230,13 @@ def _run_cells(run: JobRun) -> dict[str, Cell]:
         "PARAMS": value_cell(run.params, pairs),
         "COST": _run_cost(run),
     }
+
+
+def _with_arguments(params: Cell, arguments: str) -> Cell:
+    if not arguments:
+        return params
+    text = f"{params.text}; {one_line(arguments)}" if params.value else one_line(arguments)
+    return replace(params, text=text)
 
 
 def _run_cost(run: JobRun) -> Cell:
