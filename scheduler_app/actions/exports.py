@@ -17,6 +17,8 @@ def export_model(
         raise BadInput(f"Run {run} has no model, since its script has merged no round. {advice}")
     if not run.checkpoints:
         raise BadInput(f"Run {run} has no model{'' if run.ended else ' yet'}: nothing was checkpointed.")
+    if best and run.is_script:
+        raise BadInput(f"A script keeps its own best model, among its files: `export {run} --files DIR`.")
     if best and not run.checkpoints[0]["best"]:
         raise BadInput(f"Run {run} has kept no best model. That needs a setting such as best=accuracy:max.")
 
