@@ -34,7 +34,7 @@ class Round(Reply):
     pulled_bytes: int
     weight_norm: Figure
     delta_norm: Figure
-    loss: Figure | None = Field(description="The round's mean. Null if a script logged none")
+    loss: Figure | None = Field(description="A job's mean, or the last that a script logged, if any")
 
 
 class Summary(Reply):

@@ -12,6 +12,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, Experiment, JobRun, Metric, MetricSummary, Node, Round
 from scheduler_app.models.locks import lock
 from scheduler_app.reports.figures import sketches, step_store
+from scheduler_app.reports.headline import LOSS
 from scheduler_app.runner.worker_records import StoredWorker, WorkerChanges
 
 Row = dict[str, Any]
@@ -72,6 +73,9 @@ def _add_metrics(run: JobRun, rows: list[Row]) -> None:
         unique_fields=["run", "name", "round"],
         update_fields=["samples", "time", "value", "last", "lowest", "highest"],
     )
+    if run.is_script:  # its updates lack what it logged after a round's last step
+        for metric in (metric for metric in metrics if metric.name == LOSS):
+            run.rounds.filter(number=metric.round).update(loss=metric.last)
     known = {summary.name: summary for summary in run.summaries.all()}
     for metric in metrics:
         if metric.name not in known:

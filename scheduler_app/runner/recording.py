@@ -44,6 +44,10 @@ class DatabaseRecorder:
         self._state: tuple[str, str] = (State.STARTING, "")
         self._unwritten: deque[Batch] = deque()  # only the database thread takes from it
 
+    @property
+    def _is_script(self) -> bool:
+        return self.settings["args"] is not None
+
     def state(self, state: str, message: str = "") -> None:
         if (state, message) != self._state:
             self._state = (state, message)
@@ -55,7 +59,8 @@ class DatabaseRecorder:
         return self._workers[-1]
 
     def round(self, record: RoundRecord) -> None:
-        self._batch.rounds.append(vars(record))
+        # A script's loss comes with its metrics.
+        self._batch.rounds.append(vars(record) | ({"loss": None} if self._is_script else {}))
         self._batch.run["rounds_done"] = record.number + 1
 
     def metrics(self, round: int, samples: int, values: dict[str, float]) -> None:
@@ -89,7 +94,7 @@ class DatabaseRecorder:
             self._batch.run |= {"rounds_done": rounds, "result": {}}
             self.event(Kind.REWIND, round=rounds, steps=steps)
         self._may_hold_records = True
-        self._logbook = Logbook(rounds, of_script=self.settings["args"] is not None)
+        self._logbook = Logbook(rounds, of_script=self._is_script)
 
     def event(
         self,

@@ -41,6 +41,7 @@ def test_every_value_counts_in_the_round_of_its_step(script, nodes, overlap):
     run = script(LOOP, loop, nodes=nodes, overlap=overlap, local_steps=4, keep_every=1)
 
     assert (figures(run, "train/loss"), points(run, "train/loss")) == ((2, 0.5, 20), [7, 4, 2])
+    assert list(run.rounds.values_list("loss", flat=True))[:3] == [7, 4, 2]
     assert (figures(run, "train/edge"), points(run, "train/edge")) == ((12, 4, 12), [4, 8, 12])
     assert (figures(run, "train/once"), points(run, "train/once")) == ((0.1, 0.1, 0.1), [0.1])
     assert figures(run, "train/twice") == (0.3, 0, 0.3)
