@@ -93,8 +93,7 @@ class Aggregator:
         return self.driver.handle(v.ModelLoaded(progress, len(layout.fragments)))
 
     def _rewind(self, progress: Progress) -> None:
-        if self.assignment.attempt > 1 or self.driver.has_started_over:
-            self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
+        self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
 
     def fetch_model(self, session: WorkerSession) -> None:
         layout = Layout(session.ready.tensors, most_fragments(self.settings))

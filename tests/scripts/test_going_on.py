@@ -32,7 +32,8 @@ BY_EPOCHS = """
         model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.1), nn.Linear(16, 1))
         average = copy.deepcopy(model)
         first, last = (torch.optim.Adam(layer.parameters(), 0.05) for layer in (model[0], model[2]))
-        cosine, plateau = CosineAnnealingLR(last, 6 * len(whole)), ReduceLROnPlateau(first, patience=0, threshold=0.9)
+        cosine = CosineAnnealingLR(last, 6 * len(whole))
+        plateau = ReduceLROnPlateau(first, patience=0, threshold=0.9)
         run = roundhouse.join(model, first, last, cosine)
         loader, best = run.shard(whole), {"loss": 9.0}
         run.keep(best=best)
@@ -55,7 +56,7 @@ BY_EPOCHS = """
             plateau.step(score)
             rates = [optimizer.param_groups[0]["lr"] for optimizer in (first, last)]
             waited = 0 if score < best["loss"] else waited + 1
-            history.append(dict(epoch=epoch, total=total, indices=indices, score=score, rates=rates, waited=waited))
+            history.append(dict(total=total, indices=indices, score=score, rates=rates, waited=waited))
             if run.rank == 0:
                 torch.save(model.state_dict(), f"epoch-{epoch}.pt")
                 if score < best["loss"]:
@@ -237,7 +238,8 @@ def test_init_from_reaches_copies_and_a_model_that_changes_just_before_the_end_k
 
         torch.manual_seed(int(sys.argv[1]))
         model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
-        average, shadows = torch.optim.swa_utils.AveragedModel(model), [p.detach().clone() for p in model.parameters()]
+        average = torch.optim.swa_utils.AveragedModel(model)
+        shadows = [weight.detach().clone() for weight in model.parameters()]
         model[0].requires_grad_(sys.argv[1] == "2")
         optimizer = torch.optim.SGD(model[1].parameters(), lr=0.0)
         run = roundhouse.join(model, optimizer)

@@ -56,7 +56,7 @@ class Memory:
             self._put_back_kept(saved, thing)
 
     def note_first_step(self, changed_already: Container[str]) -> None:
-        """A variable is kept once it differs from what it is now, unless the loop may have changed it before."""
+        """A variable is kept once it differs from what it is now, or if the loop may have changed it."""
         describer, restored = self._describer(), self._saved.get("variables", {})
         marks = {mark_of(tensor) for tensor in self.state.tensors().values() if tensor.requires_grad}
         self._baselines = {
