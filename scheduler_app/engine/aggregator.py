@@ -18,7 +18,6 @@ from scheduler_app.engine.model import (
     lack_of_memory,
     receive_first_weights,
 )
-from scheduler_app.engine.progress import Progress
 from scheduler_app.engine.reshaping import reshaped
 from scheduler_app.engine.session import WorkerSession
 from scheduler_app.engine.spool import Spool
@@ -72,10 +71,8 @@ class Aggregator:
 
     async def restore(self) -> None:
         if not self.assignment.checkpoints:
-            return self._rewind(Progress())
-        restored = await asyncio.to_thread(
-            restore, self.assignment.folder, self.assignment.checkpoints, for_script=self.settings.is_script
-        )
+            return self.recorder.rewind(0, 0, 0)
+        restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints)
         progress = restored.snapshot.progress
         if not progress.world_size:  # format 1 did not count steps, and its rounds were all alike
             progress = progress.model_copy(
@@ -85,15 +82,12 @@ class Aggregator:
             raise RunFailed("system_error", shortage)
         for warning in restored.warnings:
             self.timeline.warn(f"{warning} Continuing from the one after {progress.rounds}.")
-        self._rewind(progress)
+        self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
         self.recorder.result(progress.result)
         self.recorder.account(self.assignment.account, progress.steps)
         layout = Layout(restored.layout.specs, most_fragments(self.settings))
         await self._take_model(layout, restored.snapshot, restored.pointers)
         return self.driver.handle(v.ModelLoaded(progress, len(layout.fragments)))
-
-    def _rewind(self, progress: Progress) -> None:
-        self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
 
     def fetch_model(self, session: WorkerSession) -> None:
         layout = Layout(session.ready.tensors, most_fragments(self.settings))

@@ -50,11 +50,11 @@ class Restored:
     warnings: list[str]
 
 
-def restore(folder: Path, pointers: list[Pointer], *, for_script: bool = False) -> Restored:
+def restore(folder: Path, pointers: list[Pointer]) -> Restored:
     """The newest checkpoint that is whole."""
     warnings: list[str] = []
     for index, pointer in enumerate(pointers):
-        if for_script and not is_restore_point(pointer):
+        if index and pointers[0].get("state") and not is_restore_point(pointer):  # a script needs another
             continue
         try:
             if state := KeptState.of(pointer):
@@ -85,6 +85,7 @@ class Checkpoints:
         self._staged: set[str] = set()  # files that no pointer names yet
         self.state = KeptState.of(pointers[0]) if pointers else None  # a script's, at the present weights
         self._state_saved_at = -math.inf
+        self._awaiting_files: dict[str, float] = {}  # when each of these states came, by its path
         # A script that starts over has saved under this attempt before.
         names = (path.name.partition("-")[0] for path in self.folder.glob(f"attempt-{self.attempt}/*"))
         self._numbers = itertools.count(1 + max((int(name) for name in names if name.isdigit()), default=-1))
@@ -100,15 +101,35 @@ class Checkpoints:
             self._offered = progress
             self._has_offer.set()
 
-    def offer_state(self, state: KeptState, progress: Progress) -> None:
+    def offer_state(self, state: KeptState, progress: Progress, *, awaits_files: bool) -> None:
         self._drop_state()
         self.state = state
+        if awaits_files:
+            self._awaiting_files[state.path] = time.monotonic()
         self.offer(progress)
+
+    async def note_files(self, until: float) -> None:
+        """All that the script had written by then has come back. A restart does not write that again."""
+        self._awaiting_files = {path: at for path, at in self._awaiting_files.items() if at > until}
+        async with self._weights:
+            await self._committed()
+            if (pointers := self._with_files(self.pointers)) != self.pointers:
+                await self.recorder.commit_checkpoints(pointers)
+                self.pointers = pointers
+
+    def _with_files(self, pointers: list[Pointer]) -> list[Pointer]:
+        return [
+            pointer | {"awaits_files": pointer["state"] in self._awaiting_files}
+            if pointer.get("state")
+            else pointer
+            for pointer in pointers
+        ]
 
     def _drop_state(self) -> None:
         if self.state and self.state.path in self._staged and self.state is not self._state_being_saved:
             (self.folder / self.state.path).unlink()
             self._staged.discard(self.state.path)
+            self._awaiting_files.pop(self.state.path, None)
         self.state = None
 
     @asynccontextmanager
@@ -189,7 +210,7 @@ class Checkpoints:
         newest = {key: older[key] for key in ("best", "frozen")} | {"state": None} | news
         newest |= state.fields if state else {}
         pointers = self._worth_keeping(
-            [newest | {"rounds": progress.rounds, "steps": progress.steps}, *self.pointers]
+            self._with_files([newest | {"rounds": progress.rounds, "steps": progress.steps}, *self.pointers])
         )
         await self.recorder.commit_checkpoints(pointers)
         self.pointers, self._save_seconds = pointers, time.monotonic() - self._began_at
@@ -202,7 +223,10 @@ class Checkpoints:
 
     def _worth_keeping(self, pointers: list[Pointer]) -> list[Pointer]:
         """A round is saved again after its evaluation, and then the newer will do."""
-        restore_points = [pointer for pointer in pointers if pointer.get("state")][:KEPT]
+        with_state = [pointer for pointer in pointers if pointer.get("state")]
+        waiting = [pointer for pointer in with_state if pointer["awaits_files"]]
+        ready = [pointer for pointer in with_state if not pointer["awaits_files"]]
+        restore_points = [*waiting[:1], *waiting[-1:], *ready[:KEPT]]
         return pointers[:KEPT] + [
             pointer
             for newer, pointer in itertools.pairwise(pointers[KEPT - 1 :])

@@ -6,11 +6,10 @@ This module does not import torch, so workers start up while the coordinator is 
 import asyncio
 import logging
 import math
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, assert_never, cast
+from typing import TYPE_CHECKING, Any
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.account import Account
@@ -19,15 +18,11 @@ from scheduler_app.engine.data_feed import RunData
 from scheduler_app.engine.job_files import RunFiles
 from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
-from scheduler_app.engine.restore_points import from_last_restore_point
-from scheduler_app.engine.script_session import ScriptSession
-from scheduler_app.engine.script_state import ScriptState
 from scheduler_app.engine.session import WorkerSession
 from scheduler_app.engine.state import Phase, RunState
 from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.terms import policy_of, setup_for
 from scheduler_app.engine.timeline import Timeline
-from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.protocol.messages import Train
 from scheduler_app.worker.imports import import_quickly
 
@@ -37,39 +32,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class StartingOver(RoundhouseError):
-    def __init__(self, lender: int | None) -> None:
-        self.lender = lender
-
-
-async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> str:
-    """Returns a closing message or raises RunFailed. Even if cancelled, it checkpoints and ends workers."""
-    try:
-        driver = Driver(assignment, placer, recorder)
-        while True:
-            try:
-                return await driver.run()
-            except StartingOver as starting_over:
-                driver = await driver.successor(starting_over.lender)
-    except OSError as error:
-        raise RunFailed.full_disk(assignment.folder, error.strerror or error) from None
-
-
 async def load_engine() -> None:
     await asyncio.to_thread(import_quickly, "scheduler_app.engine.aggregator")
 
 
 class Driver:
     aggregator: "Aggregator"
+    session_class: Callable[[int, Any], WorkerSession] = WorkerSession
 
     def __init__(self, assignment: Assignment, placer: Placer, recorder: Recorder) -> None:
-        self.is_script = assignment.settings.is_script
-        if self.is_script:
-            assignment = replace(assignment, checkpoints=from_last_restore_point(assignment.checkpoints))
         self.assignment, self.placer, self.recorder = assignment, placer, recorder
-        self.has_started_over = False
-        self.state_prefix = secrets.token_hex(4)  # sets the states of this history apart from those of others
-        self.state = (ScriptState if self.is_script else RunState)(policy_of(assignment))
+        self.state = RunState(policy_of(assignment))
         self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
         self.account = Account(assignment.account)
         self.files = RunFiles(assignment, self.timeline)
@@ -96,7 +69,7 @@ class Driver:
         ending = "KILLED"
         try:
             try:
-                message = await self.tasks.decided()
+                message = await self.tasks.decided(before_cancelling=self._before_stopping)
             finally:
                 await uninterrupted(self._end_tasks())
             self.files.check_none_are_left()
@@ -111,22 +84,15 @@ class Driver:
             if self.has_aggregator.is_set():
                 await uninterrupted(self.aggregator.close())
 
-    async def successor(self, lender: int | None) -> "Driver":
-        """After this one has ended, to go on from the script's last restore point."""
-        has_model = self.has_aggregator.is_set() and self.aggregator.has_model
-        pointers = self.aggregator.checkpoints.pointers if has_model else self.assignment.checkpoints
-        assignment = replace(self.assignment, checkpoints=pointers, account=self.account.totals())
-        driver = Driver(assignment, self.placer, self.recorder)
-        driver.state = cast(ScriptState, self.state).started_over(driver.state.policy, lender)
-        driver.has_started_over = True
-        pointers = driver.assignment.checkpoints
-        await self.recorder.commit_checkpoints(pointers)  # and all records so far, which a rewind must follow
-        text = f"All workers start again from step {pointers[0]['steps'] if pointers else 0:,}."
-        if lender is not None:
-            await self.placer.trade(0, lender)
-            text += f" Worker 0 takes the place of worker {lender}."
-        self.timeline.note(text, warning=False)
-        return driver
+    def may_take_over(self, rank: int) -> bool:
+        """Whether the rank's next worker may be one that is still training."""
+        return self.may_be_there(rank)
+
+    def may_be_there(self, rank: int) -> bool:
+        if earlier := self.sessions.get(rank):
+            return earlier.may_be_left
+        # After going back, what the node has kept is from the rounds that were dropped.
+        return not any(pointer.get("went_back") for pointer in self.assignment.checkpoints[:1])
 
     async def save_what_workers_hold(self) -> None:
         """On every way out, while the sessions are still alive. The state takes no more events by then."""
@@ -206,20 +172,6 @@ class Driver:
                 self.aggregator.start_evaluation(command)
             case v.KeepEvaluation():
                 self.aggregator.keep_evaluation(command)
-            case v.KeepResult():
-                self.aggregator.keep_result(command)
-            case v.SendRestore():
-                cast(ScriptSession, self.sessions[command.rank]).send_restore(command.step)
-            case v.ReleaseWorker():
-                if command.rank in self.sessions:
-                    self.sessions[command.rank].retire()
-                self.tasks.start(self._release(command.rank))
-            case v.StartOver():
-                self.tasks.fail(StartingOver(command.lender))
-            case v.SendFinal():
-                self.tasks.start(
-                    self._send_final(cast(ScriptSession, self.sessions[command.rank]), command.step)
-                )
             case v.ShowRunning():
                 self.timeline.show_running(command.shortage)
                 self.account.set_cause("recover", bool(command.shortage))
@@ -229,20 +181,22 @@ class Driver:
                 self.record_account()
                 self.tasks.finish(command.message)
             case _:
-                assert_never(command)
+                raise AssertionError(f"{command} is only for a script.")
 
     async def _load(self) -> None:
         await load_engine()
         from scheduler_app.engine.aggregator import Aggregator
 
+        await self._choose_checkpoints()
         self.aggregator = Aggregator(self)
         await self.aggregator.restore()
         self.has_aggregator.set()
 
-    async def _send_final(self, session: ScriptSession, step: int) -> None:
-        """The checkpoint first: a coordinator that attaches to the script later has no other model."""
-        await uninterrupted(self.aggregator.checkpoints.save())
-        session.send_final(step)
+    async def _choose_checkpoints(self) -> None:
+        """A job goes on from any."""
+
+    async def _before_stopping(self) -> None:
+        """A job needs nothing beyond its last checkpoint."""
 
     async def _follow_settings(self) -> None:
         while True:
@@ -252,11 +206,6 @@ class Driver:
                 await self._resize()
             policy = policy_of(self.assignment)
             self.handle(v.Steered(policy.length, policy.nodes, policy.lr))
-
-    async def _release(self, rank: int) -> None:
-        if session := self.sessions.get(rank):
-            await session.has_ended.wait()
-        await self.placer.release(rank)
 
     async def _retire(self, ranks: set[int]) -> None:
         sessions = [self.sessions[rank] for rank in ranks if rank in self.sessions]
@@ -274,15 +223,14 @@ class Driver:
         worker = self.state.workers.get(rank)
         if worker is None or worker.phase is Phase.GIVEN_UP or self.tasks.are_over:  # it is no longer wanted
             return
-        session = self.sessions[rank] = (ScriptSession if self.is_script else WorkerSession)(rank, self)
+        may_be_there, takes_over = self.may_be_there(rank), self.may_take_over(rank)
+        session = self.sessions[rank] = self.session_class(rank, self)
+        session.takes_over = may_be_there
         measures = rank == 0 and not earlier and not self.assignment.checkpoints
-        # After going back, what the node has kept is from the rounds that were dropped.
-        went_back = any(each.get("went_back") for each in self.assignment.checkpoints[:1])
-        session.takes_over = earlier.may_be_left if earlier else not went_back
         # Every worker builds its optimizer with one lr and scales it, or rates that ignore lr would differ.
         settings = self.assignment.settings.model_copy(update={"lr": self._first_lr})
         setup = partial(setup_for, replace(self.assignment, settings=settings), rank, self.state)
-        await session.run(partial(setup, measures=measures, takes_over=session.takes_over))
+        await session.run(partial(setup, measures=measures, takes_over=takes_over, attaches=may_be_there))
         self._building.pop(rank, None)
 
     def _warn_of_short_secrets(self) -> None:

@@ -10,6 +10,7 @@ import asyncio
 import json
 import math
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -167,9 +168,11 @@ class WorkerFiles:
             taken = self.store.names_of(self._outranking(which)) if taken is None else taken
             with tempfile.TemporaryDirectory(dir=run_files.run_folder, prefix=".file-") as scratch:
                 delivery = Delivery(Path(scratch), run_files.secrets, run_files.most_bytes)
+                asked_at = time.monotonic()
                 sent = await self._ask(m.SendFiles(sorted(taken), which), delivery)
                 await uninterrupted(asyncio.to_thread(self.store.keep, delivery, rank, taken))
             run_files.report(self.node, rank, which, sent, delivery)
+            await self.session.note_files(until=asked_at - sent.held_for)
             await link.send(
                 m.FilesKept([delivery.node_names[name] for name in (*delivery.refused, *delivery.secret)])
             )

@@ -39,6 +39,7 @@ class Blend:
 
     factors: dict[int, float]  # of each update, by rank
     share_of_round: float  # that the merge stands for; the outer momentum moves by as much
+    is_plain: bool = False  # the outer optimizer has had its say on these steps already
 
 
 @dataclass(frozen=True)

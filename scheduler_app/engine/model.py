@@ -113,7 +113,9 @@ class SharedModel:
         outer = self._outer_optimizer(interval.round)
         for fragment, blend in command.blends.items():
             if blend.factors:
-                squares = merge_fragment(self.weights, fragment, updates, blend, outer)
+                squares = merge_fragment(
+                    self.weights, fragment, updates, blend, None if blend.is_plain else outer
+                )
                 self.weight_squares[fragment], self.delta_squares[fragment] = squares
             if self.codec.lossy and not interval.is_last:
                 self._advance_base(fragment)

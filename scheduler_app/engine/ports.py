@@ -1,5 +1,6 @@
 """What the engine needs from the world around it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -122,6 +123,8 @@ class WorkerRecord(Protocol):
 
 class Recorder(Protocol):
     """Calls return at once, and are stored in their order."""
+
+    stop_requested: asyncio.Event
 
     async def next_settings(self) -> Settings:
         """Waits until the user has changed them."""

@@ -67,8 +67,13 @@ class KeptState:
 
 
 def is_restore_point(pointer: dict[str, Any]) -> bool:
-    """Before format 3 a checkpoint had no such key, and a script goes on from its step and cursor alone."""
-    return not pointer["rounds"] or pointer.get("state", True) is not None
+    """It needs the script's state, and the files that the script had written by then.
+
+    Before format 3 a checkpoint had no state, and a script goes on from its step and cursor alone.
+    """
+    if "state" not in pointer or not pointer["rounds"]:
+        return True
+    return pointer["state"] is not None and not pointer["awaits_files"]
 
 
 def from_last_restore_point(pointers: list[dict[str, Any]]) -> list[dict[str, Any]]:

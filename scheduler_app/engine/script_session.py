@@ -3,12 +3,11 @@
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from scheduler_app.engine import vocabulary as v
 from scheduler_app.engine.ports import Placement
 from scheduler_app.engine.restore_points import KeptState
-from scheduler_app.engine.script_state import ScriptState
 from scheduler_app.engine.session import WorkerSession
 from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import RunFailed
@@ -17,7 +16,7 @@ from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS, MAX_SCRIPT_BYT
 from scheduler_app.protocol.frames import ProtocolError
 
 if TYPE_CHECKING:
-    from scheduler_app.engine.driver import Driver
+    from scheduler_app.engine.script_driver import ScriptDriver
 
 FILES_SECONDS = 3.0
 EXIT_SECONDS = 10.0  # that a script which has raised gets for its exit handlers
@@ -34,7 +33,9 @@ RECENT_ORDERS = 16
 
 
 class ScriptSession(WorkerSession):
-    def __init__(self, rank: int, driver: "Driver") -> None:
+    driver: "ScriptDriver"
+
+    def __init__(self, rank: int, driver: "ScriptDriver") -> None:
         super().__init__(rank, driver)
         self.planned_steps: int | None = None
         self.fingerprints: set[str] = set()
@@ -43,11 +44,28 @@ class ScriptSession(WorkerSession):
         self.has_exited = asyncio.Event()
         self._placement: Placement | None = None
         self._has_started = self._fetches_weights = self._has_final = self._is_ending = False
+        self._ready_at: int | None = None  # the step, if it was training under an earlier coordinator
+        self._has_said_ready = False
         self._is_past_training = False  # it had its final weights from an earlier coordinator
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `goes_on` can be told yet."""
+        return self._has_said_ready or self._tasks.are_over
+
+    @property
+    def goes_on(self) -> bool:
+        """Its script was joined to an earlier coordinator, and has not started again."""
+        return self._is_past_training or self._ready_at is not None
+
+    async def note_files(self, *, until: float) -> None:
+        if self.rank == 0 and self.driver.has_aggregator.is_set() and self.driver.aggregator.has_model:
+            await self.driver.aggregator.checkpoints.note_files(until)
 
     def send_restore(self, step: int) -> None:
         driver, kept = self.driver, self.driver.aggregator.checkpoints.state
-        cursor = cast(ScriptState, driver.state).cursor
+        cursor = driver.state.cursor
+        kept = None if self.goes_on else kept
         sizes = [] if kept is None or kept.name in self.ready.kept else kept.sizes
         is_latecomer = self.rank and any(other.has_trained for other in self._others())
         if sizes and is_latecomer and sizes[1] > LARGEST_LENT_MOMENTS:
@@ -68,9 +86,17 @@ class ScriptSession(WorkerSession):
         self._placement = placement
         await super()._get_ready(placement)
 
+    def _note_ready(self, ready: m.Ready) -> None:
+        self._has_said_ready, self._ready_at = True, ready.step
+        self.driver.replied.set()
+
     def _announce(self) -> None:
         """Nobody passes a script's worker over, so a latecomer enters only once it has the weights."""
         state, aggregator = self.driver.state, self.driver.aggregator
+        if self.goes_on and not (
+            (self.driver.has_attached and self._is_past_training) or self._fits_the_run()
+        ):
+            raise WorkerFailure("stale", "its script had gone on without the others, and must start again")
         self._fetches_weights = bool(state.open) and aggregator.model.overlaps
         if self._is_past_training:
             self._tell(v.ScriptPastTraining(self.rank))
@@ -79,6 +105,18 @@ class ScriptSession(WorkerSession):
             self.outbox.follow(aggregator.model)
         else:
             super()._announce()
+
+    def _fits_the_run(self) -> bool:
+        """Whether a script that is still training can be taken over."""
+        driver, step = self.driver, self._ready_at
+        specs = list(map(vars, driver.aggregator.model.layout.specs))
+        is_in_time = driver.has_attached and driver.state.can_take_over
+        return (
+            is_in_time
+            and step is not None
+            and step >= driver.state.ledger.step
+            and specs == list(map(vars, self.ready.tensors))
+        )
 
     def describe_model(self, *, anew: bool = False) -> None:
         super().describe_model(anew=anew)
@@ -109,14 +147,14 @@ class ScriptSession(WorkerSession):
 
     async def _take_state(self, message: m.Kept) -> None:
         driver, size, began = self.driver, sum(message.sizes), time.monotonic()
-        checkpoints, state = driver.aggregator.checkpoints, cast(ScriptState, driver.state)
+        checkpoints, state = driver.aggregator.checkpoints, driver.state
         is_at_its_merge = state.is_at_whole_merge and state.ledger.step == message.step and not state.merging
         if not (is_at_its_merge and self.rank == state.keeper and size <= MAX_SCRIPT_BYTES):
             raise ProtocolError("a state that it was not asked for")
         path, name = checkpoints.new_name("state", "bin"), f"{driver.state_prefix}-{message.step}"
         kept = await KeptState.receive(checkpoints.folder, path, name, [*message.sizes], self.link.data(size))
         self.account.carried("state", size)
-        checkpoints.offer_state(kept, state.progress)
+        checkpoints.offer_state(kept, state.progress, awaits_files=self.rank == 0)
         self._tell(v.StateKept(message.step, message.seconds + time.monotonic() - began))
         driver.replied.set()
 
@@ -197,9 +235,13 @@ class ScriptSession(WorkerSession):
         async def end() -> None:
             if not failure:
                 # The first worker's files go first, which spares the others sending the same ones.
-                await self.driver.until(
-                    lambda: not any(each.rank == 0 and not each.is_done for each in self._others())
-                )
+                with suppress(
+                    TimeoutError
+                ):  # but its machine must not bill through a long ending of that one
+                    async with asyncio.timeout(EXIT_SECONDS):
+                        await self.driver.until(
+                            lambda: not any(each.rank == 0 and not each.is_done for each in self._others())
+                        )
                 await self.files.fetch("all")
                 if self._tasks.are_over:  # it was lost first
                     return None

@@ -16,13 +16,16 @@ A *restore point* is such a merge together with the script's state at that step,
 A script starts only at one. So a lost worker's replacement waits for the next, and the others go on without
 its rows. Worker 0 cannot be done without, since it writes the files and makes the decisions. If the run is
 past its last restore point when that one is lost, or too few are left, all start over from there.
+
+A new coordinator that finds the scripts still training takes them over as they are. It gives them its
+checkpoint as their base and calls a meeting, whose updates hold all that they have trained since.
 """
 
 import math
 from dataclasses import replace
 
 from scheduler_app.engine import vocabulary as v
-from scheduler_app.engine.ledger import Effort
+from scheduler_app.engine.ledger import Blend, Effort
 from scheduler_app.engine.schedule import Schedule
 from scheduler_app.engine.state import (
     ABSENT,
@@ -57,11 +60,13 @@ class ScriptState(RunState):
         self.is_at_whole_merge = True  # the last one had every fragment
         self.keeping_seconds = 0.0  # that the last restore point cost
         self._levelling_seconds = 0.0  # the part of that which its merge took
+        self.restore_points = 0  # that it has taken
+        self._taken_over: dict[int, int] = {}  # the steps of those workers, until their meeting is merged
         self._keep_at = -math.inf
         self._levelling_since: float | None = None  # for a restore point, while that merge is under way
         self._last_steps: dict[int, int] = {}  # of the loops that are over
         self._alone_since: float | None = None  # the only worker runs its script, and has not joined
-        self._waits_for_all = self._starts_over = False
+        self._waits_for_all = self._starts_over = self._has_merged = False
         self._advice = ""  # for a loop that cannot go on after a restart
         self._hurried: dict[int, int] = {}  # up to which interval, by rank
 
@@ -101,6 +106,10 @@ class ScriptState(RunState):
     def can_keep_state(self) -> bool:
         return self.keeper is not None and self.workers[self.keeper].phase is Phase.TRAINING
 
+    @property
+    def can_take_over(self) -> bool:
+        return not (self.open or self._has_merged)
+
     def _take(self, event: v.Event) -> None:
         match event:
             case v.ScriptStarted() if self.policy.nodes == 1:
@@ -109,16 +118,21 @@ class ScriptState(RunState):
                     self.started = True
                     self._commands.append(v.ShowRunning())
             case v.WorkerReady():
-                self._waits_for_all |= event.waits_for_all
+                self._waits_for_all |= event.waits_for_all or event.step is not None
+                if event.step is not None:
+                    self._taken_over[event.rank], self.is_at_restore_point = event.step, False
                 super()._take(event)
             case v.WorkerLooking() if self.workers[event.rank].phase is Phase.TRAINING:
-                self._meet(event.step, is_last=False)
+                self._meet(max(event.step, self.ledger.step), is_last=False)
             case v.StateKept():
                 self.is_at_restore_point = True
+                self.restore_points += 1
                 self.keeping_seconds = self._levelling_seconds + event.seconds
                 self._pay_for_keeping(event.seconds)
             case v.StateWanted() if self.can_keep_state:
                 self._commands.append(v.Send(self.keeper or 0, Keep()))
+            case v.NoCheckpoint():
+                self.policy = replace(self.policy, resumes=False)
             case v.LoopCannotGoOn():
                 self._advice = event.advice
             case v.Merged():
@@ -128,7 +142,7 @@ class ScriptState(RunState):
                     self._pay_for_keeping(self._levelling_seconds)
                 self._levelling_since = None
             case v.ScriptPastTraining() if self.schedule:
-                self.workers[event.rank].phase = Phase.ENDING
+                self.workers[event.rank].phase, self.is_at_restore_point = Phase.ENDING, False
                 self.schedule.is_over = self.started = True
                 self._commands.append(v.ShowRunning())
             case v.WorkerFinishing():
@@ -170,12 +184,35 @@ class ScriptState(RunState):
         super()._train(schedule, live)
 
     def _plan(self, schedule: Schedule) -> None:
+        if self._taken_over and not self.open:
+            self._take_over(schedule)
         while len(self.open) < schedule.lookahead and not (schedule.is_over or schedule.is_paused):
             if self.open and len(self.open[-1].interval.fragments) > 1:
                 return  # workers must stay at that step until its merge is back
             keeper = self._keeper_if_due(schedule.rounds)
             interval = schedule.next_interval(levels=keeper is not None)
             self.open.append(OpenInterval(replace(interval, keeper=keeper if interval.ends_round else None)))
+
+    def _take_over(self, schedule: Schedule) -> None:
+        if len(self._taken_over) < self.policy.min_nodes:
+            return self._start_over(None)
+        first = schedule.next_interval()
+        meeting = schedule.meeting(max(self._taken_over.values()), in_place_of=first, is_last=False)
+        self.open.append(OpenInterval(replace(meeting, keeper=self.keeper)))
+        for rank in self._taken_over:
+            worker = self.workers[rank]
+            worker.phase = Phase.TRAINING
+            # Its weights also have the steps that a fragment of the checkpoint lacks.
+            worker.work.merged = {
+                fragment: Effort(-owed, -owed) for fragment, owed in enumerate(self.ledger.behind)
+            }
+            self._commands.append(v.SendRestore(rank, self.ledger.step))
+        return None
+
+    def _count_steps(self, head: OpenInterval, contributors: list[Worker]) -> dict[int, Blend]:
+        blends = super()._count_steps(head, contributors)
+        is_plain, self._taken_over = bool(self._taken_over), {}
+        return {fragment: replace(blend, is_plain=is_plain) for fragment, blend in blends.items()}
 
     def _admit(self, live: list[Worker], *, all_start_afresh: bool) -> None:
         assert self.schedule
@@ -186,10 +223,10 @@ class ScriptState(RunState):
 
     def _resume(self, schedule: Schedule, fragments: int) -> None:
         """The workers' loops go on from where they are."""
-        phases = {rank: worker.phase for rank, worker in self.workers.items()}
+        before = {rank: (worker.phase, worker.work.step) for rank, worker in self.workers.items()}
         super()._resume(schedule, fragments)
-        for rank, phase in phases.items():
-            self.workers[rank].phase = phase
+        for rank, worker in self.workers.items():
+            worker.phase, worker.work.step = before[rank]
 
     def _note_update(self, worker: Worker, train: Train, update: Update) -> None:
         if answered := self._open_interval(train.number):
@@ -199,8 +236,10 @@ class ScriptState(RunState):
     def _take_update(self, worker: Worker, train: Train, update: Update, *, finite: bool) -> None:
         if not finite:  # its loop cannot go back, so it must start again
             return self._drop(worker, v.WorkerFailure("not_finite", "its weights were not finite"))
-        self._book(worker, train, update, [], Effort(update.steps, update.steps))
-        if not update.steps:  # it was ahead, and has still taken part in the round
+        steps = max(0, update.step - (self.ledger.step if worker.work.step is None else worker.work.step))
+        worker.work.step = update.step
+        self._book(worker, train, update, [], Effort(steps, steps))
+        if not steps:  # it was ahead, and has still taken part in the round
             worker.work.unreported.append(Arrival(train.number, update, worker.work.effort, []))
         if answered := self._open_interval(train.number):
             answered.reached = max(answered.reached, min(update.step, train.end))
@@ -221,7 +260,7 @@ class ScriptState(RunState):
         if interval.keeper is not None and len(interval.fragments) > 1:
             self._levelling_since = head.last_began_at
         self._count_missed(steps * (self.policy.nodes - len(head.weights)), live)
-        self.is_at_restore_point = False
+        self.is_at_restore_point, self._has_merged = False, True
         self.is_at_whole_merge = len(interval.fragments) == len(self.ledger.behind)
         super()._merge(head, live)
         if self._advice:
@@ -364,6 +403,14 @@ class ScriptState(RunState):
             sum(each.steps for each in partly_merged), sum(each.samples for each in partly_merged)
         )
         self._hurried.pop(worker.rank, None)
+        self._taken_over.pop(worker.rank, None)
+        if (
+            worker.rank == 0
+            and worker.phase not in ABSENT
+            and failure.reason in MACHINE_FAILURES
+            and self.ledger.step
+        ):
+            self.is_at_restore_point = False  # its last files have not come back
         if is_complete and worker.rank:
             self._do_without(worker)
         elif self._advice and self.ledger.step:
@@ -401,8 +448,11 @@ class ScriptState(RunState):
         is_short = len(at_work) < (1 if is_over else self.policy.min_nodes) and not has_ended
         can_come_in = self.is_at_restore_point and not (is_over and self.open)
         if lender or ((is_needed or is_short) and not can_come_in):
-            self._starts_over = True
-            self._commands.append(v.StartOver(lender))
+            self._start_over(lender)
+
+    def _start_over(self, lender: int | None) -> None:
+        self._starts_over = True
+        self._commands.append(v.StartOver(lender))
 
     def _check_viable(self) -> None:
         """Once the training is over, one worker will do."""

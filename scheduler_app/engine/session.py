@@ -199,6 +199,9 @@ class WorkerSession:
         """
         self._replies[reply] = read
 
+    async def note_files(self, *, until: float) -> None:
+        """All that it had written by then has come back."""
+
     def note_progress(self) -> None:
         if not self._is_ready:  # later, files that keep coming would hide a stall
             self._progress_at = self.clock.now()
@@ -265,14 +268,19 @@ class WorkerSession:
             raise ProtocolError(f"{type(reply).__name__} before it was ready")
         self._record_start(placement, reply.pids, reply.environment)
         self.account.enter(self.rank, "join")
+        self._note_ready(reply)
         await self.driver.has_aggregator.wait()
         self.driver.aggregator.check_model(self.rank, reply.tensors)
         self.ready, self._is_ready, self._progress_at = reply, True, self.clock.now()
         self.files.may_have_some = reply.writes_files
         self._announce()
 
+    def _note_ready(self, ready: m.Ready) -> None:
+        """Before the model is loaded."""
+
     def _announce(self) -> None:
-        self._tell(v.WorkerReady(self.rank, self.ready.dataset_size, self.ready.waits_for_all))
+        ready = self.ready
+        self._tell(v.WorkerReady(self.rank, ready.dataset_size, ready.waits_for_all, ready.step))
 
     def _record_start(self, placement: Placement, pids: list[int], environment: dict[str, Any]) -> None:
         self.environment = validated(Environment, environment)

@@ -121,6 +121,7 @@ class Work:
     unreported: list[Arrival] = field(default_factory=list)  # in a round's record
     unsettled: list[Arrival] = field(default_factory=list)  # some fragment still lacks their training
     effort: Effort = field(default_factory=Effort)  # of all its updates
+    step: int | None = None  # of a script's loop, at its last update
     merged: dict[int, Effort] = field(default_factory=dict)  # how much of that each fragment has
     missed: set[int] = field(default_factory=set)  # fragments whose last merge passed it over
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
 from scheduler_app.errors import RoundhouseError
@@ -55,9 +55,19 @@ class Tasks(Generic[Result]):
         finally:
             await uninterrupted(self.end_all())
 
-    async def decided(self) -> Result:
+    async def decided(
+        self, before_cancelling: Callable[[], Coroutine[Any, Any, None]] | None = None
+    ) -> Result:
         """The outcome, with the tasks still running. The caller must then see to `end_all`."""
-        return await self._outcome
+        try:
+            return await asyncio.shield(self._outcome)
+        except asyncio.CancelledError:
+            try:
+                if before_cancelling and not self.are_over:
+                    await before_cancelling()
+            finally:
+                self._outcome.cancel()
+            raise
 
     async def end_all(self) -> None:
         while self._running:

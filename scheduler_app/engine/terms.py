@@ -66,6 +66,7 @@ def setup_for(
     *,
     measures: bool,
     takes_over: bool,
+    attaches: bool,
 ) -> Setup:
     settings, outline = assignment.settings, assignment.outline
     return Setup(
@@ -73,7 +74,7 @@ def setup_for(
         attempt=assignment.attempt,
         lasts=settings.orphan_timeout if placement.connect else None,
         takes_over=takes_over and bool(assignment.checkpoints or state.schedule),
-        attaches=takes_over,
+        attaches=attaches,
         start=time.time(),
         rank=rank,
         processes=settings.processes,

@@ -36,6 +36,7 @@ class WorkerReady:
     rank: int
     dataset_size: int | None
     waits_for_all: bool = False  # its script could take in no latecomer
+    step: int | None = None  # of a script that an earlier coordinator has left in its training
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,11 @@ class StateKept:
 
 
 @dataclass(frozen=True)
+class NoCheckpoint:
+    """The run has none that its script can start from."""
+
+
+@dataclass(frozen=True)
 class StateWanted:
     """The run is about to be stopped."""
 
@@ -162,6 +168,7 @@ ScriptEvent = (
     | WorkerLooking
     | StateKept
     | StateWanted
+    | NoCheckpoint
     | LoopCannotGoOn
     | WorkerFinishing
     | ScriptEnded

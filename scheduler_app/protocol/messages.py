@@ -465,6 +465,7 @@ class FilesSent(FromWorker):
     spare: Names  # sent before, and now past the limit, since others are worth more
     left: Count  # those that should have come, and did not
     folder: Name  # where they are
+    held_for: Amount = 0.0  # the age of the oldest closed file that still waits for the rest of its save
 
 
 @dataclass(frozen=True)
@@ -591,6 +592,7 @@ class Ready(FromWorker):
     writes_files: bool
     kept: Annotated[list[Name], Checked(max_length=1000)] = field(default_factory=list)  # states on its node
     waits_for_all: bool = False  # its script could take in no latecomer
+    step: Count | None = None  # of a script that an earlier coordinator has left in its training
 
 
 @dataclass(frozen=True)

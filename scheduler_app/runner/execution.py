@@ -14,9 +14,9 @@ from scheduler_app.actions.secrets import secrets_for, sent_with
 from scheduler_app.backends.fleet import Fleet, fleet_for
 from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
 from scheduler_app.database import Lease, LeaseLost, db
-from scheduler_app.engine.driver import train
 from scheduler_app.engine.ports import Assignment
 from scheduler_app.engine.tasks import alongside, uninterrupted
+from scheduler_app.engine.training import train
 from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.connections import was_cut_off

@@ -129,7 +129,7 @@ class LastingChannel(Channel):
             with self._changed:
                 if row not in (None, self._row):
                     raise Superseded
-                if self._awaits_ready and not self._is_news(parts):
+                if self._awaits_ready and not self._is_news(parts) and row is None:
                     return
                 self._kept.append(parts)
                 self._unsent.extend(memoryview(part) for part in parts if len(part))
@@ -152,14 +152,16 @@ class LastingChannel(Channel):
             self._connection, self._unsent = connection, deque(unsent)
             self._changed.notify_all()
 
-    def start_anew(self, connection: Connection, received: int, story: list[bytes]) -> None:
+    def start_anew(
+        self, connection: Connection, received: int, story: list[bytes], *, awaits_ready: bool
+    ) -> None:
         """Of all that has not arrived, only what the job printed matters. A script's `story` follows."""
         with self._changed:
             self._kept = deque(parts for parts in self._kept if _kind_of(parts) is m.Printed)
             self._kept.extend((frame,) for frame in story)
             self._unsent = deque(memoryview(part) for parts in self._kept for part in parts)
             self._kept_from, self._written = 0, sum(map(len, self._unsent))
-            self._awaits_ready = not story
+            self._awaits_ready = awaits_ready
             self._connection, self.received, self._row = connection, received, self._row + 1
             self._changed.notify_all()
 
@@ -230,7 +232,11 @@ class LastingChannel(Channel):
 def _kind_of(parts: tuple[Bytes, ...]) -> type[m.Message] | None:
     """Of a frame that any coordinator would want."""
     body = parts[1] if len(parts) > 1 else memoryview(parts[0])[frames.HEADER.size :]
-    kinds = (m.Ready, m.Printed, m.Alive, m.Error, m.Exited) if parts[0][0] == frames.MESSAGE else ()
+    kinds = (
+        (m.Ready, m.Printed, m.Alive, m.Progressing, m.Error, m.Exited)
+        if parts[0][0] == frames.MESSAGE
+        else ()
+    )
     return next((kind for kind in kinds if m.is_a(kind, body)), None)
 
 

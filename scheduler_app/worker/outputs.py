@@ -78,7 +78,13 @@ class Outputs:
         left = len(changed - fitting) + len(spare)
         if request.which != "finished":  # or else they may only have changed meanwhile
             left += len(wanted - shipment.whole.keys() - shipment.unfinished.keys())
-        write(m.FilesSent(self.ledger.start, removed, spare, left, str(self.folder)).frame())
+        held = (
+            (missing & fitting) - look.busy - self._refused.keys() if request.which == "finished" else set()
+        )
+        held_for = max((look.time - look.found[name].modified / 1e9 for name in held), default=0.0)
+        write(
+            m.FilesSent(self.ledger.start, removed, spare, left, str(self.folder), max(0.0, held_for)).frame()
+        )
 
     def confirm(self, receipt: m.FilesKept) -> None:
         shipment, self._shipment = self._shipment, Shipment()

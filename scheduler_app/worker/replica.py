@@ -216,6 +216,12 @@ class Replica:
         for part in self.parts:
             part.interval, part.sent, part.shift, part.was_merged = -1, None, None, False
 
+    def ignore_merges(self) -> None:
+        """The model stays as it is, so the next update holds all that sets it apart from the new base."""
+        self._merged_buffers = {}
+        for part in self.parts:
+            part.shift = None
+
     def forget_residuals(self) -> None:
         for part in self.parts:
             part.residual.zero_()

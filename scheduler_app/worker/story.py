@@ -7,7 +7,7 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import Bytes
 
 # In the order in which they are told. Of each but Result, only the latest matters.
-KINDS = (m.Started, m.PastTraining, m.Ready, m.Planned, m.Result, m.Error, m.Exited)
+KINDS = (m.Started, m.CannotGoOn, m.PastTraining, m.Ready, m.Planned, m.Result, m.Error, m.Exited)
 
 
 class Story:
@@ -25,6 +25,13 @@ class Story:
     @property
     def messages(self) -> list[str]:
         return [message for kind in KINDS for message in self._told.get(kind, [])]
+
+    @property
+    def before_ready(self) -> list[str]:
+        """For a script that is still training, which says itself that it is ready again."""
+        return [
+            message for kind in (m.Started, m.CannotGoOn, m.Planned) for message in self._told.get(kind, [])
+        ]
 
     def note(self, body: Bytes) -> bool:
         """Takes a message to the coordinator. False if it is no part of the story."""

@@ -234,8 +234,10 @@ class Supervisor:
                 if not self._may_go_on_for(request):
                     return False
                 self.setup = request
-                link.start_anew(connection, size, list(map(framed, self.story.messages)))
-            if not self.is_script:
+                is_training = not self.is_script or self.story.is_training
+                story = list(map(framed, self.story.before_ready if is_training else self.story.messages))
+                link.start_anew(connection, size, story, awaits_ready=is_training)
+            if is_training:
                 self._tell_trainer(m.Rejoin())
         return True
 
@@ -243,10 +245,8 @@ class Supervisor:
         """If not, a new worker ends this one, and picks up its files."""
         if self.was_paused or agent.work_of(request) != agent.work_of(self.setup):
             return False
-        if not self.is_script:
+        if not self.is_script or self.story.is_training:
             return request.takes_over and self.is_ready
-        if self.story.is_training:  # its loop cannot go back to the checkpoint's step
-            return False
         return request.attaches and self.story.has(m.Started)
 
     def _be_dismissed(self, keeps_state: bool, asker: agent.Connection) -> None:

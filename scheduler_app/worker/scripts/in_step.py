@@ -13,7 +13,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from threading import Event
 from typing import Any
@@ -47,6 +47,8 @@ class ScriptLeader(Leader):
         self._sent_in: dict[int, int] = {}  # by fragment, the interval of its last update
         self._keeper: int | None = None
         self._is_finishing = self._was_whole = False
+        self._step: int | None = None  # of the loop, once it has started
+        self._was_taken_over = False  # by another coordinator, whose base must leave the model as it is
         self._exact: Values | None = None
         self._final_step: int | None = None
         super().__init__(*arguments)
@@ -59,6 +61,7 @@ class ScriptLeader(Leader):
 
     def turn_at(self, step: int) -> Turn:
         """Does what has come in. It waits only if there is nothing to train on."""
+        self._step = step
         self.report_progress()
         self._serve(until=lambda: True)
         is_due = self._await_due(step)
@@ -71,7 +74,8 @@ class ScriptLeader(Leader):
 
     def answer(self, figures: Figures) -> None:
         while not self.send_update(figures):  # its Train was made void while it waited for an earlier merge
-            self._begin_train()
+            if not self._await_due(self._step or 0):
+                return
         train = self._current
         assert train
         self._sent_in |= dict.fromkeys(train.fragments, train.number)
@@ -82,19 +86,22 @@ class ScriptLeader(Leader):
     def meet(self, step: int, take_figures: Callable[[], Figures]) -> None:
         """Returns once the model holds the merge at `step`."""
         while self._merged_step != step:
-            self.send_later(lambda: m.Looking(step))
+            if not self._was_taken_over:  # or else a meeting is coming anyway
+                self.send_later(lambda: m.Looking(step))
             self._serve(until=lambda: self._current is None or self._current.end <= step)
             while self._await_due(step):
                 self.answer(take_figures())
 
-    def fetch_exact(self, step: int) -> None:
+    def fetch_exact(self, step: int, take_figures: Callable[[], Figures]) -> None:
         """After `meet`. A compressed base is a little off the weights that `export` gives."""
-        if self.replica.codec.lossy and self._exact_step != step:
+        while self.replica.codec.lossy and self._exact_step != step:
             self.send_later(m.WantExact)
-            self._serve(until=lambda: self._exact is not None)
-            assert self._exact
-            self.replica.load_exact(self._exact)
-            self._exact, self._exact_step = None, step
+            self._serve(until=lambda: self._exact is not None or self._merged_step != step)
+            if self._exact:
+                self.replica.load_exact(self._exact)
+                self._exact, self._exact_step = None, step
+            else:  # another coordinator has taken over
+                self.meet(step, take_figures)
 
     def finish(self, step: int) -> None:
         self._is_finishing = True
@@ -128,6 +135,11 @@ class ScriptLeader(Leader):
         self._serve(until=lambda: self._final_step is not None or bool(self._coming))
         if self._final_step is not None:
             return
+        if self._was_taken_over:
+            self._was_taken_over, self._cursors = False, None
+            self.replica.ignore_merges()
+            if self._is_finishing:
+                self.send_later(partial(m.Finishing, self._step or 0))
         train, last = self._take_train(), self._answered
         self._cursors = None
         was_void = last and train.voids_from is not None and train.voids_from <= last.number
@@ -141,6 +153,11 @@ class ScriptLeader(Leader):
                 super()._obey(message, values)
             case m.Restore():
                 self.restore = message
+            case m.Rejoin() if self.ready:
+                self._was_taken_over = self._step is not None
+                self._answered, self._merged_step, self._sent_in, self._loaded_through = None, -1, {}, -1
+                self.ready = replace(self.ready, step=self._step)
+                super()._obey(message, values)
             case m.Keep():
                 self._keeper = self.replica.setup.rank
             case m.Exact():
@@ -194,9 +211,12 @@ class ScriptSync(Sync):
         self.curves.send_if_due()
         self.keep_pace(step)
 
-    def meet(self, step: int) -> None:
+    def meet(self, step: int, *, is_exact: bool = False) -> None:
         if self.leader:
-            self.leader.meet(step, lambda: self._take_figures(step, self._own_figures))
+            take_figures = partial(self._take_figures, step, self._own_figures)
+            self.leader.meet(step, take_figures)
+            if is_exact:
+                self.leader.fetch_exact(step, take_figures)
             self._note_keeper(self.leader.take_keeper())
             self._began = self._began if self.tally.steps else time.monotonic()
 

@@ -149,9 +149,7 @@ class OwnLoopRun(ScriptRun):
         if self.has_finished or self._step == self.course.first_step:
             return
         with self._handover.of_merge(self._step):
-            self.sync.meet(self._step)
-            if may_save and self.sync.leader:
-                self.sync.leader.fetch_exact(self._step)
+            self.sync.meet(self._step, is_exact=may_save)
         if self.sync.keeper is not None:
             self._keep_state_soon()
 

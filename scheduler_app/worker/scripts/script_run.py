@@ -172,9 +172,11 @@ class ScriptRun(LiveRun):
         if sends := self.sync.keeper == self.setup.rank:
             self.sync.meet(step)
         self.sync.keeper = None
+        if (leader := self.sync.leader) and leader.restore:  # a coordinator that takes over has its own
+            self._state_prefix = leader.restore.prefix
         began, name = time.monotonic(), f"{self._state_prefix}-{step}"
         self.states.write(name, Saved(self._describe(), self.memory.moments()))
-        if sends and (leader := self.sync.leader):
+        if sends and leader:
             size, moments = self.states.sizes(name)
             moments *= not (self.has_finished and moments > LARGEST_LENT_MOMENTS)
             message = m.Kept(step, (size, moments), time.monotonic() - began)
