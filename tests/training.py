@@ -103,9 +103,9 @@ def printed(run):
     return "".join(run.output.values_list("text", flat=True))
 
 
-def resume(run, **changes):
+def resume(run, job=None, **changes):
     coordinator = Coordinator.for_this_process(takes_queue=False)
-    actions.resume(JobRun.named(run.label), changes, coordinator=coordinator)
+    actions.resume(JobRun.named(run.label), changes, job=job, coordinator=coordinator)
     run_to_end(coordinator)
     return JobRun.find(run.label)
 

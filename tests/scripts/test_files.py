@@ -287,7 +287,7 @@ def test_a_new_coordinator_attaches_to_scripts_that_have_their_final_weights(orp
     assert load_file(run.files_folder / "final.safetensors")["weight"].equal(exported(run)["weight"])
 
 
-def test_a_script_that_is_still_training_is_replaced_only_once_its_files_are_in(orphan, tmp_path):
+def test_a_script_that_is_mended_in_its_training_is_replaced_only_once_its_files_are_in(orphan, tmp_path):
     training = """
         train(4)
         if once():
@@ -297,7 +297,9 @@ def test_a_script_that_is_still_training_is_replaced_only_once_its_files_are_in(
     run = orphan(JOINS, training, flags=["--local-steps", 2])
     (tmp_path / "go").touch()
     until(lambda: len(journal(tmp_path)) == 2)
-    run = resume(run)
+    with (tmp_path / "train.py").open("a") as script:
+        script.write("# mended")
+    run = resume(run, job=actions.snapshot(tmp_path / "train.py", []))
 
     assert (run.state, journal(tmp_path)[-1]) == ("FINISHED", {"found": "first"})
     assert texts(run.files_folder) == {"model.pt": "second"}

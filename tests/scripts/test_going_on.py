@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from scheduler_app import actions
-from scheduler_app.models import Coordinator, JobRun
-from scheduler_app.runner.headless import run_to_end
+from scheduler_app.models import JobRun
 from tests.support import ROOT, until
 from tests.training import exported, journal, resume, warnings
 
@@ -178,12 +177,7 @@ def test_a_loop_over_its_own_epochs_is_told_the_line_and_goes_on_once_it_has_it(
     assert (run.state, run.reason) == ("FAILED", "job_error") and line in run.message
 
     script.path.write_text(script.path.read_text().replace("range(2)", "run.epochs(2)"))
-    coordinator = Coordinator.for_this_process(takes_queue=False)
-    actions.resume(
-        JobRun.named(run.label), {}, job=actions.snapshot(script.path, []), coordinator=coordinator
-    )
-    run_to_end(coordinator)
-    run.refresh_from_db()
+    run = resume(run, job=actions.snapshot(script.path, []))
 
     first, second = exported(run)["rows"]
     missed = int((first == 0).sum() + (second == 0).sum())

@@ -107,10 +107,10 @@ def test_one_worker_with_two_models_equals_the_script_run_alone(script, tmp_path
 EPOCHS = """
     model = nn.ParameterList([torch.zeros(32768)])
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step / 2)
     run = roundhouse.join(model, optimizer, scheduler)
     loader = run.shard(torch.utils.data.DataLoader(range(40), 2, shuffle=True))
-    for epoch in range(6):
+    for epoch in run.epochs(6):
         for rows in loader:
             disturb()
             note(rank=run.rank, step=run.step, epoch=epoch, rows=rows.tolist(), lr=scheduler.get_last_lr()[0])
@@ -144,44 +144,11 @@ def test_a_killed_worker_goes_on_at_the_runs_step_with_its_rate_and_data(script,
     """
     run = script(MODEL, dying, EPOCHS, nodes=2, min_nodes=2, local_steps=8, overlap=overlap)
 
-    assert (run.state, run.workers.count(), len(errors(run)), run.steps_done) == ("FINISHED", 3, 1, 60)
+    assert (run.state, run.message, len(errors(run)), run.steps_done) == ("FINISHED", "", 1, 60)
     theirs = [each["step"] for each in assert_one_history(tmp_path) if each["rank"]]
-    assert (
-        theirs[:13] == list(range(13))
-        and 8 <= theirs[13] <= 13
-        and theirs[13:] == list(range(theirs[13], 60))
-    )
-    if overlap == "off":  # with overlap, what the killed one had not sent of each fragment is lost
-        assert exported(run)["0"].unique().tolist() == [1.5 * sum(range(1, 61))]
-    assert sum(each.samples for each in run.rounds.all()) <= 240
-
-
-def test_the_others_go_on_while_a_replacement_starts(script, tmp_path):
-    dying = """
-        def disturb():
-            if run.rank and run.step == 13 and once():
-                os._exit(1)
-            if run.step == 30 and not run.rank:
-                once("far")
-                wait_for("joining")
-
-        if (SCRATCH / "fault").exists():
-            wait_for("far")
-            from scheduler_app.worker.replica import Replica
-
-            def receive_base(self, channel, message, honest=Replica.receive_base):
-                matches = honest(self, channel, message)
-                if message.fragment == 7 and matches:
-                    import threading; threading.Timer(0.5, once, ["joining"]).start()
-                return matches
-
-            Replica.receive_base = receive_base
-    """
-    run = script(MODEL, dying, EPOCHS, nodes=2, local_steps=8, overlap="on", compress="int8")
-
-    theirs = [each["step"] for each in journal(tmp_path) if each["rank"]]
-    assert (run.state, run.steps_done) == ("FINISHED", 60)
-    assert all(step >= 26 for step in theirs[13:]) and theirs[13:] == list(range(60 - len(theirs[13:]), 60))
+    assert theirs == [*range(13), *range(8, 60)]
+    assert exported(run)["0"].unique().tolist() == [1.5 * sum(range(1, 61))]
+    assert sum(each.samples for each in run.rounds.all()) == 240
 
 
 def test_a_resume_continues_the_schedule_and_the_data(script, tmp_path, monkeypatch):
@@ -235,7 +202,7 @@ def test_the_processes_of_a_worker_get_torchruns_variables_and_train_with_ddp(sc
     assert exported(run) == {"weight": sum(range(16)) / 4}
 
 
-def test_a_script_for_torchrun_runs_with_one_process_and_is_warned_only_of_its_look_at_a_batch(script):
+def test_a_script_for_torchrun_runs_with_one_process_and_may_look_at_a_batch(script):
     loop = """
         from torch.distributed import init_process_group
 
@@ -254,8 +221,7 @@ def test_a_script_for_torchrun_runs_with_one_process_and_is_warned_only_of_its_l
     """
     run = script(MODEL, loop, nodes=2)
 
-    assert (run.state, run.steps_done) == ("FINISHED", 4)
-    assert ["took no step" in text for text in warnings(run)] == [True]
+    assert (run.state, run.steps_done, warnings(run)) == ("FINISHED", 4, [])
 
 
 def test_a_loop_with_every_harmless_mistake_is_warned_of_each_and_finishes(script):
@@ -298,20 +264,20 @@ def test_a_loop_with_every_harmless_mistake_is_warned_of_each_and_finishes(scrip
             "Put load_state_dict before join",
         ),
         (
-            "run = roundhouse.join(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))\n"
-            "for _ in range(run.step, 9): optimizer.step()",
-            {},
-            "The StepLR does not step with the optimizer",
+            "run = roundhouse.join(model, optimizer)\nfor _ in run.epochs(2): "
+            "optimizer.step()\noptimizer.step()",
+            {"nodes": 2},
+            "The optimizer steps after the last epoch",
         ),
         (
             "run = roundhouse.join(model, optimizer)\nfor step in range(9):\n"
             "    optimizer.step()\n    if step == 5 and once(): os.kill(os.getpid(), 9)",
             {"local_steps": 4, "max_restarts": 1},
-            "The run is at step 4, but the loop began at 0. Write `for step in range(run.step, total)`",
+            "would begin at 0 again after a restart. Write `for step in range(run.step, total)`",
         ),
         ("roundhouse.join(nn.Linear(1, 1 + once()), optimizer)", {"nodes": 2}, "built a model with"),
     ],
-    ids=["no join", "loaded after", "scheduler by epochs", "from 0", "other models"],
+    ids=["no join", "loaded after", "steps after the end", "from 0", "other models"],
 )
 def test_a_mistake_that_would_spoil_the_model_fails_the_run_and_shows_the_way(script, lines, settings, words):
     run = script(

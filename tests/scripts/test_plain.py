@@ -6,7 +6,7 @@ from scheduler_app.engine import script_session
 from scheduler_app.models import JobRun
 from tests.commands.conftest import command  # noqa: F401
 from tests.support import until
-from tests.training import printed
+from tests.training import journal, printed
 
 
 def test_it_runs_as_main_with_its_imports_files_and_arguments(transactional_db, command, tmp_path):  # noqa: F811
@@ -115,3 +115,15 @@ def test_a_refusal_by_argparse_is_shown(script):
 
 def test_ending_without_joining_is_an_error_on_several_nodes(script):
     assert "ended without joining the run" in script("", nodes=2).message
+
+
+def test_one_that_stands_still_has_stalled_but_not_while_its_child_works(script, tmp_path):
+    waiting = """
+        import subprocess, threading
+        subprocess.run([sys.executable, "-c", "import time\\nend = time.time() + 5\\nwhile time.time() < end: pass"])
+        note()
+        threading.Event().wait()
+    """
+    run = script(waiting, stall_timeout=3, max_restarts=0)
+
+    assert (run.state, len(journal(tmp_path))) == ("FAILED", 1) and "stall-timeout" in run.message

@@ -1,0 +1,275 @@
+"""Loops as people write them are stopped at every step and started again, in this process and with no run.
+
+The oracle is the same code undisturbed. `trace` holds what each step saw.
+"""
+
+import io
+import sys
+import textwrap
+import types
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from scheduler_app.worker.model_state import ModelState
+from scheduler_app.worker.scripts.course import Course, Passes
+from scheduler_app.worker.scripts.memory import Memory, visible_schedulers
+from scheduler_app.worker.scripts.schedules import Stretcher
+from scheduler_app.worker.scripts.shard import Shard
+from scheduler_app.worker.scripts.stack import Stack
+
+HEAD = """
+import collections, copy, itertools, numpy, torch
+from torch.optim.lr_scheduler import *
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 1.0)
+whole, other = DataLoader(range(8), shuffle=True), DataLoader(range(100, 106), shuffle=True)
+
+def train(*seen):
+    run.trace.append((run.course.step, optimizer.param_groups[0]["lr"], *map(str, seen)))
+    optimizer.step()
+"""
+
+
+class Stopped(Exception):
+    pass
+
+
+class Run:
+    """The parts of own_loop.py that need no coordinator.
+
+    It is stopped at the first safe point from a step on.
+    """
+
+    def __init__(self, folder, stop_at=None, saved=None, steps=None):
+        self.stack, self.stop_at, self.saved, self.trace = Stack(str(folder)), stop_at, saved, []
+        self.course = Course(self.stack, self.keep_state, lambda: self.memory.put_back())
+        self.stretcher = Stretcher(self.course, steps)
+        setup, channel = SimpleNamespace(training={"seed": 0}), SimpleNamespace(send=lambda message: None)
+        self.script = SimpleNamespace(rank=0, world_size=2, setup=setup, channel=channel, wound=set())
+
+    def join(self, model, optimizer):
+        schedulers = visible_schedulers(self.stack)
+        self.memory = Memory(ModelState(model), torch.device("cpu"), self.stack, [optimizer], schedulers)
+        self.stretcher.watch(schedulers, made_after_join=False)
+        if self.saved:
+            self.course.step = self.course.first_step = self.saved["step"]
+            self.memory.take_up(self.saved, is_own=True)
+            self.course.take_up(self.saved["course"])
+            self.stretcher.counts = self.saved["stretched"]
+        optimizer.register_step_post_hook(self.count_step)
+
+    @property
+    def step(self):
+        self.course.reader.step_lines.update(self.stack.site()[-1:])
+        return self.course.step
+
+    def shard(self, loader):
+        shard = Shard(loader, passes := Passes(self.course, lambda samples: None), self.script)
+        passes.stretch, passes.length = shard.measure()
+        return shard
+
+    def epochs(self, count):
+        self.course.epochs = range(count)
+        return self.course.count_epochs(range(count))
+
+    def count_step(self, *_):
+        course = self.course
+        course.before_step()
+        if course.step == course.first_step:
+            self.memory.note_first_step({name for loop in course.loops for name in loop.changes})
+        course.after_step()
+        if course.step == self.stop_at:
+            course.seek_safe_point()
+
+    def keep_state(self):
+        more = {
+            "step": self.course.step,
+            "course": self.course.describe(),
+            "stretched": self.stretcher.counts,
+        }
+        torch.save(self.memory.describe() | more, file := io.BytesIO())
+        raise Stopped(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+
+
+@pytest.fixture
+def execute(tmp_path, monkeypatch):
+    for kind in (
+        torch.optim.lr_scheduler.LRScheduler,
+        *torch.optim.lr_scheduler.LRScheduler.__subclasses__(),
+    ):
+        monkeypatch.setattr(kind, "step", kind.step)  # the stretcher replaces these
+
+    def run_script(code, **options):
+        (path := tmp_path / "loop.py").write_text(HEAD + textwrap.dedent(code))
+        module, run = types.ModuleType("loop"), Run(tmp_path, **options)
+        vars(module).update(__file__=str(path), run=run)
+        monkeypatch.setitem(sys.modules, "loop", module)
+        torch.manual_seed(0)
+        try:
+            exec(compile(path.read_text(), str(path), "exec"), vars(module))
+        except Stopped as stopped:
+            run.saved = stopped.args[0]
+        else:
+            run.saved = None
+        run.course.end()
+        return run
+
+    return run_script
+
+
+LOOPS = {
+    "epochs": """
+        by_epoch, by_step = StepLR(optimizer, 1, 0.5), CosineAnnealingLR(optimizer, 3 * len(whole))
+        run.join(model, optimizer)
+        best, history, recent = 9, [], collections.deque(maxlen=2)
+        for epoch in run.epochs(3):
+            total, sums = 0, numpy.zeros(2)
+            for index, rows in enumerate(tqdm(run.shard(whole), disable=True), 1):
+                total += int(rows); sums += index; recent.append(index)
+                train(epoch, index, rows, total, sums, recent, best, history, torch.rand(1))
+                by_step.step()
+            by_epoch.step(); history.append({"total": total}); best = min(best, numpy.float64(total / 9).item())
+    """,
+    "two shards and a look at one": """
+        run.join(model, optimizer)
+        first, second = run.shard(whole), run.shard(other)
+        next(iter(first))
+        for epoch in run.epochs(3):
+            for a, b in zip(first, second):
+                train(epoch, a, b)
+            for a in second:
+                pass
+    """,
+    "two passes in an epoch": """
+        run.join(model, optimizer)
+        for epoch in run.epochs(2):
+            for loader in (run.shard(whole), run.shard(other)):
+                for rows in loader:
+                    train(epoch, rows)
+    """,
+    "accumulation in a class": """
+        class Trainer:
+            def __init__(self):
+                self.name, self.seen, self.average = "own", 0, copy.deepcopy(model)
+                self.generator = torch.Generator().manual_seed(1)
+
+            def fit(self, loader):
+                for epoch in run.epochs(3):
+                    self.one_epoch(loader)
+
+            def one_epoch(self, loader):
+                count = 0
+                for index, rows in enumerate(loader):
+                    self.seen, count = self.seen + 1, count + 1
+                    if index % 2:
+                        train(rows, self.seen, count, self.average.bias, torch.rand(1, generator=self.generator))
+                        self.average.bias.data += 1
+
+        trainer = Trainer()
+        run.join(model, optimizer)
+        trainer.fit(run.shard(whole))
+    """,
+    "steps from a parameter": """
+        def fit(first):
+            total, best = 0, None
+            batches = (rows for _ in itertools.count() for rows in loader)
+            for step in range(first, 7):
+                rows = next(batches)
+                train(step, rows, total, best and best.bias)
+                total += int(rows)
+                if step == 2:
+                    best = copy.deepcopy(model); best.bias.data.fill_(3)
+
+        run.join(model, optimizer)
+        loader = run.shard(whole)
+        fit(run.step)
+    """,
+    "while": """
+        run.join(model, optimizer)
+        step, evaluations = run.step, 0
+        while True:
+            evaluations += step % 4 == 0
+            optimizer.param_groups[0]["lr"] = 1 / (1 + step)
+            with torch.no_grad():
+                train(step, evaluations)
+            step += 1
+            if step == 3:
+                continue
+            if step > 6:
+                break
+    """,
+    "while over a shard": """
+        run.join(model, optimizer)
+        while run.step < 10:
+            for rows in run.shard(whole):
+                train(rows)
+    """,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Detected call", "ignore:Seems like")
+@pytest.mark.parametrize("code", LOOPS.values(), ids=LOOPS)
+def test_a_loop_goes_on_from_any_step_as_if_it_had_not_stopped(execute, code):
+    calm, restarts = execute(code), 0
+    for step in range(1, len(calm.trace)):
+        first = execute(code, stop_at=step)
+        second = first.saved and execute(code, saved=first.saved, stop_at=first.saved["step"] + 2)
+        third = second and second.saved and execute(code, saved=second.saved)
+        restarts += bool(second)
+        assert [entry for run in (first, second, third) if run for entry in run.trace] == calm.trace, step
+    assert restarts >= len(calm.trace) // 2 - 1 and not calm.course.advice
+
+
+@pytest.mark.parametrize(
+    ("loop", "line"),
+    [
+        (
+            "first = run.step == 0\nfor epoch in range(1, 3):\n  for rows in loader: train()",
+            "in run.epochs(1, 3)`",
+        ),
+        ("for step in range(4): train()", "`for step in range(run.step, total)`"),
+        ("for step, rows in zip(range(3), loader): train()", "`for step in range(run.step, total)`"),
+        ("def one():\n  for rows in loader: train()\none()\none()", "`for epoch in run.epochs(n)`"),
+    ],
+)
+def test_a_loop_that_would_begin_at_its_top_again_is_told_its_line(execute, loop, line):
+    assert line in execute(f"run.join(model, optimizer); loader = run.shard(whole)\n{loop}").course.advice
+
+
+@pytest.mark.filterwarnings("ignore:Detected call", "ignore:Seems like")
+@pytest.mark.parametrize(
+    ("scheduler", "epochs", "end", "steps", "taken"),
+    [
+        ("CosineAnnealingLR(optimizer, 3 * len(whole))", "run.epochs(3)", "", None, 24),
+        ("OneCycleLR(optimizer, 1, 3 * len(whole))", "range(3)", "", 24, 24),
+        ("LambdaLR(optimizer, lambda step: 1)", "run.epochs(3)", "", None, 24),
+        ("CosineAnnealingLR(optimizer, 3 * len(whole) // 2)", "range(3)", "", None, 12),
+        ("CosineAnnealingLR(optimizer, 7)", "run.epochs(9)", "if run.step == 7: raise Stop", 7, 7),
+        ("CosineAnnealingLR(optimizer, 8)", "run.epochs(9)", "if run.step == 8: return", None, 8),
+    ],
+)
+def test_a_schedule_ends_with_the_last_step_however_it_was_planned(
+    execute, scheduler, epochs, end, steps, taken
+):
+    code = f"""
+        class Stop(Exception): pass
+
+        def fit():
+            for epoch in {epochs}:
+                for rows in run.shard(whole):
+                    train()
+                    scheduler.step()
+                    {end}
+
+        scheduler = {scheduler}
+        run.join(model, optimizer)
+        try: fit()
+        except Stop: pass
+        run.trace.append(scheduler.last_epoch)
+    """
+    assert execute(code, steps=steps).trace[-1] == taken
