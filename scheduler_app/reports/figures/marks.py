@@ -42,7 +42,7 @@ def change_marks(run: JobRun, position_of: Callable[[Place], float | None]) -> l
 
 
 def _changes(run: JobRun) -> list[Change]:
-    notes = Q(kind=Kind.NOTE, data__has_any_keys=["changes", "applied"])
+    notes = Q(kind=Kind.NOTE) & (Q(data__has_key="changes") | Q(data__has_key="applied"))
     changes: list[Change] = []
     for event in run.events.filter(notes | Q(kind=Kind.REWIND)):
         data = event.data
