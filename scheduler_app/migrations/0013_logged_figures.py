@@ -6,7 +6,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('scheduler_app', '0011_curves_by_step'),
+        ('scheduler_app', '0012_last_seat'),
     ]
 
     operations = [

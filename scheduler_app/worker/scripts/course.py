@@ -38,6 +38,7 @@ class Course:
         self._step_site: Site | None = None
         self._epoch_began_at = 0
         self._tripwire: Tripwire | None = None
+        self._is_back = False  # where it was before the restart
         self._resumed_header = ""  # of the loop over a shard, if the script was in the middle of that
         self._skipped = 0  # batches, by the pass that has just been resumed
 
@@ -68,7 +69,7 @@ class Course:
 
         self.epochs_done, self._resumed_header = saved["epochs done"], saved["shard loop"]
         self.places.take_up(saved["places"])
-        self._tripwire = Tripwire(self.stack, is_at_the_loop, self._put_back)
+        self._tripwire = Tripwire(self.stack, is_at_the_loop, self._go_on)
         self._shadow_enumerate()
 
     def take_up_cursor(self, cursor: Cursor) -> None:
@@ -116,6 +117,8 @@ class Course:
             self._reach_safe_point()
             yield epochs[self.epochs_done]
             self.epochs_done += 1
+            self.places.stop_resuming()
+            self._is_back = True
 
     def before_first_batch(self, passes: Passes) -> None:
         self.reader.batch_lines.update(passes.site)
@@ -124,6 +127,7 @@ class Course:
         self._skipped = passes.place.taken
         header, lines = self._resumed_header, map(line_of, self.stack.frames())
         if header and (header in lines or not self.stack.has_line(header)):
+            self._resumed_header = ""
             self._go_on()
 
     def before_next_steps_batch(self, passes: Passes) -> None:
@@ -160,7 +164,9 @@ class Course:
 
     def _go_on(self) -> None:
         self._remove_tripwire()
-        self._put_back()
+        if not self._is_back:
+            self._put_back()
+        self._is_back |= not self._resumed_header
 
     def _remove_tripwire(self) -> None:
         if self._tripwire:

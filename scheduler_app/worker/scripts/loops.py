@@ -45,7 +45,8 @@ class Loop:
     header: range  # its lines
     callers: Site  # of its function
     length: int | None  # of a plain `range`
-    changes: frozenset[str]  # the variables that its body assigns or adds to
+    changes: frozenset[str]  # the variables and attributes that its body assigns or adds to
+    counts_by_itself: bool  # as `while epoch < 10` does, which would be tested again in mid-epoch
     may_break: bool
     ends_by_step: bool  # and not with its data
 
@@ -98,6 +99,7 @@ class LoopReader:
             kind = Kind.COUNTED if is_by_step else Kind.OWN
         exits = [branch.test for branch in ast.walk(node) if isinstance(branch, ast.If) and _leaves(branch)]
         counts_steps = any("step" in name or "iter" in name for test in exits for name in _names(test))
+        counts_by_itself = isinstance(source, ast.Compare) and not is_by_step
         ends_by_step = counts_steps or (is_by_step and kind is Kind.COUNTED)
         return Loop(
             kind,
@@ -225,11 +227,11 @@ def _names(node: ast.AST) -> set[str]:
 def _changed_in(loop: LoopNode) -> frozenset[str]:
     changed = []
     for part in ast.walk(loop):
-        if isinstance(part, ast.Name | ast.Subscript) and isinstance(part.ctx, ast.Store):
+        if isinstance(part, ast.Name | ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
             changed.append(part.value if isinstance(part, ast.Subscript) else part)
         elif isinstance(part, ast.Attribute) and part.attr == "append":
             changed.append(part.value)
-    return frozenset(part.id for part in changed if isinstance(part, ast.Name))
+    return frozenset(filter(None, map(_last_name, changed)))
 
 
 def _leaves(node: ast.AST) -> bool:

@@ -51,6 +51,9 @@ class Places:
 
     def note_step(self) -> None:
         self._made.clear()
+        self.stop_resuming()
+
+    def stop_resuming(self) -> None:
         for place in self.all.values():
             place.resume_at = None
 
