@@ -133,7 +133,8 @@ LOOPS = {
                 total += int(rows); sums += index; recent.append(index)
                 train(epoch, index, rows, total, sums, recent, best, history, torch.rand(1))
                 by_step.step()
-            by_epoch.step(); history.append({"total": total}); best = min(best, numpy.float64(total / 9).item())
+            by_epoch.step(); history.append({"total": total})
+            best = min(best, numpy.float64(total / 9).item())
     """,
     "two shards and a look at one": """
         run.join(model, optimizer)
@@ -167,7 +168,8 @@ LOOPS = {
                 for index, rows in enumerate(loader):
                     self.seen, count = self.seen + 1, count + 1
                     if index % 2:
-                        train(rows, self.seen, count, self.average.bias, torch.rand(1, generator=self.generator))
+                        noise = torch.rand(1, generator=self.generator)
+                        train(rows, self.seen, count, self.average.bias, noise)
                         self.average.bias.data += 1
 
         trainer = Trainer()
@@ -203,9 +205,17 @@ LOOPS = {
             if step > 6:
                 break
     """,
+    "while over epochs": """
+        run.join(model, optimizer)
+        loader, epoch = run.shard(whole), 0
+        while epoch < 3:
+            epoch += 1
+            for rows in loader:
+                train(epoch, rows)
+    """,
     "while over a shard": """
         run.join(model, optimizer)
-        while run.step < 10:
+        while run.step < 12:
             for rows in run.shard(whole):
                 train(rows)
     """,

@@ -120,7 +120,8 @@ def test_ending_without_joining_is_an_error_on_several_nodes(script):
 def test_one_that_stands_still_has_stalled_but_not_while_its_child_works(script, tmp_path):
     waiting = """
         import subprocess, threading
-        subprocess.run([sys.executable, "-c", "import time\\nend = time.time() + 5\\nwhile time.time() < end: pass"])
+        work = "import time\\nend = time.time() + 5\\nwhile time.time() < end: pass"
+        subprocess.run([sys.executable, "-c", work])
         note()
         threading.Event().wait()
     """

@@ -114,7 +114,8 @@ def test_a_sampler_whose_order_cannot_be_made_the_same_fails_the_run(script):
                 return iter(random.Random().sample(range(64), 64))
 
         optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters())
-        for row in roundhouse.join(model, optimizer).shard(torch.utils.data.DataLoader(range(64), sampler=Unseeded())):
+        loader = torch.utils.data.DataLoader(range(64), sampler=Unseeded())
+        for row in roundhouse.join(model, optimizer).shard(loader):
             optimizer.step()
     """
     run = script(loop, nodes=2)

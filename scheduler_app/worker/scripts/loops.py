@@ -108,6 +108,7 @@ class LoopReader:
             callers,
             _length(source, frame),
             _changed_in(node),
+            counts_by_itself,
             _leaves(node),
             ends_by_step,
         )
@@ -134,11 +135,9 @@ def safe_loop(loops: list[Loop]) -> Loop | None:
         return None
     if loops[0].kind is Kind.OWN:  # mended code may go on from there
         return next((loop for loop in loops if loop.kind is Kind.SHARD), loops[0])
-    return (
-        loops[1]
-        if loops[1:] and loops[1].kind is Kind.SHARD and loops[0].kind is not Kind.SHARD
-        else loops[0]
-    )
+    outermost, inner = loops[0], loops[1:2]
+    may_hold_a_shard = outermost.kind is not Kind.SHARD and not outermost.counts_by_itself
+    return inner[0] if inner and inner[0].kind is Kind.SHARD and may_hold_a_shard else outermost
 
 
 def advice_for(loops: list[Loop]) -> str:

@@ -60,7 +60,7 @@ class Memory:
         describer, restored = self._describer(), self._saved.get("variables", {})
         marks = {mark_of(tensor) for tensor in self.state.tensors().values() if tensor.requires_grad}
         self._baselines = {
-            name: baseline(describer.variable(value), restored.get(name), marks)
+            name: baseline(describer.variable(value), restored.get(name), marks, changed_already)
             for name, value in self.stack.variables().items()
             if name.partition(":")[2] not in changed_already
         }

@@ -61,6 +61,8 @@ class Script:
         except BaseException as error:
             if os.getpid() != pid:  # a child that it forked
                 raise
+            if self.run:
+                self.run.send_last_values()
             self.channel.send(describe(error, self.workspace.folder))
             sys.exit(1)
         sys.exit(0)

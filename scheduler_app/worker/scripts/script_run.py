@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,7 +50,7 @@ class ScriptRun(LiveRun):
         super().__init__(
             script.channel, setup, group, device, Path(workspace.folder), Path(workspace.cache_dir)
         )
-        script.run, self.script, self.model = self, script, model
+        self.script, self.model = script, model
         state = ModelState(model, optimizers, vars(sys.modules["__main__"]))
         if workspace.starting_weights:
             load = partial(load_starting_weights, model, Path(workspace.starting_weights))
@@ -68,6 +69,7 @@ class ScriptRun(LiveRun):
             (restore.cursor[0], restore.cursor[1]),
             restore.prefix,
         )
+        script.run = self
         self.sync.keep_pace(self._step)
         self._take_up(restore.name)
         self.note_optimizer_start(self._step)
@@ -84,6 +86,16 @@ class ScriptRun(LiveRun):
         """Nothing follows, so there is no state to keep."""
         if not self.has_finished:
             self._finish(can_restart_here=False)
+
+    def send_last_values(self) -> None:
+        """What it logged just before an error is what its user looks for.
+
+        Other processes may be gone by now.
+        """
+        if self.group.size == 1 and self.sync.leader:
+            with suppress(Exception):  # the device may be what has failed
+                self.sync.curves.send()
+                self.sync.leader.drain()
 
     def plan(self, steps: int | None) -> None:
         if steps and self.group.leads:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -155,16 +155,20 @@ def changes(now: Node, before: Node | None) -> Node | None:
     return Node(now.kind, changed) if changed else None
 
 
-def baseline(node: Node, restored: Packed | None, model_marks: set[Any]) -> Node | None:
+def baseline(
+    node: Node, restored: Packed | None, model_marks: set[Any], changed: Container[str] = ()
+) -> Node | None:
     """What later trees are compared with. It holds no tensors.
 
     What a restart has put back counts as changed, and so does a copy of the model, since a restarted script
-    would copy later weights.
+    would copy later weights. So do the attributes that are named in `changed`.
     """
     if node.kind in BY_KEY:
         known = restored[1] if restored and restored[0] == node.kind else {}
         children = (
-            (key, baseline(child, known.get(key), model_marks)) for key, child in node.content.items()
+            (key, baseline(child, known.get(key), model_marks, changed))
+            for key, child in node.content.items()
+            if node.kind != "object" or key not in changed
         )
         return Node(node.kind, {key: child for key, child in children if child})
     if restored or (node.kind == "tensor" and node.content in model_marks):
