@@ -21,20 +21,14 @@ class Copier:
     def empty_like(self, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=bool(self._streams))
 
-    def to_host(self, source: Tensor, target: Tensor) -> Tensor:
-        """Nothing may write to `source` any more. `target` is returned, and may be read after `wait`."""
-        if (stream := self._streams.get(source.device)) is None:
-            return target.copy_(source)
-        stream.wait_stream(torch.cuda.current_stream(source.device))
-        source.record_stream(stream)  # or its memory could be reused before it has been read
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """Nothing may write to `tensor` any more. The result may be read after `wait`."""
+        if (stream := self._streams.get(tensor.device)) is None:
+            return tensor.cpu()
+        stream.wait_stream(torch.cuda.current_stream(tensor.device))
+        tensor.record_stream(stream)  # or its memory could be reused before it has been read
         with torch.cuda.stream(stream):
-            return target.copy_(source, non_blocking=True)
-
-    def snapshot(self, tensor: Tensor) -> Tensor:
-        """The tensor as it is now, on the host. It may be read after `wait`."""
-        if tensor.device not in self._streams:
-            return tensor.detach().to(HOST, copy=True)
-        return self.to_host(tensor.detach().clone(), self.empty_like(tensor))
+            return self.empty_like(tensor).copy_(tensor, non_blocking=True)
 
     def wait(self) -> None:
         for stream in self._streams.values():

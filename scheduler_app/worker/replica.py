@@ -194,7 +194,9 @@ class Replica:
                     values = iter(sent.split([piece.count for piece in part.fragment.pieces]))
                     part.sent = sent if part.interval < train.number else None
                     if part is self.parts[-1]:
-                        buffers = self._sent_buffers = list(map(self.copier.snapshot, buffers))
+                        buffers = self._sent_buffers = [
+                            self.copier.to_host(buffer.detach().clone()) for buffer in buffers
+                        ]
                         base_buffers = list(self._base_buffers)
                 changes.append(self._encoded_change(part, part.base, values))
 
@@ -304,12 +306,9 @@ class Replica:
     def _snapshot(self, part: Part) -> Tensor:
         """The fragment's weights as they are now, on the host. They may be read after the copier's `wait`."""
         spans = self._spans(part)
-        if [span.device for span in spans] == [HOST]:
-            return self._joined(spans[0])
-        weights = self.copier.empty_like(part.base)
-        for span in spans:
-            self.copier.to_host(self._joined(span), weights[span.local])
-        return weights
+        if len(spans) == 1:
+            return self.copier.to_host(self._joined(spans[0]))
+        return torch.cat([self._joined(span).cpu() for span in spans])  # This waits, but few fragments do.
 
     def _pieces(self, part: Part) -> Iterator[Tensor]:
         for index, pieces in groupby(part.fragment.pieces, lambda piece: piece.tensor):

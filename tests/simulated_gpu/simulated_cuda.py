@@ -168,7 +168,7 @@ class Kernels(TorchDispatchMode):
         if operation.is_view or operation in READ_NOTHING:
             return operation(*args, **kwargs)
         operands = tensors_in(args, kwargs)
-        for tensor in operands[1:] if operation is aten.copy_.default else operands:
+        for tensor in operands:
             check_arrived(tensor)
         place = common_place(operation, operands) if operands else this_thread.implied_place
         if this_thread.graph and place is not None:
