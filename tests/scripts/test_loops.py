@@ -83,7 +83,7 @@ class Run:
         if course.step == course.first_step:
             self.memory.note_first_step({name for loop in course.loops for name in loop.changes})
         course.after_step()
-        if course.step == self.stop_at:
+        if self.stop_at and course.step >= self.stop_at:
             course.seek_safe_point()
 
     def keep_state(self):

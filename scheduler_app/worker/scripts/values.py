@@ -160,7 +160,7 @@ def baseline(
 ) -> Node | None:
     """What later trees are compared with. It holds no tensors.
 
-    What a restart has put back counts as changed, and so does a copy of the model, since a restarted script
+    What a restart has put back counts as changed, as does a random generator, and a copy of the model, since a restarted script
     would copy later weights. So do the attributes that are named in `changed`.
     """
     if node.kind in BY_KEY:
@@ -171,9 +171,9 @@ def baseline(
             if node.kind != "object" or key not in changed
         )
         return Node(node.kind, {key: child for key, child in children if child})
-    if restored or (node.kind == "tensor" and node.content in model_marks):
+    if restored or node.kind == "random" or (node.kind == "tensor" and node.content in model_marks):
         return None
-    if node.kind in (*SEQUENCES, "random"):
+    if node.kind in SEQUENCES:
         return Node(node.kind, [baseline(child, None, model_marks) for child in node.content])
     return Node(node.kind, node.content)
 
