@@ -34,7 +34,9 @@ def assert_all_are(steps, weights):
     assert (weights.min().item(), weights.max().item()) == pytest.approx((steps, steps), rel=1e-5)
 
 
-def test_workers_that_evaluate_or_are_slow_are_passed_over_or_hurried_and_count_once(train, tmp_path):
+def test_workers_that_evaluate_or_are_slow_are_passed_over_or_hurried_and_count_once(
+    transactional_db, write_job, tmp_path
+):
     slow = """
         def disturb(run):
             time.sleep(0.01 * (1 + 2 * (run.rank == 2)))
@@ -43,7 +45,9 @@ def test_workers_that_evaluate_or_are_slow_are_passed_over_or_hurried_and_count_
             time.sleep(0.4)
             return {}
     """
-    run = train(source(tools(tmp_path), COUNTING, slow), **SETTINGS, rounds=None, nodes=3, eval_every=2)
+    job = write_job(source(tools(tmp_path), COUNTING, slow))
+    with in_background(job, **SETTINGS, nodes=3, eval_every=2) as run:
+        pass
 
     assert run.state == "FINISHED" and sum(each.steps for each in run.rounds.all()) < 3 * 160
     assert_all_are(160, exported(run)["w"])

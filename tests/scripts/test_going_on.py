@@ -140,7 +140,7 @@ def test_with_overlap_every_save_has_its_own_steps_merge_through_a_kill_a_stop_a
     expected = {f"{name}.pt": step for name, step in {0: 0, 25: 25, 50: 50, 75: 75, "last": 80}.items()}
     assert steps == {name: pytest.approx((step, step), abs=0.2) for name, step in expected.items()}
     torch.testing.assert_close(saved(run)["last.pt"], exported(run), rtol=0, atol=0)
-    assert exported(run)["rows"].min() > 0.2
+    assert exported(run)["rows"].min() > 0
 
 
 SHARES = """

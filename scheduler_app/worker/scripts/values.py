@@ -160,8 +160,8 @@ def baseline(
 ) -> Node | None:
     """What later trees are compared with. It holds no tensors.
 
-    What a restart has put back counts as changed, as does a random generator, and a copy of the model, since a restarted script
-    would copy later weights. So do the attributes that are named in `changed`.
+    What a restart has put back counts as changed, as does a random generator, and a copy of the model, since
+    a restarted script would copy later weights. So do the attributes that are named in `changed`.
     """
     if node.kind in BY_KEY:
         known = restored[1] if restored and restored[0] == node.kind else {}
