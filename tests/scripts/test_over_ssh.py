@@ -25,7 +25,7 @@ COUNTING = """
     loader = run.shard(torch.utils.data.DataLoader(range(80)))
     for epoch in run.epochs(2):
         for rows in loader:
-            if run.step == 45 + 2 * run.rank and once(f"held-{run.rank}"):
+            if run.step == 53 + 2 * run.rank and once(f"held-{run.rank}"):
                 wait_for("go")
             optimizer.zero_grad()
             (-model["w"].sum() - model["rows"][epoch, rows].sum()).backward()
