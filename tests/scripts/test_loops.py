@@ -81,7 +81,7 @@ class Run:
         course = self.course
         course.before_step()
         if course.step == course.first_step:
-            self.memory.note_first_step({name for loop in course.loops for name in loop.changes})
+            self.memory.note_first_step(course.loops)
         course.after_step()
         if self.stop_at and course.step >= self.stop_at:
             course.seek_safe_point()
@@ -204,6 +204,17 @@ LOOPS = {
                 continue
             if step > 6:
                 break
+    """,
+    "a large batch that is fetched ahead": """
+        def fetch(step):
+            return torch.full([20_000], step), torch.full([2], step)
+
+        run.join(model, optimizer)
+        (images, labels), named = fetch(0), dict(zip("xy", fetch(0)))
+        for step in range(run.step, 4):
+            train(images[0] == labels[0], named["x"][0] == named["y"][0])
+            images, labels = fetch(step + 1)
+            named = dict(zip("xy", fetch(step + 1)))
     """,
     "while over epochs": """
         run.join(model, optimizer)

@@ -129,12 +129,17 @@ class Watch:
         around(nn.Module, "load_state_dict", self._load_state_dict)
         around(torch.amp.GradScaler, "step", self._scaled_step)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._check_optimizer))
-        self._has_announced_step = False
+        self._has_announced_step = self._has_loaded_weights = False
         cuda_graphs.before_step(self.optimizers[-1], self._before_step)
         cuda_graphs.after_step(self.optimizers[-1], self._after_step)
 
     def _before_step(self, *_: object) -> None:
         self._has_announced_step = True
+        if self._has_loaded_weights and not self.run.has_finished:
+            self._has_loaded_weights = False
+            self.script.warn(
+                "Weights were loaded while the run goes on, and are merged as if they had been trained."
+            )
         self.run.before_step()
 
     def _after_step(self, *_: object) -> None:
@@ -197,8 +202,5 @@ class Watch:
                 )
             if self.run.looks:  # a look that follows must not replace what is loaded
                 self.run.looks.look(may_save=True, ignores_habit=True)
-            self.script.warn(
-                "Weights were loaded while the run goes on, and are merged as if they had been trained. To "
-                "load the best ones at the end, call run.finish() first."
-            )
+            self._has_loaded_weights = True
         return load(module, *arguments, **options)

@@ -46,6 +46,7 @@ class Loop:
     callers: Site  # of its function
     length: int | None  # of a plain `range`
     changes: frozenset[str]  # the variables and attributes that its body assigns or adds to
+    unpacked: frozenset[frozenset[str]]  # those that it assigns together, as in `x, y = get_batch()`
     counts_by_itself: bool  # as `while epoch < 10` does, which would be tested again in mid-epoch
     may_break: bool
     ends_by_step: bool  # and not with its data
@@ -106,11 +107,12 @@ class LoopReader:
             file,
             header,
             callers,
-            _length(source, frame),
-            _changed_in(node),
-            counts_by_itself,
-            _leaves(node),
-            ends_by_step,
+            length=_length(source, frame),
+            changes=_changed_in(node),
+            unpacked=_unpacked_in(node),
+            counts_by_itself=counts_by_itself,
+            may_break=_leaves(node),
+            ends_by_step=ends_by_step,
         )
 
     def _depends_on_step(self, node: ast.AST, file: str, from_step: set[str]) -> bool:
@@ -231,6 +233,11 @@ def _changed_in(loop: LoopNode) -> frozenset[str]:
         elif isinstance(part, ast.Attribute) and part.attr == "append":
             changed.append(part.value)
     return frozenset(filter(None, map(_last_name, changed)))
+
+
+def _unpacked_in(loop: LoopNode) -> frozenset[frozenset[str]]:
+    targets = (target for part in ast.walk(loop) if isinstance(part, ast.Assign) for target in part.targets)
+    return frozenset(frozenset(_names(target)) for target in targets if isinstance(target, ast.Tuple))
 
 
 def _leaves(node: ast.AST) -> bool:

@@ -8,7 +8,7 @@ The rest waits until the loop is about to go on, as the script makes its variabl
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from scheduler_app.worker.model_state import ModelState
 from scheduler_app.worker.optimizers import wind_on
 from scheduler_app.worker.scripts.generators import global_generators
+from scheduler_app.worker.scripts.loops import Loop
 from scheduler_app.worker.scripts.stack import Stack
 from scheduler_app.worker.scripts.values import (
     Describer,
@@ -27,6 +28,7 @@ from scheduler_app.worker.scripts.values import (
     changes,
     mark_of,
     packed,
+    without_part_of_a_batch,
 )
 
 SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
@@ -46,6 +48,7 @@ class Memory:
         self.kept: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}  # from before the restart, until the first step
         self._is_own = False
+        self._unpacked: set[frozenset[str]] = set()
         self._baselines: dict[str, Node | None] = {}
         # A user who resumes with another rate or schedule wants that, and not the old one back.
         self._plan = repr(self._rates())
@@ -55,8 +58,10 @@ class Memory:
         if saved := self._saved.get("kept", {}).get(name):
             self._put_back_kept(saved, thing)
 
-    def note_first_step(self, changed_already: Container[str]) -> None:
+    def note_first_step(self, loops: list[Loop]) -> None:
         """A variable is kept once it differs from what it is now, or if the loop may have changed it."""
+        changed_already = {name for loop in loops for name in loop.changes}
+        self._unpacked = {names for loop in loops for names in loop.unpacked}
         describer, restored = self._describer(), self._saved.get("variables", {})
         marks = {mark_of(tensor) for tensor in self.state.tensors().values() if tensor.requires_grad}
         self._baselines = {
@@ -72,8 +77,11 @@ class Memory:
     def describe(self) -> dict[str, Any]:
         describer = self._describer()
         kept = {name: packed(describer.wholly(thing)) for name, thing in self.kept.items()}
-        variables = ((name, describer.variable(value)) for name, value in self.stack.variables().items())
-        changed = ((name, changes(node, self._baselines.get(name))) for name, node in variables)
+        variables = {name: describer.variable(value) for name, value in self.stack.variables().items()}
+        for names in self._unpacked:
+            together = {name: node for name, node in variables.items() if name.partition(":")[2] in names}
+            variables |= without_part_of_a_batch(together)
+        changed = ((name, changes(node, self._baselines.get(name))) for name, node in variables.items())
         return {
             "plan": self._plan,
             "rates": self._rates(),

@@ -125,7 +125,7 @@ class OwnLoopRun(ScriptRun):
 
     def _note_first_step(self) -> None:
         self.stretcher.watch(visible_schedulers(self.script.stack), made_after_join=True)
-        self.memory.note_first_step({name for loop in self.course.loops for name in loop.changes})
+        self.memory.note_first_step(self.course.loops)
         if not any(loop.ends_by_step for loop in self.course.loops):
             self.plan(self.stretcher.planned_steps())
 

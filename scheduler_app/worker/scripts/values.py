@@ -49,6 +49,7 @@ class Node:
 
 
 LEFT_OUT = Node("left out")
+TOO_LARGE = Node("left out", "too large")
 
 
 class TooLarge(Exception):
@@ -109,10 +110,11 @@ class Describer:
             self._seen.add(id(value))
             return Node("state", children(value.state_dict(), is_wanted=True))
         if isinstance(value, dict):
-            return Node("dict", children(value))
+            return Node("dict", without_part_of_a_batch(children(value)))
         for kind, sequence in SEQUENCES.items():
             if type(value) is sequence:
-                return Node(kind, [self._node(item, depth + 1, is_wanted=is_wanted) for item in list(value)])
+                items = [self._node(item, depth + 1, is_wanted=is_wanted) for item in list(value)]
+                return TOO_LARGE if TOO_LARGE in items else Node(kind, items)
         if self._is_record(value) or (is_wanted and not depth and hasattr(value, "__dict__")):
             self._seen.add(id(value))
             return Node("object", children(vars(value)))
@@ -123,7 +125,7 @@ class Describer:
             return LEFT_OUT
         is_like_a_weight = tensor.shape in self._shapes and tensor.grad_fn is None
         if not (is_wanted or tensor.numel() <= SMALL_TENSOR or is_like_a_weight):
-            return LEFT_OUT
+            return TOO_LARGE
         return Node(kind, mark_of(tensor), tensor.detach())
 
     def _is_record(self, value: Any) -> bool:
@@ -131,6 +133,16 @@ class Describer:
         file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
         is_own = self._is_own_file(file) and not isinstance(value, type | Dataset | DataLoader | Sampler)
         return (is_own and hasattr(value, "__dict__")) or type(value) is SimpleNamespace
+
+
+def without_part_of_a_batch(together: dict[Any, Node]) -> dict[Any, Node]:
+    """If a batch's images are left out, its labels must be too, or they would meet other images."""
+    if TOO_LARGE not in together.values():
+        return together
+    return {
+        key: TOO_LARGE if any(tensor.numel() > 1 for _, tensor in node.tensors()) else node
+        for key, node in together.items()
+    }
 
 
 def has_state(value: Any) -> bool:
