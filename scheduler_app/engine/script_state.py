@@ -48,6 +48,8 @@ class ScriptState(RunState):
                     self._commands.append(v.ShowRunning())
             case v.ScriptPastTraining() if self.schedule:
                 self.workers[event.rank].phase = Phase.ENDING
+                # The others may only be slower to attach, and have files too.
+                self._awaited |= {rank for rank, worker in self.workers.items() if not worker.failure}
                 self._awaited.add(event.rank)
                 self.schedule.is_over = self.started = True
                 self._commands.append(v.ShowRunning())
