@@ -67,6 +67,7 @@ class ScriptState(RunState):
         self._last_steps: dict[int, int] = {}  # of the loops that are over
         self._alone_since: float | None = None  # the only worker runs its script, and has not joined
         self._waits_for_all = self._starts_over = self._has_merged = False
+        self._is_attached_past_training = False
         self._advice = ""  # for a loop that cannot go on after a restart
         self._hurried: dict[int, int] = {}  # up to which interval, by rank
 
@@ -143,6 +144,7 @@ class ScriptState(RunState):
                 self._levelling_since = None
             case v.ScriptPastTraining() if self.schedule:
                 self.workers[event.rank].phase, self.is_at_restore_point = Phase.ENDING, False
+                self._is_attached_past_training = True
                 self.schedule.is_over = self.started = True
                 self._commands.append(v.ShowRunning())
             case v.WorkerFinishing():
@@ -352,6 +354,8 @@ class ScriptState(RunState):
             if worker.phase is Phase.FINISHING:
                 worker.phase = Phase.ENDING
                 self._commands.append(v.SendFinal(worker.rank, self.ledger.step))
+            elif self._is_attached_past_training and worker.phase in ABSENT and not worker.failure:
+                continue  # it may only be slower to attach, and have files too
             elif worker.rank and worker.phase in (Phase.WAITING, Phase.STARTING, Phase.IDLE):
                 self._do_without(worker)
         if all(worker.phase in (Phase.ENDED, Phase.GIVEN_UP) for worker in self.workers.values()):
