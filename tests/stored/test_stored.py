@@ -10,7 +10,7 @@ from safetensors.torch import load, load_file
 
 from tests.stored.folder import Folder
 
-ARCHIVES = ["1.zip", "2.zip"]
+ARCHIVES = ["1.zip", "2.zip", "3.zip"]
 
 
 def kept(then, now):
@@ -54,3 +54,16 @@ def test_a_run_resumes_as_if_it_had_never_stopped(stored):
     assert [each["number"] for each in run["rounds"]] == list(range(6))
     assert run["account"]["bytes"]["updates"] == sum(each["pulled_bytes"] for each in run["rounds"])
     torch.testing.assert_close(load_file(model), load_file(stored / "after-6-rounds.safetensors"))
+
+
+@pytest.mark.parametrize("archive", ["2-script.zip", "3-script.zip"])
+def test_a_script_goes_on_in_the_middle_of_its_epoch_with_each_row_once(archive, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name(archive), tmp_path)
+    then = Path(__file__).with_name("script.py").read_text()
+    script, model = tmp_path / "script.py", tmp_path / "model.safetensors"
+    script.write_text(then.replace("range(3)", "run.epochs(3)").replace("= True", "= False"))
+
+    Folder(tmp_path / "home").run("resume", "1", "--job", script, "--output", model)
+
+    # The mean of two workers, of which one has trained on the row.
+    assert load_file(model)["rows"].tolist() == [[rate / 2] * 60 for rate in (1, 2, 4)]
