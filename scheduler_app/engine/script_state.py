@@ -439,10 +439,10 @@ class ScriptState(RunState):
             )
 
     def _replace(self, worker: Worker, failure: v.WorkerFailure) -> None:
+        if worker.rank == 0 and failure.signature and worker.repeats >= TRIES_OF_A_FAULT:
+            raise RunFailed("job_error", str(failure))
         if worker.phase is Phase.GIVEN_UP:
             self._commands.append(v.ReleaseWorker(worker.rank))
-        elif worker.rank == 0 and failure.signature and worker.repeats >= TRIES_OF_A_FAULT:
-            raise RunFailed("job_error", str(failure))
         at_work = [rank for rank, other in self.workers.items() if other.phase in AT_WORK]
         present = [rank for rank, other in self.workers.items() if other.phase in (*AT_WORK, Phase.IDLE)]
         is_needed = worker.rank == 0 and worker.phase is not Phase.GIVEN_UP

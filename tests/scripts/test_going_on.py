@@ -37,6 +37,9 @@ BY_EPOCHS = """
         loader, best = run.shard(whole), {"loss": 9.0}
         run.keep(best=best)
         history, waited = [], 0
+        os.makedirs(out := f"runs/{time.time_ns()}")
+        table = open(f"{out}/table.csv", "w")
+        Path("log.txt").write_text("epoch\\n")
         for epoch in run.epochs(6):
             total = indices = 0
             model.train()
@@ -51,6 +54,10 @@ BY_EPOCHS = """
             model.eval()
             with torch.no_grad():
                 score = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean().item()
+            print(epoch, file=table)
+            with open("log.txt", "a") as log:
+                print(epoch, file=log)
+            Path(out, f"{epoch}.txt").touch()
             kill_once("in a validation", run.rank == 0 and epoch == 3)
             plateau.step(score)
             rates = [optimizer.param_groups[0]["lr"] for optimizer in (first, last)]
@@ -93,6 +100,9 @@ def test_worker_0_is_killed_three_times_and_the_files_rates_and_decisions_are_an
     )
     assert history == undisturbed and journal(tmp_path)[0] == journal(tmp_path)[1]
     assert [epoch["rates"][1] for epoch in history] == pytest.approx([epoch["rates"][1] for epoch in alone])
+    out = max(run.files_folder.glob("runs/*"))
+    assert (out / "table.csv").read_text().split() == [*"012345"] and len(list(out.glob("*.txt"))) == 6
+    assert (run.files_folder / "log.txt").read_text().split() == ["epoch", *"012345"]
     assert history[-1]["rates"][0] < 0.05 and history[-1]["rates"][1] == pytest.approx(0)
 
 
@@ -141,6 +151,45 @@ def test_with_overlap_every_save_has_its_own_steps_merge_through_a_kill_a_stop_a
     assert steps == {name: pytest.approx((step, step), abs=0.2) for name, step in expected.items()}
     torch.testing.assert_close(saved(run)["last.pt"], exported(run), rtol=0, atol=0)
     assert exported(run)["rows"].min() > 0
+
+
+@pytest.mark.parametrize("workers", [{"nodes": 2}, {"nodes": 2, "procs": 2}], ids=["one process", "two"])
+def test_a_lent_average_is_not_merged_and_clipped_weights_are(script, workers):
+    loop = """
+        import torch, roundhouse
+
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.w, self.unused = (torch.nn.Parameter(torch.zeros(2)) for _ in range(2))
+
+            def forward(self, half):
+                return -2 * self.w[half]
+
+        model = wrapped = Model()
+        if int(os.environ["LOCAL_WORLD_SIZE"]) > 1:
+            torch.distributed.init_process_group("gloo")
+            wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        run = roundhouse.join(wrapped, optimizer)
+        half = 2 * run.rank // run.world_size
+        for epoch in run.epochs(2):
+            for _ in range(7):
+                optimizer.zero_grad(), wrapped(half).backward(), optimizer.step()
+                if epoch:
+                    model.w.data.sub_(0.5)
+            if run.rank == 0 and epoch == 0:
+                own = model.w.detach().clone()
+                model.w.data.fill_(-100)
+                torch.save(model.state_dict(), "lent.pt")
+                model.w.data.copy_(own)
+            if run.rank == 0:
+                torch.save(model.state_dict(), f"{epoch}.pt")
+    """
+    run = script(loop, local_steps=100, strategy="average", **workers)
+
+    weights = {name: model["w"].tolist() for name, model in saved(run).items()}
+    assert weights == {"lent.pt": [-100, -100], "0.pt": [7, 7], "1.pt": [10.5, 10.5]}
 
 
 SHARES = """

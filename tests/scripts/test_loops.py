@@ -16,7 +16,7 @@ from scheduler_app.worker.model_state import ModelState
 from scheduler_app.worker.scripts.course import Course, Passes
 from scheduler_app.worker.scripts.memory import Memory, visible_schedulers
 from scheduler_app.worker.scripts.schedules import Stretcher
-from scheduler_app.worker.scripts.shard import Shard
+from scheduler_app.worker.scripts.shard import Shard, repeat_instead_of_cycling
 from scheduler_app.worker.scripts.stack import Stack
 
 HEAD = """
@@ -56,6 +56,7 @@ class Run:
         schedulers = visible_schedulers(self.stack)
         self.memory = Memory(ModelState(model), torch.device("cpu"), self.stack, [optimizer], schedulers)
         self.stretcher.watch(schedulers, made_after_join=False)
+        repeat_instead_of_cycling(self.stack.modules())
         if self.saved:
             self.course.step = self.course.first_step = self.saved["step"]
             self.memory.take_up(self.saved, is_own=True)
@@ -216,6 +217,40 @@ LOOPS = {
             images, labels = fetch(step + 1)
             named = dict(zip("xy", fetch(step + 1)))
     """,
+    "cycle": """
+        from itertools import cycle
+
+        run.join(model, optimizer)
+        first, second = itertools.cycle(run.shard(whole)), cycle(run.shard(other))
+        for step in range(run.step, 10):
+            train(next(first), next(second))
+    """,
+    "state that is tucked away": """
+        import argparse, sys, types
+
+        helper = sys.modules["helper"] = types.ModuleType("helper")
+        helper.__file__, helper.waited = __file__, 0
+        args, model.temperature = argparse.Namespace(global_step=0), 1.0
+
+        def make_counter():
+            count = 0
+            def counter():
+                nonlocal count
+                count += 1
+                return count
+            return counter
+
+        def anneal():
+            model.temperature /= 2
+            helper.waited += 1
+            args.global_step += 1
+
+        counter = make_counter()
+        run.join(model, optimizer)
+        for step in range(run.step, 6):
+            train(model.temperature, helper.waited, args.global_step, step and counter())
+            anneal()
+    """,
     "while over epochs": """
         run.join(model, optimizer)
         loader, epoch = run.shard(whole), 0
@@ -272,6 +307,16 @@ def test_a_loop_that_would_begin_at_its_top_again_is_told_its_line(execute, loop
         ("CosineAnnealingLR(optimizer, 3 * len(whole) // 2)", "range(3)", "", None, 12),
         ("CosineAnnealingLR(optimizer, 7)", "run.epochs(9)", "if run.step == 7: raise Stop", 7, 7),
         ("CosineAnnealingLR(optimizer, 8)", "run.epochs(9)", "if run.step == 8: return", None, 8),
+        *(
+            (
+                "LambdaLR(optimizer, lambda _: 1)",
+                "run.epochs(3)",
+                f"if run.step >= {limit}: return",
+                None,
+                taken,
+            )
+            for limit, taken in {"24": 24, "3 * 6": 18, "12": 12, "len(whole)": 8, "1000": 24}.items()
+        ),
     ],
 )
 def test_a_schedule_ends_with_the_last_step_however_it_was_planned(

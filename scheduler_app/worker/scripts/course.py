@@ -10,6 +10,7 @@ such as `total = 0` at the top of the epoch, leaves no trace.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
@@ -49,6 +50,10 @@ class Course:
         return next(
             (passes for passes in self.open_passes for loop in loops if loop.is_in(passes.site)), None
         )
+
+    @property
+    def step_limit(self) -> float:
+        return min((loop.step_limit for loop in self.loops), default=math.inf)
 
     # Saving and restoring.
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,9 +46,11 @@ class Looks:
         self._streaks: dict[Site, Streak] = {}
         self._is_ours = False  # whatever happens meanwhile is no look of the script's
         self._forward_hook: Any = None
-        self._weight = [weight for weight in model.parameters() if weight.requires_grad][-1:]
-        self._sample: Tensor | None = None  # of that weight, as the last step or merge left it
-        self._edits_its_weights = False
+        self._probes: list[
+            tuple[Tensor, Tensor]
+        ] = []  # a few weights, and places in them that training moves
+        self._samples: list[Tensor] = []  # from there, as the last step or merge left them
+        self._between_steps: deque[tuple[list[Tensor], list[Tensor]]] = deque(maxlen=HABIT_AFTER)
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         uncompiled = torch.compiler.disable
         around(nn.Module, "state_dict", uncompiled(self._reading))
@@ -81,23 +84,24 @@ class Looks:
                 self.note_weights()
 
     def before_step(self) -> None:
-        """A script may clip or normalize its weights after each step. Its first steps show that."""
-        if 0 < self.course.step - self.course.first_step <= HABIT_AFTER:
-            self._edits_its_weights |= self._holds_other_weights()
+        if self.course.step == self.course.first_step:
+            self._probes = _probes_in(self.model)
+        self._between_steps.append((self._samples, self._sample()))  # comparing them would wait for the GPU
 
     def note_weights(self) -> None:
-        if self._weight and not self._edits_its_weights:
-            self._sample = self._weight[0].detach().flatten()[:SAMPLED_VALUES].clone()
+        self._samples = self._sample()
+
+    def _sample(self) -> list[Tensor]:
+        return [weight.detach().take(places.to(weight.device)) for weight, places in self._probes]
 
     def _holds_other_weights(self) -> bool:
-        """Such as an average that is lent to the model to be scored.
+        """Such as an average that is lent to the model to be scored. Those must not be merged, nor replaced.
 
-        Those must not be merged, nor replaced.
+        They are put back before the next step. A change that stays, such as clipping, is part of the
+        training.
         """
-        if self._sample is None or self._edits_its_weights:
-            return False
-        now = self._weight[0].detach().flatten()[:SAMPLED_VALUES]
-        return not torch.equal(now.to(self._sample), self._sample)
+        edits_its_weights = any(_differ(*samples) for samples in self._between_steps)
+        return _differ(self._samples, self._sample()) and not edits_its_weights
 
     def _is_habit(self) -> bool:
         site, step = self.course.stack.site(), self.course.step
@@ -155,6 +159,24 @@ class Looks:
         if self._forward_hook:
             self._forward_hook.remove()
             self._forward_hook = None
+
+
+def _probes_in(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """The first and the last weight that have a gradient, where that is steepest."""
+    weights = [
+        weight for weight in model.parameters() if weight.requires_grad and type(weight) is nn.Parameter
+    ]
+    slopes = [(weight, weight.grad.to_dense()) for weight in weights if weight.grad is not None]
+    slopes = slopes or [(weight, weight.detach()) for weight in weights]  # a closure has yet to compute them
+    slopes = [pair for pair in slopes if pair[0].ndim > 1] or slopes  # a scale is often clamped
+    return [
+        (weight, slope.abs().flatten().topk(min(SAMPLED_VALUES, slope.numel())).indices)
+        for weight, slope in (*slopes[:1], *slopes[1:][-1:])
+    ]
+
+
+def _differ(before: list[Tensor], after: list[Tensor]) -> bool:
+    return not all(torch.equal(now.to(then), then) for then, now in zip(before, after, strict=False))
 
 
 def _address(tensor: Tensor) -> int | None:

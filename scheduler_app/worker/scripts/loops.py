@@ -15,12 +15,14 @@ from __future__ import annotations
 
 import ast
 import linecache
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from scheduler_app.worker.scripts.stack import Site
 
@@ -49,7 +51,7 @@ class Loop:
     unpacked: frozenset[frozenset[str]]  # those that it assigns together, as in `x, y = get_batch()`
     counts_by_itself: bool  # as `while epoch < 10` does, which would be tested again in mid-epoch
     may_break: bool
-    ends_by_step: bool  # and not with its data
+    step_limit: float  # at which it ends: infinite if only its data ends it, and 1 if that is not known
 
     @property
     def text(self) -> str:
@@ -99,20 +101,20 @@ class LoopReader:
         else:
             kind = Kind.COUNTED if is_by_step else Kind.OWN
         exits = [branch.test for branch in ast.walk(node) if isinstance(branch, ast.If) and _leaves(branch)]
-        counts_steps = any("step" in name or "iter" in name for test in exits for name in _names(test))
         counts_by_itself = isinstance(source, ast.Compare) and not is_by_step
-        ends_by_step = counts_steps or (is_by_step and kind is Kind.COUNTED)
+        changes = _changed_in(node)
+        limits = [_limit(test, changes | from_step | {"step"}, frame) for test in exits]
         return Loop(
             kind,
             file,
             header,
             callers,
             length=_length(source, frame),
-            changes=_changed_in(node),
+            changes=changes,
             unpacked=_unpacked_in(node),
             counts_by_itself=counts_by_itself,
             may_break=_leaves(node),
-            ends_by_step=ends_by_step,
+            step_limit=1 if is_by_step and kind is Kind.COUNTED else min(limits, default=math.inf),
         )
 
     def _depends_on_step(self, node: ast.AST, file: str, from_step: set[str]) -> bool:
@@ -245,9 +247,29 @@ def _leaves(node: ast.AST) -> bool:
 
 
 def _length(source: ast.AST, frame: FrameType) -> int | None:
-    """The header is worked out again only if it calls nothing else."""
     if not (isinstance(source, ast.Call) and _last_name(source.func) == "range"):
         return None
-    if not all(isinstance(part, ARITHMETIC) for argument in source.args for part in ast.walk(argument)):
-        return None
-    return len(eval(compile(ast.Expression(source), "header", "eval"), frame.f_globals, frame.f_locals))
+    bounds = [_value(argument, frame) for argument in source.args]
+    return None if None in bounds else len(range(*bounds))
+
+
+def _limit(test: ast.AST, counters: frozenset[str], frame: FrameType) -> float:
+    """Of an exit such as `if step >= max_steps`. A limit of -1 or None is turned off."""
+    limits = []
+    for part in ast.walk(test):
+        is_periodic = any(isinstance(each, ast.Mod) for each in ast.walk(part))
+        counts_steps = any("step" in name or "iter" in name for name in _names(part))
+        if isinstance(part, ast.Compare) and counts_steps and not is_periodic:
+            sides = (side for side in (part.left, *part.comparators) if counters.isdisjoint(_names(side)))
+            limits += [_value(side, frame, unknown=1) for side in sides]
+    return min((limit for limit in limits if isinstance(limit, int | float) and limit > 0), default=math.inf)
+
+
+def _value(source: ast.expr, frame: FrameType, unknown: Any = None) -> Any:
+    """It is worked out again only if it calls nothing."""
+    if not all(isinstance(part, ARITHMETIC) for part in ast.walk(source)):
+        return unknown
+    try:
+        return eval(compile(ast.Expression(source), "header", "eval"), frame.f_globals, frame.f_locals)
+    except Exception:  # the script has not come to it yet, and may never
+        return unknown

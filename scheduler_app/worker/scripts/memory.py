@@ -66,7 +66,7 @@ class Memory:
         marks = {mark_of(tensor) for tensor in self.state.tensors().values() if tensor.requires_grad}
         self._baselines = {
             name: baseline(describer.variable(value), restored.get(name), marks, changed_already)
-            for name, value in self.stack.variables().items()
+            for name, value in self._variables().items()
             if name.partition(":")[2] not in changed_already
         }
         self._saved = {}
@@ -77,7 +77,7 @@ class Memory:
     def describe(self) -> dict[str, Any]:
         describer = self._describer()
         kept = {name: packed(describer.wholly(thing)) for name, thing in self.kept.items()}
-        variables = {name: describer.variable(value) for name, value in self.stack.variables().items()}
+        variables = {name: describer.variable(value) for name, value in self._variables().items()}
         for names in self._unpacked:
             together = {name: node for name, node in variables.items() if name.partition(":")[2] in names}
             variables |= without_part_of_a_batch(together)
@@ -106,6 +106,11 @@ class Memory:
             (type(optimizer).__name__, packed(describer.wholly(dict(optimizer.state_dict()["state"]))))
             for optimizer in self.optimizers
         ]
+
+    def _variables(self) -> dict[str, Any]:
+        """The script's, and the plain attributes of the model's modules, such as a temperature."""
+        modules = self.state.model.named_modules()
+        return self.stack.variables() | {f"<model>.{name}:": vars(module) for name, module in modules}
 
     def _rates(self) -> Packed:
         groups = [[_settings_of(group) for group in optimizer.param_groups] for optimizer in self.optimizers]
@@ -155,7 +160,7 @@ class Memory:
         for name, thing in self.kept.items():
             if name in saved["kept"]:
                 self._put_back_kept(saved["kept"][name], thing)
-        current = self.stack.variables()
+        current = self._variables()
         values = {
             name: self._restorer.put_back(node, current.get(name))
             for name, node in saved["variables"].items()

@@ -19,7 +19,7 @@ from scheduler_app.worker.scripts.looks import Looks
 from scheduler_app.worker.scripts.memory import visible_schedulers
 from scheduler_app.worker.scripts.schedules import Stretcher
 from scheduler_app.worker.scripts.script_run import ScriptRun
-from scheduler_app.worker.scripts.shard import Shard
+from scheduler_app.worker.scripts.shard import Shard, repeat_instead_of_cycling
 from scheduler_app.worker.scripts.values import has_state
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class OwnLoopRun(ScriptRun):
         self.course = Course(script.stack, self._keep_state, self._put_back_memory)
         self.stretcher, self.looks = Stretcher(self.course, steps), None
         self.is_putting_back = False
+        self._outputs: dict[str, Any] | None = None  # from before the restart, until the first step
         self._given_schedulers, self._advice_given = list(schedulers), ""
         seen = [
             each
@@ -53,6 +54,7 @@ class OwnLoopRun(ScriptRun):
         super().__init__(script, model, optimizers, [*schedulers, *seen])
         self.course.step = self.course.first_step = self._step
         self.stretcher.watch(self.memory.schedulers, made_after_join=False)
+        repeat_instead_of_cycling(script.stack.modules())
         if self.setup.training["nodes"] > 1:
             self._handover = Handover(Path(script.workspace.rendezvous), self.memory.state, self.group)
             self.looks = Looks(model, self.course, self._show_merge)
@@ -126,8 +128,10 @@ class OwnLoopRun(ScriptRun):
     def _note_first_step(self) -> None:
         self.stretcher.watch(visible_schedulers(self.script.stack), made_after_join=True)
         self.memory.note_first_step(self.course.loops)
-        if not any(loop.ends_by_step for loop in self.course.loops):
-            self.plan(self.stretcher.planned_steps())
+        self.script.outputs.note_first_step()
+        self._outputs = None
+        if (steps := self.stretcher.planned_steps()) and steps <= self.course.step_limit:
+            self.plan(steps)
 
     def _give_advice(self, advice: str) -> None:
         self._advice_given = advice
@@ -172,6 +176,7 @@ class OwnLoopRun(ScriptRun):
         return self.memory.describe() | {
             "course": self.course.describe(),
             "stretched": self.stretcher.counts,
+            "outputs": self.script.outputs.describe(),
             "advice": self.course.advice,
             "code": self.setup.bundle,
         }
@@ -184,6 +189,7 @@ class OwnLoopRun(ScriptRun):
             self.memory.take_up(state, is_own=is_own)
             self.course.take_up(state["course"])
             self.stretcher.counts = state["stretched"]
+            self._outputs = state["outputs"] if is_own else None
         elif self._step:  # a checkpoint from before format 3
             by_epoch = self.memory.schedulers[len(self._given_schedulers) :]
             wind_on(self._given_schedulers, min(self._step, self.stretcher.given_steps or self._step))
@@ -194,6 +200,8 @@ class OwnLoopRun(ScriptRun):
         self.is_putting_back = True
         with self.as_ours():
             self.memory.put_back()
+        if self._outputs:
+            self.script.outputs.put_back(self._outputs)
         self.is_putting_back = False
 
 
@@ -207,5 +215,6 @@ class Epochs:
         return len(self.epochs[self.run.course.epochs_done :])
 
     def __iter__(self) -> Iterator[int]:
+        self.run.script.outputs.is_setting_up = False
         yield from self.run.course.count_epochs(self.epochs)
         self.run.finish()

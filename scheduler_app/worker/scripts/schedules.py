@@ -8,6 +8,7 @@ length is compared with the loop's, if both are known. A scheduler that steps be
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,10 +56,11 @@ class Stretcher:
             return step(scheduler, *arguments, **options)
         self._is_stepping = True
         try:
-            if arguments or options or not feeder or not self._follows_the_data(number, feeder.stretch):
+            stretch = self._stretch_of(number, feeder.stretch) if feeder else 1
+            if arguments or options or stretch == 1:
                 return step(scheduler, *arguments, **options)
             calls, taken = self.counts.get(str(number), [0, 0])
-            due = round((calls + 1) * feeder.stretch)
+            due = round((calls + 1) * stretch)
             self.counts[str(number)] = [calls + 1, due]
             inner = _innermost(scheduler)
             # OneCycleLR refuses to step past its end, which rounding may reach a little early.
@@ -67,17 +69,21 @@ class Stretcher:
         finally:
             self._is_stepping = False
 
-    def _follows_the_data(self, number: int, stretch: float) -> bool:
+    def _stretch_of(self, number: int, stretch: float) -> float:
+        """The steps of this schedule for each of the script's, where those of the data are `stretch`."""
         if stretch == 1:
-            return False
-        length, steps = _length_of(self._schedulers[number]), self.planned_steps()
-        if length and steps and abs(length / (steps * stretch) - 1) <= TOLERANCE:
-            return True
-        has_counted = (length and length == self.given_steps) or (
-            length and steps and abs(length / steps - 1) <= TOLERANCE
-        )
-        ends_by_step = any(loop.ends_by_step for loop in self.course.loops)
-        return not (has_counted or ends_by_step or number in self._made_after_join)
+            return 1
+        limit, steps = self.course.step_limit, self.planned_steps()
+        length = _length_of(self._schedulers[number]) or limit
+        if steps and abs(length / (steps * stretch) - 1) <= TOLERANCE and limit > steps:
+            return stretch
+        has_counted = length == self.given_steps or (steps and abs(length / steps - 1) <= TOLERANCE)
+        if has_counted or number in self._made_after_join:
+            return 1
+        if limit == math.inf:
+            return stretch
+        # Alone it would have reached its limit, where now its data ends first.
+        return min(stretch, max(1, limit / steps)) if steps else 1
 
 
 def _innermost(scheduler: Any) -> Any:

@@ -23,6 +23,7 @@ from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.resources import cpu_name, cpus, installed_version, machine_facts
 from scheduler_app.worker.scripts.activity import keep_reporting_activity
+from scheduler_app.worker.scripts.outputs import Outputs
 from scheduler_app.worker.scripts.stack import Stack
 from scheduler_app.worker.trainers import adapt_when_imported
 
@@ -36,6 +37,7 @@ class Script:
         self.rank = setup.rank * setup.processes + workspace.index
         self.world_size = setup.training["nodes"] * setup.processes
         self.stack = Stack(workspace.folder)
+        self.outputs = Outputs(self.stack)
         self.run: ScriptRun | None = None  # once it has joined
         self.wound: set[int] = set()  # the loaders whose samplers have caught up after a restart
 
@@ -47,6 +49,7 @@ class Script:
         when_imported("torch", self._prepare_torch)
         when_imported("numpy.random", lambda module: module.seed(self.setup.training["seed"] % 2**32))
         adapt_when_imported(self)
+        self.outputs.watch()
         if self.workspace.index == 0:
             self.channel.send(m.Started([pid], self._environment()))
         threading.Thread(target=keep_reporting_activity, args=[self.channel], daemon=True).start()

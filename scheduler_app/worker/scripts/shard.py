@@ -10,9 +10,11 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, cycle, islice
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -138,6 +140,25 @@ class Shard:
         turns = chain([first] if first else [], iter(lambda: list(islice(order, self._size)), []))
         for turn in islice(turns, skipped, None):
             yield next(islice(chain(turn, cycle(first)), position, None))
+
+
+def repeat_instead_of_cycling(modules: Iterable[ModuleType]) -> None:
+    """`itertools.cycle` repeats what its first pass gave, which after a restart is only that pass's rest."""
+    stand_in = SimpleNamespace(**vars(itertools) | {"cycle": _repeated})
+    for variables in map(vars, modules):
+        variables.update({name: _repeated for name, value in variables.items() if value is cycle})
+        variables.update({name: stand_in for name, value in variables.items() if value is itertools})
+
+
+def _repeated(items: Iterable[Any]) -> Iterator[Any]:
+    is_a_share = isinstance(items, Shard) and items.measure()[1] != 0
+    return _pass_after_pass(items) if is_a_share else cycle(items)
+
+
+def _pass_after_pass(shard: Iterable[Any]) -> Iterator[Any]:
+    yield from shard  # may be empty, if it is the rest of a pass
+    while first := list(islice(batches := iter(shard), 1)):
+        yield from chain(first, batches)
 
 
 class Again:

@@ -48,24 +48,28 @@ class Stack:
     def variables(self) -> dict[str, Any]:
         """Each is named as `scope:name`."""
         found: dict[str, Any] = {}
-        for frame in self.frames():
-            for scope, values in _scopes(frame).items():
-                found |= {f"{scope}:{name}": value for name, value in values.items() if name[:2] != "__"}
+        for scope, values in self._scopes():
+            found |= {f"{scope}:{name}": value for name, value in values.items() if name[:2] != "__"}
         return found
 
     def assign(self, values: dict[str, Any]) -> None:
-        for frame in self.frames():
-            for scope, variables in _scopes(frame).items():
-                for key, value in values.items():
-                    if key.partition(":")[0] == scope:
-                        variables[key.partition(":")[2]] = value
-            if _has_copied_locals(frame):
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        for scope, variables in self._scopes():
+            for key, value in values.items():
+                if key.partition(":")[0] == scope:
+                    variables[key.partition(":")[2]] = value
+        for frame in filter(_has_copied_locals, self.frames()):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
     def drop_copies(self) -> None:
         """The copies would keep a batch and its activations alive. A trace function must not call this."""
         for frame in filter(_has_copied_locals, self.frames()):
             frame.f_locals.clear()
+
+    def _scopes(self) -> list[tuple[str, Any]]:
+        """The script's modules, and the functions that it is in."""
+        calls = [frame for frame in self.frames() if frame.f_locals is not frame.f_globals]
+        modules = [(module.__name__, vars(module)) for module in self.modules()]
+        return modules + [(f"{frame.f_code.co_name}()", frame.f_locals) for frame in calls]
 
 
 class Tripwire:
@@ -97,12 +101,6 @@ class Tripwire:
 
 def line_of(frame: FrameType) -> str:
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-
-
-def _scopes(frame: FrameType) -> dict[str, Any]:
-    return {frame.f_globals["__name__"]: frame.f_globals} | (
-        {} if frame.f_locals is frame.f_globals else {f"{frame.f_code.co_name}()": frame.f_locals}
-    )
 
 
 def _has_copied_locals(frame: FrameType) -> bool:

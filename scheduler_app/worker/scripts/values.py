@@ -10,10 +10,12 @@ Another node may have made the bytes, so they hold only what `torch.load(weights
 from __future__ import annotations
 
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ MOST_NODES = 200_000  # in one variable; more is most likely a data set
 DEEPEST = 12
 SCALARS = (type(None), bool, int, float, str)
 SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
-BY_KEY = ("dict", "object", "state")
+BY_KEY = ("dict", "object", "state", "closure")
 Packed = tuple[str, Any]  # a node's kind, and its content as plain data
 
 
@@ -115,6 +117,9 @@ class Describer:
             if type(value) is sequence:
                 items = [self._node(item, depth + 1, is_wanted=is_wanted) for item in list(value)]
                 return TOO_LARGE if TOO_LARGE in items else Node(kind, items)
+        if type(value) is FunctionType and self._is_own_file(value.__code__.co_filename):
+            self._seen.add(id(value))
+            return Node("closure", without_part_of_a_batch(children(_enclosed_by(value))))
         if self._is_record(value) or (is_wanted and not depth and hasattr(value, "__dict__")):
             self._seen.add(id(value))
             return Node("object", children(vars(value)))
@@ -132,7 +137,7 @@ class Describer:
         """An object of one of the script's own classes, such as its early stopper or its trainer."""
         file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
         is_own = self._is_own_file(file) and not isinstance(value, type | Dataset | DataLoader | Sampler)
-        return (is_own and hasattr(value, "__dict__")) or type(value) is SimpleNamespace
+        return (is_own and hasattr(value, "__dict__")) or type(value) in (SimpleNamespace, Namespace)
 
 
 def without_part_of_a_batch(together: dict[Any, Node]) -> dict[Any, Node]:
@@ -223,6 +228,11 @@ class Restorer:
             return self._state(content, current)
         if kind == "object" and hasattr(current, "__dict__"):
             self._update(vars(current), content)
+        elif kind == "closure" and type(current) is FunctionType:
+            values = self._update(_enclosed_by(current), content)
+            for name, cell in _cells(current).items():
+                if name in values:
+                    cell.cell_contents = values[name]
         elif kind == "random" and self.is_own and is_generator(current):
             set_state(current, self.put_back(content[0], state_of(current)))
         return current
@@ -237,7 +247,10 @@ class Restorer:
         if current is None and saved and saved.keys() <= (model := self.copy_of_model()).state_dict().keys():
             current = model  # such as the best model so far, which the loop has not copied yet
         if has_state(current):
-            current.load_state_dict(self._update(current.state_dict(), saved))
+            # A quantized layer refuses parts of its own state_dict.
+            is_module = type(current).load_state_dict is nn.Module.load_state_dict
+            options = {"strict": False} if is_module else {}
+            current.load_state_dict(self._update(current.state_dict(), saved), **options)
         return current
 
     def _tensor(self, kind: str, saved: Tensor, device: str, current: Any) -> Any:
@@ -262,6 +275,18 @@ class Restorer:
         current.clear()
         current.update(items) if kind == "set" else current.extend(items)
         return current
+
+
+def _cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _enclosed_by(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in _cells(function).items():
+        with suppress(ValueError):  # it has no value yet
+            values[name] = cell.cell_contents
+    return values
 
 
 def _is_plain(tensor: Tensor) -> bool:
