@@ -61,7 +61,7 @@ class ScriptState(RunState):
         self.keeping_seconds = 0.0  # that the last restore point cost
         self._levelling_seconds = 0.0  # the part of that which its merge took
         self.restore_points = 0  # that it has taken
-        self._taken_over: dict[int, int] = {}  # the steps of those workers, until their meeting is merged
+        self._taken_over: dict[int, v.WorkerReady] = {}  # until their meeting is merged
         self._keep_at = -math.inf
         self._levelling_since: float | None = None  # for a restore point, while that merge is under way
         self._last_steps: dict[int, int] = {}  # of the loops that are over
@@ -121,7 +121,7 @@ class ScriptState(RunState):
             case v.WorkerReady():
                 self._waits_for_all |= event.waits_for_all or event.step is not None
                 if event.step is not None:
-                    self._taken_over[event.rank], self.is_at_restore_point = event.step, False
+                    self._taken_over[event.rank], self.is_at_restore_point = event, False
                 super()._take(event)
             case v.WorkerLooking() if self.workers[event.rank].phase is Phase.TRAINING:
                 self._meet(max(event.step, self.ledger.step), is_last=False)
@@ -199,15 +199,16 @@ class ScriptState(RunState):
         if len(self._taken_over) < self.policy.min_nodes:
             return self._start_over(None)
         first = schedule.next_interval()
-        meeting = schedule.meeting(max(self._taken_over.values()), in_place_of=first, is_last=False)
+        step = max(ready.step or 0 for ready in self._taken_over.values())
+        meeting = schedule.meeting(step, in_place_of=first, is_last=False)
         self.open.append(OpenInterval(replace(meeting, keeper=self.keeper)))
-        for rank in self._taken_over:
+        for rank, ready in self._taken_over.items():
             worker = self.workers[rank]
             worker.phase = Phase.TRAINING
             # Its weights also have the steps that a fragment of the checkpoint lacks.
-            worker.work.merged = {
-                fragment: Effort(-owed, -owed) for fragment, owed in enumerate(self.ledger.behind)
-            }
+            for fragment, owed in enumerate(self.ledger.behind):
+                more = owed - dict(enumerate(ready.forfeited)).get(fragment, 0)
+                worker.work.merged[fragment] = Effort(-more, -more)
             self._commands.append(v.SendRestore(rank, self.ledger.step))
         return None
 
@@ -364,11 +365,10 @@ class ScriptState(RunState):
 
     def _what_was_missed(self) -> list[str]:
         steps, samples = self.progress.missed_steps, self.progress.missed_samples
-        if samples:
-            return [f"{samples:,} rows were missed: they were the share of workers that were lost or late."]
-        return [
-            f"{steps:,} batches were missed: they were the share of workers that were lost or late."
-        ] * bool(steps)
+        count = samples or steps
+        one, many = ("row was", "rows were") if samples else ("batch was", "batches were")
+        missed = f"{count:,} {one if count == 1 else many} missed"
+        return [f"{missed}, from the share of workers that were lost or late."] if count else []
 
     def _end_script(self, worker: Worker) -> None:
         if worker.phase is Phase.ENDING:

@@ -234,11 +234,24 @@ class Replica:
         self._write_buffers(values.buffers)
 
     def load_exact(self, values: Values) -> None:
-        """In place of the base, which the model holds. What sets them apart must not pass for training."""
-        self.load(values)
+        """In place of the base, which the model holds. What sets them apart must not pass for training.
+
+        A tensor that the script has changed meanwhile, as by pruning it, is left alone.
+        """
         for part, exact in zip(self.parts, values.fragments, strict=True):
-            part.residual += self._rounded(part, exact) - self._rounded(part, part.base)
+            base, exact = self._rounded(part, part.base), self._rounded(part, exact)
+            for stretch in part.stretches:
+                if self._holds(stretch, base[stretch.local]):
+                    self._write([stretch], exact[stretch.local], Tensor.copy_)
+                    if self.codec.lossy:
+                        part.residual[stretch.local] += exact[stretch.local] - base[stretch.local]
         self._changed = None
+
+    def _holds(self, stretch: Stretch, values: Tensor) -> bool:
+        """But for rounding, since merges are added to the model."""
+        held = self._real(stretch.tensor).reshape(-1)[stretch.within]
+        rounding = 4 * max(torch.finfo(held.dtype).eps, torch.finfo(values.dtype).eps) * values.abs().max()
+        return bool((held.to(HOST, torch.float32) - values).abs().max() <= rounding)
 
     @contextmanager
     def holding(self, values: Values) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch import nn
 from scheduler_app import actions
 from scheduler_app.engine import checkpoints
 from scheduler_app.engine.checkpoints import restore
+from scheduler_app.engine.ledger import LONGEST_STRETCH
 from scheduler_app.models import JobRun
 from tests.support import until
 from tests.training import (
@@ -64,7 +65,7 @@ def plain_overlap(job, ranks, *, rounds, lr, squeeze, outer):
     theta = local[0].clone()
     base, velocity, residuals = theta.clone(), torch.zeros_like(theta), torch.zeros(len(ranks), len(theta))
     shares = torch.tensor([4.0 + 6 * rank for rank in ranks]) / sum(4 + 6 * rank for rank in ranks)
-    flying, last = {}, 8 * rounds - 1
+    flying, merged_in, last = {}, [-1] * 8, 8 * rounds - 1
 
     def land(interval):
         if interval in flying:
@@ -91,8 +92,10 @@ def plain_overlap(job, ranks, *, rounds, lr, squeeze, outer):
             coded = torch.stack([squeeze(each) for each in changes])
             residuals[:, part], mean = changes - coded, shares @ coded
             rate, momentum = outer(interval // 8)
-            velocity[part] = momentum * velocity[part] + mean
-            theta[part] -= rate * (mean + momentum * velocity[part])
+            share, merged_in[fragment] = (interval - merged_in[fragment]) / 8, interval
+            ahead = mean + share * momentum * velocity[part]
+            velocity[part] = (1 - share) * velocity[part] + ahead
+            theta[part] -= rate * (mean + momentum * ahead)
             base[part] += squeeze(theta[part] - base[part])
             flying[interval] = part, sent
     return theta
@@ -167,9 +170,9 @@ def test_the_others_go_on_while_one_stalls_and_its_work_still_arrives(transactio
 
     assert (run.state, run.workers.count(), errors(run)) == ("FINISHED", 2, [])
     assert [each.survivors for each in run.rounds.all()][:4] == [1] * 4
-    # Its share of a merge is at least one sample beside the other's 32, and at most all of it.
+    # Its share of a merge is at least one sample beside the other's 32, and at most all of it, stretched.
     theirs = exported(run)["0"][:, 1]
-    assert theirs.min() >= 1000 / 33.01 and theirs.max() <= 1000
+    assert theirs.min() >= 1000 / 33.01 and theirs.max() <= 1000 * LONGEST_STRETCH
 
 
 def test_one_whose_link_stood_still_for_many_rounds_carries_on_alone(train, tmp_path):
@@ -252,7 +255,9 @@ def test_a_worker_that_dies_in_mid_fragment_is_replaced_behind_the_others(
     assert run.rounds.last().survivors == 3
     progress = restore(run.folder, run.checkpoints).snapshot.progress
     trained = progress.dealt - sum(stop - start for start, stop in progress.returned)
-    assert trained == progress.samples == sum(each.samples for each in run.rounds.all())
+    assert trained == progress.samples
+    # What the lost worker had got into only some fragments, less than a round, was trained twice.
+    assert 0 <= sum(each.samples for each in run.rounds.all()) - trained < 8
 
 
 def test_a_checkpoint_holds_whole_rounds_and_a_stopped_run_ends_where_an_unbroken_one_does(

@@ -215,7 +215,7 @@ def test_every_step_counts_once_at_each_look_and_at_the_end_and_worker_0_misses_
         except Exception as error:
             error.add_note(f"Seed {seed}.")
             raise
-        assert not simulation.ending or "rows were missed" in simulation.ending
+        assert not simulation.ending or " missed, from the share" in simulation.ending
         seen.update([*simulation.seen, "missed" if simulation.ending else "whole"])
 
     cases = ("looked", "ahead", "latecomer", "started over", "traded", "missed", "whole")

@@ -153,21 +153,21 @@ def test_with_overlap_every_save_has_its_own_steps_merge_through_a_kill_a_stop_a
     assert exported(run)["rows"].min() > 0
 
 
-@pytest.mark.parametrize("workers", [{"nodes": 2}, {"nodes": 2, "procs": 2}], ids=["one process", "two"])
-def test_a_lent_average_is_not_merged_and_clipped_weights_are(script, workers):
+@pytest.mark.parametrize("procs", [1, 2])
+def test_a_lent_average_is_not_merged_and_masked_weights_are(script, tmp_path, procs):
     loop = """
         import torch, roundhouse
 
         class Model(torch.nn.Module):
             def __init__(self):
                 super().__init__()
-                self.w, self.unused = (torch.nn.Parameter(torch.zeros(2)) for _ in range(2))
+                self.w, self.unused = (torch.nn.Parameter(torch.zeros(3)) for _ in range(2))
 
             def forward(self, half):
-                return -2 * self.w[half]
+                return -2 * self.w[half] - self.w[2]
 
         model = wrapped = Model()
-        if int(os.environ["LOCAL_WORLD_SIZE"]) > 1:
+        if int(sys.argv[1]) > 1:
             torch.distributed.init_process_group("gloo")
             wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
@@ -177,7 +177,7 @@ def test_a_lent_average_is_not_merged_and_clipped_weights_are(script, workers):
             for _ in range(7):
                 optimizer.zero_grad(), wrapped(half).backward(), optimizer.step()
                 if epoch:
-                    model.w.data.sub_(0.5)
+                    model.w.data[2] = 0
             if run.rank == 0 and epoch == 0:
                 own = model.w.detach().clone()
                 model.w.data.fill_(-100)
@@ -185,11 +185,42 @@ def test_a_lent_average_is_not_merged_and_clipped_weights_are(script, workers):
                 model.w.data.copy_(own)
             if run.rank == 0:
                 torch.save(model.state_dict(), f"{epoch}.pt")
+            else:
+                note(epoch=epoch, w=model.state_dict()["w"][:2].tolist())
+        run.rank or note(epoch=1, w=model.w[:2].tolist())
     """
-    run = script(loop, local_steps=100, strategy="average", **workers)
+    run = script(loop, local_steps=100, strategy="average", nodes=2, procs=procs, args=[str(procs)])
 
-    weights = {name: model["w"].tolist() for name, model in saved(run).items()}
-    assert weights == {"lent.pt": [-100, -100], "0.pt": [7, 7], "1.pt": [10.5, 10.5]}
+    weights = {name: model["w"][:2].tolist() for name, model in saved(run).items()}
+    assert weights == {"lent.pt": [-100, -100], "0.pt": [7, 7], "1.pt": [14, 14]}
+    assert {(seen["epoch"], *seen["w"]) for seen in journal(tmp_path)} == {(0, 7, 7), (1, 14, 14)}
+
+
+@pytest.mark.parametrize("overlap", ["on", "off"])
+def test_what_a_script_changes_between_a_look_and_its_save_stays(script, overlap):
+    loop = """
+        import torch, roundhouse
+        from torch import nn
+
+        inputs = torch.randn(64, 128) + 5
+        model = nn.Sequential(nn.BatchNorm1d(128, momentum=0.01), nn.Linear(128, 256), nn.Linear(256, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        run = roundhouse.join(model, optimizer)
+        for epoch in run.epochs(1):
+            for rows in inputs.split(8):
+                optimizer.zero_grad(), model(rows).square().mean().backward(), optimizer.step()
+            torch.optim.swa_utils.update_bn([inputs], model)
+            model[2].weight.data[0, ::2] = 0
+            run.rank or torch.save(model.state_dict(), "within.pt")
+        run.rank or torch.save(model.state_dict(), "after.pt")
+    """
+    run = script(loop, nodes=2, compress="int8", overlap=overlap, local_steps=16)
+
+    assert len(saved(run)) == 2
+    for model in saved(run).values():
+        assert model["0.running_mean"].mean() == pytest.approx(5, abs=0.1)
+        assert (model["2.weight"] == 0).sum() == 128
+    assert torch.equal(saved(run)["after.pt"]["1.weight"], exported(run)["1.weight"])
 
 
 SHARES = """

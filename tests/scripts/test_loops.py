@@ -47,8 +47,8 @@ class Run:
 
     def __init__(self, folder, stop_at=None, saved=None, steps=None):
         self.stack, self.stop_at, self.saved, self.trace = Stack(str(folder)), stop_at, saved, []
-        self.course = Course(self.stack, self.keep_state, lambda: self.memory.put_back())
-        self.stretcher = Stretcher(self.course, steps)
+        self.course = Course(self.stack, self.keep_state, self.put_back)
+        self.unmade, self.stretcher = [], Stretcher(self.course, steps)
         setup, channel = SimpleNamespace(training={"seed": 0}), SimpleNamespace(send=lambda message: None)
         self.script = SimpleNamespace(rank=0, world_size=2, setup=setup, channel=channel, wound=set())
 
@@ -86,6 +86,9 @@ class Run:
         course.after_step()
         if self.stop_at and course.step >= self.stop_at:
             course.seek_safe_point()
+
+    def put_back(self):
+        self.unmade += self.memory.put_back()
 
     def keep_state(self):
         more = {
@@ -251,6 +254,22 @@ LOOPS = {
             train(model.temperature, helper.waited, args.global_step, step and counter())
             anneal()
     """,
+    "records and a large table": """
+        import dataclasses, pathlib
+
+        @dataclasses.dataclass
+        class Row:
+            step: int
+
+        run.join(model, optimizer)
+        path, rows, losses, counts = None, [], torch.zeros(50_000), numpy.zeros(50_000)
+        for step in range(run.step, 5):
+            train(repr(path), rows, losses.sum(), counts.sum())
+            path = pathlib.Path(f"{step}.pt")
+            rows.append(Row(step))
+            losses.add_(1)
+            counts[step] += 1
+    """,
     "while over epochs": """
         run.join(model, optimizer)
         loader, epoch = run.shard(whole), 0
@@ -339,3 +358,14 @@ def test_a_schedule_ends_with_the_last_step_however_it_was_planned(
         run.trace.append(scheduler.last_epoch)
     """
     assert execute(code, steps=steps).trace[-1] == taken
+
+
+def test_a_restart_names_the_variable_whose_state_it_cannot_put_back(execute):
+    code = """
+        run.join(model, optimizer)
+        average = None
+        for step in range(run.step, 4):
+            train()
+            average = average or torch.optim.swa_utils.AveragedModel(model)
+    """
+    assert execute(code, saved=execute(code, stop_at=2).saved).unmade == ["average"]

@@ -344,7 +344,10 @@ def install():
         "get_device_capability": (8, 9),
         "get_device_name": "Simulated GPU",
         "max_memory_reserved": 1 << 20,
-    } | dict.fromkeys(("set_device", "reset_peak_memory_stats", "empty_cache", "manual_seed_all"))
+        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
+    } | dict.fromkeys(
+        ("set_device", "set_rng_state", "reset_peak_memory_stats", "empty_cache", "manual_seed_all")
+    )
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.Stream, torch.cuda.stream, torch.cuda.current_stream = Stream, on_stream, current_stream

@@ -45,6 +45,10 @@ class ScriptLeader(Leader):
         self._exact_step = -1
         self._answered: m.Train | None = None
         self._sent_in: dict[int, int] = {}  # by fragment, the interval of its last update
+        self._ahead_in: dict[int, int] = {}  # by fragment, the steps by which that update was past its Train
+        self._forfeited: dict[
+            int, int
+        ] = {}  # the same for the one before. A merge takes those from the model
         self._keeper: int | None = None
         self._is_finishing = self._was_whole = False
         self._step: int | None = None  # of the loop, once it has started
@@ -78,7 +82,9 @@ class ScriptLeader(Leader):
                 return
         train = self._current
         assert train
+        self._note_forfeits()
         self._sent_in |= dict.fromkeys(train.fragments, train.number)
+        self._ahead_in |= dict.fromkeys(train.fragments, max(0, (self._step or 0) - train.end))
         self._answered, self._current = train, None
         self._was_whole = len(train.fragments) == len(self.replica.parts)
         self._keeper = self._keeper if train.keeper is None else train.keeper
@@ -155,18 +161,28 @@ class ScriptLeader(Leader):
                 self.restore = message
             case m.Rejoin() if self.ready:
                 self._was_taken_over = self._step is not None
+                self.replica.apply_merges()
+                self._note_forfeits()
+                forfeited = [self._forfeited.get(fragment, 0) for fragment in range(len(self.replica.parts))]
+                self.ready = replace(self.ready, step=self._step, forfeited=forfeited)
                 self._answered, self._merged_step, self._sent_in, self._loaded_through = None, -1, {}, -1
-                self.ready = replace(self.ready, step=self._step)
                 super()._obey(message, values)
             case m.Keep():
                 self._keeper = self.replica.setup.rank
             case m.Exact():
                 self._exact = values
             case m.Final() if values:
-                self.replica.load(values)
+                was_shown = self._merged_step == message.step  # and the script may have changed it since
+                self.replica.load_exact(values) if was_shown else self.replica.load(values)
                 self._final_step = self._merged_step = self._exact_step = message.step
             case _:
                 super()._obey(message, values)
+
+    def _note_forfeits(self) -> None:
+        for fragment, number in self._sent_in.items():
+            merged = self.replica.parts[fragment].interval if self.replica.overlaps else self._loaded_through
+            if merged >= number:
+                self._forfeited[fragment] = self._ahead_in[fragment]
 
     def _void(self, first: int) -> None:
         self._coming = deque(train for train in self._coming if train.number < first)

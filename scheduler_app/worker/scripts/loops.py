@@ -232,7 +232,7 @@ def _changed_in(loop: LoopNode) -> frozenset[str]:
     for part in ast.walk(loop):
         if isinstance(part, ast.Name | ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
             changed.append(part.value if isinstance(part, ast.Subscript) else part)
-        elif isinstance(part, ast.Attribute) and part.attr == "append":
+        elif isinstance(part, ast.Attribute) and (part.attr == "append" or part.attr.endswith("_")):
             changed.append(part.value)
     return frozenset(filter(None, map(_last_name, changed)))
 

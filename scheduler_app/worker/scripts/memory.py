@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ from scheduler_app.worker.scripts.values import (
     Restorer,
     baseline,
     changes,
+    is_array,
     mark_of,
     packed,
     without_part_of_a_batch,
@@ -49,6 +51,7 @@ class Memory:
         self._saved: dict[str, Any] = {}  # from before the restart, until the first step
         self._is_own = False
         self._unpacked: set[frozenset[str]] = set()
+        self._filled: dict[str, ref[Any]] = {}  # arrays that the loop may write into, of any size
         self._baselines: dict[str, Node | None] = {}
         # A user who resumes with another rate or schedule wants that, and not the old one back.
         self._plan = repr(self._rates())
@@ -69,6 +72,11 @@ class Memory:
             for name, value in self._variables().items()
             if name.partition(":")[2] not in changed_already
         }
+        self._filled = {
+            name: ref(value)
+            for name, value in self.stack.variables().items()
+            if name.partition(":")[2] in changed_already and is_array(value)
+        }
         self._saved = {}
         self.stack.drop_copies()
 
@@ -77,7 +85,10 @@ class Memory:
     def describe(self) -> dict[str, Any]:
         describer = self._describer()
         kept = {name: packed(describer.wholly(thing)) for name, thing in self.kept.items()}
-        variables = {name: describer.variable(value) for name, value in self._variables().items()}
+        variables = {
+            name: describer.wholly(value) if self._is_filled(name, value) else describer.variable(value)
+            for name, value in self._variables().items()
+        }
         for names in self._unpacked:
             together = {name: node for name, node in variables.items() if name.partition(":")[2] in names}
             variables |= without_part_of_a_batch(together)
@@ -106,6 +117,10 @@ class Memory:
             (type(optimizer).__name__, packed(describer.wholly(dict(optimizer.state_dict()["state"]))))
             for optimizer in self.optimizers
         ]
+
+    def _is_filled(self, name: str, value: Any) -> bool:
+        """A batch would be another array by now."""
+        return name in self._filled and self._filled[name]() is value
 
     def _variables(self) -> dict[str, Any]:
         """The script's, and the plain attributes of the model's modules, such as a temperature."""
@@ -149,13 +164,14 @@ class Memory:
             )
         return True
 
-    def put_back(self) -> None:
-        """The loop is about to go on.
+    def put_back(self) -> list[str]:
+        """The loop is about to go on. Returns the variables that it has yet to make, so that their state is
+        lost.
 
         It does nothing in a script that has not restarted, or has taken a step.
         """
         if not (saved := self._saved):
-            return
+            return []
         self._put_back_rates()
         for name, thing in self.kept.items():
             if name in saved["kept"]:
@@ -171,6 +187,8 @@ class Memory:
         self._restorer.put_back(saved["random"], global_generators())
         if self._is_own and saved["device random"] is not None and self.device.type == "cuda":
             torch.cuda.set_rng_state(saved["device random"], self.device)
+        stateful = (name for name, (kind, _) in saved["variables"].items() if kind == "state")
+        return [name.partition(":")[2] for name in stateful if name in current and values[name] is None]
 
     def _put_back_kept(self, saved: Packed, thing: Any) -> None:
         if isinstance(thing, dict):
@@ -192,7 +210,7 @@ class Memory:
 
     @property
     def _restorer(self) -> Restorer:
-        return Restorer(self.device, lambda: copy.deepcopy(self.state.model), self._is_own)
+        return Restorer(self.device, lambda: copy.deepcopy(self.state.model), self.stack.is_own, self._is_own)
 
 
 def visible_schedulers(stack: Stack) -> list[Any]:

@@ -199,7 +199,12 @@ class OwnLoopRun(ScriptRun):
     def _put_back_memory(self) -> None:
         self.is_putting_back = True
         with self.as_ours():
-            self.memory.put_back()
+            unmade = self.memory.put_back()
+        if unmade:
+            self._refuse_to_go_on(
+                f"`{unmade[0]}` is made within the loop, so a restart has nothing to put its state into. "
+                "Make it before the loop."
+            )
         if self._outputs:
             self.script.outputs.put_back(self._outputs)
         self.is_putting_back = False

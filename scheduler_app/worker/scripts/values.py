@@ -9,12 +9,14 @@ Another node may have made the bytes, so they hold only what `torch.load(weights
 
 from __future__ import annotations
 
+import inspect
 import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -29,7 +31,9 @@ MOST_NODES = 200_000  # in one variable; more is most likely a data set
 DEEPEST = 12
 SCALARS = (type(None), bool, int, float, str)
 SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+NAMESPACES = (SimpleNamespace, Namespace)
 BY_KEY = ("dict", "object", "state", "closure")
+CLASS = "<class>"  # among an object's attributes
 Packed = tuple[str, Any]  # a node's kind, and its content as plain data
 
 
@@ -89,9 +93,11 @@ class Describer:
             raise TooLarge
         if type(value) in SCALARS:
             return Node("scalar", value)
+        if type(value) is type(Path()):
+            return Node("path", str(value))
         if isinstance(value, Tensor):
             return self._tensor("tensor", value, is_wanted=is_wanted)
-        if type(value).__module__ == "numpy" and hasattr(value, "dtype"):
+        if _is_numpy(value):
             if value.dtype.kind not in "biuf" or not (is_wanted or value.size <= SMALL_TENSOR):
                 return LEFT_OUT
             return (
@@ -122,7 +128,7 @@ class Describer:
             return Node("closure", without_part_of_a_batch(children(_enclosed_by(value))))
         if self._is_record(value) or (is_wanted and not depth and hasattr(value, "__dict__")):
             self._seen.add(id(value))
-            return Node("object", children(vars(value)))
+            return Node("object", children(vars(value) | {CLASS: _name_of(type(value))}))
         return LEFT_OUT
 
     def _tensor(self, kind: str, tensor: Tensor, *, is_wanted: bool) -> Node:
@@ -137,7 +143,7 @@ class Describer:
         """An object of one of the script's own classes, such as its early stopper or its trainer."""
         file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
         is_own = self._is_own_file(file) and not isinstance(value, type | Dataset | DataLoader | Sampler)
-        return (is_own and hasattr(value, "__dict__")) or type(value) in (SimpleNamespace, Namespace)
+        return (is_own and hasattr(value, "__dict__")) or type(value) in NAMESPACES
 
 
 def without_part_of_a_batch(together: dict[Any, Node]) -> dict[Any, Node]:
@@ -148,6 +154,14 @@ def without_part_of_a_batch(together: dict[Any, Node]) -> dict[Any, Node]:
         key: TOO_LARGE if any(tensor.numel() > 1 for _, tensor in node.tensors()) else node
         for key, node in together.items()
     }
+
+
+def is_array(value: Any) -> bool:
+    return (isinstance(value, Tensor) or _is_numpy(value)) and value.ndim > 0
+
+
+def _is_numpy(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and hasattr(value, "dtype")
 
 
 def has_state(value: Any) -> bool:
@@ -210,6 +224,7 @@ def packed(node: Node) -> Packed:
 class Restorer:
     device: torch.device
     copy_of_model: Callable[[], nn.Module]
+    is_own_file: Callable[[str], bool]
     is_own: bool  # or else the data is another worker's, whose random numbers must not be drawn here too
 
     def put_back(self, saved: Packed, current: Any) -> Any:
@@ -217,6 +232,8 @@ class Restorer:
         kind, content = saved
         if kind == "scalar":
             return content
+        if kind == "path":
+            return Path(content)
         if kind in ("tensor", "array"):
             tensor, device = content
             return self._tensor(kind, tensor, device, current)
@@ -226,8 +243,10 @@ class Restorer:
             return self._update(current if isinstance(current, dict) else {}, content)
         if kind == "state":
             return self._state(content, current)
+        if kind == "object" and current is None and CLASS in content:
+            current = self._blank(content[CLASS][1])
         if kind == "object" and hasattr(current, "__dict__"):
-            self._update(vars(current), content)
+            self._update(vars(current), {name: child for name, child in content.items() if name != CLASS})
         elif kind == "closure" and type(current) is FunctionType:
             values = self._update(_enclosed_by(current), content)
             for name, cell in _cells(current).items():
@@ -236,6 +255,13 @@ class Restorer:
         elif kind == "random" and self.is_own and is_generator(current):
             set_state(current, self.put_back(content[0], state_of(current)))
         return current
+
+    def _blank(self, name: str) -> Any:
+        """An object that the loop made, and has not made again."""
+        module, _, inner = name.partition(":")
+        kind: Any = getattr(sys.modules.get(module), inner, None)
+        is_own = self.is_own_file(getattr(sys.modules.get(module), "__file__", None) or "")
+        return kind.__new__(kind) if inspect.isclass(kind) and (is_own or kind in NAMESPACES) else None
 
     def _update(self, values: dict[Any, Any], saved: dict[Any, Packed]) -> dict[Any, Any]:
         for key, child in saved.items():
@@ -275,6 +301,10 @@ class Restorer:
         current.clear()
         current.update(items) if kind == "set" else current.extend(items)
         return current
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _cells(function: FunctionType) -> dict[str, CellType]:
