@@ -10,7 +10,7 @@ from dashboard.children import child_environment
 from scheduler_app.bundled import PACKAGES_DIR
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import Board, Experiment
-from scheduler_app.reports.event_files import check_tensorboard
+from scheduler_app.reports.exports.tensorboard_file import check_tensorboard
 from scheduler_app.reports.formats import gist
 
 MOST_BOARDS = 4

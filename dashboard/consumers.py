@@ -28,7 +28,7 @@ from django.db import DatabaseError
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
 from scheduler_app.publisher import LAYER_SECONDS, group_of
-from scheduler_app.reports.event_batches import EventBatch, read_batch
+from scheduler_app.reports.exports.event_batches import EventBatch, read_batch
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from django import forms
 from pydantic import ValidationError
 
 from scheduler_app.errors import BadInput
-from scheduler_app.reports.page_wording import for_page
+from scheduler_app.reports.text.page_wording import for_page
 from scheduler_app.spec.data import as_data_entries
 from scheduler_app.spec.methods import as_asked
 from scheduler_app.spec.outline import Outline

@@ -18,7 +18,7 @@ from scheduler_app import actions
 from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Job, JobRun
 from scheduler_app.reports.formats import plain
-from scheduler_app.reports.run_files import file_in, folder_of
+from scheduler_app.reports.run.files import file_in, folder_of
 from scheduler_app.spec.archive import check_limits
 from scheduler_app.spec.bundle import Label
 

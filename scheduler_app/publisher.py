@@ -15,7 +15,7 @@ from django.db import transaction
 from django.db.models.signals import post_save
 
 from scheduler_app.models import LIVE, JobRun
-from scheduler_app.reports.event_batches import read_batch
+from scheduler_app.reports.exports.event_batches import read_batch
 
 LAYER_SECONDS = 1.0  # that anything waits for Redis
 PAUSE_SECONDS = 0.02  # in which further commits join the next push

@@ -10,7 +10,7 @@ from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
 from scheduler_app import __version__
 from scheduler_app.models import Node
-from scheduler_app.reports.ray_train import train_runs
+from scheduler_app.reports.exports.ray_train import train_runs
 from scheduler_app.reports.tables import nodes_table
 
 router = Router()

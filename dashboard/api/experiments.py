@@ -16,7 +16,7 @@ from scheduler_app.actions.steering import CHANGEABLE_WHILE_LIVE
 from scheduler_app.actions.submission import Sent
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
-from scheduler_app.reports.document import experiment_document, experiment_heading
+from scheduler_app.reports.exports.json_document import experiment_document, experiment_heading
 from scheduler_app.reports.tables import Listing, find_experiments
 from scheduler_app.spec.settings import Settings
 

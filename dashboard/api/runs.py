@@ -12,9 +12,9 @@ from scheduler_app.engine.events import strict_json
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.messages import storable
-from scheduler_app.reports.event_files import EventFile
+from scheduler_app.reports.exports.tensorboard_file import EventFile
 from scheduler_app.reports.figures import step_store
-from scheduler_app.reports.run_files import files_in, folder_of
+from scheduler_app.reports.run.files import files_in, folder_of
 
 router = Router()
 

@@ -13,10 +13,11 @@ from django.utils.safestring import SafeString, mark_safe
 
 from dashboard.assets import PLOTLY_SCRIPT
 from scheduler_app.models import LIVE, Experiment, JobRun, State
-from scheduler_app.reports import formats, results
-from scheduler_app.reports.page_wording import for_page
-from scheduler_app.reports.settings import arguments_of
+from scheduler_app.reports import formats
+from scheduler_app.reports.run import results
+from scheduler_app.reports.run.settings import arguments_of
 from scheduler_app.reports.tables import Cell, Column, Row, Table
+from scheduler_app.reports.text.page_wording import for_page
 from scheduler_app.units import counted
 
 register = template.Library()

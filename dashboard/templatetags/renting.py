@@ -6,7 +6,8 @@ from django import template
 
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import Coordinator, Experiment, Rental
-from scheduler_app.reports import costs, formats
+from scheduler_app.reports import formats
+from scheduler_app.reports.money import costs
 from scheduler_app.reports.tables import Table
 from scheduler_app.reports.tables.renting import rentals_table
 

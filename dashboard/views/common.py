@@ -12,8 +12,8 @@ from django.views.decorators.cache import never_cache
 
 from scheduler_app.errors import BadInput
 from scheduler_app.models.runs import UnknownId
-from scheduler_app.reports.page_wording import for_page
 from scheduler_app.reports.tables import Table, to_csv
+from scheduler_app.reports.text.page_wording import for_page
 
 View = Callable[..., HttpResponseBase]
 

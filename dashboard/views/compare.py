@@ -14,9 +14,9 @@ from scheduler_app.models.runs import UnknownId
 from scheduler_app.reports.figures.curves import X_AXES, curve_names
 from scheduler_app.reports.figures.style import colour
 from scheduler_app.reports.formats import number
-from scheduler_app.reports.ranking import Ranking
-from scheduler_app.reports.results import result_rounds
+from scheduler_app.reports.run.results import result_rounds
 from scheduler_app.reports.tables import Cell, Column, Row, Table
+from scheduler_app.reports.tables.ranking import Ranking
 from scheduler_app.reports.tables.table import id_cell, state_cell, text_cell, value_cell
 from scheduler_app.spec.scripts import settings_for
 

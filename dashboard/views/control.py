@@ -24,7 +24,7 @@ from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.schedules import dependents
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State
-from scheduler_app.reports.page_wording import for_page
+from scheduler_app.reports.text.page_wording import for_page
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 

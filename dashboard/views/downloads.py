@@ -15,12 +15,12 @@ from dashboard.transfers import Download, file_download, model_download
 from dashboard.views.common import csv_download, explains_refusals, whole_number
 from scheduler_app.actions.exports import zip_files
 from scheduler_app.models import JobRun, Metric
+from scheduler_app.reports.exports.html_report import render_html
 from scheduler_app.reports.formats import plain
-from scheduler_app.reports.html import render_html
-from scheduler_app.reports.log import log_lines
-from scheduler_app.reports.run_files import files_in, folder_of
-from scheduler_app.reports.samples import read_sample
+from scheduler_app.reports.run.files import files_in, folder_of
+from scheduler_app.reports.run.samples import read_sample
 from scheduler_app.reports.tables import csv_lines, summary_table, workers_table
+from scheduler_app.reports.text.event_log import log_lines
 
 
 @explains_refusals

@@ -13,9 +13,9 @@ from dashboard.views.control import controls
 from scheduler_app.models import Board, Coordinator, Experiment, Project, State
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.figures.style import PALETTE
-from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Listing, Table, experiments_table, metric_names, set_table
 from scheduler_app.reports.tables.listing import EVERY_ROW
+from scheduler_app.reports.tables.ranking import Ranking
 
 EXPERIMENTS_PER_PAGE, RUNS_PER_PAGE, MOST_PER_PAGE = 25, 50, 500
 SET_CURVES, SET_RUNS_DRAWN = 3, 10

@@ -12,8 +12,8 @@ from scheduler_app.reports.figures.parallel import parallel_figure
 from scheduler_app.reports.figures.resources import RESOURCES, resource_figure
 from scheduler_app.reports.figures.step_curves import step_figure
 from scheduler_app.reports.figures.timeline import timeline_figure
-from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Listing
+from scheduler_app.reports.tables.ranking import Ranking
 
 TIMELINE_ROUNDS = 8
 PARALLEL_RUNS = 500

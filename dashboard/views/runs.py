@@ -14,18 +14,18 @@ from dashboard.output import last_lines
 from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.control import controls
 from scheduler_app.models import LIVE, Board, Experiment, JobRun, Reason, State, Worker
-from scheduler_app.reports.breakdown import breakdown
-from scheduler_app.reports.clock import attempts_of
-from scheduler_app.reports.event_batches import read_batch
+from scheduler_app.reports.exports.event_batches import read_batch
 from scheduler_app.reports.figures.resources import RESOURCES
 from scheduler_app.reports.figures.step_curves import RATES, step_curve_names
-from scheduler_app.reports.headline import in_shown_order
-from scheduler_app.reports.results import best_model_text, model_caveat, model_round, result_text
-from scheduler_app.reports.run_files import folder_of, listing
-from scheduler_app.reports.samples import sample_series
-from scheduler_app.reports.settings import settings_of
+from scheduler_app.reports.run.breakdown import breakdown
+from scheduler_app.reports.run.clock import attempts_of
+from scheduler_app.reports.run.files import folder_of, listing
+from scheduler_app.reports.run.headline_metric import in_shown_order
+from scheduler_app.reports.run.results import best_model_text, model_caveat, model_round, result_text
+from scheduler_app.reports.run.samples import sample_series
+from scheduler_app.reports.run.settings import settings_of
+from scheduler_app.reports.run.tiles import tiles
 from scheduler_app.reports.tables import gpus_table, monitor_table, processes_table, workers_table
-from scheduler_app.reports.tiles import tiles
 from scheduler_app.units import counted
 
 FIRST_EVENTS = 1000

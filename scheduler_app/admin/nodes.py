@@ -13,8 +13,8 @@ from scheduler_app.backends.ssh.line import SshLine, fingerprint
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Node
 from scheduler_app.models.locks import lock_key, update_all
-from scheduler_app.reports.machines import describe
-from scheduler_app.reports.page_wording import for_page
+from scheduler_app.reports.text.node_facts import describe
+from scheduler_app.reports.text.page_wording import for_page
 from scheduler_app.spec.settings import MAX_WORKERS
 from scheduler_app.units import counted
 

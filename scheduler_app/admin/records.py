@@ -8,7 +8,7 @@ from scheduler_app.actions import panic
 from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.models import Coordinator, Experiment, Job, JobRun
-from scheduler_app.reports.page_wording import for_page
+from scheduler_app.reports.text.page_wording import for_page
 from scheduler_app.units import counted
 
 

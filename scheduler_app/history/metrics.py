@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler_app.models.history import Better
-from scheduler_app.reports.directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from scheduler_app.reports.formats import number
+from scheduler_app.reports.run.metric_directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from scheduler_app.spec.settings import watched_by
 
 TIME_PER_WORK = re.compile(r"([mnuµ]?s|(milli)?sec(ond)?s?|min(ute)?s?|h|hrs?|hours?)\s*(/|per\b|$)", re.I)

@@ -166,7 +166,7 @@ class RoundhouseCommand(BaseCommand):
 
     def warn_of_billing(self) -> None:
         from scheduler_app.models.connections import wait_for_database
-        from scheduler_app.reports.costs import still_billing
+        from scheduler_app.reports.money.costs import still_billing
 
         wait_for_database()  # A server's main thread has not used its connection since it started.
         if warnings := still_billing():

@@ -18,8 +18,8 @@ from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines, table_lines
 from scheduler_app.models import JobRun
-from scheduler_app.reports.breakdown import LABELS
-from scheduler_app.reports.dry_run import (
+from scheduler_app.reports.formats import duration, one_line, percent, size
+from scheduler_app.reports.money.projection import (
     Measured,
     measure,
     project,
@@ -27,8 +27,7 @@ from scheduler_app.reports.dry_run import (
     rental_of,
     saved_by_downloading,
 )
-from scheduler_app.reports.formats import duration, one_line, percent, size
-from scheduler_app.reports.rental_options import (
+from scheduler_app.reports.money.rental_options import (
     Option,
     best_within,
     can_scale,
@@ -36,6 +35,7 @@ from scheduler_app.reports.rental_options import (
     rental_options,
     scaled,
 )
+from scheduler_app.reports.run.breakdown import LABELS
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.reports.tables.table import text_cell
 from scheduler_app.spec.settings import Settings, plain_name

@@ -6,7 +6,7 @@ from scheduler_app import actions
 from scheduler_app.management.caller import Caller
 from scheduler_app.models import JobRun
 from scheduler_app.reports.formats import size
-from scheduler_app.reports.results import best_model_text, model_caveat, model_round
+from scheduler_app.reports.run.results import best_model_text, model_caveat, model_round
 
 
 def save_model(

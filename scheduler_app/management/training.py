@@ -25,9 +25,9 @@ from scheduler_app.management.terminal.summary import ending_lines, next_lines
 from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
 from scheduler_app.models.connections import skipped_if_cut_off, wait_for_database
-from scheduler_app.reports.document import experiment_document
+from scheduler_app.reports.exports.json_document import experiment_document
 from scheduler_app.reports.formats import gist
-from scheduler_app.reports.settings import length_of, method_of
+from scheduler_app.reports.run.settings import length_of, method_of
 from scheduler_app.units import counted
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from scheduler_app.models import ENDED, Ending, Experiment, JobRun, State
 from scheduler_app.models.locks import lock
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.outbox import post
-from scheduler_app.reports.clock import total_seconds
-from scheduler_app.reports.document import experiment_heading
+from scheduler_app.reports.exports.json_document import experiment_heading
 from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain, usd
-from scheduler_app.reports.ranking import Ranking
-from scheduler_app.reports.results import model_caveat, model_round, result_of, result_round, result_text
+from scheduler_app.reports.run.clock import total_seconds
+from scheduler_app.reports.run.results import model_caveat, model_round, result_of, result_round, result_text
+from scheduler_app.reports.tables.ranking import Ranking
 from scheduler_app.units import counted
 
 STALE = timedelta(days=7)

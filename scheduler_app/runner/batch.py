@@ -12,7 +12,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, Experiment, JobRun, Metric, MetricSummary, Node, Round
 from scheduler_app.models.locks import lock
 from scheduler_app.reports.figures import sketches, step_store
-from scheduler_app.reports.headline import LOSS
+from scheduler_app.reports.run.headline_metric import LOSS
 from scheduler_app.runner.worker_records import StoredWorker, WorkerChanges
 
 Row = dict[str, Any]

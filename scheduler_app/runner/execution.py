@@ -21,7 +21,7 @@ from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.connections import was_cut_off
 from scheduler_app.models.jobs import data_store, stored_file
-from scheduler_app.reports.breakdown import account_so_far
+from scheduler_app.reports.run.breakdown import account_so_far
 from scheduler_app.runner.recording import DatabaseRecorder
 
 DATABASE_FAILED = "The database failed while it ran. It goes on from its checkpoint."

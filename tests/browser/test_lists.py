@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from scheduler_app.reports.html import render_html
+from scheduler_app.reports.exports.html_report import render_html
 from tests.browser.looking import curve, drawn
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import add_event, add_round_events, store, store_run

@@ -8,7 +8,7 @@ from django.db import transaction
 from playwright.sync_api import expect
 
 from scheduler_app.models import Node, Worker
-from scheduler_app.reports.html import render_html
+from scheduler_app.reports.exports.html_report import render_html
 from tests.browser.looking import curve, drawn, logged
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import add_round, add_round_events, store, store_run

@@ -6,7 +6,7 @@ from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import Ending, Experiment, JobRun
 from scheduler_app.models.history import Case
-from scheduler_app.reports.dry_run import Measured, measure, project, recommend, saved_by_downloading
+from scheduler_app.reports.money.projection import Measured, measure, project, recommend, saved_by_downloading
 from scheduler_app.spec.settings import Settings
 from tests.training import fresh_model, functions_of
 

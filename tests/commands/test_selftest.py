@@ -7,7 +7,7 @@ from scheduler_app.backends import local
 from scheduler_app.engine import driver, model
 from scheduler_app.history.runs import unrecorded
 from scheduler_app.models import Experiment, Rental
-from scheduler_app.reports.selftest import checks_of
+from scheduler_app.reports.text.selftest_checks import checks_of
 from scheduler_app.spec.selftest import CASES
 
 pytestmark = pytest.mark.django_db(transaction=True)

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dashboard import boards
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Board, Event
-from scheduler_app.reports import event_files
+from scheduler_app.reports.exports import tensorboard_file
 from tests.dashboard.people import person, queue, with_session, with_token
 from tests.support import PATIENCE, ROOT, is_alive, run_command, until
 
@@ -100,7 +100,7 @@ def test_a_helper_that_died_shows_as_offline(run):
 @pytest.mark.parametrize(
     ("module", "name", "value", "words"),
     [
-        (event_files, "find_spec", lambda name: None, "pip install tensorboard"),
+        (tensorboard_file, "find_spec", lambda name: None, "pip install tensorboard"),
         (boards, "MOST_BOARDS", 0, "Stop one of those first"),
         (boards, "START_SECONDS", 0, "TensorBoard did not start"),
     ],
@@ -112,7 +112,7 @@ def test_a_helper_that_cannot_start_says_why(run, monkeypatch, module, name, val
     assert not Board.serving()
 
 
-def test_event_files_come_from_the_api_and_the_command(run, tmp_path):
+def test_tensorboard_file_come_from_the_api_and_the_command(run, tmp_path):
     record(run, {3: None})
     reply = with_token(person("viewer", "viewer")).get(f"/api/runs/{run}/tensorboard")
     (tmp_path / "download").mkdir()

@@ -12,7 +12,7 @@ from scheduler_app.management.remote import frames
 from scheduler_app.protocol.files import copy_files, entries
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.messages import FilePart, FilesSent
-from scheduler_app.reports.run_files import file_in
+from scheduler_app.reports.run.files import file_in
 from tests.scripts.test_files import texts
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from scheduler_app.errors import BadInput
-from scheduler_app.reports.ray_train import train_runs
+from scheduler_app.reports.exports.ray_train import train_runs
 from scheduler_app.reports.tables import processes_table
 from scheduler_app.spec.settings import Settings
 from tests.support import is_alive

@@ -2,9 +2,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from scheduler_app.reports.breakdown import breakdown, seconds_left
-from scheduler_app.reports.clock import total_seconds
-from scheduler_app.reports.tiles import tiles
+from scheduler_app.reports.run.breakdown import breakdown, seconds_left
+from scheduler_app.reports.run.clock import total_seconds
+from scheduler_app.reports.run.tiles import tiles
 from tests.reports.stored import START, add_event, add_round, store_run
 
 pytestmark = pytest.mark.django_db

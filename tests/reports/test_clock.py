@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from scheduler_app.reports.clock import attempts_of
 from scheduler_app.reports.figures.curves import curve_figure
 from scheduler_app.reports.figures.resources import resource_figure
 from scheduler_app.reports.figures.timeline import timeline_figure
-from scheduler_app.reports.log import log_lines
-from scheduler_app.reports.tiles import tiles
+from scheduler_app.reports.run.clock import attempts_of
+from scheduler_app.reports.run.tiles import tiles
+from scheduler_app.reports.text.event_log import log_lines
 from tests.reports.stored import START, add_event, add_round_events, store_run
 
 pytestmark = pytest.mark.django_db

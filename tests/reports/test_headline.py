@@ -5,9 +5,9 @@ import pytest
 from scheduler_app.engine import timeline
 from scheduler_app.engine.timeline import Timeline
 from scheduler_app.errors import BadInput
-from scheduler_app.reports.headline import headline_metric
-from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.run.headline_metric import headline_metric
 from scheduler_app.reports.tables import Listing, experiments_table
+from scheduler_app.reports.tables.ranking import Ranking
 from scheduler_app.runner import logbook
 from scheduler_app.runner.batch import Batch
 from scheduler_app.runner.logbook import Logbook

@@ -7,9 +7,9 @@ from django.test.utils import CaptureQueriesContext
 
 from scheduler_app.errors import BadInput
 from scheduler_app.models import MetricSummary
-from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Listing, experiments_table, metric_names, set_table, to_csv
 from scheduler_app.reports.tables.experiments import HUNG_RUNS
+from scheduler_app.reports.tables.ranking import Ranking
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import store, texts
 

@@ -1,9 +1,9 @@
 import pytest
 
 from scheduler_app.models import Event
-from scheduler_app.reports.clock import Clock
-from scheduler_app.reports.gantt import gantt
-from scheduler_app.reports.log import event_line, log_lines
+from scheduler_app.reports.run.clock import Clock
+from scheduler_app.reports.text.event_log import event_line, log_lines
+from scheduler_app.reports.text.gantt import gantt
 from tests.reports.stored import HARMLESS, HOSTILE, add_round_events, store_run
 
 

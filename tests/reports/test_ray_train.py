@@ -2,7 +2,7 @@ import pytest
 
 from scheduler_app.engine.machines import Gpu, Usage
 from scheduler_app.models import Node, Reason, State
-from scheduler_app.reports.ray_train import train_runs
+from scheduler_app.reports.exports.ray_train import train_runs
 from tests.dashboard.people import queue
 
 pytestmark = pytest.mark.django_db

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 from scheduler_app.backends.cloud.choice import find_offers
-from scheduler_app.reports.dry_run import Measured
-from scheduler_app.reports.rental_options import best_within, one_machine_is_better, rental_options
+from scheduler_app.reports.money.projection import Measured
+from scheduler_app.reports.money.rental_options import best_within, one_machine_is_better, rental_options
 from scheduler_app.spec.settings import Settings
 
 pytestmark = pytest.mark.django_db

@@ -5,9 +5,9 @@ import pytest
 from scheduler_app.management.targets import save_model
 from scheduler_app.management.terminal.screen import text_of
 from scheduler_app.management.terminal.summary import summary_lines
-from scheduler_app.reports.document import experiment_document
-from scheduler_app.reports.html import render_html
-from scheduler_app.reports.results import result_round
+from scheduler_app.reports.exports.html_report import render_html
+from scheduler_app.reports.exports.json_document import experiment_document
+from scheduler_app.reports.run.results import result_round
 from scheduler_app.reports.tables import run_heading
 from scheduler_app.runner.batch import Batch
 from tests.reports.stored import add_round, store_run

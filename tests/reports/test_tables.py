@@ -8,7 +8,7 @@ import pytest
 from scheduler_app.engine.machines import Facts, Gpu, Usage
 from scheduler_app.models import JobRun, Node, Rental
 from scheduler_app.reports import tables
-from scheduler_app.reports.document import experiment_document
+from scheduler_app.reports.exports.json_document import experiment_document
 from scheduler_app.units import GIB
 from tests.reports.stored import START, add_round, store, store_run, texts
 

@@ -7,9 +7,9 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 
 from scheduler_app.management.terminal.summary import next_lines, summary_lines
 from scheduler_app.models import Job, JobRun, State
-from scheduler_app.reports.breakdown import seconds_left
 from scheduler_app.reports.figures.timeline import newest_round
-from scheduler_app.reports.gantt import gantt
+from scheduler_app.reports.run.breakdown import seconds_left
+from scheduler_app.reports.text.gantt import gantt
 from scheduler_app.spec.scripts import INAPPLICABLE
 from tests.conftest import TINY_JOB
 from tests.dashboard.pages.conftest import staff  # noqa: F401

@@ -8,7 +8,7 @@ from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
 from scheduler_app.management.targets import save_model
 from scheduler_app.models import JobRun
-from scheduler_app.reports.run_files import files_in, folder_of
+from scheduler_app.reports.run.files import files_in, folder_of
 from scheduler_app.units import counted
 
 

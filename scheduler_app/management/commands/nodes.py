@@ -15,8 +15,8 @@ from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Node, Rental
 from scheduler_app.reports import tables
 from scheduler_app.reports.formats import one_line
-from scheduler_app.reports.machines import describe
 from scheduler_app.reports.tables.renting import rentals_table
+from scheduler_app.reports.text.node_facts import describe
 from scheduler_app.units import counted
 
 

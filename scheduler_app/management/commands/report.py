@@ -9,8 +9,8 @@ from scheduler_app.management.terminal.screen import Line, text_of
 from scheduler_app.management.terminal.summary import summary_lines
 from scheduler_app.models import JobRun
 from scheduler_app.reports.figures.timeline import COLOURS
-from scheduler_app.reports.gantt import DEAD, gantt
-from scheduler_app.reports.log import log_lines
+from scheduler_app.reports.text.event_log import log_lines
+from scheduler_app.reports.text.gantt import DEAD, gantt
 
 GANTT_WIDTH = 100  # This is the width where there is no terminal to fit.
 STYLES = COLOURS | {"heading": "bold", DEAD: COLOURS["failed"]}
@@ -54,7 +54,7 @@ class Command(RoundhouseCommand):
 
 def html(run: JobRun) -> str:
     # It is imported late, because the other formats start faster without it.
-    from scheduler_app.reports.html import render_html
+    from scheduler_app.reports.exports.html_report import render_html
 
     return render_html(run)
 

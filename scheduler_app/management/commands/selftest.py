@@ -17,7 +17,7 @@ from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Event, Experiment, State
 from scheduler_app.models.connections import wait_for_database
 from scheduler_app.reports.formats import one_line
-from scheduler_app.reports.selftest import Check, checks_of, surroundings
+from scheduler_app.reports.text.selftest_checks import Check, checks_of, surroundings
 from scheduler_app.spec.effects import RENTING
 from scheduler_app.spec.selftest import cases_named
 from scheduler_app.spec.settings import Settings

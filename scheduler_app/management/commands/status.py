@@ -9,7 +9,7 @@ from scheduler_app.management.terminal.summary import best_lines, breakdown_line
 from scheduler_app.management.terminal.tables import field_lines, table_lines
 from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports import tables
-from scheduler_app.reports.document import experiment_document, experiment_heading
+from scheduler_app.reports.exports.json_document import experiment_document, experiment_heading
 from scheduler_app.reports.tables import Listing, Table
 from scheduler_app.reports.tables.listing import EVERY_ROW
 

@@ -19,7 +19,7 @@ from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
 from scheduler_app.models import Board, Experiment, JobRun
 from scheduler_app.models.connections import skipped_if_cut_off
-from scheduler_app.reports.event_files import EventFile, check_tensorboard
+from scheduler_app.reports.exports.tensorboard_file import EventFile, check_tensorboard
 from scheduler_app.reports.formats import pairs
 from scheduler_app.units import counted
 

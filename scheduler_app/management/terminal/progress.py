@@ -9,10 +9,10 @@ from rich.text import Text
 
 from scheduler_app.management.terminal.screen import state_style
 from scheduler_app.models import JobRun, State
-from scheduler_app.reports.breakdown import seconds_left
-from scheduler_app.reports.data import sending_of
 from scheduler_app.reports.formats import gist, number, symbol, usd
-from scheduler_app.reports.headline import LOSS
+from scheduler_app.reports.run.breakdown import seconds_left
+from scheduler_app.reports.run.data_sending import sending_of
+from scheduler_app.reports.run.headline_metric import LOSS
 
 MOST_BARS = 8
 

@@ -10,12 +10,12 @@ from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Experiment, JobRun, Reason, State
-from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.formats import duration, gist, one_line, percent, plain, size, state_text, usd
-from scheduler_app.reports.ranking import Ranking
-from scheduler_app.reports.results import model_caveat, result_text
+from scheduler_app.reports.run.breakdown import breakdown
+from scheduler_app.reports.run.results import model_caveat, result_text
+from scheduler_app.reports.run.tiles import tiles
 from scheduler_app.reports.tables import Listing, set_table, summary_table
-from scheduler_app.reports.tiles import tiles
+from scheduler_app.reports.tables.ranking import Ranking
 
 MOST_ROWS = 20
 MOST_FAILURES = 3

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from scheduler_app.engine.events import Kind
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.models import Event, JobRun, Output
-from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.formats import number, plain
-from scheduler_app.reports.log import event_line, stamp
+from scheduler_app.reports.run.clock import Clock
+from scheduler_app.reports.text.event_log import event_line, stamp
 
 ROUTINE = (Kind.ROUND_START, Kind.PUSH, Kind.TRAIN, Kind.PULL, Kind.AGGREGATE, Kind.ROUND_END)
 STYLES: dict[str, str] = {Kind.ROUND_START: "bold", Kind.ROUND_END: "bold", Kind.EVALUATE: "green"}

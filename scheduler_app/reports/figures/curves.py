@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from scheduler_app.models import JobRun, MetricSummary
-from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.marks import Place, change_marks
 from scheduler_app.reports.figures.sketches import curve_points
 from scheduler_app.reports.figures.style import (
@@ -19,7 +18,8 @@ from scheduler_app.reports.figures.style import (
     range_if_flat,
 )
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
-from scheduler_app.reports.headline import in_shown_order
+from scheduler_app.reports.run.clock import Clock
+from scheduler_app.reports.run.headline_metric import in_shown_order
 
 X_AXES = {"round": "round", "samples": "samples", "time": "seconds"}
 POINTS_IN_A_FIGURE = 5 * MOST_POINTS

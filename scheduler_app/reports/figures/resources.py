@@ -8,9 +8,9 @@ from django.db.models import Case, F, FloatField, IntegerField, Max, Min, Value,
 from django.db.models.functions import Cast
 
 from scheduler_app.models import JobRun
-from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.curves import FEW_POINTS
 from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure
+from scheduler_app.reports.run.clock import Clock
 from scheduler_app.units import GIB
 
 STRETCHES = 500

@@ -7,7 +7,6 @@ from typing import Any
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, JobRun, State
-from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.style import (
     GREY,
     MARGIN_WITH_LEGEND,
@@ -19,6 +18,7 @@ from scheduler_app.reports.figures.style import (
     note,
 )
 from scheduler_app.reports.formats import duration, gist, number, pairs, size
+from scheduler_app.reports.run.clock import Clock
 
 # In the order of drawing, so that short spans lie on top of long ones.
 COLOURS = {

@@ -12,10 +12,10 @@ from scheduler_app.backends.cloud.budget import unconfirmed_usd
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental, State
 from scheduler_app.models.runs import Extent
-from scheduler_app.reports.costs import assumed_usd, experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
-from scheduler_app.reports.results import RUNS_PER_QUERY, logged_results, result_rounds, result_text
-from scheduler_app.reports.settings import arguments_of
+from scheduler_app.reports.money.costs import assumed_usd, experiment_cost
+from scheduler_app.reports.run.results import RUNS_PER_QUERY, logged_results, result_rounds, result_text
+from scheduler_app.reports.run.settings import arguments_of
 from scheduler_app.reports.tables.listing import (
     EVERY_ROW,
     STATISTICS,

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.models import ENDED, Experiment, JobRun, MetricSummary, State
 from scheduler_app.protocol.messages import Name
-from scheduler_app.reports.directions import suggests_higher
+from scheduler_app.reports.run.metric_directions import suggests_higher
 from scheduler_app.reports.tables.search import search
 from scheduler_app.reports.tables.table import Paging
 

@@ -6,8 +6,8 @@ from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
 from scheduler_app.backends.cloud.provider import Offer, get_provider
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
-from scheduler_app.reports.costs import cost_text
 from scheduler_app.reports.formats import UNKNOWN, duration, symbol
+from scheduler_app.reports.money.costs import cost_text
 from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, to_csv, value_cell
 
 LIKE = {

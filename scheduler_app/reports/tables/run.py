@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from scheduler_app.models import LIVE, JobRun, Round, Worker
 from scheduler_app.reports.formats import UNKNOWN, duration, gib, gist, moment, number, size
-from scheduler_app.reports.processes import Process, processes_of
+from scheduler_app.reports.run.processes import Process, processes_of
 from scheduler_app.reports.tables.resources import cores
 from scheduler_app.reports.tables.table import (
     BLANK,

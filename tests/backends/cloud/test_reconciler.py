@@ -15,7 +15,7 @@ from scheduler_app.backends.ssh import loopback
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental
 from scheduler_app.models.rentals import Phase, new_label
-from scheduler_app.reports.costs import still_billing
+from scheduler_app.reports.money.costs import still_billing
 from tests.backends.cloud.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
 from tests.support import eventually, need, run_command, until
 from tests.vast import Hold, sent, vast_client

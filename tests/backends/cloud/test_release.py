@@ -15,7 +15,7 @@ from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, JobRun, Rental
 from scheduler_app.reports import tables
-from scheduler_app.reports.costs import experiment_cost, still_billing
+from scheduler_app.reports.money.costs import experiment_cost, still_billing
 from tests.backends.cloud.conftest import Attempt
 from tests.dashboard.people import person, with_session, with_token
 from tests.support import eventually, run_command, until

@@ -11,7 +11,7 @@ from scheduler_app.backends.cloud import fleet, stragglers
 from scheduler_app.backends.cloud.budget import advised_total, headroom
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.models import Experiment, Rental, Round
-from scheduler_app.reports.costs import experiment_cost
+from scheduler_app.reports.money.costs import experiment_cost
 from tests.support import PATIENCE, files_holding, until
 from tests.training import errors, in_background, resume, source, tools
 from tests.vast import RENTING, lose_one_to_a_higher_bid, paused_job

@@ -7,7 +7,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 
 from scheduler_app import actions
 from scheduler_app.models import Experiment, Job
-from scheduler_app.reports.document import experiment_document
+from scheduler_app.reports.exports.json_document import experiment_document
 from scheduler_app.spec import archive
 from tests.conftest import TINY_JOB
 from tests.dashboard.people import person, queue, with_session, with_token

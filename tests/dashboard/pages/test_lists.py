@@ -7,7 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from scheduler_app.models import Experiment, JobRun
-from scheduler_app.reports.ranking import Ranking
+from scheduler_app.reports.tables.ranking import Ranking
 from tests.reports.figures.stored import add_series
 from tests.reports.stored import store, store_run
 

@@ -5,7 +5,7 @@ from html import unescape
 
 from safetensors.numpy import load
 
-from scheduler_app.reports.run_files import files_in
+from scheduler_app.reports.run.files import files_in
 from tests.dashboard.people import person, queue, with_session
 from tests.reports.stored import store_run
 

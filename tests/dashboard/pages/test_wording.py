@@ -6,8 +6,8 @@ import re
 import pytest
 
 from scheduler_app.models import Node
-from scheduler_app.reports.machines import NO_TORCH
-from scheduler_app.reports.page_wording import for_page
+from scheduler_app.reports.text.node_facts import NO_TORCH
+from scheduler_app.reports.text.page_wording import for_page
 from tests.conftest import TINY_JOB
 from tests.dashboard.pages.test_submit import form_for
 from tests.reports.stored import store_run

@@ -8,16 +8,16 @@ from django.template.loader import render_to_string
 from plotly.io import to_html
 
 from scheduler_app.models import JobRun
-from scheduler_app.reports.breakdown import breakdown
-from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.curves import curve_figure, curve_names
 from scheduler_app.reports.figures.style import Figure
 from scheduler_app.reports.figures.timeline import timeline_figure
 from scheduler_app.reports.formats import moment, number, one_line, pairs, plain, state_text
-from scheduler_app.reports.log import event_line
-from scheduler_app.reports.results import model_caveat, result_text
-from scheduler_app.reports.settings import settings_of
-from scheduler_app.reports.tiles import tiles
+from scheduler_app.reports.run.breakdown import breakdown
+from scheduler_app.reports.run.clock import Clock
+from scheduler_app.reports.run.results import model_caveat, result_text
+from scheduler_app.reports.run.settings import settings_of
+from scheduler_app.reports.run.tiles import tiles
+from scheduler_app.reports.text.event_log import event_line
 
 MOST_ROUNDS = 500
 MOST_CURVES = 60

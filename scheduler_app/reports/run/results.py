@@ -13,7 +13,7 @@ from django.db.models import OuterRef, QuerySet, Subquery
 
 from scheduler_app.models import JobRun, Metric, MetricSummary, State
 from scheduler_app.reports.formats import pairs
-from scheduler_app.reports.headline import headline_metric
+from scheduler_app.reports.run.headline_metric import headline_metric
 from scheduler_app.spec.settings import watched_by
 
 RUNS_PER_QUERY = 10_000

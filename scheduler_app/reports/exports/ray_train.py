@@ -8,7 +8,7 @@ from django.db.models import Max
 
 from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.models import ENDED, JobRun, Reason, State, Worker
-from scheduler_app.reports.processes import Process, processes_of
+from scheduler_app.reports.run.processes import Process, processes_of
 from scheduler_app.units import GIB
 
 MAX_DETAIL = 50_000

@@ -9,11 +9,10 @@ from django.db.models import Q
 
 from scheduler_app.errors import suggestion
 from scheduler_app.models import Experiment, JobRun, MetricSummary, State
-from scheduler_app.reports.directions import suggests_higher
 from scheduler_app.reports.formats import number, pairs
-from scheduler_app.reports.headline import LOSS, headline_metric
-from scheduler_app.reports.tables import metric_names
-from scheduler_app.reports.tables.listing import CUT_SHORT
+from scheduler_app.reports.run.headline_metric import LOSS, headline_metric
+from scheduler_app.reports.run.metric_directions import suggests_higher
+from scheduler_app.reports.tables.listing import CUT_SHORT, metric_names
 
 
 @dataclass(frozen=True)

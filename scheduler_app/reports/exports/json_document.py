@@ -6,9 +6,9 @@ from typing import Any
 
 from scheduler_app.engine.events import strict_json
 from scheduler_app.models import Experiment, JobRun, MetricSummary, Round
-from scheduler_app.reports.ranking import Ranking
-from scheduler_app.reports.results import dating_metric, logged_result, model_round, with_newest_round
+from scheduler_app.reports.run.results import dating_metric, logged_result, model_round, with_newest_round
 from scheduler_app.reports.tables.listing import STATISTICS
+from scheduler_app.reports.tables.ranking import Ranking
 
 Summaries = dict[str, dict[str, Any]]  # of one run, by the metric's name
 ROUND_KEYS = (

@@ -11,8 +11,8 @@ from scheduler_app.backends.cloud.provider import RENTING_BACKEND, get_provider
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Experiment, JobRun, Rental, State, Worker
 from scheduler_app.models.rentals import Phase
-from scheduler_app.reports.dry_run import BYTES_PER_VALUE, measure
 from scheduler_app.reports.formats import one_line
+from scheduler_app.reports.money.projection import BYTES_PER_VALUE, measure
 from scheduler_app.spec.selftest import Case
 
 REHEARSAL = "The stand-in's machines have no GPU."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
-from scheduler_app.reports.directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from scheduler_app.reports.run.metric_directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
 
 LOSS = "train/loss"
 VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev"}

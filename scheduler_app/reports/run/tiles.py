@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from django.db.models import Sum
 
 from scheduler_app.models import JobRun
-from scheduler_app.reports.clock import total_seconds
 from scheduler_app.reports.formats import UNKNOWN, duration, size
+from scheduler_app.reports.run.clock import total_seconds
 
 WITHOUT_ROUNDS = ("Workers", "Total Time", "Data Transferred")
 

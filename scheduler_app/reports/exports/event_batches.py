@@ -4,8 +4,8 @@ import json
 from typing import NamedTuple
 
 from scheduler_app.models import JobRun
-from scheduler_app.reports.clock import Clock
-from scheduler_app.reports.log import event_line
+from scheduler_app.reports.run.clock import Clock
+from scheduler_app.reports.text.event_log import event_line
 
 BATCH_EVENTS = 1000
 BATCH_BYTES = 1 << 19  # many clients refuse a message over 1 MiB

@@ -9,8 +9,8 @@ from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, get_provider
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Rental, State
 from scheduler_app.models.rentals import Phase, RentalQuerySet
-from scheduler_app.reports.breakdown import seconds_left
 from scheduler_app.reports.formats import duration, one_line, usd
+from scheduler_app.reports.run.breakdown import seconds_left
 
 ORDERLY_SECONDS = 60.0  # for a coordinator to destroy a machine, beyond the rate limit
 

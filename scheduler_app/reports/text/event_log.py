@@ -5,8 +5,8 @@ from typing import Any
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, JobRun
-from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.formats import gist, one_line, pairs, size, state_text
+from scheduler_app.reports.run.clock import Clock
 from scheduler_app.units import counted
 
 VERBS = {Kind.AGGREGATE: "agg", Kind.EVALUATE: "eval"}

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.contract import LOGGED_SAMPLE
-from scheduler_app.reports.run_files import file_in
+from scheduler_app.reports.run.files import file_in
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 NOT_SAMPLES = ("vocab.txt", "merges.txt", "requirements.txt")  # saved with models

@@ -1,0 +1,1 @@
+"""Lines and sentences, for a terminal or a page."""
