@@ -29,9 +29,9 @@ def main() -> None:
 def host() -> None:
     """Runs a command that was typed on another machine. The server starts this."""
     _load_django()
-    from scheduler_app.management.remote import hosting
+    from dashboard import hosted_command
 
-    sys.exit(hosting.main(*sys.argv[1:]))
+    sys.exit(hosted_command.main(*sys.argv[1:]))
 
 
 def _run_command() -> None:

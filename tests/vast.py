@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from scheduler_app.backends.cloud.provider import get_provider
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.vast import offers
 from scheduler_app.backends.cloud.vast.standin import StandIn
 from scheduler_app.models import Worker

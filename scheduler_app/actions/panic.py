@@ -13,13 +13,7 @@ from django.db import Error
 
 from scheduler_app import actions, reserve
 from scheduler_app.actions.renting import find_rental
-from scheduler_app.backends.cloud.provider import (
-    RENTING_BACKEND,
-    Instance,
-    Provider,
-    ProviderError,
-    get_provider,
-)
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Instance, Provider, ProviderError
 from scheduler_app.backends.cloud.reconciler import (
     DESTROY_TRIES,
     Poll,
@@ -28,6 +22,7 @@ from scheduler_app.backends.cloud.reconciler import (
     poll_instances,
     reconcile,
 )
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import db
 from scheduler_app.disk import as_disk_full

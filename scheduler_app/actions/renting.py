@@ -13,8 +13,9 @@ from contextlib import suppress
 from scheduler_app.backends.cloud import job_needs
 from scheduler_app.backends.cloud.budget import Quote, check_not_spent, clearly_above
 from scheduler_app.backends.cloud.choice import CannotAsk, as_refusal
-from scheduler_app.backends.cloud.provider import RENTING_BACKEND, AccountError, ProviderError, get_provider
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND, AccountError, ProviderError
 from scheduler_app.backends.cloud.quoting import search as search
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import mark_gone
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, Experiment, Job, JobRun, Rental

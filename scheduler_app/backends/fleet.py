@@ -2,7 +2,8 @@
 
 from typing import Protocol
 
-from scheduler_app.backends.cloud.provider import RENTING_BACKEND, get_provider
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.inventory import SeatedFleet
 from scheduler_app.backends.ray.fleet import RayFleet
 from scheduler_app.database import Lease

@@ -26,7 +26,7 @@ class Needs(Enum):
 
 
 class Caller:
-    """One who is at this machine, and so is staff. remote/hosting.py has one who is elsewhere."""
+    """One who is at this machine, and so is staff. dashboard/hosted_command.py has one elsewhere."""
 
     user: User | None = None
 

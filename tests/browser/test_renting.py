@@ -6,8 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from scheduler_app import actions
-from scheduler_app.backends.cloud.provider import get_provider
 from scheduler_app.backends.cloud.reconciler import poll_instances
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.models import Experiment
 from scheduler_app.models.rentals import new_label
 from tests.vast import lose_one_to_a_higher_bid, paused_job

@@ -1,6 +1,7 @@
 """Renting machines for a run, within its budget, so that nothing is ever left billing unannounced.
 
 provider.py     all that the rest knows of a provider; vast/ implements it
+registry.py     gives the provider to use
 rentals.py      the records, and the rules that the other modules rely on. Read it first
 budget.py       quotes, the meter, and what is held back
 job_needs.py    what a job's source and earlier runs say that it needs

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from django.db.models import Sum
 
-from scheduler_app.backends.cloud.provider import IMAGE_GB, Instance, Offer, get_provider
+from scheduler_app.backends.cloud.provider import IMAGE_GB, Instance, Offer
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.errors import BadInput, RunFailed
 from scheduler_app.models import Experiment, JobRun, Reason, Rental
 from scheduler_app.models.rentals import Phase

@@ -11,7 +11,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from scheduler_app.backends.cloud.budget import NOTHING_SPENT, Quote, Spending, machines_for
-from scheduler_app.backends.cloud.provider import NoOffers, Offer, ProviderError, Unavailable, get_provider
+from scheduler_app.backends.cloud.provider import NoOffers, Offer, ProviderError, Unavailable
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import avoided_machines, taken_offers
 from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
 from scheduler_app.errors import BadInput

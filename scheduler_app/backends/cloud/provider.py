@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol, Self
 
-from django.conf import settings
-
 from scheduler_app.backends.cloud.torch_builds import TorchNeeds
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.spec.settings import Settings
@@ -16,12 +14,6 @@ RENTING_BACKEND = "vast"
 IMAGE_GB = 5.0  # This is about the default image, whose download is billed as traffic.
 
 Address = tuple[str, int]
-
-
-def get_provider() -> "Provider":
-    from scheduler_app.backends.cloud.vast.provider import Vast  # httpx is slow to import
-
-    return Vast(settings.VAST_URL, Clock(settings.ROUNDHOUSE_VAST_PACE))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from scheduler_app.backends.cloud import job_needs
 from scheduler_app.backends.cloud.budget import NOTHING_SPENT, Quote, machines_for, spending
 from scheduler_app.backends.cloud.choice import best_of, find_offers
-from scheduler_app.backends.cloud.provider import Offer, get_provider
+from scheduler_app.backends.cloud.provider import Offer
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import offer_of, suits
 from scheduler_app.backends.cloud.torch_builds import torch_needs
 from scheduler_app.models import Experiment, Job, Rental

@@ -15,7 +15,8 @@ from django.db import transaction
 from django.db.models import F
 
 from scheduler_app.backends.cloud import budget
-from scheduler_app.backends.cloud.provider import Instance, Provider, ProviderError, get_provider
+from scheduler_app.backends.cloud.provider import Instance, Provider, ProviderError
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import lock_with_runs
 from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import db

@@ -15,7 +15,8 @@ from roundhouse.client.connection import Connection
 from roundhouse.client.errors import Unreachable
 from roundhouse.client.servers import LOCAL, Server
 from scheduler_app import __version__
-from scheduler_app.backends.cloud.provider import AccountError, get_provider
+from scheduler_app.backends.cloud.provider import AccountError
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.errors import BadInput
 from scheduler_app.management.base import RoundhouseCommand

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from django.db.models import Avg, F, Sum
 
 from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
-from scheduler_app.backends.cloud.provider import RENTING_BACKEND, get_provider
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Rental, State
 from scheduler_app.models.rentals import Phase, RentalQuerySet
 from scheduler_app.reports.formats import duration, one_line, usd

@@ -11,7 +11,8 @@ from typing import Any
 from scheduler_app.backends.cloud.budget import Quote
 from scheduler_app.backends.cloud.choice import best_of, find_offers
 from scheduler_app.backends.cloud.job_needs import gpu_memory_for
-from scheduler_app.backends.cloud.provider import Offer, get_provider
+from scheduler_app.backends.cloud.provider import Offer
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
 from scheduler_app.reports.money.projection import BYTES_PER_VALUE, Measured, Projected, project, recommend
 from scheduler_app.spec.settings import Settings

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
-from scheduler_app.backends.cloud.provider import Offer, get_provider
+from scheduler_app.backends.cloud.provider import Offer
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
 from scheduler_app.reports.formats import UNKNOWN, duration, symbol

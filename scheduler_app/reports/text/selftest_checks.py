@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from scheduler_app import __version__
-from scheduler_app.backends.cloud.provider import RENTING_BACKEND, get_provider
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Experiment, JobRun, Rental, State, Worker
 from scheduler_app.models.rentals import Phase

@@ -6,8 +6,8 @@ import pytest
 from scheduler_app import actions
 from scheduler_app.actions.control import hand_back
 from scheduler_app.backends.cloud.fleet import RentedFleet
-from scheduler_app.backends.cloud.provider import get_provider
 from scheduler_app.backends.cloud.reconciler import reconcile
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, JobRun, Rental, State
 from scheduler_app.runner.claims import claim_next

@@ -8,8 +8,8 @@ import pytest
 
 from scheduler_app import actions
 from scheduler_app.actions.renting import forget
-from scheduler_app.backends.cloud.provider import get_provider
 from scheduler_app.backends.cloud.reconciler import poll_instances, reconcile
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.backends.ssh import loopback
 from scheduler_app.database import db

@@ -9,8 +9,8 @@ import pytest
 from django.db import OperationalError
 
 from scheduler_app import actions
-from scheduler_app.backends.cloud.provider import get_provider
 from scheduler_app.backends.cloud.reconciler import poll_instances, reconcile
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, JobRun, Rental

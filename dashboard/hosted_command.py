@@ -1,4 +1,7 @@
-"""The server's side: a process that runs one command for one user, with frames on its standard streams."""
+"""A process on the server that runs one command for one user, with frames on its standard streams.
+
+scheduler_app/management/remote explains the whole.
+"""
 
 import io
 import json
