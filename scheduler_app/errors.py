@@ -9,11 +9,16 @@ class RoundhouseError(Exception):
 
 
 class BadInput(RoundhouseError):
-    """Refused before anything started. `field` names the setting at fault, or `params.NAME`."""
+    """Refused before anything started.
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    `field` names the setting at fault, or `params.NAME`. Where that is all of `params` or `sweep`, `entry`
+    may name the one among them.
+    """
+
+    def __init__(self, message: str, field: str | None = None, entry: str = "") -> None:
         super().__init__(message)
         self.field = field
+        self.entry = entry
 
 
 class LineError(BadInput):
@@ -56,6 +61,6 @@ def reworded(message: str) -> str:
     return message.removeprefix("Value error, ").replace("Input should", "it must")
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""

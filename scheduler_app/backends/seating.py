@@ -18,8 +18,15 @@ from scheduler_app.models.locks import lock
 from scheduler_app.spec.settings import MAX_WORKERS, Settings
 from scheduler_app.units import GIB, counted
 
-NO_ROOM = "Waiting for room for"
 SEATED_BACKENDS = (Node.Backend.LOCAL, Node.Backend.INVENTORY)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What keeps a run in the queue."""
+
+    message: str
+    is_lack_of_room: bool = False
 
 
 @dataclass
@@ -90,7 +97,7 @@ def check_possible(wanted: Settings) -> None:
     )
 
 
-def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
+def seat(run: JobRun, older: Iterable[JobRun] = ()) -> Obstacle | None:
     """Seats every rank of a run, or none and returns what it must wait for. Needs a transaction.
 
     It takes no room that one of the `older` runs will need.
@@ -102,15 +109,16 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
         refresh_local_node()  # it was submitted on another host
     rooms = _rooms(wanted)
     if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
-        return f"Waiting for the first check of {unchecked[0]}."
+        return Obstacle(f"Waiting for the first check of {unchecked[0]}.")
     earlier_nodes = run.workers.exclude(pid=None).order_by("pk").values_list("rank", "node_id")
     seats = _arrange(rooms, wanted, _seats_to_return_to(run), dict(earlier_nodes))
     if len(seats) < wanted.nodes:
         needed = counted(wanted.nodes, "worker") + _each(wanted)
-        return f"{NO_ROOM} {needed}; there is room for {len(seats)}."
+        message = f"Waiting for room for {needed}; there is room for {len(seats)}."
+        return Obstacle(message, is_lack_of_room=True)
     for other in older:
         if _would_delay(other, rooms):
-            return f"Waiting behind run {other}, which is older and needs the room."
+            return Obstacle(f"Waiting behind run {other}, which is older and needs the room.")
     for each in seats:
         each.run = run
     Seat.objects.bulk_create(seats)

@@ -29,18 +29,29 @@ NOT_FINISHED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 class Parser(CommandParser):
     hint = ""
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            self._refuse(f"unrecognized arguments: {' '.join(unknown)}.{self._advice_on(unknown[0])}")
+        return options
+
     def error(self, message: str) -> NoReturn:
-        hint = ""
-        if message.startswith("unrecognized arguments: --"):
-            flag = message.split()[2].partition("=")[0].removeprefix("--")
+        self._refuse(f"{message}.")
+
+    def _refuse(self, complaint: str) -> NoReturn:
+        raise CommandError(f"{complaint} See `{self.prog} --help`.", returncode=BAD_INPUT)
+
+    def _advice_on(self, unknown: str) -> str:
+        advice = ""
+        if unknown.startswith("--"):
+            flag = unknown.split()[0].partition("=")[0].removeprefix("--")
             shown = [action for action in self._actions if action.help != argparse.SUPPRESS]
-            flags = [each.lstrip("-") for action in shown for each in action.option_strings if len(each) > 2]
-            hint = suggestion(flag, flags).replace("mean ", "mean --")
+            spellings = [spelling for action in shown for spelling in action.option_strings]
+            flags = [spelling.lstrip("-") for spelling in spellings if len(spelling) > 2]
+            advice = suggestion(flag, flags, prefix="--")
             if "param" in flags and not self.hint:
-                hint += f" A parameter of the job is set with --param {flag}=VALUE."
-        if message.startswith("unrecognized arguments") and self.hint:
-            hint += f" {self.hint}"
-        raise CommandError(f"{message}.{hint} See `{self.prog} --help`.", returncode=BAD_INPUT)
+                advice += f" A parameter of the job is set with --param {flag}=VALUE."
+        return f"{advice} {self.hint}" if self.hint else advice
 
 
 class RoundhouseCommand(BaseCommand):

@@ -31,6 +31,13 @@ class Phase(models.TextChoices):
     STRAY = "STRAY"  # has this installation's label but was not rented here; only reported
 
 
+class ReasonCode(models.TextChoices):
+    """The reasons for giving a machine up that later decisions depend on."""
+
+    ON_CPU = "on_cpu"
+    SLOW = "slow"
+
+
 BY_HAND = "it was released by hand"
 WANTED = (Phase.ASKING, Phase.LOADING, Phase.READY)
 HELD = models.Q(berth__isnull=False, run__state__in=LIVE, run__attempt=models.F("attempt"))
@@ -65,10 +72,12 @@ class RentalQuerySet(models.QuerySet["Rental"]):
         in_a_live_set = self.wanted().filter(experiment__state__in=LIVE)
         return self.open().exclude(pk__in=between_runs).exclude(pk__in=in_a_live_set)
 
-    def release(self, reason: str, *, blamed: bool = False) -> int:
+    def release(self, reason: str, *, blamed: bool = False, code: str = "") -> int:
         """Commits the intent to destroy them, which any reconciler then carries out."""
         chosen = self.open().exclude(phase=Phase.RELEASING)
-        return update_all(chosen, phase=Phase.RELEASING, reason=reason, blamed=blamed, berth=None)
+        return update_all(
+            chosen, phase=Phase.RELEASING, reason=reason, reason_code=code, blamed=blamed, berth=None
+        )
 
 
 class Rental(models.Model):
@@ -78,6 +87,7 @@ class Rental(models.Model):
     account = fields.CharField(max_length=40)
     phase = fields.CharField(max_length=10, choices=Phase, default=Phase.ASKING, db_index=True)
     reason = models.TextField(blank=True)  # why it was given up
+    reason_code = fields.CharField(max_length=20, choices=ReasonCode, default="", editable=False)
     blamed = models.BooleanField(default=False)  # its machine is avoided for a while
     problem = models.TextField(blank=True)  # why it could not be listed or destroyed
 
@@ -90,9 +100,8 @@ class Rental(models.Model):
 
     offer_id = models.BigIntegerField(null=True, blank=True)
     machine_id = models.BigIntegerField(null=True, blank=True)
-    offer = fields.JSONField(
-        default=dict, blank=True
-    )  # backends.cloud.provider.Offer; older rentals have none
+    # An Offer of backends/cloud/provider.py. Older rentals have none.
+    offer = fields.JSONField(default=dict, blank=True)
     description = fields.CharField(max_length=300, blank=True)
     instance_id = models.BigIntegerField(null=True, blank=True)
     listed = fields.JSONField(default=dict, blank=True)  # the latest Instance of backends/cloud/provider.py

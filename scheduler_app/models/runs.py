@@ -123,6 +123,9 @@ class JobRun(models.Model):
     state = fields.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
     reason = fields.CharField(max_length=20, choices=Reason, blank=True)
     message = models.TextField(blank=True)
+    # What code needs to know of the message, so that none has to read it.
+    waits_for_room = models.BooleanField(default=False, editable=False)
+    advised_budget = models.FloatField(null=True, editable=False)  # the total to resume with, in USD
     result = fields.JSONField(default=dict)  # the latest evaluation, as strict JSON
     rounds_done = models.PositiveBigIntegerField(default=0)
     steps_done = models.PositiveBigIntegerField(default=0)  # by each worker, in those rounds
@@ -223,6 +226,7 @@ class JobRun(models.Model):
     def change_state(self, state: str, message: str = "", reason: str = "") -> None:
         """Saves the run with its new state and an event. The caller's transaction holds its row."""
         self.state, self.message, self.reason = state, message, reason
+        self.waits_for_room = False
         if state in LIVE:
             self.started_at = self.started_at or timezone.now()
         self.ended_at = timezone.now() if self.ended else None

@@ -14,6 +14,7 @@ from django.db import transaction
 from django.db.models import Count, Max, Min, Q, QuerySet
 
 from scheduler_app.backends import seating
+from scheduler_app.backends.seating import Obstacle
 from scheduler_app.database import Lease
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Node, State, clock
 from scheduler_app.models.locks import lock
@@ -76,14 +77,15 @@ def _claim(coordinator: Coordinator, experiment_id: int) -> Lease | None:
     [experiment] = lock(Experiment.objects.filter(pk=experiment_id))
     concurrency = run.spec.concurrency
     if experiment.runs.filter(state__in=LIVE).count() >= concurrency:
-        obstacle: str | None = f"Waiting for its turn: concurrency is {concurrency}."
+        obstacle: Obstacle | None = Obstacle(f"Waiting for its turn: concurrency is {concurrency}.")
     else:
         obstacle = _suspects_in_the_way(coordinator, run) or seating.seat(run, _overtaken(run))
     if obstacle:
-        if run.message != obstacle:
+        if obstacle != Obstacle(run.message, run.waits_for_room):
             # Whoever holds another run of the set may be waiting for the experiment, so it is passed over.
             free = waiting.select_for_update(no_key=True, skip_locked=True)
-            waiting.filter(pk__in=free.values("pk")).update(message=obstacle)
+            to_tell = waiting.filter(pk__in=free.values("pk"))
+            to_tell.update(message=obstacle.message, waits_for_room=obstacle.is_lack_of_room)
         return None
     coordinator.renew()  # one that was frozen has lost its lease, and its row with it
     run.owner, run.attempt = coordinator, run.attempt + 1
@@ -94,23 +96,22 @@ def _claim(coordinator: Coordinator, experiment_id: int) -> Lease | None:
 def _overtaken(run: JobRun) -> Iterator[JobRun]:
     """The older runs for which room is kept, so that a stream of small ones cannot starve them."""
     alike = JobRun.objects.filter(settings__backend=run.settings["backend"])
-    waiting = alike.filter(
-        experiment__lt=run.experiment_id, state=State.PENDING, message__startswith=seating.NO_ROOM
-    )
-    for older in JobRun.objects.filter(
-        pk__in=waiting.values("experiment").annotate(first=Min("id")).values("first")
-    ):
+    waiting = alike.filter(experiment__lt=run.experiment_id, state=State.PENDING, waits_for_room=True)
+    first_of_sets = waiting.values("experiment").annotate(first=Min("id")).values("first")
+    for older in JobRun.objects.filter(pk__in=first_of_sets):
         ahead = alike.filter(experiment__gt=older.experiment_id, attempt__gt=0).order_by()[:MOST_OVERTAKES]
         will_be_claimed = not older.owner.lease_expired if older.owner else Coordinator.scheduler_is_up()
         if will_be_claimed and ahead.count() == MOST_OVERTAKES:
             yield older
 
 
-def _suspects_in_the_way(coordinator: Coordinator, run: JobRun) -> str | None:
+def _suspects_in_the_way(coordinator: Coordinator, run: JobRun) -> Obstacle | None:
     suspects = list(coordinator.runs.filter(crashes__gte=SUSPECT_CRASHES))
     if not suspects:
         return None
     alike = len(suspects) + waiting_for(coordinator).filter(crashes=run.crashes).count()
     if run.crashes == suspects[0].crashes and len(suspects) < alike // 2:
         return None
-    return f"Waiting for run {suspects[0]} to save a round: it may be why the scheduler keeps dying."
+    return Obstacle(
+        f"Waiting for run {suspects[0]} to save a round: it may be why the scheduler keeps dying."
+    )

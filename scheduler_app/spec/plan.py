@@ -118,7 +118,9 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
     params = base.params | _read_params(outline, {name: swept[name] for name in swept if name in own})
     changed = {name: value for name, value in swept.items() if name not in own}
     if automatic := next((name for name in AUTOMATIC if changed.get(name) == "auto"), None):
-        raise BadInput(f"A sweep of {automatic} takes the values to compare. Leave out auto.", "sweep")
+        raise BadInput(
+            f"A sweep of {automatic} takes the values to compare. Leave out auto.", "sweep", automatic
+        )
     settings = resolved(Settings.parse(dict(base) | changed | {"params": params, "sweep": {}}), outline)
 
     shown = {}
@@ -146,13 +148,13 @@ def _read_params(outline: Outline, given: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if outline.is_script:
             raise BadInput(
-                f"Nothing would take {name}. Put {{{name}}} among the script's arguments.", "params"
+                f"Nothing would take {name}. Put {{{name}}} among the script's arguments.", "params", name
             )
         if plain_name(name) in Settings.model_fields:
             hint = f" It is a setting: use --{plain_name(name).replace('_', '-')}."
         else:
             hint = suggestion(name, known) or f" It has: {', '.join(known) or 'none'}."
-        raise BadInput(f"The job has no parameter called {name}.{hint}", "params")
+        raise BadInput(f"The job has no parameter called {name}.{hint}", "params", name)
     return {name: known[name].read(value) for name, value in given.items()}
 
 
@@ -163,7 +165,7 @@ def _swept_name(outline: Outline, name: str) -> str:
     if plain_name(name) in SWEEPABLE:
         return plain_name(name)
     hint = "" if plain_name(name) in Settings.model_fields else suggestion(name, [*own, *SWEEPABLE])
-    raise BadInput(f"{name} cannot be swept: it is no parameter or training setting.{hint}", "sweep")
+    raise BadInput(f"{name} cannot be swept: it is no parameter or training setting.{hint}", "sweep", name)
 
 
 def _values(name: str, given: Any) -> list[Any]:
@@ -174,13 +176,15 @@ def _values(name: str, given: Any) -> list[Any]:
     if isinstance(given, str) and (span := RANGE.fullmatch(given)):
         low, high, step = span.groups()
         if not step:
-            raise BadInput(f"The range of {name} needs a step, such as {low}..{high} by 1.", "sweep")
+            raise BadInput(f"The range of {name} needs a step, such as {low}..{high} by 1.", "sweep", name)
         return _range(name, {"min": low, "max": high, "step": step})
     if isinstance(given, str) and re.search(r"(^|[,;\s])0,0\d+([,;\s]|$)", given):
-        raise BadInput(f"The sweep of {name} is ambiguous. Write fractions with a point: 0.01.", "sweep")
+        raise BadInput(
+            f"The sweep of {name} is ambiguous. Write fractions with a point: 0.01.", "sweep", name
+        )
     values = _split(given) if isinstance(given, str) else given if isinstance(given, list) else [given]
     if not values or "" in values:
-        raise BadInput(f"The sweep of {name} has an empty value. Write it as {name}=a,b,c.", "sweep")
+        raise BadInput(f"The sweep of {name} has an empty value. Write it as {name}=a,b,c.", "sweep", name)
     return values
 
 
@@ -205,7 +209,7 @@ def _range(name: str, given: Any) -> list[Any]:
     if not valid:
         advice = "Or list its values: a sweep tries them all, and draws none at random."
         raise BadInput(
-            f"The range of {name} needs a min, a max no lower, and a step above 0. {advice}", "sweep"
+            f"The range of {name} needs a min, a max no lower, and a step above 0. {advice}", "sweep", name
         )
     count = int((high - low) / step) + 1 if high - low < step * MAX_RUNS else MAX_RUNS + 1
     _check_size(count)

@@ -47,11 +47,11 @@ def refuse_inapplicable(outline: Outline, asked: Mapping[str, Any]) -> None:
             example = f", as in -- --{name.replace('_', '-')} {{{name}}}" * (INAPPLICABLE[name] == _OWN_LOOP)
             example = example if name in map(plain_name, swept) else ""
             text = f"{name.replace('_', '-')} cannot apply to a script: {INAPPLICABLE[name]}{example}."
-            raise BadInput(text, name if name in asked else "sweep")
-    if stray := sorted(name for name in swept if plain_name(name) not in Settings.model_fields):
-        raise BadInput(
-            f"Nothing would take {stray[0]}. Put {{{stray[0]}}} among the script's arguments.", "sweep"
-        )
+            raise BadInput(text, name if name in asked else "sweep", name)
+    for name in sorted(swept):
+        if plain_name(name) not in Settings.model_fields:
+            text = f"Nothing would take {name}. Put {{{name}}} among the script's arguments."
+            raise BadInput(text, "sweep", name)
 
 
 def with_placeholders(outline: Outline, args: list[str]) -> Outline:

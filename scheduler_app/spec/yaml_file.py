@@ -99,11 +99,7 @@ class ExperimentFile:
     def _line_of(self, error: BadInput, flags: Mapping[str, Any]) -> int | None:
         field = error.field or ""
         section, _, name = field.partition(".")
-        if field in ("params", "sweep"):  # The first name that the message mentions is the one at fault.
-            known = [key.partition(".")[2] for key in self.lines if key.startswith(f"{field}.")]
-            known += flags.get(field, {})
-            name = next((word for word in re.findall(r"[\w-]+", str(error)) if word in known), "")
-        name = name or field
+        name = error.entry or name or field
         if name in flags or any(name in flags.get(each, {}) for each in ("params", "sweep")):
             return None
         places = [f"params.{name}"] if field == "params" else [f"sweep.{name}", f"{section}.{name}", field]

@@ -6,7 +6,6 @@ is counted against us.
 """
 
 import math
-import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -27,7 +26,6 @@ SILENT_SECONDS = 25.0  # By then two listings have been missed.
 STOPPED_DISK = 2.0  # A stopped instance's disk usually costs more, by a factor that hosts do not publish.
 PRICE_MARGIN = 1.2  # Offers come and go, and a replacement is the next dearer one.
 PRICE_TOLERANCE = 0.001  # The provider rounds its hourly prices.
-ADVISED = re.compile(r"a total budget of \$(\d+\.\d\d) or more")
 STAY_ON = (
     "The coordinator must stay on: without it, running machines destroy themselves after "
     "orphan-timeout, but one that is stopped, outbid or never boots bills for its disk until it is back."
@@ -252,8 +250,8 @@ def advice(enough: float) -> str:
 
 def advised_total(runs: Iterable[JobRun]) -> str | None:
     """The highest total that the failure of any of them named."""
-    messages = (run.message for run in runs if run.reason == Reason.BUDGET)
-    return max(ADVISED.findall(" ".join(messages)), key=float, default=None)
+    totals = [run.advised_budget for run in runs if run.reason == Reason.BUDGET and run.advised_budget]
+    return f"{max(totals):.2f}" if totals else None
 
 
 def check_not_spent(experiment: Experiment, wanted: Settings) -> None:

@@ -3,6 +3,8 @@
 import logging
 import re
 import shlex
+from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from scheduler_app.backends.cloud.provider import Clock
@@ -15,6 +17,7 @@ from scheduler_app.worker.gpu_check import HANGS, MARKER, WORKS
 GPU_CHECK_SECONDS = 300.0
 COLLECTIVE_SECONDS = 90.0
 INSTALL_SECONDS = 600.0
+# CUDA gives these only as words.
 IN_USE = re.compile(r"out of memory|ALLOC_FAILED|busy or unavailable")
 NO_APT = "the image has no apt-get"
 # Every later login has the variables of that file, and so has each worker.
@@ -33,7 +36,24 @@ fi
 logger = logging.getLogger(__name__)
 
 
-async def gpu_fault(node: Node, uuids: list[str], clock: Clock, *, may_be_in_use: bool) -> str | None:
+class FaultKind(Enum):
+    COLLECTIVES = auto()
+    NO_APT = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What a script on the machine found wrong."""
+
+    kind: FaultKind
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+async def gpu_fault(node: Node, uuids: list[str], clock: Clock, *, may_be_in_use: bool) -> Fault | None:
     """What is wrong with a worker's GPUs, if anything. Raises NodeError if the check could not be run.
 
     They `may_be_in_use` by a trainer whose link dropped. That holds their memory until its successor ends it.
@@ -41,11 +61,8 @@ async def gpu_fault(node: Node, uuids: list[str], clock: Clock, *, may_be_in_use
     program = [node.facts["python_path"], "-c", Path(gpu_check.__file__).read_text()]
     script = shlex.join([*program, str(clock.real(COLLECTIVE_SECONDS)), *uuids])
     fault = await _run(node, script, GPU_CHECK_SECONDS)
-    return None if fault and may_be_in_use and IN_USE.search(fault) else fault
-
-
-def is_of_collectives(fault: str) -> bool:
-    return fault.startswith(HANGS)
+    is_expected = fault and may_be_in_use and IN_USE.search(fault.text)
+    return None if is_expected else fault
 
 
 async def turn_off_p2p(node: Node) -> None:
@@ -53,13 +70,21 @@ async def turn_off_p2p(node: Node) -> None:
     await _run(node, f"{WITHOUT_P2P}; echo {MARKER} {WORKS}", GPU_CHECK_SECONDS)
 
 
-async def install_compiler(node: Node) -> str | None:
+async def install_compiler(node: Node) -> Fault | None:
     """Why the machine still has none, if so."""
     return await _run(node, INSTALL_COMPILER, INSTALL_SECONDS)
 
 
-async def _run(node: Node, script: str, seconds: float) -> str | None:
+async def _run(node: Node, script: str, seconds: float) -> Fault | None:
     output = await ssh_machine(node, SshLine.parse(node.ssh)).run_script(script + "\n", seconds)
     outcome = " ".join(output.rpartition(MARKER)[2].split())[-300:]
     logger.debug("%s: the check says: %s", node, outcome)
-    return None if outcome == WORKS else outcome or "the check said nothing"
+    if outcome == WORKS:
+        return None
+    return Fault(_kind_of(outcome), outcome or "the check said nothing")
+
+
+def _kind_of(outcome: str) -> FaultKind:
+    if outcome == NO_APT:
+        return FaultKind.NO_APT
+    return FaultKind.COLLECTIVES if outcome.startswith(HANGS) else FaultKind.OTHER

@@ -36,7 +36,7 @@ from scheduler_app.engine.tasks import Tasks, alongside
 from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
 from scheduler_app.models import JobRun, Node, Reason, Rental
-from scheduler_app.models.rentals import WANTED, Phase
+from scheduler_app.models.rentals import WANTED, Phase, ReasonCode
 from scheduler_app.protocol.contract import GPU_FAULT
 
 BOOT_SHARE = 2 / 3  # of setup-timeout, so 40 minutes by default
@@ -47,7 +47,6 @@ UNUSED_SECONDS = 120.0  # This is longer than a worker waits to be restarted.
 LAST_READING_SECONDS = 3.0
 STRAGGLER_SECONDS = 60.0  # between two looks for a slow machine
 WORTH_REPLACING = 1.25  # times the work for a dollar
-ON_CPU = "its worker trains on the CPU"
 
 Status = Callable[[str], None]
 Result = TypeVar("Result")
@@ -56,6 +55,10 @@ logger = logging.getLogger(__name__)
 
 class Unusable(Exception):
     """Its text completes the sentence "The machine is given up: …"."""
+
+    def __init__(self, reason: str, code: str = "") -> None:
+        super().__init__(reason)
+        self.code = code
 
 
 class RentedFleet:
@@ -94,7 +97,7 @@ class RentedFleet:
                     await self._keep_trying(rental, status, self._log_in)
                 return await self._keep_trying(rental, status, partial(self._start, rank, place.slot, status))
             except Unusable as why:
-                await db(self.rentals.release, rental, str(why), blamed=True)
+                await db(self.rentals.release, rental, str(why), blamed=True, code=why.code)
                 # The loss of a machine that had worked has used up a restart already.
                 if rental.phase != Phase.READY and (await db(self.rentals.reload, rental)).instance_id:
                     raise MachineUnfit(f"{rental} is given up: {why}.") from None
@@ -124,7 +127,7 @@ class RentedFleet:
 
     async def close(self) -> None:
         """The machines stay rented. The reconciler keeps them for a next run, or destroys them."""
-        await db(self.rentals.release_if_out_of_budget)
+        await db(self.rentals.close)
         await finish_all(each.close() for ranks in self._machines.values() for each in ranks.values())
         used = await db(lambda: list(self.rentals.mine().open().select_related("node").ever_reached()))
         await finish_all(map(self._read_last_traffic, used))
@@ -200,7 +203,7 @@ class RentedFleet:
             return
         if not self.wanted.compile:  # The job's source only mentions it.
             self._note(f"{rental} has no C compiler, which torch.compile needs ({problem}).", warning=True)
-        elif problem == fitness.NO_APT:
+        elif problem.kind == fitness.FaultKind.NO_APT:
             raise RunFailed(
                 Reason.JOB_ERROR,
                 f"compile needs gcc and g++, and {self.wanted.image} has neither them nor apt-get. "
@@ -234,7 +237,7 @@ class RentedFleet:
         if self.wanted.gpus != 0 and len(node.facts["gpus"]) < self.wanted.gpus_per_machine:
             raise Unusable(f"it shows {len(node.facts['gpus'])} of its {self.wanted.gpus_per_machine} GPUs")
         if fault := await db(self._reported_fault, rental):
-            raise Unusable(fault)
+            raise fault
         gpus = allotment.gpus(self.wanted, [gpu["uuid"] for gpu in node.facts["gpus"]], slot)
         # A GPU is checked on a new machine, and again after a worker was lost, in case it was the cause.
         if gpus and (rank in self._placed_ranks or rental.pk not in self._proven):
@@ -260,33 +263,32 @@ class RentedFleet:
 
     async def _check_gpus(self, rental: Rental, node: Node, gpus: list[str], *, has_trained: bool) -> None:
         check = partial(fitness.gpu_fault, node, gpus, self.clock, may_be_in_use=has_trained)
-        if (fault := await check()) and fitness.is_of_collectives(fault):
+        fault = await check()
+        if fault and fault.kind == fitness.FaultKind.COLLECTIVES:
             self._note(f"On {rental} {fault}. Trying it with NCCL_P2P_DISABLE=1.", warning=True)
             await fitness.turn_off_p2p(node)
             fault = await check()
         if fault:
             raise Unusable(f"its GPU does not work ({fault})")
 
-    def _reported_fault(self, rental: Rental) -> str | None:
+    def _reported_fault(self, rental: Rental) -> Unusable | None:
         """What its workers found wrong with its GPUs. Raises RunFailed if the job is the likelier cause."""
         workers, listed = self.rentals.workers(), self.provider.read_instance(rental.listed)
         own = workers.filter(node_name=str(rental))
         if failed := own.filter(reason=GPU_FAULT).first():
-            return f"its GPU failed ({WorkerFailure(GPU_FAULT, failed.message).headline})"
+            return Unusable(f"its GPU failed ({WorkerFailure(GPU_FAULT, failed.message).headline})")
         # A script chooses its own device.
         wants_gpu = self.wanted.gpus != 0 and not self.wanted.is_script and listed and listed.has_gpu
         if not (wants_gpu and own.filter(environment__device="cpu").exists()):
             return None
-        if (
-            self.rentals.mine().filter(reason=ON_CPU).exists()
-            and not workers.filter(environment__device="cuda").exists()
-        ):
+        has_happened_before = self.rentals.mine().filter(reason_code=ReasonCode.ON_CPU).exists()
+        if has_happened_before and not workers.filter(environment__device="cuda").exists():
             raise RunFailed(
                 Reason.JOB_ERROR,
                 "The job's torch cannot use the GPU on a second machine, and trains on the CPU. Check that "
                 "the image and the job's dependencies give a CUDA build, and set min-cuda to match it.",
             )
-        return ON_CPU
+        return Unusable("its worker trains on the CPU", ReasonCode.ON_CPU)
 
     # Watching.
 
@@ -306,14 +308,15 @@ class RentedFleet:
 
     def _release_if_useless(self, rental: Rental) -> None:
         listed = self.provider.read_instance(rental.listed)
-        release, costs = partial(self.rentals.release, rental), f"it costs ${rental.hourly:.3f}/h"
+        release = partial(self.rentals.release, rental)
+        costs = f"it costs ${rental.hourly:.3f}/h"
         if listed and listed.image_is_missing and not self.rentals.image_has_run():
             message = f"The image {self.wanted.image} cannot be pulled ({listed.status_message})."
             raise RunFailed(Reason.JOB_ERROR, f"{message} Check its name.")
         if listed and listed.hopeless:
             release(listed.hopeless, blamed=True)
         elif fault := self._reported_fault(rental):
-            release(fault, blamed=True)
+            release(str(fault), blamed=True, code=fault.code)
         elif self.wanted.max_price and rental.hourly > self.wanted.max_price + PRICE_TOLERANCE:
             release(f"{costs}, above max-price", blamed=True)
         elif self.rentals.is_above_shown_price(rental):
@@ -347,7 +350,7 @@ class RentedFleet:
         else:
             gain = rental.hourly * straggler.lag.overall / (better[0].hourly or 1)
         if gain >= WORTH_REPLACING and can_pay(better[:1]):
-            await db(self.rentals.release, rental, str(straggler), blamed=True)
+            await db(self.rentals.release, rental, str(straggler), blamed=True, code=ReasonCode.SLOW)
 
     async def _report_lost(self) -> None:
         """Says why each machine was lost, and ends its streams, which may only have gone silent."""

@@ -36,7 +36,7 @@ from scheduler_app.backends.cloud.places import Place, Places
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Offer, Provider, Unavailable
 from scheduler_app.backends.cloud.torch_builds import TorchNeeds, torch_needs
 from scheduler_app.database import Lease
-from scheduler_app.errors import NodeError
+from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, LastSeat, Node, Rental, State, Worker
 from scheduler_app.models.locks import lock
 from scheduler_app.models.rentals import WANTED, Phase, RentalQuerySet
@@ -61,6 +61,7 @@ class RunRentals:
         self.torch = torch_needs(run.job.outline.dependencies, self.wanted)
         self.experiment_id = run.experiment_id
         self._is_out_of_budget = False
+        self._advised_budget: float | None = None
         self.places = Places(self.wanted.nodes, self.wanted.workers_per_machine, {})
 
     @property
@@ -202,9 +203,9 @@ class RunRentals:
             if self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY) and rental.node:
                 LastSeat.note(run, rank, rental.node, slot, [])
 
-    def release(self, rental: Rental, reason: str, *, blamed: bool) -> None:
+    def release(self, rental: Rental, reason: str, *, blamed: bool, code: str = "") -> None:
         with self._writing(durable=True):
-            self.mine().filter(pk=rental.pk).release(reason, blamed=blamed)
+            self.mine().filter(pk=rental.pk).release(reason, blamed=blamed, code=code)
 
     def keep(self) -> None:
         """Marks its rentals as still wanted or, when the budget says so, ends the run.
@@ -217,11 +218,19 @@ class RunRentals:
                 return
             self._of_experiment().idle().release(USED_UP)
             self._is_out_of_budget = True
-        raise budget.used_up(self.experiment_id, budget.total_to_go_on(self.experiment_id, self.wanted))
+        raise self._used_up(budget.total_to_go_on(self.experiment_id, self.wanted))
 
-    def release_if_out_of_budget(self) -> None:
+    def close(self) -> None:
+        """Acts on a budget that has run out, now that the attempt is over."""
         if self._is_out_of_budget:
             self.mine().release(USED_UP)
+        if self._advised_budget:
+            self.lease.rows().update(advised_budget=self._advised_budget)
+
+    def _used_up(self, enough: float) -> RunFailed:
+        # `close` stores the advice, because raising this may roll a transaction back.
+        self._advised_budget = float(budget.dollars(enough))
+        return budget.used_up(self.experiment_id, enough)
 
     @contextmanager
     def _writing(self, *, durable: bool = False) -> Iterator[JobRun]:
@@ -249,7 +258,7 @@ class RunRentals:
             raise Unavailable("The budget allows no other machine until the released ones are gone.")
         # The quote may be for one machine, but a resume starts with all of them.
         for_all = quote.least_budget * self.count / len(quote.chosen)
-        raise budget.used_up(self.experiment_id, budget.total(self.experiment_id) - headroom + for_all)
+        raise self._used_up(budget.total(self.experiment_id) - headroom + for_all)
 
     def _shown_hourly(self) -> float | None:
         """It is read afresh, because resuming another run of the set changes it."""

@@ -18,12 +18,12 @@ from scheduler_app.backends.cloud.provider import IMAGE_GB
 from scheduler_app.backends.cloud.rentals import RunRentals, offer_of
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, JobRun, Rental, Round, State
+from scheduler_app.models.rentals import ReasonCode
 
 FAR_SLOWER = 1.5
 WINDOW_SECONDS = 180.0
 PARTS, LEAST_ROUNDS, MOST_ROUNDS = 3, 6, 600
 PAYBACK = 2.0  # The saving must be so many times the cost, as both are estimates.
-REASON = "it is far slower than its like"
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Straggler:
     def __str__(self) -> str:
         what, times = ("transfers", self.lag.link) if self.is_by_link else ("steps", self.lag.steps)
         return (
-            f"{REASON}: its {what} take {times:.1f} times as long, "
+            f"it is far slower than its like: its {what} take {times:.1f} times as long, "
             f"and another machine should save about ${budget.dollars(self.saving)}"
         )
 
@@ -159,7 +159,8 @@ def _is_a_replacement(run: JobRun, rental: Rental) -> bool:
     """Whether an earlier machine of its ranks went for being slow."""
     ranks = run.workers.filter(node_name=str(rental)).values("rank")
     earlier = set(run.workers.filter(rank__in=ranks).values_list("node_name", flat=True))
-    return any(str(each) in earlier for each in Rental.objects.filter(run=run, reason__startswith=REASON))
+    too_slow = Rental.objects.filter(run=run, reason_code=ReasonCode.SLOW)
+    return any(str(released) in earlier for released in too_slow)
 
 
 def _start_seconds(run: JobRun, rental: Rental) -> float:
