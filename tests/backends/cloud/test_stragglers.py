@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from scheduler_app.backends.cloud.stragglers import REASON, Work, find_straggler, lasting_lags
+from scheduler_app.backends.cloud.stragglers import Work, find_straggler, lasting_lags
 from scheduler_app.models import Event, JobRun, Rental, Round
 from tests.backends.cloud.conftest import Attempt
 
@@ -54,6 +54,6 @@ def test_a_slow_machine_goes_only_if_that_pays_back_and_only_once(vast, submit):
     # Two thirds of $1 an hour are wasted for the 2 hours after a new start, which costs 10 minutes of both.
     assert (found(740).rental, found(740).saving) == (rental, pytest.approx(2 * 2 / 3 - 1 / 6))
     assert not found(930)
-    earlier = Rental.objects.create(run=run, phase="GONE", reason=f"{REASON}: its steps")
+    earlier = Rental.objects.create(run=run, phase="GONE", reason_code="slow")
     run.workers.create(rank=1, state="FAILED", node_name=str(earlier), ended_at=run.started_at)
     assert not found(740)

@@ -2,7 +2,6 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from scheduler_app import actions
-from scheduler_app.backends.cloud.budget import advice
 from scheduler_app.models import JobRun, Node, Schedule
 from tests.reports.stored import store
 from tests.support import run_command
@@ -32,7 +31,8 @@ def test_a_tick_of_another_set_stops_nothing(staff):
 
 def test_resume_offers_the_budget_that_the_failure_named(staff):
     settings = {"backend": "vast", "budget": 1}
-    experiment = store(state="FAILED", reason="budget", message=advice(1.234), settings=settings)
+    experiment = store(state="FAILED", reason="budget", settings=settings)
+    experiment.runs.update(advised_budget=1.24)
     assert 'name="budget" value="1.24"' in staff.get(f"/runs/{experiment}.1/").text
 
 
