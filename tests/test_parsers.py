@@ -28,7 +28,7 @@ from scheduler_app.spec.bundle import pack
 from scheduler_app.spec.outline import read_outline
 from scheduler_app.spec.plan import make_plan
 from scheduler_app.spec.settings import Settings
-from scheduler_app.text import decode, decode_leniently
+from scheduler_app.text import WINDOWS_1252, decode, decode_leniently
 from tests.history.logs import FIRST, second, third
 from tests.spec.test_jobs import RICH
 
@@ -100,14 +100,18 @@ def test_text_is_the_same_in_any_encoding(lines, encoding, end):
 @pytest.mark.parametrize("word", ["ÅÄÖ", "µ", "½×²", "naïve—“x”", "实验", "🚀🔥✨"])
 def test_short_text_is_not_taken_for_another_encoding(word):
     for text in (f"job: {word}.py\n", f"job: {word}.py\n\n"):  # Only an even length could be UTF-16.
-        assert decode(text.encode(), "file", fallback="cp1252") == text
-    assert decode("host,name\na,Müller\n".encode("cp1252"), "file", fallback="cp1252").endswith("Müller\n")
+        assert decode(text.encode(), "file", WINDOWS_1252) == text
+    assert decode("host,name\na,Müller\n".encode("cp1252"), "file", WINDOWS_1252).endswith("Müller\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-be"])
 def test_the_end_of_a_log_is_read_in_the_encoding_of_its_start(encoding):
     start = "\ufeffstep 1\n".encode(encoding)
     assert decode_leniently("Max= 5 µs\n".encode(encoding), start) == "Max= 5 µs\n"
+
+
+def test_a_log_that_was_rotated_in_place_is_read():
+    assert decode_leniently("Max= 5 µs\n".encode(), bytes(4)) == "Max= 5 µs\n"
 
 
 @seeded

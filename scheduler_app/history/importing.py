@@ -21,7 +21,7 @@ from scheduler_app.history.versions import place_of
 from scheduler_app.models.history import Batch, Case, Result, Series
 from scheduler_app.models.locks import lock_key
 from scheduler_app.reports.formats import one_line
-from scheduler_app.text import SAMPLE_BYTES, decode_leniently
+from scheduler_app.text import START_BYTES, decode_leniently
 
 AT_ONCE = 500  # Transactions stay small, because a run that is training waits for each.
 READ_BYTES = 16 << 20  # Only the end of a larger file is read, since its results are there.
@@ -154,7 +154,7 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[st
 
 def _end_of(path: Path, size: int) -> str:
     with path.open("rb") as file:
-        start = file.read(SAMPLE_BYTES)
+        start = file.read(START_BYTES)
         # A multiple of four bytes never splits a code unit of UTF-16 or UTF-32.
         file.seek(max(size - READ_BYTES, 0) // 4 * 4)
         return decode_leniently(file.read(READ_BYTES + 4), start)

@@ -6,7 +6,7 @@ from importlib.util import decode_source
 from pathlib import Path, PurePosixPath
 
 from scheduler_app.errors import BadInput, LineError
-from scheduler_app.text import decode, encoding_of
+from scheduler_app.text import decode, is_utf8
 
 MAX_BYTES = 1 << 20  # A syntax tree takes some hundred times the memory of its source.
 
@@ -16,7 +16,7 @@ def read_source(path: Path) -> bytes | None:
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         return None
     raw = path.read_bytes()
-    return raw if encoding_of(raw) == "utf_8" else decode(raw, path.name).encode()
+    return raw if is_utf8(raw) else decode(raw, path.name).encode()
 
 
 def text_of(path: str, source: bytes) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from scheduler_app.backends.ssh.line import SshLine, absolute, read_port
 from scheduler_app.errors import BadInput, LineError
-from scheduler_app.text import decode, unpasted
+from scheduler_app.text import WINDOWS_1252, decode, unpasted
 
 MAX_BYTES = 1 << 20
 MAX_LINES = 10_000
@@ -50,7 +50,8 @@ def read_listing(data: bytes, file: str) -> Listing:
     """Every entry, or BadInput that names the first line at fault."""
     if len(data) > MAX_BYTES:
         raise BadInput(f"{file} is over the limit of 1 MiB for a list of machines.")
-    text = unicodedata.normalize("NFKC", unpasted(decode(data, file, fallback="cp1252")))
+    saved = decode(data, file, errors=WINDOWS_1252)
+    text = unicodedata.normalize("NFKC", unpasted(saved))
     if "\0" in text:
         raise BadInput(f"{file} is not a text file. In a spreadsheet, save it as CSV.")
     if text.rstrip().count("\n") >= MAX_LINES:
