@@ -7,7 +7,7 @@ from dashboard.accounts import rules
 from dashboard.accounts.views import signed_in_user
 from dashboard.api import bodies, schemas
 from dashboard.api.schemas import or_refusal
-from dashboard.transfers import uploaded_job
+from dashboard.uploads import uploaded_job
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole

@@ -1,5 +1,5 @@
 import math
-import tempfile
+from functools import partial
 from typing import Any
 
 from django.http import HttpRequest
@@ -7,7 +7,7 @@ from ninja import Query, Router
 
 from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
-from dashboard.transfers import Download, file_download, model_download
+from dashboard.downloads import file_download, model_download, written_download
 from scheduler_app.engine.events import strict_json
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
@@ -120,10 +120,8 @@ def one_file(request: HttpRequest, id: str, name: str, versions: bool = VERSIONS
 def tensorboard(request: HttpRequest, id: str) -> Any:
     """The metrics as a TensorBoard event file. The server needs the `tensorboard` extra."""
     run = JobRun.find(id)
-    events, file = EventFile(run), tempfile.TemporaryFile()  # noqa: SIM115 (the response closes it)
-    events.append_news(run, file)
-    file.seek(0)
-    return Download(file, as_attachment=True, filename=events.name)
+    event_file = EventFile(run)
+    return written_download(partial(event_file.append_news, run), event_file.name)
 
 
 def _check_metric(run: JobRun, name: str) -> None:

@@ -1,18 +1,16 @@
-"""What the views share: finding things by id, refusing bad input, and tables as CSV."""
+"""What the views share: reading a request, and refusing bad input."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest
 from django.http.response import HttpResponseBase
 from django.shortcuts import render
-from django.utils.http import content_disposition_header
 from django.views.decorators.cache import never_cache
 
 from scheduler_app.errors import BadInput
 from scheduler_app.models.runs import UnknownId
-from scheduler_app.reports.tables import Table, to_csv
 from scheduler_app.reports.text.page_wording import for_page
 
 View = Callable[..., HttpResponseBase]
@@ -42,8 +40,3 @@ def whole_number(request: HttpRequest, name: str) -> int | None:
 
 def wants_csv(request: HttpRequest) -> bool:
     return "csv" in request.GET
-
-
-def csv_download(table: Table, name: str) -> HttpResponse:
-    headers = {"Content-Disposition": content_disposition_header(True, f"{name}.csv")}
-    return HttpResponse(to_csv(table), content_type="text/csv; charset=utf-8", headers=headers)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import render
 
-from dashboard.views.common import csv_download, explains_refusals, wants_csv
+from dashboard.downloads import csv_download
+from dashboard.views.common import explains_refusals, wants_csv
 from dashboard.views.downloads import metrics_download
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun, MetricSummary

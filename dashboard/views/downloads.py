@@ -1,18 +1,24 @@
 """What a run leaves behind, as files."""
 
 import math
-import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
-from typing import IO
 
-from django.conf import settings
 from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse
 
-from dashboard.transfers import Download, file_download, model_download
-from dashboard.views.common import csv_download, explains_refusals, whole_number
+from dashboard.downloads import (
+    NOTE_HEADER,
+    Download,
+    csv_download,
+    file_download,
+    model_download,
+    text_download,
+    written_download,
+)
+from dashboard.views.common import explains_refusals, whole_number
 from scheduler_app.actions.exports import zip_files
 from scheduler_app.models import JobRun, Metric
 from scheduler_app.reports.exports.html_report import render_html
@@ -25,9 +31,11 @@ from scheduler_app.reports.text.event_log import log_lines
 
 @explains_refusals
 def model(request: HttpRequest, label: str) -> Download:
-    best, extras, round = "best" in request.GET, "extras" in request.GET, whole_number(request, "round")
+    best = "best" in request.GET
+    extras = "extras" in request.GET
+    round = whole_number(request, "round")
     response = model_download(JobRun.find(label), best=best, extras=extras, round=round)
-    if note := response.get("Roundhouse-Note"):
+    if note := response.get(NOTE_HEADER):
         messages.warning(request, note)
     return response
 
@@ -35,7 +43,7 @@ def model(request: HttpRequest, label: str) -> Download:
 @explains_refusals
 def report(request: HttpRequest, label: str) -> Download:
     run = JobRun.find(label)
-    return _text_download([render_html(run)], f"run-{run}.html")
+    return text_download([render_html(run)], f"run-{run}.html")
 
 
 @explains_refusals
@@ -45,13 +53,13 @@ def metrics(request: HttpRequest, label: str) -> Download:
 
 
 @explains_refusals
-def rounds(request: HttpRequest, label: str) -> HttpResponse:
+def rounds(request: HttpRequest, label: str) -> Download:
     run = JobRun.find(label)
     return csv_download(summary_table(run), f"run-{run}-rounds")
 
 
 @explains_refusals
-def workers(request: HttpRequest, label: str) -> HttpResponse:
+def workers(request: HttpRequest, label: str) -> Download:
     run = JobRun.find(label)
     return csv_download(workers_table(run), f"run-{run}-workers")
 
@@ -59,20 +67,22 @@ def workers(request: HttpRequest, label: str) -> HttpResponse:
 @explains_refusals
 def event_log(request: HttpRequest, label: str) -> Download:
     run = JobRun.find(label)
-    return _text_download((f"{line}\n" for line in log_lines(run)), f"run-{run}-events.log")
+    return text_download((f"{line}\n" for line in log_lines(run)), f"run-{run}-events.log")
 
 
 @explains_refusals
 def output_log(request: HttpRequest, label: str) -> Download:
-    run, rank = JobRun.find(label), whole_number(request, "rank")
+    run = JobRun.find(label)
+    rank = whole_number(request, "rank")
+    chosen = run.workers.all() if rank is None else run.workers.filter(rank=rank)
 
     def pieces() -> Iterator[str]:
-        for worker in run.workers.all() if rank is None else run.workers.filter(rank=rank):
+        for worker in chosen:
             yield plain(f"──── worker {worker.label} on {worker.node_name}, attempt {worker.attempt} ────\n")
             yield from map(plain, worker.output.values_list("text", flat=True).iterator(100))
             yield "\n"
 
-    return _text_download(pieces(), f"run-{run}-output.log")
+    return text_download(pieces(), f"run-{run}-output.log")
 
 
 @explains_refusals
@@ -91,10 +101,10 @@ def sample(request: HttpRequest, label: str, name: str) -> HttpResponse:
 
 @explains_refusals
 def all_files(request: HttpRequest, label: str) -> Download:
-    run, file = JobRun.find(label), _scratch()
+    run = JobRun.find(label)
     folder = folder_of(run, versions="versions" in request.GET)
-    zip_files(folder, files_in(folder), file)
-    return _download(file, f"run-{run}-{folder.name}.zip")
+    write_zip = partial(zip_files, folder, files_in(folder))
+    return written_download(write_zip, f"run-{run}-{folder.name}.zip")
 
 
 def metrics_download(runs: Sequence[JobRun], name: str) -> Download:
@@ -105,20 +115,4 @@ def metrics_download(runs: Sequence[JobRun], name: str) -> Download:
         (labels[run], *middle, math.nan if value is None else value)
         for run, *middle, value in points.values_list(*columns).iterator()
     )
-    return _text_download(csv_lines(chain([columns], rows)), name)
-
-
-def _text_download(pieces: Iterable[str], name: str) -> Download:
-    """By way of a file, so that a long run needs no memory and a slow client holds no query open."""
-    file = _scratch()
-    file.writelines(piece.encode(errors="replace") for piece in pieces)
-    return _download(file, name)
-
-
-def _scratch() -> IO[bytes]:
-    return tempfile.TemporaryFile(dir=settings.ROUNDHOUSE_HOME)
-
-
-def _download(file: IO[bytes], name: str) -> Download:
-    file.seek(0)
-    return Download(file, as_attachment=True, filename=name)
+    return text_download(csv_lines(chain([columns], rows)), name)

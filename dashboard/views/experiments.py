@@ -8,7 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from dashboard.accounts import rules
-from dashboard.views.common import csv_download, explains_refusals, wants_csv
+from dashboard.downloads import Download, csv_download
+from dashboard.views.common import explains_refusals, wants_csv
 from dashboard.views.control import controls
 from scheduler_app.models import Board, Coordinator, Experiment, Project, State
 from scheduler_app.reports.figures.curves import curve_names
@@ -23,7 +24,7 @@ STATES = [state for state in State if state not in (State.CREATED, State.SERVING
 
 
 @explains_refusals
-def home(request: HttpRequest) -> HttpResponse:
+def home(request: HttpRequest) -> HttpResponse | Download:
     listing = _listing(request, EXPERIMENTS_PER_PAGE)
     users = list(User.objects.order_by("username").values_list("username", flat=True))
     table = experiments_table(listing, long=True, users=len(users) > 1, whole=wants_csv(request))
@@ -40,7 +41,7 @@ def home(request: HttpRequest) -> HttpResponse:
 
 
 @explains_refusals
-def experiment_page(request: HttpRequest, label: str) -> HttpResponse:
+def experiment_page(request: HttpRequest, label: str) -> HttpResponse | Download:
     experiment = Experiment.find(label)
     if "." in label:
         return redirect("run", label)

@@ -14,8 +14,8 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
-from dashboard.transfers import Download
-from dashboard.views.common import csv_download, explains_refusals, wants_csv, whole_number
+from dashboard.downloads import BYTES, Download, csv_download
+from dashboard.views.common import explains_refusals, wants_csv, whole_number
 from scheduler_app.history.chart import series_figure
 from scheduler_app.models import Case, Result, Schedule, Series
 from scheduler_app.protocol.messages import storable
@@ -59,7 +59,7 @@ def history_page(request: HttpRequest) -> HttpResponse:
 
 
 @explains_refusals
-def series_page(request: HttpRequest, series: int) -> HttpResponse:
+def series_page(request: HttpRequest, series: int) -> HttpResponse | Download:
     shown = get_object_or_404(Series, pk=series)
     results = shown.results.select_related("case").reverse()
     if wants_csv(request):
@@ -88,14 +88,11 @@ def log(request: HttpRequest, case: int, kind: str) -> Download:
     found = get_object_or_404(Case, pk=case)
     if kind not in found.logs or not found.log(kind).is_file():
         raise Http404("That log was not kept.")
+    file = found.log(kind).open("rb")
+    if kind == "profiler":
+        return Download(file, found.logs[kind], content_type=BYTES)
     # Someone else wrote it, so no browser may take it for a page of ours.
-    text = kind != "profiler"
-    return Download(
-        found.log(kind).open("rb"),
-        as_attachment=not text,
-        filename=found.logs[kind],
-        content_type="text/plain; charset=utf-8" if text else "application/octet-stream",
-    )
+    return Download(file, found.logs[kind], as_attachment=False, content_type="text/plain; charset=utf-8")
 
 
 @require_POST

@@ -14,7 +14,7 @@ from dashboard.accounts import rules
 from dashboard.accounts.views import signed_in_user
 from dashboard.forms import SubmitForm
 from dashboard.middleware import INSUFFICIENT_STORAGE
-from dashboard.transfers import uploaded_job
+from dashboard.uploads import uploaded_job
 from dashboard.views.common import explains_refusals
 from dashboard.views.offers import form_subject, shown_hourly
 from scheduler_app import actions, consumers

@@ -1,11 +1,13 @@
 """The HTTP API as Python objects."""
 
+import itertools
 import os
 import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 from urllib.parse import quote
@@ -15,8 +17,8 @@ import httpx
 from roundhouse.client import servers, submission
 from roundhouse.client.connection import Connection
 from roundhouse.client.errors import BadInput, NotFinished, ServerError
-from roundhouse.client.files import replacing
-from scheduler_app.protocol.files import Entry, make_way, stamp, stamp_folders, stays_inside, write_link
+from roundhouse.client.files import Destination, replacing
+from scheduler_app.protocol.files import Entry, stays_inside
 from scheduler_app.spec.variables import as_entries
 
 ENDED = ("FINISHED", "FAILED", "KILLED")
@@ -87,12 +89,11 @@ class Client:
 
     def experiments(self, **filters: str) -> Iterator["Experiment"]:
         """Newest first. The filters are `project`, `state`, `user`, `text` and `sort`."""
-        page = 1
-        while found := self._connection.json("GET", "experiments", params={**filters, "page": page})[
-            "experiments"
-        ]:
-            yield from (Experiment(self, each["id"]) for each in found)
-            page += 1
+        for page in itertools.count(1):
+            reply = self._connection.json("GET", "experiments", params={**filters, "page": page})
+            if not reply["experiments"]:
+                return
+            yield from (Experiment(self, heading["id"]) for heading in reply["experiments"])
 
     def nodes(self) -> list[dict[str, Any]]:
         return list(self._connection.json("GET", "nodes")["nodes"])
@@ -137,16 +138,19 @@ class Experiment:
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> Self:
         """Waits for its end. Raises TimeoutError, or with `check` NotFinished if a run did not finish."""
-        deadline, pause = time.monotonic() + (float("inf") if timeout is None else timeout), 0.1
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        pause = 0.1
         for label in [run["id"] for run in self._runs]:
             # A document has every round, and this only the state.
             while self._connection.json("GET", f"runs/{label}/output", params=NO_ROWS)["state"] not in ENDED:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"Run {label} has not ended after {timeout:g} s.")
-                time.sleep(min(pause := min(pause * 1.5, LONGEST_PAUSE), left))
+                pause = min(pause * 1.5, LONGEST_PAUSE)
+                time.sleep(min(pause, left))
         self.refresh()
-        if check and (run := next((each for each in self._runs if each["state"] != "FINISHED"), None)):
-            raise NotFinished(f"Run {run['id']} is {run['state']}. {run['message']}")
+        for run in self._runs:
+            if check and run["state"] != "FINISHED":
+                raise NotFinished(f"Run {run['id']} is {run['state']}. {run['message']}")
         return self
 
     def stop(self) -> Self:
@@ -180,7 +184,7 @@ class Experiment:
 
     def files(self) -> list[str]:
         """The names of what the job wrote to its output_dir."""
-        return [each["name"] for each in self._connection.json("GET", f"runs/{self._label}/files")["files"]]
+        return list(self._files())
 
     def download(
         self,
@@ -200,20 +204,21 @@ class Experiment:
 
     def download_files(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Saves all of its `files` under `folder`, with their times, modes and links."""
-        root, listed = Path(folder), self._connection.json("GET", f"runs/{self._label}/files")["files"]
-        files = {
+        files = self._files()
+        if not all(stays_inside(name, entry.link) for name, entry in files.items()):
+            raise ServerError(f"The server named a file outside {folder}, so nothing was saved.")
+        destination = Destination(Path(folder))
+        for name, entry in files.items():
+            destination.save(name, entry, partial(self.download_file, name))
+        destination.finish()
+        return [destination.root / name for name in files]
+
+    def _files(self) -> dict[str, Entry]:
+        listed = self._connection.json("GET", f"runs/{self._label}/files")["files"]
+        return {
             file["name"]: Entry(file["bytes"], file["modified"], file["mode"], file["link"])
             for file in listed
         }
-        if not all(stays_inside(name, entry.link) for name, entry in files.items()):
-            raise ServerError(f"The server named a file outside {folder}, so nothing was saved.")
-        for name, entry in files.items():
-            if entry.link:
-                write_link(root, name, entry)
-            else:
-                stamp(self.download_file(name, make_way(root, name)), entry)
-        stamp_folders(root, files)
-        return [root / name for name in files]
 
     @property
     def _runs(self) -> list[dict[str, Any]]:

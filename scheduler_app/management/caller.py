@@ -9,8 +9,8 @@ from pathlib import Path
 
 from django.contrib.auth.models import User
 
+from roundhouse.client.files import copy_files
 from scheduler_app.errors import BadInput, RoundhouseError
-from scheduler_app.protocol.files import copy_files
 
 INPUT_SUFFIXES = (".py", ".yaml", ".yml", ".zip")
 

@@ -44,7 +44,7 @@ def test_every_face_says_which_round_the_result_and_the_model_are_from(stopped, 
 
 def test_compare_names_the_round_too(stopped, admin_client):
     assert "accuracy=0.631 (round 11)" in admin_client.get("/compare/").text
-    heading, row = admin_client.get(f"/compare/?runs={stopped}&csv=table").text.splitlines()
+    heading, row = admin_client.get(f"/compare/?runs={stopped}&csv=table").getvalue().decode().splitlines()
     assert heading.endswith("eval/accuracy,RESULT ROUND") and row.endswith("0.631,11")
 
 

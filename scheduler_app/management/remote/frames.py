@@ -20,21 +20,18 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from roundhouse.client.files import replacing
+from roundhouse.client.files import Destination, replacing
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.protocol.files import (
     Entry,
     entry_at,
-    make_way,
-    stamp,
-    stamp_folders,
     stays_inside,
-    write_link,
 )
 from scheduler_app.spec.archive import is_visible
 
 PATH = "/ws/command/"
 CHUNK = 256 << 10
+BROKEN = b"broken"  # the payload of an END that comes too early
 TERMINAL_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES")
 
 
@@ -82,48 +79,61 @@ def send_files(send: Send, root: Path, *, most_bytes: int | None = None, private
                     send(json_frame(Kind.FILE, [name, vars(entry)]))
                 continue
             with path.open("rb") as file:
-                send(json_frame(Kind.FILE, [name, vars(Entry.of(os.fstat(file.fileno())))]))
+                entry = Entry.of(os.fstat(file.fileno()))
+                send(json_frame(Kind.FILE, [name, vars(entry)]))
                 while chunk := file.read(CHUNK):
-                    if most_bytes and (sent := sent + len(chunk)) > most_bytes:
+                    sent += len(chunk)
+                    if most_bytes and sent > most_bytes:
                         raise BadInput(f"{root} is over the limit of {most_bytes >> 20:,} MiB for a server.")
                     send(frame(Kind.DATA, chunk))
     except (OSError, BadInput):
-        send(frame(Kind.END, b"broken"))
+        send(frame(Kind.END, BROKEN))
         raise
     send(frame(Kind.END))
 
 
 def receive_files(receive: Receive, root: Path) -> None:
     """Reads up to the END, even after a failure, so that the next frame is in step."""
-    latest, received = receive(), {}
+    incoming = _Incoming(receive)
+    destination = Destination(root)
     try:
-        while latest[0] == Kind.FILE:
-            name, fields = json.loads(latest[1:])
-            entry = received[name] = Entry(**fields)
-            is_root = name == "." and not entry.link
-            if not (is_root or stays_inside(name, entry.link)):
-                raise RoundhouseError(f"A file was sent that lies outside {root}.")
-            if entry.link:
-                write_link(root, name, entry)
-                latest = receive()
-                continue
-            (path := make_way(root, name)).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                while (latest := receive())[0] == Kind.DATA:
-                    file.write(latest[1:])
-                if latest == frame(Kind.END, b"broken"):
-                    raise RoundhouseError(f"{path} was not sent whole.")
-            stamp(path.resolve(), entry)
-        stamp_folders(root, received)
+        while incoming.kind == Kind.FILE:
+            name, fields = json.loads(incoming.payload)
+            incoming.advance()
+            destination.save(name, Entry(**fields), incoming.write_data_at)
+        destination.finish()
     except OSError:
-        while latest[0] != Kind.END:
-            latest = receive()
+        while incoming.kind != Kind.END:
+            incoming.advance()
         raise
+
+
+class _Incoming:
+    """The first frame that is not dealt with yet."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self.advance()
+
+    def advance(self) -> None:
+        received = self._receive()
+        self.kind = received[0]
+        self.payload = received[1:]
+
+    def write_data_at(self, path: Path) -> None:
+        with replacing(path) as file:
+            while self.kind == Kind.DATA:
+                file.write(self.payload)
+                self.advance()
+            if self.kind == Kind.END and self.payload == BROKEN:
+                raise RoundhouseError(f"{path} was not sent whole.")
 
 
 def _files_in(folder: Path, private: bool) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.is_symlink():
-            yield from [] if private else [path]
-        elif is_visible(path.name) or not private:
-            yield from _files_in(path, private) if path.is_dir() else [path] * path.is_file()
+        if private and (path.is_symlink() or not is_visible(path.name)):
+            continue
+        if path.is_symlink() or path.is_file():
+            yield path
+        elif path.is_dir():
+            yield from _files_in(path, private)

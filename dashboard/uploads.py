@@ -1,0 +1,43 @@
+"""Jobs coming in, for the pages and the API alike."""
+
+import filecmp
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from django.http import HttpRequest
+
+from scheduler_app import actions
+from scheduler_app.disk import noticing_full_disk
+from scheduler_app.models import Job
+from scheduler_app.spec.archive import check_limits
+from scheduler_app.spec.bundle import Label
+
+
+@contextmanager
+def uploaded_job(
+    request: HttpRequest, label: Label | None = None, *, is_script: bool = False
+) -> Iterator[Job]:
+    """The request's file `job`, which is kept unless the block raises. A `label` makes it a packed bundle."""
+    upload = request.FILES.getlist("job")[-1]
+    check_limits(1, upload.size or 0)
+    given = Path(upload.name or "job.py")
+    stem = re.sub(r"[^\w-]+", "_", given.stem)[:50]
+    suffix = re.sub(r"[^.a-z0-9]", "", given.suffix.lower())[:10]
+    # Jobs of one name share a history and a cache, and everybody has a job.py: it takes its folder's name.
+    user = re.sub(r"[^\w-]+", "_", request.user.get_username())[:50]
+    own = f"{stem} ({user})" if is_script and suffix == ".py" else f"job-{user}"
+    with noticing_full_disk(), tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, own, (own if stem + suffix == "job.zip" else stem) + suffix)
+        path.parent.mkdir()
+        with path.open("wb") as file:
+            file.writelines(upload.chunks())
+        # An example uploaded as it is lacks the data files beside it, which this server has too.
+        examples = actions.examples().values()
+        same = (example for example in examples if filecmp.cmp(example, path, shallow=False))
+        # A script's own arguments would be looked for among this machine's files, so it is packed without.
+        source = path if is_script else next(same, path)
+        with actions.tentative_snapshot(source, () if is_script else None, label, uploaded=True) as job:
+            yield job
