@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import shutil
 import stat
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -108,21 +107,6 @@ def stamp(path: Path, entry: Entry) -> None:
     if not entry.link:
         path.chmod(entry.mode & 0o777 | stat.S_IRUSR)
     os.utime(path, ns=(entry.modified, entry.modified), follow_symlinks=False)
-
-
-def copy_files(source: Path, target: Path) -> None:
-    copied = {}
-    for name, entry in entries(source):
-        if not stays_inside(name, entry.link):
-            continue
-        with suppress(FileNotFoundError):  # a live run has removed it meanwhile
-            if entry.link:
-                write_link(target, name, entry)
-            else:
-                (path := make_way(target, name)).unlink(missing_ok=True)  # it may be read-only
-                stamp(shutil.copyfile(source / name, path), entry)
-            copied[name] = entry
-    stamp_folders(target, copied)
 
 
 def folder_times(files: dict[str, Entry]) -> dict[str, int]:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from roundhouse.client.files import copy_files
 from scheduler_app.engine.delivery import Delivery
 from scheduler_app.engine.file_store import FileStore
 from scheduler_app.management.remote import frames
-from scheduler_app.protocol.files import copy_files, entries
+from scheduler_app.protocol.files import entries
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.messages import FilePart, FilesSent
 from scheduler_app.reports.run.files import file_in
