@@ -92,11 +92,12 @@ def test_a_node_that_a_run_cannot_reach_says_so_and_only_staff_read_how_it_is_re
     assert "No login to box: it refuses our keys." in run.message
     assert "UNREACHABLE" in viewer.get("/nodes/").text
     of_nodes = ["/nodes/", "/nodes/?csv=nodes", "/api/nodes"]
-    assert all(str(sshd.key) in staff.get(path).text for path in of_nodes)
+    assert all(str(sshd.key) in staff.get(path).getvalue().decode() for path in of_nodes)
     for path in [*of_nodes, f"/runs/{run}/", f"/api/runs/{run}/events", f"/api/experiments/{run.experiment}"]:
         reply = viewer.get(path)
         assert reply.status_code == 200
-        assert str(sshd.key) not in reply.text and f":{sshd.port}" not in reply.text, path
+        page = reply.getvalue().decode()
+        assert str(sshd.key) not in page and f":{sshd.port}" not in page, path
 
     sshd.key.write_bytes(accepted)
     Path(f"{sshd.key}.pub").unlink()

@@ -63,7 +63,10 @@ def test_the_chart_has_a_band_marks_differences_and_links(staff, load):
     assert traces(staff, result.series, "?x=time")["results"]["x"][-1] == result.case.measured_at.isoformat()
     for path in ("/history/", f"/history/{result.series_id}/"):
         assert "<b>bbb" not in staff.get(path).text and "&lt;b&gt;bbb" in staff.get(path).text
-    assert "80.0,images/s,regression,<b>bbb" in staff.get(f"/history/{result.series_id}/?csv").text
+    assert (
+        "80.0,images/s,regression,<b>bbb"
+        in staff.get(f"/history/{result.series_id}/?csv").getvalue().decode()
+    )
 
 
 def test_logs_need_a_sign_in(staff, load):

@@ -71,7 +71,9 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
     assert newest_round(run) == 1 and "samples/s" not in page.text and 'id="resume"' not in page.text
     listed = {name: value for group in page.context["settings"].values() for name, value in group}
     assert listed["args"] == "--flag" and not listed.keys() & {"rounds", "lr", "batch-size"}
-    compared = staff.get(f"/compare/?runs={run},{store_run(settings={'lr': 0.5})}&csv=table").text
+    compared = (
+        staff.get(f"/compare/?runs={run},{store_run(settings={'lr': 0.5})}&csv=table").getvalue().decode()
+    )
     assert [row["lr"] for row in csv.DictReader(compared.splitlines())] == ["", "0.5"]
 
     run.state = State.RUNNING

@@ -38,7 +38,7 @@ def test_five_thousand_runs_are_paged_in_as_few_queries_as_three_and_no_history_
     assert not any('"scheduler_app_metric"' in sql for each in many for sql in each)
     assert len(listed(staff.get("/?page=2"))) == 25
     assert listed(staff.get(f"/experiments/{large}/?page=50"))[-1] == f"{large}.2500"
-    assert len(staff.get(f"/experiments/{large}/?csv=1").text.splitlines()) == 2501
+    assert len(staff.get(f"/experiments/{large}/?csv=1").getvalue().decode().splitlines()) == 2501
 
 
 def test_sorting_by_a_metric_puts_runs_without_a_finite_value_last(staff):
@@ -55,7 +55,7 @@ def test_sorting_by_a_metric_puts_runs_without_a_finite_value_last(staff):
 def test_the_csv_has_the_filtered_rows_and_no_formula(staff):
     store(name="=1+1", project="kept")
     store(project="other")
-    rows = list(csv.DictReader(staff.get("/?project=kept&csv=1").text.splitlines()))
+    rows = list(csv.DictReader(staff.get("/?project=kept&csv=1").getvalue().decode().splitlines()))
     assert [row["NAME"] for row in rows] == ["'=1+1"]
 
 
@@ -89,7 +89,7 @@ def test_a_sets_page_draws_the_metric_that_it_ranks_by(staff):
 def test_compare_shows_only_what_differs_and_takes_the_best_of_a_large_set(staff):
     one = store_run(params={"hidden": 8, "depth": 2})
     other = store_run(params={"hidden": 9, "depth": 2}, settings={"seed": 1})
-    table = staff.get(f"/compare/?runs={one}&runs={other}&csv=table").text
+    table = staff.get(f"/compare/?runs={one}&runs={other}&csv=table").getvalue().decode()
     assert table.splitlines()[0] == "RUN,NAME,STATE,seed,hidden"
 
     large = store(*[{}] * 40)
