@@ -65,7 +65,7 @@ class SubmitForm(forms.Form):
         if self.is_script:  # its parameters follow the arguments that the form now has
             args = (start if kept is None else defaults | dict(kept))["args"]
             outline = with_placeholders(outline, _words((data or {}).get("args", args)))
-        self.parameters = {f"params.{each.name}": each for each in outline.parameters}
+        self.parameters = {f"params.{parameter.name}": parameter for parameter in outline.parameters}
         self.own_variables = Settings.parse({"env": defaults["env"]}).variables
         self.earlier_sweep = start["sweep"]
         self.defaults = self._texts(defaults)
@@ -77,7 +77,9 @@ class SubmitForm(forms.Form):
         sent = None if data is None else initial | {name: data[name] for name in initial if name in data}
         super().__init__(sent, initial=initial)
 
-        own = {name: _parameter_field(each, initial[name]) for name, each in self.parameters.items()}
+        own = {
+            name: _parameter_field(parameter, initial[name]) for name, parameter in self.parameters.items()
+        }
         self.fields = own | {name: _setting_field(name, backends) for name in self.names}
         self.order_fields(["args"])
 
@@ -95,7 +97,7 @@ class SubmitForm(forms.Form):
 
     @property
     def sweepable(self) -> list[str]:
-        own = [each.name for each in self.parameters.values()]
+        own = [parameter.name for parameter in self.parameters.values()]
         return own + [name for name in SWEEPABLE if name in self.names]
 
     def given(self) -> dict[str, Any]:
@@ -226,8 +228,8 @@ def _parameter_field(parameter: Parameter, text: str) -> forms.Field:
     if parameter.type == "argument":
         help_text = f"Takes the place of {{{parameter.name}}}. Leave it empty if it is swept"
     if parameter.defaults:
-        each = (f"{default!r:.40} in {function}" for function, default in parameter.defaults.items())
-        help_text += f". Left empty, it is {' and '.join(each)}"
+        defaults = (f"{default!r:.40} in {function}" for function, default in parameter.defaults.items())
+        help_text += f". Left empty, it is {' and '.join(defaults)}"
     return forms.CharField(
         required=False,
         strip=parameter.type != "str",

@@ -114,7 +114,7 @@ class RemoteCaller(Caller):
             with suppress(RoundhouseError):  # The answer says why.
                 frames.receive_files(self.link.replies.get, copy)
             # The last names in its path may carry facts, as those of benchmark logs do.
-            names = [each for each in Path(self._answer()).parts[-2:] if each.strip("/.")]
+            names = [part for part in Path(self._answer()).parts[-2:] if part.strip("/.")]
             if not copy.exists():  # It is an empty folder.
                 copy.mkdir()
             (named := Path(folder, "named", *names)).parent.mkdir(parents=True, exist_ok=True)

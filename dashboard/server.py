@@ -87,12 +87,14 @@ class WebServer(Server):
         with suppress(TimeoutError):
             async with asyncio.timeout(HANG_UP_SECONDS):
                 while answering := self._answering():
-                    for protocol in (each for each in answering if each.transport):
+                    for protocol in (protocol for protocol in answering if protocol.transport):
                         protocol.transport.abortConnection()
                     await asyncio.sleep(0.05)
 
     def _answering(self) -> list[Any]:
-        tasks = {protocol: each.get("application_instance") for protocol, each in self.connections.items()}
+        tasks = {
+            protocol: details.get("application_instance") for protocol, details in self.connections.items()
+        }
         return [protocol for protocol, task in tasks.items() if task and not task.done()]
 
     def _stop_if_crashed(self, task: asyncio.Task[None]) -> None:

@@ -102,7 +102,7 @@ def list_experiments(
     listing = Listing.parse(filters | {"sort": sort, "page": page, "per_page": per_page})
     found, paging = find_experiments(listing)
     # Past the end a page shows its last rows again, on which a program's loop would never stop.
-    headings = [experiment_heading(each) for each in found] if page <= paging.pages else []
+    headings = [experiment_heading(experiment) for experiment in found] if page <= paging.pages else []
     return {"experiments": headings, "page": page, "pages": paging.pages, "total": paging.total}
 
 

@@ -101,9 +101,9 @@ def _labels(request: HttpRequest) -> list[str]:
 def _differences(runs: list[JobRun]) -> dict[str, list[Any]]:
     """Each setting or parameter on which the runs differ, with its value in each."""
     described = [{"job": str(run.job)} | _settings_of(run) | run.params for run in runs]
-    names = dict.fromkeys(name for each in described for name in each)
-    columns = {name: [each.get(name) for each in described] for name in names}
-    return {name: values for name, values in columns.items() if any(each != values[0] for each in values)}
+    names = dict.fromkeys(name for description in described for name in description)
+    columns = {name: [description.get(name) for description in described] for name in names}
+    return {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
 
 
 def _settings_of(run: JobRun) -> dict[str, Any]:

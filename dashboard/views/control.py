@@ -74,10 +74,10 @@ def controls(
         "dependents": partial(dependents, experiment),  # called only if the page offers to delete
         "stop_url": reverse(f"{page}-stop", args=[label]),
         "resume_url": reverse(f"{page}-resume", args=[label]),
-        "resume_fields": [each for each in fields if each["name"] != "params"],
+        "resume_fields": [field for field in fields if field["name"] != "params"],
         "kept_rounds": runs[0].kept_rounds[::-1] if page == "run" and settings["keep_every"] else [],
         "steer_url": reverse(f"{page}-steer", args=[label]),
-        "steer_fields": [each for each in fields if each["name"] in CHANGEABLE_WHILE_LIVE],
+        "steer_fields": [field for field in fields if field["name"] in CHANGEABLE_WHILE_LIVE],
     }
 
 
@@ -184,7 +184,7 @@ def _chosen(request: HttpRequest, label: str) -> QuerySet[JobRun]:
     numbers = {run.label: run.number for run in runs.only("experiment", "number")}
     if strays := sorted(ticked - numbers.keys()):
         raise BadInput(f"{strays[0]:.40} is not a run of {label}. Tick only runs on its page.")
-    return runs.filter(number__in=[numbers[each] for each in ticked])
+    return runs.filter(number__in=[numbers[label] for label in ticked])
 
 
 def _higher_budget(runs: QuerySet[JobRun], budget: float | None) -> str | None:

@@ -50,8 +50,12 @@ def history_page(request: HttpRequest) -> HttpResponse:
         "paging": _paging(page),
         "alert_count": latest.count(),
         "alerts": [
-            {"result": each, "count": counts[each.pk], "can_judge": can_judge(request.user, each.series)}
-            for each in Result.objects.filter(pk__in=counts).in_full().order_by("-id")
+            {
+                "result": result,
+                "count": counts[result.pk],
+                "can_judge": can_judge(request.user, result.series),
+            }
+            for result in Result.objects.filter(pk__in=counts).in_full().order_by("-id")
         ],
         "schedules": Schedule.objects.select_related("experiment", "owner").order_by("next_at"),
     }
@@ -171,10 +175,10 @@ def _values_of(field: str) -> list[str]:
 
 def _telling(series: Series, shown: Iterable[Series]) -> dict[str, Any]:
     """The settings that tell it from the charts of the same name, or else all. A caption has one line."""
-    alike = [each for each in shown if (each.job, each.metric) == (series.job, series.metric)]
+    alike = [other for other in shown if (other.job, other.metric) == (series.job, series.metric)]
     own = series.settings.items()
     return {
-        key: value for key, value in own if any(each.settings.get(key) != value for each in alike)
+        key: value for key, value in own if any(other.settings.get(key) != value for other in alike)
     } or dict(own)
 
 
@@ -186,14 +190,14 @@ def _table(series: Series, results: QuerySet[Result]) -> Table:
     facts = sorted({name for result in results for name in result.case.facts})
     rows = (
         (
-            each.case.measured_at,
-            each.case.name,
-            each.value,
+            result.case.measured_at,
+            result.case.name,
+            result.value,
             series.unit,
-            each.verdict,
-            *map(each.case.facts.get, facts),
+            result.verdict,
+            *map(result.case.facts.get, facts),
         )
-        for each in results
+        for result in results
     )
     columns = [Column(name) for name in ("time", "case", "value", "unit", "verdict", *facts)]
     return Table(columns, [Row([Cell("", value) for value in row]) for row in rows])

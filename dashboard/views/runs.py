@@ -45,9 +45,11 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     run = JobRun.find(label)
     itself = JobRun.objects.filter(pk=run.pk)
     workers = list(run.workers.all())
-    failed = sorted((each for each in workers if each.state == State.FAILED), key=lambda each: -each.pk)
+    failed = sorted(
+        (worker for worker in workers if worker.state == State.FAILED), key=lambda worker: -worker.pk
+    )
     has_gpus = any(worker.gpus for worker in workers)
-    cores = {each.node_name: each.usage.get("per_core") for each in workers if each.state in LIVE}
+    cores = {worker.node_name: worker.usage.get("per_core") for worker in workers if worker.state in LIVE}
     stepped, samples = step_curve_names(run), sample_series(run)
     by_round = request.GET.get("by") == "round"
     curves = Paginator(_curves(run, [] if by_round else stepped), CURVES_A_PAGE)
@@ -65,7 +67,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "curves": curves.get_page(request.GET.get("curves")),
         "curves_by": ("round" if by_round else "step") if stepped else None,
         "steps_version": run.curve_pieces.aggregate(newest=Max("pk"))["newest"],
-        "samples": [(each, json.dumps(each.files)) for each in samples[:SHOWN_SERIES]],
+        "samples": [(series, json.dumps(series.files)) for series in samples[:SHOWN_SERIES]],
         "samples_left_out": len(samples[SHOWN_SERIES:]),
         "checkpoints": _checkpoints(run) if run.settings["keep_every"] else [],
         "breakdown": breakdown(run),
@@ -77,13 +79,17 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "monitor": monitor_table(itself),
         "gpus": gpus_table(itself),
         "cores": [(node, loads) for node, loads in cores.items() if loads],
-        "resources": {key: each.title for key, each in RESOURCES.items() if has_gpus or "gpu" not in key},
+        "resources": {
+            key: resource.title for key, resource in RESOURCES.items() if has_gpus or "gpu" not in key
+        },
         "samples_version": run.samples.values_list("pk", flat=True).last(),
         # Of a first attempt, the head of the page says it all.
         "attempts": attempts_of(run) if run.attempt > 1 or run.state == State.PENDING else [],
         "failure_notice": _failure_notice(run, failed),
         "failed_count": len(failed),
-        "failed": [(each, last_lines(each.output.all(), LAST_WORDS)) for each in failed[:FAILED_WORKERS]],
+        "failed": [
+            (worker, last_lines(worker.output.all(), LAST_WORDS)) for worker in failed[:FAILED_WORKERS]
+        ],
         "files": listing(run.files_folder, LISTED_FILES),
         "versions": listing(folder_of(run, versions=True), LISTED_FILES),
         "settings": settings_of(run),
@@ -103,7 +109,7 @@ def _curves(run: JobRun, stepped: list[str]) -> list[dict[str, Any]]:
 
 
 def _checkpoints(run: JobRun) -> list[dict[str, Any]]:
-    steps = {each["rounds"] - 1: each["steps"] for each in run.checkpoints}
+    steps = {pointer["rounds"] - 1: pointer["steps"] for pointer in run.checkpoints}
     rounds = run.kept_rounds[::-1][:LISTED_CHECKPOINTS]
     losses = dict(run.rounds.filter(number__in=rounds).values_list("number", "loss"))
     return [{"round": round, "step": steps[round], "loss": losses.get(round)} for round in rounds]
@@ -111,11 +117,11 @@ def _checkpoints(run: JobRun) -> list[dict[str, Any]]:
 
 def _failure_notice(run: JobRun, failed: list[Worker]) -> str:
     """A worker that the job's own fault ended was not lost, and a run that it ended says so already."""
-    faults = [each for each in failed if each.reason in FAULTS_OF_THE_JOB]
+    faults = [worker for worker in failed if worker.reason in FAULTS_OF_THE_JOB]
     sentences = []
     if lost := len(failed) - len(faults):
         sentences.append(f"{counted(lost, 'worker')} {'was' if lost == 1 else 'were'} lost.")
-    is_told = run.reason == Reason.DIVERGED or any(each.message == run.message for each in faults)
+    is_told = run.reason == Reason.DIVERGED or any(worker.message == run.message for worker in faults)
     if faults and not is_told:
         sentences.append(f"The job failed on {counted(len(faults), 'worker')}.")
     return " ".join(sentences)

@@ -173,14 +173,16 @@ class Experiment:
         if not name:
             raise BadInput('Name a metric, such as "train/loss".', "name")
         points = self._all("metrics", name=name)
-        return [Point(each["round"], each["samples"], each["time"], float(each["value"])) for each in points]
+        return [
+            Point(point["round"], point["samples"], point["time"], float(point["value"])) for point in points
+        ]
 
     def events(self) -> list[dict[str, Any]]:
         return list(self._all("events"))
 
     def output(self, rank: int | None = None) -> str:
         """What the workers printed, or one of them."""
-        return "".join(each["text"] for each in self._all("output") if rank in (None, each["rank"]))
+        return "".join(piece["text"] for piece in self._all("output") if rank in (None, piece["rank"]))
 
     def files(self) -> list[str]:
         """The names of what the job wrote to its output_dir."""

@@ -38,7 +38,7 @@ def find(wanted: str, token: str | None = None) -> Server:
     known = saved()
     if "://" in wanted:
         url = _checked_url(wanted)
-        same = (each for each in known.values() if each.url == url and not each.ssh)
+        same = (server for server in known.values() if server.url == url and not server.ssh)
         server = next(same, Server(url, url))
     elif wanted in known:
         server = known[wanted]
@@ -83,7 +83,7 @@ def _checked_url(text: str) -> str:
 def _read() -> tuple[str, dict[str, Server]]:
     try:
         document = json.loads(_file().read_text())
-        return str(document["chosen"]), {each["name"]: Server(**each) for each in document["servers"]}
+        return str(document["chosen"]), {fields["name"]: Server(**fields) for fields in document["servers"]}
     except (FileNotFoundError, NotADirectoryError):
         return LOCAL, {}
     except (OSError, ValueError, LookupError, TypeError) as error:

@@ -24,7 +24,7 @@ def ssh_command(line: str, command: str, *flags: str) -> list[str]:
     if not shutil.which("ssh"):
         raise Unreachable("This server is reached with `ssh`, which is not installed. Install OpenSSH.")
     *own, host = shlex.split(line)
-    return [*own, *(f"-o{each}" for each in OPTIONS), *flags, "--", host, command]
+    return [*own, *(f"-o{option}" for option in OPTIONS), *flags, "--", host, command]
 
 
 def last_line(said: bytes) -> str:
@@ -39,7 +39,7 @@ class Tunnel:
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
         self.url = f"http://{address}"
-        flags = [*(f"-o{each}" for each in FORWARDING), "-L", f"{address}:{urlsplit(server.url).netloc}"]
+        flags = [*(f"-o{option}" for option in FORWARDING), "-L", f"{address}:{urlsplit(server.url).netloc}"]
         # `cat` ends when our end of its input closes. Ctrl-C reaches ssh too, but is for us to pass on.
         command = ssh_command(server.ssh, f"echo {READY.decode()}; exec cat", *flags)
         with tempfile.TemporaryFile() as errors:

@@ -228,7 +228,7 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
 
 
 def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
-    if run.is_script and (name := next((each for each in FIXED_FOR_A_SCRIPT if each in changes), None)):
+    if run.is_script and (name := next((name for name in FIXED_FOR_A_SCRIPT if name in changes), None)):
         cause = "which has planned its own length and data"
         raise BadInput(
             f"{name} cannot change for a script, {cause}. Run it anew with --init-from {run}.", name
@@ -262,13 +262,12 @@ def _replanned(
 
 
 def _announce_mending(run: JobRun, settings: Settings, job: Job | None) -> None:
-    before, after = (each.params | {"lr": each.lr} for each in (run.spec, settings))
+    before, after = (spec.params | {"lr": spec.lr} for spec in (run.spec, settings))
     changes = {name: value for name, value in after.items() if before.get(name) != value}
     changes |= {"code": str(job)} if job else {}
     if changes:
-        text = (
-            f"Attempt {run.attempt + 1} has {', '.join(f'{name} {each}' for name, each in changes.items())}."
-        )
+        listed = ", ".join(f"{name} {value}" for name, value in changes.items())
+        text = f"Attempt {run.attempt + 1} has {listed}."
         run.append_event(Kind.NOTE, text=text, warning=False, changes=changes, after_rounds=run.rounds_saved)
 
 

@@ -62,7 +62,7 @@ def record(job: Job, settings: Settings, on_task: OnTask) -> list[dict[str, Any]
                 "path": "" if upload else place,
             }
         )
-    total = sum({each["digest"]: each["size"] for each in recorded}.values())
+    total = sum({entry["digest"]: entry["size"] for entry in recorded}.values())
     if settings.backend == "vast" and (needed := total / 1e9 + RENTED_SPARE_GB) > settings.disk:
         fix = f"Set disk to {needed + Settings.model_fields['disk'].default:,.0f} or so"
         raise BadInput(f"The data is {total / 1e9:,.1f} GB, and disk is {settings.disk:g}. {fix}.", "disk")
@@ -103,9 +103,9 @@ def upload_piece(digest: str, index: int, content: bytes) -> None:
 
 def discard_unused() -> None:
     """Removes the uploads and manifests that no experiment uses, once they have lain for a day."""
-    old = [each for each in copies(data_store()) if each.unused_for > UNUSED_SECONDS]
+    old = [copy for copy in copies(data_store()) if copy.unused_for > UNUSED_SECONDS]
     records = Experiment.objects.exclude(data=[]).values_list("data", flat=True) if old else []
-    used = {each["digest"] for data in records for each in data}
+    used = {entry["digest"] for data in records for entry in data}
     for copy in old:
         if copy.folder.name not in used:
             copy.remove()
@@ -163,8 +163,8 @@ def _checked(encoded: bytes) -> Manifest:
             names
             and names == sorted(names)
             and all(map(_is_plain, names))
-            and not any(later.startswith(each) for each, later in pairwise(as_folders))
-            and all(type(each) is int and each >= 0 for each in sizes)
+            and not any(later.startswith(earlier) for earlier, later in pairwise(as_folders))
+            and all(type(length) is int and length >= 0 for length in sizes)
             and type(manifest.hashes) is list
             and all(map(DIGEST.fullmatch, manifest.hashes))
             and len(manifest.pieces) == len(manifest.hashes)

@@ -24,9 +24,9 @@ def round_from(given: Any) -> int | None:
 
 def checkpoints_of(run: JobRun, round: int) -> list[dict[str, Any]]:
     """Those that end with `round`, newest first."""
-    if found := [each for each in run.checkpoints if each["rounds"] == round + 1]:
+    if found := [pointer for pointer in run.checkpoints if pointer["rounds"] == round + 1]:
         return found
-    nearest = sorted(sorted(run.kept_rounds, key=lambda each: abs(each - round))[:MOST_NAMED])
+    nearest = sorted(sorted(run.kept_rounds, key=lambda kept_round: abs(kept_round - round))[:MOST_NAMED])
     some = "The nearest are" if len(nearest) < len(run.kept_rounds) else "It has"
     has = f" {some} those of rounds {', '.join(map(str, nearest))}." if nearest else ""
     advice = "" if run.settings["keep_every"] else " To keep more, start a run with keep-every."

@@ -66,7 +66,7 @@ def _snapshot(
         identity = {name: getattr(bundle, name) for name in ("name", "entry", "commit", "branch")}
         with store.keeping(draft) as digest:
             same = Job.objects.filter(digest=digest, **identity)
-            alike = (each for each in same if _declares_alike(each.outline, bundle.outline))
+            alike = (candidate for candidate in same if _declares_alike(candidate.outline, bundle.outline))
             job = next(alike, None) or Job(digest=digest, **identity)
             is_new = job.pk is None
             # A job that an earlier version stored gains what this one can tell of it.

@@ -20,7 +20,7 @@ MAX_LENGTH = 65_536
 
 def secrets_for(settings: Settings, *, queued: bool, sent: Mapping[str, str] = {}) -> dict[str, str]:
     """Those that were not `sent` come from this process's environment."""
-    for name in (each for each in settings.secret_names if each not in sent):
+    for name in (name for name in settings.secret_names if name not in sent):
         if queued and name not in django_settings.ROUNDHOUSE_ALLOWED_ENV:
             raise BadInput(
                 f"The server may not pass {name}. Export it where you submit from, "

@@ -74,7 +74,7 @@ def submit(
         )
     if coordinator or user:  # of a detached run, only the scheduler that takes it can tell
         secrets.secrets_for(settings, queued=coordinator is None, sent=sent.secrets)
-    largest = max((run.settings for run in plan.runs), key=lambda each: each.nodes)
+    largest = max((run.settings for run in plan.runs), key=lambda planned: planned.nodes)
     seating.check_possible(largest)
     if coordinator or user:
         renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly)

@@ -10,8 +10,8 @@ Gpu = TypeVar("Gpu")
 
 def gpus(wanted: Settings, free: list[Gpu], slot: int = 0) -> list[Gpu]:
     """Without the setting `gpus`, a worker takes one if there is one. Each earlier slot takes as many."""
-    each = 1 if wanted.gpus is None else wanted.gpus
-    return free[slot * each : (slot + 1) * each]
+    per_worker = 1 if wanted.gpus is None else wanted.gpus
+    return free[slot * per_worker : (slot + 1) * per_worker]
 
 
 def threads(wanted: Settings, *, cores: float, workers: int) -> int | None:

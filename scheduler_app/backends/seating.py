@@ -119,8 +119,8 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> Obstacle | None:
     for other in older:
         if _would_delay(other, rooms):
             return Obstacle(f"Waiting behind run {other}, which is older and needs the room.")
-    for each in seats:
-        each.run = run
+    for arranged in seats:
+        arranged.run = run
     Seat.objects.bulk_create(seats)
     return None
 
@@ -185,7 +185,7 @@ def _would_delay(older: JobRun, rooms: list[Room]) -> bool:
         *Seat.objects.filter(run__experiment__gt=older.experiment_id).values_list("pk", flat=True),
     }
     idle = [Room(room.node) for room in rooms]
-    left = [Room(room.node, [each for each in room.seats if each.pk in younger]) for room in rooms]
+    left = [Room(room.node, [taken for taken in room.seats if taken.pk in younger]) for room in rooms]
     # One that no longer fits even on idle nodes must not hold up the queue.
     return len(_arrange(left, wanted)) < wanted.nodes <= len(_arrange(idle, wanted))
 

@@ -51,12 +51,12 @@ def _announce(batch: Batch) -> None:
 
 
 def _post(batch: Batch, alerts: list[Result]) -> None:
-    regressions = [each for each in alerts if each.verdict == Outcome.REGRESSION]
-    regressions.sort(key=lambda each: -abs(wording.regression_document(each).get("change", 0)))
+    regressions = [alert for alert in alerts if alert.verdict == Outcome.REGRESSION]
+    regressions.sort(key=lambda alert: -abs(wording.regression_document(alert).get("change", 0)))
     failures = [
-        {"name": str(each.case), "what": str(each.series), "reason": each.failure, "url": _url(each.case)}
-        for each in alerts
-        if each.verdict == Outcome.FAILED
+        {"name": str(alert.case), "what": str(alert.series), "reason": alert.failure, "url": _url(alert.case)}
+        for alert in alerts
+        if alert.verdict == Outcome.FAILED
     ]
     experiment = batch.experiment
     for run in experiment.runs.filter(state=State.FAILED) if experiment else ():
@@ -66,11 +66,11 @@ def _post(batch: Batch, alerts: list[Result]) -> None:
 
     counts = {"regression": len(regressions), "failed case": len(failures)}
     subject = f"{batch.title}: " + " and ".join(counted(n, noun) for noun, n in counts.items() if n)
-    first, *others = ({*wording.short_facts(each.case).items()} for each in alerts)
+    first, *others = ({*wording.short_facts(alert.case).items()} for alert in alerts)
     url = settings.ROUNDHOUSE_URL and f"{settings.ROUNDHOUSE_URL}/history/"
     context = {
         "subject": subject,
-        "regressions": [_row(each) for each in regressions[:LISTED]],
+        "regressions": [_row(result) for result in regressions[:LISTED]],
         "failures": failures[:LISTED],
         "more": sum(max(0, count - LISTED) for count in counts.values()),
         "facts": sorted(first.intersection(*others)),
@@ -81,7 +81,7 @@ def _post(batch: Batch, alerts: list[Result]) -> None:
         "batch": batch.title,
         "url": url or None,
         "counts": {"regressions": len(regressions), "failed": len(failures)},
-        "regressions": [wording.regression_document(each) for each in regressions[:LISTED]],
+        "regressions": [wording.regression_document(result) for result in regressions[:LISTED]],
         "failed": failures[:LISTED],
     }
     owner = experiment.owner if experiment else None
@@ -96,9 +96,9 @@ def _post(batch: Batch, alerts: list[Result]) -> None:
 
 def _row(result: Result) -> dict[str, Any]:
     bases = [
-        f"{wording.signed(each['change'])} from {name} {amount(each['base'])}"
+        f"{wording.signed(comparison['change'])} from {name} {amount(comparison['base'])}"
         for name in wording.BASES
-        if (each := result.comparisons.get(name))
+        if (comparison := result.comparisons.get(name))
     ]
     return {
         "sentence": wording.sentence(result),

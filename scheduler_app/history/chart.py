@@ -87,7 +87,7 @@ def _band(series: Series, points: Sequence[tuple[Any, Result, str]]) -> list[dic
 
     judged = [(place, result.comparisons) for place, result, _ in points if "mean" in result.comparisons]
     strictest = max if sign > 0 else min
-    worse = [strictest(edge(each, -1) for each in bases.values()) for _, bases in judged]
+    worse = [strictest(edge(base, -1) for base in bases.values()) for _, bases in judged]
     better = [
         strictest(limit, edge(bases["mean"], 1)) for limit, (_, bases) in zip(worse, judged, strict=True)
     ]

@@ -58,8 +58,8 @@ def judge(
     noise = _noise(earlier[-NOISE_WINDOW:], sign)
 
     recent = earlier[max(pinned or 0, len(earlier) - RECENT) :]
-    error_of_mean = math.hypot(*(each.uncertainty for each in recent)) / len(recent)
-    mean = Value(fmean(each.value for each in recent), error_of_mean)
+    error_of_mean = math.hypot(*(result.uncertainty for result in recent)) / len(recent)
+    mean = Value(fmean(result.value for result in recent), error_of_mean)
     to_mean = _compare(new, mean, max(threshold, SIGMAS * noise * math.sqrt(1 + 1 / len(recent))))
 
     if pinned is None:
@@ -70,14 +70,18 @@ def judge(
         luck, standard = 0.0, earlier[pinned]
     to_standard = _compare(new, standard, max(threshold, (SIGMAS * math.sqrt(2) + luck) * noise))
 
-    regression = any(-sign * each.change >= each.threshold for each in (to_mean, to_standard) if each)
+    regression = any(
+        -sign * comparison.change >= comparison.threshold
+        for comparison in (to_mean, to_standard)
+        if comparison
+    )
     improvement = not regression and to_mean is not None and sign * to_mean.change >= to_mean.threshold
     return Judgement(to_mean, to_standard, regression, improvement)
 
 
 def _noise(earlier: Sequence[Value], sign: int) -> float:
     """A regression that still lasts must not widen the threshold that it is measured by."""
-    values = [each.value for each in earlier]
+    values = [result.value for result in earlier]
     start = len(values)
     while start and earlier[start - 1].regression:
         start -= 1

@@ -57,7 +57,7 @@ def import_logs(folder: Path, given: Mapping[str, str], shown: Path | None = Non
         raise BadInput(f"{folder} {wrong}. Name the folder that holds index/.")
     facts = {name: one_line(text)[:255] for name, text in given.items() if one_line(text)}
     folders = find_folders(root)
-    if not any(next(each.files(), None) for each in folders):
+    if not any(next(log_folder.files(), None) for log_folder in folders):
         raise BadInput(f"There are no index files in {folder}. Name the folder that holds index/.")
     folders.sort(key=_oldest_first)
 
@@ -147,7 +147,7 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[st
         settings["run_mode"] = "mp"
     subject = {"project": "", "job": index.model, "machine_type": index.machine_type}
     subject["device_type"] = facts.get("device_type", "")
-    measurements = [replace(each, settings=settings) for each in index.measurements]
+    measurements = [replace(measurement, settings=settings) for measurement in index.measurements]
     entry = Entry(case, subject, measurements, place_of(facts.get("framework", "")))
     return Found(entry, logs, index.may_lack_digits)
 
@@ -161,10 +161,10 @@ def _end_of(path: Path, size: int) -> str:
 
 
 def _store(batch: Batch, found: list[Found], imported: Imported) -> None:
-    by_key = {each.entry.case.key: each for each in found}
+    by_key = {logged.entry.case.key: logged for logged in found}
     stored = Case.objects.filter(key__in=by_key)
     known = set(stored.values_list("key", flat=True))
-    new = [each for key, each in by_key.items() if key not in known]
+    new = [logged for key, logged in by_key.items() if key not in known]
     imported.known += len(found) - len(new)
     namesakes = Namesakes(file.entry for file in new)
     entries, replaced = [], []

@@ -58,7 +58,7 @@ class Unreadable(RoundhouseError):
     def within(self, text: str) -> "Unreadable":
         """Adds the line number: that of the last line of `text` that holds the most pieces."""
         lines = map(_plain, ESCAPES.sub("", text).split("\n")) if self.pieces else ()
-        held = ((sum(each in line for each in self.pieces), number) for number, line in enumerate(lines, 1))
+        held = ((sum(piece in line for piece in self.pieces), number) for number, line in enumerate(lines, 1))
         count, number = max(held, default=(0, 0))
         return Unreadable(f"Line {number}: {self}") if count else self
 

@@ -50,7 +50,7 @@ def record(batch: Batch, entries: list[Entry]) -> list[Result]:
     stored = Case.objects.filter(key__in=[entry.case.key for entry in entries])
     known = set(stored.values_list("key", flat=True))
     entries = [entry for entry in entries if entry.case.key not in known]
-    measured = [(entry, each) for entry in entries for each in entry.measurements]
+    measured = [(entry, measurement) for entry in entries for measurement in entry.measurements]
     all_series = _series_for(measured)
     past = _points_of(all_series)
 

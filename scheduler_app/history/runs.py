@@ -92,8 +92,10 @@ def _hardware(run: JobRun) -> dict[str, str]:
     """Describes the hardware by the last worker of each rank."""
     workers = run.workers.exclude(environment={}).filter(rank__lt=run.spec.nodes)
     environments = dict(workers.values_list("rank", "environment")).values()
-    gpus = sum(each.get("device", "cpu") != "cpu" for each in environments) * (run.spec.gpus or 1)
-    devices = sorted({one_line(each.get("device_name", "")) for each in environments})
+    gpus = sum(environment.get("device", "cpu") != "cpu" for environment in environments) * (
+        run.spec.gpus or 1
+    )
+    devices = sorted({one_line(environment.get("device_name", "")) for environment in environments})
     machine = counted(run.spec.nodes, "node") + (f", {counted(gpus, 'GPU')}" if gpus else "")
     machine += f", {run.spec.processes} processes each" if run.spec.processes > 1 else ""
     return {"machine_type": machine, "device_type": " + ".join(devices)[:255]}
@@ -131,11 +133,11 @@ def _speed(run: JobRun) -> Iterator[Measurement]:
     # The profiler traces the second round, which slows it.
     warm = rounds[2:] if run.spec.profile else rounds[1:]
     rounds = warm or rounds[-1:]
-    rounds = [each for each in rounds if each[0] >= run.spec.nodes] or rounds
+    rounds = [round for round in rounds if round[0] >= run.spec.nodes] or rounds
     speeds = [samples / seconds for _, samples, seconds in rounds]
     if not speeds or not (speed := median(speeds)):
         return
-    scatter = MEDIAN_ERROR * median(abs(each - speed) for each in speeds) / speed / math.sqrt(len(speeds))
+    scatter = MEDIAN_ERROR * median(abs(other - speed) for other in speeds) / speed / math.sqrt(len(speeds))
     uncertainty = max(scatter, TIMING_ERROR / sum(seconds for *_, seconds in rounds))
     settings = _settings(run, "speed")
     yield Measurement("speed", speed, "samples/s", Better.HIGHER, uncertainty=uncertainty, settings=settings)
@@ -178,7 +180,7 @@ def _settings(run: JobRun, metric: str) -> dict[str, Any]:
     values = dict(spec) | {
         "concurrency": min(spec.concurrency, experiment.run_count),
         "init_from": experiment.init_digest[:12],
-        "data": ",".join(sorted(each["digest"][:12] for each in experiment.data)),
+        "data": ",".join(sorted(entry["digest"][:12] for entry in experiment.data)),
     }
     idle = {"local_steps"} if spec.round_seconds else set()
     idle |= set(INAPPLICABLE) if spec.is_script else set()

@@ -59,13 +59,15 @@ def prepare(schedule: Schedule) -> None:
     secrets_for(spec, queued=True)
     if spec.init_from and not ID.fullmatch(spec.init_from):
         raise BadInput("A schedule cannot read init-from from a file. Start from the id of a run.")
-    if any(each["path"] for each in schedule.experiment.data):
+    if any(entry["path"] for entry in schedule.experiment.data):
         raise BadInput(
             "A schedule cannot read data from a path. Submit it through the server, which uploads it."
         )
-    each = schedule.budget or spec.budget
-    if each and schedule.total_budget and schedule.total_budget < each:
-        raise BadInput(f"That is below the ${each:.2f} for one submission. Raise it.", "total_budget")
+    per_submission = schedule.budget or spec.budget
+    if per_submission and schedule.total_budget and schedule.total_budget < per_submission:
+        raise BadInput(
+            f"That is below the ${per_submission:.2f} for one submission. Raise it.", "total_budget"
+        )
 
 
 def spent(schedule: Schedule) -> float:
@@ -168,18 +170,19 @@ def dependents(experiment: Experiment) -> list[str]:
     """
     schedules = Schedule.objects.select_related("experiment").order_by("pk")
     sentences = [
-        f"Its schedule ({each.cron}) is deleted too." for each in schedules.filter(experiment=experiment)
+        f"Its schedule ({schedule.cron}) is deleted too."
+        for schedule in schedules.filter(experiment=experiment)
     ]
     others = schedules.exclude(experiment=experiment)
-    for each in others:
-        source = ID.fullmatch(each.experiment.settings["init_from"] or "")
+    for schedule in others:
+        source = ID.fullmatch(schedule.experiment.settings["init_from"] or "")
         if source and int(source[1]) == experiment.pk:
             sentences.append(
-                f"{_named(each)} starts from its weights (init-from), and will submit nothing more."
+                f"{_named(schedule)} starts from its weights (init-from), and will submit nothing more."
             )
-    for each in others.filter(submissions__experiment=experiment, total_budget__isnull=False):
-        budget = each.submissions.get(experiment=experiment).budget
-        sentences.append(f"{_named(each)} will count its whole budget of {usd(budget)} as spent.")
+    for schedule in others.filter(submissions__experiment=experiment, total_budget__isnull=False):
+        budget = schedule.submissions.get(experiment=experiment).budget
+        sentences.append(f"{_named(schedule)} will count its whole budget of {usd(budget)} as spent.")
     return sentences
 
 

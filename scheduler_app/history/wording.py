@@ -19,7 +19,11 @@ def deciding(result: Result) -> tuple[str, dict[str, float]] | None:
     """The base that made it a regression, or else the mean, with its comparison."""
     sign = 1 if result.series.better == Better.HIGHER else -1
     compared = [(name, result.comparisons[name]) for name in BASES if name in result.comparisons]
-    crossed = [(name, each) for name, each in compared if -sign * each["change"] >= each["threshold"]]
+    crossed = [
+        (name, comparison)
+        for name, comparison in compared
+        if -sign * comparison["change"] >= comparison["threshold"]
+    ]
     return next(iter(crossed or compared), None)
 
 
@@ -90,6 +94,6 @@ def regression_document(result: Result) -> dict[str, Any]:
 
 def tally(results: Iterable[Result], regressions: int) -> str:
     """Also says how many results had a history, since "no regression" means little where none had."""
-    compared = [bool(each.comparisons) for each in results]
+    compared = [bool(result.comparisons) for result in results]
     found = counted(regressions, "regression") if regressions else "No regression"
     return f"{found}. Compared {sum(compared):,} of {counted(len(compared), 'new result')} with earlier ones."

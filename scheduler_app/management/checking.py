@@ -23,7 +23,7 @@ def check_runs(runs: QuerySet[JobRun], screen: Screen) -> list[dict[str, Any]]:
     # Record them here too: the scheduler only logs a failure to record, and the check would then pass.
     record_finished(runs)
     results = Result.objects.filter(case__run__in=runs, case__attempt=F("case__run__attempt")).in_full()
-    regressions = [regression_document(each) for each in results.alerts()]
+    regressions = [regression_document(result) for result in results.alerts()]
     screen.show(result_lines(results))
     screen.say(tally(results, len(regressions)))
     return regressions
@@ -32,7 +32,7 @@ def check_runs(runs: QuerySet[JobRun], screen: Screen) -> list[dict[str, Any]]:
 def result_lines(results: Iterable[Result]) -> Iterator[Line]:
     results = list(results)
     for outcome, label in LABELS.items():
-        for result in (each for each in results if each.verdict == outcome):
+        for result in (result for result in results if result.verdict == outcome):
             yield [label, (sentence(result), "")]
             if outcome == Outcome.REGRESSION and (changed := changed_before(result)):
                 yield [(f"  Since the previous point: {', '.join(changed)}", "dim")]

@@ -59,7 +59,7 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     best, worst = (project(there, wanted, machines, one_link=shared) for shared in (False, True))
 
     def span(name: str, write: Callable[[Any], str]) -> str:
-        return " to ".join(dict.fromkeys(write(getattr(each, name)) for each in (best, worst)))
+        return " to ".join(dict.fromkeys(write(getattr(case, name)) for case in (best, worst)))
 
     found = {
         "Model": f"{counted(measured.parameters, 'trainable parameter')}, {size(measured.model_bytes)}",
@@ -98,7 +98,9 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
         advice += " in place of rounds and local-steps" * ("steps" in changes)
         screen.say(f"With {advice}, the same training would take at most {duration(seconds)}.", "yellow")
     if saved := saved_by_downloading(measured, worst, machines):
-        money = f" and ${dollars(saved / 3600 * sum(each.hourly for each in machines))}" if machines else ""
+        money = (
+            f" and ${dollars(saved / 3600 * sum(machine.hourly for machine in machines))}" if machines else ""
+        )
         screen.say(
             f"If the data is also on the web, downloading it in prepare() is cheaper: it would save up to "
             f"{duration(saved)}{money}.",
@@ -175,7 +177,7 @@ def _command(source: Path, flags: dict[str, Any], option: Option) -> str:
     replaced = {*option.settings, *(["rounds"] if "steps" in option.settings else [])}
     kept = {name: value for name, value in flags.items() if name not in replaced}
     kept["sweep"] = {
-        name: each for name, each in flags.get("sweep", {}).items() if plain_name(name) not in replaced
+        name: values for name, values in flags.get("sweep", {}).items() if plain_name(name) not in replaced
     }
     return typed(shlex.join(["train", str(source), *as_flags(kept | option.settings)]))
 

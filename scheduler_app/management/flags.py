@@ -64,9 +64,9 @@ def as_flags(given: Mapping[str, Any]) -> list[str]:
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         elif value is not None:
-            several = [f"{key}={each}" for key, each in value.items()] if isinstance(value, dict) else value
-            for each in map(str, several if isinstance(several, list) else [value]):
-                words += [f"--{flag}={each}"] if each.startswith("-") else [f"--{flag}", each]
+            several = [f"{key}={entry}" for key, entry in value.items()] if isinstance(value, dict) else value
+            for word in map(str, several if isinstance(several, list) else [value]):
+                words += [f"--{flag}={word}"] if word.startswith("-") else [f"--{flag}", word]
     return words
 
 

@@ -65,7 +65,7 @@ class Coordinator(models.Model):
 
     @classmethod
     def scheduler_is_up(cls) -> bool:
-        return any(not each.is_gone() for each in cls.objects.filter(takes_queue=True))
+        return any(not scheduler.is_gone() for scheduler in cls.objects.filter(takes_queue=True))
 
     @property
     def lease_expired(self) -> bool:

@@ -90,13 +90,13 @@ class Experiment(models.Model):
 
     def data_sources(self) -> list[DataSource]:
         sources = []
-        for each in self.data:
-            if not (copy := Copy(data_store(), each["digest"])).is_begun:
+        for entry in self.data:
+            if not (copy := Copy(data_store(), entry["digest"])).is_begun:
                 raise BadInput(
-                    f"What was stored of the data {each['name']} is gone. Submit it again.", "data"
+                    f"What was stored of the data {entry['name']} is gone. Submit it again.", "data"
                 )
-            path = Path(each["path"]) if each["path"] else copy.content
-            sources.append(DataSource(each["name"], each["digest"], each["size"], path))
+            path = Path(entry["path"]) if entry["path"] else copy.content
+            sources.append(DataSource(entry["name"], entry["digest"], entry["size"], path))
         return sources
 
     @transaction.atomic(savepoint=False)
@@ -212,7 +212,7 @@ class JobRun(models.Model):
     @property
     def kept_rounds(self) -> list[int]:
         """Those that a checkpoint ends with, in order."""
-        return sorted({each["rounds"] - 1 for each in self.checkpoints if each["rounds"]})
+        return sorted({pointer["rounds"] - 1 for pointer in self.checkpoints if pointer["rounds"]})
 
     @property
     def folder(self) -> Path:

@@ -47,12 +47,16 @@ def announce_endings() -> None:
     with transaction.atomic():
         experiments = lock(Experiment.objects.filter(pk__in=due.values("run__experiment")))
         still_due = set(due.values_list("run__experiment", flat=True))  # Another process may have been first.
-        notices = [notice for each in experiments if each.pk in still_due and (notice := _take_notice(each))]
+        notices = [
+            notice
+            for experiment in experiments
+            if experiment.pk in still_due and (notice := _take_notice(experiment))
+        ]
         if len(notices) > MOST_AT_ONCE:
             _post_digest(notices)
         else:
-            for each in notices:
-                post(each.subject, each.body, each.data, also_to=[each.owner_address])
+            for notice in notices:
+                post(notice.subject, notice.body, notice.data, also_to=[notice.owner_address])
 
 
 def _take_notice(experiment: Experiment) -> Notice | None:
@@ -109,11 +113,11 @@ def _notice(
 
 
 def _post_digest(notices: list[Notice]) -> None:
-    lines = [each.subject for each in reversed(notices[-LISTED:])]
+    lines = [notice.subject for notice in reversed(notices[-LISTED:])]
     if len(notices) > LISTED:
         lines.append(f"and {len(notices) - LISTED:,} earlier ones")
-    data = {"event": "digest", "count": len(notices), "items": [each.data for each in notices[-LISTED:]]}
-    owners = [each.owner_address for each in notices]
+    data = {"event": "digest", "count": len(notices), "items": [notice.data for notice in notices[-LISTED:]]}
+    owners = [notice.owner_address for notice in notices]
     post(f"News of {counted(len(notices), 'experiment')}", "\n".join(lines), data, also_to=owners)
 
 

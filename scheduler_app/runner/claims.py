@@ -41,7 +41,7 @@ def backends_to_inherit(coordinator: Coordinator) -> set[str]:
         return set()
     overdue = clock.lease_end() - timedelta(seconds=settings.ROUNDHOUSE_LEASE_SECONDS / 3)
     runs = JobRun.objects.filter(queued=True, owner__lease_until__lt=overdue).exclude(owner=coordinator)
-    return {each["backend"] for each in runs.values_list("settings", flat=True)}
+    return {settings["backend"] for settings in runs.values_list("settings", flat=True)}
 
 
 def claim_share(coordinator: Coordinator) -> Iterator[Lease]:

@@ -78,8 +78,8 @@ def repack(source: Path, label: Label, target: Path) -> Bundle:
 
 
 def python_path() -> list[Path]:
-    paths = (Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)
-    return [each for each in paths if each.name not in ("site-packages", "dist-packages")]
+    paths = (Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry)
+    return [path for path in paths if path.name not in ("site-packages", "dist-packages")]
 
 
 def pack(source: Path, target: Path, data: Mapping[str, str] = {}, search: Sequence[Path] = ()) -> Bundle:
@@ -122,10 +122,10 @@ def pack_script(
     outline = outline_of_script(folder, entry)
     modules = dict(_imported(folder, entry, search))
     is_data = _data_test(folder, outline, data)
-    named = [each for each in _named(folder, source.parent, modules.values(), args) if not is_data(each)]
+    named = [path for path in _named(folder, source.parent, modules.values(), args) if not is_data(path)]
     configs = (read_source(path) or b"" for path in named if path.suffix in (".yaml", ".yml"))
-    targets = (each.decode() for config in configs for each in HYDRA_TARGET.findall(config))
-    by_name = [path for each in targets for path in module_paths("", each, 0)]
+    targets = (dotted.decode() for config in configs for dotted in HYDRA_TARGET.findall(config))
+    by_name = [path for dotted in targets for path in module_paths("", dotted, 0)]
     modules = dict(_imported(folder, entry, search, by_name=by_name))
     _write(modules, folder, chain(named, _included(folder, outline.include)), target, is_data)
     is_generic = source.name in SCRIPT_ENTRIES
@@ -156,7 +156,7 @@ def _pack_script_folder(
     within: Path | None = None,
 ) -> Bundle:
     scripts = [path.name for path in folder.glob("*.py") if is_visible(path.name)]
-    entries = scripts if len(scripts) == 1 else [each for each in SCRIPT_ENTRIES if each in scripts]
+    entries = scripts if len(scripts) == 1 else [name for name in SCRIPT_ENTRIES if name in scripts]
     if not entries:
         raise BadInput(f"{name} has no train.py or main.py at its top. Give the script that name.", "job")
     outline = outline_of_script(folder, entries[0], within=within)
@@ -168,8 +168,12 @@ def _named(folder: Path, beside: Path, modules: Iterable[Path], args: Sequence[s
     """The files that a script's code or arguments name, and the YAML files of such a folder, as Hydra has."""
     trees = (parse(path.name, read_source(path) or b"") for path in modules)
     constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    texts = {glob.escape(each) for each in constants if isinstance(each, str) and 0 < len(each) < 200}
-    texts |= {PLACEHOLDER.sub("*", glob.escape(each)) for arg in args for each in arg.split("=")}
+    texts = {
+        glob.escape(constant)
+        for constant in constants
+        if isinstance(constant, str) and 0 < len(constant) < 200
+    }
+    texts |= {PLACEHOLDER.sub("*", glob.escape(part)) for arg in args for part in arg.split("=")}
     root = os.path.abspath(folder)  # noqa: PTH100 (resolving would follow links out of the folder)
     for text, base, suffix in product(texts, {folder, beside}, ("", ".yaml")):
         if "\0" in text or not text.isprintable() or not text.strip("*./"):
@@ -179,7 +183,7 @@ def _named(folder: Path, beside: Path, modules: Iterable[Path], args: Sequence[s
             if relative.parts and all(part != ".." and is_visible(part) for part in relative.parts):
                 if (path := folder / relative).is_dir():
                     found = islice(_visible_files(path), MAX_SEARCHED_FILES)
-                    yield from (each for each in found if each.suffix in (".yaml", ".yml"))
+                    yield from (file for file in found if file.suffix in (".yaml", ".yml"))
                 elif path.is_file() and path.stat().st_size <= MAX_NAMED_BYTES:
                     yield path
 
@@ -243,7 +247,7 @@ def _imported(
     Parsing them on the way refuses any syntax error. Those from `search` are put beside the main file.
     """
     home = PurePosixPath(entry).parent
-    roots = [(folder / home, home), (folder, PurePosixPath()), *((each, home) for each in search)]
+    roots = [(folder / home, home), (folder, PurePosixPath()), *((extra, home) for extra in search)]
     seen, waiting = set(), [*by_name, PurePosixPath(entry).name]
     while waiting:
         if (module := waiting.pop()) in seen or module.partition("/")[0] in OURS:
@@ -251,7 +255,7 @@ def _imported(
         seen.add(module)
         # Path would raise on a name that is too long.
         places = ((root / module, str(inside / module)) for root, inside in roots)
-        path, name = next((each for each in places if os.path.isfile(each[0])), (None, ""))  # noqa: PTH113
+        path, name = next((place for place in places if os.path.isfile(place[0])), (None, ""))  # noqa: PTH113
         if path is None:
             continue
         yield name, path
@@ -297,7 +301,7 @@ def _write(
     files = filterfalse(is_data, files)
     paths: dict[str, Path] = {}
     total = 0
-    for name, path in chain(modules.items(), ((each.relative_to(folder).as_posix(), each) for each in files)):
+    for name, path in chain(modules.items(), ((file.relative_to(folder).as_posix(), file) for file in files)):
         if name not in paths and path.is_file():
             paths[name], total = path, total + path.stat().st_size
             check_limits(len(paths), total)

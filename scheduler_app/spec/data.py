@@ -78,7 +78,7 @@ def located(entries: Iterable[str], base: Path, folder: Path | None = None) -> d
                 advice = "Name a file or folder within it, or write NAME=PATH."
                 raise BadInput(f"data cannot be {given}, the working folder itself. {advice}", "data")
             names = (own, os.path.expanduser(given), Path(path).name)  # noqa: PTH111
-            name = next((each for each in names if is_inside(each)), "")
+            name = next((other for other in names if is_inside(other)), "")
             if not name or "=" in name:
                 raise BadInput(f"data needs a plain name for {given}. Write NAME={given}.", "data")
         name, place = str(PurePosixPath(name)), given if UPLOAD.fullmatch(given) else path

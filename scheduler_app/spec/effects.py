@@ -38,14 +38,14 @@ def warnings_for(
         reasons = {name: why for name, why in without_effect(outline, run).items() if name in reasons}
     if len(runs) == 1:
         reasons["concurrency"] = "there is no sweep"
-    swept_settings = set(settings.sweep) - {each.name for each in outline.parameters}
+    swept_settings = set(settings.sweep) - {parameter.name for parameter in outline.parameters}
     # A header's other settings are defaults for whoever needs them, such as a budget for renting.
     asked = {*chosen(given), *swept_settings, *(set(outline.settings) & set(outline.unused_settings))}
     idle = {name.replace("_", "-"): why for name, why in reasons.items() if name in asked}
     idle |= {
-        each.name: each.unused
-        for each in outline.parameters
-        if each.unused and (each.name in settings.params or each.name in settings.sweep)
+        parameter.name: parameter.unused
+        for parameter in outline.parameters
+        if parameter.unused and (parameter.name in settings.params or parameter.name in settings.sweep)
     }
     swept = {*settings.sweep, *(name.replace("_", "-") for name in settings.sweep)}
     names_by_reason: dict[tuple[str, bool], list[str]] = {}

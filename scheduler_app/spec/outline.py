@@ -154,8 +154,8 @@ def _declared(definitions: dict[str, Definition]) -> dict[str, Parameter]:
             continue
         if node.args.posonlyargs:
             raise LineError(path, node.lineno, "job functions get arguments by name. Remove the /.", "job")
-        arguments = {each.name: each for each in _arguments(node.args, module)}
-        own = own_arguments(function, {name: each.required for name, each in arguments.items()})
+        arguments = {argument.name: argument for argument in _arguments(node.args, module)}
+        own = own_arguments(function, {name: argument.required for name, argument in arguments.items()})
         for name, parameter in arguments.items():
             if name.startswith("rh_") and name not in COMMON_ARGUMENTS:
                 raise LineError(path, node.lineno, f"names with rh_ are reserved. Rename {name}.", "job")
@@ -215,7 +215,9 @@ def _assigned(node: ast.AST, name: str) -> ast.expr | None:
     if not isinstance(node, ast.Assign | ast.AnnAssign):
         return None
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    return node.value if any(isinstance(each, ast.Name) and each.id == name for each in targets) else None
+    return (
+        node.value if any(isinstance(target, ast.Name) and target.id == name for target in targets) else None
+    )
 
 
 def _arguments(arguments: ast.arguments, module: ast.Module) -> Iterator[Parameter]:

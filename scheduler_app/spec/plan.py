@@ -91,7 +91,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     alike = [name for name in (*AUTOMATIC, "rounds", "local_steps") if name not in sweep]
     values = {name: {getattr(run.settings, name) for run in runs} for name in alike}
     shared = resolved(settings, outline)
-    kept = {name: each.pop() if len(each) == 1 else getattr(settings, name) for name, each in values.items()}
+    kept = {name: seen.pop() if len(seen) == 1 else getattr(settings, name) for name, seen in values.items()}
     settings = shared.model_copy(update=kept)
     return Plan(
         settings, runs, warnings_for(outline, layered(given), settings, [run.settings for run in runs])
@@ -221,8 +221,8 @@ def _check_weight(outline: Outline, settings: Settings, sweep: dict[str, list[An
     """Every run stores its own copy of the values."""
     longest = [max(map(str, values), key=len) for values in sweep.values()]
     defaults = {parameter.name: parameter.default for parameter in outline.parameters}
-    each = len(str([settings.model_dump(exclude={"sweep"}), defaults, longest]))
-    if each * math.prod(map(len, sweep.values())) > MAX_SET_BYTES:
+    bytes_per_run = len(str([settings.model_dump(exclude={"sweep"}), defaults, longest]))
+    if bytes_per_run * math.prod(map(len, sweep.values())) > MAX_SET_BYTES:
         advice = "Put long values in the job's files."
         raise BadInput(f"The runs' settings together are over the limit of 100 MiB. {advice}", "sweep")
 

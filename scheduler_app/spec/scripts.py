@@ -41,7 +41,7 @@ def refuse_inapplicable(outline: Outline, asked: Mapping[str, Any]) -> None:
         if asked.get("args") is not None:
             raise BadInput("Only a script takes args. Give a job's values with param.", "args")
         return
-    swept = set(asked["sweep"]) - {each.name for each in outline.parameters}
+    swept = set(asked["sweep"]) - {parameter.name for parameter in outline.parameters}
     for name in (*chosen(asked), *map(plain_name, sorted(swept))):
         if name in INAPPLICABLE:
             example = f", as in -- --{name.replace('_', '-')} {{{name}}}" * (INAPPLICABLE[name] == _OWN_LOOP)

@@ -57,9 +57,9 @@ ON_EACH_DEVICE = [
 ]
 CASES = [
     *(
-        Case(f"{device}/{each.name}", each.settings, each.tolerance)
+        Case(f"{device}/{case.name}", case.settings, case.tolerance)
         for device in ("cpu", "gpu")
-        for each in ON_EACH_DEVICE
+        for case in ON_EACH_DEVICE
     ),
     Case("merge", {"nodes": 2, "min_nodes": 2}),
     Case("link", {"params": LARGE}),
@@ -70,7 +70,7 @@ def cases_named(words: Sequence[str]) -> list[Case]:
     """A word is a check's name, or either half of it. No words mean all."""
     known = {case.name: {case.name, *case.name.split("/")} for case in CASES}
     for word in words:
-        if not any(word in each for each in known.values()):
+        if not any(word in group for group in known.values()):
             hint = suggestion(word, set().union(*known.values())) or f" They are: {', '.join(known)}."
             raise BadInput(f"There is no check called {word}.{hint}")
     return [case for case in CASES if not words or known[case.name] & set(words)]

@@ -156,7 +156,7 @@ class JobSettings(Group):
     def _as_words(cls, given: Any) -> Any:
         """One text is split as a shell would, but nothing in it is expanded."""
         if isinstance(given, list):
-            return as_json([str(each) if type(each) in (int, float) else each for each in given])
+            return as_json([str(word) if type(word) in (int, float) else word for word in given])
         return shlex.split(_joined_lines(as_json(given))) if isinstance(given, str) else given
 
     @property

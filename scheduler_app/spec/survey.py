@@ -72,7 +72,9 @@ class Source:
             raise OSError(0, "it is a device or a pipe, not a file")
         self.root = str(path.parent if self.is_file else path)
         found = [(path.name, top)] if self.is_file else walk(self.root, LEFT_OUT)
-        self._facts = {name: (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found}
+        self._facts = {
+            name: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found
+        }
         self.files = {name: self._facts[name][0] for name in sorted(self._facts)}
         self._memory = memory / hash_of(os.fsencode(path))
 
@@ -98,7 +100,7 @@ class Source:
         """Threads take the large files. On small ones they would only fight over the interpreter."""
         pool = ThreadPoolExecutor(THREADS, "hash")
         try:
-            futures = [pool.submit(self._hash, each) if len(each.spans) == 1 else None for each in pieces]
+            futures = [pool.submit(self._hash, piece) if len(piece.spans) == 1 else None for piece in pieces]
             for piece, future in zip(pieces, futures, strict=True):
                 yield future.result() if future else self._hash(piece)
         finally:

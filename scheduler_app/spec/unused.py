@@ -17,7 +17,10 @@ def unused_by(definitions: Mapping[str, ast.AST]) -> dict[str, str]:
     functions = {name: node for name, node in definitions.items() if isinstance(node, Function)}
     if set(definitions) - set(functions) - {"collate"}:
         return {}  # A function that is made at run time may take anything.
-    taken = {name: [each.arg for each in (*f.args.args, *f.args.kwonlyargs)] for name, f in functions.items()}
+    taken = {
+        name: [argument.arg for argument in (*f.args.args, *f.args.kwonlyargs)]
+        for name, f in functions.items()
+    }
     used = {argument for name, node in functions.items() for argument in _used(node, taken[name])}
 
     unused = {

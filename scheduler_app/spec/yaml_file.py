@@ -77,9 +77,9 @@ class ExperimentFile:
         for key, item in self.entries.items():
             if key in ("params", "sweep"):
                 named = self._named(item, key, spelled)
-                self.lines |= {f"{key}.{name}": each.line for name, each in named.items()}
+                self.lines |= {f"{key}.{name}": entry.line for name, entry in named.items()}
                 read = self._fixed if key == "params" else self._swept
-                given[key] = {name: read(each, types.get(name)) for name, each in named.items()}
+                given[key] = {name: read(entry, types.get(name)) for name, entry in named.items()}
             elif key != self.kind:
                 given[key] = self._setting(key, item)
         return given
@@ -100,7 +100,7 @@ class ExperimentFile:
         field = error.field or ""
         section, _, name = field.partition(".")
         name = error.entry or name or field
-        if name in flags or any(name in flags.get(each, {}) for each in ("params", "sweep")):
+        if name in flags or any(name in flags.get(group, {}) for group in ("params", "sweep")):
             return None
         places = [f"params.{name}"] if field == "params" else [f"sweep.{name}", f"{section}.{name}", field]
         return next((self.lines[place] for place in places if place in self.lines), None)
@@ -113,11 +113,11 @@ class ExperimentFile:
                 item, f"{what} must hold lines such as `name: value`, with a space after the colon."
             )
         named: dict[str, Item] = {}
-        for key, each in item.value.items():
+        for key, entry in item.value.items():
             name = spelled(key.strip())
             if name in named:
-                raise self._refusal(each, f"{key} is also on line {named[name].line}. Remove one.")
-            named[name] = each
+                raise self._refusal(entry, f"{key} is also on line {named[name].line}. Remove one.")
+            named[name] = entry
         return named
 
     def _setting(self, name: str, item: Item) -> Any:
@@ -132,7 +132,7 @@ class ExperimentFile:
         several = name in ("gpu_type", "country")
         if field and several and not isinstance(item.value, dict):
             items = item.value if isinstance(item.value, list) else [item] if item.value else []
-            return [self._value(each, "str") for each in items] or field.default
+            return [self._value(element, "str") for element in items] or field.default
         if field and isinstance(item.value, list):
             raise self._refusal(item, f"{name} takes one value. To try several, put it under `sweep:`.")
         if name == "init_from" and isinstance(item.value, str) and not RUN_ID.fullmatch(item.value):
@@ -155,18 +155,20 @@ class ExperimentFile:
             bounds = (
                 self._named(bounds["range"], "a range", plain_name) if list(bounds) == ["range"] else bounds
             )
-            return {"range": {name: self._value(each, None) for name, each in bounds.items()}}
+            return {"range": {name: self._value(bound, None) for name, bound in bounds.items()}}
         if not isinstance(item.value, list):
             return self._value(item, type) if item.value and not item.quoted else [self._value(item, type)]
-        for each in item.value:
+        for element in item.value:
             if (
                 type != "str"
-                and isinstance(each.value, str)
-                and not each.quoted
-                and LEADING_ZERO.fullmatch(each.value)
+                and isinstance(element.value, str)
+                and not element.quoted
+                and LEADING_ZERO.fullmatch(element.value)
             ):
-                raise self._refusal(each, f"{each.value} is ambiguous. Write fractions with a point: 0.01.")
-        return [self._value(each, type) for each in item.value]
+                raise self._refusal(
+                    element, f"{element.value} is ambiguous. Write fractions with a point: 0.01."
+                )
+        return [self._value(element, type) for element in item.value]
 
     def _value(self, item: Item, type: str | None) -> Any:
         if not isinstance(item.value, str):

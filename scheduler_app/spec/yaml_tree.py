@@ -43,9 +43,9 @@ class Item:
     def data(self, *, as_text: bool = False) -> Any:
         """Plain lists and dicts, whose values have YAML's types or stay as they were written."""
         if isinstance(self.value, list):
-            return [each.data(as_text=as_text) for each in self.value]
+            return [element.data(as_text=as_text) for element in self.value]
         if isinstance(self.value, dict):
-            return {key: each.data(as_text=as_text) for key, each in self.value.items()}
+            return {key: entry.data(as_text=as_text) for key, entry in self.value.items()}
         if as_text or self.value is None or self.quoted or LABEL.fullmatch(self.value):
             return self.value
         readers: dict[str, Any] = {"int": int, "float": float, "bool": lambda word: word.lower() == "true"}
@@ -205,7 +205,7 @@ class _Expander:
         if depth > MAX_DEPTH:
             raise LineError(self.path, line, TOO_DEEP)
         if isinstance(node, SequenceNode):
-            return Item([self.item(each, _line(each), depth + 1) for each in node.value], line)
+            return Item([self.item(child, _line(child), depth + 1) for child in node.value], line)
         return Item(self._mapping(node, depth), line)
 
     def _mapping(self, node: Node, depth: int) -> dict[str, Item]:

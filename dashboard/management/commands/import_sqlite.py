@@ -49,7 +49,9 @@ def _copy(source: sqlite3.Connection, table: str) -> int:
     with connection.cursor() as cursor:
         with cursor.copy(f'COPY "{table}" ({columns}) FROM STDIN') as copy:
             for row in rows:
-                copy.write_row([each.replace("\0", "\ufffd") if type(each) is str else each for each in row])
+                copy.write_row(
+                    [value.replace("\0", "\ufffd") if type(value) is str else value for value in row]
+                )
                 count += 1
         # Not the highest id that is left: the history still knows those of deleted experiments.
         for (last,) in source.execute("SELECT seq FROM sqlite_sequence WHERE name = ? AND seq > 0", [table]):

@@ -226,12 +226,12 @@ def _to_come(rental: Rental, teardown_seconds: float) -> float:
 def total_to_go_on(experiment_id: int, wanted: Settings) -> float:
     """Pays for the past, for destroying the open machines, and for new ones as dear as the latest."""
     rentals = Rental.objects.filter(experiment_id=experiment_id)
-    still_hourly = [each.hourly for each in rentals.open()]
+    still_hourly = [rental.hourly for rental in rentals.open()]
     teardown = sum(still_hourly) * _teardown_seconds(len(still_hourly)) / 3600
     count = machines_for(wanted)
     latest = rentals.exclude(instance_id=None).reverse()[:count]
-    hourly = max((each.hourly for each in latest), default=0.0)
-    image = max((IMAGE_GB * each.down_price for each in latest), default=0.0)
+    hourly = max((rental.hourly for rental in latest), default=0.0)
+    image = max((IMAGE_GB * rental.down_price for rental in latest), default=0.0)
     return spent(experiment_id) + teardown + _least_budget(wanted, count * hourly, count * image)
 
 

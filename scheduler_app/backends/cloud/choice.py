@@ -65,16 +65,16 @@ def choose(
     can_pay: Callable[[list[Offer]], bool] = lambda chosen: True,
 ) -> list[Offer]:
     """Up to `count` offers, to train `beside` those already rented. The cheapest, if none can be paid for."""
-    by_price = sorted(offers, key=lambda each: (each.all_in, -each.reliability))
+    by_price = sorted(offers, key=lambda offer: (offer.all_in, -offer.reliability))
     cheapest = by_price[:count]
     if wanted.gpus == 0 or not cheapest:
         return cheapest
 
     def worth(chosen: list[Offer]) -> float:
         together = [*chosen, *beside]
-        return min(each.speed for each in together) / (sum(each.all_in for each in together) or 1)
+        return min(offer.speed for offer in together) / (sum(offer.all_in for offer in together) or 1)
 
-    speeds = sorted({each.speed for each in offers})
-    candidates = ([each for each in by_price if each.speed >= speed][:count] for speed in speeds)
+    speeds = sorted({offer.speed for offer in offers})
+    candidates = ([offer for offer in by_price if offer.speed >= speed][:count] for speed in speeds)
     complete = [chosen for chosen in candidates if len(chosen) == len(cheapest)]
     return next(filter(can_pay, sorted(complete, key=worth, reverse=True)), cheapest)

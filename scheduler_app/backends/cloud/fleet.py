@@ -128,7 +128,7 @@ class RentedFleet:
     async def close(self) -> None:
         """The machines stay rented. The reconciler keeps them for a next run, or destroys them."""
         await db(self.rentals.close)
-        await finish_all(each.close() for ranks in self._machines.values() for each in ranks.values())
+        await finish_all(machine.close() for ranks in self._machines.values() for machine in ranks.values())
         used = await db(lambda: list(self.rentals.mine().open().select_related("node").ever_reached()))
         await finish_all(map(self._read_last_traffic, used))
         await self._report_lost()

@@ -90,7 +90,7 @@ def _sources(job: Job) -> Iterator[tuple[str, bytes]]:
     """The main file comes first, as only so much is read."""
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(job.bundle) as bundle:
         left = MOST_SOURCE_BYTES
-        for member in sorted(bundle.infolist(), key=lambda each: each.filename != job.entry):
+        for member in sorted(bundle.infolist(), key=lambda member: member.filename != job.entry):
             if member.filename.endswith(".py") and member.file_size <= min(left, source.MAX_BYTES):
                 left -= member.file_size
                 yield member.filename, bundle.read(member)

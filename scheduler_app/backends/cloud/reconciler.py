@@ -93,9 +93,14 @@ def _record_listing(
 ) -> list[Instance]:
     """Returns the instances that are not this installation's."""
     ours = list(filter(is_ours, instances))
-    unmatched, by_label = {each.id: each for each in instances}, {each.label: each for each in ours}
+    unmatched, by_label = (
+        {instance.id: instance for instance in instances},
+        {instance.label: instance for instance in ours},
+    )
     here = Rental.objects.filter(service=provider.url, account=account)
-    listed_here = here.filter(label__in=by_label) | here.filter(instance_id__in=[each.id for each in ours])
+    listed_here = here.filter(label__in=by_label) | here.filter(
+        instance_id__in=[instance.id for instance in ours]
+    )
     rentals = lock_with_runs(Rental.objects.open() | listed_here)
     held, now = set(here.held().values_list("pk", flat=True)), time.time()
 
@@ -122,8 +127,8 @@ def _record_listing(
 
     for stray in filter(is_ours, unmatched.values()):
         _note_stray(provider, stray, account)
-    Node.objects.filter(rental__in=[each for each in rentals if each.phase == Phase.GONE]).delete()
-    return [each for each in unmatched.values() if not is_ours(each)]
+    Node.objects.filter(rental__in=[rental for rental in rentals if rental.phase == Phase.GONE]).delete()
+    return [instance for instance in unmatched.values() if not is_ours(instance)]
 
 
 def _note_present(rental: Rental, listed: Instance, now: float) -> None:

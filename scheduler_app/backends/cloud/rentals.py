@@ -106,7 +106,7 @@ class RunRentals:
         """Tells whether the budget and the shown price leave room for more machines. `intend` decides."""
         total, so_far = budget.total(self.experiment_id), budget.spending(self.experiment_id)
         shown = self._shown_hourly()
-        hourly = sum(each.hourly for each in self._of_experiment().wanted() if each != instead_of)
+        hourly = sum(rental.hourly for rental in self._of_experiment().wanted() if rental != instead_of)
 
         def can_pay(chosen: list[Offer]) -> bool:
             quote = budget.Quote(self.wanted, chosen, so_far=so_far)
@@ -123,7 +123,7 @@ class RunRentals:
     def is_above_shown_price(self, rental: Rental) -> bool:
         """A host may charge more than it offered. If the total is then too high, the worst of those goes."""
         shown, rentals = self._shown_hourly(), list(self._of_experiment().wanted())
-        if not shown or not budget.clearly_above(sum(each.hourly for each in rentals), shown):
+        if not shown or not budget.clearly_above(sum(held.hourly for held in rentals), shown):
             return False
         return rental == max(rentals, key=_overcharge) and _overcharge(rental) > budget.PRICE_TOLERANCE
 
@@ -134,7 +134,7 @@ class RunRentals:
             own_nodes = {seat.node_id for seat in last_seats}
             idle = self._of_experiment().idle().filter(service=self.provider.url)
             affordable = [rental for rental in idle if suits(self.provider, rental, self.wanted, self.torch)]
-            affordable.sort(key=lambda each: (-WANTED.index(Phase(each.phase)), each.position or 0))
+            affordable.sort(key=lambda rental: (-WANTED.index(Phase(rental.phase)), rental.position or 0))
             affordable.sort(key=lambda rental: rental.node_id not in own_nodes)
             adopted = affordable[: self.count]  # Its own come first, and then those that are furthest along.
             for position, rental in enumerate(adopted):
@@ -242,7 +242,7 @@ class RunRentals:
 
     def _check_price(self, quote: budget.Quote) -> None:
         if shown := self._shown_hourly():
-            hourly = quote.hourly + sum(each.hourly for each in self._of_experiment().wanted())
+            hourly = quote.hourly + sum(rental.hourly for rental in self._of_experiment().wanted())
             if budget.clearly_above(hourly, shown):
                 raise NoOffers(
                     f"With the best offers left, renting would cost ${hourly:.2f} an hour, not the "

@@ -82,7 +82,7 @@ class Renter:
         offers = await self.provider.find_offers(
             self.wanted, self.rentals.torch, at_least=1, avoid=avoid, taken=taken
         )
-        held = [each for each in await db(self.rentals.held) if each != instead_of]
+        held = [rental for rental in await db(self.rentals.held) if rental != instead_of]
         beside = list(filter(None, map(offer_of, held)))
         can_pay = await db(self.rentals.price_check, instead_of=instead_of)
         count = max(1, self.rentals.count - len(held))

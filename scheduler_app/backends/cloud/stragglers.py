@@ -71,7 +71,7 @@ def find_straggler(rentals: RunRentals) -> Straggler | None:
     if len(held) < 2 or not window or not wanted.max_restarts:
         return None
     blocks = wanted.overlap != "on" and not wanted.round_seconds
-    speeds = {position: offer.speed for position, each in held.items() if (offer := offer_of(each))}
+    speeds = {position: offer.speed for position, rental in held.items() if (offer := offer_of(rental))}
     # The last machine may hold fewer workers, so only the first of each counts.
     position_of = {ranks_at[position][0]: position for position in held}
     lags = lasting_lags(_work(run, window, position_of), speeds if wanted.gpus != 0 else {}, blocks=blocks)
@@ -80,7 +80,7 @@ def find_straggler(rentals: RunRentals) -> Straggler | None:
         return None
 
     worst = max(candidates, key=lambda position: lags[position].overall)
-    rental, hourly = held[worst], sum(each.hourly for each in held.values())
+    rental, hourly = held[worst], sum(rental.hourly for rental in held.values())
     # All that lag must go before a blocking round is any shorter, so they share that gain.
     wasted = (hourly / len(lags) if blocks else rental.hourly) * (1 - 1 / lags[worst].overall)
     start = _start_seconds(run, rental)
@@ -113,7 +113,7 @@ def _lag(part: dict[int, Work], position: int, speeds: dict[int, float], blocks:
         pace = (train + work.transfer_seconds if blocks else allowed) / steps
         return pace, train / steps, work.transfer_seconds / max(1, work.bytes)
 
-    others = zip(*(figures(each) for each in part if each != position), strict=True)
+    others = zip(*(figures(other) for other in part if other != position), strict=True)
     return Lag(
         *(
             own / like if (like := median_low(theirs)) else 0.0

@@ -87,7 +87,7 @@ def _ask_openssh(line: SshLine, path: Path, options: list[str]) -> HostConfig:
     for printed in os.fsdecode(done.stdout).split("\n"):
         name, _, value = printed.partition(" ")
         values[name].append(value)
-    one = {name: each[0] for name, each in values.items()}
+    one = {name: given[0] for name, given in values.items()}
     tokens = _tokens(line, one)
     return HostConfig(
         host=one["hostname"],

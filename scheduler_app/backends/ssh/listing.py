@@ -99,7 +99,9 @@ def _table(text: str, file: str) -> Listing | None:
                 break
     if not candidates:
         return None
-    columns, ((heading_line, headings), *rows) = max(candidates, key=lambda each: sum(map(bool, each[0])))
+    columns, ((heading_line, headings), *rows) = max(
+        candidates, key=lambda reading: sum(map(bool, reading[0]))
+    )
     if twice := next((column for column in columns if column and columns.count(column) > 1), None):
         raise LineError(file, heading_line, f"Two columns give the {twice}. Remove or rename one.")
     entries = []

@@ -104,7 +104,7 @@ async def _connect_patiently(
                 client_factory=lambda: client,
                 known_hosts=([], [], []),  # None would turn checking off, and [] read the user's file
                 server_host_key_algs=sorted(
-                    HOST_KEY_TYPES, key=lambda each: not each.startswith(pinned_type)
+                    HOST_KEY_TYPES, key=lambda algorithm: not algorithm.startswith(pinned_type)
                 ),
                 x509_trusted_certs=None,
                 client_keys=ring.pairs or None,

@@ -71,24 +71,24 @@ class Command(RoundhouseCommand):
 
 def document(imported: Imported) -> dict[str, Any]:
     return {
-        "results": [result_document(each) for each in imported.results],
+        "results": [result_document(result) for result in imported.results],
         "skipped": [{"file": name, "reason": reason} for name, reason in imported.skipped],
-        "regressions": [regression_document(each) for each in imported.regressions],
+        "regressions": [regression_document(result) for result in imported.regressions],
         "already_imported": imported.known,
     }
 
 
 def summarise(imported: Imported, screen: Screen) -> None:
     screen.show([("Skipped: ", "yellow"), (f"{name}: {reason}", "")] for name, reason in imported.skipped)
-    others = [each for each in imported.results if each.verdict != Outcome.REGRESSION]
+    others = [result for result in imported.results if result.verdict != Outcome.REGRESSION]
     screen.show(result_lines([*others, *imported.regressions]))
     counts = {
-        "failed": sum(each.verdict == Outcome.FAILED for each in imported.results),
+        "failed": sum(result.verdict == Outcome.FAILED for result in imported.results),
         "skipped": len(imported.skipped),
         "imported before": imported.known,
         "in place of a cut one": imported.replaced,
     }
-    files = counted(len({each.case_id for each in imported.results}), "file")
+    files = counted(len({result.case_id for result in imported.results}), "file")
     notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     screen.say(f"Imported {files}" + (f" ({notes})." if notes else "."))
     screen.say(tally(imported.results, len(imported.regressions)))

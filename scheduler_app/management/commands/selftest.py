@@ -54,11 +54,11 @@ class Command(TrainingCommand):
                 panic.release_unneeded()
 
         results = checks_of(cases, experiment, skipped)
-        states = {each.state for each in results}
+        states = {check.state for check in results}
         is_complete = experiment and not experiment.runs.exclude(state=State.FINISHED).exists()
         ok = bool(is_complete) and "failed" not in states and "passed" in states
         if self.json:
-            self.print_json({"ok": ok, "checks": [asdict(each) for each in results]})
+            self.print_json({"ok": ok, "checks": [asdict(check) for check in results]})
         self.report(surroundings(Settings.parse(chosen, partial=True).backend, experiment), results)
         if experiment and "failed" in states:
             self.log.say(f"The runs' logs: {typed(f'logs {experiment}')}", "dim")
@@ -67,11 +67,14 @@ class Command(TrainingCommand):
             sys.exit(INTERRUPTED if interrupted else NOT_FINISHED)
 
     def report(self, heading: list[str], results: list[Check]) -> None:
-        width, counts = max(len(each.name) for each in results), Counter[str](each.state for each in results)
+        width, counts = (
+            max(len(check.name) for check in results),
+            Counter[str](check.state for check in results),
+        )
         self.log.show([*([(line, "")] for line in heading), []])
         self.log.show(
-            [(f"{each.state:<9}", STYLES[each.state]), (f"{each.name:<{width}}  {each.detail}", "")]
-            for each in results
+            [(f"{check.state:<9}", STYLES[check.state]), (f"{check.name:<{width}}  {check.detail}", "")]
+            for check in results
         )
         self.log.show([[], [(", ".join(f"{counts[state]} {state}" for state in STYLES) + ".", "bold")]])
 

@@ -60,7 +60,7 @@ class Command(RoundhouseCommand):
         getattr(self, f"do_{verb or 'list'}")(**options)
 
     def do_list(self, **_: Any) -> None:
-        places = {LOCAL: HERE} | {name: each.ssh or each.url for name, each in servers.saved().items()}
+        places = {LOCAL: HERE} | {name: server.ssh or server.url for name, server in servers.saved().items()}
         if (chosen := servers.choice()) not in places:
             chosen = servers.find(chosen).name
             places.setdefault(chosen, "from ROUNDHOUSE_SERVER")
@@ -72,8 +72,8 @@ class Command(RoundhouseCommand):
         self, line: str, name: str, python: str, vast_key: bool | None, torch_index: str, **_: Any
     ) -> None:
         login = SshLine.parse(line)
-        known = (each for each in servers.saved().values() if each.ssh)
-        before = next((each for each in known if SshLine.parse(each.ssh).same_login(login)), None)
+        known = (server for server in servers.saved().values() if server.ssh)
+        before = next((server for server in known if SshLine.parse(server.ssh).same_login(login)), None)
         name = name or (before.name if before else login.name)
         self.check_free(name, before)
         installer = Installer(str(login), self.screen.say)

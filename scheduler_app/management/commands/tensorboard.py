@@ -127,8 +127,8 @@ def _told_to_end(*, or_input_closed: bool) -> threading.Event:
             pass
         done.set()
 
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, lambda *_: done.set())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: done.set())
     if or_input_closed:
         threading.Thread(target=watch_input, daemon=True).start()
     return done

@@ -114,7 +114,7 @@ def _requirements() -> list[str]:
     if BASE_DIR == PACKAGES_DIR:
         return (BASE_DIR / "requirements.txt").read_text().split()
     declared = map(Requirement, metadata.requires("roundhouse-train") or [])
-    return [str(each) for each in declared if "extra" not in str(each.marker)]
+    return [str(requirement) for requirement in declared if "extra" not in str(requirement.marker)]
 
 
 def _archive(order: Mapping[str, object], *, with_pip: bool) -> bytes:

@@ -80,7 +80,7 @@ def _install_packages(order: dict[str, Any]) -> None:
     if _has_torch(order["oldest_torch"]):
         # Unlike --system-site-packages, this also works if that Python is itself a virtual environment.
         folders = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
-        (packages / "machine.pth").write_text("".join(f"{each}\n" for each in folders))
+        (packages / "machine.pth").write_text("".join(f"{folder}\n" for folder in folders))
     elif not any(packages.glob("torch-*.dist-info")) and not shutil.which("nvidia-smi"):
         say("Installing torch without CUDA, as there is no GPU.")
         wanted = f"torch=={order['torch']}" + "+cpu" * (sys.platform == "linux")

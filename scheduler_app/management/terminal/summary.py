@@ -52,7 +52,7 @@ def summary_lines(run: JobRun, width: int | None, most: int | None = None) -> It
 def breakdown_lines(run: JobRun, width: int | None) -> Iterator[Line]:
     if not (found := breakdown(run)):
         return
-    shares = [f"{percent(each.share)} {each.label}" for each in found.shares if each.share >= 0.005]
+    shares = [f"{percent(part.share)} {part.label}" for part in found.shares if part.share >= 0.005]
     yield from _flowed([f"Time: {shares[0]}", *shares[1:]], ", ", width)
     if carried := [f"{size(amount)} {payload}" for payload, amount in found.bytes.items()]:
         yield from _flowed([f"Bytes: {carried[0]}", *carried[1:]], ", ", width)

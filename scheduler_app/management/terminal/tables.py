@@ -56,8 +56,8 @@ def table_lines(table: Table, width: int | None) -> Iterator[Line]:
     below = []
     if width and sum(sized.narrowest + 1 for sized in columns) - 1 > width:
         columns, below = (
-            [each for each in columns if not each.wraps],
-            [each for each in columns if each.wraps],
+            [column for column in columns if not column.wraps],
+            [column for column in columns if column.wraps],
         )
     gap = _share_out(columns, width)
     yield _line(columns, [(sized.column.name, "bold") for sized in columns], gap)

@@ -78,7 +78,7 @@ class Tail:
             output.iterator(),
             *([events.iterator()] if self.wanted.events else []),
         ]
-        for record in heapq.merge(*sources, key=lambda each: each.time):
+        for record in heapq.merge(*sources, key=lambda line: line.time):
             if isinstance(record, Output):
                 yield from self._printed(record)
             else:

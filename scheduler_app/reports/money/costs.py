@@ -86,7 +86,7 @@ def still_billing() -> list[str]:
     """A sentence for each machine that no run is using and that is not on its way out in good order."""
     if not Rental.objects.open().exists():
         return []
-    alive = [each for each in Coordinator.objects.all() if not each.is_gone()]
+    alive = [coordinator for coordinator in Coordinator.objects.all() if not coordinator.is_gone()]
     # Their runs still count as live until that is corrected, which a full disk prevents.
     orphaned = Rental.objects.held().exclude(run__owner__in=alive)
     rentals = Rental.objects.unaccounted() | orphaned

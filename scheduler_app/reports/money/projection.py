@@ -65,24 +65,24 @@ def measure(run: JobRun) -> Measured:
     )
     # Steps are timed by the worker. Seen from here, over a link with bursts, they may take no time.
     training = fmean(
-        each.data["seconds"] for each in run.events.filter(kind=Kind.TRAIN, round__gt=0, error="")
+        event.data["seconds"] for event in run.events.filter(kind=Kind.TRAIN, round__gt=0, error="")
     )
-    busy = fmean(each.train_seconds + each.transfer_seconds for each in warm)
+    busy = fmean(round.train_seconds + round.transfer_seconds for round in warm)
     data_bytes, sent, sending = _data_figures(run, since=worker.started_at.timestamp())
     return Measured(
         parameters=layout.count,
         model_bytes=4 * layout.count,
         device=worker.environment["device_name"],
         peak_memory_bytes=worker.peak_memory or 0,
-        step_seconds=training / fmean(each.steps for each in warm),
+        step_seconds=training / fmean(round.steps for round in warm),
         pushed_bytes=warm[-1].pushed_bytes,
         pulled_bytes=warm[-1].pulled_bytes,
         transfer_seconds=max(0.0, busy - training),
-        merge_seconds=fmean(each.merge_seconds for each in warm),
+        merge_seconds=fmean(round.merge_seconds for round in warm),
         evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
         start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - sending),
         push_share=pushes / (pushes + pulls or 1),
-        setup_bytes=max(0, rental.bytes_down - sum(each.pushed_bytes for each in warm)) if rental else 0,
+        setup_bytes=max(0, rental.bytes_down - sum(round.pushed_bytes for round in warm)) if rental else 0,
         data_bytes=data_bytes,
         data_seconds=sent and sending * data_bytes / sent,
     )
@@ -90,13 +90,13 @@ def measure(run: JobRun) -> Measured:
 
 def _data_figures(run: JobRun, since: float) -> tuple[int, int, float]:
     """The bytes that a new node needs, those that this one was sent, and the seconds that they took."""
-    sizes = {each["digest"]: each["size"] for each in run.experiment.data if not reads_in_place(run.spec)}
+    sizes = {entry["digest"]: entry["size"] for entry in run.experiment.data if not reads_in_place(run.spec)}
     notes = run.events.filter(kind=Kind.NOTE, time__gte=since).values_list("data", flat=True)
-    sent = [each for each in notes if "data_bytes" in each]
+    sent = [note for note in notes if "data_bytes" in note]
     return (
         sum(sizes.values()),
-        sum(each["data_bytes"] for each in sent),
-        sum(each["seconds"] for each in sent),
+        sum(note["data_bytes"] for note in sent),
+        sum(note["seconds"] for note in sent),
     )
 
 
@@ -144,8 +144,11 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
         exchanges * measured.pulled_bytes / GB,
     )
     costs = [
-        each.hourly * seconds / 3600 + each.image_cost + down * each.down_price + up * each.up_price
-        for each in machines
+        machine.hourly * seconds / 3600
+        + machine.image_cost
+        + down * machine.down_price
+        + up * machine.up_price
+        for machine in machines
     ]
     cost = sum(costs) if costs else None
     return Projected(round_seconds, transfer / round_seconds, spent, seconds, cost, data_seconds)
@@ -156,7 +159,9 @@ def saved_by_downloading(measured: Measured, projected: Projected, machines: lis
 
     Of a machine that is not rented, we know only that it would not share the coordinator's link.
     """
-    speeds = [each.down_speed * 1e6 / 8 * LISTED_SPEED_REACHED for each in machines if each.down_speed]
+    speeds = [
+        machine.down_speed * 1e6 / 8 * LISTED_SPEED_REACHED for machine in machines if machine.down_speed
+    ]
     download = measured.data_bytes / min(speeds) if speeds else measured.data_seconds
     saved = projected.data_seconds - download
     return saved if saved > max(download, 0.01 * projected.seconds) else 0.0
@@ -178,5 +183,5 @@ def recommend(measured: Measured, wanted: Settings) -> tuple[dict[str, Any], flo
     codecs: list[dict[str, Any]] = [{}, {"compress": "int8"}, {"compress": "int4"}]
     options = [(method | codec, seconds_with(method | codec)) for codec in codecs for method in methods]
     fastest = min(seconds for _, seconds in options)
-    changes, seconds = next(each for each in options if each[1] <= (1 + CLEAR_GAIN) * fastest)
+    changes, seconds = next(option for option in options if option[1] <= (1 + CLEAR_GAIN) * fastest)
     return (changes, seconds) if changes else None

@@ -43,16 +43,16 @@ def rental_options(
     needed = min(gpu_memory_for(measured.peak_memory_bytes), math.floor(tried.gpu_memory * 1.024))
     wanted = wanted.model_copy(update={"gpu_memory": max(wanted.gpu_memory or 0, needed)})
     base = wanted.model_copy(update={"gpu_type": None, "gpu_count": 1})
-    market = [each for each in find_offers(base, at_least=0, torch=torch) if each.speed]
-    fastest = [max(market, key=lambda each: each.speed).gpu_name] if market else []
-    best_buys = list(dict.fromkeys(each.gpu_name for each in market))[:BEST_BUYS]
+    market = [offer for offer in find_offers(base, at_least=0, torch=torch) if offer.speed]
+    fastest = [max(market, key=lambda offer: offer.speed).gpu_name] if market else []
+    best_buys = list(dict.fromkeys(offer.gpu_name for offer in market))[:BEST_BUYS]
     names = list(dict.fromkeys([tried.gpu_name, *best_buys, *fastest]))
 
     options: list[Option | None] = []
     for name in names if tried.speed else names[:1]:
         offers = _offers(base, [name], torch)
         options += [_option(measured, wanted, tried, offers, nodes, wanted.gpus or 1) for nodes in WORKERS]
-    for gpus in (each for each in GPUS_IN_ONE_MACHINE if each > (wanted.gpus or 1) and tried.speed):
+    for gpus in (count for count in GPUS_IN_ONE_MACHINE if count > (wanted.gpus or 1) and tried.speed):
         if offers := _offers(base.model_copy(update={"gpus": gpus}), names, torch):
             options.append(_option(measured, wanted, tried, offers, 1, gpus))
             break
@@ -61,14 +61,14 @@ def rental_options(
 
 def best_within(options: list[Option], budget: float) -> tuple[Option, Option] | None:
     """The cheapest and the fastest."""
-    if not (within := [each for each in options if each.least_budget <= budget]):
+    if not (within := [option for option in options if option.least_budget <= budget]):
         return None
-    return min(within, key=lambda each: each.cost_usd), min(within, key=lambda each: each.seconds)
+    return min(within, key=lambda option: option.cost_usd), min(within, key=lambda option: option.seconds)
 
 
 def one_machine_is_better(options: list[Option], budget: float) -> bool:
     """For each way to use several, a single one costs no more and is nearly as fast."""
-    within = [each for each in options if each.least_budget <= budget]
+    within = [option for option in options if option.least_budget <= budget]
     return all(
         any(
             one.nodes == 1
@@ -83,7 +83,7 @@ def one_machine_is_better(options: list[Option], budget: float) -> bool:
 def _offers(base: Settings, names: list[str], torch: TorchNeeds) -> list[Offer]:
     """A name may stand for a family, of which only that member is meant."""
     found = find_offers(base.model_copy(update={"gpu_type": ",".join(names)}), at_least=0, torch=torch)
-    return [each for each in found if each.gpu_name in names]
+    return [offer for offer in found if offer.gpu_name in names]
 
 
 def _option(
@@ -125,8 +125,12 @@ def scaled(measured: Measured, tried: Offer, machines: list[Offer], *, added_gpu
     all_reduce = 2 * (1 - 1 / machines[0].gpu_count) * measured.model_bytes / BUS_BYTES_A_SECOND
     pushes = measured.transfer_seconds * measured.push_share
     pulls = measured.transfer_seconds - pushes
-    pushes = max(pushes, *(measured.pushed_bytes * 8e-6 / (each.down_speed or math.inf) for each in machines))
-    pulls = max(pulls, *(measured.pulled_bytes * 8e-6 / (each.up_speed or math.inf) for each in machines))
+    pushes = max(
+        pushes, *(measured.pushed_bytes * 8e-6 / (machine.down_speed or math.inf) for machine in machines)
+    )
+    pulls = max(
+        pulls, *(measured.pulled_bytes * 8e-6 / (machine.up_speed or math.inf) for machine in machines)
+    )
     provider = get_provider()
     return replace(
         measured,

@@ -114,7 +114,7 @@ def seconds_left(run: JobRun) -> float | None:
         return None
     began = run.workers.filter(attempt=run.attempt).aggregate(first=Min("started_at"))["first"]
     latest = run.rounds.order_by("-number").values_list("started_at", "seconds", "steps", "survivors")
-    recent = [each for each in latest[:RECENT_ROUNDS] if began is None or each[0] >= began.timestamp()]
+    recent = [round for round in latest[:RECENT_ROUNDS] if began is None or round[0] >= began.timestamp()]
     if not recent:
         return None
     done, total, unit = run.extent
@@ -125,7 +125,7 @@ def seconds_left(run: JobRun) -> float | None:
 def advice(spent: Spent, settings: Settings, slowest: Slowest | None, rounds: int) -> str:
     """One sentence on the largest use of time other than training."""
     training, *others = shares_of(spent)
-    worst, total = max(others, key=lambda each: each.share), sum(spent.values())
+    worst, total = max(others, key=lambda part: part.share), sum(spent.values())
     train, wait, round_seconds = spent["train"], spent["wait"], settings.round_seconds
     if worst.share <= ACCEPTABLE_SHARE or not train:
         return f"{training.share:.0%} is training, and nothing else takes over {max(worst.share, 0.01):.0%}."

@@ -71,7 +71,7 @@ def attempts_of(run: JobRun) -> list[Attempt]:
     # State events belong to no round. Asked for so, and unsorted, they come from an index.
     changes = run.events.filter(round=None, kind=Kind.STATE).order_by()
     attempts: list[Attempt] = []
-    for event in sorted(changes, key=lambda each: each.seq):
+    for event in sorted(changes, key=lambda event: event.seq):
         state = event.data.get("state", "")
         if state in LIVE and (not attempts or attempts[-1].ended_at):
             attempts.append(Attempt(event.time, state))

@@ -35,6 +35,6 @@ def sending_of(run: JobRun) -> Sending | None:
 
 def data_lines(experiment: Experiment) -> list[str]:
     return [
-        f"{each['name']} ({size(each['size'])}, {counted(each['files'], 'file')}, {each['digest'][:8]})"
-        for each in experiment.data
+        f"{entry['name']} ({size(entry['size'])}, {counted(entry['files'], 'file')}, {entry['digest'][:8]})"
+        for entry in experiment.data
     ]

@@ -42,7 +42,7 @@ def _standing(stored: str) -> int | None:
     is_held_out = is_validation or "test" in words
     is_loss = words - VALIDATION - TRAINING - FILLERS - {"test"} == {"loss"}
     spaced = " ".join(sorted(words))
-    is_score = any(each.search(f"{name} {spaced}") for each in (LOWER_IS_BETTER, HIGHER_IS_BETTER))
+    is_score = any(pattern.search(f"{name} {spaced}") for pattern in (LOWER_IS_BETTER, HIGHER_IS_BETTER))
     in_order = [
         is_result and is_validation and is_loss,
         is_result and is_validation and is_score,

@@ -15,7 +15,9 @@ from scheduler_app.units import counted
 def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
     job, spec = run.job, run.spec
     idle = without_effect(job.outline, spec)
-    unused = idle | {each.name: each.unused for each in job.outline.parameters}  # a sweep lists both
+    unused = idle | {
+        parameter.name: parameter.unused for parameter in job.outline.parameters
+    }  # a sweep lists both
     groups = {"Parameters": {name: _marked(value, unused.get(name)) for name, value in run.params.items()}}
     hidden = ["Job"] if run.settings["backend"] == RENTING_BACKEND else ["Job", "Renting"]
     for name in settings_for(script=spec.is_script):
@@ -49,8 +51,10 @@ def length_of(spec: Settings) -> str:
         return counted(spec.steps, "step") + (
             f" in rounds of {spec.local_steps:,}" if spec.local_steps else ""
         )
-    each = f"{spec.round_seconds:g}s" if spec.round_seconds else counted(spec.local_steps or 0, "step")
-    return f"{counted(spec.rounds, 'round')} of {each}"
+    round_length = (
+        f"{spec.round_seconds:g}s" if spec.round_seconds else counted(spec.local_steps or 0, "step")
+    )
+    return f"{counted(spec.rounds, 'round')} of {round_length}"
 
 
 def method_of(spec: Settings) -> str:

@@ -41,4 +41,4 @@ def tiles(run: JobRun) -> list[Tile]:
         Tile("Weights Pulled", size(pulled), pulled),
         Tile("Final |W|", UNKNOWN if norm is None else f"{norm:.2f}", norm),
     ]
-    return [each for each in found if each.label in WITHOUT_ROUNDS] if run.is_unjoined else found
+    return [tile for tile in found if tile.label in WITHOUT_ROUNDS] if run.is_unjoined else found

@@ -52,7 +52,9 @@ def experiments_table(
     `whole` is for a file: it hangs all of them, and each repeats its experiment's name, project and user.
     """
     experiments, paging = find_experiments(listing)
-    costs = _costs([each for each in experiments if each.settings["backend"] == RENTING_BACKEND])
+    costs = _costs(
+        [experiment for experiment in experiments if experiment.settings["backend"] == RENTING_BACKEND]
+    )
     metric = listing.shown_metric()
     columns = [
         Column("ID", "id"),
@@ -73,7 +75,9 @@ def experiments_table(
     for run, named in zip(runs, _cells_of(runs, listing, metric), strict=True):
         of_runs[run.experiment_id].append(named)
     ended = _ended_runs(sets)
-    of_sets = _figures(Experiment.objects.filter(pk__in=[each.pk for each in sets]), listing, metric)
+    of_sets = _figures(
+        Experiment.objects.filter(pk__in=[experiment.pk for experiment in sets]), listing, metric
+    )
 
     def cells(named: dict[str, Cell]) -> list[Cell]:
         return [named.get(column.name, BLANK) for column in columns]
@@ -91,7 +95,7 @@ def experiments_table(
         if rest := counts.get(experiment.pk, 0) - len(own):
             query = urlencode(listing.model_dump(include={"state", "text"}, exclude_defaults=True))
             own.append({"ID": Cell(f"{rest:,} more", id=str(experiment), query=query)})
-        rows += hung([cells(common | each if whole else each) for each in own])
+        rows += hung([cells(common | values if whole else values) for values in own])
     empty = "No experiments yet." if listing.ended else "Nothing is running or waiting."
     return Table(columns, rows, NO_MATCH if listing.is_filtered else empty, paging)
 
@@ -187,9 +191,9 @@ def _listed_runs(
 ) -> tuple[list[JobRun], dict[int, int]]:
     """The first runs to show of each experiment, and how many there are to show."""
     if not listing.selects_runs:
-        shown = [each for each in experiments if long or not each.is_set]
+        shown = [experiment for experiment in experiments if long or not experiment.is_set]
         runs = JobRun.objects.filter(experiment__in=shown, number__lte=most)
-        return list(runs), {each.pk: each.run_count for each in shown}
+        return list(runs), {experiment.pk: experiment.run_count for experiment in shown}
     places = listing.matching(JobRun.objects.filter(experiment__in=experiments)).annotate(
         place=Window(RowNumber(), partition_by="experiment", order_by="number"),
         count=Window(Count("pk"), partition_by="experiment"),
@@ -260,7 +264,11 @@ def _ended_runs(sets: list[Experiment]) -> dict[int, int]:
 
 
 def _metric_columns(metric: str) -> list[Column]:
-    return [Column(each.upper(), f"{each}:{metric}", numeric=True) for each in STATISTICS] if metric else []
+    return (
+        [Column(statistic.upper(), f"{statistic}:{metric}", numeric=True) for statistic in STATISTICS]
+        if metric
+        else []
+    )
 
 
 def _figures(owners: QuerySet[Any], listing: Listing, metric: str) -> dict[int, dict[str, Cell]]:

@@ -158,7 +158,7 @@ def _page(
     elif key in orders and not metric:
         order = [_ordered(orders[key].removeprefix("-"), descending != orders[key].startswith("-"))]
     elif listing.sort:
-        choices = ", ".join([*orders, *(f"{each}:METRIC" for each in STATISTICS)])
+        choices = ", ".join([*orders, *(f"{statistic}:METRIC" for statistic in STATISTICS)])
         raise BadInput(f"Cannot sort by {listing.sort}. Choose from {choices}.", "sort")
     ids = found.order_by(*order, "-pk" if newest_first else "number").values_list("pk", flat=True)
     # A search reads every row, so it does so only once.

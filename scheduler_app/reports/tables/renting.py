@@ -27,7 +27,7 @@ def offers_table(offers: Iterable[Offer]) -> Table:
         *(Column(name, numeric=True) for name in figures),
         Column("IN"),
     ]
-    return Table(columns, [Row(_offer_cells(each)) for each in offers])
+    return Table(columns, [Row(_offer_cells(offer)) for offer in offers])
 
 
 def offers_csv(offers: Iterable[Offer]) -> str:

@@ -42,7 +42,10 @@ def monitor_table(runs: QuerySet[JobRun] | None = None) -> Table:
         project = text_cell(run.experiment.project.name)
         rows.append(Row([id_cell(run.label), project, state_cell(run.state), *_usage(run, workers)]))
         rows += hung(
-            [[_worker_id(run, each), BLANK, state_cell(each.state), *_usage(run, [each])] for each in workers]
+            [
+                [_worker_id(run, worker), BLANK, state_cell(worker.state), *_usage(run, [worker])]
+                for worker in workers
+            ]
         )
     return Table(MONITOR_COLUMNS, rows, _not_running(runs))
 

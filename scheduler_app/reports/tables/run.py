@@ -65,7 +65,9 @@ def _worker_cells(run: JobRun, worker: Worker) -> list[Cell]:
 def processes_table(run: JobRun) -> Table:
     """Has rows only where a worker is several processes."""
     workers = run.workers.select_related("node") if run.spec.processes > 1 else []
-    return Table(PROCESS_COLUMNS, [Row(_process_cells(run, each)) for each in processes_of(run, workers)])
+    return Table(
+        PROCESS_COLUMNS, [Row(_process_cells(run, process)) for process in processes_of(run, workers)]
+    )
 
 
 def _process_cells(run: JobRun, process: Process) -> list[Cell]:
@@ -86,13 +88,13 @@ def _process_cells(run: JobRun, process: Process) -> list[Cell]:
 def summary_table(run: JobRun, most: int | None = None) -> Table:
     """A row per round, or for `most` of them evenly spread, and then the total of all."""
     rounds = list(run.rounds.all())
-    rows = [Row(_round_cells(each)) for each in _spread(rounds, most)]
+    rows = [Row(_round_cells(round)) for round in _spread(rounds, most)]
     total = [
         Cell("total", "total"),
         BLANK,
-        value_cell(sum(each.seconds for each in rounds), duration),
-        value_cell(sum(each.pushed_bytes for each in rounds), size),
-        value_cell(sum(each.pulled_bytes for each in rounds), size),
+        value_cell(sum(round.seconds for round in rounds), duration),
+        value_cell(sum(round.pushed_bytes for round in rounds), size),
+        value_cell(sum(round.pulled_bytes for round in rounds), size),
         *[BLANK] * 3,
     ]
     return Table(SUMMARY_COLUMNS, [*rows, Row(total)] if rows else [], "No round has been merged.")

@@ -97,7 +97,11 @@ def _paint(lane: list[Event], start: float, seconds: float, cells: int) -> list[
     earliest = 0
     for position, kind in enumerate(kinds):
         latest = cells - len(kinds) + position
-        own = [(min(max(began, earliest), latest), ended) for each, began, ended in spans if each == kind]
+        own = [
+            (min(max(began, earliest), latest), ended)
+            for span_kind, began, ended in spans
+            if span_kind == kind
+        ]
         for began, ended in own:
             for cell in range(began, min(max(ended, began + 1), cells)):
                 painted[cell] = kind

@@ -98,14 +98,14 @@ def _measurement(case: Case, run: JobRun) -> str | None:
 
 def _is_rehearsal(experiment: Experiment) -> bool:
     listed = [get_provider().read_instance(rental.listed) for rental in experiment.rentals.all()]
-    return any(each and not each.has_gpu for each in listed)
+    return any(instance and not instance.has_gpu for instance in listed)
 
 
 def _renting_checks(experiment: Experiment) -> Iterator[Check]:
     created = list(experiment.rentals.exclude(instance_id=None))
-    reached = [each for each in created if each.checked_in_at]
+    reached = [rental for rental in created if rental.checked_in_at]
     on_gpus = Worker.objects.filter(run__experiment=experiment).exclude(pid=None).exclude(gpus=[])
-    given_up = "".join(f" {each} was given up: {each.reason}." for each in created if each.blamed)
+    given_up = "".join(f" {rental} was given up: {rental.reason}." for rental in created if rental.blamed)
 
     def check(name: str, skip: str, holds: object, passed: str, failed: str) -> Check:
         name = f"{RENTING_BACKEND}/{name}"
@@ -114,9 +114,9 @@ def _renting_checks(experiment: Experiment) -> Iterator[Check]:
         return Check(name, "passed", passed) if holds else Check(name, "failed", failed)
 
     def problems(rentals: list[Rental]) -> str:
-        return " ".join(f"{each} (instance {each.instance_id}). {each.problem}" for each in rentals)
+        return " ".join(f"{rental} (instance {rental.instance_id}). {rental.problem}" for rental in rentals)
 
-    machines = "; ".join(f"{each.description} at ${each.hourly:.3f}/h" for each in created)
+    machines = "; ".join(f"{rental.description} at ${rental.hourly:.3f}/h" for rental in created)
     yield check("create", "", created, f"Rented {machines}.{given_up}", "No machine was rented.")
     no_machine = "" if created else "No machine was rented."
     no_login = "" if reached else "No login worked."
@@ -132,15 +132,18 @@ def _renting_checks(experiment: Experiment) -> Iterator[Check]:
     yield check(
         "watchdog",
         no_login,
-        all(each.watched for each in reached if not each.blamed) and any(each.watched for each in reached),
+        all(rental.watched for rental in reached if not rental.blamed)
+        and any(rental.watched for rental in reached),
         "It runs, and holds the instance's own key.",
         "It does not run, or lacks the instance's key. With no coordinator the machine would go on billing.",
     )
     # One that was lost may have gone before anyone could destroy it.
     kept = [
-        each for each in created if not each.destroyed_at and not (each.blamed and each.phase == Phase.GONE)
+        rental
+        for rental in created
+        if not rental.destroyed_at and not (rental.blamed and rental.phase == Phase.GONE)
     ]
-    was_asked = kept or any(each.destroyed_at for each in created)
+    was_asked = kept or any(rental.destroyed_at for rental in created)
     yield check(
         "destroy",
         no_machine or ("" if was_asked else "No machine was left to destroy."),
@@ -149,7 +152,7 @@ def _renting_checks(experiment: Experiment) -> Iterator[Check]:
         f"Not destroyed: {problems(kept)}",
     )
     left = list(experiment.rentals.exclude(phase=Phase.GONE))
-    cost = sum(each.cost_usd for each in created)
+    cost = sum(rental.cost_usd for rental in created)
     yield check(
         "listing",
         "" if left else no_machine,
@@ -166,9 +169,9 @@ def surroundings(backend: str, experiment: Experiment | None) -> list[str]:
         f"Roundhouse {__version__}, backend {backend}",
         f"Coordinator: Python {platform.python_version()} on {platform.system()} {platform.machine()}",
         *(
-            "Worker: {device} ({device_name}), Python {python}, torch {torch}".format_map(each)
-            + (f", CUDA {each['cuda']}" if each.get("cuda") else "")
-            for each in workers.values_list("environment", flat=True)
+            "Worker: {device} ({device_name}), Python {python}, torch {torch}".format_map(environment)
+            + (f", CUDA {environment['cuda']}" if environment.get("cuda") else "")
+            for environment in workers.values_list("environment", flat=True)
         ),
     ]
     return list(dict.fromkeys(map(one_line, lines)))

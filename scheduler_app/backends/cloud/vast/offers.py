@@ -66,8 +66,8 @@ async def find_offers(
         except QuotaExceeded:
             setting, advice = "max_price", "Raise max-price or loosen another filter."
         raise NoOffers(f"{problem} {advice}", setting)
-    matching.sort(key=lambda each: (each.all_in, -each.reliability))
-    return matching if wanted.gpus == 0 else sorted(matching, key=lambda each: -each.speed_per_dollar)
+    matching.sort(key=lambda offer: (offer.all_in, -offer.reliability))
+    return matching if wanted.gpus == 0 else sorted(matching, key=lambda offer: -offer.speed_per_dollar)
 
 
 def price(offer: OfferRow, wanted: Settings, others: Sequence[OfferRow] = ()) -> Offer:
@@ -104,13 +104,13 @@ def price(offer: OfferRow, wanted: Settings, others: Sequence[OfferRow] = ()) ->
 
 def _guess_speed(offer: OfferRow, others: Sequence[OfferRow]) -> float:
     """As others with its GPU score. TFLOPS are on about the same scale, but undersell tensor cores."""
-    alike = [each.dlperf for each in others if each.dlperf and each.gpu_name == offer.gpu_name]
+    alike = [other.dlperf for other in others if other.dlperf and other.gpu_name == offer.gpu_name]
     return median(alike) if alike else offer.total_flops or 0.0
 
 
 def gpu_names(wanted: Settings) -> list[str]:
     written = filter(str.strip, (wanted.gpu_type or "").split(","))
-    return list(dict.fromkeys(name for each in written for name in listed_names(each)))
+    return list(dict.fromkeys(name for typed in written for name in listed_names(typed)))
 
 
 def query_for(wanted: Settings, torch: TorchNeeds = ANY_TORCH) -> dict[str, Any]:
@@ -220,10 +220,10 @@ async def _what_to_loosen(
     market = await search(_any_offer(wanted) | ({"gpu_name": {"in": names}} if names else {}))
     if market and not names and wanted.max_price:  # The best buys may all be dearer than the cheapest.
         cheapest = await search(_any_offer(wanted) | {"order": [["dph_total", "asc"]]})
-        market = list({each.id: each for each in market + cheapest}.values())
+        market = list({offer.id: offer for offer in market + cheapest}.values())
     if not market:
         others = await search(_any_offer(wanted)) if names else []
-        if not (known := list(dict.fromkeys(each.gpu_name for each in others))):
+        if not (known := list(dict.fromkeys(other.gpu_name for other in others))):
             return "gpu_count", f"Change gpu-count: no machine with {wanted.gpus_per_machine} is free."
         hint = suggestion(names[0], known) or f" Others are {', '.join(known[:8])}."
         return (
@@ -231,9 +231,9 @@ async def _what_to_loosen(
             f"Change gpu-type: no free machine has {wanted.gpus_per_machine} × {' or '.join(names)}.{hint}",
         )
 
-    faults = [(each, _failed(each, wanted, torch)) for each in market]
+    faults = [(offer, _failed(offer, wanted, torch)) for offer in market]
     for name in FILTERS:
-        freed = sorted(price(each, wanted).hourly for each, failed in faults if failed == [name])
+        freed = sorted(price(offer, wanted).hourly for offer, failed in faults if failed == [name])
         if len(freed) >= needed - found:
             if name == "max_price":
                 return name, f"Raise max-price to {math.ceil(freed[needed - found - 1] * 100) / 100:.2f}."

@@ -91,6 +91,8 @@ def traffic(net_dev: str) -> tuple[int, int] | None:
     lines = (line.partition(":") for line in net_dev.splitlines())
     rows = [counts.split() for name, _, counts in lines if name.strip() != "lo"]
     rows = [
-        row for row in rows if len(row) == 16 and all(each.isdecimal() and len(each) < 17 for each in row)
+        row
+        for row in rows
+        if len(row) == 16 and all(figure.isdecimal() and len(figure) < 17 for figure in row)
     ]
     return (sum(int(row[0]) for row in rows), sum(int(row[8]) for row in rows)) if rows else None

@@ -62,8 +62,8 @@ class Image:
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
         }
 
-        for each in (programs, site):
-            each.mkdir(parents=True)
+        for subfolder in (programs, site):
+            subfolder.mkdir(parents=True)
         (folder / "environment").touch()
         (site / "sitecustomize.py").write_text(SITECUSTOMIZE)
         self.set_gpu_state(next(iter(faults & {Fault.P2P_HANGS, Fault.COLLECTIVES_HANG}), ""))

@@ -239,8 +239,8 @@ class Instance:
             if self.sshd and not self.destroyed_by:
                 refused = (
                     any(
-                        each.stat().st_mode & 0o022
-                        for each in (self.authorized_keys, self.authorized_keys.parent)
+                        path.stat().st_mode & 0o022
+                        for path in (self.authorized_keys, self.authorized_keys.parent)
                     )
                     or Fault.KEY_REFUSED in self.faults
                     or self._is_late(Fault.LATE_KEY, self._booted_at)

@@ -120,5 +120,5 @@ def _searchable(row: dict[str, Any]) -> dict[str, Any]:
 def _like(value: Any, given: Any) -> Any:
     """The official client sends most numbers as text."""
     if isinstance(given, list):
-        return [_like(value, each) for each in given]
+        return [_like(value, choice) for choice in given]
     return float(given) if type(value) in (int, float) else given

@@ -118,7 +118,11 @@ class Service:
         filters = json.loads(query.get("select_filters", "{}"))
         if filters.keys() - FILTERABLE:
             return refusal(400, "invalid_args", "That field cannot be filtered")
-        rows = [row for each in self.instances if each.listed and market.matches(row := each.row(), filters)]
+        rows = [
+            row
+            for instance in self.instances
+            if instance.listed and market.matches(row := instance.row(), filters)
+        ]
         rest = [row for row in rows if row["id"] > int(query.get("after_token", "0"), 16)]
         page = rest[: min(int(query.get("limit", PAGE)), PAGE)]
         token = f"{page[-1]['id']:x}" if len(page) < len(rest) else None
@@ -131,7 +135,9 @@ class Service:
         )
 
     def charges(self, _: Any) -> Reply:
-        return Reply({"results": [{"instance_id": each.id, **each.charges()} for each in self.history]})
+        return Reply(
+            {"results": [{"instance_id": instance.id, **instance.charges()} for instance in self.history]}
+        )
 
     def show(self, _: Any, instance_id: int) -> Reply:
         instance = self.find(instance_id)
