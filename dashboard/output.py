@@ -39,12 +39,15 @@ def _backwards(pieces: QuerySet[Output], wanted: str) -> Iterator[Line]:
 
 
 def _newest_first(pieces: QuerySet[Output]) -> Iterator[tuple[int, int, str]]:
-    rows = pieces.order_by("-pk").values_list("pk", "worker_id", "worker__rank", "text")
-    read, count = list(rows[:FIRST_READ]), FIRST_READ
+    rows = pieces.order_by("-pk").values_list("pk", "worker_id", "worker__rank", "text", named=True)
+    count = FIRST_READ
+    read = list(rows[:count])
     while read:
-        yield from (row[1:] for row in read)
-        more, count = len(read) == count, min(2 * count, LARGEST_READ)
-        read = list(rows.filter(pk__lt=read[-1][0])[:count]) if more else []
+        yield from ((row.worker_id, row.worker__rank, row.text) for row in read)
+        if len(read) < count:
+            return
+        count = min(2 * count, LARGEST_READ)
+        read = list(rows.filter(pk__lt=read[-1].pk)[:count])
 
 
 def _shortened(text: str, wanted: str) -> str:

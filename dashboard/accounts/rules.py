@@ -1,7 +1,7 @@
 """Viewers look, members submit and change their own experiments, and staff do everything."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from django.contrib.auth.models import AnonymousUser, Permission, User
 from django.core.exceptions import PermissionDenied
@@ -18,10 +18,17 @@ SUBMIT = "scheduler_app.add_experiment"
 RUN_LOCAL = "scheduler_app.run_local"
 RENT = "scheduler_app.rent_machines"
 USE_RAY = "scheduler_app.use_ray"
+
+
+class Guard(NamedTuple):
+    permission: str
+    deed: str  # completes "You may not …"
+
+
 GUARDED_BACKENDS = {
-    "local": (RUN_LOCAL, "run jobs on the server itself"),
-    RENTING_BACKEND: (RENT, "rent machines"),
-    "ray": (USE_RAY, "run jobs on the Ray cluster"),  # from which a job can reach the server
+    "local": Guard(RUN_LOCAL, "run jobs on the server itself"),
+    RENTING_BACKEND: Guard(RENT, "rent machines"),
+    "ray": Guard(USE_RAY, "run jobs on the Ray cluster"),  # from which a job can reach the server
 }
 
 
@@ -65,7 +72,9 @@ def allowed_backends(user: Visitor) -> list[str]:
         return []
     backends = get_args(Settings.model_fields["backend"].annotation)
     return [
-        name for name in backends if name not in GUARDED_BACKENDS or user.has_perm(GUARDED_BACKENDS[name][0])
+        name
+        for name in backends
+        if name not in GUARDED_BACKENDS or user.has_perm(GUARDED_BACKENDS[name].permission)
     ]
 
 
@@ -102,6 +111,6 @@ def check_resume(user: Visitor, experiment: Experiment) -> None:
 def _check_backend(user: Visitor, backend: str) -> None:
     if backend not in (allowed := allowed_backends(user)):
         raise PermissionDenied(
-            f"You may not {GUARDED_BACKENDS[backend][1]} (backend {backend}). "
+            f"You may not {GUARDED_BACKENDS[backend].deed} (backend {backend}). "
             f"Use the backend {' or '.join(allowed)}, or ask staff for that permission."
         )

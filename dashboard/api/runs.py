@@ -61,11 +61,11 @@ def metrics(
 def output(request: HttpRequest, id: str, after: int = AFTER, limit: int = Query(100, ge=1, le=1000)) -> Any:
     """What the workers printed, in pieces that need not end with a line."""
     run = JobRun.find(id)
-    found = list(
-        run.output.filter(pk__gt=after).values_list("pk", "worker__rank", "time", "text")[: limit + 1]
-    )
-    page = [{"rank": rank, "time": time, "text": text} for _, rank, time, text in found[:limit]]
-    cursor = found[len(page) - 1][0] if page else after
+    later = run.output.filter(pk__gt=after)
+    found = list(later.values_list("pk", "worker__rank", "time", "text", named=True)[: limit + 1])
+    rows = found[:limit]
+    page = [{"rank": row.worker__rank, "time": row.time, "text": row.text} for row in rows]
+    cursor = rows[-1].pk if rows else after
     return {"output": page, "state": run.state, "cursor": cursor, "more": len(found) > limit}
 
 

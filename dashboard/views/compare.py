@@ -64,7 +64,7 @@ def compare_page(request: HttpRequest) -> HttpResponseBase:
         "alike": len(runs) > 1 and not differing,
         "curves": curves,
         "version": sum(run.last_seq for run in runs),
-        "ranking": ranking if ranking and (not ranking.best or ranking.best[0] in runs) else None,
+        "ranking": ranking if ranking and (not ranking.best or ranking.best.run in runs) else None,
     }
     return render(request, "compare.html", context)
 

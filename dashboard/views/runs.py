@@ -45,9 +45,8 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     run = JobRun.find(label)
     itself = JobRun.objects.filter(pk=run.pk)
     workers = list(run.workers.all())
-    failed = sorted(
-        (worker for worker in workers if worker.state == State.FAILED), key=lambda worker: -worker.pk
-    )
+    failed = [worker for worker in workers if worker.state == State.FAILED]
+    failed.sort(key=lambda worker: worker.pk, reverse=True)
     has_gpus = any(worker.gpus for worker in workers)
     cores = {worker.node_name: worker.usage.get("per_core") for worker in workers if worker.state in LIVE}
     stepped, samples = step_curve_names(run), sample_series(run)

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import platformdirs
@@ -28,9 +29,16 @@ class Server:
         return self.name
 
 
+class Saved(NamedTuple):
+    """What servers.json holds."""
+
+    chosen: str
+    servers: dict[str, Server]
+
+
 def choice() -> str:
     """A name, a URL or LOCAL."""
-    return os.environ.get("ROUNDHOUSE_SERVER", "").strip() or _read()[0]
+    return os.environ.get("ROUNDHOUSE_SERVER", "").strip() or _read().chosen
 
 
 def find(wanted: str, token: str | None = None) -> Server:
@@ -52,7 +60,7 @@ def find(wanted: str, token: str | None = None) -> Server:
 
 
 def saved() -> dict[str, Server]:
-    return _read()[1]
+    return _read().servers
 
 
 def choose(server: Server | None) -> None:
@@ -80,12 +88,13 @@ def _checked_url(text: str) -> str:
     raise BadInput("Write the server's URL as https://train.example.org, with no path or password.")
 
 
-def _read() -> tuple[str, dict[str, Server]]:
+def _read() -> Saved:
     try:
         document = json.loads(_file().read_text())
-        return str(document["chosen"]), {fields["name"]: Server(**fields) for fields in document["servers"]}
+        servers = {fields["name"]: Server(**fields) for fields in document["servers"]}
+        return Saved(str(document["chosen"]), servers)
     except (FileNotFoundError, NotADirectoryError):
-        return LOCAL, {}
+        return Saved(LOCAL, {})
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise RoundhouseError(f"Cannot read {_file()}: {error}. Delete it, then choose again.") from None
 

@@ -1,7 +1,7 @@
 """A series as a Plotly figure: its values, the band in which they raise no alert, and what changed."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from scheduler_app.history import wording
 from scheduler_app.models.history import Better, Outcome, Result, Series
@@ -28,6 +28,12 @@ MARKS = {  # Each has a colour, a symbol and a size. The symbol is for those who
 }
 
 
+class Point(NamedTuple):
+    place: Any  # on the x axis: an index, or a time
+    result: Result
+    hover: str
+
+
 def series_figure(series: Series, *, by_time: bool = False) -> Figure:
     """Points stand side by side in the order of the check, or else at the time of their measurement."""
     results = list(series.results.select_related("case").reverse()[:MOST_POINTS])[::-1]
@@ -35,15 +41,15 @@ def series_figure(series: Series, *, by_time: bool = False) -> Figure:
         return blank("No results")
     hovers = [_hover(result, before) for before, result in zip([None, *results], results, strict=False)]
     places = [result.case.measured_at.isoformat() if by_time else n for n, result in enumerate(results)]
-    points = sorted(zip(places, results, hovers, strict=True), key=lambda point: point[0])
-    measured = [point for point in points if point[1].value is not None]
-    failed = [point for point in points if point[1].value is None]
+    points = sorted(map(Point, places, results, hovers), key=lambda point: point.place)
+    measured = [point for point in points if point.result.value is not None]
+    failed = [point for point in points if point.result.value is None]
     marks = [MARKS["dismissed" if result.dismissed else result.verdict] for _, result, _ in measured]
     traces = [
         *_band(series, measured),
         _trace(measured, "results")
         | {
-            "y": [result.value for _, result, _ in measured],
+            "y": [point.result.value for point in measured],
             "mode": "lines+markers",
             "line": {"color": BLUE, "width": 1.5},
             "marker": {key: [mark[n] for mark in marks] for n, key in enumerate(("color", "symbol", "size"))}
@@ -65,19 +71,19 @@ def series_figure(series: Series, *, by_time: bool = False) -> Figure:
     )
 
 
-def _trace(points: Sequence[tuple[Any, Result, str]], name: str) -> dict[str, Any]:
+def _trace(points: Sequence[Point], name: str) -> dict[str, Any]:
     return {
         "type": "scatter",
         "name": name,
         "mode": "markers",
-        "x": [place for place, _, _ in points],
-        "customdata": [result.case.get_absolute_url() for _, result, _ in points],
-        "hovertext": [hover for _, _, hover in points],
+        "x": [point.place for point in points],
+        "customdata": [point.result.case.get_absolute_url() for point in points],
+        "hovertext": [point.hover for point in points],
         "hoverinfo": "text",
     }
 
 
-def _band(series: Series, points: Sequence[tuple[Any, Result, str]]) -> list[dict[str, Any]]:
+def _band(series: Series, points: Sequence[Point]) -> list[dict[str, Any]]:
     """Shades the values that would be neither a regression nor an improvement."""
     sign = 1 if series.better == Better.HIGHER else -1
 

@@ -12,7 +12,7 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.metrics import Measurement, speed_direction
@@ -46,6 +46,14 @@ PROFILER_PARTS = (
     *("GpuMemcpyAsync_Total", "GpuMemcpySync_Total"),
 )
 LOG_KEYS = {"training": "log_file", "profiled": "log_with_profiler", "profiler": "profiler_path"}
+
+
+class Average(NamedTuple):
+    written: str | None
+    unit: str
+
+
+NO_AVERAGE = Average(None, "")
 
 
 class Unreadable(RoundhouseError):
@@ -156,7 +164,7 @@ def _first_generation(model: str, kind: str, last: list[str]) -> Measurement:
         wanted = "FPS" if model.lower() in FPS_MODELS or averages.keys() == {"FPS"} else "Avg"
         if headings and (averages or _averages(last) or len(summary) == 1):
             _check_summary(summary, wanted)
-        written, unit = averages.get(wanted, (None, ""))
+        written, unit = averages.get(wanted, NO_AVERAGE)
         return _speed(_number(written, f"{wanted}:"), unit)
     marked = [found[1] for line in last if (found := PEAK.search(line))]
     word = marked[-1] if marked else "" if CRASH.search(last[-1]) else last[-1].split()[-1]
@@ -169,7 +177,7 @@ def _later_generation(kind: str, summary: list[str], markers: dict[str, str]) ->
     if kind != "speed":
         return _measurements(summary, markers, {"index": kind})
     averages = _averages(summary)
-    total = _number(averages.get("FPS", (None, ""))[0], "FPS:")
+    total = _number(averages.get("FPS", NO_AVERAGE).written, "FPS:")
     if "FINAL_RESULT" in markers and not (total and _number(markers["FINAL_RESULT"], "FINAL_RESULT")):
         # Either nothing was measured, or this model prints no `FPS:`.
         return _measurements(summary, markers, {"index": kind})
@@ -242,7 +250,7 @@ def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, A
         raise Unreadable(f"Its index is {one_line(index):.40}, and not 1, 2, 3, 6, speed, mem or maxbs.")
 
     unit = record.get("UNIT") if isinstance(record.get("UNIT"), str) else ""
-    unit = one_line(unit or "") or _averages(lines).get("FPS", (None, ""))[1]
+    unit = one_line(unit or "") or _averages(lines).get("FPS", NO_AVERAGE).unit
     speed = _speed(value_of("FINAL_RESULT", in_record=third), unit, failure)
     if speed.value is None:  # The memory and GPU use of a crashed case mean nothing.
         return [speed]
@@ -296,10 +304,10 @@ def _positive(metric: str, value: float | None, unit: str, better: Better, failu
     return Measurement(metric, None, unit, better, failure=failure)
 
 
-def _averages(lines: list[str]) -> dict[str, tuple[str, str]]:
+def _averages(lines: list[str]) -> dict[str, Average]:
     """The last value and unit after `Avg:` and after `FPS:`, which are those without the warm-up."""
     matches = (AVERAGE.search(line) for line in lines if "Avg:" in line or "FPS:" in line)
-    return {found[1]: (found[2].rstrip(","), found[3]) for found in matches if found}
+    return {found[1]: Average(found[2].rstrip(","), found[3]) for found in matches if found}
 
 
 def _number(written: Any, where: str) -> float | None:

@@ -92,9 +92,8 @@ def _hardware(run: JobRun) -> dict[str, str]:
     """Describes the hardware by the last worker of each rank."""
     workers = run.workers.exclude(environment={}).filter(rank__lt=run.spec.nodes)
     environments = dict(workers.values_list("rank", "environment")).values()
-    gpus = sum(environment.get("device", "cpu") != "cpu" for environment in environments) * (
-        run.spec.gpus or 1
-    )
+    workers_on_gpus = sum(environment.get("device", "cpu") != "cpu" for environment in environments)
+    gpus = workers_on_gpus * (run.spec.gpus or 1)
     devices = sorted({one_line(environment.get("device_name", "")) for environment in environments})
     machine = counted(run.spec.nodes, "node") + (f", {counted(gpus, 'GPU')}" if gpus else "")
     machine += f", {run.spec.processes} processes each" if run.spec.processes > 1 else ""
@@ -129,16 +128,16 @@ def measure(run: JobRun) -> Iterator[Measurement]:
 
 def _speed(run: JobRun) -> Iterator[Measurement]:
     """Takes the median round, so that a lost worker or one slow round is no regression."""
-    rounds = list(run.rounds.filter(seconds__gt=0).values_list("survivors", "samples", "seconds"))
+    rounds = list(run.rounds.filter(seconds__gt=0).values_list("survivors", "samples", "seconds", named=True))
     # The profiler traces the second round, which slows it.
     warm = rounds[2:] if run.spec.profile else rounds[1:]
     rounds = warm or rounds[-1:]
-    rounds = [round for round in rounds if round[0] >= run.spec.nodes] or rounds
-    speeds = [samples / seconds for _, samples, seconds in rounds]
+    rounds = [round for round in rounds if round.survivors >= run.spec.nodes] or rounds
+    speeds = [round.samples / round.seconds for round in rounds]
     if not speeds or not (speed := median(speeds)):
         return
     scatter = MEDIAN_ERROR * median(abs(other - speed) for other in speeds) / speed / math.sqrt(len(speeds))
-    uncertainty = max(scatter, TIMING_ERROR / sum(seconds for *_, seconds in rounds))
+    uncertainty = max(scatter, TIMING_ERROR / sum(round.seconds for round in rounds))
     settings = _settings(run, "speed")
     yield Measurement("speed", speed, "samples/s", Better.HIGHER, uncertainty=uncertainty, settings=settings)
 

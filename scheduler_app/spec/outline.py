@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -28,7 +28,14 @@ MISSPELT = 0.82  # A name counts as misspelt if it is as alike as collate_fn is 
 ReadFile = Callable[[str], bytes | None]  # This reads a file of the job, by its path from the job's folder.
 Trees = Callable[[str], ast.Module | None]
 # A definition is a file, its tree, and the statement or value in it.
-Definition = tuple[str, ast.Module, ast.AST]
+
+
+class Definition(NamedTuple):
+    """Where one of the job's functions gets its value."""
+
+    path: str
+    module: ast.Module
+    node: ast.AST
 
 
 class Outline(BaseModel):
@@ -66,7 +73,7 @@ def _outline(entry: str, read: ReadFile) -> Outline:
         for name in SETTINGS_WITH_SIGNATURE_DEFAULTS
         if name in declared and declared[name].default is not None
     }
-    unused = unused_by({name: node for name, (_, _, node) in definitions.items()})
+    unused = unused_by({name: definition.node for name, definition in definitions.items()})
     parameters = [
         parameter.model_copy(update={"unused": unused.pop(name, "")})
         for name, parameter in declared.items()
@@ -74,7 +81,7 @@ def _outline(entry: str, read: ReadFile) -> Outline:
     ]
     return Outline(
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
-        uses_adam="make_optimizer" in definitions and names_adam(definitions["make_optimizer"][2]),
+        uses_adam="make_optimizer" in definitions and names_adam(definitions["make_optimizer"].node),
         functions=list(definitions),
         parameters=parameters,
         dependencies=header.dependencies,
@@ -185,10 +192,10 @@ def _define(name: str, path: str, trees: Trees, asked: set[tuple[str, str]]) -> 
     asked.add((name, path))
     for node in reversed(list(_top_level(tree))):
         if isinstance(node, ast.FunctionDef) and node.name == name:
-            return path, tree, node
+            return Definition(path, tree, node)
         if value := _assigned(node, name):
             renamed = _define(value.id, path, trees, asked) if isinstance(value, ast.Name) else None
-            return renamed or (path, tree, value)
+            return renamed or Definition(path, tree, value)
         if isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 if (alias.asname or alias.name) not in (name, "*"):
@@ -198,7 +205,7 @@ def _define(name: str, path: str, trees: Trees, asked: set[tuple[str, str]]) -> 
                     if found := _define(original, other, trees, asked):
                         return found
                 if alias.name != "*" and (name in REQUIRED or followed):
-                    return path, tree, node
+                    return Definition(path, tree, node)
     return None
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from scheduler_app.errors import BadInput
 from scheduler_app.protocol.data_store import write_whole
@@ -64,6 +65,12 @@ def root_of(path: Path, manifest: Manifest) -> str:
     return str(path.parent if manifest.is_file else path)
 
 
+class FileFacts(NamedTuple):
+    size: int
+    modified_at: int  # This and the next are nanoseconds.
+    changed_at: int
+
+
 class Source:
     def __init__(self, path: Path, memory: Path) -> None:
         top = path.stat()
@@ -73,13 +80,13 @@ class Source:
         self.root = str(path.parent if self.is_file else path)
         found = [(path.name, top)] if self.is_file else walk(self.root, LEFT_OUT)
         self._facts = {
-            name: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found
+            name: FileFacts(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found
         }
-        self.files = {name: self._facts[name][0] for name in sorted(self._facts)}
+        self.files = {name: self._facts[name].size for name in sorted(self._facts)}
         self._memory = memory / hash_of(os.fsencode(path))
 
     def changed_at(self, name: str) -> int:
-        return self._facts[name][2]
+        return self._facts[name].changed_at
 
     def hashes(self, on_progress: OnProgress) -> Generator[str, None, None]:
         pieces = {self._stamp(piece): piece for piece in cut(self.files)}
@@ -114,7 +121,7 @@ class Source:
 
     def _stamp(self, piece: Piece) -> str:
         return hash_of(
-            ascii([(name, offset, self._facts[name]) for name, offset, _ in piece.spans]).encode()
+            ascii([(name, offset, tuple(self._facts[name])) for name, offset, _ in piece.spans]).encode()
         )[:32]
 
     def _recall(self) -> dict[str, str]:

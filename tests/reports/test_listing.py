@@ -105,7 +105,7 @@ def test_a_sets_last_is_that_of_its_best_run_however_it_is_sorted(metric, best, 
         assert texts(table)[0]["LAST"] == str(shown)
     ranking = Ranking.of(experiment, f"eval/{metric}", better)
     assert ranking.descending == (shown == 3)
-    assert ranking.statistic != "last" or ranking.best[1] == shown
+    assert ranking.statistic != "last" or ranking.best.value == shown
 
 
 @pytest.mark.parametrize(

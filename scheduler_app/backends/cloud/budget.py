@@ -162,8 +162,9 @@ def meter(rental: Rental, listed: Instance | None, now: float) -> None:
 def meter_traffic(rental: Rental, down: int, up: int, now: float) -> None:
     """Charges by the instance's own counters, which see the job's downloads too and restart at a reboot."""
     rebooted = down < rental.bytes_down or up < rental.bytes_up
-    since = (0, 0) if rebooted else (rental.bytes_down, rental.bytes_up)
-    usd = ((down - since[0]) * rental.down_price + (up - since[1]) * rental.up_price) / 1e9
+    new_down = down if rebooted else down - rental.bytes_down
+    new_up = up if rebooted else up - rental.bytes_up
+    usd = (new_down * rental.down_price + new_up * rental.up_price) / 1e9
     rental.charge(usd)
     rental.traffic_hourly = usd * 3600 / max(1.0, now - (rental.checked_in_at or rental.asked_at))
     rental.bytes_down, rental.bytes_up = down, up

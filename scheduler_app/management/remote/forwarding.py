@@ -47,16 +47,20 @@ class Forwarder:
         try:
             with _connect(connection) as self.socket, self._passing_on_interrupt(), ExitStack() as reading:
                 self.socket.send(json_frame(Kind.START, self._start(argv).model_dump()))
-                while (received := self._receive())[0] != Kind.EXIT:
-                    if received[0] == Kind.READ:
+                while True:
+                    received = self._receive()
+                    kind, payload = received[0], received[1:]
+                    if kind == Kind.EXIT:
+                        return int(payload)
+                    if kind == Kind.READ:
                         if not has_asked:
                             has_asked = True
                             reading.enter_context(self.reading_input())
                         # A thread waits, so that output and Ctrl-C still pass.
                         threading.Thread(target=self._send_input, daemon=True).start()
-                    elif received[0] == Kind.ASK:
-                        self.socket.send(json_frame(Kind.ANSWER, self._answer(**json.loads(received[1:]))))
-                return int(received[1:])
+                    elif kind == Kind.ASK:
+                        answer = self._answer(**json.loads(payload))
+                        self.socket.send(json_frame(Kind.ANSWER, answer))
         except (ConnectionClosed, KeyboardInterrupt) as error:
             self.screen.console.show_cursor()  # A progress bar had hidden it.
             if isinstance(error, KeyboardInterrupt):

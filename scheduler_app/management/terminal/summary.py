@@ -114,11 +114,12 @@ def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple
     steps = []
     if runs.exclude(state=State.FINISHED).exclude(reason__in=(Reason.JOB_ERROR, Reason.DIVERGED)).exists():
         steps.append(("Continue", f"resume {experiment}{_budget_flag(runs.filter(reason=Reason.BUDGET))}"))
-    if (best := Ranking.of(experiment).best) and (kept := best[0].checkpoints):
-        flag = " --best" if kept[0]["best"] else ""
-        steps.append(("Save the best model", f"export {best[0]} model.safetensors{flag}"))
+    best = Ranking.of(experiment).best
+    if best and best.run.checkpoints:
+        flag = " --best" if best.run.checkpoints[0]["best"] else ""
+        steps.append(("Save the best model", f"export {best.run} model.safetensors{flag}"))
     if (first := runs[0]).is_script:
-        steps.append(("Get a run's files", f"export {best[0] if best else first} --files DIR"))
+        steps.append(("Get a run's files", f"export {best.run if best else first} --files DIR"))
     return [*steps, ("List the runs", f"status {experiment}")]
 
 

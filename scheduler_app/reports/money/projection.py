@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db.models import Sum
 
@@ -51,6 +51,17 @@ class Projected:
     data_seconds: float = 0.0  # until every node has the data
 
 
+class Recommendation(NamedTuple):
+    changes: dict[str, Any]
+    seconds: float  # that the run would then take
+
+
+class DataFigures(NamedTuple):
+    needed_bytes: int  # by a new node
+    sent_bytes: int  # to the node of the dry run
+    seconds: float  # that those took
+
+
 def measure(run: JobRun) -> Measured:
     """Of a dry run that has finished."""
     from scheduler_app.engine.checkpoint_files import read_layout  # imports torch
@@ -68,7 +79,7 @@ def measure(run: JobRun) -> Measured:
         event.data["seconds"] for event in run.events.filter(kind=Kind.TRAIN, round__gt=0, error="")
     )
     busy = fmean(round.train_seconds + round.transfer_seconds for round in warm)
-    data_bytes, sent, sending = _data_figures(run, since=worker.started_at.timestamp())
+    data = _data_figures(run, since=worker.started_at.timestamp())
     return Measured(
         parameters=layout.count,
         model_bytes=4 * layout.count,
@@ -80,20 +91,19 @@ def measure(run: JobRun) -> Measured:
         transfer_seconds=max(0.0, busy - training),
         merge_seconds=fmean(round.merge_seconds for round in warm),
         evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
-        start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - sending),
+        start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - data.seconds),
         push_share=pushes / (pushes + pulls or 1),
         setup_bytes=max(0, rental.bytes_down - sum(round.pushed_bytes for round in warm)) if rental else 0,
-        data_bytes=data_bytes,
-        data_seconds=sent and sending * data_bytes / sent,
+        data_bytes=data.needed_bytes,
+        data_seconds=data.seconds * data.needed_bytes / data.sent_bytes if data.sent_bytes else 0,
     )
 
 
-def _data_figures(run: JobRun, since: float) -> tuple[int, int, float]:
-    """The bytes that a new node needs, those that this one was sent, and the seconds that they took."""
+def _data_figures(run: JobRun, since: float) -> DataFigures:
     sizes = {entry["digest"]: entry["size"] for entry in run.experiment.data if not reads_in_place(run.spec)}
     notes = run.events.filter(kind=Kind.NOTE, time__gte=since).values_list("data", flat=True)
     sent = [note for note in notes if "data_bytes" in note]
-    return (
+    return DataFigures(
         sum(sizes.values()),
         sum(note["data_bytes"] for note in sent),
         sum(note["seconds"] for note in sent),
@@ -167,21 +177,21 @@ def saved_by_downloading(measured: Measured, projected: Projected, machines: lis
     return saved if saved > max(download, 0.01 * projected.seconds) else 0.0
 
 
-def recommend(measured: Measured, wanted: Settings) -> tuple[dict[str, Any], float] | None:
+def recommend(measured: Measured, wanted: Settings) -> Recommendation | None:
     """The fewest changes that make the same training clearly faster on a shared link, with its seconds."""
 
     def seconds_with(changes: dict[str, Any]) -> float:
         scale = BYTES_PER_VALUE[changes.get("compress", wanted.compress)] / BYTES_PER_VALUE[wanted.compress]
         scaled = {name: getattr(measured, name) * scale for name in ("transfer_seconds", "pushed_bytes")}
-        return project(
-            replace(measured, **scaled), wanted.model_copy(update=changes), [], one_link=True
-        ).seconds
+        changed = wanted.model_copy(update=changes)
+        return project(replace(measured, **scaled), changed, [], one_link=True).seconds
 
     overlap = {} if wanted.overlap == "on" else {"overlap": "on"}
     fit = {"steps": wanted.steps or wanted.rounds * (wanted.local_steps or 0), "local_steps": None}
     methods = [{}, overlap] + ([] if wanted.round_seconds or not wanted.local_steps else [overlap | fit])
     codecs: list[dict[str, Any]] = [{}, {"compress": "int8"}, {"compress": "int4"}]
-    options = [(method | codec, seconds_with(method | codec)) for codec in codecs for method in methods]
-    fastest = min(seconds for _, seconds in options)
-    changes, seconds = next(option for option in options if option[1] <= (1 + CLEAR_GAIN) * fastest)
-    return (changes, seconds) if changes else None
+    fewest_first = [method | codec for codec in codecs for method in methods]
+    options = [Recommendation(changes, seconds_with(changes)) for changes in fewest_first]
+    fastest = min(option.seconds for option in options)
+    chosen = next(option for option in options if option.seconds <= (1 + CLEAR_GAIN) * fastest)
+    return chosen if chosen.changes else None

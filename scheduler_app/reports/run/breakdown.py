@@ -72,17 +72,15 @@ def breakdown(run: JobRun) -> Breakdown | None:
         samples=Sum("samples", default=0), time=Sum("seconds") + Sum("recover_seconds")
     )
     slowest, carried = _slowest(run), run.account.get("bytes", {})
+    most_first = sorted(carried, key=carried.get, reverse=True)
+    has_job_error = run.reason == Reason.JOB_ERROR
     return Breakdown(
         shares=shares_of(spent, SCRIPT_LABELS if run.is_script else LABELS),
-        bytes={
-            name: carried[name] for name in sorted(carried, key=carried.get, reverse=True) if carried[name]
-        },
+        bytes={name: carried[name] for name in most_first if carried[name]},
         samples_per_second=sums["samples"] / (sums["time"] or math.inf),
         seconds_left=seconds_left(run),
         slowest=slowest,
-        advice=MEND_THE_JOB
-        if run.reason == Reason.JOB_ERROR
-        else advice(spent, run.spec, slowest, run.rounds_done),
+        advice=MEND_THE_JOB if has_job_error else advice(spent, run.spec, slowest, run.rounds_done),
     )
 
 
@@ -113,13 +111,17 @@ def seconds_left(run: JobRun) -> float | None:
     if run.state not in LIVE or not run.extent.total:
         return None
     began = run.workers.filter(attempt=run.attempt).aggregate(first=Min("started_at"))["first"]
-    latest = run.rounds.order_by("-number").values_list("started_at", "seconds", "steps", "survivors")
-    recent = [round for round in latest[:RECENT_ROUNDS] if began is None or round[0] >= began.timestamp()]
+    rounds = run.rounds.values_list("started_at", "seconds", "steps", "survivors", named=True)
+    latest = rounds.order_by("-number")[:RECENT_ROUNDS]
+    recent = [round for round in latest if began is None or round.started_at >= began.timestamp()]
     if not recent:
         return None
+    newest, oldest = recent[0], recent[-1]
+    elapsed = newest.started_at + newest.seconds - oldest.started_at
     done, total, unit = run.extent
-    covered = len(recent) if unit == "round" else sum(steps / max(1, by) for _, _, steps, by in recent)
-    return (sum(recent[0][:2]) - recent[-1][0]) / (covered or 1) * max(0, total - done)
+    steps = sum(round.steps / max(1, round.survivors) for round in recent)
+    covered = len(recent) if unit == "round" else steps
+    return elapsed / (covered or 1) * max(0, total - done)
 
 
 def advice(spent: Spent, settings: Settings, slowest: Slowest | None, rounds: int) -> str:

@@ -15,9 +15,8 @@ from scheduler_app.units import counted
 def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
     job, spec = run.job, run.spec
     idle = without_effect(job.outline, spec)
-    unused = idle | {
-        parameter.name: parameter.unused for parameter in job.outline.parameters
-    }  # a sweep lists both
+    unused_parameters = {parameter.name: parameter.unused for parameter in job.outline.parameters}
+    unused = idle | unused_parameters  # A sweep lists both.
     groups = {"Parameters": {name: _marked(value, unused.get(name)) for name, value in run.params.items()}}
     hidden = ["Job"] if run.settings["backend"] == RENTING_BACKEND else ["Job", "Renting"]
     for name in settings_for(script=spec.is_script):

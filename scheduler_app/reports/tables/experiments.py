@@ -264,11 +264,9 @@ def _ended_runs(sets: list[Experiment]) -> dict[int, int]:
 
 
 def _metric_columns(metric: str) -> list[Column]:
-    return (
-        [Column(statistic.upper(), f"{statistic}:{metric}", numeric=True) for statistic in STATISTICS]
-        if metric
-        else []
-    )
+    if not metric:
+        return []
+    return [Column(statistic.upper(), f"{statistic}:{metric}", numeric=True) for statistic in STATISTICS]
 
 
 def _figures(owners: QuerySet[Any], listing: Listing, metric: str) -> dict[int, dict[str, Cell]]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from django.db.models import Q
 
@@ -13,6 +13,11 @@ from scheduler_app.reports.formats import number, pairs
 from scheduler_app.reports.run.headline_metric import LOSS, headline_metric
 from scheduler_app.reports.run.metric_directions import suggests_higher
 from scheduler_app.reports.tables.listing import CUT_SHORT, metric_names
+
+
+class Scored(NamedTuple):
+    run: JobRun
+    value: float
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,10 @@ class Ranking:
         watched, highest = _watched(experiment, names)
         metric = metric or watched or headline_metric(names) or LOSS
         is_watched = metric == watched
-        descending = better == "higher" if better else highest if is_watched else suggests_higher(metric)
+        if better:
+            descending = better == "higher"
+        else:
+            descending = highest if is_watched else suggests_higher(metric)
         if is_watched and descending == highest:  # that model was kept, so its figure counts and not the last
             return cls(experiment, metric, "highest" if highest else "lowest", highest)
         return cls(experiment, metric, "last", descending)
@@ -52,20 +60,21 @@ class Ranking:
     def order(self, scores: Mapping[int, float | None], states: Mapping[int, str]) -> list[tuple[int, float]]:
         """The runs that count with their scores, the best first. All three go by the run's key."""
         only_final = self.statistic == "last" and State.FINISHED in states.values()
-        counted = [
-            (key, score)
+        counted = {
+            key: score
             for key, score in sorted(scores.items())
             if score is not None and not (only_final and states.get(key) in CUT_SHORT)
-        ]
-        return sorted(counted, key=lambda scored: scored[1], reverse=self.descending)
+        }
+        keys = sorted(counted, key=lambda key: counted[key], reverse=self.descending)
+        return [(key, counted[key]) for key in keys]
 
-    def top(self, count: int) -> list[tuple[JobRun, float]]:
+    def top(self, count: int) -> list[Scored]:
         summaries = MetricSummary.objects.filter(run__experiment=self.experiment, name=self.metric)
         scores = dict(summaries.values_list("run_id", self.statistic))
         states = dict(self.experiment.runs.values_list("pk", "state"))
         best = dict(self.order(scores, states)[:count])
         runs = JobRun.objects.in_bulk(best)
-        return [(runs[key], score) for key, score in best.items() if key in runs]
+        return [Scored(runs[key], score) for key, score in best.items() if key in runs]
 
     def document(self, run: JobRun, value: float) -> dict[str, Any]:
         """Of the best run, for the API and the webhook."""
@@ -73,7 +82,7 @@ class Ranking:
         return {"run": run.label, "value": value} | rule
 
     @cached_property
-    def best(self) -> tuple[JobRun, float] | None:
+    def best(self) -> Scored | None:
         return next(iter(self.top(1)), None)
 
     @property

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, JobRun, State
@@ -13,6 +14,12 @@ Spans = list[tuple[str, str]]  # one line, as (text, what it stands for: a key o
 DEAD = "dead"
 MARKS: dict[str, str] = {Kind.PUSH: "▒", Kind.TRAIN: "█", Kind.PULL: "░", Kind.AGGREGATE: "▓", DEAD: "✗"}
 LABEL_WIDTH = len("worker 255 ")
+
+
+class Bar(NamedTuple):
+    kind: str
+    began: int  # This and the next are cells.
+    ended: int
 
 
 def gantt(run: JobRun, width: int) -> Iterator[Spans]:
@@ -39,11 +46,13 @@ def _tries(events: Iterable[Event]) -> Iterator[list[Event]]:
     current: list[Event] = []
     for event in events:
         if event.kind == Kind.ROUND_START:
-            yield from [current] if current else []
+            if current:
+                yield current
             current = [event]
         elif current:
             current.append(event)
-    yield from [current] if current else []
+    if current:
+        yield current
 
 
 def _round(events: list[Event], cells: int) -> Iterator[Spans]:
@@ -62,15 +71,12 @@ def _round(events: list[Event], cells: int) -> Iterator[Spans]:
         if event.rank is not None:
             lanes[event.rank].append(event)
     scheduler = [event for event in spans if event.kind != Kind.TRAIN and not event.error]
-    for (
-        lane
-    ) in lanes.values():  # overlapped transfers would hide the training, so only the scheduler has them
+    # Overlapped transfers would hide the training, so only the scheduler's row has them.
+    for lane in lanes.values():
         if any(event.kind == Kind.TRAIN and "spans" in event.data for event in lane):
             lane[:] = [event for event in lane if event.kind == Kind.TRAIN or event.error]
-    for label, lane in [
-        ("scheduler", scheduler),
-        *((f"worker {rank}", lanes[rank]) for rank in sorted(lanes)),
-    ]:
+    rows = {"scheduler": scheduler} | {f"worker {rank}": lanes[rank] for rank in sorted(lanes)}
+    for label, lane in rows.items():
         painted = _paint(lane, start.time, seconds, cells)
         bars = [(MARKS.get(kind, " ") * len(list(run)), kind) for kind, run in itertools.groupby(painted)]
         yield [(label.ljust(LABEL_WIDTH), ""), *bars]
@@ -82,30 +88,30 @@ def _round(events: list[Event], cells: int) -> Iterator[Spans]:
 
 def _paint(lane: list[Event], start: float, seconds: float, cells: int) -> list[str]:
     """The kind in each cell. Every kind of span keeps at least one, however short it was."""
-    spans = []
+
+    def cell_at(time: float) -> int:
+        return round((time - start) / seconds * cells)
+
+    bars = []
     for event in lane:
-        began, ended = (
-            round((time - start) / seconds * cells)
-            for time in (event.time - (event.duration or 0), event.time)
-        )
+        ended = cell_at(event.time)
         if event.kind in MARKS and (event.duration or not event.error):
-            spans.append((event.kind, began, ended))
+            bars.append(Bar(event.kind, cell_at(event.time - (event.duration or 0)), ended))
         if event.error:
-            spans.append((DEAD, ended, ended))
-    kinds = [kind for kind in MARKS if any(span[0] == kind for span in spans)]
+            bars.append(Bar(DEAD, ended, ended))
+
+    kinds = [kind for kind in MARKS if any(bar.kind == kind for bar in bars)]
     painted = [""] * cells
     earliest = 0
     for position, kind in enumerate(kinds):
-        latest = cells - len(kinds) + position
-        own = [
-            (min(max(began, earliest), latest), ended)
-            for span_kind, began, ended in spans
-            if span_kind == kind
-        ]
-        for began, ended in own:
-            for cell in range(began, min(max(ended, began + 1), cells)):
+        latest = cells - len(kinds) + position  # This leaves a cell for every kind still to come.
+        own = [bar for bar in bars if bar.kind == kind]
+        firsts = [min(max(bar.began, earliest), latest) for bar in own]
+        for first, bar in zip(firsts, own, strict=True):
+            end = min(max(bar.ended, first + 1), cells)
+            for cell in range(first, end):
                 painted[cell] = kind
-        earliest = min(own)[0] + 1
+        earliest = min(firsts) + 1
     while painted and not painted[-1]:
         painted.pop()
     return painted
