@@ -60,9 +60,11 @@ class Subscription:
     polling: asyncio.Task[None]  # lives while there is any subscription
 
     def __init__(self, run: JobRun) -> None:
-        self.run_id, self.cursor = run.pk, run.last_seq
+        self.run_id = run.pk
+        self.cursor = run.last_seq
         self.batches: deque[EventBatch] = deque(maxlen=KEPT_BATCHES)
-        self.behind, self.advanced = asyncio.Event(), asyncio.Event()
+        self.behind = asyncio.Event()
+        self.advanced = asyncio.Event()
         self.clients = 0
         self.listening, self.catching_up = _shared_task(self._listen()), _shared_task(self._catch_up())
         self.catching_up.add_done_callback(lambda _: self.advanced.set())
@@ -107,7 +109,8 @@ class Subscription:
             self.behind.set()
 
     async def _listen(self) -> None:
-        layer, group = get_channel_layer(), group_of(self.run_id)
+        layer = get_channel_layer()
+        group = group_of(self.run_id)
         channel = await layer.new_channel()
         try:
             while self.clients:  # on Python 3.11, Redis's client can swallow a cancellation

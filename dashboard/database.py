@@ -49,7 +49,9 @@ def _check_server() -> None:
             f"DATABASE_URL names the database {connection.settings_dict['NAME']}, which holds another "
             f"program's table {min(foreign)}. Name an empty one, or unset it to use SQLite."
         )
-    before, theirs, after = timezone.now(), clock.now(), timezone.now()
+    before = timezone.now()
+    theirs = clock.now()
+    after = timezone.now()
     if (apart := max(before - theirs, theirs - after).total_seconds()) > CLOCK_TOLERANCE:
         logger.warning("This host's clock is %.0f s off the database's. Set both by NTP.", apart)
 

@@ -83,7 +83,9 @@ class RemoteCaller(Caller):
     user: User
 
     def __init__(self, user: User, link: "Link", scratch: Path) -> None:
-        self.user, self.link, self.scratch = user, link, scratch
+        self.user = user
+        self.link = link
+        self.scratch = scratch
 
     def check(self, needs: Needs, id: str | None) -> None:
         try:
@@ -149,7 +151,8 @@ class Link:
     """Frames to and from the server, each after four bytes of length."""
 
     def __init__(self) -> None:
-        self.incoming, self.outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        self.incoming = os.fdopen(os.dup(0), "rb")
+        self.outgoing = os.fdopen(os.dup(1), "wb")
         # Nothing that this process starts may take part in the frames.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -188,7 +191,9 @@ class Link:
 
 class _RemoteFile(io.RawIOBase):
     def __init__(self, link: Link, kind: Kind, is_terminal: bool) -> None:
-        self.link, self.kind, self.is_terminal = link, kind, is_terminal
+        self.link = link
+        self.kind = kind
+        self.is_terminal = is_terminal
         self.unread = b""
 
     def isatty(self) -> bool:
@@ -204,7 +209,8 @@ class _RemoteFile(io.RawIOBase):
         if not self.unread:
             self.link.send(frame(Kind.READ))
             self.unread = self.link.input.get()[1:]
-        taken, self.unread = self.unread[: len(buffer)], self.unread[len(buffer) :]
+        taken = self.unread[: len(buffer)]
+        self.unread = self.unread[len(buffer) :]
         buffer[: len(taken)] = taken
         return len(taken)
 

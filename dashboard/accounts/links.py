@@ -29,7 +29,8 @@ def first_staff_user() -> User:
 
 
 def sign_in_path(user: User | None = None) -> str:
-    secret, now = secrets.token_urlsafe(32), timezone.now()
+    secret = secrets.token_urlsafe(32)
+    now = timezone.now()
     SignInLink.objects.filter(expires_at__lte=now).delete()
     user = user or first_staff_user()
     SignInLink.objects.create(user=user, digest=_digest(secret, user), expires_at=now + LIFETIME)

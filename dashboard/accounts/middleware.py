@@ -31,7 +31,8 @@ class BearerTokenMiddleware(MiddlewareMixin):
         async def auser() -> User:
             return token.user
 
-        request.user, request.auser = token.user, auser
+        request.user = token.user
+        request.auser = auser
         # A browser never adds this header by itself, so the request cannot be forged from another site.
         request._dont_enforce_csrf_checks = True
         return None

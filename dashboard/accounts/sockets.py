@@ -43,7 +43,8 @@ def guard(inner: Application) -> Application:
 
 
 def _origin_is_ours(headers: dict[str, str]) -> bool:
-    origin, host = headers.get("origin"), headers.get("host", "")
+    origin = headers.get("origin")
+    host = headers.get("host", "")
     if origin is None or origin in settings.CSRF_TRUSTED_ORIGINS:  # browsers always send one
         return True
     # The port counts too: cookies ignore it, so any other server on this host would get the session.

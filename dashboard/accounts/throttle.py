@@ -24,7 +24,8 @@ FREE_FAILURES = {("name_digest", "address"): 5, ("address",): 30, ("name_digest"
 def admit(request: HttpRequest, username: str) -> int:
     """The seconds left to wait. With none, the try counts as failed until `forgive`, so bursts count too."""
     lock_key("sign-in")
-    now, who = timezone.now(), _who(request, username)
+    now = timezone.now()
+    who = _who(request, username)
     FailedSignIn.objects.filter(at__lt=now - MEMORY).delete()
     wait = 0.0
     for fields, free in FREE_FAILURES.items():

@@ -70,7 +70,8 @@ def password(request: HttpRequest) -> HttpResponse:
 @never_cache
 @require_http_methods(["GET", "HEAD", "POST"])
 def tokens(request: HttpRequest) -> HttpResponse:
-    user, secret = signed_in_user(request), None
+    user = signed_in_user(request)
+    secret = None
     form = TokenForm(request.POST if request.method == "POST" else None)
     if form.is_valid():
         name, newest = form.cleaned_data["name"], form.cleaned_data["newest"]
@@ -80,7 +81,8 @@ def tokens(request: HttpRequest) -> HttpResponse:
             )
             return redirect("accounts:tokens")
         # Shown in this reply, not after a redirect, which would have to store it.
-        secret, form = Token.issue(user, name), TokenForm()
+        secret = Token.issue(user, name)
+        form = TokenForm()
     context = {
         "form": form,
         "secret": secret,

@@ -81,7 +81,8 @@ def model(
 def curves(request: HttpRequest, id: str, name: str = Query("", description="Such as `train/loss`")) -> Any:
     """The names of the curves by step, and the named one's lines: each worker's, and last their mean."""
     run = JobRun.find(id)
-    names, spans = step_store.names(run), step_store.read(run, storable(name))
+    names = step_store.names(run)
+    spans = step_store.read(run, storable(name))
     lines: dict[int | None, Any] = {
         rank: step_store.outline(own) for rank, own in step_store.by_rank(spans).items()
     }

@@ -89,7 +89,8 @@ def show_table(
 
 
 def _heading(column: Column, query: dict[str, str]) -> str:
-    name, style = escape(column.name), _style(column)
+    name = escape(column.name)
+    style = _style(column)
     if not column.sort:
         return f"<th{style}>{name}</th>"
     order = {column.sort: "ascending", f"-{column.sort}": "descending"}.get(query.get("sort", ""))

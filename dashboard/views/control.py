@@ -168,7 +168,8 @@ def _ask_again(
     }
     if isinstance(refusal, PriceNotShown):
         return render(request, "renting/resume.html", context | {"price": refusal})
-    experiment, page = Experiment.find(label), "run" if "." in label else "experiment"
+    experiment = Experiment.find(label)
+    page = "run" if "." in label else "experiment"
     shown = controls(request, experiment, JobRun.named(label), page, label)
     form = {"refusal": refusal, "experiment": experiment, "controls": shown}
     return render(request, "run/refused.html", context | form)

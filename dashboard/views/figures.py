@@ -34,7 +34,8 @@ def by_step(request: HttpRequest, label: str) -> HttpResponse:
 
 @explains_refusals
 def timeline(request: HttpRequest, label: str) -> HttpResponse:
-    count, first = whole_number(request, "count") or TIMELINE_ROUNDS, whole_number(request, "first")
+    count = whole_number(request, "count") or TIMELINE_ROUNDS
+    first = whole_number(request, "first")
     return JsonResponse(timeline_figure(JobRun.find(label), count, first))
 
 

@@ -40,7 +40,8 @@ def form_subject(request: HttpRequest) -> tuple[Job | None, dict[str, Any] | Non
     job, earlier = None, None
     if label := request.GET.get("from"):
         experiment = Experiment.find(label)
-        job, earlier = experiment.job, (JobRun.find(label) if "." in label else experiment).settings
+        job = experiment.job
+        earlier = (JobRun.find(label) if "." in label else experiment).settings
     if (pk := whole_number(request, "job")) is not None and not (job := Job.objects.filter(pk=pk).first()):
         raise Http404("That job is not stored here.")
     return job, earlier

@@ -49,7 +49,8 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     failed.sort(key=lambda worker: worker.pk, reverse=True)
     has_gpus = any(worker.gpus for worker in workers)
     cores = {worker.node_name: worker.usage.get("per_core") for worker in workers if worker.state in LIVE}
-    stepped, samples = step_curve_names(run), sample_series(run)
+    stepped = step_curve_names(run)
+    samples = sample_series(run)
     by_round = request.GET.get("by") == "round"
     curves = Paginator(_curves(run, [] if by_round else stepped), CURVES_A_PAGE)
     context = {

@@ -106,8 +106,11 @@ class Experiment:
     """
 
     def __init__(self, client: Client, id: str, document: dict[str, Any] | None = None) -> None:
-        self.client, self.id, self._document = client, id, document
-        self._connection, self._label = client._connection, quote(id, safe="")
+        self.client = client
+        self.id = id
+        self._document = document
+        self._connection = client._connection
+        self._label = quote(id, safe="")
 
     def __repr__(self) -> str:
         return f"<Experiment {self.id} ({self.document['name']}): {self.state}>"

@@ -38,7 +38,8 @@ class Connection:
         except BaseException:
             self.close()
             raise
-        self.user, self.role = str(about["user"]), str(about["role"])
+        self.user = str(about["user"])
+        self.role = str(about["role"])
 
     @property
     def url(self) -> str:
@@ -111,7 +112,8 @@ class Connection:
             raise errors.Unreachable(f"Cannot reach the server {self.server}: {cause}.") from None
 
     def _refusal(self, response: httpx.Response) -> errors.RoundhouseError:
-        status, body = response.status_code, _document(response)
+        status = response.status_code
+        body = _document(response)
         detail = body.get("detail") if isinstance(body, dict) else None
         answer = f"{status} {response.reason_phrase}".strip()
         if status == 401:

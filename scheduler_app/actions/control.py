@@ -83,7 +83,8 @@ def resume(
         for run in held:
             going_back.as_it_was(run, round)
             run.mended_job = job or run.mended_job
-            settings, params = changed_settings(run, shared | changes), run.params
+            settings = changed_settings(run, shared | changes)
+            params = run.params
             if job or changes.keys() & {"lr", "params"}:
                 settings, params = _replanned(run, settings, changes)
             if refusal := _why_not_resume(run, settings, coordinator):
@@ -97,7 +98,8 @@ def resume(
                 going_back.announce(run, round)
             _announce_mending(run, settings, job)
             run.params = params
-            run.settings, run.queued = settings.model_dump(), coordinator is None
+            run.settings = settings.model_dump()
+            run.queued = coordinator is None
             run.let_go(State.PENDING, first_message(coordinator))
             run.owner = coordinator
             run.save(update_fields=["owner"])
@@ -137,7 +139,8 @@ def check_whole(experiment: Experiment, label: str) -> None:
 
 def delete(experiment: Experiment) -> None:
     """Also removes its job and starting weights, unless another experiment has them."""
-    digests, secrets_file = (experiment.job.digest, experiment.init_digest), secrets.file_of(experiment)
+    digests = (experiment.job.digest, experiment.init_digest)
+    secrets_file = secrets.file_of(experiment)
     release_abandoned()
     with store.locked():
         runs = lock(experiment.runs.all())
@@ -213,7 +216,8 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
         advice = f"To train on, run it again with --init-from {run}." if run.rounds_done else "Run it anew."
         return f"The script of run {run} has ended. {advice}" if run.state == State.FINISHED else None
     _, planned, unit = run.extent
-    finished, total = run.state == State.FINISHED, settings.steps or settings.rounds
+    finished = run.state == State.FINISHED
+    total = settings.steps or settings.rounds
     done = planned if finished and not run.spec.patience else _saved(run)
     example = f"such as --{unit}s {2 * max(done, planned)}"
     if total < done or (finished and total == done):

@@ -51,10 +51,12 @@ def add(entries: Iterable[Entry]) -> list[Node]:
         same = (node for node, line in known.items() if line.same_login(entry.line))
         node = next((node for node in same if entry.name in ("", node.name)), Node(slots_follow_gpus=True))
         node.name = node.name or entry.name or free_name(entry.line)
-        node.ssh, node.enabled = str(entry.line), True
+        node.ssh = str(entry.line)
+        node.enabled = True
         node.python, node.folder = entry.python or node.python, entry.folder or node.folder
         if entry.slots is not None:
-            node.slots, node.slots_follow_gpus = entry.slots, False
+            node.slots = entry.slots
+            node.slots_follow_gpus = False
         validate(node)
         node.save()
         known[node] = entry.line

@@ -70,7 +70,8 @@ def _snapshot(
             job = next(alike, None) or Job(digest=digest, **identity)
             is_new = job.pk is None
             # A job that an earlier version stored gains what this one can tell of it.
-            job.declared, job.format = bundle.outline.model_dump(), Job.FORMAT
+            job.declared = bundle.outline.model_dump()
+            job.format = Job.FORMAT
             if not is_new and not job.experiments.exists():
                 job.created_at = timezone.now()  # or it might be discarded under the form that opens now
             job.outline = bundle.outline

@@ -44,7 +44,8 @@ class Release:
     """
 
     def __init__(self, names: list[str], tell: Callable[[str], None] = lambda sentence: None) -> None:
-        self._names, self._tell = names, tell
+        self._names = names
+        self._tell = tell
         self._chosen: set[int] = set()  # rentals
         self.done: list[str] = []  # sentences for the user
         self.progress = ""

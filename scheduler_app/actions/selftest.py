@@ -33,7 +33,8 @@ def start(
     """Returns the set, unless no case can run, and why each of the others is skipped."""
     wanted = Settings.parse(PLAIN | dict(chosen))
     _check_machines(wanted)
-    runs, skipped = {}, {}
+    runs = {}
+    skipped = {}
     # The most demanding come first, so that the machine which is rented for them suits the rest.
     for case in sorted(cases, key=lambda case: (not case.needs_gpu, "precision" not in case.settings)):
         try:
@@ -67,7 +68,8 @@ def _check_machines(wanted: Settings) -> None:
 
 def _settings_for(case: Case, chosen: Mapping[str, Any], wanted: Settings) -> dict[str, Any]:
     """Raises BadInput with the reason why the case cannot run there."""
-    given, rents = case.given(chosen), wanted.backend == RENTING_BACKEND
+    given = case.given(chosen)
+    rents = wanted.backend == RENTING_BACKEND
     gpus = given["gpus"]
     if wanted.gpus is not None and gpus > wanted.gpus:
         raise BadInput(f"It needs --gpus {gpus} or more.")

@@ -72,7 +72,8 @@ def _check(run: JobRun, settings: Settings, changes: Mapping[str, Any]) -> None:
 
 
 def _apply(run: JobRun, settings: Settings, changes: Mapping[str, Any]) -> None:
-    before, after = run.settings, settings.model_dump()
+    before = run.settings
+    after = settings.model_dump()
     announce_rate_jump(run, settings, done=run.extent.done)
     run.settings = after
     run.params |= {name: after[name] for name in changes.keys() & run.params.keys() & set(SWEEPABLE)}

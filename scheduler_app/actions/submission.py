@@ -85,7 +85,8 @@ def submit(
     stands_for: dict[str, Any] = {"checks": list(checks)} if checks else {}
     if dry_run:
         stands_for = {"settings": to_stored(plan.runs[0].settings.model_dump()), "runs": len(plan.runs)}
-        name, plan = f"{name} (dry run)", dry_run_of(plan)
+        name = f"{name} (dry run)"
+        plan = dry_run_of(plan)
 
     with _storing(settings.init_from, sent.weights, files=user is None) as init_digest:
         if earlier := _submitted_before(fingerprint):  # by a try that was still under way

@@ -35,7 +35,9 @@ class SeatedFleet:
     """Places each rank on the seat that it was given when the run was claimed."""
 
     def __init__(self, run: JobRun, lease: Lease) -> None:
-        self.label, self.lease, self.wanted = run.label, lease, run.spec
+        self.label = run.label
+        self.lease = lease
+        self.wanted = run.spec
         self.runs_at_once = min(self.wanted.concurrency, run.experiment.run_count)
         self.machines: dict[int, Machine] = {}
         self.starts: dict[int, int] = {}  # of each rank on its present node
@@ -162,7 +164,8 @@ async def check(node: Node) -> NodeError | BadInput | None:
         if node.slots_follow_gpus:
             found["slots"] = len(facts.gpus) or 1
     except (NodeError, BadInput) as error:
-        found, failure = {"problem": storable(str(error))}, error
+        found = {"problem": storable(str(error))}
+        failure = error
     logger.debug("Checked %s: %s", node, failure or found["facts"])
     found["checked_at"] = timezone.now()
     await in_database(Node.objects.filter(pk=node.pk).update)(**found)

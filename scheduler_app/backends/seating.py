@@ -198,7 +198,8 @@ def reseat(old: Seat) -> Seat:
     if room is None:
         return old
     new = room.take(old.rank, wanted)
-    new.run, new.pk = old.run, old.pk
+    new.run = old.run
+    new.pk = old.pk
     new.save(force_update=True)
     return new
 

@@ -67,7 +67,8 @@ def judge(
         luck = NormalDist().inv_cdf((len(earlier) - 0.375) / (len(earlier) + 0.25))
         standard = max(earlier) if higher_is_better else min(earlier)
     else:
-        luck, standard = 0.0, earlier[pinned]
+        luck = 0.0
+        standard = earlier[pinned]
     to_standard = _compare(new, standard, max(threshold, (SIGMAS * math.sqrt(2) + luck) * noise))
 
     regression = any(
@@ -85,7 +86,8 @@ def _noise(earlier: Sequence[Value], sign: int) -> float:
     start = len(values)
     while start and earlier[start - 1].regression:
         start -= 1
-    before, since = values[:start], values[start:]
+    before = values[:start]
+    since = values[start:]
     if not before:
         return _spread(since)
     # Noise goes both ways. Values that only stay level or get worse are no sign of it.

@@ -51,7 +51,8 @@ def import_logs(folder: Path, given: Mapping[str, str], shown: Path | None = Non
 
     `shown` is what the user calls the folder, if this is a copy of theirs.
     """
-    root, folder = Path(os.path.realpath(folder)), shown or folder
+    root = Path(os.path.realpath(folder))
+    folder = shown or folder
     if not root.is_dir():
         wrong = "is a file" if root.exists() else "does not exist"
         raise BadInput(f"{folder} {wrong}. Name the folder that holds index/.")
@@ -167,7 +168,8 @@ def _store(batch: Batch, found: list[Found], imported: Imported) -> None:
     new = [logged for key, logged in by_key.items() if key not in known]
     imported.known += len(found) - len(new)
     namesakes = Namesakes(file.entry for file in new)
-    entries, replaced = [], []
+    entries = []
+    replaced = []
     for file in new:
         others = namesakes.of(file.entry)
         if cut := _sign_of_a_cut(file, others):

@@ -118,7 +118,9 @@ def read_index(name: str, lines: list[str], *, last_is_open: bool = False) -> In
 def _without_record(name: str, lines: list[str], markers: dict[str, str], *, last_is_open: bool) -> IndexFile:
     if not (named := NAME.fullmatch(name)):
         raise Unreadable("It has no JSON record, and its name is not like MODEL_speed_1gpus.")
-    model, kind, multi_process = _label(named[1]), named[2].lower(), bool(named[4])
+    model = _label(named[1])
+    kind = named[2].lower()
+    multi_process = bool(named[4])
     headings = [number for number, line in enumerate(lines) if "average" in line and HEADING.search(line)]
     if last_is_open:
         _check_open_line(kind, lines[-1])
@@ -224,7 +226,8 @@ def _machine_in(name: str) -> tuple[int, bool]:
 
 def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, Any]) -> list[Measurement]:
     index = str(record["index"]).lower()
-    kind, third = KINDS.get(index, index), index in KINDS
+    kind = KINDS.get(index, index)
+    third = index in KINDS
     flagged = str(record.get("JOB_FAIL_FLAG") or 0).lower() not in ("0", "0.0", "false")
     failure = "Its JOB_FAIL_FLAG is set." if flagged else ""
 

@@ -56,10 +56,12 @@ def record(batch: Batch, entries: list[Entry]) -> list[Result]:
 
     results = []
     for order, ((entry, measurement), series) in enumerate(zip(measured, all_series, strict=True)):
-        points, case = past[series.pk], entry.case
+        points = past[series.pk]
+        case = entry.case
         place = entry.place or (points[-1].place if points else "")
         result = Result(series=series, case=case, place=place, value=measurement.value)
-        result.uncertainty, result.failure = measurement.uncertainty, measurement.failure
+        result.uncertainty = measurement.uncertainty
+        result.failure = measurement.failure
         if measurement.value is None:
             result.verdict = Outcome.FAILED
         else:

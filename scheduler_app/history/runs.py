@@ -128,7 +128,8 @@ def measure(run: JobRun) -> Iterator[Measurement]:
 
 def _speed(run: JobRun) -> Iterator[Measurement]:
     """Takes the median round, so that a lost worker or one slow round is no regression."""
-    rounds = list(run.rounds.filter(seconds__gt=0).values_list("survivors", "samples", "seconds", named=True))
+    timed = run.rounds.filter(seconds__gt=0).values_list("survivors", "samples", "seconds", named=True)
+    rounds = list(timed)
     # The profiler traces the second round, which slows it.
     warm = rounds[2:] if run.spec.profile else rounds[1:]
     rounds = warm or rounds[-1:]
@@ -156,7 +157,8 @@ def _resources(run: JobRun) -> Iterator[Measurement]:
                 kept.append(value)
 
     # The profiler and the search for the largest batch take memory of their own.
-    settings, disturbed = _settings(run, "memory"), run.spec.profile or run.spec.find_max_batch
+    settings = _settings(run, "memory")
+    disturbed = run.spec.profile or run.spec.find_max_batch
     peaks = {"memory": "gpu_memory", "host_memory": "rss"} if seen["gpu_memory"] else {"memory": "rss"}
     if run.environment.get("device") == "cuda" and not seen["gpu_memory"]:
         peaks = {"host_memory": "rss"}

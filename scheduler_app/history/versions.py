@@ -20,7 +20,8 @@ def place_of(version: str) -> str:
     if not any(parsed.release):
         return ""
     if parsed.pre:
-        stage, count = STAGES[parsed.pre[0]], parsed.pre[1]
+        stage = STAGES[parsed.pre[0]]
+        count = parsed.pre[1]
     elif parsed.post is not None:
         stage, count = 5, parsed.post
     else:

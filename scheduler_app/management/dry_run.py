@@ -51,8 +51,10 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     `source` and `flags` are what the command was given.
     """
     stands_for = run.experiment.dry_run_of
-    wanted, runs = Settings.model_validate(from_stored(stands_for["settings"])), stands_for["runs"]
-    measured, tried = measure(run), _tried(run, wanted)
+    wanted = Settings.model_validate(from_stored(stands_for["settings"]))
+    runs = stands_for["runs"]
+    measured = measure(run)
+    tried = _tried(run, wanted)
     machines = _machines(run, wanted, tried, screen)
     # The run may rent another GPU than the one that was tried.
     there = scaled(measured, tried, machines) if tried and machines else measured

@@ -28,7 +28,8 @@ def add_setting_flags(
     """The help shows each setting's default, or the one in `defaults`. With None it shows none."""
     groups: dict[str, argparse._ArgumentGroup] = {}
     for name in names:
-        field, title = Settings.model_fields[name], Settings.group_of(name)
+        field = Settings.model_fields[name]
+        title = Settings.group_of(name)
         group = groups[title] = groups.get(title) or parser.add_argument_group(title)
         help = (field.description or "").replace("%", "%%")
         options: dict[str, Any] = {"metavar": _placeholder(name)}

@@ -54,7 +54,8 @@ class TrainingCommand(RoundhouseCommand):
             raise BadInput("With --detach nobody is here to write --output. Use `export` when it has ended.")
         if options["detach"] and options["check"]:
             raise BadInput("With --detach nobody waits for the result that --check needs. Leave one out.")
-        self.checking, self.detached = options["check"], options["detach"]
+        self.checking = options["check"]
+        self.detached = options["detach"]
         self.output = None if options["output"] is None else self.caller.writable(options["output"])
         self.json = options["json"]
         self.log = self.aside if self.json else self.screen

@@ -103,7 +103,8 @@ class Experiment(models.Model):
     def follow_runs(self) -> None:
         """Of two runs that end at once, the second waits here, and so sees the end of the first."""
         [stored] = lock(Experiment.objects.filter(pk=self.pk))
-        self.started_at, self.ended_at = stored.started_at, stored.ended_at
+        self.started_at = stored.started_at
+        self.ended_at = stored.ended_at
         self.state = state_of_set(set(self.runs.order_by().values_list("state", flat=True).distinct()))
         if self.state in LIVE:
             self.started_at = self.started_at or timezone.now()
@@ -225,7 +226,9 @@ class JobRun(models.Model):
 
     def change_state(self, state: str, message: str = "", reason: str = "") -> None:
         """Saves the run with its new state and an event. The caller's transaction holds its row."""
-        self.state, self.message, self.reason = state, message, reason
+        self.state = state
+        self.message = message
+        self.reason = reason
         self.waits_for_room = False
         if state in LIVE:
             self.started_at = self.started_at or timezone.now()
@@ -245,7 +248,8 @@ class JobRun(models.Model):
 
     def let_go(self, state: str, message: str = "", reason: str = "") -> None:
         """Leaves the run ended or PENDING, with no owner, seats or live workers."""
-        self.owner, self.stop_requested = None, False
+        self.owner = None
+        self.stop_requested = False
         self.crashes = 0 if state in ENDED else self.crashes
         self.seats.all().delete()
         self.workers.exclude(state__in=ENDED).update(

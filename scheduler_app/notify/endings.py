@@ -86,14 +86,17 @@ def _ended(experiment: Experiment) -> Notice:
         if ranking.outcome:
             lines += ["", one_line(f"Best by {ranking}: {ranking.outcome}")[:500]]
     else:
-        outcome, lines = _outcome(runs[0]), _details(runs[0])
+        outcome = _outcome(runs[0])
+        lines = _details(runs[0])
     more = {"counts": dict(counts), "best": best}
     return _notice(experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, **more)
 
 
 def _first_failure(experiment: Experiment, ending: Ending) -> Notice:
     run = ending.run  # Show the run as it was when it failed, since it may have been resumed.
-    run.state, run.reason, run.message = ending.state, ending.reason, ending.message
+    run.state = ending.state
+    run.reason = ending.reason
+    run.message = ending.message
     lines = _details(run)
     if experiment.is_set:
         lines += ["", "The set goes on. The next message comes when all of it has ended."]

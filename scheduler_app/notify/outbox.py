@@ -48,7 +48,8 @@ def deliver_due() -> None:
 
 
 def _put_off(message: Message, error: Undelivered) -> None:
-    problem, wait = str(error), min(FIRST_WAIT * 2 ** min(message.tries, 20), LONGEST_WAIT)
+    problem = str(error)
+    wait = min(FIRST_WAIT * 2 ** min(message.tries, 20), LONGEST_WAIT)
     if isinstance(error, Rejected) and message.tries + 1 >= TRIES_IF_REJECTED:
         wait = NEVER
     if problem != message.problem:

@@ -51,7 +51,8 @@ class Batch:
             step_store.append(run, self.curves)
 
         state_before, saved_before = run.state, run.rounds_saved
-        run.last_seq, run.last_batch = run.last_seq + len(self.events), self.key
+        run.last_seq = run.last_seq + len(self.events)
+        run.last_batch = self.key
         for name, value in self.run.items():
             setattr(run, name, value)
         if run.rounds_saved > saved_before:
@@ -84,7 +85,8 @@ def _add_metrics(run: JobRun, rows: list[Row]) -> None:
         summary.last = metric.last
         seen = [summary.lowest, summary.highest, metric.lowest, metric.highest]
         extremes = [value for value in seen if value is not None]
-        summary.lowest, summary.highest = min(extremes, default=None), max(extremes, default=None)
+        summary.lowest = min(extremes, default=None)
+        summary.highest = max(extremes, default=None)
     latest = {row["name"]: row["round"] for row in rows}
     changed = [known[name] for name in latest]
     due = [summary for summary in changed if sketches.is_due(summary, latest[summary.name])]

@@ -137,7 +137,9 @@ class Execution:
         run = JobRun.objects.select_related("experiment__job", "experiment__project").get(
             pk=self.lease.run_id
         )
-        experiment, job, self._run = run.experiment, run.job, run
+        experiment = run.experiment
+        job = run.job
+        self._run = run
         self.recorder.settings = run.settings
         owner = hashlib.sha256(f"{experiment.project.name}/{job.name}".encode()).hexdigest()[:8]
         assignment = Assignment(

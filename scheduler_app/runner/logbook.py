@@ -37,7 +37,8 @@ class Reading:
 
     def add(self, rank: int, step: int, value: float) -> None:
         if step > self.step:
-            self.step, self.latest = step, {}
+            self.step = step
+            self.latest = {}
         if step == self.step:
             self.latest[rank] = value
         if math.isfinite(value):
@@ -69,7 +70,8 @@ class Page:
 
 class Logbook:
     def __init__(self, first_round: int = 0, *, of_script: bool) -> None:
-        self._first_round, self._of_script = first_round, of_script
+        self._first_round = first_round
+        self._of_script = of_script
         self._training: Page | None = None
         self._evaluation: Page | None = None
         self._names: set[str] = set()
@@ -119,7 +121,8 @@ class Logbook:
 
     def take_rows(self) -> list[dict[str, Any]]:
         """Those that have changed since the last call, in the order of their rounds."""
-        changed, self._changed = self._changed, {}
+        changed = self._changed
+        self._changed = {}
         return [changed[round, name].row(name) for round, name in sorted(changed)]
 
     def _has_room_for(self, name: str) -> bool:

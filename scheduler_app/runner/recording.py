@@ -131,10 +131,12 @@ class DatabaseRecorder:
         self._settings_seen.set()
 
     def _close_batch(self) -> None:
-        batch, self._batch = self._batch, Batch()
+        batch = self._batch
+        self._batch = Batch()
         batch.metrics = self._logbook.take_rows()
         if self._curves and clock.monotonic() >= self._curves_due_at:
-            batch.curves, self._curves = self._curves, []
+            batch.curves = self._curves
+            self._curves = []
             self._curves_due_at = clock.monotonic() + CURVE_SECONDS
         batch.workers = [(worker, changes) for worker in self._workers if (changes := worker.take())]
         self._workers = [worker for worker in self._workers if not worker.has_ended]

@@ -79,12 +79,17 @@ class StoredWorker:
         if not (self._fields or self._head or self._tail):
             return None
         changes = WorkerChanges(self._fields, "".join(self._head), "".join(self._tail), self._samples)
-        self._fields, self._samples, self._head, self._tail, self._tail_bytes = {}, [], [], deque(), 0
+        self._fields = {}
+        self._samples = []
+        self._head = []
+        self._tail = deque()
+        self._tail_bytes = 0
         return changes
 
     def write(self, run: JobRun, changes: WorkerChanges) -> None:
         """In the database thread, inside the run's transaction."""
-        fields, stored = dict(changes.fields), self._stored
+        fields = dict(changes.fields)
+        stored = self._stored
         if "node_name" in fields:
             fields["node"] = Node.objects.filter(name=fields["node_name"]).first()
         if stored.pk is None:

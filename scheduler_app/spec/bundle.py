@@ -248,7 +248,8 @@ def _imported(
     """
     home = PurePosixPath(entry).parent
     roots = [(folder / home, home), (folder, PurePosixPath()), *((extra, home) for extra in search)]
-    seen, waiting = set(), [*by_name, PurePosixPath(entry).name]
+    seen = set()
+    waiting = [*by_name, PurePosixPath(entry).name]
     while waiting:
         if (module := waiting.pop()) in seen or module.partition("/")[0] in OURS:
             continue
@@ -261,7 +262,8 @@ def _imported(
         yield name, path
         for node in nodes(name, parse(name, read_source(path) or b"")):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                parent, level = getattr(node, "module", None), getattr(node, "level", 0)
+                parent = getattr(node, "module", None)
+                level = getattr(node, "level", 0)
                 for alias in node.names:
                     waiting += module_paths(module, f"{parent}.{alias.name}" if parent else alias.name, level)
 
@@ -307,10 +309,12 @@ def _write(
             check_limits(len(paths), total)
     with zipfile.ZipFile(target, "w") as bundle:
         for name in sorted(paths, key=PurePosixPath):
-            member, path = zipfile.ZipInfo(name), paths[name]
+            member = zipfile.ZipInfo(name)
+            path = paths[name]
             if os.fsencode(member.filename).decode(errors="ignore") != member.filename:
                 raise BadInput(f"The name of {member.filename!a} is not UTF-8. Rename that file.", "job")
-            member.compress_type, member.file_size = zipfile.ZIP_DEFLATED, path.stat().st_size
+            member.compress_type = zipfile.ZIP_DEFLATED
+            member.file_size = path.stat().st_size
             source = read_source(path) if path.suffix.lower() == ".py" else None
             with BytesIO(source) if source else path.open("rb") as reader, bundle.open(member, "w") as writer:
                 shutil.copyfileobj(reader, writer)

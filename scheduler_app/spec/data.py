@@ -81,7 +81,8 @@ def located(entries: Iterable[str], base: Path, folder: Path | None = None) -> d
             name = next((other for other in names if is_inside(other)), "")
             if not name or "=" in name:
                 raise BadInput(f"data needs a plain name for {given}. Write NAME={given}.", "data")
-        name, place = str(PurePosixPath(name)), given if UPLOAD.fullmatch(given) else path
+        name = str(PurePosixPath(name))
+        place = given if UPLOAD.fullmatch(given) else path
         for other in found:
             if (is_under(name, other) or is_under(other, name)) and (other, found[other]) != (name, place):
                 advice = "Leave one out, or give it a name of its own: NAME=PATH."

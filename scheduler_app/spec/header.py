@@ -33,7 +33,8 @@ def read_header(entry: str, source: str) -> Header:
         return _header(as_json(tomllib.loads("\n" * (first - 1) + "\n".join(lines.values()) + "\n")))
     except BadInput as error:
         keys = {plain_name(line.partition("=")[0].strip("[] ")): number for number, line in lines.items()}
-        line, cause = keys.get(error.field or "", first), str(error)
+        line = keys.get(error.field or "", first)
+        cause = str(error)
     except (ValueError, TypeError, RecursionError) as error:
         problem, _, place = str(error).partition(" (at ")
         line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else first

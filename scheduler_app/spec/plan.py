@@ -190,7 +190,9 @@ def _values(name: str, given: Any) -> list[Any]:
 
 def _split(text: str) -> list[str]:
     """Splits at the commas that no bracket or quote encloses."""
-    values, depth, start = [], 0, 0
+    values = []
+    depth = 0
+    start = 0
     for found in re.finditer(rf"{QUOTED}|[()\[\]{{}},]", text):
         depth += (found[0] in "([{") - (found[0] in ")]}")
         if found[0] == "," and depth == 0:

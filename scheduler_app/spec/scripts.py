@@ -74,7 +74,8 @@ def outline_of_script(
     """
     if (source := read_source(folder / entry)) is None:
         raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
-    tree, header = parse(entry, source), read_header(entry, text_of(entry, source))
+    tree = parse(entry, source)
+    header = read_header(entry, text_of(entry, source))
     places = ((folder / entry).with_name(REQUIREMENTS), folder / REQUIREMENTS)
     listed = None if header.has_dependencies else next(filter(Path.is_file, places), None)
     if dependencies is None:
@@ -93,7 +94,8 @@ def _requirements(path: Path, outer: tuple[Path, ...], within: Path | None) -> l
     """Follows -r. pip's other options would make a node install from wherever the file says."""
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path.name} is over the limit of 1 MiB. List only what the script needs.", "job")
-    found, line = [], ""
+    found = []
+    line = ""
     for number, part in enumerate(decode(path.read_bytes(), path.name).splitlines(), start=1):
         line += re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", part).strip()
         if line.endswith("\\"):

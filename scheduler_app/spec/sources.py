@@ -101,7 +101,8 @@ def packed(
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
     folder = source if source.is_dir() else source.parent
-    commit, branch = _git(folder, "rev-parse", "--verify", "HEAD"), _git(folder, "branch", "--show-current")
+    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    branch = _git(folder, "branch", "--show-current")
     return replace(bundle, commit=commit, branch=branch)
 
 

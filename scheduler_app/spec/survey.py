@@ -90,9 +90,11 @@ class Source:
 
     def hashes(self, on_progress: OnProgress) -> Generator[str, None, None]:
         pieces = {self._stamp(piece): piece for piece in cut(self.files)}
-        remembered, known = self._recall(), {}
+        remembered = self._recall()
+        known = {}
         new = {stamp: piece for stamp, piece in pieces.items() if stamp not in remembered}
-        done, total = 0, sum(piece.size for piece in new.values())
+        done = 0
+        total = sum(piece.size for piece in new.values())
         with closing(self._hashed(list(new.values()))) as fresh:
             for stamp, piece in pieces.items():
                 known[stamp] = remembered.get(stamp) or next(fresh)

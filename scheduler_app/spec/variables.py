@@ -38,7 +38,8 @@ def checked(entries: list[str]) -> list[str]:
     for entry in entries:
         name, equals, value = entry.partition("=")
         if name.strip() != name:  # The user wrote NAME = VALUE, with spaces.
-            name, value = name.strip(), value.strip()
+            name = name.strip()
+            value = value.strip()
         if not NAME.fullmatch(name):
             raise ValueError("write NAME=VALUE, or only the NAME of a secret, in letters, digits and _")
         if name == "VAST_API_KEY":

@@ -102,7 +102,8 @@ def _documents(path: Path, text: str) -> list[Node]:
 def _parse(path: Path, text: str) -> tuple[list[Node], list[slice]]:
     """The documents, and where their quoted text and blocks lie."""
     yaml: Any = YAML(typ="safe", pure=True)
-    yaml.Scanner, yaml.Composer = _Scanner, _Composer
+    yaml.Scanner = _Scanner
+    yaml.Composer = _Composer
     composer = yaml.composer
     try:
         return list(yaml.compose_all(text)), composer.verbatim

@@ -44,7 +44,8 @@ def _check(source: sqlite3.Connection) -> None:
 
 
 def _copy(source: sqlite3.Connection, table: str) -> int:
-    rows, count = source.execute(f'SELECT * FROM "{table}"'), 0
+    rows = source.execute(f'SELECT * FROM "{table}"')
+    count = 0
     columns = ", ".join(f'"{column[0]}"' for column in rows.description)
     with connection.cursor() as cursor:
         with cursor.copy(f'COPY "{table}" ({columns}) FROM STDIN') as copy:

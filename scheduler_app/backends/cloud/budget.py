@@ -167,7 +167,8 @@ def meter_traffic(rental: Rental, down: int, up: int, now: float) -> None:
     usd = (new_down * rental.down_price + new_up * rental.up_price) / 1e9
     rental.charge(usd)
     rental.traffic_hourly = usd * 3600 / max(1.0, now - (rental.checked_in_at or rental.asked_at))
-    rental.bytes_down, rental.bytes_up = down, up
+    rental.bytes_down = down
+    rental.bytes_up = up
 
 
 def silent_seconds(rental: Rental) -> float:

@@ -31,7 +31,8 @@ def as_refusal(error: ProviderError) -> BadInput:
 def find_offers(wanted: Settings, *, at_least: int, torch: TorchNeeds = ANY_TORCH) -> list[Offer]:
     """The best buy first. Raises BadInput."""
     provider = get_provider()
-    avoid, taken = avoided_machines(provider), taken_offers(provider)
+    avoid = avoided_machines(provider)
+    taken = taken_offers(provider)
     try:
         return asyncio.run(provider.find_offers(wanted, torch, at_least=at_least, avoid=avoid, taken=taken))
     except ProviderError as error:

@@ -63,7 +63,10 @@ class Unusable(Exception):
 
 class RentedFleet:
     def __init__(self, run: JobRun, lease: Lease, recorder: Recorder, provider: Provider) -> None:
-        self.wanted, self.recorder, self.provider, self.clock = run.spec, recorder, provider, provider.clock
+        self.wanted = run.spec
+        self.recorder = recorder
+        self.provider = provider
+        self.clock = provider.clock
         self.rentals = RunRentals(run, lease, provider)
         self.renter = Renter(self.rentals, self._note)
         self._check_in_seconds = login.check_in_interval(provider, self.wanted.orphan_timeout)
@@ -273,7 +276,8 @@ class RentedFleet:
 
     def _reported_fault(self, rental: Rental) -> Unusable | None:
         """What its workers found wrong with its GPUs. Raises RunFailed if the job is the likelier cause."""
-        workers, listed = self.rentals.workers(), self.provider.read_instance(rental.listed)
+        workers = self.rentals.workers()
+        listed = self.provider.read_instance(rental.listed)
         own = workers.filter(node_name=str(rental))
         if failed := own.filter(reason=GPU_FAULT).first():
             return Unusable(f"its GPU failed ({WorkerFailure(GPU_FAULT, failed.message).headline})")

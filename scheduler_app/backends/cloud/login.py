@@ -63,7 +63,8 @@ def check_in_interval(provider: Provider, orphan_timeout: float) -> float:
 
 def is_by_proxy(provider: Provider, rental: Rental) -> bool:
     """Whether its next login would go through the provider's proxy."""
-    listed, line = provider.read_instance(rental.listed), rental.node and rental.node.ssh
+    listed = provider.read_instance(rental.listed)
+    line = rental.node and rental.node.ssh
     last = SshLine.parse(line) if line else None
     return bool(listed and last and (last.host, last.port) == listed.proxy)
 
@@ -112,6 +113,7 @@ def _record(rental_id: int, line: str, report: WatchdogReport, began: float) -> 
         # Of two check-ins at once, the later may be stored first. The earlier would then look like a reboot.
         if report.traffic and began > (rental.checked_in_at or 0):
             meter_traffic(rental, *report.traffic, now)
-        rental.watched, rental.checked_in_at = report.is_alive, now
+        rental.watched = report.is_alive
+        rental.checked_in_at = now
         rental.save()
         Node.objects.filter(rental=rental).update(ssh=line)

@@ -93,16 +93,15 @@ def _record_listing(
 ) -> list[Instance]:
     """Returns the instances that are not this installation's."""
     ours = list(filter(is_ours, instances))
-    unmatched, by_label = (
-        {instance.id: instance for instance in instances},
-        {instance.label: instance for instance in ours},
-    )
+    unmatched = {instance.id: instance for instance in instances}
+    by_label = {instance.label: instance for instance in ours}
     here = Rental.objects.filter(service=provider.url, account=account)
     listed_here = here.filter(label__in=by_label) | here.filter(
         instance_id__in=[instance.id for instance in ours]
     )
     rentals = lock_with_runs(Rental.objects.open() | listed_here)
-    held, now = set(here.held().values_list("pk", flat=True)), time.time()
+    held = set(here.held().values_list("pk", flat=True))
+    now = time.time()
 
     for rental in rentals:
         if (rental.service, rental.account) != (provider.url, account):
@@ -137,12 +136,14 @@ def _note_present(rental: Rental, listed: Instance, now: float) -> None:
     elif rental.phase == Phase.GONE and rental.offer_id is None:  # It is a stray that was forgotten.
         rental.phase = Phase.STRAY
     elif rental.phase == Phase.GONE:
-        rental.phase, rental.reason = Phase.RELEASING, "it appeared after it was given up"
+        rental.phase = Phase.RELEASING
+        rental.reason = "it appeared after it was given up"
     if rental.phase != Phase.RELEASING:  # There the problem says why it is not destroyed yet.
         rental.problem = ""
     rental.hourly = max(listed.hourly or rental.hourly, rental.hourly if not listed.bills_gpu else 0)
     budget.meter(rental, listed, now)
-    rental.instance_id, rental.listed = listed.id, listed.row
+    rental.instance_id = listed.id
+    rental.listed = listed.row
 
 
 def _note_absent(provider: Provider, rental: Rental, began: float, now: float, *, held: bool) -> None:
@@ -156,7 +157,10 @@ def _note_absent(provider: Provider, rental: Rental, began: float, now: float, *
     if rental.instance_id:
         budget.meter(rental, None, now)
     rental.reason = rental.reason or ("it is gone" if rental.instance_id else "it was never created")
-    rental.phase, rental.problem, rental.position, rental.metered_at = Phase.GONE, "", None, now
+    rental.phase = Phase.GONE
+    rental.problem = ""
+    rental.position = None
+    rental.metered_at = now
 
 
 def _note_stray(provider: Provider, stray: Instance, account: str) -> None:
@@ -222,9 +226,11 @@ def _release_unwanted(provider: Provider) -> list[Rental]:
 
     rentals = lock(Rental.objects.wanted().select_related("node"))
     idle = set(Rental.objects.idle().values_list("pk", flat=True))
-    now, due = time.time(), []
+    now = time.time()
+    due = []
     for rental in rentals:
-        row, unkept_seconds = Rental.objects.filter(pk=rental.pk), now - rental.kept_at
+        row = Rental.objects.filter(pk=rental.pk)
+        unkept_seconds = now - rental.kept_at
         if unkept_seconds > provider.watchdog_delay(rental.orphan_timeout):
             row.release("it had no coordinator for longer than orphan-timeout")
         elif rental.pk not in idle:

@@ -56,7 +56,8 @@ class RunRentals:
     """The rentals of one attempt at a run."""
 
     def __init__(self, run: JobRun, lease: Lease, provider: Provider) -> None:
-        self.lease, self.provider = lease, provider
+        self.lease = lease
+        self.provider = provider
         [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
         self.torch = torch_needs(run.job.outline.dependencies, self.wanted)
         self.experiment_id = run.experiment_id
@@ -104,7 +105,8 @@ class RunRentals:
 
     def price_check(self, *, instead_of: Rental | None = None) -> Callable[[list[Offer]], bool]:
         """Tells whether the budget and the shown price leave room for more machines. `intend` decides."""
-        total, so_far = budget.total(self.experiment_id), budget.spending(self.experiment_id)
+        total = budget.total(self.experiment_id)
+        so_far = budget.spending(self.experiment_id)
         shown = self._shown_hourly()
         hourly = sum(rental.hourly for rental in self._of_experiment().wanted() if rental != instead_of)
 
@@ -122,7 +124,8 @@ class RunRentals:
 
     def is_above_shown_price(self, rental: Rental) -> bool:
         """A host may charge more than it offered. If the total is then too high, the worst of those goes."""
-        shown, rentals = self._shown_hourly(), list(self._of_experiment().wanted())
+        shown = self._shown_hourly()
+        rentals = list(self._of_experiment().wanted())
         if not shown or not budget.clearly_above(sum(held.hourly for held in rentals), shown):
             return False
         return rental == max(rentals, key=_overcharge) and _overcharge(rental) > budget.PRICE_TOLERANCE
@@ -138,7 +141,9 @@ class RunRentals:
             affordable.sort(key=lambda rental: rental.node_id not in own_nodes)
             adopted = affordable[: self.count]  # Its own come first, and then those that are furthest along.
             for position, rental in enumerate(adopted):
-                rental.run, rental.attempt, rental.position = run, run.attempt, position
+                rental.run = run
+                rental.attempt = run.attempt
+                rental.position = position
                 rental.answered_at = rental.answered_at or time.time()
                 rental.kept_at = time.time()
                 rental.save()
@@ -308,7 +313,10 @@ def record_refusal(rental: Rental, reason: str | None) -> None:
 def mark_gone(rentals: RentalQuerySet, reason: str) -> None:
     """Closes them without the word of a listing."""
     for rental in lock_with_runs(rentals):
-        rental.phase, rental.reason, rental.problem, rental.position = Phase.GONE, reason, "", None
+        rental.phase = Phase.GONE
+        rental.reason = reason
+        rental.problem = ""
+        rental.position = None
         rental.save()
         Node.objects.filter(rental=rental).delete()
 

@@ -41,7 +41,8 @@ logger = logging.getLogger(__name__)
 
 class Renter:
     def __init__(self, rentals: RunRentals, note: Callable[..., None]) -> None:
-        self.rentals, self.note = rentals, note
+        self.rentals = rentals
+        self.note = note
         self.provider = rentals.provider
         self._choosing = asyncio.Lock()  # Two positions must not choose the same offer.
         self._has_quoted = False
@@ -65,7 +66,8 @@ class Renter:
                 await self.provider.clock.sleep(OUTAGE_SECONDS)
                 continue
             except Unavailable as error:
-                obstacle, pause = str(error), OUTAGE_SECONDS
+                obstacle = str(error)
+                pause = OUTAGE_SECONDS
             except (AccountError, NoCredit, NoOffers, QuotaExceeded, RunFailed) as error:
                 obstacle, pause = await db(self._why_wait, error), SHORTAGE_SECONDS
             except ProviderError as error:

@@ -64,7 +64,8 @@ class Straggler:
 
 
 def find_straggler(rentals: RunRentals) -> Straggler | None:
-    wanted, run = rentals.wanted, JobRun.objects.get(pk=rentals.lease.run_id)
+    wanted = rentals.wanted
+    run = JobRun.objects.get(pk=rentals.lease.run_id)
     ranks_at = rentals.places.needed()
     held = {rental.position or 0: rental for rental in rentals.held() if rental.position in ranks_at}
     window = _window(run, rentals.provider.clock.real(WINDOW_SECONDS))

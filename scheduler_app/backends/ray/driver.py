@@ -96,7 +96,9 @@ class Relay:
     """One stream and its actor, from the request to the end of either."""
 
     def __init__(self, stream: socket.socket, report: IO[bytes], usual_gpus: int, attempt: int) -> None:
-        self.stream, self.report, self.usual_gpus = stream, report, usual_gpus
+        self.stream = stream
+        self.report = report
+        self.usual_gpus = usual_gpus
         self.name = f"{attempt}-{uuid.uuid4().hex}"
         self.actor: Any = None
         self.said = ""
@@ -122,7 +124,9 @@ class Relay:
                     self.stream.shutdown(socket.SHUT_RDWR)
 
     def _place(self, request: dict[str, Any]) -> None:
-        cpus, memory, gpus = request["cpus"], request["memory"], request["gpus"]
+        cpus = request["cpus"]
+        memory = request["memory"]
+        gpus = request["gpus"]
         if gpus is None:
             gpus = self.usual_gpus
         self.actor = Actor.options(
@@ -236,7 +240,8 @@ def main(address: str, namespace: str, attempt: int) -> None:
         return
     tell(coordinator, connected=True)
     while files := socket.recv_fds(coordinator, 1, 2)[1]:
-        stream, report = socket.socket(fileno=files[0]), os.fdopen(files[1], "wb", buffering=0)
+        stream = socket.socket(fileno=files[0])
+        report = os.fdopen(files[1], "wb", buffering=0)
         threading.Thread(target=Relay(stream, report, usual_gpus, attempt).run, daemon=True).start()
 
 

@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 
 class RayFleet:
     def __init__(self, run: JobRun, attempt: int) -> None:
-        self.label, self.wanted, self.needs = run.label, run.spec, Needs.of(run.spec)
+        self.label = run.label
+        self.wanted = run.spec
+        self.needs = Needs.of(run.spec)
         self.cluster = Cluster(f"roundhouse-{settings.ROUNDHOUSE_INSTALLATION}-{run.label}", attempt)
         self.has_trained = bool(run.checkpoints)
         self.has_placed = False

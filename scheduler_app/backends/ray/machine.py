@@ -37,7 +37,8 @@ class Cluster:
 
     def __init__(self, namespace: str, attempt: int) -> None:
         """Connecting ends the actors that earlier attempts have left in the run's `namespace`."""
-        self.namespace, self.attempt = namespace, attempt
+        self.namespace = namespace
+        self.attempt = attempt
         self.was_reached = False
         self._driver: Driver | None = None
         self._connecting = asyncio.Lock()
@@ -159,7 +160,8 @@ class RayMachine:
             stream.abandon()  # which withdraws the request
             raise
         placed = answer["placed"]
-        self.node_id, self.gpu_uuids = placed["node_id"][:8], placed["gpus"]
+        self.node_id = placed["node_id"][:8]
+        self.gpu_uuids = placed["gpus"]
         self.name = f"{placed['host'][:200]} (ray {self.node_id})"
         return stream
 

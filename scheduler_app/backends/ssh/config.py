@@ -105,7 +105,10 @@ def _ask_openssh(line: SshLine, path: Path, options: list[str]) -> HostConfig:
 
 def _tokens(line: SshLine, config: dict[str, str]) -> dict[str, str]:
     """Those under TOKENS in `man ssh_config`."""
-    host, port, user, here = config["hostname"], config["port"], config["user"], socket.gethostname()
+    host = config["hostname"]
+    port = config["port"]
+    user = config["user"]
+    here = socket.gethostname()
     return {
         "%%": "%",
         "%C": hashlib.sha1(os.fsencode(here + host + port + user), usedforsecurity=False).hexdigest(),

@@ -132,7 +132,8 @@ def _entry(row: dict[str, str]) -> Entry:
         if column != "ssh" and re.search(r"[\x00-\x1f\x7f]", cell):
             raise BadInput(f"Its {column} holds a line break or a control character. Remove that.")
     line = SshLine.parse(address)
-    user, port = row.get("user"), read_port(_whole(row["port"])) if "port" in row else None
+    user = row.get("user")
+    port = read_port(_whole(row["port"])) if "port" in row else None
     for column, own, in_address in (("user", user, line.user), ("port", port, line.port)):
         if own and in_address and own != in_address:
             raise BadInput(f"It gives the {column} as both {in_address} and {own}. Remove one.")

@@ -52,7 +52,8 @@ class HostKeys(Protocol):
 
 class _Client(asyncssh.SSHClient):
     def __init__(self, pin: str | None) -> None:
-        self.pin, self.shown = pin, ""
+        self.pin = pin
+        self.shown = ""
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         self.shown = " ".join(key.export_public_key().decode().split()[:2])
@@ -157,7 +158,8 @@ def _explained(error: Exception, hop: Hop, client: _Client, ring: Keyring) -> No
 
 
 def _changed(hop: Hop, client: _Client) -> HostKeyChanged:
-    was, now = fingerprint(client.pin or ""), fingerprint(client.shown)
+    was = fingerprint(client.pin or "")
+    now = fingerprint(client.shown)
     return HostKeyChanged(
         f"The host key of {hop} has changed from {was} to {now}, so nothing was sent to it."
     )

@@ -58,9 +58,12 @@ class LoopbackSshd:
         config: Sequence[str] = (),
         ports: int = 1,
     ) -> None:
-        self.folder, self.home = folder, folder / "home"
-        self.key, self.host_key = folder / "key", folder / "host-key"
-        self.authorized_keys, self.log = folder / "authorized-keys", folder / "sshd.log"
+        self.folder = folder
+        self.home = folder / "home"
+        self.key = folder / "key"
+        self.host_key = folder / "host-key"
+        self.authorized_keys = folder / "authorized-keys"
+        self.log = folder / "sshd.log"
         self.user = getpass.getuser()
         self.env = {
             "HOME": str(self.home),

@@ -33,9 +33,13 @@ class SshMachine:
         home: str = "",
         link_timeout: float = 60.0,
     ) -> None:
-        self.name, self.home = name, home or DEFAULT_HOME
-        self._route, self._host_keys, self._link_timeout = route, host_keys, link_timeout
-        self._given_python, self._python = python, ""
+        self.name = name
+        self.home = home or DEFAULT_HOME
+        self._route = route
+        self._host_keys = host_keys
+        self._link_timeout = link_timeout
+        self._given_python = python
+        self._python = ""
         self._streams: WeakSet[SshStream] = WeakSet()
 
     async def run_python(self, code: str, *arguments: str) -> SshStream:

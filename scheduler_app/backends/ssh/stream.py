@@ -13,7 +13,8 @@ CLOSE_SECONDS = 3.0
 
 class SshStream:
     def __init__(self, process: asyncssh.SSHClientProcess[bytes], hang_up: Callable[[], None]) -> None:
-        self._process, self._hang_up = process, hang_up
+        self._process = process
+        self._hang_up = hang_up
         self._stderr = b""
         self._dropped = ""
         self._ended = False  # by itself, before `close`

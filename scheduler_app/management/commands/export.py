@@ -41,7 +41,8 @@ class Command(RoundhouseCommand):
 
     def handle(self, id: str, file: str | None, best: bool, files: Path | None, **options: Any) -> None:
         run = JobRun.find(id)
-        extras, round = options["extras"], round_from(options["round"])
+        extras = options["extras"]
+        round = round_from(options["round"])
         versions = options["versions"]
         if file is None and (best or extras or round is not None or not (files or versions)):
             raise BadInput(f"Name the file to write: export {id} model.safetensors")

@@ -33,7 +33,8 @@ class Command(RoundhouseCommand):
 
     def handle(self, id: str, follow: bool, rank: int | None, no_events: bool, **options: Any) -> None:
         if worker := WORKER_ID.fullmatch(id.strip()):
-            id, rank = worker[1], int(worker[2])
+            id = worker[1]
+            rank = int(worker[2])
         actions.release_abandoned()
         runs = JobRun.named(id)
         if rank is not None:

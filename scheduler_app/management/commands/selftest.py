@@ -39,7 +39,8 @@ class Command(TrainingCommand):
         parser.set_defaults(detach=False, check=False, output=None)
 
     def handle(self, checks: list[str], **options: Any) -> None:
-        cases, chosen = cases_named(checks), given_settings(options)
+        cases = cases_named(checks)
+        chosen = given_settings(options)
         interrupted = False
         with self.coordinating(options) as coordinator:
             experiment, skipped = selftest.start(
@@ -67,10 +68,8 @@ class Command(TrainingCommand):
             sys.exit(INTERRUPTED if interrupted else NOT_FINISHED)
 
     def report(self, heading: list[str], results: list[Check]) -> None:
-        width, counts = (
-            max(len(check.name) for check in results),
-            Counter[str](check.state for check in results),
-        )
+        width = max(len(check.name) for check in results)
+        counts = Counter[str](check.state for check in results)
         self.log.show([*([(line, "")] for line in heading), []])
         self.log.show(
             [(f"{check.state:<9}", STYLES[check.state]), (f"{check.name:<{width}}  {check.detail}", "")]
@@ -84,7 +83,8 @@ class Progress(Follower):
 
     def __init__(self, experiment: Experiment, screen: Screen) -> None:
         super().__init__(experiment.runs.all(), screen, Wanted())
-        self.experiment, self.said = experiment, set[str]()
+        self.experiment = experiment
+        self.said = set[str]()
 
     def catch_up(self) -> None:
         for run in self.runs.filter(attempt__gt=0):

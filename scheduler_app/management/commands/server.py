@@ -108,7 +108,8 @@ class Command(RoundhouseCommand):
         server = servers.find(which)
         is_new = server.name not in servers.saved()
         if name or is_new:
-            before, server = server, replace(server, name=name or urlsplit(server.url).netloc)
+            before = server
+            server = replace(server, name=name or urlsplit(server.url).netloc)
             self.check_free(server.name, before)
         if not server.token and sys.stdin.isatty():
             token = getpass.getpass(f"A token from {server.url}/accounts/tokens/: ")

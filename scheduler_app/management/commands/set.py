@@ -26,7 +26,8 @@ class Command(RoundhouseCommand):
         add_setting_flags(parser, CHANGEABLE_WHILE_LIVE, defaults=None)
 
     def handle(self, id: str, yes: bool, **options: Any) -> None:
-        runs, changes = JobRun.named(id), given_settings(options)
+        runs = JobRun.named(id)
+        changes = given_settings(options)
         try:
             changed = actions.steer(runs, changes, shown_hourly=0)
         except PriceNotShown as price:

@@ -69,7 +69,8 @@ class Command(RoundhouseCommand):
 
     async def _converse(self, worker: Worker) -> int:
         assert worker.node
-        machine, loop = machine_for(worker.node), asyncio.get_running_loop()
+        machine = machine_for(worker.node)
+        loop = asyncio.get_running_loop()
         size = shutil.get_terminal_size() if sys.stdin.isatty() else os.terminal_size((0, 0))
         try:
             stream = await start_terminal(machine, worker.pid or 0, os.environ.get("TERM", "xterm"), size)

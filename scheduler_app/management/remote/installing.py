@@ -57,7 +57,8 @@ class Installed:
 
 class Installer:
     def __init__(self, line: str, say: Callable[[str], None]) -> None:
-        self.line, self.say = line, say
+        self.line = line
+        self.say = say
 
     def find_python(self, given: str) -> tuple[str, bool]:
         """The first that has torch, or else the first that is new enough; and whether it has pip."""

@@ -179,7 +179,8 @@ def keep() -> None:
 def stop() -> None:
     """Its runs checkpoint, and wait in the queue for the next start."""
     with (TOP / "keeper").open("a+") as lock:
-        deadline, told = time.monotonic() + STOP_SECONDS, False
+        deadline = time.monotonic() + STOP_SECONDS
+        told = False
         while not _take(lock):
             if not told and (pid := (TOP / "keeper").read_text().strip()):
                 say("Stopping the server. Its runs checkpoint, and go on when it is back.")

@@ -24,10 +24,13 @@ BRIEF_WAIT = 3.0  # A shorter wait, such as that between two runs of a set, need
 
 class Follower:
     def __init__(self, runs: QuerySet[JobRun], screen: Screen, wanted: Wanted) -> None:
-        self.runs, self.screen, self.wanted = runs, screen, wanted
+        self.runs = runs
+        self.screen = screen
+        self.wanted = wanted
         self.total = runs.count()
         self.tails: dict[int, Tail] = {}
-        self.obstacle, self.moved_at = "", time.monotonic()
+        self.obstacle = ""
+        self.moved_at = time.monotonic()
 
     def skip_the_past(self) -> None:
         for run in self.runs.filter(last_seq__gt=0).annotate(printed=Max("output", default=0)):

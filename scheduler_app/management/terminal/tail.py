@@ -56,8 +56,10 @@ class Thinner:
 
 class Tail:
     def __init__(self, run: JobRun, wanted: Wanted, *, seq: int = 0, output_id: int = 0) -> None:
-        self.run, self.wanted = run, wanted
-        self.seq, self.output_id = seq, output_id
+        self.run = run
+        self.wanted = wanted
+        self.seq = seq
+        self.output_id = output_id
         self.clock = Clock(0)  # Each read sets this anew.
         self.thinner = Thinner()
         self.has_thinned = False
@@ -66,14 +68,13 @@ class Tail:
 
     def read(self, run: JobRun) -> Iterator[Line]:
         """Everything up to the state in which `run` was read."""
-        self.run, self.clock = run, Clock.of(run)
+        self.run = run
+        self.clock = Clock.of(run)
         events = run.events.filter(seq__gt=self.seq, seq__lte=run.last_seq)
         output = run.output.filter(pk__gt=self.output_id).select_related("worker")
         if self.wanted.rank is not None:
-            events, output = (
-                events.filter(rank=self.wanted.rank),
-                output.filter(worker__rank=self.wanted.rank),
-            )
+            events = events.filter(rank=self.wanted.rank)
+            output = output.filter(worker__rank=self.wanted.rank)
         sources: list[Iterator[Event | Output]] = [
             output.iterator(),
             *([events.iterator()] if self.wanted.events else []),
@@ -115,7 +116,8 @@ class Tail:
         first = piece if whole else first
         rest = rest[rest.rstrip("\r").rfind("\r") + 1 :] if len(rest) > LONGEST_LINE else rest
         if len(rest) > LONGEST_LINE or ("\r" in rest and piece.time - first.time >= REDRAW_EVERY):
-            whole, rest = [*whole, rest], ""
+            whole = [*whole, rest]
+            rest = ""
         if rest:
             self.unfinished[piece.worker_id] = (first, rest)
         return (self._output_line(piece, text) for text in whole)

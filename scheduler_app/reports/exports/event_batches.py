@@ -33,7 +33,8 @@ def read_batch(
     if last <= after:
         return None
     clock = Clock.of(run)
-    encoded, size = [], 0
+    encoded = []
+    size = 0
     for event in run.events.filter(seq__gt=after, seq__lte=last).iterator(100):
         fields = {field: getattr(event, field) for field in FIELDS} | {"line": event_line(event, clock)}
         encoded.append(json.dumps(fields, separators=(",", ":")))

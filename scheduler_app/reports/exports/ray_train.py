@@ -53,7 +53,9 @@ def _status(run: JobRun) -> str:
 
 def _worker(run: JobRun, process: Process) -> dict[str, Any]:
     """What Ray calls a worker is one process."""
-    worker, pid, count = process.worker, process.pid or 0, run.spec.processes
+    worker = process.worker
+    pid = process.pid or 0
+    count = run.spec.processes
     alive = not run.ended and worker.state not in ENDED
     usage = worker.usage | process.usage if alive and process.usage else {}
     cpus, mem = ((run.settings[name] or 0) / count for name in ("cpus", "mem"))
@@ -85,7 +87,8 @@ def _address(worker: Worker) -> str:
 def _process_stats(usage: dict[str, Any]) -> dict[str, Any] | None:
     if usage.get("rss") is None:
         return None
-    total, free = usage.get("memory_total"), usage.get("memory_free")
+    total = usage.get("memory_total")
+    free = usage.get("memory_free")
     return {
         "cpuPercent": (usage.get("cpu") or 0.0) * 100,
         "mem": [total, free, round(100 * (1 - free / total))] if total and free is not None else None,

@@ -73,7 +73,8 @@ def _ordinal(values: list[Any]) -> Scale:
 
 
 def _linear(values: list[float]) -> Scale:
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if low == high:
         return _ordinal(values)
     marks = [(step / 4, f"{low + (high - low) * step / 4:.4g}") for step in range(5)]

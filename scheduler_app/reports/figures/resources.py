@@ -36,7 +36,8 @@ def resource_figure(run: JobRun, key: str) -> Figure:
     """The highest value in each stretch of time, so that no peak is lost."""
     resource = RESOURCES[key]
     times = run.samples.values_list("time", flat=True)
-    first, last = times.first(), times.last()
+    first = times.first()
+    last = times.last()
     if first is None or last is None:
         return blank("No samples")
     clock = Clock.of(run)

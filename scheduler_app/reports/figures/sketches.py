@@ -30,7 +30,8 @@ def is_due(summary: MetricSummary, latest_round: int) -> bool:
 
 def add_sketches(summary: MetricSummary, latest_round: int) -> None:
     """Sketches each full stretch before `latest_round`. The caller saves `summary`."""
-    start, end = summary.sketched, latest_round - latest_round % SKETCH_ROUNDS
+    start = summary.sketched
+    end = latest_round - latest_round % SKETCH_ROUNDS
     metric = {"run_id": summary.run_id, "name": summary.name}
     points = _read(Metric.objects.filter(**metric, round__gte=start, round__lt=end))
     MetricSketch.objects.bulk_create(

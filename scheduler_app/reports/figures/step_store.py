@@ -81,7 +81,8 @@ def by_rank(spans: Spans) -> dict[int, Spans]:
 
 def outline(spans: Spans) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """The steps and values that draw one worker's spans: each one's extremes, and NaN where it had a gap."""
-    finite, broken = spans[np.isfinite(spans["low"])], spans[~np.isfinite(spans["total"])]
+    finite = spans[np.isfinite(spans["low"])]
+    broken = spans[~np.isfinite(spans["total"])]
     twofold = finite[finite["high_at"] != finite["low_at"]]
     steps = np.concatenate([finite["low_at"], twofold["high_at"], broken["last"]])
     values = np.concatenate([finite["low"], twofold["high"], np.full(len(broken), np.nan)])
@@ -110,7 +111,8 @@ def _spans_of(rank: int, points: Sequence[tuple[int, float]]) -> Spans:
     logged_at, logged = zip(*points, strict=True)
     steps, places = np.unique(logged_at, return_inverse=True)
     values = np.bincount(places, logged) / np.bincount(places)
-    spans, finite = np.empty(len(steps), SPAN), np.isfinite(values)
+    spans = np.empty(len(steps), SPAN)
+    finite = np.isfinite(values)
     spans["rank"], spans["count"], spans["total"] = rank, 1, values
     spans["first"] = spans["last"] = spans["low_at"] = spans["high_at"] = steps
     spans["low"], spans["high"] = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
@@ -129,13 +131,15 @@ def _level(spans: Spans) -> int:
     level = int((spans["first"] ^ spans["last"]).max()).bit_length()
     places = np.unique(spans["first"] >> level)
     while len(places) > MOST_SPANS:
-        level, places = level + 1, np.unique(places >> 1)
+        level = level + 1
+        places = np.unique(places >> 1)
     return level
 
 
 def _joined(spans: Spans, places: NDArray[np.int64]) -> Spans:
     is_new = np.append(True, (np.diff(places) != 0) | (np.diff(spans["rank"]) != 0))
-    starts, groups = np.flatnonzero(is_new), np.cumsum(is_new)
+    starts = np.flatnonzero(is_new)
+    groups = np.cumsum(is_new)
     joined = spans[starts]
     joined["last"] = np.maximum.reduceat(spans["last"], starts)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -14,7 +14,8 @@ def thin(values: NDArray[np.float64], most: int = MOST_POINTS) -> list[int]:
     if len(values) <= most:
         return list(range(len(values)))
     finite = np.isfinite(values)
-    lows, highs = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
+    lows = np.where(finite, values, np.inf)
+    highs = np.where(finite, values, -np.inf)
     stretches = (most - 2) // (2 if finite.all() else 3)
     edges = np.linspace(0, len(values), stretches + 1, dtype=int).tolist()
     kept = {0, len(values) - 1}

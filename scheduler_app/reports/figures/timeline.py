@@ -142,7 +142,8 @@ def _finished(events: list[Event]) -> list[Span]:
             continue
         length = 0 if event.kind == Kind.ROUND_END else event.duration or 0
         lane = SCHEDULER if event.rank is None else event.rank
-        began, hover = event.time - length, _hover(event)
+        began = event.time - length
+        hover = _hover(event)
         parts = event.data.get("spans", [(0, length)]) if kind != "failed" else [(0, length)]
         own = [Span(kind, lane, began + start, began + end, hover) for start, end in _joined(parts, length)]
         spans += own
@@ -184,7 +185,8 @@ def _on_clock(spans: list[Span], clock: Clock) -> tuple[list[Span], list[tuple[f
     def shown(moment: float) -> float:
         return round(clock.at(moment), 5)
 
-    start, end = min(span.start for span in spans), max(span.end for span in spans)
+    start = min(span.start for span in spans)
+    end = max(span.end for span in spans)
     pauses = [(shown(since), until - since) for since, until in clock.pauses if start < until <= end]
     return [replace(span, start=shown(span.start), end=shown(span.end)) for span in spans], pauses
 

@@ -58,7 +58,8 @@ def experiment_cost(experiment: Experiment) -> Cost | None:
     rentals = Rental.objects.filter(experiment=experiment)
     spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"] + assumed_usd(experiment=experiment)
     silence = max((silent_seconds(rental) for rental in rentals.open()), default=0.0)
-    hourly, projected = _hourly(rentals.wanted()), _projected(experiment, spent)
+    hourly = _hourly(rentals.wanted())
+    projected = _projected(experiment, spent)
     return Cost(spent, experiment.settings["budget"], hourly, projected, silence)
 
 

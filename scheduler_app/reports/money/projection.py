@@ -68,7 +68,8 @@ def measure(run: JobRun) -> Measured:
 
     layout = read_layout(run.folder / run.checkpoints[0]["file"])
     first, *warm = run.rounds.all()
-    worker, rental = run.workers.latest("pk"), rental_of(run)
+    worker = run.workers.latest("pk")
+    rental = rental_of(run)
     evaluation = run.events.filter(kind=Kind.EVALUATE).last()
     pushes, pulls = (
         run.events.filter(kind=kind, round__gt=0).aggregate(all=Sum("duration", default=0.0))["all"]
@@ -118,7 +119,8 @@ def rental_of(run: JobRun) -> Rental | None:
 def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_link: bool) -> Projected:
     """With `one_link` the workers share the bandwidth that was measured. Otherwise each has as much."""
     sharing = wanted.nodes if one_link else 1
-    exchange, merge = measured.transfer_seconds * sharing, wanted.nodes * measured.merge_seconds
+    exchange = measured.transfer_seconds * sharing
+    merge = wanted.nodes * measured.merge_seconds
     fitted = max(exchange + merge, FRAGMENTS * max(SHORTEST_INTERVAL, measured.step_seconds))
     train = wanted.round_seconds or (wanted.local_steps or 0) * measured.step_seconds or fitted
     rounds = wanted.steps * measured.step_seconds / train if wanted.steps else wanted.rounds
@@ -133,7 +135,8 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
         "transfer": rounds * exchange,
         "merge": rounds * merge,
     }
-    transfer, round_seconds = exchange, train + exchange + merge
+    transfer = exchange
+    round_seconds = train + exchange + merge
     if wanted.overlap == "on":  # both directions are in use at once, and only the last exchange blocks
         transfer = max(0.0, exchange * max(measured.push_share, 1 - measured.push_share) - train)
         round_seconds = train + transfer
@@ -149,10 +152,8 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
     data_seconds = measured.data_seconds * (copies if one_link else min(1, copies))
     seconds = measured.start_seconds + data_seconds + sum(spent.values())
     exchanges = rounds * wanted.nodes / max(1, len(machines))
-    down, up = (
-        (exchanges * measured.pushed_bytes + max(measured.setup_bytes, measured.data_bytes)) / GB,
-        exchanges * measured.pulled_bytes / GB,
-    )
+    down = (exchanges * measured.pushed_bytes + max(measured.setup_bytes, measured.data_bytes)) / GB
+    up = exchanges * measured.pulled_bytes / GB
     costs = [
         machine.hourly * seconds / 3600
         + machine.image_cost

@@ -71,7 +71,8 @@ def breakdown(run: JobRun) -> Breakdown | None:
     sums = run.rounds.aggregate(
         samples=Sum("samples", default=0), time=Sum("seconds") + Sum("recover_seconds")
     )
-    slowest, carried = _slowest(run), run.account.get("bytes", {})
+    slowest = _slowest(run)
+    carried = run.account.get("bytes", {})
     most_first = sorted(carried, key=carried.get, reverse=True)
     has_job_error = run.reason == Reason.JOB_ERROR
     return Breakdown(
@@ -127,8 +128,11 @@ def seconds_left(run: JobRun) -> float | None:
 def advice(spent: Spent, settings: Settings, slowest: Slowest | None, rounds: int) -> str:
     """One sentence on the largest use of time other than training."""
     training, *others = shares_of(spent)
-    worst, total = max(others, key=lambda part: part.share), sum(spent.values())
-    train, wait, round_seconds = spent["train"], spent["wait"], settings.round_seconds
+    worst = max(others, key=lambda part: part.share)
+    total = sum(spent.values())
+    train = spent["train"]
+    wait = spent["wait"]
+    round_seconds = settings.round_seconds
     if worst.share <= ACCEPTABLE_SHARE or not train:
         return f"{training.share:.0%} is training, and nothing else takes over {max(worst.share, 0.01):.0%}."
     fact = f"{worst.share:.0%} is {worst.label}"

@@ -76,7 +76,8 @@ def attempts_of(run: JobRun) -> list[Attempt]:
         if state in LIVE and (not attempts or attempts[-1].ended_at):
             attempts.append(Attempt(event.time, state))
         if attempts and not attempts[-1].ended_at:
-            attempts[-1].state, attempts[-1].message = state, event.data.get("message") or ""
+            attempts[-1].state = state
+            attempts[-1].message = event.data.get("message") or ""
             if state not in LIVE:
                 attempts[-1].end = _end_of(run, len(attempts), event)
     return attempts

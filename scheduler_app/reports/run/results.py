@@ -83,7 +83,8 @@ def result_text(run: JobRun, most: int | None = None) -> str:
 
 def model_caveat(run: JobRun) -> str:
     """A sentence if the result does not describe the latest checkpoint, or else nothing."""
-    evaluated, saved = result_round(run), model_round(run)
+    evaluated = result_round(run)
+    saved = model_round(run)
     if evaluated is None or saved is None or evaluated == saved:
         return ""
     return (

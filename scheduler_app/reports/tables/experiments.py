@@ -84,7 +84,8 @@ def experiments_table(
 
     rows = []
     for experiment in experiments:
-        own, common = of_runs[experiment.pk], _experiment_cells(experiment)
+        own = of_runs[experiment.pk]
+        common = _experiment_cells(experiment)
         if not experiment.is_set:
             for named in own:
                 params = _with_arguments(named["PARAMS"], arguments_of(experiment))
@@ -204,7 +205,8 @@ def _listed_runs(
 
 
 def _cells_of(runs: list[JobRun], listing: Listing, metric: str) -> list[dict[str, Cell]]:
-    rounds, logged = result_rounds(runs), logged_results(runs)
+    rounds = result_rounds(runs)
+    logged = logged_results(runs)
     figures: dict[int, dict[str, Cell]] = {}
     for first in range(0, len(runs), RUNS_PER_QUERY):
         keys = [run.pk for run in runs[first : first + RUNS_PER_QUERY]]

@@ -58,7 +58,8 @@ class Listing(BaseModel):
             return cls.model_validate(chosen)
         except ValidationError as error:
             fault = error.errors()[0]
-            name, advice = str(fault["loc"][0]), reworded(fault["msg"])
+            name = str(fault["loc"][0])
+            advice = reworded(fault["msg"])
             raise BadInput(
                 f"{name.replace('_', '-')} cannot be {fault['input']!r:.80}: {advice}.", name
             ) from None
@@ -149,7 +150,8 @@ def _unless_ended(found: QuerySet[Any], listing: Listing) -> QuerySet[Any]:
 def _page(
     found: QuerySet[Any], listing: Listing, orders: dict[str, str], *, newest_first: bool
 ) -> tuple[list[int], Paging]:
-    unsorted, descending = found, listing.sort.startswith("-")
+    unsorted = found
+    descending = listing.sort.startswith("-")
     key, _, metric = listing.sort.removeprefix("-").partition(":")
     order = []
     if key in STATISTICS and metric:

@@ -41,10 +41,8 @@ class Ranking:
         watched, highest = _watched(experiment, names)
         metric = metric or watched or headline_metric(names) or LOSS
         is_watched = metric == watched
-        if better:
-            descending = better == "higher"
-        else:
-            descending = highest if is_watched else suggests_higher(metric)
+        is_higher_by_default = highest if is_watched else suggests_higher(metric)
+        descending = better == "higher" if better else is_higher_by_default
         if is_watched and descending == highest:  # that model was kept, so its figure counts and not the last
             return cls(experiment, metric, "highest" if highest else "lowest", highest)
         return cls(experiment, metric, "last", descending)

@@ -96,7 +96,8 @@ def _usage(run: JobRun, workers: list[Worker]) -> list[Cell]:
     nodes = {worker.node_name or worker.pk: worker.usage for worker in workers if worker.usage}.values()
     gpus = [gpu for usage in usages for gpu in usage.get("gpus", [])]
     cpus, mem = ((run.settings[name] or 0) * len(workers) or None for name in ("cpus", "mem"))
-    percent, given = total(gpus, "utilization"), sum(len(worker.gpus) for worker in workers)
+    percent = total(gpus, "utilization")
+    given = sum(len(worker.gpus) for worker in workers)
     busy = percent and percent / 100
     return [
         _of_request(total(usages, "cpu"), total(nodes, "cpus"), cpus, cores),
@@ -115,7 +116,8 @@ def _of_request(
 
 
 def _gpu_cells(gpu: dict[str, Any]) -> list[Cell]:
-    utilization, temperature = gpu.get("utilization"), gpu.get("temperature")
+    utilization = gpu.get("utilization")
+    temperature = gpu.get("temperature")
     return [
         text_cell(gpu["name"]),
         Cell(UNKNOWN if utilization is None else f"{utilization:.0f}%", utilization),

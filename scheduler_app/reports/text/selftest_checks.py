@@ -65,7 +65,9 @@ def judge(case: Case, run: JobRun) -> Check:
 
 def _path_not_taken(case: Case, run: JobRun) -> str | None:
     """The right weights prove nothing of a path that was passed by in silence."""
-    spec, worker, last = run.spec, run.workers.latest("pk"), run.rounds.latest("number")
+    spec = run.spec
+    worker = run.workers.latest("pk")
+    last = run.rounds.latest("number")
     signs = dict(run.summaries.values_list("name", "last"))
     if (worker.environment["device"] != "cpu") != case.needs_gpu:
         return f"trained on {worker.environment['device']}, with torch {worker.environment['torch']}"

@@ -76,7 +76,8 @@ def _certificates() -> ssl.SSLContext:
 class Client:
     def __init__(self, url: str, clock: Clock) -> None:
         """Raises AccountError without a key, so nothing is ever sent for a user who has none."""
-        self.url, self.clock = url, clock
+        self.url = url
+        self.clock = clock
         self._key, self._key_source = account_key()
 
     async def account(self) -> Account:
@@ -115,7 +116,8 @@ class Client:
         """Every instance of the account, or an error. Never a part of them."""
         found: dict[int, InstanceRow] = {}
         query = {"select_filters": "{}", "order_by": json.dumps([{"col": "id", "dir": "asc"}]), "limit": PAGE}
-        totals, tokens = [], set()
+        totals = []
+        tokens = set()
         while True:
             page = await self._call("list", "GET", "/api/v1/instances/", params=query)
             try:

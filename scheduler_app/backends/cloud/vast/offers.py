@@ -188,7 +188,8 @@ def _needs_bf16(wanted: Settings) -> bool:
 
 async def _search(client: Client, query: dict[str, Any]) -> list[OfferRow]:
     """Cached, as searches have a daily quota. Once that is used up, an old answer has to do."""
-    name, now = f"{client.url} {query}", time.time()
+    name = f"{client.url} {query}"
+    now = time.time()
     searched_at, offers = _cache.get(name, (-math.inf, []))
     if now - searched_at < client.clock.real(CACHE_SECONDS):
         return offers

@@ -147,7 +147,8 @@ class InstanceRow(Row):
         return _address(self.ssh_host, self.ssh_port + shift) if self.ssh_port else None
 
     def hopeless(self) -> str | None:
-        status, said = self.actual_status, f" ({self.status_msg})" if self.status_msg else ""
+        status = self.actual_status
+        said = f" ({self.status_msg})" if self.status_msg else ""
         if status in HALTED or self.cur_state == self.next_state == self.intended_status == "stopped":
             return "it was outbid" if self.is_bid else f"it was stopped{said}"
         if status == "offline":

@@ -47,7 +47,8 @@ if state and any("all_reduce" in argument for argument in sys.orig_argv):
 class Image:
     def __init__(self, folder: Path, offer: dict[str, Any], faults: set[Fault]) -> None:
         self.folder = folder
-        programs, site = folder / "bin", folder / "site"
+        programs = folder / "bin"
+        site = folder / "site"
         speed = (offer["dlperf"] or offer["total_flops"]) / offer["num_gpus"]
         self.login_variables = {
             "PATH": f"{programs}:{Path(sys.executable).parent}:{loopback.SYSTEM_PATH}",
@@ -82,7 +83,8 @@ def _nvidia_smi(offer: dict[str, Any], faults: set[Fault]) -> str:
         f"00000000:{index + 1:02X}:00.0, 0, 0, {offer['gpu_ram']}, [N/A], [N/A], 30\n"
         for index in range(offer["num_gpus"] - (Fault.MISSING_GPU in faults))
     )
-    driver, capability = offer["driver_version"], offer["compute_cap"] / 100
+    driver = offer["driver_version"]
+    capability = offer["compute_cap"] / 100
     return NVIDIA_SMI.format(gpus=shlex.quote(gpus), driver=driver, capability=capability)
 
 

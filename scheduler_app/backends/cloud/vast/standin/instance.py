@@ -48,7 +48,10 @@ class Instance:
         folder: Path,
         pace: float,
     ) -> None:
-        self.id, self.offer, self.request, self.faults = id, offer, request, faults
+        self.id = id
+        self.offer = offer
+        self.request = request
+        self.faults = faults
         self.label: str | None = request.get("label")
         self.key = secrets.token_hex(32)
         self.gpu_hourly: float = request.get("price") or offer["dph_base"] * (
@@ -64,7 +67,8 @@ class Instance:
         self.proxy: Relay | None = None
         self.traffic = {"down": 0, "up": 0}
         self.created_at = self._metered_at = time.time()
-        self._folder, self._pace = folder, pace
+        self._folder = folder
+        self._pace = pace
         self._charges = {"gpu": 0.0, "disk": 0.0}
         self.authorized_keys = folder / "home" / ".ssh" / "authorized_keys"
         self._early_keys: list[str] = []  # attached before its first boot
@@ -104,7 +108,8 @@ class Instance:
                 start_new_session=True,
             )
             self._become("running", f"success, running {self.request['image']}")
-            self.intended, self._booted_at = "running", time.time()
+            self.intended = "running"
+            self._booted_at = time.time()
 
     def attach(self, key: str) -> None:
         with self._lock:
@@ -263,7 +268,9 @@ class Instance:
         if self.destroyed_by:
             return
         now = time.time()
-        hours, self._metered_at = (now - self._metered_at) / 3600, now
+        hours = (now - self._metered_at) / 3600
+        self._metered_at = now
         self._charges["gpu"] += hours * self.gpu_hourly * (self.status in ("running", "frozen", "unknown"))
         self._charges["disk"] += hours * self.disk_hourly * DISK_FACTORS.get(self.status or "", 1)
-        self.status, self.message = status, message
+        self.status = status
+        self.message = message

@@ -39,7 +39,8 @@ def make_offers(price_factor: float = 1.0) -> dict[int, dict[str, Any]]:
     offers = {}
     for model, (name, memory, capability, hourly, score, teraflops) in enumerate(GPUS):
         for host in range(16):
-            number, count = model * 16 + host, 1 if host < 12 else 2
+            number = model * 16 + host
+            count = 1 if host < 12 else 2
             base = round(hourly * count * (1 + host * 0.03) * price_factor, 4)
             cuda = {7: 12.4, 4: 13.0, 8: 13.0, 14: 13.0}.get(host, 12.8)
             offers[7000 + number] = {
@@ -91,7 +92,8 @@ def search(offers: list[dict[str, Any]], body: dict[str, Any]) -> list[dict[str,
     price = {"on-demand": "dph_base", "ondemand": "dph_base", "reserved": "dph_base", "bid": "min_bid"}[
         filters.pop("type", "on-demand")
     ]
-    storage, limit = float(filters.pop("allocated_storage", 8)), int(filters.pop("limit", ROW_CAP))
+    storage = float(filters.pop("allocated_storage", 8))
+    limit = int(filters.pop("limit", ROW_CAP))
     order = filters.pop("order", [])
     rows = [offer | {"dph_total": offer[price] + disk_hourly(offer, storage)} for offer in offers]
     rows = [row | {"dlperf_per_dphtotal": (row["dlperf"] or 0) / row["dph_total"]} for row in rows]

@@ -11,7 +11,9 @@ class Relay:
     def __init__(
         self, target: int, count: Callable[[str, int], None], on_connect: Callable[[], None]
     ) -> None:
-        self._target, self._count, self._on_connect = target, count, on_connect
+        self._target = target
+        self._count = count
+        self._on_connect = on_connect
         self.bytes_a_second = float("inf")
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port: int = self._listener.getsockname()[1]

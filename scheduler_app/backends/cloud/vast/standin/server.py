@@ -126,7 +126,8 @@ class StandIn(Service):
 
     def _limit(self, route: str, key: str) -> Reply | None:
         count, seconds = LIMITS.get(route, (1, 0.0))
-        calls, now = self._calls.setdefault((route, key), deque(maxlen=count)), time.monotonic()
+        calls = self._calls.setdefault((route, key), deque(maxlen=count))
+        now = time.monotonic()
         if is_early := len(calls) == count and now - calls[0] < seconds * self.pace:
             self._barred_until[route, key] = now + PENALTIES.get(route, 0) * self.pace
         if (

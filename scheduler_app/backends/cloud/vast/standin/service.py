@@ -38,7 +38,8 @@ class Service:
         self.faults = Faults()
         self.offers = market.make_offers(price_factor)
         self.history: list[Instance] = []  # destroyed ones too
-        self.pace, self.boot_seconds = pace, boot_seconds
+        self.pace = pace
+        self.boot_seconds = boot_seconds
         self._folder = folder
         self._ids = itertools.count(28_000_001)
         self._market_lock = threading.Lock()
@@ -127,7 +128,8 @@ class Service:
         page = rest[: min(int(query.get("limit", PAGE)), PAGE)]
         token = f"{page[-1]['id']:x}" if len(page) < len(rest) else None
         if page and self.faults.strikes(Fault.LIST_PARTIAL):
-            page, token = page[:-1], None
+            page = page[:-1]
+            token = None
         counts = {"instances_found": len(page), "total_instances": len(rows)}
         labels = Counter(row["label"] or "" for row in rows)
         return Reply(
