@@ -88,9 +88,16 @@ class IndexFile:
 
 def lines_of(text: str) -> list[str]:
     """Drops colours and extra spaces, so that the same log always gives the same lines."""
-    if text.count("\0") + text.count("\ufffd") > len(text) / 10:
+    if _is_binary(text):
         raise Unreadable("It is not text. If it is compressed, unpack it.")
     return list(filter(None, map(_plain, ESCAPES.sub("", text).splitlines())))
+
+
+def _is_binary(text: str) -> bool:
+    """Nearly any bytes pass for UTF-16, but then hardly any of the characters are ASCII."""
+    broken = text.count("\0") + text.count("\ufffd")
+    in_ascii = len(text.encode("ascii", "ignore"))
+    return broken > len(text) / 10 or in_ascii < len(text) / 20
 
 
 def _plain(line: str) -> str:
