@@ -80,7 +80,6 @@ def _postgresql(url: str) -> dict[str, Any]:
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
 # Tells this installation's workers and rentals from those of another that uses the same machines.
 ROUNDHOUSE_INSTALLATION = generated_once(ROUNDHOUSE_HOME / "installation", size=6)
-ROUNDHOUSE_EXAMPLES = BASE_DIR / "jobs"
 ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
 ROUNDHOUSE_LEASE_SECONDS = _number("ROUNDHOUSE_LEASE_SECONDS", 20)
 ROUNDHOUSE_LINK_TIMEOUT = _number("ROUNDHOUSE_LINK_TIMEOUT", 60)
