@@ -16,7 +16,7 @@ from scheduler_app.models import Coordinator, Experiment, State, Worker
 from scheduler_app.spec.plan import make_plan
 from tests.ray_cluster import kill_all, ray_cluster, with_descendants
 from tests.runner.test_recovery import freeze_outside_a_transaction
-from tests.support import PATIENCE, is_alive, until
+from tests.support import PATIENCE, ROOT, is_alive, until
 
 # Slow enough to leave the cores to Ray, and with a child that would outlive it.
 ADDED_TO_JOB = """
@@ -57,8 +57,8 @@ def cluster():
 
 
 @pytest.fixture
-def mnist(tmp_path, settings):
-    job = shutil.copytree(settings.ROUNDHOUSE_EXAMPLES, tmp_path / "jobs") / "mnist.py"
+def mnist(tmp_path):
+    job = shutil.copytree(ROOT / "jobs", tmp_path / "jobs") / "mnist.py"
     job.write_text(job.read_text() + ADDED_TO_JOB)
     return job
 
