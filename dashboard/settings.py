@@ -80,7 +80,6 @@ def _postgresql(url: str) -> dict[str, Any]:
 ROUNDHOUSE_HOME = open_home(Path(env.str("ROUNDHOUSE_HOME", "") or platformdirs.user_data_dir("roundhouse")))
 # Tells this installation's workers and rentals from those of another that uses the same machines.
 ROUNDHOUSE_INSTALLATION = generated_once(ROUNDHOUSE_HOME / "installation", size=6)
-ROUNDHOUSE_EXAMPLES = BASE_DIR / "jobs"
 ROUNDHOUSE_ALLOWED_ENV = _names("ROUNDHOUSE_ALLOWED_ENV")
 ROUNDHOUSE_LEASE_SECONDS = _number("ROUNDHOUSE_LEASE_SECONDS", 20)
 ROUNDHOUSE_LINK_TIMEOUT = _number("ROUNDHOUSE_LINK_TIMEOUT", 60)
@@ -209,7 +208,7 @@ LOGIN_URL = LOGOUT_REDIRECT_URL = "accounts:login"
 LOGIN_REDIRECT_URL = "/"
 
 _ends = ["FINISHED", "FAILED", "KILLED"]
-ROUNDHOUSE_NOTIFY_ON = [each.upper() for each in _names("ROUNDHOUSE_NOTIFY_ON")] or _ends
+ROUNDHOUSE_NOTIFY_ON = [state.upper() for state in _names("ROUNDHOUSE_NOTIFY_ON")] or _ends
 ROUNDHOUSE_NOTIFY_EMAIL = _names("ROUNDHOUSE_NOTIFY_EMAIL")
 ROUNDHOUSE_NOTIFY_WEBHOOK = env.str("ROUNDHOUSE_NOTIFY_WEBHOOK", "")
 ROUNDHOUSE_WEBHOOK_SECRET = env.str("ROUNDHOUSE_WEBHOOK_SECRET", "")

@@ -7,7 +7,7 @@ from dashboard.accounts import rules
 from dashboard.accounts.views import signed_in_user
 from dashboard.api import bodies, schemas
 from dashboard.api.schemas import or_refusal
-from dashboard.transfers import uploaded_job
+from dashboard.uploads import uploaded_job
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
@@ -16,7 +16,7 @@ from scheduler_app.actions.steering import CHANGEABLE_WHILE_LIVE
 from scheduler_app.actions.submission import Sent
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
-from scheduler_app.reports.document import experiment_document, experiment_heading
+from scheduler_app.reports.exports.json_document import experiment_document, experiment_heading
 from scheduler_app.reports.tables import Listing, find_experiments
 from scheduler_app.spec.settings import Settings
 
@@ -102,7 +102,7 @@ def list_experiments(
     listing = Listing.parse(filters | {"sort": sort, "page": page, "per_page": per_page})
     found, paging = find_experiments(listing)
     # Past the end a page shows its last rows again, on which a program's loop would never stop.
-    headings = [experiment_heading(each) for each in found] if page <= paging.pages else []
+    headings = [experiment_heading(experiment) for experiment in found] if page <= paging.pages else []
     return {"experiments": headings, "page": page, "pages": paging.pages, "total": paging.total}
 
 

@@ -1,5 +1,5 @@
 import math
-import tempfile
+from functools import partial
 from typing import Any
 
 from django.http import HttpRequest
@@ -7,14 +7,14 @@ from ninja import Query, Router
 
 from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
-from dashboard.transfers import Download, file_download, model_download
+from dashboard.downloads import file_download, model_download, written_download
 from scheduler_app.engine.events import strict_json
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.messages import storable
-from scheduler_app.reports.event_files import EventFile
+from scheduler_app.reports.exports.tensorboard_file import EventFile
 from scheduler_app.reports.figures import step_store
-from scheduler_app.reports.run_files import files_in, folder_of
+from scheduler_app.reports.run.files import files_in, folder_of
 
 router = Router()
 
@@ -61,11 +61,11 @@ def metrics(
 def output(request: HttpRequest, id: str, after: int = AFTER, limit: int = Query(100, ge=1, le=1000)) -> Any:
     """What the workers printed, in pieces that need not end with a line."""
     run = JobRun.find(id)
-    found = list(
-        run.output.filter(pk__gt=after).values_list("pk", "worker__rank", "time", "text")[: limit + 1]
-    )
-    page = [{"rank": rank, "time": time, "text": text} for _, rank, time, text in found[:limit]]
-    cursor = found[len(page) - 1][0] if page else after
+    later = run.output.filter(pk__gt=after)
+    found = list(later.values_list("pk", "worker__rank", "time", "text", named=True)[: limit + 1])
+    rows = found[:limit]
+    page = [{"rank": row.worker__rank, "time": row.time, "text": row.text} for row in rows]
+    cursor = rows[-1].pk if rows else after
     return {"output": page, "state": run.state, "cursor": cursor, "more": len(found) > limit}
 
 
@@ -81,7 +81,8 @@ def model(
 def curves(request: HttpRequest, id: str, name: str = Query("", description="Such as `train/loss`")) -> Any:
     """The names of the curves by step, and the named one's lines: each worker's, and last their mean."""
     run = JobRun.find(id)
-    names, spans = step_store.names(run), step_store.read(run, storable(name))
+    names = step_store.names(run)
+    spans = step_store.read(run, storable(name))
     lines: dict[int | None, Any] = {
         rank: step_store.outline(own) for rank, own in step_store.by_rank(spans).items()
     }
@@ -120,10 +121,8 @@ def one_file(request: HttpRequest, id: str, name: str, versions: bool = VERSIONS
 def tensorboard(request: HttpRequest, id: str) -> Any:
     """The metrics as a TensorBoard event file. The server needs the `tensorboard` extra."""
     run = JobRun.find(id)
-    events, file = EventFile(run), tempfile.TemporaryFile()  # noqa: SIM115 (the response closes it)
-    events.append_news(run, file)
-    file.seek(0)
-    return Download(file, as_attachment=True, filename=events.name)
+    event_file = EventFile(run)
+    return written_download(partial(event_file.append_news, run), event_file.name)
 
 
 def _check_metric(run: JobRun, name: str) -> None:

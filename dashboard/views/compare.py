@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import render
 
-from dashboard.views.common import csv_download, explains_refusals, wants_csv
+from dashboard.downloads import csv_download
+from dashboard.views.common import explains_refusals, wants_csv
 from dashboard.views.downloads import metrics_download
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun, MetricSummary
@@ -14,9 +15,9 @@ from scheduler_app.models.runs import UnknownId
 from scheduler_app.reports.figures.curves import X_AXES, curve_names
 from scheduler_app.reports.figures.style import colour
 from scheduler_app.reports.formats import number
-from scheduler_app.reports.ranking import Ranking
-from scheduler_app.reports.results import result_rounds
+from scheduler_app.reports.run.results import result_rounds
 from scheduler_app.reports.tables import Cell, Column, Row, Table
+from scheduler_app.reports.tables.ranking import Ranking
 from scheduler_app.reports.tables.table import id_cell, state_cell, text_cell, value_cell
 from scheduler_app.spec.scripts import settings_for
 
@@ -63,7 +64,7 @@ def compare_page(request: HttpRequest) -> HttpResponseBase:
         "alike": len(runs) > 1 and not differing,
         "curves": curves,
         "version": sum(run.last_seq for run in runs),
-        "ranking": ranking if ranking and (not ranking.best or ranking.best[0] in runs) else None,
+        "ranking": ranking if ranking and (not ranking.best or ranking.best.run in runs) else None,
     }
     return render(request, "compare.html", context)
 
@@ -100,9 +101,9 @@ def _labels(request: HttpRequest) -> list[str]:
 def _differences(runs: list[JobRun]) -> dict[str, list[Any]]:
     """Each setting or parameter on which the runs differ, with its value in each."""
     described = [{"job": str(run.job)} | _settings_of(run) | run.params for run in runs]
-    names = dict.fromkeys(name for each in described for name in each)
-    columns = {name: [each.get(name) for each in described] for name in names}
-    return {name: values for name, values in columns.items() if any(each != values[0] for each in values)}
+    names = dict.fromkeys(name for description in described for name in description)
+    columns = {name: [description.get(name) for description in described] for name in names}
+    return {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
 
 
 def _settings_of(run: JobRun) -> dict[str, Any]:

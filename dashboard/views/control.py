@@ -24,7 +24,7 @@ from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.history.schedules import dependents
 from scheduler_app.models import ENDED, Board, Experiment, JobRun, Reason, State
-from scheduler_app.reports.page_wording import for_page
+from scheduler_app.reports.text.page_wording import for_page
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
 
@@ -74,10 +74,10 @@ def controls(
         "dependents": partial(dependents, experiment),  # called only if the page offers to delete
         "stop_url": reverse(f"{page}-stop", args=[label]),
         "resume_url": reverse(f"{page}-resume", args=[label]),
-        "resume_fields": [each for each in fields if each["name"] != "params"],
+        "resume_fields": [field for field in fields if field["name"] != "params"],
         "kept_rounds": runs[0].kept_rounds[::-1] if page == "run" and settings["keep_every"] else [],
         "steer_url": reverse(f"{page}-steer", args=[label]),
-        "steer_fields": [each for each in fields if each["name"] in CHANGEABLE_WHILE_LIVE],
+        "steer_fields": [field for field in fields if field["name"] in CHANGEABLE_WHILE_LIVE],
     }
 
 
@@ -168,7 +168,8 @@ def _ask_again(
     }
     if isinstance(refusal, PriceNotShown):
         return render(request, "renting/resume.html", context | {"price": refusal})
-    experiment, page = Experiment.find(label), "run" if "." in label else "experiment"
+    experiment = Experiment.find(label)
+    page = "run" if "." in label else "experiment"
     shown = controls(request, experiment, JobRun.named(label), page, label)
     form = {"refusal": refusal, "experiment": experiment, "controls": shown}
     return render(request, "run/refused.html", context | form)
@@ -184,7 +185,7 @@ def _chosen(request: HttpRequest, label: str) -> QuerySet[JobRun]:
     numbers = {run.label: run.number for run in runs.only("experiment", "number")}
     if strays := sorted(ticked - numbers.keys()):
         raise BadInput(f"{strays[0]:.40} is not a run of {label}. Tick only runs on its page.")
-    return runs.filter(number__in=[numbers[each] for each in ticked])
+    return runs.filter(number__in=[numbers[label] for label in ticked])
 
 
 def _higher_budget(runs: QuerySet[JobRun], budget: float | None) -> str | None:

@@ -12,8 +12,8 @@ from scheduler_app.reports.figures.parallel import parallel_figure
 from scheduler_app.reports.figures.resources import RESOURCES, resource_figure
 from scheduler_app.reports.figures.step_curves import step_figure
 from scheduler_app.reports.figures.timeline import timeline_figure
-from scheduler_app.reports.ranking import Ranking
 from scheduler_app.reports.tables import Listing
+from scheduler_app.reports.tables.ranking import Ranking
 
 TIMELINE_ROUNDS = 8
 PARALLEL_RUNS = 500
@@ -34,7 +34,8 @@ def by_step(request: HttpRequest, label: str) -> HttpResponse:
 
 @explains_refusals
 def timeline(request: HttpRequest, label: str) -> HttpResponse:
-    count, first = whole_number(request, "count") or TIMELINE_ROUNDS, whole_number(request, "first")
+    count = whole_number(request, "count") or TIMELINE_ROUNDS
+    first = whole_number(request, "first")
     return JsonResponse(timeline_figure(JobRun.find(label), count, first))
 
 

@@ -14,8 +14,8 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
-from dashboard.transfers import Download
-from dashboard.views.common import csv_download, explains_refusals, wants_csv, whole_number
+from dashboard.downloads import BYTES, Download, csv_download
+from dashboard.views.common import explains_refusals, wants_csv, whole_number
 from scheduler_app.history.chart import series_figure
 from scheduler_app.models import Case, Result, Schedule, Series
 from scheduler_app.protocol.messages import storable
@@ -50,8 +50,12 @@ def history_page(request: HttpRequest) -> HttpResponse:
         "paging": _paging(page),
         "alert_count": latest.count(),
         "alerts": [
-            {"result": each, "count": counts[each.pk], "can_judge": can_judge(request.user, each.series)}
-            for each in Result.objects.filter(pk__in=counts).in_full().order_by("-id")
+            {
+                "result": result,
+                "count": counts[result.pk],
+                "can_judge": can_judge(request.user, result.series),
+            }
+            for result in Result.objects.filter(pk__in=counts).in_full().order_by("-id")
         ],
         "schedules": Schedule.objects.select_related("experiment", "owner").order_by("next_at"),
     }
@@ -59,7 +63,7 @@ def history_page(request: HttpRequest) -> HttpResponse:
 
 
 @explains_refusals
-def series_page(request: HttpRequest, series: int) -> HttpResponse:
+def series_page(request: HttpRequest, series: int) -> HttpResponse | Download:
     shown = get_object_or_404(Series, pk=series)
     results = shown.results.select_related("case").reverse()
     if wants_csv(request):
@@ -88,14 +92,11 @@ def log(request: HttpRequest, case: int, kind: str) -> Download:
     found = get_object_or_404(Case, pk=case)
     if kind not in found.logs or not found.log(kind).is_file():
         raise Http404("That log was not kept.")
+    file = found.log(kind).open("rb")
+    if kind == "profiler":
+        return Download(file, found.logs[kind], content_type=BYTES)
     # Someone else wrote it, so no browser may take it for a page of ours.
-    text = kind != "profiler"
-    return Download(
-        found.log(kind).open("rb"),
-        as_attachment=not text,
-        filename=found.logs[kind],
-        content_type="text/plain; charset=utf-8" if text else "application/octet-stream",
-    )
+    return Download(file, found.logs[kind], as_attachment=False, content_type="text/plain; charset=utf-8")
 
 
 @require_POST
@@ -174,10 +175,10 @@ def _values_of(field: str) -> list[str]:
 
 def _telling(series: Series, shown: Iterable[Series]) -> dict[str, Any]:
     """The settings that tell it from the charts of the same name, or else all. A caption has one line."""
-    alike = [each for each in shown if (each.job, each.metric) == (series.job, series.metric)]
+    alike = [other for other in shown if (other.job, other.metric) == (series.job, series.metric)]
     own = series.settings.items()
     return {
-        key: value for key, value in own if any(each.settings.get(key) != value for each in alike)
+        key: value for key, value in own if any(other.settings.get(key) != value for other in alike)
     } or dict(own)
 
 
@@ -189,14 +190,14 @@ def _table(series: Series, results: QuerySet[Result]) -> Table:
     facts = sorted({name for result in results for name in result.case.facts})
     rows = (
         (
-            each.case.measured_at,
-            each.case.name,
-            each.value,
+            result.case.measured_at,
+            result.case.name,
+            result.value,
             series.unit,
-            each.verdict,
-            *map(each.case.facts.get, facts),
+            result.verdict,
+            *map(result.case.facts.get, facts),
         )
-        for each in results
+        for result in results
     )
     columns = [Column(name) for name in ("time", "case", "value", "unit", "verdict", *facts)]
     return Table(columns, [Row([Cell("", value) for value in row]) for row in rows])

@@ -14,18 +14,18 @@ from dashboard.output import last_lines
 from dashboard.views.common import explains_refusals, whole_number
 from dashboard.views.control import controls
 from scheduler_app.models import LIVE, Board, Experiment, JobRun, Reason, State, Worker
-from scheduler_app.reports.breakdown import breakdown
-from scheduler_app.reports.clock import attempts_of
-from scheduler_app.reports.event_batches import read_batch
+from scheduler_app.reports.exports.event_batches import read_batch
 from scheduler_app.reports.figures.resources import RESOURCES
 from scheduler_app.reports.figures.step_curves import RATES, step_curve_names
-from scheduler_app.reports.headline import in_shown_order
-from scheduler_app.reports.results import best_model_text, model_caveat, model_round, result_text
-from scheduler_app.reports.run_files import folder_of, listing
-from scheduler_app.reports.samples import sample_series
-from scheduler_app.reports.settings import settings_of
+from scheduler_app.reports.run.breakdown import breakdown
+from scheduler_app.reports.run.clock import attempts_of
+from scheduler_app.reports.run.files import folder_of, listing
+from scheduler_app.reports.run.headline_metric import in_shown_order
+from scheduler_app.reports.run.results import best_model_text, model_caveat, model_round, result_text
+from scheduler_app.reports.run.samples import sample_series
+from scheduler_app.reports.run.settings import settings_of
+from scheduler_app.reports.run.tiles import tiles
 from scheduler_app.reports.tables import gpus_table, monitor_table, processes_table, workers_table
-from scheduler_app.reports.tiles import tiles
 from scheduler_app.units import counted
 
 FIRST_EVENTS = 1000
@@ -45,10 +45,12 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     run = JobRun.find(label)
     itself = JobRun.objects.filter(pk=run.pk)
     workers = list(run.workers.all())
-    failed = sorted((each for each in workers if each.state == State.FAILED), key=lambda each: -each.pk)
+    failed = [worker for worker in workers if worker.state == State.FAILED]
+    failed.sort(key=lambda worker: worker.pk, reverse=True)
     has_gpus = any(worker.gpus for worker in workers)
-    cores = {each.node_name: each.usage.get("per_core") for each in workers if each.state in LIVE}
-    stepped, samples = step_curve_names(run), sample_series(run)
+    cores = {worker.node_name: worker.usage.get("per_core") for worker in workers if worker.state in LIVE}
+    stepped = step_curve_names(run)
+    samples = sample_series(run)
     by_round = request.GET.get("by") == "round"
     curves = Paginator(_curves(run, [] if by_round else stepped), CURVES_A_PAGE)
     context = {
@@ -65,7 +67,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "curves": curves.get_page(request.GET.get("curves")),
         "curves_by": ("round" if by_round else "step") if stepped else None,
         "steps_version": run.curve_pieces.aggregate(newest=Max("pk"))["newest"],
-        "samples": [(each, json.dumps(each.files)) for each in samples[:SHOWN_SERIES]],
+        "samples": [(series, json.dumps(series.files)) for series in samples[:SHOWN_SERIES]],
         "samples_left_out": len(samples[SHOWN_SERIES:]),
         "checkpoints": _checkpoints(run) if run.settings["keep_every"] else [],
         "breakdown": breakdown(run),
@@ -77,13 +79,17 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "monitor": monitor_table(itself),
         "gpus": gpus_table(itself),
         "cores": [(node, loads) for node, loads in cores.items() if loads],
-        "resources": {key: each.title for key, each in RESOURCES.items() if has_gpus or "gpu" not in key},
+        "resources": {
+            key: resource.title for key, resource in RESOURCES.items() if has_gpus or "gpu" not in key
+        },
         "samples_version": run.samples.values_list("pk", flat=True).last(),
         # Of a first attempt, the head of the page says it all.
         "attempts": attempts_of(run) if run.attempt > 1 or run.state == State.PENDING else [],
         "failure_notice": _failure_notice(run, failed),
         "failed_count": len(failed),
-        "failed": [(each, last_lines(each.output.all(), LAST_WORDS)) for each in failed[:FAILED_WORKERS]],
+        "failed": [
+            (worker, last_lines(worker.output.all(), LAST_WORDS)) for worker in failed[:FAILED_WORKERS]
+        ],
         "files": listing(run.files_folder, LISTED_FILES),
         "versions": listing(folder_of(run, versions=True), LISTED_FILES),
         "settings": settings_of(run),
@@ -103,7 +109,7 @@ def _curves(run: JobRun, stepped: list[str]) -> list[dict[str, Any]]:
 
 
 def _checkpoints(run: JobRun) -> list[dict[str, Any]]:
-    steps = {each["rounds"] - 1: each["steps"] for each in run.checkpoints}
+    steps = {pointer["rounds"] - 1: pointer["steps"] for pointer in run.checkpoints}
     rounds = run.kept_rounds[::-1][:LISTED_CHECKPOINTS]
     losses = dict(run.rounds.filter(number__in=rounds).values_list("number", "loss"))
     return [{"round": round, "step": steps[round], "loss": losses.get(round)} for round in rounds]
@@ -111,11 +117,11 @@ def _checkpoints(run: JobRun) -> list[dict[str, Any]]:
 
 def _failure_notice(run: JobRun, failed: list[Worker]) -> str:
     """A worker that the job's own fault ended was not lost, and a run that it ended says so already."""
-    faults = [each for each in failed if each.reason in FAULTS_OF_THE_JOB]
+    faults = [worker for worker in failed if worker.reason in FAULTS_OF_THE_JOB]
     sentences = []
     if lost := len(failed) - len(faults):
         sentences.append(f"{counted(lost, 'worker')} {'was' if lost == 1 else 'were'} lost.")
-    is_told = run.reason == Reason.DIVERGED or any(each.message == run.message for each in faults)
+    is_told = run.reason == Reason.DIVERGED or any(worker.message == run.message for worker in faults)
     if faults and not is_told:
         sentences.append(f"The job failed on {counted(len(faults), 'worker')}.")
     return " ".join(sentences)

@@ -18,8 +18,15 @@ from scheduler_app.models.locks import lock
 from scheduler_app.spec.settings import MAX_WORKERS, Settings
 from scheduler_app.units import GIB, counted
 
-NO_ROOM = "Waiting for room for"
 SEATED_BACKENDS = (Node.Backend.LOCAL, Node.Backend.INVENTORY)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What keeps a run in the queue."""
+
+    message: str
+    is_lack_of_room: bool = False
 
 
 @dataclass
@@ -90,7 +97,7 @@ def check_possible(wanted: Settings) -> None:
     )
 
 
-def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
+def seat(run: JobRun, older: Iterable[JobRun] = ()) -> Obstacle | None:
     """Seats every rank of a run, or none and returns what it must wait for. Needs a transaction.
 
     It takes no room that one of the `older` runs will need.
@@ -102,17 +109,18 @@ def seat(run: JobRun, older: Iterable[JobRun] = ()) -> str | None:
         refresh_local_node()  # it was submitted on another host
     rooms = _rooms(wanted)
     if unchecked := [room.node.name for room in rooms if not room.node.checked_at]:
-        return f"Waiting for the first check of {unchecked[0]}."
+        return Obstacle(f"Waiting for the first check of {unchecked[0]}.")
     earlier_nodes = run.workers.exclude(pid=None).order_by("pk").values_list("rank", "node_id")
     seats = _arrange(rooms, wanted, _seats_to_return_to(run), dict(earlier_nodes))
     if len(seats) < wanted.nodes:
         needed = counted(wanted.nodes, "worker") + _each(wanted)
-        return f"{NO_ROOM} {needed}; there is room for {len(seats)}."
+        message = f"Waiting for room for {needed}; there is room for {len(seats)}."
+        return Obstacle(message, is_lack_of_room=True)
     for other in older:
         if _would_delay(other, rooms):
-            return f"Waiting behind run {other}, which is older and needs the room."
-    for each in seats:
-        each.run = run
+            return Obstacle(f"Waiting behind run {other}, which is older and needs the room.")
+    for arranged in seats:
+        arranged.run = run
     Seat.objects.bulk_create(seats)
     return None
 
@@ -177,7 +185,7 @@ def _would_delay(older: JobRun, rooms: list[Room]) -> bool:
         *Seat.objects.filter(run__experiment__gt=older.experiment_id).values_list("pk", flat=True),
     }
     idle = [Room(room.node) for room in rooms]
-    left = [Room(room.node, [each for each in room.seats if each.pk in younger]) for room in rooms]
+    left = [Room(room.node, [taken for taken in room.seats if taken.pk in younger]) for room in rooms]
     # One that no longer fits even on idle nodes must not hold up the queue.
     return len(_arrange(left, wanted)) < wanted.nodes <= len(_arrange(idle, wanted))
 
@@ -190,7 +198,8 @@ def reseat(old: Seat) -> Seat:
     if room is None:
         return old
     new = room.take(old.rank, wanted)
-    new.run, new.pk = old.run, old.pk
+    new.run = old.run
+    new.pk = old.pk
     new.save(force_update=True)
     return new
 

@@ -21,7 +21,7 @@ from scheduler_app.history.versions import place_of
 from scheduler_app.models.history import Batch, Case, Result, Series
 from scheduler_app.models.locks import lock_key
 from scheduler_app.reports.formats import one_line
-from scheduler_app.text import SAMPLE_BYTES, decode_leniently
+from scheduler_app.text import START_BYTES, decode_leniently
 
 AT_ONCE = 500  # Transactions stay small, because a run that is training waits for each.
 READ_BYTES = 16 << 20  # Only the end of a larger file is read, since its results are there.
@@ -51,13 +51,14 @@ def import_logs(folder: Path, given: Mapping[str, str], shown: Path | None = Non
 
     `shown` is what the user calls the folder, if this is a copy of theirs.
     """
-    root, folder = Path(os.path.realpath(folder)), shown or folder
+    root = Path(os.path.realpath(folder))
+    folder = shown or folder
     if not root.is_dir():
         wrong = "is a file" if root.exists() else "does not exist"
         raise BadInput(f"{folder} {wrong}. Name the folder that holds index/.")
     facts = {name: one_line(text)[:255] for name, text in given.items() if one_line(text)}
     folders = find_folders(root)
-    if not any(next(each.files(), None) for each in folders):
+    if not any(next(log_folder.files(), None) for log_folder in folders):
         raise BadInput(f"There are no index files in {folder}. Name the folder that holds index/.")
     folders.sort(key=_oldest_first)
 
@@ -147,27 +148,28 @@ def _read(batch: Batch, folder: LogFolder, path: Path, name: str, given: dict[st
         settings["run_mode"] = "mp"
     subject = {"project": "", "job": index.model, "machine_type": index.machine_type}
     subject["device_type"] = facts.get("device_type", "")
-    measurements = [replace(each, settings=settings) for each in index.measurements]
+    measurements = [replace(measurement, settings=settings) for measurement in index.measurements]
     entry = Entry(case, subject, measurements, place_of(facts.get("framework", "")))
     return Found(entry, logs, index.may_lack_digits)
 
 
 def _end_of(path: Path, size: int) -> str:
     with path.open("rb") as file:
-        start = file.read(SAMPLE_BYTES)
+        start = file.read(START_BYTES)
         # A multiple of four bytes never splits a code unit of UTF-16 or UTF-32.
         file.seek(max(size - READ_BYTES, 0) // 4 * 4)
         return decode_leniently(file.read(READ_BYTES + 4), start)
 
 
 def _store(batch: Batch, found: list[Found], imported: Imported) -> None:
-    by_key = {each.entry.case.key: each for each in found}
+    by_key = {logged.entry.case.key: logged for logged in found}
     stored = Case.objects.filter(key__in=by_key)
     known = set(stored.values_list("key", flat=True))
-    new = [each for key, each in by_key.items() if key not in known]
+    new = [logged for key, logged in by_key.items() if key not in known]
     imported.known += len(found) - len(new)
     namesakes = Namesakes(file.entry for file in new)
-    entries, replaced = [], []
+    entries = []
+    replaced = []
     for file in new:
         others = namesakes.of(file.entry)
         if cut := _sign_of_a_cut(file, others):

@@ -12,7 +12,7 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.history.metrics import Measurement, speed_direction
@@ -48,6 +48,14 @@ PROFILER_PARTS = (
 LOG_KEYS = {"training": "log_file", "profiled": "log_with_profiler", "profiler": "profiler_path"}
 
 
+class Average(NamedTuple):
+    written: str | None
+    unit: str
+
+
+NO_AVERAGE = Average(None, "")
+
+
 class Unreadable(RoundhouseError):
     """Says why a file is skipped. `pieces` are of the line at fault."""
 
@@ -58,7 +66,7 @@ class Unreadable(RoundhouseError):
     def within(self, text: str) -> "Unreadable":
         """Adds the line number: that of the last line of `text` that holds the most pieces."""
         lines = map(_plain, ESCAPES.sub("", text).split("\n")) if self.pieces else ()
-        held = ((sum(each in line for each in self.pieces), number) for number, line in enumerate(lines, 1))
+        held = ((sum(piece in line for piece in self.pieces), number) for number, line in enumerate(lines, 1))
         count, number = max(held, default=(0, 0))
         return Unreadable(f"Line {number}: {self}") if count else self
 
@@ -80,9 +88,16 @@ class IndexFile:
 
 def lines_of(text: str) -> list[str]:
     """Drops colours and extra spaces, so that the same log always gives the same lines."""
-    if text.count("\0") + text.count("\ufffd") > len(text) / 10:
+    if _is_binary(text):
         raise Unreadable("It is not text. If it is compressed, unpack it.")
     return list(filter(None, map(_plain, ESCAPES.sub("", text).splitlines())))
+
+
+def _is_binary(text: str) -> bool:
+    """Nearly any bytes pass for UTF-16, but then hardly any of the characters are ASCII."""
+    broken = text.count("\0") + text.count("\ufffd")
+    in_ascii = len(text.encode("ascii", "ignore"))
+    return broken > len(text) / 10 or in_ascii < len(text) / 20
 
 
 def _plain(line: str) -> str:
@@ -110,7 +125,9 @@ def read_index(name: str, lines: list[str], *, last_is_open: bool = False) -> In
 def _without_record(name: str, lines: list[str], markers: dict[str, str], *, last_is_open: bool) -> IndexFile:
     if not (named := NAME.fullmatch(name)):
         raise Unreadable("It has no JSON record, and its name is not like MODEL_speed_1gpus.")
-    model, kind, multi_process = _label(named[1]), named[2].lower(), bool(named[4])
+    model = _label(named[1])
+    kind = named[2].lower()
+    multi_process = bool(named[4])
     headings = [number for number, line in enumerate(lines) if "average" in line and HEADING.search(line)]
     if last_is_open:
         _check_open_line(kind, lines[-1])
@@ -156,7 +173,7 @@ def _first_generation(model: str, kind: str, last: list[str]) -> Measurement:
         wanted = "FPS" if model.lower() in FPS_MODELS or averages.keys() == {"FPS"} else "Avg"
         if headings and (averages or _averages(last) or len(summary) == 1):
             _check_summary(summary, wanted)
-        written, unit = averages.get(wanted, (None, ""))
+        written, unit = averages.get(wanted, NO_AVERAGE)
         return _speed(_number(written, f"{wanted}:"), unit)
     marked = [found[1] for line in last if (found := PEAK.search(line))]
     word = marked[-1] if marked else "" if CRASH.search(last[-1]) else last[-1].split()[-1]
@@ -169,7 +186,7 @@ def _later_generation(kind: str, summary: list[str], markers: dict[str, str]) ->
     if kind != "speed":
         return _measurements(summary, markers, {"index": kind})
     averages = _averages(summary)
-    total = _number(averages.get("FPS", (None, ""))[0], "FPS:")
+    total = _number(averages.get("FPS", NO_AVERAGE).written, "FPS:")
     if "FINAL_RESULT" in markers and not (total and _number(markers["FINAL_RESULT"], "FINAL_RESULT")):
         # Either nothing was measured, or this model prints no `FPS:`.
         return _measurements(summary, markers, {"index": kind})
@@ -216,7 +233,8 @@ def _machine_in(name: str) -> tuple[int, bool]:
 
 def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, Any]) -> list[Measurement]:
     index = str(record["index"]).lower()
-    kind, third = KINDS.get(index, index), index in KINDS
+    kind = KINDS.get(index, index)
+    third = index in KINDS
     flagged = str(record.get("JOB_FAIL_FLAG") or 0).lower() not in ("0", "0.0", "false")
     failure = "Its JOB_FAIL_FLAG is set." if flagged else ""
 
@@ -242,7 +260,7 @@ def _measurements(lines: list[str], markers: dict[str, str], record: dict[str, A
         raise Unreadable(f"Its index is {one_line(index):.40}, and not 1, 2, 3, 6, speed, mem or maxbs.")
 
     unit = record.get("UNIT") if isinstance(record.get("UNIT"), str) else ""
-    unit = one_line(unit or "") or _averages(lines).get("FPS", (None, ""))[1]
+    unit = one_line(unit or "") or _averages(lines).get("FPS", NO_AVERAGE).unit
     speed = _speed(value_of("FINAL_RESULT", in_record=third), unit, failure)
     if speed.value is None:  # The memory and GPU use of a crashed case mean nothing.
         return [speed]
@@ -296,10 +314,10 @@ def _positive(metric: str, value: float | None, unit: str, better: Better, failu
     return Measurement(metric, None, unit, better, failure=failure)
 
 
-def _averages(lines: list[str]) -> dict[str, tuple[str, str]]:
+def _averages(lines: list[str]) -> dict[str, Average]:
     """The last value and unit after `Avg:` and after `FPS:`, which are those without the warm-up."""
     matches = (AVERAGE.search(line) for line in lines if "Avg:" in line or "FPS:" in line)
-    return {found[1]: (found[2].rstrip(","), found[3]) for found in matches if found}
+    return {found[1]: Average(found[2].rstrip(","), found[3]) for found in matches if found}
 
 
 def _number(written: Any, where: str) -> float | None:

@@ -50,16 +50,18 @@ def record(batch: Batch, entries: list[Entry]) -> list[Result]:
     stored = Case.objects.filter(key__in=[entry.case.key for entry in entries])
     known = set(stored.values_list("key", flat=True))
     entries = [entry for entry in entries if entry.case.key not in known]
-    measured = [(entry, each) for entry in entries for each in entry.measurements]
+    measured = [(entry, measurement) for entry in entries for measurement in entry.measurements]
     all_series = _series_for(measured)
     past = _points_of(all_series)
 
     results = []
     for order, ((entry, measurement), series) in enumerate(zip(measured, all_series, strict=True)):
-        points, case = past[series.pk], entry.case
+        points = past[series.pk]
+        case = entry.case
         place = entry.place or (points[-1].place if points else "")
         result = Result(series=series, case=case, place=place, value=measurement.value)
-        result.uncertainty, result.failure = measurement.uncertainty, measurement.failure
+        result.uncertainty = measurement.uncertainty
+        result.failure = measurement.failure
         if measurement.value is None:
             result.verdict = Outcome.FAILED
         else:

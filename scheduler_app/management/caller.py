@@ -9,8 +9,8 @@ from pathlib import Path
 
 from django.contrib.auth.models import User
 
+from roundhouse.client.files import copy_files
 from scheduler_app.errors import BadInput, RoundhouseError
-from scheduler_app.protocol.files import copy_files
 
 INPUT_SUFFIXES = (".py", ".yaml", ".yml", ".zip")
 
@@ -26,7 +26,7 @@ class Needs(Enum):
 
 
 class Caller:
-    """One who is at this machine, and so is staff. remote/hosting.py has one who is elsewhere."""
+    """One who is at this machine, and so is staff. dashboard/hosted_command.py has one elsewhere."""
 
     user: User | None = None
 

@@ -18,8 +18,8 @@ from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines, table_lines
 from scheduler_app.models import JobRun
-from scheduler_app.reports.breakdown import LABELS
-from scheduler_app.reports.dry_run import (
+from scheduler_app.reports.formats import duration, one_line, percent, size
+from scheduler_app.reports.money.projection import (
     Measured,
     measure,
     project,
@@ -27,8 +27,7 @@ from scheduler_app.reports.dry_run import (
     rental_of,
     saved_by_downloading,
 )
-from scheduler_app.reports.formats import duration, one_line, percent, size
-from scheduler_app.reports.rental_options import (
+from scheduler_app.reports.money.rental_options import (
     Option,
     best_within,
     can_scale,
@@ -36,6 +35,7 @@ from scheduler_app.reports.rental_options import (
     rental_options,
     scaled,
 )
+from scheduler_app.reports.run.breakdown import LABELS
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.reports.tables.table import text_cell
 from scheduler_app.spec.settings import Settings, plain_name
@@ -51,15 +51,17 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     `source` and `flags` are what the command was given.
     """
     stands_for = run.experiment.dry_run_of
-    wanted, runs = Settings.model_validate(from_stored(stands_for["settings"])), stands_for["runs"]
-    measured, tried = measure(run), _tried(run, wanted)
+    wanted = Settings.model_validate(from_stored(stands_for["settings"]))
+    runs = stands_for["runs"]
+    measured = measure(run)
+    tried = _tried(run, wanted)
     machines = _machines(run, wanted, tried, screen)
     # The run may rent another GPU than the one that was tried.
     there = scaled(measured, tried, machines) if tried and machines else measured
     best, worst = (project(there, wanted, machines, one_link=shared) for shared in (False, True))
 
     def span(name: str, write: Callable[[Any], str]) -> str:
-        return " to ".join(dict.fromkeys(write(getattr(each, name)) for each in (best, worst)))
+        return " to ".join(dict.fromkeys(write(getattr(case, name)) for case in (best, worst)))
 
     found = {
         "Model": f"{counted(measured.parameters, 'trainable parameter')}, {size(measured.model_bytes)}",
@@ -98,7 +100,9 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
         advice += " in place of rounds and local-steps" * ("steps" in changes)
         screen.say(f"With {advice}, the same training would take at most {duration(seconds)}.", "yellow")
     if saved := saved_by_downloading(measured, worst, machines):
-        money = f" and ${dollars(saved / 3600 * sum(each.hourly for each in machines))}" if machines else ""
+        money = (
+            f" and ${dollars(saved / 3600 * sum(machine.hourly for machine in machines))}" if machines else ""
+        )
         screen.say(
             f"If the data is also on the web, downloading it in prepare() is cheaper: it would save up to "
             f"{duration(saved)}{money}.",
@@ -175,7 +179,7 @@ def _command(source: Path, flags: dict[str, Any], option: Option) -> str:
     replaced = {*option.settings, *(["rounds"] if "steps" in option.settings else [])}
     kept = {name: value for name, value in flags.items() if name not in replaced}
     kept["sweep"] = {
-        name: each for name, each in flags.get("sweep", {}).items() if plain_name(name) not in replaced
+        name: values for name, values in flags.get("sweep", {}).items() if plain_name(name) not in replaced
     }
     return typed(shlex.join(["train", str(source), *as_flags(kept | option.settings)]))
 

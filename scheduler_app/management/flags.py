@@ -28,7 +28,8 @@ def add_setting_flags(
     """The help shows each setting's default, or the one in `defaults`. With None it shows none."""
     groups: dict[str, argparse._ArgumentGroup] = {}
     for name in names:
-        field, title = Settings.model_fields[name], Settings.group_of(name)
+        field = Settings.model_fields[name]
+        title = Settings.group_of(name)
         group = groups[title] = groups.get(title) or parser.add_argument_group(title)
         help = (field.description or "").replace("%", "%%")
         options: dict[str, Any] = {"metavar": _placeholder(name)}
@@ -64,9 +65,9 @@ def as_flags(given: Mapping[str, Any]) -> list[str]:
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         elif value is not None:
-            several = [f"{key}={each}" for key, each in value.items()] if isinstance(value, dict) else value
-            for each in map(str, several if isinstance(several, list) else [value]):
-                words += [f"--{flag}={each}"] if each.startswith("-") else [f"--{flag}", each]
+            several = [f"{key}={entry}" for key, entry in value.items()] if isinstance(value, dict) else value
+            for word in map(str, several if isinstance(several, list) else [value]):
+                words += [f"--{flag}={word}"] if word.startswith("-") else [f"--{flag}", word]
     return words
 
 

@@ -90,20 +90,21 @@ class Experiment(models.Model):
 
     def data_sources(self) -> list[DataSource]:
         sources = []
-        for each in self.data:
-            if not (copy := Copy(data_store(), each["digest"])).is_begun:
+        for entry in self.data:
+            if not (copy := Copy(data_store(), entry["digest"])).is_begun:
                 raise BadInput(
-                    f"What was stored of the data {each['name']} is gone. Submit it again.", "data"
+                    f"What was stored of the data {entry['name']} is gone. Submit it again.", "data"
                 )
-            path = Path(each["path"]) if each["path"] else copy.content
-            sources.append(DataSource(each["name"], each["digest"], each["size"], path))
+            path = Path(entry["path"]) if entry["path"] else copy.content
+            sources.append(DataSource(entry["name"], entry["digest"], entry["size"], path))
         return sources
 
     @transaction.atomic(savepoint=False)
     def follow_runs(self) -> None:
         """Of two runs that end at once, the second waits here, and so sees the end of the first."""
         [stored] = lock(Experiment.objects.filter(pk=self.pk))
-        self.started_at, self.ended_at = stored.started_at, stored.ended_at
+        self.started_at = stored.started_at
+        self.ended_at = stored.ended_at
         self.state = state_of_set(set(self.runs.order_by().values_list("state", flat=True).distinct()))
         if self.state in LIVE:
             self.started_at = self.started_at or timezone.now()
@@ -123,6 +124,9 @@ class JobRun(models.Model):
     state = fields.CharField(max_length=10, choices=State, default=State.PENDING, db_index=True)
     reason = fields.CharField(max_length=20, choices=Reason, blank=True)
     message = models.TextField(blank=True)
+    # What code needs to know of the message, so that none has to read it.
+    waits_for_room = models.BooleanField(default=False, editable=False)
+    advised_budget = models.FloatField(null=True, editable=False)  # the total to resume with, in USD
     result = fields.JSONField(default=dict)  # the latest evaluation, as strict JSON
     rounds_done = models.PositiveBigIntegerField(default=0)
     steps_done = models.PositiveBigIntegerField(default=0)  # by each worker, in those rounds
@@ -209,7 +213,7 @@ class JobRun(models.Model):
     @property
     def kept_rounds(self) -> list[int]:
         """Those that a checkpoint ends with, in order."""
-        return sorted({each["rounds"] - 1 for each in self.checkpoints if each["rounds"]})
+        return sorted({pointer["rounds"] - 1 for pointer in self.checkpoints if pointer["rounds"]})
 
     @property
     def folder(self) -> Path:
@@ -222,7 +226,10 @@ class JobRun(models.Model):
 
     def change_state(self, state: str, message: str = "", reason: str = "") -> None:
         """Saves the run with its new state and an event. The caller's transaction holds its row."""
-        self.state, self.message, self.reason = state, message, reason
+        self.state = state
+        self.message = message
+        self.reason = reason
+        self.waits_for_room = False
         if state in LIVE:
             self.started_at = self.started_at or timezone.now()
         self.ended_at = timezone.now() if self.ended else None
@@ -241,7 +248,8 @@ class JobRun(models.Model):
 
     def let_go(self, state: str, message: str = "", reason: str = "") -> None:
         """Leaves the run ended or PENDING, with no owner, seats or live workers."""
-        self.owner, self.stop_requested = None, False
+        self.owner = None
+        self.stop_requested = False
         self.crashes = 0 if state in ENDED else self.crashes
         self.seats.all().delete()
         self.workers.exclude(state__in=ENDED).update(

@@ -13,11 +13,11 @@ from scheduler_app.models import ENDED, Ending, Experiment, JobRun, State
 from scheduler_app.models.locks import lock
 from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.outbox import post
-from scheduler_app.reports.clock import total_seconds
-from scheduler_app.reports.document import experiment_heading
+from scheduler_app.reports.exports.json_document import experiment_heading
 from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain, usd
-from scheduler_app.reports.ranking import Ranking
-from scheduler_app.reports.results import model_caveat, model_round, result_of, result_round, result_text
+from scheduler_app.reports.run.clock import total_seconds
+from scheduler_app.reports.run.results import model_caveat, model_round, result_of, result_round, result_text
+from scheduler_app.reports.tables.ranking import Ranking
 from scheduler_app.units import counted
 
 STALE = timedelta(days=7)
@@ -47,12 +47,16 @@ def announce_endings() -> None:
     with transaction.atomic():
         experiments = lock(Experiment.objects.filter(pk__in=due.values("run__experiment")))
         still_due = set(due.values_list("run__experiment", flat=True))  # Another process may have been first.
-        notices = [notice for each in experiments if each.pk in still_due and (notice := _take_notice(each))]
+        notices = [
+            notice
+            for experiment in experiments
+            if experiment.pk in still_due and (notice := _take_notice(experiment))
+        ]
         if len(notices) > MOST_AT_ONCE:
             _post_digest(notices)
         else:
-            for each in notices:
-                post(each.subject, each.body, each.data, also_to=[each.owner_address])
+            for notice in notices:
+                post(notice.subject, notice.body, notice.data, also_to=[notice.owner_address])
 
 
 def _take_notice(experiment: Experiment) -> Notice | None:
@@ -82,14 +86,17 @@ def _ended(experiment: Experiment) -> Notice:
         if ranking.outcome:
             lines += ["", one_line(f"Best by {ranking}: {ranking.outcome}")[:500]]
     else:
-        outcome, lines = _outcome(runs[0]), _details(runs[0])
+        outcome = _outcome(runs[0])
+        lines = _details(runs[0])
     more = {"counts": dict(counts), "best": best}
     return _notice(experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, **more)
 
 
 def _first_failure(experiment: Experiment, ending: Ending) -> Notice:
     run = ending.run  # Show the run as it was when it failed, since it may have been resumed.
-    run.state, run.reason, run.message = ending.state, ending.reason, ending.message
+    run.state = ending.state
+    run.reason = ending.reason
+    run.message = ending.message
     lines = _details(run)
     if experiment.is_set:
         lines += ["", "The set goes on. The next message comes when all of it has ended."]
@@ -109,11 +116,11 @@ def _notice(
 
 
 def _post_digest(notices: list[Notice]) -> None:
-    lines = [each.subject for each in reversed(notices[-LISTED:])]
+    lines = [notice.subject for notice in reversed(notices[-LISTED:])]
     if len(notices) > LISTED:
         lines.append(f"and {len(notices) - LISTED:,} earlier ones")
-    data = {"event": "digest", "count": len(notices), "items": [each.data for each in notices[-LISTED:]]}
-    owners = [each.owner_address for each in notices]
+    data = {"event": "digest", "count": len(notices), "items": [notice.data for notice in notices[-LISTED:]]}
+    owners = [notice.owner_address for notice in notices]
     post(f"News of {counted(len(notices), 'experiment')}", "\n".join(lines), data, also_to=owners)
 
 

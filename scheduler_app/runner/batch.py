@@ -12,7 +12,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, Experiment, JobRun, Metric, MetricSummary, Node, Round
 from scheduler_app.models.locks import lock
 from scheduler_app.reports.figures import sketches, step_store
-from scheduler_app.reports.headline import LOSS
+from scheduler_app.reports.run.headline_metric import LOSS
 from scheduler_app.runner.worker_records import StoredWorker, WorkerChanges
 
 Row = dict[str, Any]
@@ -51,7 +51,8 @@ class Batch:
             step_store.append(run, self.curves)
 
         state_before, saved_before = run.state, run.rounds_saved
-        run.last_seq, run.last_batch = run.last_seq + len(self.events), self.key
+        run.last_seq = run.last_seq + len(self.events)
+        run.last_batch = self.key
         for name, value in self.run.items():
             setattr(run, name, value)
         if run.rounds_saved > saved_before:
@@ -84,7 +85,8 @@ def _add_metrics(run: JobRun, rows: list[Row]) -> None:
         summary.last = metric.last
         seen = [summary.lowest, summary.highest, metric.lowest, metric.highest]
         extremes = [value for value in seen if value is not None]
-        summary.lowest, summary.highest = min(extremes, default=None), max(extremes, default=None)
+        summary.lowest = min(extremes, default=None)
+        summary.highest = max(extremes, default=None)
     latest = {row["name"]: row["round"] for row in rows}
     changed = [known[name] for name in latest]
     due = [summary for summary in changed if sketches.is_due(summary, latest[summary.name])]

@@ -21,7 +21,7 @@ from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.connections import was_cut_off
 from scheduler_app.models.jobs import data_store, stored_file
-from scheduler_app.reports.breakdown import account_so_far
+from scheduler_app.reports.run.breakdown import account_so_far
 from scheduler_app.runner.recording import DatabaseRecorder
 
 DATABASE_FAILED = "The database failed while it ran. It goes on from its checkpoint."
@@ -137,7 +137,9 @@ class Execution:
         run = JobRun.objects.select_related("experiment__job", "experiment__project").get(
             pk=self.lease.run_id
         )
-        experiment, job, self._run = run.experiment, run.job, run
+        experiment = run.experiment
+        job = run.job
+        self._run = run
         self.recorder.settings = run.settings
         owner = hashlib.sha256(f"{experiment.project.name}/{job.name}".encode()).hexdigest()[:8]
         assignment = Assignment(

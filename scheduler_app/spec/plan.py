@@ -91,7 +91,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     alike = [name for name in (*AUTOMATIC, "rounds", "local_steps") if name not in sweep]
     values = {name: {getattr(run.settings, name) for run in runs} for name in alike}
     shared = resolved(settings, outline)
-    kept = {name: each.pop() if len(each) == 1 else getattr(settings, name) for name, each in values.items()}
+    kept = {name: seen.pop() if len(seen) == 1 else getattr(settings, name) for name, seen in values.items()}
     settings = shared.model_copy(update=kept)
     return Plan(
         settings, runs, warnings_for(outline, layered(given), settings, [run.settings for run in runs])
@@ -118,7 +118,9 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
     params = base.params | _read_params(outline, {name: swept[name] for name in swept if name in own})
     changed = {name: value for name, value in swept.items() if name not in own}
     if automatic := next((name for name in AUTOMATIC if changed.get(name) == "auto"), None):
-        raise BadInput(f"A sweep of {automatic} takes the values to compare. Leave out auto.", "sweep")
+        raise BadInput(
+            f"A sweep of {automatic} takes the values to compare. Leave out auto.", "sweep", automatic
+        )
     settings = resolved(Settings.parse(dict(base) | changed | {"params": params, "sweep": {}}), outline)
 
     shown = {}
@@ -146,13 +148,13 @@ def _read_params(outline: Outline, given: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if outline.is_script:
             raise BadInput(
-                f"Nothing would take {name}. Put {{{name}}} among the script's arguments.", "params"
+                f"Nothing would take {name}. Put {{{name}}} among the script's arguments.", "params", name
             )
         if plain_name(name) in Settings.model_fields:
             hint = f" It is a setting: use --{plain_name(name).replace('_', '-')}."
         else:
             hint = suggestion(name, known) or f" It has: {', '.join(known) or 'none'}."
-        raise BadInput(f"The job has no parameter called {name}.{hint}", "params")
+        raise BadInput(f"The job has no parameter called {name}.{hint}", "params", name)
     return {name: known[name].read(value) for name, value in given.items()}
 
 
@@ -163,7 +165,7 @@ def _swept_name(outline: Outline, name: str) -> str:
     if plain_name(name) in SWEEPABLE:
         return plain_name(name)
     hint = "" if plain_name(name) in Settings.model_fields else suggestion(name, [*own, *SWEEPABLE])
-    raise BadInput(f"{name} cannot be swept: it is no parameter or training setting.{hint}", "sweep")
+    raise BadInput(f"{name} cannot be swept: it is no parameter or training setting.{hint}", "sweep", name)
 
 
 def _values(name: str, given: Any) -> list[Any]:
@@ -174,19 +176,23 @@ def _values(name: str, given: Any) -> list[Any]:
     if isinstance(given, str) and (span := RANGE.fullmatch(given)):
         low, high, step = span.groups()
         if not step:
-            raise BadInput(f"The range of {name} needs a step, such as {low}..{high} by 1.", "sweep")
+            raise BadInput(f"The range of {name} needs a step, such as {low}..{high} by 1.", "sweep", name)
         return _range(name, {"min": low, "max": high, "step": step})
     if isinstance(given, str) and re.search(r"(^|[,;\s])0,0\d+([,;\s]|$)", given):
-        raise BadInput(f"The sweep of {name} is ambiguous. Write fractions with a point: 0.01.", "sweep")
+        raise BadInput(
+            f"The sweep of {name} is ambiguous. Write fractions with a point: 0.01.", "sweep", name
+        )
     values = _split(given) if isinstance(given, str) else given if isinstance(given, list) else [given]
     if not values or "" in values:
-        raise BadInput(f"The sweep of {name} has an empty value. Write it as {name}=a,b,c.", "sweep")
+        raise BadInput(f"The sweep of {name} has an empty value. Write it as {name}=a,b,c.", "sweep", name)
     return values
 
 
 def _split(text: str) -> list[str]:
     """Splits at the commas that no bracket or quote encloses."""
-    values, depth, start = [], 0, 0
+    values = []
+    depth = 0
+    start = 0
     for found in re.finditer(rf"{QUOTED}|[()\[\]{{}},]", text):
         depth += (found[0] in "([{") - (found[0] in ")]}")
         if found[0] == "," and depth == 0:
@@ -205,7 +211,7 @@ def _range(name: str, given: Any) -> list[Any]:
     if not valid:
         advice = "Or list its values: a sweep tries them all, and draws none at random."
         raise BadInput(
-            f"The range of {name} needs a min, a max no lower, and a step above 0. {advice}", "sweep"
+            f"The range of {name} needs a min, a max no lower, and a step above 0. {advice}", "sweep", name
         )
     count = int((high - low) / step) + 1 if high - low < step * MAX_RUNS else MAX_RUNS + 1
     _check_size(count)
@@ -217,8 +223,8 @@ def _check_weight(outline: Outline, settings: Settings, sweep: dict[str, list[An
     """Every run stores its own copy of the values."""
     longest = [max(map(str, values), key=len) for values in sweep.values()]
     defaults = {parameter.name: parameter.default for parameter in outline.parameters}
-    each = len(str([settings.model_dump(exclude={"sweep"}), defaults, longest]))
-    if each * math.prod(map(len, sweep.values())) > MAX_SET_BYTES:
+    bytes_per_run = len(str([settings.model_dump(exclude={"sweep"}), defaults, longest]))
+    if bytes_per_run * math.prod(map(len, sweep.values())) > MAX_SET_BYTES:
         advice = "Put long values in the job's files."
         raise BadInput(f"The runs' settings together are over the limit of 100 MiB. {advice}", "sweep")
 

@@ -41,17 +41,17 @@ def refuse_inapplicable(outline: Outline, asked: Mapping[str, Any]) -> None:
         if asked.get("args") is not None:
             raise BadInput("Only a script takes args. Give a job's values with param.", "args")
         return
-    swept = set(asked["sweep"]) - {each.name for each in outline.parameters}
+    swept = set(asked["sweep"]) - {parameter.name for parameter in outline.parameters}
     for name in (*chosen(asked), *map(plain_name, sorted(swept))):
         if name in INAPPLICABLE:
             example = f", as in -- --{name.replace('_', '-')} {{{name}}}" * (INAPPLICABLE[name] == _OWN_LOOP)
             example = example if name in map(plain_name, swept) else ""
             text = f"{name.replace('_', '-')} cannot apply to a script: {INAPPLICABLE[name]}{example}."
-            raise BadInput(text, name if name in asked else "sweep")
-    if stray := sorted(name for name in swept if plain_name(name) not in Settings.model_fields):
-        raise BadInput(
-            f"Nothing would take {stray[0]}. Put {{{stray[0]}}} among the script's arguments.", "sweep"
-        )
+            raise BadInput(text, name if name in asked else "sweep", name)
+    for name in sorted(swept):
+        if plain_name(name) not in Settings.model_fields:
+            text = f"Nothing would take {name}. Put {{{name}}} among the script's arguments."
+            raise BadInput(text, "sweep", name)
 
 
 def with_placeholders(outline: Outline, args: list[str]) -> Outline:
@@ -74,7 +74,8 @@ def outline_of_script(
     """
     if (source := read_source(folder / entry)) is None:
         raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
-    tree, header = parse(entry, source), read_header(entry, text_of(entry, source))
+    tree = parse(entry, source)
+    header = read_header(entry, text_of(entry, source))
     places = ((folder / entry).with_name(REQUIREMENTS), folder / REQUIREMENTS)
     listed = None if header.has_dependencies else next(filter(Path.is_file, places), None)
     if dependencies is None:
@@ -93,7 +94,8 @@ def _requirements(path: Path, outer: tuple[Path, ...], within: Path | None) -> l
     """Follows -r. pip's other options would make a node install from wherever the file says."""
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path.name} is over the limit of 1 MiB. List only what the script needs.", "job")
-    found, line = [], ""
+    found = []
+    line = ""
     for number, part in enumerate(decode(path.read_bytes(), path.name).splitlines(), start=1):
         line += re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", part).strip()
         if line.endswith("\\"):

@@ -6,14 +6,14 @@ is counted against us.
 """
 
 import math
-import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from django.db.models import Sum
 
-from scheduler_app.backends.cloud.provider import IMAGE_GB, Instance, Offer, get_provider
+from scheduler_app.backends.cloud.provider import IMAGE_GB, Instance, Offer
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.errors import BadInput, RunFailed
 from scheduler_app.models import Experiment, JobRun, Reason, Rental
 from scheduler_app.models.rentals import Phase
@@ -26,7 +26,6 @@ SILENT_SECONDS = 25.0  # By then two listings have been missed.
 STOPPED_DISK = 2.0  # A stopped instance's disk usually costs more, by a factor that hosts do not publish.
 PRICE_MARGIN = 1.2  # Offers come and go, and a replacement is the next dearer one.
 PRICE_TOLERANCE = 0.001  # The provider rounds its hourly prices.
-ADVISED = re.compile(r"a total budget of \$(\d+\.\d\d) or more")
 STAY_ON = (
     "The coordinator must stay on: without it, running machines destroy themselves after "
     "orphan-timeout, but one that is stopped, outbid or never boots bills for its disk until it is back."
@@ -163,11 +162,13 @@ def meter(rental: Rental, listed: Instance | None, now: float) -> None:
 def meter_traffic(rental: Rental, down: int, up: int, now: float) -> None:
     """Charges by the instance's own counters, which see the job's downloads too and restart at a reboot."""
     rebooted = down < rental.bytes_down or up < rental.bytes_up
-    since = (0, 0) if rebooted else (rental.bytes_down, rental.bytes_up)
-    usd = ((down - since[0]) * rental.down_price + (up - since[1]) * rental.up_price) / 1e9
+    new_down = down if rebooted else down - rental.bytes_down
+    new_up = up if rebooted else up - rental.bytes_up
+    usd = (new_down * rental.down_price + new_up * rental.up_price) / 1e9
     rental.charge(usd)
     rental.traffic_hourly = usd * 3600 / max(1.0, now - (rental.checked_in_at or rental.asked_at))
-    rental.bytes_down, rental.bytes_up = down, up
+    rental.bytes_down = down
+    rental.bytes_up = up
 
 
 def silent_seconds(rental: Rental) -> float:
@@ -227,12 +228,12 @@ def _to_come(rental: Rental, teardown_seconds: float) -> float:
 def total_to_go_on(experiment_id: int, wanted: Settings) -> float:
     """Pays for the past, for destroying the open machines, and for new ones as dear as the latest."""
     rentals = Rental.objects.filter(experiment_id=experiment_id)
-    still_hourly = [each.hourly for each in rentals.open()]
+    still_hourly = [rental.hourly for rental in rentals.open()]
     teardown = sum(still_hourly) * _teardown_seconds(len(still_hourly)) / 3600
     count = machines_for(wanted)
     latest = rentals.exclude(instance_id=None).reverse()[:count]
-    hourly = max((each.hourly for each in latest), default=0.0)
-    image = max((IMAGE_GB * each.down_price for each in latest), default=0.0)
+    hourly = max((rental.hourly for rental in latest), default=0.0)
+    image = max((IMAGE_GB * rental.down_price for rental in latest), default=0.0)
     return spent(experiment_id) + teardown + _least_budget(wanted, count * hourly, count * image)
 
 
@@ -251,8 +252,8 @@ def advice(enough: float) -> str:
 
 def advised_total(runs: Iterable[JobRun]) -> str | None:
     """The highest total that the failure of any of them named."""
-    messages = (run.message for run in runs if run.reason == Reason.BUDGET)
-    return max(ADVISED.findall(" ".join(messages)), key=float, default=None)
+    totals = [run.advised_budget for run in runs if run.reason == Reason.BUDGET and run.advised_budget]
+    return f"{max(totals):.2f}" if totals else None
 
 
 def check_not_spent(experiment: Experiment, wanted: Settings) -> None:

@@ -11,7 +11,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from scheduler_app.backends.cloud.budget import NOTHING_SPENT, Quote, Spending, machines_for
-from scheduler_app.backends.cloud.provider import NoOffers, Offer, ProviderError, Unavailable, get_provider
+from scheduler_app.backends.cloud.provider import NoOffers, Offer, ProviderError, Unavailable
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import avoided_machines, taken_offers
 from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
 from scheduler_app.errors import BadInput
@@ -30,7 +31,8 @@ def as_refusal(error: ProviderError) -> BadInput:
 def find_offers(wanted: Settings, *, at_least: int, torch: TorchNeeds = ANY_TORCH) -> list[Offer]:
     """The best buy first. Raises BadInput."""
     provider = get_provider()
-    avoid, taken = avoided_machines(provider), taken_offers(provider)
+    avoid = avoided_machines(provider)
+    taken = taken_offers(provider)
     try:
         return asyncio.run(provider.find_offers(wanted, torch, at_least=at_least, avoid=avoid, taken=taken))
     except ProviderError as error:
@@ -64,16 +66,16 @@ def choose(
     can_pay: Callable[[list[Offer]], bool] = lambda chosen: True,
 ) -> list[Offer]:
     """Up to `count` offers, to train `beside` those already rented. The cheapest, if none can be paid for."""
-    by_price = sorted(offers, key=lambda each: (each.all_in, -each.reliability))
+    by_price = sorted(offers, key=lambda offer: (offer.all_in, -offer.reliability))
     cheapest = by_price[:count]
     if wanted.gpus == 0 or not cheapest:
         return cheapest
 
     def worth(chosen: list[Offer]) -> float:
         together = [*chosen, *beside]
-        return min(each.speed for each in together) / (sum(each.all_in for each in together) or 1)
+        return min(offer.speed for offer in together) / (sum(offer.all_in for offer in together) or 1)
 
-    speeds = sorted({each.speed for each in offers})
-    candidates = ([each for each in by_price if each.speed >= speed][:count] for speed in speeds)
+    speeds = sorted({offer.speed for offer in offers})
+    candidates = ([offer for offer in by_price if offer.speed >= speed][:count] for speed in speeds)
     complete = [chosen for chosen in candidates if len(chosen) == len(cheapest)]
     return next(filter(can_pay, sorted(complete, key=worth, reverse=True)), cheapest)

@@ -36,7 +36,7 @@ from scheduler_app.backends.cloud.places import Place, Places
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Offer, Provider, Unavailable
 from scheduler_app.backends.cloud.torch_builds import TorchNeeds, torch_needs
 from scheduler_app.database import Lease
-from scheduler_app.errors import NodeError
+from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, LastSeat, Node, Rental, State, Worker
 from scheduler_app.models.locks import lock
 from scheduler_app.models.rentals import WANTED, Phase, RentalQuerySet
@@ -56,11 +56,13 @@ class RunRentals:
     """The rentals of one attempt at a run."""
 
     def __init__(self, run: JobRun, lease: Lease, provider: Provider) -> None:
-        self.lease, self.provider = lease, provider
+        self.lease = lease
+        self.provider = provider
         [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
         self.torch = torch_needs(run.job.outline.dependencies, self.wanted)
         self.experiment_id = run.experiment_id
         self._is_out_of_budget = False
+        self._advised_budget: float | None = None
         self.places = Places(self.wanted.nodes, self.wanted.workers_per_machine, {})
 
     @property
@@ -103,9 +105,10 @@ class RunRentals:
 
     def price_check(self, *, instead_of: Rental | None = None) -> Callable[[list[Offer]], bool]:
         """Tells whether the budget and the shown price leave room for more machines. `intend` decides."""
-        total, so_far = budget.total(self.experiment_id), budget.spending(self.experiment_id)
+        total = budget.total(self.experiment_id)
+        so_far = budget.spending(self.experiment_id)
         shown = self._shown_hourly()
-        hourly = sum(each.hourly for each in self._of_experiment().wanted() if each != instead_of)
+        hourly = sum(rental.hourly for rental in self._of_experiment().wanted() if rental != instead_of)
 
         def can_pay(chosen: list[Offer]) -> bool:
             quote = budget.Quote(self.wanted, chosen, so_far=so_far)
@@ -121,8 +124,9 @@ class RunRentals:
 
     def is_above_shown_price(self, rental: Rental) -> bool:
         """A host may charge more than it offered. If the total is then too high, the worst of those goes."""
-        shown, rentals = self._shown_hourly(), list(self._of_experiment().wanted())
-        if not shown or not budget.clearly_above(sum(each.hourly for each in rentals), shown):
+        shown = self._shown_hourly()
+        rentals = list(self._of_experiment().wanted())
+        if not shown or not budget.clearly_above(sum(held.hourly for held in rentals), shown):
             return False
         return rental == max(rentals, key=_overcharge) and _overcharge(rental) > budget.PRICE_TOLERANCE
 
@@ -133,11 +137,13 @@ class RunRentals:
             own_nodes = {seat.node_id for seat in last_seats}
             idle = self._of_experiment().idle().filter(service=self.provider.url)
             affordable = [rental for rental in idle if suits(self.provider, rental, self.wanted, self.torch)]
-            affordable.sort(key=lambda each: (-WANTED.index(Phase(each.phase)), each.position or 0))
+            affordable.sort(key=lambda rental: (-WANTED.index(Phase(rental.phase)), rental.position or 0))
             affordable.sort(key=lambda rental: rental.node_id not in own_nodes)
             adopted = affordable[: self.count]  # Its own come first, and then those that are furthest along.
             for position, rental in enumerate(adopted):
-                rental.run, rental.attempt, rental.position = run, run.attempt, position
+                rental.run = run
+                rental.attempt = run.attempt
+                rental.position = position
                 rental.answered_at = rental.answered_at or time.time()
                 rental.kept_at = time.time()
                 rental.save()
@@ -202,9 +208,9 @@ class RunRentals:
             if self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY) and rental.node:
                 LastSeat.note(run, rank, rental.node, slot, [])
 
-    def release(self, rental: Rental, reason: str, *, blamed: bool) -> None:
+    def release(self, rental: Rental, reason: str, *, blamed: bool, code: str = "") -> None:
         with self._writing(durable=True):
-            self.mine().filter(pk=rental.pk).release(reason, blamed=blamed)
+            self.mine().filter(pk=rental.pk).release(reason, blamed=blamed, code=code)
 
     def keep(self) -> None:
         """Marks its rentals as still wanted or, when the budget says so, ends the run.
@@ -217,11 +223,19 @@ class RunRentals:
                 return
             self._of_experiment().idle().release(USED_UP)
             self._is_out_of_budget = True
-        raise budget.used_up(self.experiment_id, budget.total_to_go_on(self.experiment_id, self.wanted))
+        raise self._used_up(budget.total_to_go_on(self.experiment_id, self.wanted))
 
-    def release_if_out_of_budget(self) -> None:
+    def close(self) -> None:
+        """Acts on a budget that has run out, now that the attempt is over."""
         if self._is_out_of_budget:
             self.mine().release(USED_UP)
+        if self._advised_budget:
+            self.lease.rows().update(advised_budget=self._advised_budget)
+
+    def _used_up(self, enough: float) -> RunFailed:
+        # `close` stores the advice, because raising this may roll a transaction back.
+        self._advised_budget = float(budget.dollars(enough))
+        return budget.used_up(self.experiment_id, enough)
 
     @contextmanager
     def _writing(self, *, durable: bool = False) -> Iterator[JobRun]:
@@ -233,7 +247,7 @@ class RunRentals:
 
     def _check_price(self, quote: budget.Quote) -> None:
         if shown := self._shown_hourly():
-            hourly = quote.hourly + sum(each.hourly for each in self._of_experiment().wanted())
+            hourly = quote.hourly + sum(rental.hourly for rental in self._of_experiment().wanted())
             if budget.clearly_above(hourly, shown):
                 raise NoOffers(
                     f"With the best offers left, renting would cost ${hourly:.2f} an hour, not the "
@@ -249,7 +263,7 @@ class RunRentals:
             raise Unavailable("The budget allows no other machine until the released ones are gone.")
         # The quote may be for one machine, but a resume starts with all of them.
         for_all = quote.least_budget * self.count / len(quote.chosen)
-        raise budget.used_up(self.experiment_id, budget.total(self.experiment_id) - headroom + for_all)
+        raise self._used_up(budget.total(self.experiment_id) - headroom + for_all)
 
     def _shown_hourly(self) -> float | None:
         """It is read afresh, because resuming another run of the set changes it."""
@@ -299,7 +313,10 @@ def record_refusal(rental: Rental, reason: str | None) -> None:
 def mark_gone(rentals: RentalQuerySet, reason: str) -> None:
     """Closes them without the word of a listing."""
     for rental in lock_with_runs(rentals):
-        rental.phase, rental.reason, rental.problem, rental.position = Phase.GONE, reason, "", None
+        rental.phase = Phase.GONE
+        rental.reason = reason
+        rental.problem = ""
+        rental.position = None
         rental.save()
         Node.objects.filter(rental=rental).delete()
 

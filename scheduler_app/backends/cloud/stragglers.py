@@ -18,12 +18,12 @@ from scheduler_app.backends.cloud.provider import IMAGE_GB
 from scheduler_app.backends.cloud.rentals import RunRentals, offer_of
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Event, JobRun, Rental, Round, State
+from scheduler_app.models.rentals import ReasonCode
 
 FAR_SLOWER = 1.5
 WINDOW_SECONDS = 180.0
 PARTS, LEAST_ROUNDS, MOST_ROUNDS = 3, 6, 600
 PAYBACK = 2.0  # The saving must be so many times the cost, as both are estimates.
-REASON = "it is far slower than its like"
 
 
 @dataclass
@@ -58,20 +58,21 @@ class Straggler:
     def __str__(self) -> str:
         what, times = ("transfers", self.lag.link) if self.is_by_link else ("steps", self.lag.steps)
         return (
-            f"{REASON}: its {what} take {times:.1f} times as long, "
+            f"it is far slower than its like: its {what} take {times:.1f} times as long, "
             f"and another machine should save about ${budget.dollars(self.saving)}"
         )
 
 
 def find_straggler(rentals: RunRentals) -> Straggler | None:
-    wanted, run = rentals.wanted, JobRun.objects.get(pk=rentals.lease.run_id)
+    wanted = rentals.wanted
+    run = JobRun.objects.get(pk=rentals.lease.run_id)
     ranks_at = rentals.places.needed()
     held = {rental.position or 0: rental for rental in rentals.held() if rental.position in ranks_at}
     window = _window(run, rentals.provider.clock.real(WINDOW_SECONDS))
     if len(held) < 2 or not window or not wanted.max_restarts:
         return None
     blocks = wanted.overlap != "on" and not wanted.round_seconds
-    speeds = {position: offer.speed for position, each in held.items() if (offer := offer_of(each))}
+    speeds = {position: offer.speed for position, rental in held.items() if (offer := offer_of(rental))}
     # The last machine may hold fewer workers, so only the first of each counts.
     position_of = {ranks_at[position][0]: position for position in held}
     lags = lasting_lags(_work(run, window, position_of), speeds if wanted.gpus != 0 else {}, blocks=blocks)
@@ -80,7 +81,7 @@ def find_straggler(rentals: RunRentals) -> Straggler | None:
         return None
 
     worst = max(candidates, key=lambda position: lags[position].overall)
-    rental, hourly = held[worst], sum(each.hourly for each in held.values())
+    rental, hourly = held[worst], sum(rental.hourly for rental in held.values())
     # All that lag must go before a blocking round is any shorter, so they share that gain.
     wasted = (hourly / len(lags) if blocks else rental.hourly) * (1 - 1 / lags[worst].overall)
     start = _start_seconds(run, rental)
@@ -113,7 +114,7 @@ def _lag(part: dict[int, Work], position: int, speeds: dict[int, float], blocks:
         pace = (train + work.transfer_seconds if blocks else allowed) / steps
         return pace, train / steps, work.transfer_seconds / max(1, work.bytes)
 
-    others = zip(*(figures(each) for each in part if each != position), strict=True)
+    others = zip(*(figures(other) for other in part if other != position), strict=True)
     return Lag(
         *(
             own / like if (like := median_low(theirs)) else 0.0
@@ -159,7 +160,8 @@ def _is_a_replacement(run: JobRun, rental: Rental) -> bool:
     """Whether an earlier machine of its ranks went for being slow."""
     ranks = run.workers.filter(node_name=str(rental)).values("rank")
     earlier = set(run.workers.filter(rank__in=ranks).values_list("node_name", flat=True))
-    return any(str(each) in earlier for each in Rental.objects.filter(run=run, reason__startswith=REASON))
+    too_slow = Rental.objects.filter(run=run, reason_code=ReasonCode.SLOW)
+    return any(str(released) in earlier for released in too_slow)
 
 
 def _start_seconds(run: JobRun, rental: Rental) -> float:

@@ -87,7 +87,7 @@ def _ask_openssh(line: SshLine, path: Path, options: list[str]) -> HostConfig:
     for printed in os.fsdecode(done.stdout).split("\n"):
         name, _, value = printed.partition(" ")
         values[name].append(value)
-    one = {name: each[0] for name, each in values.items()}
+    one = {name: given[0] for name, given in values.items()}
     tokens = _tokens(line, one)
     return HostConfig(
         host=one["hostname"],
@@ -105,7 +105,10 @@ def _ask_openssh(line: SshLine, path: Path, options: list[str]) -> HostConfig:
 
 def _tokens(line: SshLine, config: dict[str, str]) -> dict[str, str]:
     """Those under TOKENS in `man ssh_config`."""
-    host, port, user, here = config["hostname"], config["port"], config["user"], socket.gethostname()
+    host = config["hostname"]
+    port = config["port"]
+    user = config["user"]
+    here = socket.gethostname()
     return {
         "%%": "%",
         "%C": hashlib.sha1(os.fsencode(here + host + port + user), usedforsecurity=False).hexdigest(),

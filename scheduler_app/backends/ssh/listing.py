@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from scheduler_app.backends.ssh.line import SshLine, absolute, read_port
 from scheduler_app.errors import BadInput, LineError
-from scheduler_app.text import decode, unpasted
+from scheduler_app.text import WINDOWS_1252, decode, unpasted
 
 MAX_BYTES = 1 << 20
 MAX_LINES = 10_000
@@ -50,7 +50,8 @@ def read_listing(data: bytes, file: str) -> Listing:
     """Every entry, or BadInput that names the first line at fault."""
     if len(data) > MAX_BYTES:
         raise BadInput(f"{file} is over the limit of 1 MiB for a list of machines.")
-    text = unicodedata.normalize("NFKC", unpasted(decode(data, file, fallback="cp1252")))
+    saved = decode(data, file, errors=WINDOWS_1252)
+    text = unicodedata.normalize("NFKC", unpasted(saved))
     if "\0" in text:
         raise BadInput(f"{file} is not a text file. In a spreadsheet, save it as CSV.")
     if text.rstrip().count("\n") >= MAX_LINES:
@@ -98,7 +99,9 @@ def _table(text: str, file: str) -> Listing | None:
                 break
     if not candidates:
         return None
-    columns, ((heading_line, headings), *rows) = max(candidates, key=lambda each: sum(map(bool, each[0])))
+    columns, ((heading_line, headings), *rows) = max(
+        candidates, key=lambda reading: sum(map(bool, reading[0]))
+    )
     if twice := next((column for column in columns if column and columns.count(column) > 1), None):
         raise LineError(file, heading_line, f"Two columns give the {twice}. Remove or rename one.")
     entries = []
@@ -129,7 +132,8 @@ def _entry(row: dict[str, str]) -> Entry:
         if column != "ssh" and re.search(r"[\x00-\x1f\x7f]", cell):
             raise BadInput(f"Its {column} holds a line break or a control character. Remove that.")
     line = SshLine.parse(address)
-    user, port = row.get("user"), read_port(_whole(row["port"])) if "port" in row else None
+    user = row.get("user")
+    port = read_port(_whole(row["port"])) if "port" in row else None
     for column, own, in_address in (("user", user, line.user), ("port", port, line.port)):
         if own and in_address and own != in_address:
             raise BadInput(f"It gives the {column} as both {in_address} and {own}. Remove one.")

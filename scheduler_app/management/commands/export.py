@@ -8,7 +8,7 @@ from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
 from scheduler_app.management.targets import save_model
 from scheduler_app.models import JobRun
-from scheduler_app.reports.run_files import files_in, folder_of
+from scheduler_app.reports.run.files import files_in, folder_of
 from scheduler_app.units import counted
 
 
@@ -41,7 +41,8 @@ class Command(RoundhouseCommand):
 
     def handle(self, id: str, file: str | None, best: bool, files: Path | None, **options: Any) -> None:
         run = JobRun.find(id)
-        extras, round = options["extras"], round_from(options["round"])
+        extras = options["extras"]
+        round = round_from(options["round"])
         versions = options["versions"]
         if file is None and (best or extras or round is not None or not (files or versions)):
             raise BadInput(f"Name the file to write: export {id} model.safetensors")

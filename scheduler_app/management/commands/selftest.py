@@ -17,7 +17,7 @@ from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Event, Experiment, State
 from scheduler_app.models.connections import wait_for_database
 from scheduler_app.reports.formats import one_line
-from scheduler_app.reports.selftest import Check, checks_of, surroundings
+from scheduler_app.reports.text.selftest_checks import Check, checks_of, surroundings
 from scheduler_app.spec.effects import RENTING
 from scheduler_app.spec.selftest import cases_named
 from scheduler_app.spec.settings import Settings
@@ -39,7 +39,8 @@ class Command(TrainingCommand):
         parser.set_defaults(detach=False, check=False, output=None)
 
     def handle(self, checks: list[str], **options: Any) -> None:
-        cases, chosen = cases_named(checks), given_settings(options)
+        cases = cases_named(checks)
+        chosen = given_settings(options)
         interrupted = False
         with self.coordinating(options) as coordinator:
             experiment, skipped = selftest.start(
@@ -54,11 +55,11 @@ class Command(TrainingCommand):
                 panic.release_unneeded()
 
         results = checks_of(cases, experiment, skipped)
-        states = {each.state for each in results}
+        states = {check.state for check in results}
         is_complete = experiment and not experiment.runs.exclude(state=State.FINISHED).exists()
         ok = bool(is_complete) and "failed" not in states and "passed" in states
         if self.json:
-            self.print_json({"ok": ok, "checks": [asdict(each) for each in results]})
+            self.print_json({"ok": ok, "checks": [asdict(check) for check in results]})
         self.report(surroundings(Settings.parse(chosen, partial=True).backend, experiment), results)
         if experiment and "failed" in states:
             self.log.say(f"The runs' logs: {typed(f'logs {experiment}')}", "dim")
@@ -67,11 +68,12 @@ class Command(TrainingCommand):
             sys.exit(INTERRUPTED if interrupted else NOT_FINISHED)
 
     def report(self, heading: list[str], results: list[Check]) -> None:
-        width, counts = max(len(each.name) for each in results), Counter[str](each.state for each in results)
+        width = max(len(check.name) for check in results)
+        counts = Counter[str](check.state for check in results)
         self.log.show([*([(line, "")] for line in heading), []])
         self.log.show(
-            [(f"{each.state:<9}", STYLES[each.state]), (f"{each.name:<{width}}  {each.detail}", "")]
-            for each in results
+            [(f"{check.state:<9}", STYLES[check.state]), (f"{check.name:<{width}}  {check.detail}", "")]
+            for check in results
         )
         self.log.show([[], [(", ".join(f"{counts[state]} {state}" for state in STYLES) + ".", "bold")]])
 
@@ -81,7 +83,8 @@ class Progress(Follower):
 
     def __init__(self, experiment: Experiment, screen: Screen) -> None:
         super().__init__(experiment.runs.all(), screen, Wanted())
-        self.experiment, self.said = experiment, set[str]()
+        self.experiment = experiment
+        self.said = set[str]()
 
     def catch_up(self) -> None:
         for run in self.runs.filter(attempt__gt=0):

@@ -19,7 +19,7 @@ from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
 from scheduler_app.models import Board, Experiment, JobRun
 from scheduler_app.models.connections import skipped_if_cut_off
-from scheduler_app.reports.event_files import EventFile, check_tensorboard
+from scheduler_app.reports.exports.tensorboard_file import EventFile, check_tensorboard
 from scheduler_app.reports.formats import pairs
 from scheduler_app.units import counted
 
@@ -127,8 +127,8 @@ def _told_to_end(*, or_input_closed: bool) -> threading.Event:
             pass
         done.set()
 
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, lambda *_: done.set())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: done.set())
     if or_input_closed:
         threading.Thread(target=watch_input, daemon=True).start()
     return done

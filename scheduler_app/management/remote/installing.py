@@ -57,7 +57,8 @@ class Installed:
 
 class Installer:
     def __init__(self, line: str, say: Callable[[str], None]) -> None:
-        self.line, self.say = line, say
+        self.line = line
+        self.say = say
 
     def find_python(self, given: str) -> tuple[str, bool]:
         """The first that has torch, or else the first that is new enough; and whether it has pip."""
@@ -114,7 +115,7 @@ def _requirements() -> list[str]:
     if BASE_DIR == PACKAGES_DIR:
         return (BASE_DIR / "requirements.txt").read_text().split()
     declared = map(Requirement, metadata.requires("roundhouse-train") or [])
-    return [str(each) for each in declared if "extra" not in str(each.marker)]
+    return [str(requirement) for requirement in declared if "extra" not in str(requirement.marker)]
 
 
 def _archive(order: Mapping[str, object], *, with_pip: bool) -> bytes:

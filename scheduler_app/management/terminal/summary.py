@@ -10,12 +10,12 @@ from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Experiment, JobRun, Reason, State
-from scheduler_app.reports.breakdown import breakdown
 from scheduler_app.reports.formats import duration, gist, one_line, percent, plain, size, state_text, usd
-from scheduler_app.reports.ranking import Ranking
-from scheduler_app.reports.results import model_caveat, result_text
+from scheduler_app.reports.run.breakdown import breakdown
+from scheduler_app.reports.run.results import model_caveat, result_text
+from scheduler_app.reports.run.tiles import tiles
 from scheduler_app.reports.tables import Listing, set_table, summary_table
-from scheduler_app.reports.tiles import tiles
+from scheduler_app.reports.tables.ranking import Ranking
 
 MOST_ROWS = 20
 MOST_FAILURES = 3
@@ -52,7 +52,7 @@ def summary_lines(run: JobRun, width: int | None, most: int | None = None) -> It
 def breakdown_lines(run: JobRun, width: int | None) -> Iterator[Line]:
     if not (found := breakdown(run)):
         return
-    shares = [f"{percent(each.share)} {each.label}" for each in found.shares if each.share >= 0.005]
+    shares = [f"{percent(part.share)} {part.label}" for part in found.shares if part.share >= 0.005]
     yield from _flowed([f"Time: {shares[0]}", *shares[1:]], ", ", width)
     if carried := [f"{size(amount)} {payload}" for payload, amount in found.bytes.items()]:
         yield from _flowed([f"Bytes: {carried[0]}", *carried[1:]], ", ", width)
@@ -114,11 +114,12 @@ def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple
     steps = []
     if runs.exclude(state=State.FINISHED).exclude(reason__in=(Reason.JOB_ERROR, Reason.DIVERGED)).exists():
         steps.append(("Continue", f"resume {experiment}{_budget_flag(runs.filter(reason=Reason.BUDGET))}"))
-    if (best := Ranking.of(experiment).best) and (kept := best[0].checkpoints):
-        flag = " --best" if kept[0]["best"] else ""
-        steps.append(("Save the best model", f"export {best[0]} model.safetensors{flag}"))
+    best = Ranking.of(experiment).best
+    if best and best.run.checkpoints:
+        flag = " --best" if best.run.checkpoints[0]["best"] else ""
+        steps.append(("Save the best model", f"export {best.run} model.safetensors{flag}"))
     if (first := runs[0]).is_script:
-        steps.append(("Get a run's files", f"export {best[0] if best else first} --files DIR"))
+        steps.append(("Get a run's files", f"export {best.run if best else first} --files DIR"))
     return [*steps, ("List the runs", f"status {experiment}")]
 
 

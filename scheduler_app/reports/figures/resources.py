@@ -8,9 +8,9 @@ from django.db.models import Case, F, FloatField, IntegerField, Max, Min, Value,
 from django.db.models.functions import Cast
 
 from scheduler_app.models import JobRun
-from scheduler_app.reports.clock import Clock
 from scheduler_app.reports.figures.curves import FEW_POINTS
 from scheduler_app.reports.figures.style import Figure, axis, blank, colour, figure
+from scheduler_app.reports.run.clock import Clock
 from scheduler_app.units import GIB
 
 STRETCHES = 500
@@ -36,7 +36,8 @@ def resource_figure(run: JobRun, key: str) -> Figure:
     """The highest value in each stretch of time, so that no peak is lost."""
     resource = RESOURCES[key]
     times = run.samples.values_list("time", flat=True)
-    first, last = times.first(), times.last()
+    first = times.first()
+    last = times.last()
     if first is None or last is None:
         return blank("No samples")
     clock = Clock.of(run)

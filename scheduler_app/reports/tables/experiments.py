@@ -12,10 +12,10 @@ from scheduler_app.backends.cloud.budget import unconfirmed_usd
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental, State
 from scheduler_app.models.runs import Extent
-from scheduler_app.reports.costs import assumed_usd, experiment_cost
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
-from scheduler_app.reports.results import RUNS_PER_QUERY, logged_results, result_rounds, result_text
-from scheduler_app.reports.settings import arguments_of
+from scheduler_app.reports.money.costs import assumed_usd, experiment_cost
+from scheduler_app.reports.run.results import RUNS_PER_QUERY, logged_results, result_rounds, result_text
+from scheduler_app.reports.run.settings import arguments_of
 from scheduler_app.reports.tables.listing import (
     EVERY_ROW,
     STATISTICS,
@@ -52,7 +52,9 @@ def experiments_table(
     `whole` is for a file: it hangs all of them, and each repeats its experiment's name, project and user.
     """
     experiments, paging = find_experiments(listing)
-    costs = _costs([each for each in experiments if each.settings["backend"] == RENTING_BACKEND])
+    costs = _costs(
+        [experiment for experiment in experiments if experiment.settings["backend"] == RENTING_BACKEND]
+    )
     metric = listing.shown_metric()
     columns = [
         Column("ID", "id"),
@@ -73,14 +75,17 @@ def experiments_table(
     for run, named in zip(runs, _cells_of(runs, listing, metric), strict=True):
         of_runs[run.experiment_id].append(named)
     ended = _ended_runs(sets)
-    of_sets = _figures(Experiment.objects.filter(pk__in=[each.pk for each in sets]), listing, metric)
+    of_sets = _figures(
+        Experiment.objects.filter(pk__in=[experiment.pk for experiment in sets]), listing, metric
+    )
 
     def cells(named: dict[str, Cell]) -> list[Cell]:
         return [named.get(column.name, BLANK) for column in columns]
 
     rows = []
     for experiment in experiments:
-        own, common = of_runs[experiment.pk], _experiment_cells(experiment)
+        own = of_runs[experiment.pk]
+        common = _experiment_cells(experiment)
         if not experiment.is_set:
             for named in own:
                 params = _with_arguments(named["PARAMS"], arguments_of(experiment))
@@ -91,7 +96,7 @@ def experiments_table(
         if rest := counts.get(experiment.pk, 0) - len(own):
             query = urlencode(listing.model_dump(include={"state", "text"}, exclude_defaults=True))
             own.append({"ID": Cell(f"{rest:,} more", id=str(experiment), query=query)})
-        rows += hung([cells(common | each if whole else each) for each in own])
+        rows += hung([cells(common | values if whole else values) for values in own])
     empty = "No experiments yet." if listing.ended else "Nothing is running or waiting."
     return Table(columns, rows, NO_MATCH if listing.is_filtered else empty, paging)
 
@@ -187,9 +192,9 @@ def _listed_runs(
 ) -> tuple[list[JobRun], dict[int, int]]:
     """The first runs to show of each experiment, and how many there are to show."""
     if not listing.selects_runs:
-        shown = [each for each in experiments if long or not each.is_set]
+        shown = [experiment for experiment in experiments if long or not experiment.is_set]
         runs = JobRun.objects.filter(experiment__in=shown, number__lte=most)
-        return list(runs), {each.pk: each.run_count for each in shown}
+        return list(runs), {experiment.pk: experiment.run_count for experiment in shown}
     places = listing.matching(JobRun.objects.filter(experiment__in=experiments)).annotate(
         place=Window(RowNumber(), partition_by="experiment", order_by="number"),
         count=Window(Count("pk"), partition_by="experiment"),
@@ -200,7 +205,8 @@ def _listed_runs(
 
 
 def _cells_of(runs: list[JobRun], listing: Listing, metric: str) -> list[dict[str, Cell]]:
-    rounds, logged = result_rounds(runs), logged_results(runs)
+    rounds = result_rounds(runs)
+    logged = logged_results(runs)
     figures: dict[int, dict[str, Cell]] = {}
     for first in range(0, len(runs), RUNS_PER_QUERY):
         keys = [run.pk for run in runs[first : first + RUNS_PER_QUERY]]
@@ -260,7 +266,9 @@ def _ended_runs(sets: list[Experiment]) -> dict[int, int]:
 
 
 def _metric_columns(metric: str) -> list[Column]:
-    return [Column(each.upper(), f"{each}:{metric}", numeric=True) for each in STATISTICS] if metric else []
+    if not metric:
+        return []
+    return [Column(statistic.upper(), f"{statistic}:{metric}", numeric=True) for statistic in STATISTICS]
 
 
 def _figures(owners: QuerySet[Any], listing: Listing, metric: str) -> dict[int, dict[str, Cell]]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from scheduler_app.errors import BadInput, reworded, suggestion
 from scheduler_app.models import ENDED, Experiment, JobRun, MetricSummary, State
 from scheduler_app.protocol.messages import Name
-from scheduler_app.reports.directions import suggests_higher
+from scheduler_app.reports.run.metric_directions import suggests_higher
 from scheduler_app.reports.tables.search import search
 from scheduler_app.reports.tables.table import Paging
 
@@ -58,7 +58,8 @@ class Listing(BaseModel):
             return cls.model_validate(chosen)
         except ValidationError as error:
             fault = error.errors()[0]
-            name, advice = str(fault["loc"][0]), reworded(fault["msg"])
+            name = str(fault["loc"][0])
+            advice = reworded(fault["msg"])
             raise BadInput(
                 f"{name.replace('_', '-')} cannot be {fault['input']!r:.80}: {advice}.", name
             ) from None
@@ -149,7 +150,8 @@ def _unless_ended(found: QuerySet[Any], listing: Listing) -> QuerySet[Any]:
 def _page(
     found: QuerySet[Any], listing: Listing, orders: dict[str, str], *, newest_first: bool
 ) -> tuple[list[int], Paging]:
-    unsorted, descending = found, listing.sort.startswith("-")
+    unsorted = found
+    descending = listing.sort.startswith("-")
     key, _, metric = listing.sort.removeprefix("-").partition(":")
     order = []
     if key in STATISTICS and metric:
@@ -158,7 +160,7 @@ def _page(
     elif key in orders and not metric:
         order = [_ordered(orders[key].removeprefix("-"), descending != orders[key].startswith("-"))]
     elif listing.sort:
-        choices = ", ".join([*orders, *(f"{each}:METRIC" for each in STATISTICS)])
+        choices = ", ".join([*orders, *(f"{statistic}:METRIC" for statistic in STATISTICS)])
         raise BadInput(f"Cannot sort by {listing.sort}. Choose from {choices}.", "sort")
     ids = found.order_by(*order, "-pk" if newest_first else "number").values_list("pk", flat=True)
     # A search reads every row, so it does so only once.

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
-from scheduler_app.backends.cloud.provider import Offer, get_provider
+from scheduler_app.backends.cloud.provider import Offer
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
-from scheduler_app.reports.costs import cost_text
 from scheduler_app.reports.formats import UNKNOWN, duration, symbol
+from scheduler_app.reports.money.costs import cost_text
 from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, to_csv, value_cell
 
 LIKE = {
@@ -26,7 +27,7 @@ def offers_table(offers: Iterable[Offer]) -> Table:
         *(Column(name, numeric=True) for name in figures),
         Column("IN"),
     ]
-    return Table(columns, [Row(_offer_cells(each)) for each in offers])
+    return Table(columns, [Row(_offer_cells(offer)) for offer in offers])
 
 
 def offers_csv(offers: Iterable[Offer]) -> str:

@@ -8,14 +8,14 @@ import pytest
 
 from scheduler_app import actions
 from scheduler_app.actions.renting import forget
-from scheduler_app.backends.cloud.provider import get_provider
 from scheduler_app.backends.cloud.reconciler import poll_instances, reconcile
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.backends.ssh import loopback
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental
 from scheduler_app.models.rentals import Phase, new_label
-from scheduler_app.reports.costs import still_billing
+from scheduler_app.reports.money.costs import still_billing
 from tests.backends.cloud.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
 from tests.support import eventually, need, run_command, until
 from tests.vast import Hold, sent, vast_client

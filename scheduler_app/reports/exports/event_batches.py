@@ -4,8 +4,8 @@ import json
 from typing import NamedTuple
 
 from scheduler_app.models import JobRun
-from scheduler_app.reports.clock import Clock
-from scheduler_app.reports.log import event_line
+from scheduler_app.reports.run.clock import Clock
+from scheduler_app.reports.text.event_log import event_line
 
 BATCH_EVENTS = 1000
 BATCH_BYTES = 1 << 19  # many clients refuse a message over 1 MiB
@@ -33,7 +33,8 @@ def read_batch(
     if last <= after:
         return None
     clock = Clock.of(run)
-    encoded, size = [], 0
+    encoded = []
+    size = 0
     for event in run.events.filter(seq__gt=after, seq__lte=last).iterator(100):
         fields = {field: getattr(event, field) for field in FIELDS} | {"line": event_line(event, clock)}
         encoded.append(json.dumps(fields, separators=(",", ":")))

@@ -13,7 +13,7 @@ from django.db.models import OuterRef, QuerySet, Subquery
 
 from scheduler_app.models import JobRun, Metric, MetricSummary, State
 from scheduler_app.reports.formats import pairs
-from scheduler_app.reports.headline import headline_metric
+from scheduler_app.reports.run.headline_metric import headline_metric
 from scheduler_app.spec.settings import watched_by
 
 RUNS_PER_QUERY = 10_000
@@ -83,7 +83,8 @@ def result_text(run: JobRun, most: int | None = None) -> str:
 
 def model_caveat(run: JobRun) -> str:
     """A sentence if the result does not describe the latest checkpoint, or else nothing."""
-    evaluated, saved = result_round(run), model_round(run)
+    evaluated = result_round(run)
+    saved = model_round(run)
     if evaluated is None or saved is None or evaluated == saved:
         return ""
     return (

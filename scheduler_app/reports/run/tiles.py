@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from django.db.models import Sum
 
 from scheduler_app.models import JobRun
-from scheduler_app.reports.clock import total_seconds
 from scheduler_app.reports.formats import UNKNOWN, duration, size
+from scheduler_app.reports.run.clock import total_seconds
 
 WITHOUT_ROUNDS = ("Workers", "Total Time", "Data Transferred")
 
@@ -41,4 +41,4 @@ def tiles(run: JobRun) -> list[Tile]:
         Tile("Weights Pulled", size(pulled), pulled),
         Tile("Final |W|", UNKNOWN if norm is None else f"{norm:.2f}", norm),
     ]
-    return [each for each in found if each.label in WITHOUT_ROUNDS] if run.is_unjoined else found
+    return [tile for tile in found if tile.label in WITHOUT_ROUNDS] if run.is_unjoined else found

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
-from scheduler_app.reports.directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from scheduler_app.reports.run.metric_directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
 
 LOSS = "train/loss"
 VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev"}
@@ -42,7 +42,7 @@ def _standing(stored: str) -> int | None:
     is_held_out = is_validation or "test" in words
     is_loss = words - VALIDATION - TRAINING - FILLERS - {"test"} == {"loss"}
     spaced = " ".join(sorted(words))
-    is_score = any(each.search(f"{name} {spaced}") for each in (LOWER_IS_BETTER, HIGHER_IS_BETTER))
+    is_score = any(pattern.search(f"{name} {spaced}") for pattern in (LOWER_IS_BETTER, HIGHER_IS_BETTER))
     in_order = [
         is_result and is_validation and is_loss,
         is_result and is_validation and is_score,

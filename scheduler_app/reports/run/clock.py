@@ -71,12 +71,13 @@ def attempts_of(run: JobRun) -> list[Attempt]:
     # State events belong to no round. Asked for so, and unsorted, they come from an index.
     changes = run.events.filter(round=None, kind=Kind.STATE).order_by()
     attempts: list[Attempt] = []
-    for event in sorted(changes, key=lambda each: each.seq):
+    for event in sorted(changes, key=lambda event: event.seq):
         state = event.data.get("state", "")
         if state in LIVE and (not attempts or attempts[-1].ended_at):
             attempts.append(Attempt(event.time, state))
         if attempts and not attempts[-1].ended_at:
-            attempts[-1].state, attempts[-1].message = state, event.data.get("message") or ""
+            attempts[-1].state = state
+            attempts[-1].message = event.data.get("message") or ""
             if state not in LIVE:
                 attempts[-1].end = _end_of(run, len(attempts), event)
     return attempts

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from django.db.models import Avg, F, Sum
 
 from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
-from scheduler_app.backends.cloud.provider import RENTING_BACKEND, get_provider
+from scheduler_app.backends.cloud.provider import RENTING_BACKEND
+from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.models import LIVE, Coordinator, Experiment, JobRun, Rental, State
 from scheduler_app.models.rentals import Phase, RentalQuerySet
-from scheduler_app.reports.breakdown import seconds_left
 from scheduler_app.reports.formats import duration, one_line, usd
+from scheduler_app.reports.run.breakdown import seconds_left
 
 ORDERLY_SECONDS = 60.0  # for a coordinator to destroy a machine, beyond the rate limit
 
@@ -57,7 +58,8 @@ def experiment_cost(experiment: Experiment) -> Cost | None:
     rentals = Rental.objects.filter(experiment=experiment)
     spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"] + assumed_usd(experiment=experiment)
     silence = max((silent_seconds(rental) for rental in rentals.open()), default=0.0)
-    hourly, projected = _hourly(rentals.wanted()), _projected(experiment, spent)
+    hourly = _hourly(rentals.wanted())
+    projected = _projected(experiment, spent)
     return Cost(spent, experiment.settings["budget"], hourly, projected, silence)
 
 
@@ -85,7 +87,7 @@ def still_billing() -> list[str]:
     """A sentence for each machine that no run is using and that is not on its way out in good order."""
     if not Rental.objects.open().exists():
         return []
-    alive = [each for each in Coordinator.objects.all() if not each.is_gone()]
+    alive = [coordinator for coordinator in Coordinator.objects.all() if not coordinator.is_gone()]
     # Their runs still count as live until that is corrected, which a full disk prevents.
     orphaned = Rental.objects.held().exclude(run__owner__in=alive)
     rentals = Rental.objects.unaccounted() | orphaned

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db.models import Sum
 
@@ -51,13 +51,25 @@ class Projected:
     data_seconds: float = 0.0  # until every node has the data
 
 
+class Recommendation(NamedTuple):
+    changes: dict[str, Any]
+    seconds: float  # that the run would then take
+
+
+class DataFigures(NamedTuple):
+    needed_bytes: int  # by a new node
+    sent_bytes: int  # to the node of the dry run
+    seconds: float  # that those took
+
+
 def measure(run: JobRun) -> Measured:
     """Of a dry run that has finished."""
     from scheduler_app.engine.checkpoint_files import read_layout  # imports torch
 
     layout = read_layout(run.folder / run.checkpoints[0]["file"])
     first, *warm = run.rounds.all()
-    worker, rental = run.workers.latest("pk"), rental_of(run)
+    worker = run.workers.latest("pk")
+    rental = rental_of(run)
     evaluation = run.events.filter(kind=Kind.EVALUATE).last()
     pushes, pulls = (
         run.events.filter(kind=kind, round__gt=0).aggregate(all=Sum("duration", default=0.0))["all"]
@@ -65,38 +77,37 @@ def measure(run: JobRun) -> Measured:
     )
     # Steps are timed by the worker. Seen from here, over a link with bursts, they may take no time.
     training = fmean(
-        each.data["seconds"] for each in run.events.filter(kind=Kind.TRAIN, round__gt=0, error="")
+        event.data["seconds"] for event in run.events.filter(kind=Kind.TRAIN, round__gt=0, error="")
     )
-    busy = fmean(each.train_seconds + each.transfer_seconds for each in warm)
-    data_bytes, sent, sending = _data_figures(run, since=worker.started_at.timestamp())
+    busy = fmean(round.train_seconds + round.transfer_seconds for round in warm)
+    data = _data_figures(run, since=worker.started_at.timestamp())
     return Measured(
         parameters=layout.count,
         model_bytes=4 * layout.count,
         device=worker.environment["device_name"],
         peak_memory_bytes=worker.peak_memory or 0,
-        step_seconds=training / fmean(each.steps for each in warm),
+        step_seconds=training / fmean(round.steps for round in warm),
         pushed_bytes=warm[-1].pushed_bytes,
         pulled_bytes=warm[-1].pulled_bytes,
         transfer_seconds=max(0.0, busy - training),
-        merge_seconds=fmean(each.merge_seconds for each in warm),
+        merge_seconds=fmean(round.merge_seconds for round in warm),
         evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
-        start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - sending),
+        start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - data.seconds),
         push_share=pushes / (pushes + pulls or 1),
-        setup_bytes=max(0, rental.bytes_down - sum(each.pushed_bytes for each in warm)) if rental else 0,
-        data_bytes=data_bytes,
-        data_seconds=sent and sending * data_bytes / sent,
+        setup_bytes=max(0, rental.bytes_down - sum(round.pushed_bytes for round in warm)) if rental else 0,
+        data_bytes=data.needed_bytes,
+        data_seconds=data.seconds * data.needed_bytes / data.sent_bytes if data.sent_bytes else 0,
     )
 
 
-def _data_figures(run: JobRun, since: float) -> tuple[int, int, float]:
-    """The bytes that a new node needs, those that this one was sent, and the seconds that they took."""
-    sizes = {each["digest"]: each["size"] for each in run.experiment.data if not reads_in_place(run.spec)}
+def _data_figures(run: JobRun, since: float) -> DataFigures:
+    sizes = {entry["digest"]: entry["size"] for entry in run.experiment.data if not reads_in_place(run.spec)}
     notes = run.events.filter(kind=Kind.NOTE, time__gte=since).values_list("data", flat=True)
-    sent = [each for each in notes if "data_bytes" in each]
-    return (
+    sent = [note for note in notes if "data_bytes" in note]
+    return DataFigures(
         sum(sizes.values()),
-        sum(each["data_bytes"] for each in sent),
-        sum(each["seconds"] for each in sent),
+        sum(note["data_bytes"] for note in sent),
+        sum(note["seconds"] for note in sent),
     )
 
 
@@ -108,7 +119,8 @@ def rental_of(run: JobRun) -> Rental | None:
 def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_link: bool) -> Projected:
     """With `one_link` the workers share the bandwidth that was measured. Otherwise each has as much."""
     sharing = wanted.nodes if one_link else 1
-    exchange, merge = measured.transfer_seconds * sharing, wanted.nodes * measured.merge_seconds
+    exchange = measured.transfer_seconds * sharing
+    merge = wanted.nodes * measured.merge_seconds
     fitted = max(exchange + merge, FRAGMENTS * max(SHORTEST_INTERVAL, measured.step_seconds))
     train = wanted.round_seconds or (wanted.local_steps or 0) * measured.step_seconds or fitted
     rounds = wanted.steps * measured.step_seconds / train if wanted.steps else wanted.rounds
@@ -123,7 +135,8 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
         "transfer": rounds * exchange,
         "merge": rounds * merge,
     }
-    transfer, round_seconds = exchange, train + exchange + merge
+    transfer = exchange
+    round_seconds = train + exchange + merge
     if wanted.overlap == "on":  # both directions are in use at once, and only the last exchange blocks
         transfer = max(0.0, exchange * max(measured.push_share, 1 - measured.push_share) - train)
         round_seconds = train + transfer
@@ -139,13 +152,14 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
     data_seconds = measured.data_seconds * (copies if one_link else min(1, copies))
     seconds = measured.start_seconds + data_seconds + sum(spent.values())
     exchanges = rounds * wanted.nodes / max(1, len(machines))
-    down, up = (
-        (exchanges * measured.pushed_bytes + max(measured.setup_bytes, measured.data_bytes)) / GB,
-        exchanges * measured.pulled_bytes / GB,
-    )
+    down = (exchanges * measured.pushed_bytes + max(measured.setup_bytes, measured.data_bytes)) / GB
+    up = exchanges * measured.pulled_bytes / GB
     costs = [
-        each.hourly * seconds / 3600 + each.image_cost + down * each.down_price + up * each.up_price
-        for each in machines
+        machine.hourly * seconds / 3600
+        + machine.image_cost
+        + down * machine.down_price
+        + up * machine.up_price
+        for machine in machines
     ]
     cost = sum(costs) if costs else None
     return Projected(round_seconds, transfer / round_seconds, spent, seconds, cost, data_seconds)
@@ -156,27 +170,29 @@ def saved_by_downloading(measured: Measured, projected: Projected, machines: lis
 
     Of a machine that is not rented, we know only that it would not share the coordinator's link.
     """
-    speeds = [each.down_speed * 1e6 / 8 * LISTED_SPEED_REACHED for each in machines if each.down_speed]
+    speeds = [
+        machine.down_speed * 1e6 / 8 * LISTED_SPEED_REACHED for machine in machines if machine.down_speed
+    ]
     download = measured.data_bytes / min(speeds) if speeds else measured.data_seconds
     saved = projected.data_seconds - download
     return saved if saved > max(download, 0.01 * projected.seconds) else 0.0
 
 
-def recommend(measured: Measured, wanted: Settings) -> tuple[dict[str, Any], float] | None:
+def recommend(measured: Measured, wanted: Settings) -> Recommendation | None:
     """The fewest changes that make the same training clearly faster on a shared link, with its seconds."""
 
     def seconds_with(changes: dict[str, Any]) -> float:
         scale = BYTES_PER_VALUE[changes.get("compress", wanted.compress)] / BYTES_PER_VALUE[wanted.compress]
         scaled = {name: getattr(measured, name) * scale for name in ("transfer_seconds", "pushed_bytes")}
-        return project(
-            replace(measured, **scaled), wanted.model_copy(update=changes), [], one_link=True
-        ).seconds
+        changed = wanted.model_copy(update=changes)
+        return project(replace(measured, **scaled), changed, [], one_link=True).seconds
 
     overlap = {} if wanted.overlap == "on" else {"overlap": "on"}
     fit = {"steps": wanted.steps or wanted.rounds * (wanted.local_steps or 0), "local_steps": None}
     methods = [{}, overlap] + ([] if wanted.round_seconds or not wanted.local_steps else [overlap | fit])
     codecs: list[dict[str, Any]] = [{}, {"compress": "int8"}, {"compress": "int4"}]
-    options = [(method | codec, seconds_with(method | codec)) for codec in codecs for method in methods]
-    fastest = min(seconds for _, seconds in options)
-    changes, seconds = next(each for each in options if each[1] <= (1 + CLEAR_GAIN) * fastest)
-    return (changes, seconds) if changes else None
+    fewest_first = [method | codec for codec in codecs for method in methods]
+    options = [Recommendation(changes, seconds_with(changes)) for changes in fewest_first]
+    fastest = min(option.seconds for option in options)
+    chosen = next(option for option in options if option.seconds <= (1 + CLEAR_GAIN) * fastest)
+    return chosen if chosen.changes else None
