@@ -4,7 +4,8 @@ import copy
 import gc
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -40,10 +41,24 @@ def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
                 spec.loader = copy.copy(loader)  # one loader may serve many modules
 
                 def execute(module: ModuleType) -> None:
-                    loader.exec_module(module)
-                    then(module)
+                    with _collector_paused():
+                        loader.exec_module(module)
+                        then(module)
 
                 vars(spec.loader)["exec_module"] = execute
             return spec
 
     sys.meta_path.insert(0, Finder())
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """For a large import in a script, whose own objects must stay collectable."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
