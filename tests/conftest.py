@@ -1,3 +1,4 @@
+import gc
 import os
 import textwrap
 
@@ -7,6 +8,7 @@ from scheduler_app import actions
 from tests.services import Postgres, Redis
 from tests.serving import Server
 from tests.support import need, start_command
+from tests.warm.commands import lending_options
 
 pytest_plugins = ["tests.full_disk", "tests.sshd", "tests.vast"]
 
@@ -25,6 +27,17 @@ def evaluate(model, device):
     inputs, targets = make_data().tensors
     return {"accuracy": (model(inputs.to(device)).argmax(1).cpu() == targets).float().mean()}
 """
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection imports stays for good, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -82,11 +95,13 @@ def train(transactional_db, write_job):
 
 
 @pytest.fixture
-def spawn(transactional_db):
+def spawn(transactional_db, request):
     """Starts `manage.py` commands, and ends those that outlive the test."""
     processes = []
 
     def start(*arguments, **options):
+        if not (request.node.get_closest_marker("cold") or "within" in options):
+            options |= lending_options(arguments[0], options.get("env") or {})
         processes.append(start_command(*arguments, **options))
         return processes[-1]
 

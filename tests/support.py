@@ -52,10 +52,13 @@ def files_holding(text):
     return [Path(line) for line in found.stdout.splitlines()]
 
 
-def start_command(*arguments, env=None, within=(), **options):
-    """Starts `manage.py` on this test's data folder and database. `within` goes before the command."""
+def start_command(*arguments, env=None, within=(), through=(), **options):
+    """Starts `manage.py` on this test's data folder and database.
+
+    `within` goes before Python in the command line, and `through` after it.
+    """
     return subprocess.Popen(
-        [*within, sys.executable, ROOT / "manage.py", *map(str, arguments)],
+        [*within, sys.executable, *through, ROOT / "manage.py", *map(str, arguments)],
         env=os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"} | (env or {}),
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options,
     )

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -144,15 +145,16 @@ def warm_up() -> ForkServer | None:
     if sys.platform != "linux" or local_facts().gpus:
         return None
     with _one_at_a_time:
-        if _fork_server(key := frozenset(_variables().items())).process.poll() is not None:
+        key = frozenset(worker_variables(os.environ).items())
+        if _fork_server(key).process.poll() is not None:
             _fork_server.cache_clear()
         return _fork_server(key)
 
 
-def _variables() -> dict[str, str]:
+def worker_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in environment.items()
         if name in PASSED_VARIABLES or name.startswith(PASSED_PREFIXES)
     } | {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
 
@@ -161,7 +163,8 @@ def _start(arguments: list[str], stream: socket.socket, errors: IO[bytes]) -> No
     if server := warm_up():
         socket.send_fds(server.requests, [json.dumps(arguments).encode()], [stream.fileno(), errors.fileno()])
     else:
-        start_python(["-c", *arguments], _variables(), stdin=stream, stdout=stream, stderr=errors)
+        variables = worker_variables(os.environ)
+        start_python(["-c", *arguments], variables, stdin=stream, stdout=stream, stderr=errors)
 
 
 def start_python(arguments: list[str], variables: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:

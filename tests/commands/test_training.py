@@ -140,6 +140,7 @@ def test_a_run_that_is_ended_keeps_its_work_and_says_how_to_go_on(
         assert "Traceback" not in text
 
 
+@pytest.mark.cold
 def test_training_outlives_the_reader_of_its_log(spawn, write_job, tmp_path):
     train = spawn("train", write_job(), *SHORT, "--output", tmp_path / "model.safetensors")
     assert train.stdout.readline().startswith("Experiment")

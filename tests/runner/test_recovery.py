@@ -283,6 +283,7 @@ STUBBORN_CHILDREN = """
 @pytest.mark.parametrize(
     "ending", ["stop", "failure", "trainer killed", "supervisor killed", "coordinator killed"]
 )
+@pytest.mark.cold
 def test_no_process_of_a_job_is_left_behind(spawn, write_job, tmp_path, ending):
     job = write_job(source(tools(tmp_path), STUBBORN_CHILDREN))
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:

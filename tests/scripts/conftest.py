@@ -8,6 +8,7 @@ from scheduler_app import actions
 from scheduler_app.models import Coordinator
 from scheduler_app.runner.headless import run_to_end
 from tests.training import source, tools
+from tests.warm.scripts import keep_torch
 
 
 class Scripts:
@@ -43,5 +44,7 @@ class Scripts:
 
 
 @pytest.fixture
-def script(transactional_db, tmp_path):
+def script(transactional_db, tmp_path, request, monkeypatch):
+    if not request.node.get_closest_marker("cold"):
+        keep_torch(monkeypatch)
     return Scripts(tmp_path)
