@@ -81,6 +81,7 @@ def test_two_workers_equal_averaging_by_hand_and_the_code_after_finish_has_the_m
     assert [picture.getpixel((x, 0)) for x in (0, 1)] == [(0, 51, 0), (255, 0, 255)]
 
 
+@pytest.mark.cold
 def test_one_worker_with_two_models_equals_the_script_run_alone(script, tmp_path):
     gan = """
         torch.manual_seed(7)

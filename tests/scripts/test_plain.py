@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
+
 from scheduler_app.engine import script_session
 from scheduler_app.models import JobRun
 from tests.commands.conftest import command  # noqa: F401
 from tests.support import until
 from tests.training import journal, printed
+
+pytestmark = pytest.mark.cold
 
 
 def test_it_runs_as_main_with_its_imports_files_and_arguments(transactional_db, command, tmp_path):  # noqa: F811
