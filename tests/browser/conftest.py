@@ -25,18 +25,28 @@ def seen():
     return Seen()
 
 
+@pytest.fixture(scope="module")
+def browser(django_db_setup):
+    """Not one for the session, since no async test can run while it is open."""
+    with pytest.MonkeyPatch.context() as patch, chromium(need("chromium")) as browser:
+        # Playwright's blocking API runs inside an event loop, which Django mistakes for async code.
+        patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "true")
+        yield browser
+
+
 @pytest.fixture
-def page(transactional_db, monkeypatch, seen):
-    """A test fails if its page logs an error or asks for anything beyond this machine."""
-    # Playwright's blocking API runs inside an event loop, which Django mistakes for async code.
-    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "true")
+def page(spawn, browser, seen):
+    """A test fails if its page logs an error or asks for anything beyond this machine.
+
+    It asks for `spawn` so as to close before the servers do, whose end it would log as an error.
+    """
 
     def follow(socket):
         seen.requests.append(socket.url)
         socket.on("framereceived", lambda frame: seen.frames.append(frame))
 
-    with chromium(need("chromium")) as browser:
-        page = browser.new_page(viewport={"width": 1280, "height": 1100})
+    with browser.new_context(viewport={"width": 1280, "height": 1100}) as context:
+        page = context.new_page()
         page.set_default_timeout(PATIENCE * 1000)
         page.on("console", lambda message: message.type == "error" and seen.errors.append(message.text))
         page.on("pageerror", lambda error: seen.errors.append(str(error)))

@@ -1,10 +1,10 @@
 from playwright.sync_api import expect
 
 from scheduler_app.models import Series
-from tests.browser.conftest import page, seen, sign_in
+from tests.browser.conftest import browser, page, seen, sign_in
 from tests.history.logs import third
 
-__all__ = ["page", "seen", "sign_in"]
+__all__ = ["browser", "page", "seen", "sign_in"]
 
 
 def test_filter_pin_and_follow_a_point_to_its_log(load, sign_in, page):
