@@ -44,11 +44,9 @@ def merge_fragment(
     weights: Tensor, fragment: int, spools: Mapping[int, Spool], blend: Blend, outer: Nesterov | None
 ) -> tuple[float, float]:
     """Returns the squared norms of the fragment's new weights and of their change."""
-    scratch, updates, shares = (
-        new_scratch(),
-        [spools[rank] for rank in blend.factors],
-        [*blend.factors.values()],
-    )
+    scratch = new_scratch()
+    updates = [spools[rank] for rank in blend.factors]
+    shares = list(blend.factors.values())
     readers = [update.pieces(fragment, scratch) for update in updates]
     weight_square = delta_square = 0.0
     for piece in updates[0].layout.fragments[fragment].pieces:

@@ -10,7 +10,7 @@ A script that never joins stays STARTING until it ends, and the run with it.
 
 A *meeting* is an interval that merges every fragment at a step which a worker names: because it is about to
 save or evaluate the model, or because its loop is over. It replaces the intervals that were planned past that
-step. Workers that are behind train up to it, and those that are ahead send what they have.
+step. Workers that are behind train up to it, and those that are ahead send that much of what they have.
 
 A *restore point* is such a merge together with the script's state at that step, which the first worker sends.
 A script starts only at one. So a lost worker's replacement waits for the next, and the others go on without
@@ -61,7 +61,7 @@ class ScriptState(RunState):
         self.keeping_seconds = 0.0  # that the last restore point cost
         self._levelling_seconds = 0.0  # the part of that which its merge took
         self.restore_points = 0  # that it has taken
-        self._taken_over: dict[int, v.WorkerReady] = {}  # until their meeting is merged
+        self._taken_over: dict[int, int] = {}  # the steps of those workers, until their meeting is merged
         self._keep_at = -math.inf
         self._levelling_since: float | None = None  # for a restore point, while that merge is under way
         self._last_steps: dict[int, int] = {}  # of the loops that are over
@@ -121,7 +121,7 @@ class ScriptState(RunState):
             case v.WorkerReady():
                 self._waits_for_all |= event.waits_for_all or event.step is not None
                 if event.step is not None:
-                    self._taken_over[event.rank], self.is_at_restore_point = event, False
+                    self._taken_over[event.rank], self.is_at_restore_point = event.step, False
                 super()._take(event)
             case v.WorkerLooking() if self.workers[event.rank].phase is Phase.TRAINING:
                 self._meet(max(event.step, self.ledger.step), is_last=False)
@@ -199,16 +199,14 @@ class ScriptState(RunState):
         if len(self._taken_over) < self.policy.min_nodes:
             return self._start_over(None)
         first = schedule.next_interval()
-        step = max(ready.step or 0 for ready in self._taken_over.values())
-        meeting = schedule.meeting(step, in_place_of=first, is_last=False)
+        meeting = schedule.meeting(max(self._taken_over.values()), in_place_of=first, is_last=False)
         self.open.append(OpenInterval(replace(meeting, keeper=self.keeper)))
-        for rank, ready in self._taken_over.items():
+        for rank in self._taken_over:
             worker = self.workers[rank]
             worker.phase = Phase.TRAINING
             # Its weights also have the steps that a fragment of the checkpoint lacks.
             for fragment, owed in enumerate(self.ledger.behind):
-                more = owed - dict(enumerate(ready.forfeited)).get(fragment, 0)
-                worker.work.merged[fragment] = Effort(-more, -more)
+                worker.work.merged[fragment] = Effort(-owed, -owed)
             self._commands.append(v.SendRestore(rank, self.ledger.step))
         return None
 
@@ -239,10 +237,13 @@ class ScriptState(RunState):
     def _take_update(self, worker: Worker, train: Train, update: Update, *, finite: bool) -> None:
         if not finite:  # its loop cannot go back, so it must start again
             return self._drop(worker, v.WorkerFailure("not_finite", "its weights were not finite"))
-        steps = max(0, update.step - (self.ledger.step if worker.work.step is None else worker.work.step))
+        steps = update.step - (self.ledger.step if worker.work.step is None else worker.work.step)
         worker.work.step = update.step
+        if steps < 0:  # a meeting has made its last updates void, and takes less
+            worker.work.go_back(steps=-steps)
+            steps = 0
         self._book(worker, train, update, [], Effort(steps, steps))
-        if not steps:  # it was ahead, and has still taken part in the round
+        if not steps:  # it has still taken part in the round
             worker.work.unreported.append(Arrival(train.number, update, worker.work.effort, []))
         if answered := self._open_interval(train.number):
             answered.reached = max(answered.reached, min(update.step, train.end))

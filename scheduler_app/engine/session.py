@@ -280,8 +280,7 @@ class WorkerSession:
 
     def _announce(self) -> None:
         ready = self.ready
-        forfeited = tuple(ready.forfeited)
-        self._tell(v.WorkerReady(self.rank, ready.dataset_size, ready.waits_for_all, ready.step, forfeited))
+        self._tell(v.WorkerReady(self.rank, ready.dataset_size, ready.waits_for_all, ready.step))
 
     def _record_start(self, placement: Placement, pids: list[int], environment: dict[str, Any]) -> None:
         self.environment = validated(Environment, environment)

@@ -129,6 +129,14 @@ class Work:
     def untrained(self) -> list[Range]:
         return [*self.lease, *(ranges for arrival in self.unsettled for ranges in arrival.ranges)]
 
+    def go_back(self, steps: int) -> None:
+        """For a script, whose steps count as its samples."""
+        self.effort -= Effort(steps, steps)
+        self.unsettled = [
+            arrival if arrival.effort.steps <= self.effort.steps else replace(arrival, effort=self.effort)
+            for arrival in self.unsettled
+        ]
+
 
 @dataclass
 class Worker:

@@ -37,7 +37,6 @@ class WorkerReady:
     dataset_size: int | None
     waits_for_all: bool = False  # its script could take in no latecomer
     step: int | None = None  # of a script that an earlier coordinator has left in its training
-    forfeited: tuple[int, ...] = ()  # by fragment, how many of those steps its weights lack
 
 
 @dataclass(frozen=True)

@@ -593,8 +593,6 @@ class Ready(FromWorker):
     kept: Annotated[list[Name], Checked(max_length=1000)] = field(default_factory=list)  # states on its node
     waits_for_all: bool = False  # its script could take in no latecomer
     step: Count | None = None  # of a script that an earlier coordinator has left in its training
-    # By fragment, how many of those steps its weights lack, since it was ahead of their last merge.
-    forfeited: Annotated[list[Count], Checked(max_length=1000)] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from scheduler_app.worker.channel import Channel, CutShort
 from scheduler_app.worker.replica import Replica, Values
 
 PROGRESS_SECONDS = 0.1
+Figures = Callable[[], dict[str, Any]]
 logger = logging.getLogger(__name__)
 
 
@@ -97,7 +98,7 @@ class Leader:
             self._reported_at = now
             self._outbox.put(partial(self.channel.send, m.Progressing()))
 
-    def send_update(self, figures: Callable[[], dict[str, Any]]) -> bool:
+    def send_update(self, figures: Figures) -> bool:
         """False if its Train has become void."""
         # An interval that was merged without this worker needs no answer, but the next may be waiting for
         # one.
@@ -109,7 +110,8 @@ class Leader:
             return False
         if train.ends_round:
             self._report_changes(thoroughly=train.evaluates or train.is_last)
-        encode = self.replica.take_update(train)
+        encode = self.replica.take_update(train, partial(self._share_due, train))
+        figures = self._figures_for(train, figures)
 
         def send() -> None:
             buffers, size, data = encode()
@@ -120,6 +122,13 @@ class Leader:
 
         self._outbox.put(send)
         return True
+
+    def _share_due(self, train: m.Train, fragment: int) -> float:
+        """Of the fragment's change, for that Train's update."""
+        return 1
+
+    def _figures_for(self, train: m.Train, figures: Figures) -> Figures:
+        return figures
 
     def _take_train(self) -> m.Train:
         train = self._current = self._coming.popleft()

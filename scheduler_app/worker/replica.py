@@ -83,6 +83,7 @@ class Part:
         self.interval = -1  # the last that merged it
         self.lock = threading.Lock()  # between the thread that receives and the one that trains
         self.sent: Tensor | None = None  # the weights behind an update whose merge is not back yet
+        self.held_back: Tensor | None = None  # of its change, which the last update left for later ones
         self.shift: Tensor | None = None  # what merges have yet to add to the model
 
 
@@ -158,8 +159,9 @@ class Replica:
     def load_base(self) -> None:
         for part in self.parts:
             with part.lock:
-                self._write(part.stretches, part.base, Tensor.copy_)
-                part.sent = part.shift = None
+                weights = part.base if part.held_back is None else part.held_back.add_(part.base)
+                self._write(part.stretches, weights, Tensor.copy_)
+                part.sent = part.shift = part.held_back = None
                 if part is self.parts[-1]:
                     self._write_buffers(self._base_buffers)
                     self._merged_buffers = {}
@@ -179,19 +181,19 @@ class Replica:
     def awaits_merge(self, train: Train) -> bool:
         return any(self.parts[fragment].sent is not None for fragment in train.fragments)
 
-    def take_update(self, train: Train) -> Callable[[], Encoded]:
+    def take_update(self, train: Train, share_of: Callable[[int], float]) -> Callable[[], Encoded]:
         """Returns what encodes it. With overlap that works on a copy, while training goes on."""
         changes: list[Iterator[memoryview]] = []
         buffers = self._buffers() if len(self.parts) - 1 in train.fragments else []
         base_buffers = self._base_buffers
-        for part in (self.parts[fragment] for fragment in train.fragments):
+        for fragment in train.fragments:
+            part, share = self.parts[fragment], share_of(fragment)
             with part.lock:
-                values = self._pieces(part)
-                if self.overlaps:
-                    self._apply_merge(part)
-                    self.copier.wait()  # for the last copy, so that the device never holds two
-                    sent = self._snapshot(part)
+                values, part.held_back = self._pieces(part), None
+                if self.overlaps or share < 1:
+                    sent = self._weights_to_send(part, share)
                     values = iter(sent.split([piece.count for piece in part.fragment.pieces]))
+                if self.overlaps:
                     part.sent = sent if part.interval < train.number else None
                     if part is self.parts[-1]:
                         buffers = self._sent_buffers = [
@@ -211,12 +213,24 @@ class Replica:
 
         return encode
 
+    def _weights_to_send(self, part: Part, share: float) -> Tensor:
+        self._apply_merge(part)
+        self.copier.wait()  # for the last copy, so that the device never holds two
+        weights = self._snapshot(part)
+        if share == 1:
+            return weights
+        self.copier.wait()
+        held_back = (weights - self._rounded(part, part.base)).mul_(1 - share)
+        part.held_back = None if self.overlaps else held_back  # a shift leaves it in the model anyway
+        return weights.sub_(held_back)
+
     def forget_merges(self) -> None:
         """Another coordinator counts its intervals from 0, and sends the whole base."""
         self.merged_through = -1
         self.spoiled.clear()
         for part in self.parts:
             part.interval, part.sent, part.shift, part.was_merged = -1, None, None, False
+            part.held_back = None
 
     def ignore_merges(self) -> None:
         """The model stays as it is, so the next update holds all that sets it apart from the new base."""

@@ -1,5 +1,7 @@
 """`selftest` passes what works, fails what is broken, and owns up to what it did not try."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -38,8 +40,9 @@ def test_paths_that_work_pass_and_stay_out_of_the_history(selftest):
 def test_a_merge_that_is_slightly_off_and_paths_that_are_passed_by_fail(selftest, monkeypatch):
     merge, setup_for = model.merge_fragment, driver.setup_for
 
-    def slightly_off(weights, fragment, updates, shares, outer):
-        return merge(weights, fragment, updates, [0.999 * each for each in shares], outer)
+    def slightly_off(weights, fragment, updates, blend, outer):
+        factors = {rank: 0.999 * factor for rank, factor in blend.factors.items()}
+        return merge(weights, fragment, updates, replace(blend, factors=factors), outer)
 
     def plain(*arguments, **options):
         setup = setup_for(*arguments, **options)

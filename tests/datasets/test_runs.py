@@ -58,7 +58,7 @@ def test_a_script_here_reads_it_in_place(script, corpus):
 
     assert_it_read_and_left_alone(run, corpus, before)
     new = set(settings.ROUNDHOUSE_HOME.glob("[dfn]*/**/*")) - stored
-    assert sum(path.stat().st_size for path in new) < PIECE / 10
+    assert sum(path.stat().st_size for path in new if "programs" not in path.parts) < PIECE / 10
 
 
 def test_a_node_gets_it_once_although_the_link_breaks_and_the_code_changes(script, corpus, sshd, monkeypatch):

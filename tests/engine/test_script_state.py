@@ -83,8 +83,8 @@ class Simulation:
             self.perform(command)
 
     def assert_weights(self, step):
-        """Steps are short only if their worker was ahead, or alone, and no other ever takes them too."""
-        may_be_short = sum(("ahead" in self.seen, "killed" in self.seen, len(set(self.totals)) > 1)) > 1
+        """Steps are short only if they are past the end of the others' loops, and their worker is lost."""
+        may_be_short = "killed" in self.seen and len(set(self.totals)) > 1
         assert max(self.weights) < step + 1e-9, f"{self.weights} at step {step}"
         assert may_be_short or min(self.weights) > step - 1e-9, f"{self.weights} at step {step}"
 
@@ -201,8 +201,8 @@ class Simulation:
         steps, worker.answered_at = worker.step - worker.answered_at, worker.step
         worker.last, worker.has_asked = train, False
         worker.keeps |= train.keeper == worker.rank
-        self.sent[worker.rank, train.number] = worker.step
-        update = Update(train.id, steps, 0, 2 * steps, 0, True, 0.1, [(0, 0)], 0, {}, [], 0, worker.step)
+        reached = self.sent[worker.rank, train.number] = min(worker.step, train.end)
+        update = Update(train.id, steps, 0, 2 * steps, 0, True, 0.1, [(0, 0)], 0, {}, [], 0, reached)
         self.send(worker, self.tell, v.UpdateBegan(worker.rank, update))
         self.send(worker, self.tell, v.UpdateArrived(worker.rank, update, True))
 

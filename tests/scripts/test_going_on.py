@@ -197,6 +197,30 @@ def test_a_lent_average_is_not_merged_and_masked_weights_are(script, tmp_path, p
 
 
 @pytest.mark.parametrize("overlap", ["on", "off"])
+def test_a_worker_that_is_ahead_of_a_save_counts_up_to_it_and_for_the_rest_later(script, overlap):
+    loop = """
+        import torch, roundhouse
+
+        model = torch.nn.ParameterDict({"w": torch.zeros(4096, 2, 4)})
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        run = roundhouse.join(model, optimizer)
+        for epoch in run.epochs(4):
+            for _ in range(5):
+                optimizer.zero_grad(), (-model["w"][:, run.rank, epoch].sum()).backward(), optimizer.step()
+                run.rank and run.step == 8 and once("ahead")
+            if run.rank == 0:
+                wait_for("ahead")
+                torch.save(model.state_dict(), f"{epoch}.pt")
+    """
+    run = script(loop, nodes=2, local_steps=32, overlap=overlap, strategy="average")
+
+    for epoch in range(4):
+        by_worker = saved(run)[f"{epoch}.pt"]["w"].sum(2)
+        torch.testing.assert_close(by_worker, torch.full([4096, 2], 2.5 * (epoch + 1)))
+    torch.testing.assert_close(exported(run)["w"], torch.full([4096, 2, 4], 2.5))
+
+
+@pytest.mark.parametrize("overlap", ["on", "off"])
 def test_what_a_script_changes_between_a_look_and_its_save_stays(script, overlap):
     loop = """
         import torch, roundhouse

@@ -220,6 +220,11 @@ LOOPS = {
             images, labels = fetch(step + 1)
             named = dict(zip("xy", fetch(step + 1)))
     """,
+    "one pass over a range": """
+        run.join(model, optimizer)
+        for rows in run.shard(DataLoader(range(10))):
+            train(rows)
+    """,
     "cycle": """
         from itertools import cycle
 

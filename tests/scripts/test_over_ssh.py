@@ -144,4 +144,4 @@ def test_a_new_coordinator_takes_over_scripts_that_are_training(spawn, sshd, tmp
 
     assert_every_step_counts_once(run)
     assert (len(journal(tmp_path)), run.message, warnings(run)) == (2, "", [])
-    assert exported(run)["rows"].min() > 0
+    assert exported(run)["rows"].sub(0.5).abs().max() < 1e-4

@@ -1,7 +1,9 @@
 """The hook of sync.py for a script, whose workers keep in step.
 
-An interval ends at a step of the script's own loop. A worker answers every Train whose end it has reached, so
-one that is ahead of a meeting sends what it has. engine/script_state.py says what meetings are for.
+An interval ends at a step of the script's own loop. A worker answers every Train whose end it has reached,
+and may be past it, if that is a meeting (engine/script_state.py). It then sends the share of its change that
+the steps up to the meeting stand for, and keeps the rest in its weights for later updates. So a merge holds
+just the training up to its step, and in the end each worker's steps weigh the same.
 
 Only a worker's first process knows the Trains. It tells the others when an update is due. It also holds a
 meeting alone, since a script may save the model in that process only. The others get the merge at their next
@@ -19,12 +21,10 @@ from threading import Event
 from typing import Any
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.worker.leader import Leader
+from scheduler_app.worker.leader import Figures, Leader
 from scheduler_app.worker.replica import Values
 from scheduler_app.worker.sync import Sync
 from scheduler_app.worker.tally import Tally, summarize
-
-Figures = Callable[[], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,12 @@ class ScriptLeader(Leader):
         self.restore: m.Restore | None = None
         self.restored_parts: list[bytes] = []
         self._merged_step = -1  # the model holds the merge at this step, or did when it was there
-        self._exact_step = -1
+        self._first_step = self._exact_step = -1
         self._answered: m.Train | None = None
         self._sent_in: dict[int, int] = {}  # by fragment, the interval of its last update
-        self._ahead_in: dict[int, int] = {}  # by fragment, the steps by which that update was past its Train
-        self._forfeited: dict[
-            int, int
-        ] = {}  # the same for the one before. A merge takes those from the model
+        # By fragment, the step up to which its updates hold the training: the last one, and the one before.
+        self._sent_up_to: dict[int, int] = {}
+        self._merged_up_to: dict[int, int] = {}
         self._keeper: int | None = None
         self._is_finishing = self._was_whole = False
         self._step: int | None = None  # of the loop, once it has started
@@ -60,7 +59,7 @@ class ScriptLeader(Leader):
     def await_restore(self) -> m.Restore:
         self._serve(until=lambda: self.restore is not None)
         assert self.restore
-        self._merged_step = self._exact_step = self.restore.step
+        self._first_step = self._merged_step = self._exact_step = self.restore.step
         return self.restore
 
     def turn_at(self, step: int) -> Turn:
@@ -82,9 +81,10 @@ class ScriptLeader(Leader):
                 return
         train = self._current
         assert train
-        self._note_forfeits()
-        self._sent_in |= dict.fromkeys(train.fragments, train.number)
-        self._ahead_in |= dict.fromkeys(train.fragments, max(0, (self._step or 0) - train.end))
+        for fragment in train.fragments:
+            self._sent_in[fragment] = train.number
+            self._merged_up_to[fragment] = self._sent_up_to.get(fragment, self._first_step)
+            self._sent_up_to[fragment] = self._reached(train)
         self._answered, self._current = train, None
         self._was_whole = len(train.fragments) == len(self.replica.parts)
         self._keeper = self._keeper if train.keeper is None else train.keeper
@@ -161,12 +161,12 @@ class ScriptLeader(Leader):
                 self.restore = message
             case m.Rejoin() if self.ready:
                 self._was_taken_over = self._step is not None
-                self.replica.apply_merges()
-                self._note_forfeits()
-                forfeited = [self._forfeited.get(fragment, 0) for fragment in range(len(self.replica.parts))]
-                self.ready = replace(self.ready, step=self._step, forfeited=forfeited)
+                self.ready = replace(self.ready, step=self._step)
                 self._answered, self._merged_step, self._sent_in, self._loaded_through = None, -1, {}, -1
                 super()._obey(message, values)
+            case m.Describe():
+                super()._obey(message, values)
+                self._sent_in, self._sent_up_to, self._first_step = {}, {}, self._step or self._first_step
             case m.Keep():
                 self._keeper = self.replica.setup.rank
             case m.Exact():
@@ -178,11 +178,16 @@ class ScriptLeader(Leader):
             case _:
                 super()._obey(message, values)
 
-    def _note_forfeits(self) -> None:
-        for fragment, number in self._sent_in.items():
-            merged = self.replica.parts[fragment].interval if self.replica.overlaps else self._loaded_through
-            if merged >= number:
-                self._forfeited[fragment] = self._ahead_in[fragment]
+    def _figures_for(self, train: m.Train, figures: Figures) -> Figures:
+        reached = self._reached(train)
+        return lambda: figures() | {"step": reached}
+
+    def _reached(self, train: m.Train) -> int:
+        return min(self._step or 0, train.end)
+
+    def _share_due(self, train: m.Train, fragment: int) -> float:
+        step, since = self._step or 0, self._sent_up_to.get(fragment, self._first_step)
+        return max(0, train.end - since) / (step - since) if step > max(train.end, since) else 1
 
     def _void(self, first: int) -> None:
         self._coming = deque(train for train in self._coming if train.number < first)
@@ -190,6 +195,7 @@ class ScriptLeader(Leader):
             self._current = None
         for fragment in [fragment for fragment, number in self._sent_in.items() if number >= first]:
             self.replica.parts[fragment].sent = None  # no merge will come for it
+            self._sent_up_to[fragment] = self._merged_up_to[fragment]
             del self._sent_in[fragment]
 
     def _take(self, message: m.ToWorker) -> None:
@@ -217,7 +223,7 @@ class ScriptSync(Sync):
     def keep_pace(self, step: int) -> None:
         """Sends every update that is due at this step."""
         while self._hear(step).is_due:
-            figures = self._take_figures(step, self._figures)
+            figures = self._take_figures(self._figures)
             if self.leader:
                 self.leader.answer(figures)
 
@@ -229,7 +235,7 @@ class ScriptSync(Sync):
 
     def meet(self, step: int, *, is_exact: bool = False) -> None:
         if self.leader:
-            take_figures = partial(self._take_figures, step, self._own_figures)
+            take_figures = partial(self._take_figures, self._own_figures)
             self.leader.meet(step, take_figures)
             if is_exact:
                 self.leader.fetch_exact(step, take_figures)
@@ -256,11 +262,11 @@ class ScriptSync(Sync):
         if keeper is not None:
             self.keeper = keeper
 
-    def _take_figures(self, step: int, gather: Callable[..., Figures]) -> Figures:
+    def _take_figures(self, gather: Callable[..., Figures]) -> Figures:
         figures, lr = gather(complete=True), self.tally.lr
         self.tally = Tally()
         self.tally.lr, self._began = lr, time.monotonic()
-        return lambda: figures() | {"step": step}
+        return figures
 
     def _own_figures(self, *, complete: bool) -> Figures:
         """The other processes' samples and values go into the next update."""

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from scheduler_app.worker import cuda_graphs
@@ -55,6 +56,7 @@ class Looks:
         uncompiled = torch.compiler.disable
         around(nn.Module, "state_dict", uncompiled(self._reading))
         around(nn.Module, "__getstate__", uncompiled(self._reading))
+        around(_NormBase, "reset_running_stats", uncompiled(self._reading))  # or a merge would undo that
         around(nn.Module, "train", uncompiled(self._train))
         around(torch, "save", uncompiled(self._save))
         for context in (torch.no_grad, torch.inference_mode):

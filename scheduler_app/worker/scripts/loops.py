@@ -91,7 +91,7 @@ class LoopReader:
         header = range(node.lineno, (source.end_lineno or node.lineno) + 1)
         lines = {(file, line) for line in header}
         is_by_step = self._depends_on_step(source, file, from_step)
-        has_counter = not COUNTERS.isdisjoint(_names(source))
+        has_counter = _has_counter(source)
         if isinstance(node, ast.While):
             kind = Kind.COUNTED
         elif lines & self.epoch_lines:
@@ -225,6 +225,13 @@ def _last_name(node: ast.AST) -> str:
 
 def _names(node: ast.AST) -> set[str]:
     return {name for part in ast.walk(node) if (name := _last_name(part))}
+
+
+def _has_counter(node: ast.AST) -> bool:
+    """One within a shard, as in `run.shard(DataLoader(range(100)))`, is part of its data."""
+    if isinstance(node, ast.Call) and _last_name(node.func) == "shard":
+        return False
+    return _last_name(node) in COUNTERS or any(map(_has_counter, ast.iter_child_nodes(node)))
 
 
 def _changed_in(loop: LoopNode) -> frozenset[str]:
