@@ -32,7 +32,7 @@ def export_model(
     if best and not run.checkpoints[0]["best"]:
         raise BadInput(f"Run {run} has kept no best model. That needs a setting such as best=accuracy:max.")
 
-    from scheduler_app.engine.export import export  # imports torch
+    from scheduler_app.engine.storage.export import export  # imports torch
 
     while True:
         pointers = run.checkpoints

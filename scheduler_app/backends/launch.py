@@ -14,9 +14,9 @@ from pathlib import Path
 
 import scheduler_app
 from scheduler_app.backends.machine import Machine
-from scheduler_app.engine.link import Link, validated
 from scheduler_app.engine.machines import Facts
 from scheduler_app.engine.ports import Stream
+from scheduler_app.engine.sessions.link import Link, validated
 from scheduler_app.errors import NodeError
 from scheduler_app.protocol import messages
 from scheduler_app.protocol.frames import ProtocolError
@@ -117,5 +117,5 @@ def _program() -> bytes:
 @cache
 def _one_line(name: str) -> str:
     """One line without quotes of the kind that shells disagree about."""
-    packed = base64.b64encode(zlib.compress((PACKAGE / "worker" / name).read_bytes())).decode()
+    packed = base64.b64encode(zlib.compress((PACKAGE / "worker" / "boot" / name).read_bytes())).decode()
     return f'import base64, zlib; exec(zlib.decompress(base64.b64decode("{packed}")))'

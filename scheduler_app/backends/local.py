@@ -15,11 +15,11 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, Any, Self
 
-from scheduler_app import worker
 from scheduler_app.engine.machines import Facts
 from scheduler_app.engine.ports import Stream
 from scheduler_app.errors import NodeError
 from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.worker import boot
 from scheduler_app.worker.resources import machine_facts
 
 # All that a local worker sees of the coordinator's environment, beside what `env` names.
@@ -129,7 +129,7 @@ class ForkServer:
     def __init__(self, variables: dict[str, str]) -> None:
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            script = Path(worker.__file__).with_name("forkserver.py")
+            script = Path(boot.__file__).with_name("forkserver.py")
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             self.process = start_python(["-P", str(script)], variables, stdin=theirs, **quiet)
 

@@ -4,26 +4,23 @@ import asyncio
 import math
 import statistics
 import time
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from scheduler_app.engine import vocabulary as v
-from scheduler_app.engine.checkpoint_files import Snapshot
-from scheduler_app.engine.checkpoints import Checkpoints, Pointer, restore
+from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core.state import DIVERGED
+from scheduler_app.engine.description import check_description, difference, lack_of_memory
 from scheduler_app.engine.events import Kind
-from scheduler_app.engine.model import (
-    SharedModel,
-    check_description,
-    difference,
-    exports_frozen,
-    lack_of_memory,
-    receive_first_weights,
-)
 from scheduler_app.engine.reshaping import reshaped
-from scheduler_app.engine.session import WorkerSession
-from scheduler_app.engine.spool import Spool
-from scheduler_app.engine.state import DIVERGED
+from scheduler_app.engine.sessions.session import WorkerSession
+from scheduler_app.engine.sessions.weights import exports_frozen, receive_first_weights
+from scheduler_app.engine.storage.checkpoint_files import Snapshot
+from scheduler_app.engine.storage.checkpoints import Checkpoints, Pointer, restore
 from scheduler_app.engine.terms import most_fragments
 from scheduler_app.errors import RunFailed
+from scheduler_app.merging.merger import Merger
+from scheduler_app.merging.spool import Spool
+from scheduler_app.merging.terms import Method
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import Layout
@@ -36,7 +33,7 @@ MANY_RESHAPINGS = 20
 
 
 class Aggregator:
-    model: SharedModel
+    model: Merger
     checkpoints: Checkpoints
 
     def __init__(self, driver: "Driver") -> None:
@@ -105,10 +102,15 @@ class Aggregator:
         session.outbox.put(m.SendWeights(frozen=exports_frozen(layout, self.settings)))
 
     async def _take_model(self, layout: Layout, snapshot: Snapshot, pointers: list[Pointer]) -> None:
-        self.model = await asyncio.to_thread(SharedModel, layout, snapshot, self.settings)
+        self.model = await self._merger_for(layout, snapshot)
         self.checkpoints = Checkpoints(self.assignment, self.model, pointers, self.recorder)
         self.has_model = True
         self.driver.tasks.start(self.checkpoints.keep_saving())
+
+    async def _merger_for(self, layout: Layout, snapshot: Snapshot) -> Merger:
+        method = Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
+        is_untrained = not snapshot.progress.rounds
+        return await asyncio.to_thread(Merger, layout, snapshot, method, is_untrained=is_untrained)
 
     def _compare_first_workers(self) -> None:
         sessions = self.driver.live_sessions
@@ -139,7 +141,7 @@ class Aggregator:
         sessions = {driver.sessions[rank]: self._last_weights.get(rank, 1) for rank in command.ranks}
         if snapshot := await reshaped(self.model, layout, sessions, driver.state.progress):
             async with self.checkpoints.changing_weights():
-                model = await asyncio.to_thread(SharedModel, layout, snapshot, self.settings)
+                model = await self._merger_for(layout, snapshot)
                 self.model = self.checkpoints.model = model
                 self.checkpoints.offer(driver.state.progress, ends_round=True)
             while self._spools:

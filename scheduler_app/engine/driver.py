@@ -11,18 +11,19 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from scheduler_app.engine import vocabulary as v
-from scheduler_app.engine.account import Account
 from scheduler_app.engine.clock import AwakeClock
-from scheduler_app.engine.data_feed import RunData
-from scheduler_app.engine.job_files import RunFiles
-from scheduler_app.engine.masking import SHORTEST_SECRET, is_maskable
+from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core.roster import Phase
+from scheduler_app.engine.core.state import RunState
+from scheduler_app.engine.files.job_files import RunFiles
+from scheduler_app.engine.files.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
-from scheduler_app.engine.session import WorkerSession
-from scheduler_app.engine.state import Phase, RunState
+from scheduler_app.engine.records.account import Account
+from scheduler_app.engine.records.timeline import Timeline
+from scheduler_app.engine.sessions.data_feed import RunData
+from scheduler_app.engine.sessions.session import WorkerSession
 from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.engine.terms import policy_of, setup_for
-from scheduler_app.engine.timeline import Timeline
 from scheduler_app.protocol.messages import Train
 from scheduler_app.worker.imports import import_quickly
 

@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from scheduler_app.engine.checkpoint_files import Snapshot
-from scheduler_app.engine.model import SharedModel, receive_into
-from scheduler_app.engine.progress import Progress
+from scheduler_app.engine.core.progress import Progress
+from scheduler_app.engine.sessions.weights import receive_into
+from scheduler_app.engine.storage.checkpoint_files import Snapshot
+from scheduler_app.merging.merger import Merger
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import FROZEN, Layout, TensorSpec, as_real
 
 if TYPE_CHECKING:
-    from scheduler_app.engine.session import WorkerSession
+    from scheduler_app.engine.sessions.session import WorkerSession
 
 
 async def reshaped(
-    model: SharedModel, layout: Layout, sessions: dict["WorkerSession", int], progress: Progress
+    model: Merger, layout: Layout, sessions: dict["WorkerSession", int], progress: Progress
 ) -> Snapshot | None:
     """`sessions` have their weights in the mean. None if no worker could give what is lacking."""
     old = model.layout

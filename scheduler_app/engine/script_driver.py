@@ -5,12 +5,12 @@ import secrets
 from contextlib import suppress
 from dataclasses import replace
 
-from scheduler_app.engine import vocabulary as v
+from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core.script_state import ScriptState
 from scheduler_app.engine.driver import Driver
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
-from scheduler_app.engine.restore_points import from_last_restore_point
-from scheduler_app.engine.script_session import ScriptSession
-from scheduler_app.engine.script_state import ScriptState
+from scheduler_app.engine.sessions.script_session import ScriptSession
+from scheduler_app.engine.storage.restore_points import from_last_restore_point
 from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.engine.terms import policy_of
 from scheduler_app.errors import RoundhouseError

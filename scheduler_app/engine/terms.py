@@ -4,9 +4,9 @@ import logging
 import time
 from typing import cast
 
+from scheduler_app.engine.core.schedule import Length
+from scheduler_app.engine.core.state import Policy, RunState
 from scheduler_app.engine.ports import Assignment, Placement
-from scheduler_app.engine.schedule import Length
-from scheduler_app.engine.state import Policy, RunState
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_SCRIPT_BYTES
 from scheduler_app.protocol.messages import Data, Setup, Training
 from scheduler_app.spec.scripts import filled

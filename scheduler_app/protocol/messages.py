@@ -41,10 +41,10 @@ A script sends Started at once, and Ready when it joins, if it ever does. It is 
 Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
 even between the data frames of another message. The worker ends when its stream does, unless
 it is a remote one whose link was cut. Then a new stream begins with Attach, which is answered by Attached, or
-with Dismiss or another Setup (worker/agent.py).
+with Dismiss or another Setup (worker/node/agent.py).
 
 A worker believes the coordinator. The coordinator believes nothing: it validates each message against these
-annotations (engine/link.py) before it looks at it. Any change here raises VERSION.
+annotations (engine/sessions/link.py) before it looks at it. Any change here raises VERSION.
 """
 
 from __future__ import annotations

@@ -18,6 +18,9 @@ PR_SET_CHILD_SUBREAPER = 36
 CLONE_FILES, CLONE_PARENT = 0x400, 0x8000
 WITNESS_STACK = 1 << 16
 GRACE = 5.0
+LOOPBACK_ONLY = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
 
 
 def adopt_orphans() -> None:

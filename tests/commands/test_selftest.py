@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from scheduler_app.backends import local
-from scheduler_app.engine import driver, model
+from scheduler_app.engine import driver
 from scheduler_app.history.runs import unrecorded
+from scheduler_app.merging import merger
 from scheduler_app.models import Experiment, Rental
 from scheduler_app.reports.text.selftest_checks import checks_of
 from scheduler_app.spec.selftest import CASES
@@ -38,7 +39,7 @@ def test_paths_that_work_pass_and_stay_out_of_the_history(selftest):
 
 
 def test_a_merge_that_is_slightly_off_and_paths_that_are_passed_by_fail(selftest, monkeypatch):
-    merge, setup_for = model.merge_fragment, driver.setup_for
+    merge, setup_for = merger.merge_fragment, driver.setup_for
 
     def slightly_off(weights, fragment, updates, blend, outer):
         factors = {rank: 0.999 * factor for rank, factor in blend.factors.items()}
@@ -49,7 +50,7 @@ def test_a_merge_that_is_slightly_off_and_paths_that_are_passed_by_fail(selftest
         setup.training.update(precision="fp32", compile=False)
         return setup
 
-    monkeypatch.setattr(model, "merge_fragment", slightly_off)
+    monkeypatch.setattr(merger, "merge_fragment", slightly_off)
     monkeypatch.setattr(driver, "setup_for", plain)
     done = selftest("cpu/fp32", "cpu/bf16", "cpu/compile")
 

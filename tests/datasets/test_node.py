@@ -11,8 +11,8 @@ from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.manifest import PIECE, read_piece
 from scheduler_app.spec.survey import root_of, survey
-from scheduler_app.worker import datasets
-from scheduler_app.worker.environment import BuildFailed
+from scheduler_app.worker.node import datasets
+from scheduler_app.worker.node.environment import BuildFailed
 from tests.datasets.conftest import contents
 
 

@@ -8,8 +8,8 @@ import zipfile
 import pytest
 from django.conf import settings
 
-from scheduler_app.engine import data_feed
-from scheduler_app.engine.link import Link
+from scheduler_app.engine.sessions import data_feed
+from scheduler_app.engine.sessions.link import Link
 from scheduler_app.management.commands.train import submit
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.manifest import PIECE

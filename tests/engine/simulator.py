@@ -2,11 +2,11 @@
 
     python -m tests.engine.simulator SEED     prints that schedule's events and commands
 
-The workers here follow the protocol as worker/leader.py does. They also die, stall, repeat old updates and
-send ones that are not finite, and the coordinator crashes and resumes from an old checkpoint. The user
-changes the number of workers, and the model changes its shape. The simulation
-keeps its own account of what was merged, and compares the state with it after every event. Each step adds 1
-to every weight, so each fragment must end at the run's number of steps.
+The workers here follow the protocol as worker/sync/leader.py does. They also die, stall, repeat old updates
+and send ones that are not finite, and the coordinator crashes and resumes from an old checkpoint. The user
+changes the number of workers, and the model changes its shape. The simulation keeps its own account of what
+was merged, and compares the state with it after every event. Each step adds 1 to every weight, so each
+fragment must end at the run's number of steps.
 """
 
 import copy
@@ -18,10 +18,11 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import count
 
-from scheduler_app.engine import vocabulary as v
-from scheduler_app.engine.progress import Progress
-from scheduler_app.engine.schedule import Length
-from scheduler_app.engine.state import ABSENT, Policy, RunState
+from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core.progress import Progress
+from scheduler_app.engine.core.roster import ABSENT
+from scheduler_app.engine.core.schedule import Length
+from scheduler_app.engine.core.state import Policy, RunState
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol.messages import Hurry, Reset, Train, Update
 

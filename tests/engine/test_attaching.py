@@ -1,10 +1,10 @@
 """The decisions about scripts that an earlier coordinator has left past their training."""
 
-from scheduler_app.engine import vocabulary as v
-from scheduler_app.engine.progress import Progress
-from scheduler_app.engine.schedule import Length
-from scheduler_app.engine.script_state import ScriptState
-from scheduler_app.engine.state import Policy
+from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core.progress import Progress
+from scheduler_app.engine.core.schedule import Length
+from scheduler_app.engine.core.script_state import ScriptState
+from scheduler_app.engine.core.state import Policy
 
 
 def test_the_run_waits_for_a_worker_that_is_slower_to_attach():

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from scheduler_app import actions
-from scheduler_app.engine import checkpoint_files
-from scheduler_app.engine.checkpoints import Checkpoints
-from scheduler_app.engine.masking import Masker
+from scheduler_app.engine.files.masking import Masker
+from scheduler_app.engine.storage import checkpoint_files
+from scheduler_app.engine.storage.checkpoints import Checkpoints
 from scheduler_app.errors import BadInput
 from scheduler_app.worker.resources import cpus
 from tests.support import files_holding

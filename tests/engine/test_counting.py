@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from scheduler_app import actions
-from scheduler_app.engine import checkpoints
-from scheduler_app.engine.merge import Nesterov
+from scheduler_app.engine.storage import checkpoints
+from scheduler_app.merging.arithmetic import Nesterov
 from scheduler_app.models import JobRun
 from tests.support import until
 from tests.training import exported, in_background, resume, source, tools

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from scheduler_app.engine.checkpoints import restore
+from scheduler_app.engine.storage.checkpoints import restore
 from tests.training import (
     errors,
     exported,
@@ -75,7 +75,7 @@ def test_a_lost_workers_range_is_dealt_again_and_each_id_is_merged_once(train, t
 
 def test_by_the_clock_a_fast_worker_does_more_and_no_sample_is_skipped_or_repeated(train, tmp_path):
     code = """
-        from scheduler_app.worker import sync
+        from scheduler_app.worker.sync import hook as sync
         from types import SimpleNamespace
 
         now = 0.0

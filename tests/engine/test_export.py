@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from scheduler_app.engine import checkpoint_files as files
-from scheduler_app.engine.export import export
-from scheduler_app.engine.progress import Progress
+from scheduler_app.engine.core.progress import Progress
+from scheduler_app.engine.storage import checkpoint_files as files
+from scheduler_app.engine.storage.export import export
 from scheduler_app.protocol.layout import Layout, TensorSpec
 
 COUNT = 25_000_000

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from scheduler_app.backends import inventory
-from scheduler_app.engine import aggregator, state
-from scheduler_app.engine.checkpoints import restore
-from scheduler_app.engine.delivery import Delivery
-from scheduler_app.engine.spool import Spool
+from scheduler_app.engine import aggregator
+from scheduler_app.engine.core import state
+from scheduler_app.engine.files.delivery import Delivery
+from scheduler_app.engine.storage.checkpoints import restore
 from scheduler_app.errors import MachineUnfit, NodeError
+from scheduler_app.merging.spool import Spool
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.messages import FilePart, FilesSent
 from scheduler_app.runner.recording import DatabaseRecorder
@@ -265,7 +266,7 @@ def test_a_paused_worker_is_replaced_and_its_successor_gets_the_current_weights_
 
 def test_a_worker_whose_base_went_wrong_gets_it_whole(train_three):
     fault = """
-        from scheduler_app.worker.replica import Replica
+        from scheduler_app.worker.sync.replica import Replica
 
         def receive_base(self, channel, message, honest=Replica.receive_base):
             if message.merged_yours and once():

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from roundhouse.client.files import copy_files
-from scheduler_app.engine.delivery import Delivery
-from scheduler_app.engine.file_store import FileStore
+from scheduler_app.engine.files.delivery import Delivery
+from scheduler_app.engine.files.file_store import FileStore
 from scheduler_app.management.remote import frames
 from scheduler_app.protocol.files import entries
 from scheduler_app.protocol.frames import ProtocolError

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from scheduler_app import actions
-from scheduler_app.engine import checkpoints
-from scheduler_app.engine.checkpoints import restore
-from scheduler_app.engine.ledger import LONGEST_STRETCH
+from scheduler_app.engine.core.ledger import LONGEST_STRETCH
+from scheduler_app.engine.storage import checkpoints
+from scheduler_app.engine.storage.checkpoints import restore
 from scheduler_app.models import JobRun
 from tests.support import until
 from tests.training import (
@@ -35,7 +35,7 @@ TWO_TENSORS = """
 """
 # A merge goes into the model when the worker may go no further without it, however early it came.
 FIXED_DELAY = """
-    from scheduler_app.worker.leader import Leader
+    from scheduler_app.worker.sync.leader import Leader
 
     def serve(self, until, honest=Leader._serve):
         replica = self.replica
@@ -382,7 +382,7 @@ def test_a_nan_sample_is_skipped_here_too(train):
 
 def test_a_base_that_went_wrong_is_sent_again_whole(train, tmp_path):
     spoiling = """
-        from scheduler_app.worker.replica import Replica
+        from scheduler_app.worker.sync.replica import Replica
 
         def receive_base(self, channel, message, honest=Replica.receive_base):
             if message.interval == 11 and once():
@@ -399,7 +399,7 @@ def test_a_base_that_went_wrong_is_sent_again_whole(train, tmp_path):
 
 def test_with_steps_alone_rounds_grow_to_hide_a_slow_link_and_every_step_is_taken(train, tmp_path):
     slow_link = """
-        from scheduler_app.worker.replica import Replica
+        from scheduler_app.worker.sync.replica import Replica
 
         def receive_base(self, channel, message, honest=Replica.receive_base):
             time.sleep(0.15 * (message.interval >= 0))

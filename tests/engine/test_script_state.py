@@ -9,11 +9,11 @@ from collections import Counter
 from dataclasses import replace
 from itertools import count
 
-from scheduler_app.engine import vocabulary as v
-from scheduler_app.engine.progress import Progress
-from scheduler_app.engine.schedule import Length
-from scheduler_app.engine.script_state import ScriptState
-from scheduler_app.engine.state import Policy
+from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core.progress import Progress
+from scheduler_app.engine.core.schedule import Length
+from scheduler_app.engine.core.script_state import ScriptState
+from scheduler_app.engine.core.state import Policy
 from scheduler_app.protocol.messages import Hurry, Train, Update
 
 

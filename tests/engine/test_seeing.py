@@ -15,9 +15,9 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
 from scheduler_app.reports.figures import step_store
 from scheduler_app.reports.figures.step_curves import step_figure
-from scheduler_app.worker import curves
-from scheduler_app.worker.group import Group
-from scheduler_app.worker.tally import Tally
+from scheduler_app.worker.metrics import curves
+from scheduler_app.worker.metrics.tally import Tally
+from scheduler_app.worker.model.group import Group
 from tests.dashboard.people import person, queue, with_session
 from tests.scripts.conftest import Scripts
 from tests.training import OWN_BATCHES, exported, fresh_model, functions_of, journal, resume, source, tools

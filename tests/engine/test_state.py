@@ -4,12 +4,13 @@ from collections import Counter
 
 import pytest
 
-from scheduler_app.engine import vocabulary as v
-from scheduler_app.engine.ledger import Blend
-from scheduler_app.engine.progress import Progress
-from scheduler_app.engine.schedule import Length, Schedule
-from scheduler_app.engine.state import Policy, RunState, Work
+from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core.progress import Progress
+from scheduler_app.engine.core.roster import Work
+from scheduler_app.engine.core.schedule import Length, Schedule
+from scheduler_app.engine.core.state import Policy, RunState
 from scheduler_app.errors import RunFailed
+from scheduler_app.merging.terms import Blend
 from scheduler_app.protocol.messages import Hurry, Update
 from tests.engine.simulator import Simulation
 

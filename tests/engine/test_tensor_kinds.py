@@ -154,7 +154,7 @@ def test_traffic_follows_the_trainable_weights_and_the_export_is_still_whole(tra
 
 
 def test_frozen_weights_past_the_limit_are_left_out_and_the_export_says_so(train, monkeypatch, tmp_path):
-    monkeypatch.setattr("scheduler_app.engine.model.MAX_EXPORTED_FROZEN_BYTES", 39)
+    monkeypatch.setattr("scheduler_app.engine.sessions.weights.MAX_EXPORTED_FROZEN_BYTES", 39)
     run = train(FROZEN.replace("SIZE", "10"))
 
     assert "left out" in actions.export_model(run, tmp_path / "model")[0]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from scheduler_app import actions
-from scheduler_app.worker.data import to_device
+from scheduler_app.worker.jobs.data import to_device
 from tests.ports.reviews.net.data import collate_fn
 from tests.training import exported, in_background
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from scheduler_app.engine import timeline
-from scheduler_app.engine.timeline import Timeline
+from scheduler_app.engine.records import timeline
+from scheduler_app.engine.records.timeline import Timeline
 from scheduler_app.errors import BadInput
 from scheduler_app.reports.run.headline_metric import headline_metric
 from scheduler_app.reports.tables import Listing, experiments_table

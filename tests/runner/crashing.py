@@ -12,7 +12,7 @@ from dashboard.manage import main
 moment = sys.argv.pop(1)
 django.setup()
 
-from scheduler_app.engine import checkpoint_files, checkpoints  # noqa: E402
+from scheduler_app.engine.storage import checkpoint_files, checkpoints  # noqa: E402
 from scheduler_app.runner.batch import Batch  # noqa: E402
 
 checkpoints.INTERVAL = 0

@@ -12,7 +12,8 @@ import pytest
 from django.db import connection
 
 from scheduler_app import actions
-from scheduler_app.engine import checkpoint_files, checkpoints, clock
+from scheduler_app.engine import clock
+from scheduler_app.engine.storage import checkpoint_files, checkpoints
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Coordinator, JobRun
 from tests.support import PATIENCE, ROOT, is_alive, until

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 
 from scheduler_app import actions
 from scheduler_app.backends.cloud.budget import headroom
-from scheduler_app.engine import delivery, job_files, script_session, terms
+from scheduler_app.engine import terms
+from scheduler_app.engine.files import delivery, job_files
+from scheduler_app.engine.sessions import script_session
 from scheduler_app.models import Experiment, JobRun
 from tests.commands.conftest import command  # noqa: F401
 from tests.dashboard.people import person, with_session

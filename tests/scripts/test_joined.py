@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from scheduler_app import actions
-from scheduler_app.engine import checkpoints
+from scheduler_app.engine.storage import checkpoints
 from scheduler_app.models import JobRun
 from tests.support import ROOT, until
 from tests.training import errors, exported, journal, resume, warnings

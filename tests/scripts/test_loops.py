@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scheduler_app.worker.model_state import ModelState
+from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.scripts.course import Course, Passes
 from scheduler_app.worker.scripts.memory import Memory, visible_schedulers
 from scheduler_app.worker.scripts.schedules import Stretcher

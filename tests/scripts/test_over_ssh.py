@@ -85,7 +85,7 @@ def gate(port):
 def test_after_a_long_outage_the_first_link_to_be_back_does_not_end_the_wait_for_the_second(
     script, start_sshd, tmp_path, monkeypatch
 ):
-    from scheduler_app.engine import session
+    from scheduler_app.engine.sessions import session
 
     sessions, watch = {}, session.WorkerSession._watch_link
 
@@ -116,7 +116,7 @@ def test_after_a_long_outage_the_first_link_to_be_back_does_not_end_the_wait_for
 def test_worker_0_takes_the_other_machine_when_its_own_is_gone_for_good(
     script, start_sshd, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("scheduler_app.engine.session.DETACHED_SHARE", 0.05)
+    monkeypatch.setattr("scheduler_app.engine.sessions.session.DETACHED_SHARE", 0.05)
     servers = {name: start_sshd() for name in ("first", "second")}
     for name, server in servers.items():
         add_node(server.line, name=name)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scheduler_app.engine import script_session
+from scheduler_app.engine.sessions import script_session
 from scheduler_app.models import JobRun
 from tests.commands.conftest import command  # noqa: F401
 from tests.support import until

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from scheduler_app.worker.job import seed_everything
+from scheduler_app.worker.jobs.job import seed_everything
 from scheduler_app.worker.scripts.places import Place
 from scheduler_app.worker.scripts.shard import Shard
 

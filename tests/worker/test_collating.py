@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scheduler_app.worker.data import open_data
-from scheduler_app.worker.group import Group
-from scheduler_app.worker.job import Job
+from scheduler_app.worker.jobs.data import open_data
+from scheduler_app.worker.jobs.job import Job
+from scheduler_app.worker.model.group import Group
 from tests.training import source
 
 START = """

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.contract import GPU_FAULT
 from scheduler_app.protocol.layout import Layout, TensorSpec
-from scheduler_app.worker import measuring
-from scheduler_app.worker.data import Batch
 from scheduler_app.worker.errors import JobError, describe
+from scheduler_app.worker.jobs import measuring
+from scheduler_app.worker.jobs.data import Batch
 
 
 def largest_batch(step, processes=1):

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from scheduler_app.worker import kept_state
+from scheduler_app.worker.sync import kept_state
 
 
 def test_a_kept_state_goes_only_to_the_same_kind_of_optimizer_with_the_same_groups(tmp_path):

@@ -8,10 +8,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from scheduler_app.protocol.layout import TensorSpec
 from scheduler_app.protocol.tensors import DTYPES, bytes_of, digest_of, same_bytes
-from scheduler_app.worker import digests
 from scheduler_app.worker.errors import JobError
-from scheduler_app.worker.model_state import ModelState
-from scheduler_app.worker.starting_weights import load_starting_weights
+from scheduler_app.worker.model import digests
+from scheduler_app.worker.model.model_state import ModelState
+from scheduler_app.worker.model.starting_weights import load_starting_weights
 from tests.training import errors, exported, resume
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scheduler_app.worker.optimizers import Optimizers
+from scheduler_app.worker.jobs.optimizers import Optimizers
 from tests.training import OWN_BATCHES, assert_same_weights, fresh_model, functions_of, source, warnings
 
 SCHEDULE_FREE = """

@@ -11,8 +11,8 @@ import pytest
 
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
-from scheduler_app.worker import outputs
-from scheduler_app.worker.ledger import Ledger
+from scheduler_app.worker.node import outputs
+from scheduler_app.worker.node.file_ledger import Ledger
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which files are open")
 

@@ -7,7 +7,8 @@ import pytest
 
 from scheduler_app.backends.local import local_facts
 from scheduler_app.reports.exports.ray_train import train_runs
-from scheduler_app.worker import environment, gpus, resources
+from scheduler_app.worker import gpus, resources
+from scheduler_app.worker.node import environment
 from tests.support import until
 from tests.training import in_background, journal, source, tools, warnings
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from scheduler_app.worker.shuffle import SORTED_UP_TO, Shuffle
+from scheduler_app.worker.jobs.shuffle import SORTED_UP_TO, Shuffle
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 1000, SORTED_UP_TO + 1])

@@ -11,7 +11,7 @@ from scheduler_app.backends.local import LocalMachine
 from scheduler_app.worker.imports import when_imported
 
 
-@pytest.mark.parametrize("name", ["program.zip", "scheduler_app/worker/supervisor.py"])
+@pytest.mark.parametrize("name", ["program.zip", "scheduler_app/worker/node/supervisor.py"])
 async def test_a_node_keeps_the_programs_bytecode_and_mends_a_damaged_file(tmp_path, name):
     machine = LocalMachine(str(tmp_path))
     await probe(machine)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from scheduler_app.worker.data import to_device
 from scheduler_app.worker.errors import JobError
-from scheduler_app.worker.tally import Tally, numbers
+from scheduler_app.worker.jobs.data import to_device
+from scheduler_app.worker.metrics.tally import Tally, numbers
 
 
 def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():

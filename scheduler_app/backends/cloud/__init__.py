@@ -12,7 +12,7 @@ places.py       which rank is on which machine
 renter.py       asks for one
 fleet.py        brings a run's machines up and watches them
 login.py        resets a machine's watchdog, over SSH
-fitness.py      checks its GPUs with worker/gpu_check.py, and installs a compiler
+fitness.py      checks its GPUs with worker/boot/gpu_check.py, and installs a compiler
 stragglers.py   finds a machine that is worth replacing for its slowness
 reconciler.py   makes the records agree with the provider's listing, and destroys what is not wanted
 """

@@ -11,8 +11,8 @@ from scheduler_app.backends.cloud.provider import Clock
 from scheduler_app.backends.inventory import ssh_machine
 from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.models import Node
-from scheduler_app.worker import gpu_check
-from scheduler_app.worker.gpu_check import HANGS, MARKER, WORKS
+from scheduler_app.worker.boot import gpu_check
+from scheduler_app.worker.boot.gpu_check import HANGS, MARKER, WORKS
 
 GPU_CHECK_SECONDS = 300.0
 COLLECTIVE_SECONDS = 90.0

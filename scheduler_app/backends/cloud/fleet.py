@@ -30,10 +30,10 @@ from scheduler_app.backends.launch import start_worker
 from scheduler_app.backends.machine import Machine
 from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import Lease, db
+from scheduler_app.engine.core.vocabulary import WorkerFailure
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.ports import Placement, Recorder
 from scheduler_app.engine.tasks import Tasks, alongside
-from scheduler_app.engine.vocabulary import WorkerFailure
 from scheduler_app.errors import MachineUnfit, NodeError, RunFailed
 from scheduler_app.models import JobRun, Node, Reason, Rental
 from scheduler_app.models.rentals import WANTED, Phase, ReasonCode

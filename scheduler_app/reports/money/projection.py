@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from django.db.models import Sum
 
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
+from scheduler_app.engine.core.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
 from scheduler_app.engine.events import Kind
-from scheduler_app.engine.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
 from scheduler_app.engine.terms import FRAGMENTS, reads_in_place
 from scheduler_app.models import JobRun, Rental
 from scheduler_app.spec.settings import Settings
@@ -64,7 +64,7 @@ class DataFigures(NamedTuple):
 
 def measure(run: JobRun) -> Measured:
     """Of a dry run that has finished."""
-    from scheduler_app.engine.checkpoint_files import read_layout  # imports torch
+    from scheduler_app.engine.storage.checkpoint_files import read_layout  # imports torch
 
     layout = read_layout(run.folder / run.checkpoints[0]["file"])
     first, *warm = run.rounds.all()

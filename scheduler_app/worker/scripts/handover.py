@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from scheduler_app.protocol.tensors import HOST
-from scheduler_app.worker.group import Group
-from scheduler_app.worker.model_state import ModelState
+from scheduler_app.worker.model.group import Group
+from scheduler_app.worker.model.model_state import ModelState
 
 PATIENCE = 10.0  # seconds by which the first process may be later than another, at the same step
 

@@ -1,9 +1,9 @@
 """The hook of sync.py for a script, whose workers keep in step.
 
 An interval ends at a step of the script's own loop. A worker answers every Train whose end it has reached,
-and may be past it, if that is a meeting (engine/script_state.py). It then sends the share of its change that
-the steps up to the meeting stand for, and keeps the rest in its weights for later updates. So a merge holds
-just the training up to its step, and in the end each worker's steps weigh the same.
+and may be past it, if that is a meeting (engine/core/script_state.py). It then sends the share of its change
+that the steps up to the meeting stand for, and keeps the rest in its weights for later updates. So a merge
+holds just the training up to its step, and in the end each worker's steps weigh the same.
 
 Only a worker's first process knows the Trains. It tells the others when an update is due. It also holds a
 meeting alone, since a script may save the model in that process only. The others get the merge at their next
@@ -21,10 +21,10 @@ from threading import Event
 from typing import Any
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.worker.leader import Figures, Leader
-from scheduler_app.worker.replica import Values
-from scheduler_app.worker.sync import Sync
-from scheduler_app.worker.tally import Tally, summarize
+from scheduler_app.worker.metrics.tally import Tally, summarize
+from scheduler_app.worker.sync.hook import Sync
+from scheduler_app.worker.sync.leader import Figures, Leader
+from scheduler_app.worker.sync.replica import Values
 
 
 @dataclass(frozen=True)

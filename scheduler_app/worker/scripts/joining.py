@@ -18,12 +18,12 @@ from roundhouse import Run
 from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
-from scheduler_app.worker import cuda_graphs
-from scheduler_app.worker.data import tensors_in
+from scheduler_app.worker.jobs.data import tensors_in
+from scheduler_app.worker.model import cuda_graphs
+from scheduler_app.worker.scripts.frameworks import is_trainer
 from scheduler_app.worker.scripts.own_loop import OwnLoopRun
 from scheduler_app.worker.scripts.patching import around
 from scheduler_app.worker.scripts.script_run import innermost
-from scheduler_app.worker.trainers import is_trainer
 
 if TYPE_CHECKING:
     from scheduler_app.worker.scripts.script import Script

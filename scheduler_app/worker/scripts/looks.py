@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from scheduler_app.worker import cuda_graphs
-from scheduler_app.worker.data import tensors_in
+from scheduler_app.worker.jobs.data import tensors_in
+from scheduler_app.worker.model import cuda_graphs
 from scheduler_app.worker.scripts.course import Course
 from scheduler_app.worker.scripts.patching import around
 from scheduler_app.worker.scripts.stack import Site

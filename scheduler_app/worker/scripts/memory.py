@@ -15,8 +15,8 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from scheduler_app.worker.model_state import ModelState
-from scheduler_app.worker.optimizers import wind_on
+from scheduler_app.worker.jobs.optimizers import wind_on
+from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.scripts.generators import global_generators
 from scheduler_app.worker.scripts.loops import Loop
 from scheduler_app.worker.scripts.stack import Stack

@@ -12,7 +12,7 @@ from torch import nn
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import CANNOT_GO_ON
-from scheduler_app.worker.optimizers import wind_on
+from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.course import Course, Passes
 from scheduler_app.worker.scripts.handover import Handover
 from scheduler_app.worker.scripts.looks import Looks

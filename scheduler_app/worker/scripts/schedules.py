@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from scheduler_app.worker.optimizers import wind_on
+from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.course import Course
 from scheduler_app.worker.scripts.loops import Kind
 from scheduler_app.worker.scripts.patching import around

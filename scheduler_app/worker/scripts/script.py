@@ -23,9 +23,9 @@ from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.resources import cpu_name, cpus, installed_version, machine_facts
 from scheduler_app.worker.scripts.activity import keep_reporting_activity
+from scheduler_app.worker.scripts.frameworks import adapt_when_imported
 from scheduler_app.worker.scripts.outputs import Outputs
 from scheduler_app.worker.scripts.stack import Stack
-from scheduler_app.worker.trainers import adapt_when_imported
 
 if TYPE_CHECKING:
     from scheduler_app.worker.scripts.script_run import ScriptRun

@@ -16,18 +16,18 @@ from torch import nn
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS
-from scheduler_app.worker import cuda_graphs
-from scheduler_app.worker.group import Group, SideGroup
-from scheduler_app.worker.job import derive_seed, seed_everything
-from scheduler_app.worker.leader import Start
-from scheduler_app.worker.live_run import LiveRun
-from scheduler_app.worker.measuring import environment_of
-from scheduler_app.worker.model_state import ModelState
-from scheduler_app.worker.replica import Replica
+from scheduler_app.worker.jobs.job import derive_seed, seed_everything
+from scheduler_app.worker.metrics.devices import environment_of
+from scheduler_app.worker.model import cuda_graphs
+from scheduler_app.worker.model.group import Group, SideGroup
+from scheduler_app.worker.model.model_state import ModelState
+from scheduler_app.worker.model.starting_weights import load_starting_weights
 from scheduler_app.worker.scripts.in_step import ScriptLeader, ScriptSync
 from scheduler_app.worker.scripts.kept_states import KeptStates, Saved
 from scheduler_app.worker.scripts.memory import Memory, change_with_copies
-from scheduler_app.worker.starting_weights import load_starting_weights
+from scheduler_app.worker.sync.leader import Start
+from scheduler_app.worker.sync.live_run import LiveRun
+from scheduler_app.worker.sync.replica import Replica
 
 if TYPE_CHECKING:
     from scheduler_app.worker.scripts.script import Script

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from scheduler_app.protocol.messages import Cursor, Order
-from scheduler_app.worker.data import size_in
-from scheduler_app.worker.job import derive_seed
+from scheduler_app.worker.jobs.data import size_in
+from scheduler_app.worker.jobs.job import derive_seed
 from scheduler_app.worker.scripts.generators import LentGenerators, reseed
 
 if TYPE_CHECKING:

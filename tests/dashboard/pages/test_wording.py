@@ -48,7 +48,7 @@ def test_a_nodes_problem_points_to_the_admin(staff, path):
 
 
 def test_all_that_nodes_say_of_the_python_flag_is_reworded():
-    files = ("worker/loader.py", "backends/ssh/pythons.py")
+    files = ("worker/boot/loader.py", "backends/ssh/pythons.py")
     source = "".join((ROOT / "scheduler_app" / name).read_text() for name in files)
     said = [NO_TORCH, *re.findall(r".*--python.*", source)]
     assert len(said) >= 3 and "--python" not in for_page("\n".join(said))

@@ -1,0 +1,180 @@
+"""Cuts a run into rounds, and each round into one interval for each fragment.
+
+Short rounds train best, and long ones hide the link. Where the length is ours to choose, an interval lasts as
+long as a fragment takes to go up, be merged and come back. Each is then back before the next one leaves, and
+a link that is slower for a while still has the slack of the lookahead.
+"""
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass, replace
+
+from scheduler_app.engine.core.ledger import Replay
+from scheduler_app.engine.core.progress import Progress
+from scheduler_app.protocol.messages import Interval
+
+EVALUATIONS_BY_DEFAULT = 20
+SHORTEST_INTERVAL = 0.05  # seconds; below that, the hook's own cost begins to show
+RECENT_TIMINGS = 5
+
+
+@dataclass(frozen=True)
+class Length:
+    """How long the user asked the run and its rounds to be."""
+
+    rounds: int
+    local_steps: int
+    steps: int | None = None  # if given, `rounds` is ignored
+    round_seconds: float | None = None
+    eval_every: int | None = None
+    is_open: bool = False  # a script ends the run, and evaluates by itself
+    fits_link: bool = False  # `local_steps` is only where the rounds' length starts
+
+    @property
+    def total(self) -> int:
+        return self.steps or self.rounds
+
+
+class Schedule:
+    """Counts what has been planned, which is ahead of what has been merged."""
+
+    def __init__(self, length: Length, progress: Progress, fragments: int) -> None:
+        self.length, self.fragments = length, fragments
+        self.local_steps = length.local_steps
+        self.rounds, self.steps = progress.rounds, progress.steps
+        self.is_over = self.steps >= length.steps if length.steps else self.rounds >= length.rounds
+        self.is_over &= not length.is_open
+        self._intervals = self._fragment = 0
+        self._steps_at_evaluation = self.steps
+        self._is_all_merged = length.is_open or not any(progress.behind)  # once the planned intervals are
+        # A resumed run cannot end before one more interval has brought every fragment level.
+        self._ends_early, self.is_over = self.is_over, self.is_over and self._is_all_merged
+        self._pauses = False
+        self._delays: dict[int, deque[float]] = {}  # by rank
+        self._speeds: dict[int, deque[float]] = {}
+        self._fitted = self._announced = 0  # local steps
+        self._announced_in = -1  # a round
+
+    @property
+    def lookahead(self) -> int:
+        """Intervals that may be open at once.
+
+        It bounds staleness: a merge is back a third of a round later.
+        """
+        if self.fragments == 1 or (self.length.fits_link and not self._fitted):
+            return 1  # nothing is planned ahead until the link has been measured
+        return 1 + math.ceil(self.fragments / 3)
+
+    def fit(self, rank: int, delay: float, steps_per_second: dict[int, float]) -> str | None:
+        """Takes the seconds that a merge took to reach a worker, and the speeds of those that are training.
+
+        Returns what to tell the user, if the rounds' length has changed much, and at most once a round.
+        """
+        self._delays.setdefault(rank, deque(maxlen=RECENT_TIMINGS)).append(delay)
+        if rank in steps_per_second:
+            self._speeds.setdefault(rank, deque(maxlen=RECENT_TIMINGS)).append(steps_per_second[rank])
+        delays = [
+            statistics.median_low(self._delays[each]) for each in steps_per_second if each in self._delays
+        ]
+        if not (self.length.fits_link and delays):
+            return None
+        speed = max(
+            statistics.median(self._speeds.get(each, [now])) for each, now in steps_per_second.items()
+        )
+        wanted = self.fragments * math.ceil(max(*delays, SHORTEST_INTERVAL) * speed)
+        if not 0.7 * self._fitted <= wanted <= 1.1 * self._fitted:
+            self.local_steps = self._fitted = wanted
+        steps = self._fitted
+        if 0.6 * self._announced < steps < 1.6 * self._announced or self._announced_in == self.rounds:
+            return None
+        self._announced, self._announced_in = steps, self.rounds
+        return (
+            f"Rounds are now {steps:,} steps long, which is what the link can hide: a step takes "
+            f"{1 / speed:.3g} s, and each of {self.fragments} fragments comes back in {max(delays):.3g} s."
+        )
+
+    def end_early(self) -> None:
+        """Workers that have trained past the last merge need one more interval, to send that too."""
+        self._ends_early = True
+        self.is_over = self.is_over or self.fragments == 1 or (self._is_all_merged and not self._intervals)
+
+    def pause(self) -> None:
+        """Plans nothing after the round under way, whose end merges every fragment."""
+        self._pauses = True
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses and (self._is_all_merged or self.is_over)
+
+    def resume(self, fragments: int) -> None:
+        self.fragments, self._pauses = fragments, False
+
+    def renumbered(self, interval: Interval) -> Interval:
+        self._intervals += 1
+        return replace(interval, number=self._intervals - 1)
+
+    def replaying(self, replays: list[Replay], *, before: Interval) -> list[Interval]:
+        """They end no round, since their steps are in rounds that have ended."""
+        start, _, total = before.progress
+        plain = replace(before, seconds=None, ends_round=False, evaluates=False, is_last=False)
+        intervals = []
+        for index, replay in enumerate(replays, -len(replays)):
+            by_rounds = (start + index / self.fragments, 1 / self.fragments, total)
+            progress = (replay.step, replay.steps, total) if self.length.steps else by_rounds
+            interval = replace(plain, step=replay.step, steps=replay.steps, progress=progress)
+            intervals.append(self.renumbered(replace(interval, fragments=[replay.fragment])))
+        return intervals
+
+    def meeting(self, step: int, *, in_place_of: Interval, is_last: bool) -> Interval:
+        """Ends a script's round at `step`, with every fragment. What was planned from there on is void."""
+        self.rounds, self.steps, self._fragment = in_place_of.round + 1, step, 0
+        self.is_over, self._is_all_merged = is_last, True
+        whole = replace(in_place_of, fragments=list(range(self.fragments)), ends_round=True, is_last=is_last)
+        return self.renumbered(replace(whole, steps=step - whole.step, voids_from=in_place_of.number))
+
+    def evaluation_is_due(self) -> bool:
+        length = self.length
+        if self.is_over or length.is_open:
+            return not length.is_open
+        if length.steps and not length.eval_every:
+            return (self.steps - self._steps_at_evaluation) * EVALUATIONS_BY_DEFAULT >= length.steps
+        return self.rounds % (length.eval_every or max(1, round(length.rounds / EVALUATIONS_BY_DEFAULT))) == 0
+
+    def next_interval(self, *, levels: bool = False) -> Interval:
+        """With `levels`, one that ends a round merges every fragment."""
+        length, fragment, count = self.length, self._fragment, self.fragments
+        steps = max(1, self.local_steps * (fragment + 1) // count - self.local_steps * fragment // count)
+        progress: tuple[float, float, float]
+        if length.steps:
+            steps = max(1, min(steps, length.steps - self.steps))  # the run may have been shortened
+            progress, is_last = (self.steps, steps, length.steps), self.steps + steps >= length.steps
+        else:
+            progress = (self.rounds + fragment / count, 1 / count, length.rounds)
+            is_last = self.rounds + 1 >= length.rounds and fragment + 1 == count
+        self.is_over = (is_last and not length.is_open) or self._ends_early
+        ends_round = self.is_over or fragment + 1 == count
+
+        number, round = self._intervals, self.rounds
+        self._intervals, self._fragment = number + 1, (fragment + 1) % count
+        self.rounds, self.steps = round + ends_round, self.steps + steps
+        evaluates = ends_round and self.evaluation_is_due()
+        if evaluates:
+            self._steps_at_evaluation = self.steps
+        # The last interval sends every fragment, so that no step is left out of the model.
+        is_whole = self.is_over or (ends_round and (self._pauses or levels))
+        fragments = list(range(count)) if is_whole else [fragment]
+        self._is_all_merged = len(fragments) == count
+        seconds = length.round_seconds and length.round_seconds / count
+        return Interval(
+            number,
+            round,
+            fragments,
+            self.steps - steps,
+            steps,
+            seconds,
+            progress,
+            ends_round,
+            evaluates,
+            self.is_over,
+        )

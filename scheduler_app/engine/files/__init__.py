@@ -1,0 +1,1 @@
+"""The files that workers write, on their way into the run's folder."""

@@ -1,0 +1,1 @@
+"""What a run has done, as events and as an account of its time and bytes."""

@@ -1,0 +1,199 @@
+"""Sends nodes the pieces of a run's `data` that they ask for, and watches it for changes."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from scheduler_app.engine.core.vocabulary import WorkerFailure
+from scheduler_app.engine.events import Kind
+from scheduler_app.engine.ports import DataSource
+from scheduler_app.engine.sessions.link import Link
+from scheduler_app.engine.terms import reads_in_place
+from scheduler_app.errors import RunFailed
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.data_store import Copy
+from scheduler_app.protocol.frames import ProtocolError
+from scheduler_app.protocol.manifest import Manifest, read_piece
+from scheduler_app.spec.survey import root_of, what_changed
+from scheduler_app.units import size
+
+if TYPE_CHECKING:
+    from scheduler_app.engine.driver import Driver
+
+CHECK_SECONDS = 10.0
+SHOW_SECONDS = 0.5
+
+
+class Served:
+    """One entry of `data`. Its methods read the disk, so they are for threads."""
+
+    def __init__(self, source: DataSource, store: Path) -> None:
+        self.source, self.copy, self.memory = source, Copy(store, source.digest), store / "hashes"
+        self.change: str | None = None
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return self.copy.manifest
+
+    def read(self, index: int | None) -> bytes:
+        if index is None:
+            return self.manifest.encoded
+        if index >= len(self.manifest.pieces):
+            raise ProtocolError("a request for data that the run lacks")
+        return read_piece(root_of(self.source.path, self.manifest), self.manifest.pieces[index])
+
+    @property
+    def complaint(self) -> str:
+        return m.DATA_CHANGED.format(name=f"{self.source.name} ({self.change})")
+
+
+class RunData:
+    def __init__(self, driver: "Driver") -> None:
+        self.driver, assignment = driver, driver.assignment
+        self._is_in_place = reads_in_place(assignment.settings)
+        self._watched = [Served(each, assignment.data_store) for each in assignment.data]
+        self.served = {each.source.digest: each for each in self._watched}
+        self.feeds: set[Feed] = set()
+        self._shown_at = 0.0
+
+    async def keep_checking(self) -> None:
+        while self._watched:
+            self.show()  # which clears what a coordinator that crashed has left
+            began = time.monotonic()
+            await self.check()
+            await asyncio.sleep(max(CHECK_SECONDS, 100 * (time.monotonic() - began)))
+
+    async def check(self) -> None:
+        """Workers that read the data in place cannot go on once it has changed. Those with a copy can."""
+        is_wanted = True
+
+        def stop_if_unwanted(done: int, total: int) -> None:
+            if not is_wanted:
+                raise InterruptedError
+
+        def compare(each: Served) -> str | None:
+            try:
+                return what_changed(each.source.path, each.manifest, each.memory, stop_if_unwanted)
+            except OSError:
+                return "its list of files is gone"
+
+        for each in self._watched:
+            try:
+                each.change = await asyncio.to_thread(compare, each)
+            except asyncio.CancelledError:
+                is_wanted = False
+                raise
+            if each.change and self._is_in_place:
+                raise RunFailed("job_error", each.complaint)
+            if each.change:
+                self.driver.timeline.warn(
+                    f"The data {each.source.name} has changed since it was submitted. Nodes that have their "
+                    "copy train on that, but no other node can join."
+                )
+
+    async def check_at_the_end(self) -> None:
+        if self._is_in_place:
+            await self.check()
+
+    def show(self, *, at_once: bool = False) -> None:
+        if not at_once and time.monotonic() - self._shown_at < SHOW_SECONDS:
+            return
+        self._shown_at = time.monotonic()
+        transfers = [feed.transfer for feed in self.feeds if feed.transfer]
+        self.driver.recorder.sending(
+            {
+                "names": sorted({each.source.name for each in transfers}),
+                "nodes": len(transfers),
+                "done": sum(each.source.size - each.left for each in transfers),
+                "total": sum(each.source.size for each in transfers),
+                "rate": sum(each.sent / max(each.seconds, 1e-3) for each in transfers),
+            }
+            if transfers
+            else {}
+        )
+
+
+@dataclass
+class Transfer:
+    source: DataSource
+    left: int
+    began: float
+    sent: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+
+class Feed:
+    """Answers one worker, which asks only while nothing else with data is being sent to it."""
+
+    def __init__(self, rank: int, data: RunData) -> None:
+        self.rank, self.data, self.driver = rank, data, data.driver
+        self.transfer: Transfer | None = None
+        self._requests: asyncio.Queue[m.NeedData] = asyncio.Queue()
+        self._read: asyncio.Queue[tuple[m.NeedData, bytes]] = asyncio.Queue(1)
+        self._asked: set[tuple[str, int | None]] = set()
+
+    def take(self, request: m.NeedData) -> None:
+        key, is_flood = (request.digest, request.piece), self._requests.qsize() > m.MAX_PIECES_AHEAD
+        if request.digest not in self.data.served or key in self._asked or is_flood:
+            raise ProtocolError("a request for data that it should not need")
+        self._asked.add(key)
+        self._requests.put_nowait(request)
+
+    async def keep_reading(self) -> NoReturn:
+        """The next piece is read while the last one is sent."""
+        while True:
+            served = self.data.served[(request := await self._requests.get()).digest]
+            try:
+                if not served.change:
+                    await self._read.put((request, await asyncio.to_thread(served.read, request.piece)))
+                    continue
+            except OSError as error:
+                served.change = f"{error.filename!a}: {error.strerror}"
+            except ProtocolError as error:
+                raise WorkerFailure("protocol", f"sent {error}") from None
+            raise WorkerFailure("job_error", served.complaint, signature="data changed")
+
+    async def keep_sending(self, link: Link) -> NoReturn:
+        self.data.feeds.add(self)
+        try:
+            while True:
+                request, content = await self._read.get()
+                source = self.data.served[request.digest].source
+                if request.piece is not None and request.left and not self.transfer:
+                    self.transfer = Transfer(source, min(request.left, source.size), time.monotonic())
+                    self._announce(self.transfer)
+                await link.send(m.File(len(content)), [content])
+                self.driver.account.carried("data", len(content))
+                if transfer := self.transfer:
+                    transfer.sent, transfer.left = transfer.sent + len(content), transfer.left - len(content)
+                    if transfer.left <= 0:
+                        self._end(transfer)
+                    self.data.show(at_once=not self.transfer)
+        finally:
+            self.data.feeds.remove(self)
+            if self.transfer:
+                self.data.show(at_once=True)
+
+    def _announce(self, transfer: Transfer) -> None:
+        source, whole = transfer.source, size(transfer.source.size)
+        amount = (
+            whole if transfer.left == source.size else f"the {size(transfer.left)} of {whole} that it lacks"
+        )
+        self.driver.timeline.note(f"Sending {source.name} to worker {self.rank}: {amount}.", warning=False)
+        self.data.show(at_once=True)
+
+    def _end(self, transfer: Transfer) -> None:
+        self.transfer, rate = None, size(transfer.sent / max(transfer.seconds, 1e-3))
+        self.driver.recorder.event(
+            Kind.NOTE,
+            text=f"Sent {transfer.source.name} to worker {self.rank}, at {rate}/s.",
+            warning=False,
+            data_bytes=transfer.sent,
+            seconds=transfer.seconds,
+        )

@@ -1,0 +1,1 @@
+"""The built-in training loop, over a job's functions."""

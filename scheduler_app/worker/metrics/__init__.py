@@ -1,0 +1,1 @@
+"""Figures on their way from the training loop to the coordinator."""

@@ -1,0 +1,133 @@
+"""Gets a run's `data` onto the node, and into a worker's folder.
+
+The node asks for each piece that it lacks, a few ahead of those that it has written. So neither side holds
+more than those few in memory, and a broken link loses no more than them.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from scheduler_app.protocol import frames
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies, try_lock
+from scheduler_app.protocol.manifest import PIECE, walk
+from scheduler_app.worker.folders import in_use
+from scheduler_app.worker.node.environment import BuildFailed
+
+AHEAD = 4 * PIECE
+SPARE_BYTES = 256 << 20  # left free for the job's own files
+_locks: list[IO[str]] = []  # until this process ends
+
+
+class Datasets:
+    def __init__(
+        self,
+        home: Path,
+        send: Callable[[m.FromWorker], None],
+        next_frame: Callable[[], tuple[int, bytearray]],
+    ) -> None:
+        self.store, self.send, self.next_frame = home / "data", send, next_frame
+
+    def provide(self, data: list[m.Data], folder: Path) -> None:
+        """Returns once each is whole, and appears in `folder` under its name."""
+        wanted = {each["digest"]: Copy(self.store, each["digest"]) for each in data if not each["path"]}
+        names = {each["digest"]: each["name"] for each in data}
+        if wanted:
+            _locks.extend(copy.use() for copy in wanted.values())
+            in_use(*(copy.folder for copy in wanted.values()))
+            with self._turn(sorted(wanted)):
+                lacking = {digest: self._lacking(copy) for digest, copy in wanted.items()}
+                self._make_room(sum(wanted[each].manifest.room_for(lacking[each]) for each in wanted))
+                for digest, copy in wanted.items():
+                    self._complete(copy, lacking[digest], names[digest])
+        for each in data:
+            _link(
+                Path(each["path"]) if each["path"] else wanted[each["digest"]].content, folder, each["name"]
+            )
+
+    @contextmanager
+    def _turn(self, digests: list[str]) -> Iterator[None]:
+        """One worker of a node fetches for all. Their wait may be hours, and is no stall."""
+        locks = [(self.store / f"{digest}.turn").open("w") for digest in digests]
+        try:
+            for lock in locks:
+                while not try_lock(lock):
+                    self._still_working()
+                    time.sleep(0.1)
+            yield
+        finally:
+            for lock in locks:
+                lock.close()
+
+    def _lacking(self, copy: Copy) -> list[int]:
+        if not copy.is_begun:
+            self.send(m.NeedData(copy.folder.name, None, 0))
+            copy.begin(self._receive())
+            if not copy.is_begun:
+                raise BuildFailed("The data's list of files is damaged on the coordinator. Submit it again.")
+        return copy.verify(self._still_working)
+
+    def _make_room(self, size: int) -> None:
+        """Removes the data that has lain unused for longest, but none if that would not do."""
+        free = shutil.disk_usage(self.store).free
+        if not size or free >= size + SPARE_BYTES:
+            return
+        unused = [copy for copy in copies(self.store) if not copy.is_in_use()]
+        if (at_most := free + sum(copy.size_on_disk() for copy in unused)) >= size + SPARE_BYTES:
+            for copy in unused:
+                copy.remove()
+                if (at_most := shutil.disk_usage(self.store).free) >= size + SPARE_BYTES:
+                    return
+        raise BuildFailed(
+            f"The node has no room for the data: it needs {(size + SPARE_BYTES) / 1e9:,.2f} GB more in "
+            f"{self.store}, and {at_most / 1e9:,.2f} GB can be had. Make room there, or rent a larger disk."
+        )
+
+    def _complete(self, copy: Copy, lacking: list[int], name: str) -> None:
+        if copy.is_sealed:
+            return
+        for _ in borrow(copy, lacking):
+            self._still_working()
+        pieces, unasked = copy.manifest.pieces, deque(copy.lacking())
+        asked: deque[int] = deque()
+        left, ahead = sum(pieces[index].size for index in unasked), 0
+        while unasked or asked:
+            while unasked and ahead < AHEAD and len(asked) < m.MAX_PIECES_AHEAD:
+                asked.append(index := unasked.popleft())
+                self.send(m.NeedData(copy.folder.name, index, left))
+                left, ahead = left - pieces[index].size, ahead + pieces[index].size
+            ahead -= pieces[index := asked.popleft()].size
+            try:
+                copy.write(index, self._receive())
+            except WrongPiece:
+                raise BuildFailed(m.DATA_CHANGED.format(name=name), job_at_fault=True) from None
+        copy.seal()
+
+    def _receive(self) -> bytes:
+        left, parts = frames.parse_message(self.next_frame()[1])["size"], []
+        while left:
+            parts.append(self.next_frame()[1])
+            left -= len(parts[-1])
+        return b"".join(parts)
+
+    def _still_working(self) -> None:
+        self.send(m.Progressing())
+
+
+def _link(source: Path, folder: Path, name: str) -> None:
+    """A walk from above does not enter a link to a folder, so within another folder each file is linked."""
+    target = folder / name
+    shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
+    names = [f"/{each}" for each, _ in walk(str(source))] if "/" in name and source.is_dir() else [""]
+    for parent in {f"{target}{each}".rpartition("/")[0] for each in names}:
+        Path(parent).mkdir(parents=True, exist_ok=True)
+    for each in names:
+        os.symlink(f"{source}{each}", f"{target}{each}")  # noqa: PTH211 (twice as fast)

@@ -1,0 +1,143 @@
+"""The folder of one rank of one run on a node. It outlives its worker while a file in it has not come back.
+
+The rank's next start there first has the coordinator fetch those files. It then makes the folder what the
+script would expect: the job's own files, those that the coordinator has, and the whole ones that it lacks.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from scheduler_app.protocol import frames
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.files import Entry, entries, make_way, stamp, stamp_folders, write_link
+from scheduler_app.worker.node.agent import work_of
+from scheduler_app.worker.node.environment import BuildFailed
+from scheduler_app.worker.node.file_ledger import Ledger
+from scheduler_app.worker.node.outputs import Outputs
+
+Send = Callable[[m.FromWorker], None]
+NextFrame = Callable[[], tuple[int, bytearray]]
+
+
+def name_of(seat: str, run: str, rank: int | str) -> str:
+    """A seat's name begins with that of the coordinator's installation."""
+    return f"{seat.partition('-')[0]}-{run}-{rank}"
+
+
+class RankFolder:
+    def __init__(self, home: Path, setup: m.Setup, send: Send, next_frame: NextFrame) -> None:
+        self.setup, self.send, self.next_frame = setup, send, next_frame
+        self.path = home / "work" / name_of(setup.seat, setup.run, setup.rank)
+        self.job = self.path / "job"
+        self.output = self.path / "output" if setup.args is None else self.job
+        self.work = work_of(replace(setup, seat="", gpus=[], threads=None))  # on whichever seat
+        self.outputs: Outputs | None = None
+        self._ledger_path = self.path / "ledger.json"
+
+    def find_earlier_outputs(self) -> Outputs | None:
+        if ledger := Ledger.load(self._ledger_path):
+            outputs = Outputs(self.output, self.path / "copy", self.setup, ledger)
+            outputs.note_unseen_end()
+            self.outputs = outputs
+        return self.outputs
+
+    def renew(self, bundle: Path) -> Outputs:
+        earlier = self.outputs
+        listed, digests = self._ask_for_list()
+        found, left = (earlier.find(), earlier.whole_left_files()) if earlier else ({}, set())
+        staying = left | {name for name, entry in listed.items() if found.get(name) == entry}
+        if earlier:  # or what is removed here would pass for the script's doing, should this start fail
+            earlier.ledger.kept = {name: found[name] for name in staying - left}
+            earlier.ledger.story = []
+            self.save()
+        self._empty(staying)
+        # A copy of its own, so that nothing that a job writes can change another run's code.
+        with zipfile.ZipFile(bundle) as archive:
+            is_apart = self.output != self.job
+            archive.extractall(
+                self.job, [name for name in archive.namelist() if is_apart or name not in staying]
+            )
+        ledger = Ledger(self.setup.start, self.work)
+        outputs = Outputs(self.output, self.path / "copy", self.setup, ledger)
+        ledger.given = {name: entry for name, entry in outputs.find().items() if name not in staying}
+        self.outputs = outputs
+        try:
+            self._put_back({name: entry for name, entry in listed.items() if name not in staying}, digests)
+        finally:
+            found = outputs.find()
+            back = {name for name in listed.keys() & found.keys() if found[name] != ledger.given.get(name)}
+            ledger.kept = {name: listed[name] if name in left else found[name] for name in back}
+            self.save()
+        stamp_folders(self.output, found)
+        return outputs
+
+    def save(self) -> None:
+        if self.outputs:
+            self.outputs.ledger.save(self._ledger_path)
+
+    def leave(self) -> None:
+        """Call it once the job's processes are gone."""
+        if self.outputs and self.outputs.must_stay():
+            self.save()
+        elif self.outputs or not self._ledger_path.exists():
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def _empty(self, staying: set[str]) -> None:
+        for path in set(self.path.iterdir()) - {self.output, self.path / "lock", self._ledger_path}:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for name, _ in list(entries(self.output)):
+            if name not in staying:
+                (self.output / name).unlink()
+        for folder, _, _ in os.walk(self.output, topdown=False):
+            if Path(folder).name == "__pycache__":
+                shutil.rmtree(folder)
+            with suppress(OSError):  # it is not empty
+                Path(folder).rmdir()
+        self.output.mkdir(exist_ok=True)
+
+    def _ask_for_list(self) -> tuple[dict[str, Entry], dict[str, str]]:
+        if self.setup.args is None:
+            return {}, {}
+        self.send(m.NeedFiles(None))
+        listed = json.loads(b"".join(self._receive()))
+        digests = {name: fields.pop("digest") for name, fields in listed.items()}
+        return {name: Entry(**fields) for name, fields in listed.items()}, digests
+
+    def _put_back(self, files: dict[str, Entry], digests: dict[str, str]) -> None:
+        if files:
+            self.send(m.Status("STARTING", "Putting back the files that the script wrote"))
+            self.send(m.NeedFiles([name for name, entry in files.items() if not entry.link]))
+        for name, entry in files.items():
+            if entry.link:
+                write_link(self.output, name, entry)
+                continue
+            if self.download(draft := self.path / "arriving") != digests[name]:
+                raise BuildFailed(
+                    f"{name} is damaged in the coordinator's data folder. Mend or remove it, and resume."
+                )
+            stamp(draft, entry)
+            draft.replace(make_way(self.output, name))
+
+    def download(self, target: Path) -> str:
+        """Takes the next File, and returns its SHA-256."""
+        received = hashlib.sha256()
+        with target.open("wb") as file:
+            for chunk in self._receive():
+                received.update(chunk)
+                file.write(chunk)
+        return received.hexdigest()
+
+    def _receive(self) -> Iterator[bytearray]:
+        left = frames.parse_message(self.next_frame()[1])["size"]
+        while left:
+            yield (chunk := self.next_frame()[1])
+            left -= len(chunk)

@@ -1,0 +1,388 @@
+"""The worker's first process. It owns the stream to the coordinator, and runs no job code.
+
+The job runs in children, the trainers. So heartbeats go on while the job holds the GIL, whatever the job
+prints is kept out of the stream, and someone is left to report a crash and to clean up after it.
+
+It also stays when the job has ended, since files are still to be fetched, perhaps by another coordinator.
+"""
+
+from __future__ import annotations
+
+import codecs
+import logging
+import os
+import queue
+import select
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from scheduler_app.protocol import frames
+from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.frames import Bytes
+from scheduler_app.worker import folders, processes
+from scheduler_app.worker.channel import Channel, send_logs
+from scheduler_app.worker.node import agent
+from scheduler_app.worker.node.datasets import Datasets
+from scheduler_app.worker.node.environment import BuildFailed, python_for
+from scheduler_app.worker.node.outputs import Write
+from scheduler_app.worker.node.rank_folder import RankFolder, name_of
+from scheduler_app.worker.node.spawn import Trainer, fork_trainers, launches_for
+from scheduler_app.worker.node.story import Story, framed
+from scheduler_app.worker.resources import Sampler, machine_facts
+
+HEARTBEAT_SECONDS = 0.5
+FIRST_FRAME_SECONDS = 600
+SAVING_SECONDS = 50
+logger = logging.getLogger(__name__)
+
+
+def main(home: str) -> NoReturn:
+    with suppress(OSError):
+        os.setsid()
+    for descriptor in (0, 1):
+        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as stream:
+            stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * frames.CHUNK)
+    coordinator = Channel(os.dup(0), os.dup(1))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    coordinator.patience = FIRST_FRAME_SECONDS
+    with suppress(EOFError):
+        request = coordinator.receive()
+        agent.enter_socket_folder(Path(home))
+        if isinstance(request, m.Attach):
+            if not agent.hand_over(request.seat, request, coordinator):
+                coordinator.send(m.Attached(None))
+        elif isinstance(request, m.Dismiss):
+            for seat in Path().glob(request.seats):
+                agent.hand_over(seat.name, request, coordinator)
+            if not request.keeps_files:
+                for folder in Path(home, "work").glob(name_of(request.seats, request.run, "*")):
+                    shutil.rmtree(folder, ignore_errors=True)
+        elif not isinstance(request, m.Setup):
+            coordinator.send(m.Facts(machine_facts()))
+        elif request.version != m.VERSION:
+            coordinator.send(m.Error(f"The worker speaks protocol {m.VERSION}, not {request.version}.", ""))
+        elif not (request.lasts and agent.hand_over(request.seat, request, coordinator)):
+            Supervisor(
+                agent.LastingChannel(coordinator) if request.lasts else coordinator, Path(home), request
+            ).run()
+    os._exit(0)
+
+
+class Supervisor:
+    def __init__(self, coordinator: Channel, home: Path, setup: m.Setup) -> None:
+        self.coordinator, self.home, self.setup = coordinator, home, setup
+        self.inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
+        self.file_requests: queue.SimpleQueue[tuple[m.SendFiles, Write]] = queue.SimpleQueue()
+        self.files_were_fetched = threading.Event()
+        self.folder = RankFolder(home, setup, coordinator.send, self.inbox.get)
+        self.seat = home / "seats" / setup.seat
+        self.kept_state = home / "work" / f"{self.folder.path.name}.optimizer"
+        self.is_script = setup.args is not None
+        self.story, self.telling = Story(), threading.Lock()
+        self.leaving = threading.Lock()  # taken once, and never given back
+        self.seated = self.is_ready = self.was_paused = False
+        self.asker: agent.Connection | None = None
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        processes.adopt_orphans()
+        # Forked now, while this process has one thread.
+        self.trainers, self.output = fork_trainers(setup.processes, [coordinator.reads, coordinator.writes])
+
+    def run(self) -> NoReturn:
+        self.coordinator.patience = self.setup.lasts or self.setup.link_timeout
+        if self.setup.logs:
+            send_logs(self.coordinator)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            # A successor repeats its signal, and each one would begin the search for descendants anew.
+            signal.signal(number, lambda *_: self.leaving.locked() or self._leave())
+        self._in_background(self._listen)
+        self._in_background(self._beat)
+        self._leave_after(self._work)
+
+    def _work(self) -> None:
+        processes.take_seat(self.seat)
+        processes.take_seat(self.folder.path / "lock")  # the rank's last worker may have had another seat
+        self.seated = True
+        folders.in_use(self.folder.path)
+        if self.setup.lasts:
+            self._in_background(partial(agent.listen, self.setup.seat, self._answer))
+        if not self.setup.takes_over:
+            self.kept_state.unlink(missing_ok=True)
+        self._in_background(self._send_files)
+        try:
+            self._pick_up()
+            launches, workspace = self._prepare()
+        except BuildFailed as error:
+            return self.coordinator.send(m.Error(str(error), "build" if error.job_at_fault else ""))
+        except OSError as error:
+            return self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
+        logger.debug("starts %s in %s", launches[0].python, workspace.folder)
+        for index, trainer in enumerate(self.trainers):
+            leash = self._watch_over(trainer) if self.is_script else ""
+            for message in (launches[index], self.setup, replace(workspace, index=index, leash=leash)):
+                trainer.channel.send(message)
+        self._in_background(self._pass_down)
+        self._in_background(self._sample)
+        self._in_background(partial(folders.keep_tidy, self.home))
+        return self._pass_up()
+
+    def _pick_up(self) -> None:
+        """Has what the rank's last start left here fetched. If its script ended well, this never returns."""
+        if not (earlier := self.folder.find_earlier_outputs()):
+            return
+        ledger = earlier.ledger
+        if ledger.story and self.setup.attaches and ledger.work == self.folder.work:
+            for message in ledger.story:
+                self._pass_frame(frames.MESSAGE, message.encode())
+            threading.Event().wait()
+        if earlier.has_left_files():
+            self.coordinator.send(m.FilesLeft())
+            self.files_were_fetched.wait()
+
+    def _prepare(self) -> tuple[list[m.Launch], m.Workspace]:
+        setup, folder = self.setup, self.folder
+        (cache_dir := self.home / "cache" / setup.cache_name).mkdir(parents=True, exist_ok=True)
+        folders.in_use(cache_dir, Path(__file__).parents[3])
+        folder.renew(self._cached(setup.bundle))
+        self.was_paused = False  # that was to fetch the last start's files
+        processes.continue_descendants()
+        Datasets(self.home, self.coordinator.send, self.inbox.get).provide(setup.data, folder.job)
+        workspace = m.Workspace(
+            index=0,
+            folder=str(folder.job),
+            cache_dir=str(cache_dir),
+            output_dir=str(folder.output),
+            starting_weights=setup.starting_weights and str(self._cached(setup.starting_weights)),
+            rendezvous=str(folder.path / "group"),
+            leash="",
+            kept_state=str(self.kept_state),
+        )
+        python = python_for(
+            setup.dependencies,
+            self.home,
+            announce=lambda text: self.coordinator.send(m.Status("BUILDING", text)),
+            show=lambda text: self.coordinator.send(m.Printed(text)),
+            for_gpu=bool(setup.gpus),
+        )
+        return launches_for(setup, python), workspace
+
+    def _cached(self, digest: str) -> Path:
+        path = self.home / "downloads" / digest
+        with processes.locked(path):
+            if not path.exists():
+                self._download(digest, download := path.with_suffix(".part"))
+                download.rename(path)
+            folders.in_use(path)
+        return path
+
+    def _download(self, digest: str, target: Path) -> None:
+        self.coordinator.send(m.Need(digest))
+        if self.folder.download(target) != digest:
+            raise BuildFailed(
+                "The job's files are damaged in the coordinator's data folder. Submit it again."
+            )
+
+    def _watch_over(self, trainer: Trainer) -> str:
+        """Returns the leash for the script's witness, which is held until the script's end has been noted."""
+        os.mkfifo(path := self.folder.path / f"leash-{trainer.pid}")
+        leash, outputs = os.open(path, os.O_RDWR), self.folder.outputs
+        assert outputs
+
+        def note_end() -> None:
+            if (code := trainer.wait()) < 0:
+                outputs.note_end(was_killed=True)
+            outputs.ledger.has_failed |= code > 0
+            os.close(leash)
+            threading.Event().wait()
+
+        self._in_background(note_end)
+        return str(path)
+
+    def _send_files(self) -> None:
+        while True:
+            request, write = self.file_requests.get()
+            self.was_paused |= request.which == "last"
+            assert self.folder.outputs
+            with suppress(agent.Superseded):
+                self.folder.outputs.send(write, request)
+
+    def _answer(self, request: m.ToWorker, size: int, connection: agent.Connection) -> bool:
+        """Whether this worker takes another stream. A stream that it takes and drops simply ends."""
+        link, setup = self.coordinator, self.setup
+        assert isinstance(link, agent.LastingChannel)
+        if not isinstance(request, m.Attach | m.Dismiss | m.Setup) or request.run != setup.run:
+            return False
+        if isinstance(request, m.Dismiss):
+            self._in_background(partial(self._be_dismissed, request.keeps_state, connection))
+        elif request.attempt < setup.attempt:  # a coordinator that was replaced
+            pass
+        elif isinstance(request, m.Attach):
+            link.resume(connection, request.received)
+        else:
+            with self.telling:
+                if not self._may_go_on_for(request):
+                    return False
+                self.setup = request
+                is_training = not self.is_script or self.story.is_training
+                story = list(map(framed, self.story.before_ready if is_training else self.story.messages))
+                link.start_anew(connection, size, story, awaits_ready=is_training)
+            if is_training:
+                self._tell_trainer(m.Rejoin())
+        return True
+
+    def _may_go_on_for(self, request: m.Setup) -> bool:
+        """If not, a new worker ends this one, and picks up its files."""
+        if self.was_paused or agent.work_of(request) != agent.work_of(self.setup):
+            return False
+        if not self.is_script or self.story.is_training:
+            return request.takes_over and self.is_ready
+        return request.attaches and self.story.has(m.Started)
+
+    def _be_dismissed(self, keeps_state: bool, asker: agent.Connection) -> None:
+        """`asker` is held, so that its stream ends only when this process does."""
+        self.asker = asker
+        if keeps_state and self.is_ready and not self.story.has(m.PastTraining):
+            processes.continue_descendants()
+            self._tell_trainer(m.KeepState())  # it then ends, and this process with it
+            time.sleep(SAVING_SECONDS)
+
+    def _tell_trainer(self, message: m.ToWorker) -> None:
+        self.inbox.put((frames.MESSAGE, bytearray(message.frame()[frames.HEADER.size :])))
+
+    def _listen(self) -> None:
+        """Never waits for the trainer, so that a coordinator that has left is always noticed."""
+        while True:
+            kind, body = frame = self.coordinator.read_frame()
+            message = m.read_trusted(body) if kind == frames.MESSAGE else None
+            if isinstance(message, m.SendFiles):
+                self.file_requests.put((message, self.coordinator.writer()))
+            elif isinstance(message, m.FilesKept) and self.folder.outputs:
+                self.folder.outputs.confirm(message)
+                self.files_were_fetched.set()
+            elif isinstance(message, m.Ping):
+                self.coordinator.confirm(message.received)
+            else:
+                self.story.note_incoming(kind, body)
+                self.inbox.put(frame)
+
+    def _beat(self) -> None:
+        while True:
+            self.coordinator.send(m.Alive(self.coordinator.received))
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _sample(self) -> None:
+        sampler = Sampler([each.pid for each in self.trainers], self.setup.gpus)
+        began = time.monotonic()
+        sampler.sample()
+        while True:
+            time.sleep(min(2.0, 0.5 + time.monotonic() - began))
+            self.coordinator.send(m.Sample(sampler.sample()))
+
+    def _pass_down(self) -> None:
+        while True:
+            frame = self.inbox.get()
+            with suppress(OSError):  # _pass_up reports the trainer's end
+                self.trainers[0].channel.forward(*frame)
+
+    def _pass_up(self) -> None:
+        """The first end of a job's process is the worker's. A script's processes may each end well."""
+        running, code = list(self.trainers), 0
+        while running:
+            running.remove(ended := self._pass_frames_until_an_end(running))
+            code = ended.wait()
+            if code or not self.is_script:
+                break
+        if select.select([self.output], [], [], 0)[0]:
+            self._pass_output()
+        self.is_ready = False
+        if self.leaving.locked() or self.asker:  # or our own doing would pass for the job's crash
+            return
+        outputs = self.folder.outputs
+        assert outputs
+        if self.is_script:
+            outputs.note_end(was_killed=False)
+        elif code < 0:  # a job has no witness
+            outputs.note_unseen_end()
+        exited = m.Exited(code).frame()[frames.HEADER.size :]
+        if self.is_script and not (code or self.story.is_training or self.story.has(m.Error)):
+            outputs.ledger.story = [*self.story.messages, exited.decode()]
+        with suppress(OSError):  # the script may have filled the disk
+            self.folder.save()
+        self._pass_frame(frames.MESSAGE, exited)
+        threading.Event().wait()
+
+    def _pass_frames_until_an_end(self, trainers: list[Trainer]) -> Trainer:
+        sources = [self.output, *(each.channel.reads for each in trainers)]
+        while True:
+            readable, _, _ = select.select(sources, [], [])
+            # Output goes first: it was printed before the message that waits beside it.
+            if self.output in readable and not self._pass_output():
+                sources.remove(self.output)
+            waiting = []  # a death goes before the errors that it causes in the others
+            for trainer in trainers:
+                if trainer.channel.reads in readable:
+                    try:
+                        waiting.append(trainer.channel.read_frame())
+                    except EOFError:
+                        return trainer
+            for frame in waiting:
+                self._pass_frame(*frame)
+
+    def _pass_frame(self, kind: int, body: Bytes) -> None:
+        is_message = kind == frames.MESSAGE
+        if is_message and (m.is_a(m.Ready, body) or m.is_a(m.Error, body)):
+            self.is_ready = m.is_a(m.Ready, body)
+        if is_message and m.is_a(m.Error, body) and self.folder.outputs:
+            self.folder.outputs.ledger.has_failed = True
+        with self.telling:
+            is_in_story = is_message and self.is_script and self.story.note(body)
+            write = self.coordinator.writer()
+        if not is_in_story:
+            return self.coordinator.forward(kind, body)
+        with suppress(agent.Superseded):  # the new coordinator has heard it with the story
+            write(framed(bytes(body).decode()))
+        return None
+
+    def _pass_output(self) -> bool:
+        printed = os.read(self.output, frames.CHUNK)
+        if text := self.decoder.decode(printed):
+            self.coordinator.send(m.Printed(text))
+        return bool(printed)
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        threading.Thread(target=self._leave_after, args=[work], daemon=True).start()
+
+    def _leave_after(self, work: Callable[[], None]) -> NoReturn:
+        try:
+            with suppress(EOFError, ConnectionError):
+                work()
+        except Exception:
+            traceback.print_exc()
+            sys.stderr.flush()
+        finally:
+            self._leave()
+
+    def _leave(self) -> NoReturn:
+        self.leaving.acquire()
+        try:
+            if outputs := self.folder.outputs:
+                processes.pause_descendants()
+                outputs.note_end(was_killed=True)
+            processes.kill_descendants()
+            if self.seated:
+                (self.home / "sockets" / self.setup.seat).unlink(missing_ok=True)
+                self.folder.leave()
+        finally:
+            processes.exit_with_descendants()

@@ -1,0 +1,1 @@
+"""Keeps a worker's model in step with the run's, for jobs and scripts alike."""
