@@ -50,8 +50,10 @@ def alone(things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> 
     import torch
 
     given = [*things, *named.values()]
-    optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
-    devices = (each.device for one in optimizers for group in one.param_groups for each in group["params"])
+    optimizers = [optimizer for optimizer in given if isinstance(optimizer, torch.optim.Optimizer)]
+    devices = (
+        weight.device for one in optimizers for group in one.param_groups for weight in group["params"]
+    )
     run = Run(next(devices, torch.device("cpu")), Path.cwd(), Path.home() / ".cache" / "roundhouse")
     for optimizer in optimizers[-1:]:  # so that a loop may go by run.step
         optimizer.register_step_post_hook(run._count_step)

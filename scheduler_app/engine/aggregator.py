@@ -117,12 +117,12 @@ class Aggregator:
         for session in sessions:
             if text := difference(self.model.layout, session.ready.tensors, session.rank):
                 raise RunFailed("job_error", text)
-        if len({each.ready.dataset_size for each in sessions}) > 1:
+        if len({session.ready.dataset_size for session in sessions}) > 1:
             self.timeline.warn(
                 "make_data's length differs between workers. A Dataset is dealt out, "
                 "so return all of it on each."
             )
-        devices = {each.environment.device for each in sessions}
+        devices = {session.environment.device for session in sessions}
         if "cpu" in devices and len(devices) > 1 and not (self.settings.round_seconds or self.model.overlaps):
             self.timeline.warn(
                 "Some workers have no GPU, and the rest wait for them. Lower nodes, or set round-seconds."
@@ -130,8 +130,8 @@ class Aggregator:
 
     def note_change(self, tensors: list[m.TensorInfo]) -> None:
         check_description(tensors, self.settings)
-        frozen = [vars(each) for each in self.model.layout.frozen]
-        if any(each.role == "frozen" and vars(each) not in frozen for each in tensors):
+        frozen = [vars(spec) for spec in self.model.layout.frozen]
+        if any(tensor.role == "frozen" and vars(tensor) not in frozen for tensor in tensors):
             raise ProtocolError("a model with other frozen weights")
         self._new_tensors = tensors
 
@@ -152,8 +152,8 @@ class Aggregator:
         driver.handle(v.Reshaped(len(self.model.layout.fragments)))
 
     def _report_reshaping(self, old: Layout, new: Layout) -> None:
-        before = [vars(each) for each in old.specs]
-        changed = [f"{each.name} ({each.role})" for each in new.specs if vars(each) not in before]
+        before = [vars(spec) for spec in old.specs]
+        changed = [f"{spec.name} ({spec.role})" for spec in new.specs if vars(spec) not in before]
         named = ", ".join(changed[:3]) + f" and {len(changed) - 3:,} more" * (len(changed) > 3)
         self._reshapings += 1
         if self._reshapings < MANY_RESHAPINGS:
@@ -194,7 +194,7 @@ class Aggregator:
     def _warn_of_oddities(self, merge: v.Merge) -> None:
         for name in self.model.disputed_buffers:
             self.timeline.warn(f"Workers disagree on the buffer {name}. The one with most samples wins.")
-        changes = {rank: each for rank, each in self.changes_per_step.items() if rank in merge.weights}
+        changes = {rank: change for rank, change in self.changes_per_step.items() if rank in merge.weights}
         self.changes_per_step.clear()
         limit = OUTLIER_FACTOR * statistics.median(changes.values()) if len(changes) >= 3 else math.inf
         for rank in (rank for rank, change in changes.items() if change > limit):
@@ -251,7 +251,7 @@ class Aggregator:
 
     async def _collect_files(self, *, wait: bool) -> None:
         files, sessions = self.driver.files, self.driver.live_sessions
-        writers = [each for each in sessions if each.ready.writes_files]
+        writers = [session for session in sessions if session.ready.writes_files]
         if wait:
             await files.collect(writers)
         elif not files.collecting.locked():

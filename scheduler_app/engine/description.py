@@ -19,7 +19,7 @@ def models_held(settings: Settings) -> int:
 
 def check_description(tensors: list[TensorInfo], settings: Settings) -> None:
     """Refuses a node's description of its model if believing it would do harm."""
-    specs = [TensorSpec(**vars(each)) for each in tensors]
+    specs = [TensorSpec(**vars(tensor)) for tensor in tensors]
     names = [name for spec in specs for name in (spec.name, *spec.aliases)]
     if len(set(names)) != len(names) or "__metadata__" in names:
         raise ProtocolError("a model with a repeated or reserved name")
@@ -38,7 +38,7 @@ def check_description(tensors: list[TensorInfo], settings: Settings) -> None:
 
 def lack_of_memory(specs: list[TensorSpec], settings: Settings) -> str | None:
     size = sum(
-        4 * each.count if each.role == TRAINABLE else each.nbytes for each in specs if each.role != FROZEN
+        4 * spec.count if spec.role == TRAINABLE else spec.nbytes for spec in specs if spec.role != FROZEN
     )
     needed, (available, _) = models_held(settings) * size, memory()
     if needed <= available:
@@ -51,10 +51,10 @@ def lack_of_memory(specs: list[TensorSpec], settings: Settings) -> str | None:
 
 def difference(layout: Layout, tensors: list[TensorInfo], rank: int) -> str | None:
     """What sets a worker's model apart from the run's, beyond the roles and buffers that training changes."""
-    ours, theirs = ({each.name: each for each in specs} for specs in (layout.specs, tensors))
+    ours, theirs = ({spec.name: spec for spec in specs} for specs in (layout.specs, tensors))
     for name in ours | theirs:
         our, their = ours.get(name), theirs.get(name)
-        if all(each is None or each.role == BUFFER for each in (our, their)):
+        if all(spec is None or spec.role == BUFFER for spec in (our, their)):
             continue
         # bitsandbytes casts a frozen bias in its first batch, which a new worker has not had yet.
         if our and their and (our.role, their.role, our.shape) == (BUFFER, FROZEN, their.shape):

@@ -28,8 +28,8 @@ async def reshaped(
 ) -> Snapshot | None:
     """`sessions` have their weights in the mean. None if no worker could give what is lacking."""
     old = model.layout
-    held = {_key(spec): each for spec, each in zip(old.trainable, old.split(model.weights), strict=True)}
-    held |= {_key(spec): each for spec, each in zip(old.buffers, model.buffers, strict=True)}
+    held = {_key(spec): tensor for spec, tensor in zip(old.trainable, old.split(model.weights), strict=True)}
+    held |= {_key(spec): buffer for spec, buffer in zip(old.buffers, model.buffers, strict=True)}
     lacking = [spec for spec in layout.specs if spec.role != FROZEN and _key(spec) not in held]
     means: list[Tensor] = []
     total = 0
@@ -39,7 +39,7 @@ async def reshaped(
             means = await asyncio.to_thread(_with, means or tensors, tensors, weight / total)
     if lacking and not means:
         return None
-    held |= {_key(spec): each for spec, each in zip(lacking, means, strict=True)}
+    held |= {_key(spec): mean for spec, mean in zip(lacking, means, strict=True)}
 
     def flat(values: dict[tuple[object, ...], Tensor]) -> Tensor:
         result = torch.zeros(layout.count)
@@ -70,8 +70,10 @@ async def _fetch(session: "WorkerSession", specs: list[TensorSpec]) -> list[Tens
             raise ProtocolError("weights of the wrong size")
         await receive_into(session.link, tensors := [spec.empty() for spec in specs] if reply.size else [])
         session.account.carried("first weights", reply.size)
-        weights = (each for spec, each in zip(specs, tensors, strict=False) if spec.role == "trainable")
-        received.append(tensors if all(as_real(each).float().isfinite().all() for each in weights) else [])
+        weights = (tensor for spec, tensor in zip(specs, tensors, strict=False) if spec.role == "trainable")
+        received.append(
+            tensors if all(as_real(weight).float().isfinite().all() for weight in weights) else []
+        )
 
     session.expect(m.Weights, read)
     session.outbox.put(m.SendTensors([vars(spec) for spec in specs]))
@@ -83,7 +85,7 @@ def _with(means: list[Tensor], tensors: list[Tensor], share: float) -> list[Tens
     def mean(old: Tensor, new: Tensor) -> Tensor:
         if not (new.is_floating_point() or new.is_complex()):
             return old
-        old, new = (each if each.itemsize >= 4 else each.float() for each in (old, new))
+        old, new = (tensor if tensor.itemsize >= 4 else tensor.float() for tensor in (old, new))
         return torch.where(old == new, old, old + (new - old) * share)  # a mask may hold -inf
 
     return list(map(mean, means, tensors))

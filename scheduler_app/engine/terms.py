@@ -86,11 +86,17 @@ def setup_for(
         args=None if settings.args is None else filled(settings.args, settings.params),
         most_file_bytes=most_file_bytes(settings),
         data=[
-            Data(name=each.name, digest=each.digest, path=str(each.path) if reads_in_place(settings) else "")
-            for each in assignment.data
+            Data(
+                name=source.name,
+                digest=source.digest,
+                path=str(source.path) if reads_in_place(settings) else "",
+            )
+            for source in assignment.data
         ],
         dependencies=outline.dependencies,
-        defaults={each.name: each.default for each in outline.parameters if not each.required},
+        defaults={
+            parameter.name: parameter.default for parameter in outline.parameters if not parameter.required
+        },
         cache_name=assignment.cache_name,
         starting_weights=assignment.starting_weights.name if assignment.starting_weights else None,
         training=cast(Training, {name: getattr(settings, name) for name in Training.__annotations__}),

@@ -37,7 +37,9 @@ def norm_of(update: Spool, fragments: list[int], buffers: list[Tensor]) -> float
             if not (new.isfinite() | (new == old) | (new.isnan() & old.isnan())).all():
                 return math.nan
     scratch = new_scratch()
-    return math.sqrt(sum(float(each.dot(each)) for one in fragments for each in update.pieces(one, scratch)))
+    return math.sqrt(
+        sum(float(piece.dot(piece)) for one in fragments for piece in update.pieces(one, scratch))
+    )
 
 
 def merge_fragment(

@@ -69,7 +69,9 @@ class Merger:
         self.weight_squares, self.delta_squares = [0.0] * count, [0.0] * count
         self._is_untrained = is_untrained
         is_hashed = self.codec.lossy or (self.overlaps and self._is_untrained)
-        self._digests = [digest_of(self.base[each.flat]) if is_hashed else "" for each in layout.fragments]
+        self._digests = [
+            digest_of(self.base[fragment.flat]) if is_hashed else "" for fragment in layout.fragments
+        ]
         self._steps: list[list[memoryview]] = [[] for _ in range(count)]
         self._changed_buffers: list[int] = []
         self._copies: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()

@@ -25,7 +25,7 @@ class Spool:
 
     def __init__(self, folder: Path, layout: Layout, codec: Codec) -> None:
         self.layout, self.codec = layout, codec
-        self.offsets = [0, *accumulate(codec.total_size(each.pieces) for each in layout.fragments)]
+        self.offsets = [0, *accumulate(codec.total_size(fragment.pieces) for fragment in layout.fragments)]
         self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self.changed_buffers: list[int] = []
 

@@ -90,8 +90,8 @@ class Copy:
             if (self.folder / "seal").read_text() == _seal_of(found):
                 return []
         (self.folder / "seal").unlink(missing_ok=True)
-        for name, each in found.items():
-            if each.st_size > self.manifest.files.get(name, -1):
+        for name, entry in found.items():
+            if entry.st_size > self.manifest.files.get(name, -1):
                 Path(self.root, name).unlink()
         held = bytearray(len(self.manifest.hashes))
         for index in sorted(set(range(len(held))).difference(self.lacking())):
@@ -123,14 +123,14 @@ class Copy:
 
     def seal(self) -> None:
         found = dict(walk(self.root))
-        for name, each in found.items():
-            if each.st_mode & 0o222:
+        for name, entry in found.items():
+            if entry.st_mode & 0o222:
                 Path(self.root, name).chmod(READ_ONLY)
         write_whole(self.folder / "seal", _seal_of(found).encode())
 
     def size_on_disk(self) -> int:
         with suppress(OSError):
-            return sum(each.st_blocks * 512 for _, each in walk(self.root))
+            return sum(entry.st_blocks * 512 for _, entry in walk(self.root))
         return 0
 
     def is_in_use(self) -> bool:
@@ -149,7 +149,7 @@ class Copy:
 def copies(store: Path) -> list[Copy]:
     """The longest unused come first."""
     found = (Copy(store, folder.name) for folder in store.glob("[0-9a-f]" * 64))
-    return sorted(found, key=lambda each: -each.unused_for)
+    return sorted(found, key=lambda entry: -entry.unused_for)
 
 
 def borrow(copy: Copy, lacking: list[int]) -> Iterator[int]:

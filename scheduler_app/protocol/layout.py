@@ -77,7 +77,7 @@ class Fragment:
 
 class Layout:
     def __init__(self, tensors: Iterable[TensorInfo], most_fragments: int = 1) -> None:
-        self.specs = [TensorSpec(**vars(each)) for each in tensors]
+        self.specs = [TensorSpec(**vars(tensor)) for tensor in tensors]
         self.trainable, self.buffers, self.frozen = (
             [spec for spec in self.specs if spec.role == role] for role in (TRAINABLE, BUFFER, FROZEN)
         )

@@ -62,7 +62,7 @@ class Manifest:
         return list(islice(cut(self.files), len(self.hashes) + 1))
 
     def room_for(self, pieces: list[int]) -> int:
-        return sum(self.pieces[each].size + BLOCK * len(self.pieces[each].spans) for each in pieces)
+        return sum(self.pieces[piece].size + BLOCK * len(self.pieces[piece].spans) for piece in pieces)
 
 
 def hash_of(content: Bytes) -> str:

@@ -35,8 +35,8 @@ def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
 
     class Finder:
         def find_spec(self, wanted: str, *where: Any) -> ModuleSpec | None:
-            others = (each for each in sys.meta_path if each is not self) if wanted == name else ()
-            spec = next(filter(None, (each.find_spec(name, *where) for each in others)), None)
+            others = (finder for finder in sys.meta_path if finder is not self) if wanted == name else ()
+            spec = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
             if spec and (loader := spec.loader):
                 spec.loader = copy.copy(loader)  # one loader may serve many modules
 

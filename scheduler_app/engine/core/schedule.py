@@ -75,12 +75,12 @@ class Schedule:
         if rank in steps_per_second:
             self._speeds.setdefault(rank, deque(maxlen=RECENT_TIMINGS)).append(steps_per_second[rank])
         delays = [
-            statistics.median_low(self._delays[each]) for each in steps_per_second if each in self._delays
+            statistics.median_low(self._delays[rank]) for rank in steps_per_second if rank in self._delays
         ]
         if not (self.length.fits_link and delays):
             return None
         speed = max(
-            statistics.median(self._speeds.get(each, [now])) for each, now in steps_per_second.items()
+            statistics.median(self._speeds.get(rank, [now])) for rank, now in steps_per_second.items()
         )
         wanted = self.fragments * math.ceil(max(*delays, SHORTEST_INTERVAL) * speed)
         if not 0.7 * self._fitted <= wanted <= 1.1 * self._fitted:

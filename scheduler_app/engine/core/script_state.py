@@ -398,7 +398,7 @@ class ScriptState(RunState):
             arrival.update for arrival in worker.work.unsettled if arrival.update.step <= self.ledger.step
         ]
         self._add_missed(
-            sum(each.steps for each in partly_merged), sum(each.samples for each in partly_merged)
+            sum(update.steps for update in partly_merged), sum(update.samples for update in partly_merged)
         )
         self._hurried.pop(worker.rank, None)
         self._taken_over.pop(worker.rank, None)

@@ -190,7 +190,9 @@ class RunState:
             return False
         wait = self.policy.node_wait
         self._start_by = min(self._start_by, self._now + wait)
-        late = [each.rank for each in self.workers.values() if each.phase in ABSENT and not each.failure]
+        late = [
+            worker.rank for worker in self.workers.values() if worker.phase in ABSENT and not worker.failure
+        ]
         if late and not self._is_time(self._start_by):
             return False
         for rank in late:
@@ -228,11 +230,11 @@ class RunState:
             if schedule.is_over and not self.evaluation:
                 self._finish(live)
             return
-        for each in self.open:
-            if self._is_time(each.hurry_at):
-                each.hurry_at, hurry = None, Hurry(each.interval.number)
+        for opened in self.open:
+            if self._is_time(opened.hurry_at):
+                opened.hurry_at, hurry = None, Hurry(opened.interval.number)
                 self._commands += (
-                    v.Send(worker.rank, hurry) for worker in live if worker.rank not in each.began
+                    v.Send(worker.rank, hurry) for worker in live if worker.rank not in opened.began
                 )
         if self._may_merge(self.open[0], live):
             self._merge(self.open.popleft(), live)
@@ -246,10 +248,10 @@ class RunState:
         if not self.open:
             return
         self._admit(live, all_start_afresh=all_start_afresh)
-        for each in islice(self.open, schedule.lookahead):
+        for opened in islice(self.open, schedule.lookahead):
             for worker in live:
-                if worker.phase is not Phase.IDLE and worker.work.dealt_through < each.interval.number:
-                    self._ask(worker, each.interval, schedule)
+                if worker.phase is not Phase.IDLE and worker.work.dealt_through < opened.interval.number:
+                    self._ask(worker, opened.interval, schedule)
         if not self._round_is_open:
             self._round_is_open = True
             self._commands.append(v.OpenRound(self.progress.rounds, len(self._round_ranks)))
@@ -304,7 +306,7 @@ class RunState:
             steps = max(steps, worker.dataset_size // (per_step * policy.nodes * schedule.fragments))
         # A hurried worker may catch up on a round's steps. One that is further behind needs no more data.
         # What it holds may be for longer intervals than this, such as those before a run's short last one.
-        longest = max(steps, *(each.interval.steps for each in self.open))
+        longest = max(steps, *(opened.interval.steps for opened in self.open))
         most = steps if schedule.fragments == 1 else (longest + 1) * (schedule.lookahead + schedule.fragments)
         return max(0, min(steps * per_step, most * per_step - length(worker.work.lease)))
 
@@ -317,13 +319,13 @@ class RunState:
             return
         answered.last_began_at = self._now
         # Whoever has trained through an interval is also past those before it.
-        for each in self.open:
-            if each.interval.number <= train.number and each.seconds is None and update.complete:
-                each.seconds = update.seconds
-            is_quorum = len(each.began) >= self.policy.min_nodes
-            if is_quorum and each.seconds is not None and each.quorum_began_at is None:
-                each.quorum_began_at = self._now
-                each.hurry_at = self._now + HURRY_AFTER * each.seconds * len(each.interval.fragments)
+        for opened in self.open:
+            if opened.interval.number <= train.number and opened.seconds is None and update.complete:
+                opened.seconds = update.seconds
+            is_quorum = len(opened.began) >= self.policy.min_nodes
+            if is_quorum and opened.seconds is not None and opened.quorum_began_at is None:
+                opened.quorum_began_at = self._now
+                opened.hurry_at = self._now + HURRY_AFTER * opened.seconds * len(opened.interval.fragments)
 
     def _take_update(self, worker: Worker, train: Train, update: Update, *, finite: bool) -> None:
         work, used = worker.work, update.batches * self.policy.batch_size
@@ -367,7 +369,7 @@ class RunState:
         self._careful_until = max(self._careful_until, self.progress.rounds + CAREFUL_ROUNDS)
         self._take_back(worker)
         worker.phase, worker.diverged = Phase.IDLE, train.careful
-        if all(each.diverged for each in self.workers.values() if each.phase is not Phase.GIVEN_UP):
+        if all(other.diverged for other in self.workers.values() if other.phase is not Phase.GIVEN_UP):
             raise RunFailed("diverged", DIVERGED)
         if train.careful and worker.failures >= self.policy.max_restarts:
             self._drop(worker, WorkerFailure("not_finite", "its updates were not finite, round after round"))
@@ -383,7 +385,7 @@ class RunState:
         interval, quorum = head.interval, self.policy.min_nodes
         if sum(map(bool, head.weights.values())) < quorum:
             if len(head.weights) == len(live) >= quorum:
-                self._deal_anew([each for each in live if not head.weights[each.rank]], live)
+                self._deal_anew([worker for worker in live if not head.weights[worker.rank]], live)
             return False
         is_whole = interval.is_last or len(interval.fragments) > 1
         awaited = (Phase.TRAINING, Phase.LAGGING) if is_whole else (Phase.TRAINING,)
@@ -399,7 +401,9 @@ class RunState:
         if is_whole or head.quorum_began_at is None or head.seconds is None:
             return False
         # A worker on a slower link is not passed over twice in a row, or its work would never count.
-        if any(each.rank in head.began and interval.fragments[0] in each.work.missed for each in missing):
+        if any(
+            worker.rank in head.began and interval.fragments[0] in worker.work.missed for worker in missing
+        ):
             return False
         if head.pass_over_at is None:
             head.pass_over_at = self._now + max(head.seconds, self._now - head.quorum_began_at, LEAST_GRACE)
@@ -408,7 +412,7 @@ class RunState:
     def _deal_anew(self, empty: list[Worker], live: list[Worker]) -> None:
         """One that was far behind may have spent its lease on intervals that were merged without it."""
         assert self.schedule
-        if not all(each.dataset_size and each.work.missed for each in empty):
+        if not all(worker.dataset_size and worker.work.missed for worker in empty):
             raise RunFailed("job_error", NO_DATA)
         for worker in empty:
             self._take_back(worker)
@@ -499,13 +503,13 @@ class RunState:
         }
         self.progress = self.progress.model_copy(update=changes)
         self._round_is_open = False
-        self._round_ranks = {each.rank for each in live if self.open and each.phase is Phase.TRAINING}
+        self._round_ranks = {worker.rank for worker in live if self.open and worker.phase is Phase.TRAINING}
         self._evaluation_is_due |= interval.evaluates
         return updates
 
     def _fit_rounds(self, schedule: Schedule, rank: int, delay: float) -> None:
-        training = (each for each in self.workers.values() if each.phase is Phase.TRAINING)
-        speeds = {each.rank: each.steps_per_second for each in training if each.steps_per_second}
+        training = (worker for worker in self.workers.values() if worker.phase is Phase.TRAINING)
+        speeds = {worker.rank: worker.steps_per_second for worker in training if worker.steps_per_second}
         if text := schedule.fit(rank, delay, speeds):
             self._commands.append(v.Note(text, warning=False))
 
@@ -519,7 +523,9 @@ class RunState:
             return
         self._steering, self.policy = None, replace(self.policy, nodes=steering.nodes, lr=steering.lr)
         if (
-            any(each.phase not in ABSENT and each.dataset_size is None for each in self.workers.values())
+            any(
+                worker.phase not in ABSENT and worker.dataset_size is None for worker in self.workers.values()
+            )
             and steering.nodes != before
         ):
             self._commands.append(v.Note(RESPLIT_LIVE))
@@ -541,7 +547,9 @@ class RunState:
             return True
         if not (self.evaluation or self._is_reshaping):
             self._is_reshaping = True
-            self._commands.append(v.Reshape([each.rank for each in live if each.phase not in UNTRAINED]))
+            self._commands.append(
+                v.Reshape([worker.rank for worker in live if worker.phase not in UNTRAINED])
+            )
         return False
 
     def _resume(self, schedule: Schedule, fragments: int) -> None:
@@ -559,9 +567,11 @@ class RunState:
         """Starts an evaluation that is due. False while training has to wait for one."""
         exact = not self.open  # nobody is training
         if self._evaluation_is_due and not self.evaluation and not self._round_is_open:
-            able = [each for each in live if exact or each.phase is Phase.TRAINING]
+            able = [worker for worker in live if exact or worker.phase is Phase.TRAINING]
             if able:
-                worker = min(able, key=lambda each: (each.phase is Phase.JOINING, each.failures))
+                worker = min(
+                    able, key=lambda candidate: (candidate.phase is Phase.JOINING, candidate.failures)
+                )
                 worker.phase = worker.phase if exact else Phase.LAGGING
                 self.evaluation, self._evaluation_is_due = (
                     v.StartEvaluation(worker.rank, self.progress, exact),
@@ -593,10 +603,10 @@ class RunState:
     def _take_back(self, worker: Worker) -> None:
         work, worker.work = worker.work, Work()
         self.free = joined([*self.free, *work.untrained])
-        for each in self.open:
-            each.began.discard(worker.rank)
-            each.weights.pop(worker.rank, None)
-            each.efforts.pop(worker.rank, None)
+        for opened in self.open:
+            opened.began.discard(worker.rank)
+            opened.weights.pop(worker.rank, None)
+            opened.efforts.pop(worker.rank, None)
 
     def _lose(self, worker: Worker, failure: WorkerFailure, *, after_sleep: bool = False) -> None:
         self._take_back(worker)
@@ -617,7 +627,7 @@ class RunState:
         if is_away or (after_sleep and failure.reason in v.LINK_FAILURES):
             worker.absences += 1
             is_needed = (
-                sum(each.phase not in ABSENT for each in self.workers.values()) < self.policy.min_nodes
+                sum(other.phase not in ABSENT for other in self.workers.values()) < self.policy.min_nodes
             )
             # One that the run waits for is tried every few seconds at first, and then every minute.
             delay = (
@@ -637,21 +647,23 @@ class RunState:
         self._check_viable()
 
     def _check_viable(self) -> None:
-        remaining = [each for each in self.workers.values() if each.phase is not Phase.GIVEN_UP]
+        remaining = [worker for worker in self.workers.values() if worker.phase is not Phase.GIVEN_UP]
         tries = TRIES_OF_A_FAULT if self.progress.rounds or self.policy.resumes else 1
-        faults = [each.failure for each in remaining if each.failure and each.repeats >= tries]
+        faults = [worker.failure for worker in remaining if worker.failure and worker.repeats >= tries]
         signatures = {fault.signature for fault in faults}
         if len(faults) == len(remaining) and len(signatures) == 1 and "" not in signatures:
             raise _as_run_failure(faults[0])
         if len(remaining) >= self.policy.min_nodes:
             return
-        failures = {rank: each.failure for rank, each in self.workers.items() if each.failure}
+        failures = {rank: worker.failure for rank, worker in self.workers.items() if worker.failure}
         final = [failure for rank, failure in failures.items() if self.workers[rank].phase is Phase.GIVEN_UP]
         if final and all(failure.signature for failure in final):
             raise _as_run_failure(final[0])
         if final and all(failure.reason == "not_finite" for failure in final):
             raise RunFailed("diverged", DIVERGED)
-        causes = "".join(f"\n  worker {rank}: {each.headline}" for rank, each in list(failures.items())[:8])
+        causes = "".join(
+            f"\n  worker {rank}: {failure.headline}" for rank, failure in list(failures.items())[:8]
+        )
         raise RunFailed(
             "nodes_lost",
             f"Workers with restarts left: {len(remaining)}, below min-nodes ({self.policy.min_nodes}). "

@@ -54,7 +54,7 @@ class Account:
     def set_cause(self, cause: Literal["merge", "evaluate", "recover"], applies: bool) -> None:
         """What idle workers wait for, if not for the slowest."""
         self._settle()
-        self._causes = [each for each in self._causes if each != cause] + [cause] * applies
+        self._causes = [other for other in self._causes if other != cause] + [cause] * applies
 
     def move(self, seconds: float, to: Activity) -> None:
         """Takes busy time that a worker has explained."""

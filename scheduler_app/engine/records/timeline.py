@@ -74,7 +74,7 @@ class Timeline:
             more["spans"] = [[round(moment - began, 4) for moment in span] for span in parts.spans]
         if kind == Kind.TRAIN:
             more |= {
-                name: sum(getattr(each, name) for each in parts.updates)
+                name: sum(getattr(update, name) for update in parts.updates)
                 for name in ("steps", "seconds", "samples")
             }
             more["loss"] = _mean_metrics(parts.updates).get("loss")
@@ -146,8 +146,8 @@ class Timeline:
                 number=number,
                 workers=merge.workers,
                 survivors=survivors,
-                samples=sum(each.samples for each in updates),
-                steps=sum(each.steps for each in updates),
+                samples=sum(update.samples for update in updates),
+                steps=sum(update.steps for update in updates),
                 started_at=self._began,
                 seconds=seconds,
                 pushed_bytes=self._bytes[Kind.PUSH],
@@ -155,9 +155,9 @@ class Timeline:
                 weight_norm=weight_norm,
                 delta_norm=delta_norm,
                 loss=loss if math.isfinite(loss) else None,
-                train_seconds=statistics.fmean(each[Kind.TRAIN] for each in spent.values()),
+                train_seconds=statistics.fmean(worker[Kind.TRAIN] for worker in spent.values()),
                 transfer_seconds=statistics.fmean(
-                    each[Kind.PUSH] + each[Kind.PULL] for each in spent.values()
+                    worker[Kind.PUSH] + worker[Kind.PULL] for worker in spent.values()
                 ),
                 merge_seconds=self._merge_seconds,
                 recover_seconds=self._recover_seconds,

@@ -54,8 +54,8 @@ class RunData:
     def __init__(self, driver: "Driver") -> None:
         self.driver, assignment = driver, driver.assignment
         self._is_in_place = reads_in_place(assignment.settings)
-        self._watched = [Served(each, assignment.data_store) for each in assignment.data]
-        self.served = {each.source.digest: each for each in self._watched}
+        self._watched = [Served(source, assignment.data_store) for source in assignment.data]
+        self.served = {watched.source.digest: watched for watched in self._watched}
         self.feeds: set[Feed] = set()
         self._shown_at = 0.0
 
@@ -80,18 +80,18 @@ class RunData:
             except OSError:
                 return "its list of files is gone"
 
-        for each in self._watched:
+        for watched in self._watched:
             try:
-                each.change = await asyncio.to_thread(compare, each)
+                watched.change = await asyncio.to_thread(compare, watched)
             except asyncio.CancelledError:
                 is_wanted = False
                 raise
-            if each.change and self._is_in_place:
-                raise RunFailed("job_error", each.complaint)
-            if each.change:
+            if watched.change and self._is_in_place:
+                raise RunFailed("job_error", watched.complaint)
+            if watched.change:
                 self.driver.timeline.warn(
-                    f"The data {each.source.name} has changed since it was submitted. Nodes that have their "
-                    "copy train on that, but no other node can join."
+                    f"The data {watched.source.name} has changed since it was submitted. Nodes that have "
+                    "their copy train on that, but no other node can join."
                 )
 
     async def check_at_the_end(self) -> None:
@@ -105,11 +105,11 @@ class RunData:
         transfers = [feed.transfer for feed in self.feeds if feed.transfer]
         self.driver.recorder.sending(
             {
-                "names": sorted({each.source.name for each in transfers}),
+                "names": sorted({transfer.source.name for transfer in transfers}),
                 "nodes": len(transfers),
-                "done": sum(each.source.size - each.left for each in transfers),
-                "total": sum(each.source.size for each in transfers),
-                "rate": sum(each.sent / max(each.seconds, 1e-3) for each in transfers),
+                "done": sum(transfer.source.size - transfer.left for transfer in transfers),
+                "total": sum(transfer.source.size for transfer in transfers),
+                "rate": sum(transfer.sent / max(transfer.seconds, 1e-3) for transfer in transfers),
             }
             if transfers
             else {}

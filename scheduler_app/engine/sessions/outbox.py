@@ -60,7 +60,7 @@ class Outbox:
 
     def start_over(self, message: ToWorker) -> None:
         """After `message` the worker has no base, and no training to do."""
-        self._queue = deque(each for each in self._queue if not each.needs)
+        self._queue = deque(queued for queued in self._queue if not queued.needs)
         self._model, self._held, self._needed = None, [], ()
         self._confirmed, self._merged_theirs = set(), set()
         self._void_receipts = len(self.unconfirmed)
@@ -76,7 +76,7 @@ class Outbox:
     def put_on_this_base(self, message: ToWorker) -> None:
         """It reaches the worker while that holds the base exactly as it is now."""
         pushes = [self._push(fragment) for fragment in self._old_fragments()]
-        self._queue.extendleft([Queued(message), *(Queued(each.message, each.data) for each in pushes[::-1])])
+        self._queue.extendleft([Queued(message), *(Queued(push.message, push.data) for push in pushes[::-1])])
         self._woken.set()
 
     @property
@@ -125,12 +125,14 @@ class Outbox:
         # Without overlap the base goes with the next round, which may never come.
         wanted = model.versions if model.overlaps else self._needed
         old = [
-            each for each, held in enumerate(self._held) if held < wanted[each] and each not in model.merging
+            fragment
+            for fragment, held in enumerate(self._held)
+            if held < wanted[fragment] and fragment not in model.merging
         ]
         is_far_behind = [
             held < 0 or held + 1 < version for held, version in zip(self._held, wanted, strict=True)
         ]
-        return sorted(old, key=lambda each: (is_far_behind[each], model.intervals[each]))
+        return sorted(old, key=lambda fragment: (is_far_behind[fragment], model.intervals[fragment]))
 
     def _push(self, fragment: int) -> "Push":
         assert self._model

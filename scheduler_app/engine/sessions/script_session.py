@@ -172,7 +172,7 @@ class ScriptSession(WorkerSession):
                 self._take_plan(notice.steps)
             case m.FirstStep():
                 self.fingerprints = set(notice.fingerprints)
-                if any(self.fingerprints & each.fingerprints for each in self._others()):
+                if any(self.fingerprints & other.fingerprints for other in self._others()):
                     self.timeline.warn(SAME_BATCHES)
             case m.CannotGoOn():
                 self.timeline.warn(advice := self._masker.whole(notice.advice))
@@ -197,7 +197,9 @@ class ScriptSession(WorkerSession):
 
     def _others(self) -> list["ScriptSession"]:
         return [
-            each for each in self.driver.live_sessions if each is not self and isinstance(each, ScriptSession)
+            session
+            for session in self.driver.live_sessions
+            if session is not self and isinstance(session, ScriptSession)
         ]
 
     def _take_order(self, order: m.Order) -> None:
@@ -208,7 +210,9 @@ class ScriptSession(WorkerSession):
     def _take_plan(self, steps: int) -> None:
         self.planned_steps = steps
         self.driver.recorder.planned(steps)
-        if other := next((each for each in self._others() if each.planned_steps not in (None, steps)), None):
+        if other := next(
+            (other for other in self._others() if other.planned_steps not in (None, steps)), None
+        ):
             self.timeline.warn(
                 f"Worker {self.rank} plans {steps:,} steps and worker {other.rank} {other.planned_steps:,}, "
                 "so one will train on alone. Split the data with `loader = run.shard(loader)`."
@@ -240,7 +244,7 @@ class ScriptSession(WorkerSession):
                 ):  # but its machine must not bill through a long ending of that one
                     async with asyncio.timeout(EXIT_SECONDS):
                         await self.driver.until(
-                            lambda: not any(each.rank == 0 and not each.is_done for each in self._others())
+                            lambda: not any(other.rank == 0 and not other.is_done for other in self._others())
                         )
                 await self.files.fetch("all")
                 if self._tasks.are_over:  # it was lost first

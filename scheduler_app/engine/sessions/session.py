@@ -258,7 +258,7 @@ class WorkerSession:
 
     async def _get_ready(self, placement: Placement) -> None:
         files = {
-            each.name: each for each in (self.assignment.bundle, self.assignment.starting_weights) if each
+            path.name: path for path in (self.assignment.bundle, self.assignment.starting_weights) if path
         }
         while isinstance(reply := await self.link.receive(), m.Need) and reply.digest in files:
             path = files.pop(reply.digest)
@@ -379,7 +379,7 @@ class WorkerSession:
         if train.ends_round or error:
             self.timeline.flush(Kind.PULL, self.rank, error=error)
 
-        self._trains = {id: each for id, each in self._trains.items() if id > train.id}
+        self._trains = {id: later for id, later in self._trains.items() if id > train.id}
         self._answered, self._strays, self._progress_at = train.id, 0, self.clock.now()
         self.account.carried("updates", size)
         self._account_for_state()
@@ -417,7 +417,7 @@ class WorkerSession:
             case m.Sample():
                 self.record.sampled(validated(Usage, notice.usage))
             case m.Curves() if self._is_ready:
-                points = {self._masker.whole(name): each for name, each in notice.points.items()}
+                points = {self._masker.whole(name): curve for name, curve in notice.points.items()}
                 self.driver.recorder.curves(self.rank, points)
             case m.Warn():
                 self.timeline.warn(self._masker.whole(notice.text))
@@ -444,7 +444,7 @@ class WorkerSession:
         is_joining = not self.outbox.has_delivered_base
         sent, model = self.outbox.confirm(receipt), self.driver.aggregator.model
         base, is_last_fragment = sent.message, receipt.fragment + 1 == len(model.versions)
-        round = next((each.round for each in self._trains.values()), self.driver.state.progress.rounds)
+        round = next((train.round for train in self._trains.values()), self.driver.state.progress.rounds)
         self.timeline.add(Kind.PUSH, self.rank, round, sent.at, sent.size)
         self.account.carried("first weights" if is_joining else "merges", sent.size)
         self._account_for_state()
@@ -517,7 +517,7 @@ class WorkerSession:
                 stream.cut()
             return
         self._progress_at, self._detached_for = self.clock.now(), self._detached_for + WATCH_SECONDS
-        others = [each for each in self.driver.live_sessions if not each._detached_for]
+        others = [session for session in self.driver.live_sessions if not session._detached_for]
         can_be_passed_over = self.driver.state.schedule and self.driver.state.schedule.fragments > 1
         # After an outage on our side, the first link to be back must not end the wait for the others.
         self._missed_for = self._missed_for + WATCH_SECONDS if len(others) >= self.settings.min_nodes else 0.0

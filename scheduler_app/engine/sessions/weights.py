@@ -30,7 +30,7 @@ async def receive_first_weights(
     buffers = [spec.empty() for spec in layout.buffers]
     frozen = {spec.name: spec.empty() for spec in layout.frozen} if exports_frozen(layout, settings) else {}
     targets = [weights, *buffers, *frozen.values()]
-    if reply.size != sum(each.nbytes for each in targets):
+    if reply.size != sum(target.nbytes for target in targets):
         raise ProtocolError("weights of the wrong size")
     await receive_into(link, targets)
     for spec, tensor in zip(layout.trainable, layout.split(weights), strict=True):

@@ -37,7 +37,9 @@ class Damaged(Exception):
 
 
 def save_snapshot(path: Path, layout: Layout, snapshot: Snapshot) -> None:
-    tensors = {"weights": snapshot.weights} | {f"buffer.{i}": each for i, each in enumerate(snapshot.buffers)}
+    tensors = {"weights": snapshot.weights} | {
+        f"buffer.{i}": buffer for i, buffer in enumerate(snapshot.buffers)
+    }
     if snapshot.momentum is not None:
         tensors["momentum"] = snapshot.momentum
     facts = {"progress": snapshot.progress.model_dump(), "tensors": [asdict(spec) for spec in layout.specs]}
@@ -73,7 +75,7 @@ class Reader:
                 checksum = zlib.crc32(bytes_of(piece), checksum)
         if self.metadata.get("crc32") != str(checksum):
             raise Damaged("its checksum does not match")
-        if self.metadata.get("format") not in [str(each) for each in range(1, FORMAT + 1)]:
+        if self.metadata.get("format") not in [str(version) for version in range(1, FORMAT + 1)]:
             raise RunFailed(
                 "system_error", f"{self._name} was written by a newer Roundhouse. Upgrade this one."
             )

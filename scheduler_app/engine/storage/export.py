@@ -66,7 +66,9 @@ def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool, e
             )
         sources = list(_sources(checkpoint, frozen))
         outside = [
-            each.spec.name.removeprefix(OUTSIDE) for each in sources if each.spec.name.startswith(OUTSIDE)
+            source.spec.name.removeprefix(OUTSIDE)
+            for source in sources
+            if source.spec.name.startswith(OUTSIDE)
         ]
         if extras and not outside:
             raise BadInput("The run has no tensors beside its model's. Leave out --extras.")
@@ -75,7 +77,7 @@ def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool, e
         # It is written under another name, so that a failure spoils no file.
         partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
         try:
-            _write(partial, [each for each in sources if each.spec.name.startswith(OUTSIDE) == extras])
+            _write(partial, [source for source in sources if source.spec.name.startswith(OUTSIDE) == extras])
             flush(partial)
             partial.replace(target)
         except Damaged as error:

@@ -30,14 +30,14 @@ def check(seconds: float, uuids: list[str]) -> str:
             process.start()
         while left:
             ended = wait([process.sentinel for process in left])
-            left.remove(process := next(each for each in left if each.sentinel in ended))
+            left.remove(process := next(other for other in left if other.sentinel in ended))
             process.join()
             if process.exitcode:
                 for other in left:
                     other.kill()
                 errors = sorted(Path(folder).glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
                 # A process that hung may have taken its peers down with it.
-                if -signal.SIGALRM in [each.exitcode for each in (process, *left)]:
+                if -signal.SIGALRM in [running.exitcode for running in (process, *left)]:
                     return HANGS
                 return errors[0].read_text() if errors else f"the check ended with status {process.exitcode}"
     return WORKS

@@ -278,7 +278,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def _fields(batch: Any) -> dict[str, Any]:
     is_record = dataclasses.is_dataclass(type(batch))
-    return {each.name: getattr(batch, each.name) for each in dataclasses.fields(batch)} if is_record else {}
+    return (
+        {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)} if is_record else {}
+    )
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
@@ -299,17 +301,19 @@ def sample_count(batch: Any) -> int | None:
         if isinstance(batch, list | tuple)
         else []
     )
-    lengths = {len(each) if isinstance(each, list | tuple) else None for each in columns}
+    lengths = {len(column) if isinstance(column, list | tuple) else None for column in columns}
     if len(lengths) == 1 and None not in lengths:  # as detection has them, or text
         shapes = [{getattr(entry, "shape", None) for entry in column} for column in columns]
-        if any(None in each or len(each) > 1 for each in shapes):
+        if any(None in shape or len(shape) > 1 for shape in shapes):
             return lengths.pop()
-    return next((len(each) if each.ndim else 1 for each in tensors_in(batch)), None)
+    return next((len(tensor) if tensor.ndim else 1 for tensor in tensors_in(batch)), None)
 
 
 def _bad_rows(batch: Any, size: int) -> set[int]:
     with_rows = (
-        each for each in tensors_in(batch) if each.shape[:1] == (size,) and each.layout == torch.strided
+        tensor
+        for tensor in tensors_in(batch)
+        if tensor.shape[:1] == (size,) and tensor.layout == torch.strided
     )
-    are_bad = ((~each.isfinite()).reshape(size, -1).any(1) for each in with_rows if each.numel())
-    return {row for each in are_bad for row in each.nonzero().flatten().tolist()}
+    are_bad = ((~tensor.isfinite()).reshape(size, -1).any(1) for tensor in with_rows if tensor.numel())
+    return {row for is_bad in are_bad for row in is_bad.nonzero().flatten().tolist()}

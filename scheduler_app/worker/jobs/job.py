@@ -37,12 +37,12 @@ class Job:
             name: inspect.signature(found).parameters for name, found in self.functions.items()
         }
         self.own = {
-            name: own_arguments(name, {key: _is_required(each) for key, each in signature.items()})
+            name: own_arguments(name, {key: _is_required(parameter) for key, parameter in signature.items()})
             for name, signature in self.signatures.items()
         }
         self.parameters = {name: self._parameters_for(name) for name in self.functions}
         self.common = {
-            name: [each for each in COMMON_ARGUMENTS if each in signature]
+            name: [argument for argument in COMMON_ARGUMENTS if argument in signature]
             for name, signature in self.signatures.items()
         }
 
@@ -63,7 +63,7 @@ class Job:
         Each worker has a folder of its own, so what `prepare` writes there is kept for the others too.
         """
         cache, folder = Path(self.workspace.cache_dir), Path(self.workspace.folder)
-        data = sorted((each["name"], each["digest"]) for each in self.setup.data)
+        data = sorted((source["name"], source["digest"]) for source in self.setup.data)
         identity = repr((self.setup.bundle, self.parameters["prepare"], *data))
         kept = cache / f".prepare-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         with locked(cache):
@@ -91,7 +91,10 @@ class Job:
     def _default_elsewhere(self, name: str, fallback: Any) -> Any:
         """A function that gives a parameter no default shares that of the first one that does."""
         declared = (signature[name] for signature in self.signatures.values() if name in signature)
-        return next((each.default for each in declared if each.default is not each.empty), fallback)
+        return next(
+            (parameter.default for parameter in declared if parameter.default is not parameter.empty),
+            fallback,
+        )
 
 
 def _is_required(argument: inspect.Parameter) -> bool:

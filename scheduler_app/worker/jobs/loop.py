@@ -1,4 +1,4 @@
-"""The built-in training loop, which runs a job's functions over the hook in sync.py."""
+"""The built-in training loop, which runs a job's functions over the hook in sync/hook.py."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class JobLoop:
                 sync.end_interval()
                 continue
             if not self._has_stepped and any(
-                getattr(each, "state", None) for each in self.stepper.optimizers.all
+                getattr(optimizer, "state", None) for optimizer in self.stepper.optimizers.all
             ):
                 self.handle.note_optimizer_start(self.handle.step)
             self._has_stepped = True
@@ -273,7 +273,9 @@ class JobLoop:
             dataset_size=self.data.size,
             evaluates=job.has("evaluate"),
             writes_files=self.settings["profile"]
-            or any(job.takes(each, name) for each in job.functions for name in ("output_dir", "rh_run")),
+            or any(
+                job.takes(function, name) for function in job.functions for name in ("output_dir", "rh_run")
+            ),
         )
         assert self.sync.leader
         self.sync.leader.report_ready(ready)

@@ -38,9 +38,9 @@ def largest_batch(stepper: Stepper, batch: Batch | None, mem: float | None, proc
     with _memory_capped(stepper.device, mem):
         # Several processes each keep a second copy of the gradients, to average them.
         copies = [
-            torch.zeros_like(each)
-            for each in stepper.model.parameters()
-            if processes > 1 and each.requires_grad
+            torch.zeros_like(weight)
+            for weight in stepper.model.parameters()
+            if processes > 1 and weight.requires_grad
         ]
         size = min(count, LARGEST_TRIED)
         while failing - fitting > 1:

@@ -33,20 +33,22 @@ class Optimizers:
         else:  # With the frozen ones, which the job may unfreeze. A group may be empty, unlike a list.
             made = torch.optim.SGD([{"params": list(model.parameters())}], lr)
         things = list(_flattened(made))
-        self.all[:] = [each for each in things if hasattr(each, "param_groups")]
-        self.schedulers = [each for each in things if not hasattr(each, "param_groups")]
-        if not (self.all and all(hasattr(each, "step") for each in self.schedulers)):
-            kind = type(next((each for each in things if not hasattr(each, "step")), made)).__name__
+        self.all[:] = [thing for thing in things if hasattr(thing, "param_groups")]
+        self.schedulers = [thing for thing in things if not hasattr(thing, "param_groups")]
+        if not (self.all and all(hasattr(scheduler, "step") for scheduler in self.schedulers)):
+            kind = type(next((thing for thing in things if not hasattr(thing, "step")), made)).__name__
             raise JobError(
                 f"make_optimizer returned {kind}. Return optimizers, and any schedulers with them."
             )
-        if any(isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau) for each in self.schedulers):
+        if any(
+            isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) for scheduler in self.schedulers
+        ):
             raise JobError("Schedulers step after each step, and ReduceLROnPlateau cannot. Use lr_scale.")
         if self.schedulers and job.has("lr_scale"):
             raise JobError("Both lr_scale and a scheduler would set the learning rate. Keep one.")
-        self._first_states = [copy.deepcopy(each.state_dict()["state"]) for each in self.all]
+        self._first_states = [copy.deepcopy(optimizer.state_dict()["state"]) for optimizer in self.all]
         self._rates: dict[int, float] = {}  # by group, before lr_scale
-        self._first_schedules = [copy.deepcopy(each.state_dict()) for each in self.schedulers]
+        self._first_schedules = [copy.deepcopy(scheduler.state_dict()) for scheduler in self.schedulers]
         self._first_rates = [group.get("lr") for group in self.groups]
         self._wound = 0
         self._is_training = False
@@ -128,7 +130,7 @@ def wind_on(schedulers: list[Any], steps: int) -> None:
 
 def _flattened(made: Any) -> Iterator[Any]:
     if isinstance(made, Mapping | list | tuple):
-        for each in made.values() if isinstance(made, Mapping) else made:
-            yield from _flattened(each)
+        for thing in made.values() if isinstance(made, Mapping) else made:
+            yield from _flattened(thing)
     else:
         yield made

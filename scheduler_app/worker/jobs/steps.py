@@ -46,12 +46,14 @@ class Stepper:
         """
         is_to_blame = False
         for tried in (batches, None):
-            buffers, figures = [each.detach().clone() for each in self.model.buffers()], Tally()
+            buffers, figures = [buffer.detach().clone() for buffer in self.model.buffers()], Tally()
             self._compute_gradients(tried or [self.spare or batches[0]] * len(batches), figures)
             loss_is_finite = all(math.isfinite(loss) for loss, _ in figures.values["loss"])
             losses_are_finite = all(self.group.all_gather(loss_is_finite))
-            gradients = [each.grad for each in self.optimizers.parameters if each.grad is not None]
-            if losses_are_finite and all(each.sum(dtype=torch.float32).isfinite() for each in gradients):
+            gradients = [weight.grad for weight in self.optimizers.parameters if weight.grad is not None]
+            if losses_are_finite and all(
+                gradient.sum(dtype=torch.float32).isfinite() for gradient in gradients
+            ):
                 self.spare, tally.has_diverged = tried[0] if tried else self.spare, False
                 tally.skipped += not tried
                 tally.absorb(figures)
@@ -68,7 +70,7 @@ class Stepper:
         self.optimizers.train()
         self.optimizers.zero_grad()
         if self.group.size > 1:  # DDP averages only what required a gradient when it was made
-            trainable = [each.requires_grad for each in self.model.parameters()]
+            trainable = [weight.requires_grad for weight in self.model.parameters()]
             if trainable != self._trainable:
                 self._trainable, self.figures = (
                     trainable,
@@ -158,7 +160,7 @@ def begin_training(model: nn.Module) -> None:
 
 
 def _trains(module: nn.Module) -> bool:
-    return any(each.requires_grad for each in module.parameters())
+    return any(weight.requires_grad for weight in module.parameters())
 
 
 def _pair(batch: Any) -> Any:

@@ -104,11 +104,11 @@ class NormSampler:
         if step % self._stride:
             return None
         began = time.perf_counter()
-        gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]
+        gradients = [weight.grad for group in groups for weight in group["params"] if weight.grad is not None]
         if not gradients:
             return None
         norm = norm_of(gradients)
-        on_device = sum(each.numel() * each.itemsize for each in gradients if not each.is_cpu)
+        on_device = sum(gradient.numel() * gradient.itemsize for gradient in gradients if not gradient.is_cpu)
         ended = time.perf_counter()
         self._least_seconds = min(self._least_seconds, ended - began + on_device / DEVICE_BYTES_PER_SECOND)
         if self._last and step > self._last[0]:
@@ -123,16 +123,16 @@ class NormSampler:
 @torch.no_grad()
 def norm_of(gradients: list[Tensor]) -> Tensor:
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for each in gradients:
-        dense = each.coalesce().values() if each.is_sparse else each
+    for gradient in gradients:
+        dense = gradient.coalesce().values() if gradient.is_sparse else gradient
         alike[dense.device, dense.dtype].append(dense)
     norms = [
         torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)).float())
         for tensors in alike.values()
     ]
     # A copy to the CPU would wait, so the sum is made on a GPU if there is one.
-    device = next((each.device for each in norms if not each.is_cpu), norms[0].device)
-    return torch.linalg.vector_norm(torch.stack([each.to(device, non_blocking=True) for each in norms]))
+    device = next((norm.device for norm in norms if not norm.is_cpu), norms[0].device)
+    return torch.linalg.vector_norm(torch.stack([norm.to(device, non_blocking=True) for norm in norms]))
 
 
 def _next_moment(entries: list[Entry], step: int) -> Moment:
@@ -176,6 +176,6 @@ def _parts(points: dict[str, list[tuple[int, float]]]) -> list[dict[str, list[tu
     """Each fits into a message."""
     most = max(1, m.MAX_CURVE_POINTS // max(1, len(points)))
     return [
-        {name: each[first : first + most] for name, each in points.items()}
+        {name: curve[first : first + most] for name, curve in points.items()}
         for first in range(0, max(map(len, points.values()), default=0), most)
     ]

@@ -79,13 +79,15 @@ class Tally:
 def summarize(totals: Sequence[Totals]) -> dict[str, Any]:
     """Of a worker, from those of its processes."""
     metrics = {"lr": totals[0].lr}
-    for name in dict.fromkeys(name for each in totals for name in each.sums):
-        weighed, counts = zip(*(each.sums[name] for each in totals if name in each.sums), strict=True)
+    for name in dict.fromkeys(name for process in totals for name in process.sums):
+        weighed, counts = zip(
+            *(process.sums[name] for process in totals if name in process.sums), strict=True
+        )
         metrics[name] = sum(weighed) / sum(counts) if sum(counts) else math.nan
     return {
         "steps": totals[0].steps,
-        "batches": sum(each.batches for each in totals),
-        "samples": sum(each.samples for each in totals),
+        "batches": sum(process.batches for process in totals),
+        "samples": sum(process.samples for process in totals),
         "skipped": totals[0].skipped,
         "metrics": metrics,
     }

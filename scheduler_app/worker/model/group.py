@@ -134,7 +134,7 @@ class Loss(nn.Module):
         super().__init__()
         self.model, self.figures = state.model, figures
         self.outside = nn.ParameterList(
-            each for each in state.outside.values() if isinstance(each, nn.Parameter)
+            tensor for tensor in state.outside.values() if isinstance(tensor, nn.Parameter)
         )
 
     def forward(self, batch: Any) -> Any:
@@ -142,7 +142,7 @@ class Loss(nn.Module):
         loss = figures.get("loss")
         # A constant skips a batch. But the others wait until a gradient here has reached some parameter.
         if isinstance(loss, Tensor) and loss.is_leaf and loss.requires_grad:
-            smallest = min((each for each in self.parameters() if each.requires_grad), key=Tensor.numel)
+            smallest = min((weight for weight in self.parameters() if weight.requires_grad), key=Tensor.numel)
             figures["loss"] = loss + smallest.flatten()[:0].sum()
         return figures
 

@@ -139,13 +139,13 @@ def _check(name: str, tensor: Tensor, dtype: str) -> None:
 
 
 def _outside(model: nn.Module, optimizers: Iterable[Any], names: Mapping[str, Any]) -> dict[str, Tensor]:
-    inside = {id(each) for each in model.state_dict(keep_vars=True).values()}
+    inside = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    found = {id(each): each for group in groups for each in group["params"] if id(each) not in inside}
+    found = {id(weight): weight for group in groups for weight in group["params"] if id(weight) not in inside}
     called = {id(value): name for name, value in names.items() if isinstance(value, Tensor)}
     for name, value in names.items():
         if isinstance(value, nn.Module):
-            called |= {id(each): f"{name}.{own}" for own, each in value.named_parameters()}
+            called |= {id(weight): f"{name}.{own}" for own, weight in value.named_parameters()}
     return {OUTSIDE + called.get(key, f"parameter_{index}"): found[key] for index, key in enumerate(found)}
 
 

@@ -38,19 +38,23 @@ class Datasets:
 
     def provide(self, data: list[m.Data], folder: Path) -> None:
         """Returns once each is whole, and appears in `folder` under its name."""
-        wanted = {each["digest"]: Copy(self.store, each["digest"]) for each in data if not each["path"]}
-        names = {each["digest"]: each["name"] for each in data}
+        wanted = {
+            source["digest"]: Copy(self.store, source["digest"]) for source in data if not source["path"]
+        }
+        names = {source["digest"]: source["name"] for source in data}
         if wanted:
             _locks.extend(copy.use() for copy in wanted.values())
             in_use(*(copy.folder for copy in wanted.values()))
             with self._turn(sorted(wanted)):
                 lacking = {digest: self._lacking(copy) for digest, copy in wanted.items()}
-                self._make_room(sum(wanted[each].manifest.room_for(lacking[each]) for each in wanted))
+                self._make_room(sum(wanted[digest].manifest.room_for(lacking[digest]) for digest in wanted))
                 for digest, copy in wanted.items():
                     self._complete(copy, lacking[digest], names[digest])
-        for each in data:
+        for source in data:
             _link(
-                Path(each["path"]) if each["path"] else wanted[each["digest"]].content, folder, each["name"]
+                Path(source["path"]) if source["path"] else wanted[source["digest"]].content,
+                folder,
+                source["name"],
             )
 
     @contextmanager
@@ -126,8 +130,8 @@ def _link(source: Path, folder: Path, name: str) -> None:
     """A walk from above does not enter a link to a folder, so within another folder each file is linked."""
     target = folder / name
     shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
-    names = [f"/{each}" for each, _ in walk(str(source))] if "/" in name and source.is_dir() else [""]
-    for parent in {f"{target}{each}".rpartition("/")[0] for each in names}:
+    names = [f"/{inner}" for inner, _ in walk(str(source))] if "/" in name and source.is_dir() else [""]
+    for parent in {f"{target}{inner}".rpartition("/")[0] for inner in names}:
         Path(parent).mkdir(parents=True, exist_ok=True)
-    for each in names:
-        os.symlink(f"{source}{each}", f"{target}{each}")  # noqa: PTH211 (twice as fast)
+    for inner in names:
+        os.symlink(f"{source}{inner}", f"{target}{inner}")  # noqa: PTH211 (twice as fast)

@@ -34,13 +34,13 @@ ADVICE = "`data` is read-only. Write elsewhere, such as in cache_dir, and map ar
 def protect(data: list[Data], folder: Path) -> None:
     if not data:
         return
-    places = [folder.resolve() / each["name"] for each in data]
+    places = [folder.resolve() / source["name"] for source in data]
     roots = tuple({f"{path}/" for path in (*places, *(place.resolve() for place in places))})
-    roots += tuple(f"{Path(each['path']).resolve()}/" for each in data if each["path"])
+    roots += tuple(f"{Path(source['path']).resolve()}/" for source in data if source["path"])
 
     def is_data(path: str) -> bool:
         found = (f"{os.path.abspath(path)}/", f"{os.path.realpath(path)}/")  # noqa: PTH100
-        return any(each.startswith(roots) for each in found)
+        return any(path.startswith(roots) for path in found)
 
     def watch(event: str, args: tuple[Any, ...]) -> None:
         if event not in CHANGES or (event == "open" and not args[2] & WRITING):

@@ -47,7 +47,7 @@ def fork_trainers(count: int, closing: list[int]) -> tuple[list[Trainer], int]:
     output, printed = os.pipe()
     trainers: list[Trainer] = []
     for _ in range(count):
-        trainers.append(_fork(printed, [*closing, output, *(each.channel.reads for each in trainers)]))
+        trainers.append(_fork(printed, [*closing, output, *(trainer.channel.reads for trainer in trainers)]))
     os.close(printed)
     return trainers, output
 
@@ -98,7 +98,9 @@ def launches_for(setup: Setup, python: str) -> list[Launch]:
         if setup.args is not None and setup.processes > 1
         else [{}] * setup.processes
     )
-    return [Launch(python, variables | each | setup.variables | setup.secrets, may_stay) for each in own]
+    return [
+        Launch(python, variables | its_own | setup.variables | setup.secrets, may_stay) for its_own in own
+    ]
 
 
 def _as_torchrun(size: int) -> list[dict[str, str]]:

@@ -283,7 +283,7 @@ class Supervisor:
             time.sleep(HEARTBEAT_SECONDS)
 
     def _sample(self) -> None:
-        sampler = Sampler([each.pid for each in self.trainers], self.setup.gpus)
+        sampler = Sampler([trainer.pid for trainer in self.trainers], self.setup.gpus)
         began = time.monotonic()
         sampler.sample()
         while True:
@@ -324,7 +324,7 @@ class Supervisor:
         threading.Event().wait()
 
     def _pass_frames_until_an_end(self, trainers: list[Trainer]) -> Trainer:
-        sources = [self.output, *(each.channel.reads for each in trainers)]
+        sources = [self.output, *(trainer.channel.reads for trainer in trainers)]
         while True:
             readable, _, _ = select.select(sources, [], [])
             # Output goes first: it was printed before the message that waits beside it.

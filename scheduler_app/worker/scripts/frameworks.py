@@ -34,8 +34,8 @@ def adapt_when_imported(script: Script) -> None:
 def is_trainer(thing: object) -> bool:
     packages = {name.partition(".")[0] for name in ADAPTERS}
     return any(
-        each.__name__ == "Trainer" and each.__module__.split(".")[0] in packages
-        for each in type(thing).__mro__
+        kind.__name__ == "Trainer" and kind.__module__.split(".")[0] in packages
+        for kind in type(thing).__mro__
     )
 
 

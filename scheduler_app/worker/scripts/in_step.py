@@ -1,4 +1,4 @@
-"""The hook of sync.py for a script, whose workers keep in step.
+"""The hook of sync/hook.py for a script, whose workers keep in step.
 
 An interval ends at a step of the script's own loop. A worker answers every Train whose end it has reached,
 and may be past it, if that is a meeting (engine/core/script_state.py). It then sends the share of its change

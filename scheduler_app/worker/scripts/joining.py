@@ -63,7 +63,7 @@ def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: 
     modules: dict[str, nn.Module] = {}
     optimizers: list[Optimizer] = []
     schedulers = []
-    for name, thing in [*(("", each) for each in things), *named.items()]:
+    for name, thing in [*(("", thing) for thing in things), *named.items()]:
         if isinstance(thing, nn.Module):
             if name in modules or (modules and not (name and all(modules))):
                 script.refuse("Give several modules by keyword: join(g_opt, d_opt, generator=g, critic=d).")
@@ -109,7 +109,7 @@ class TrainerRun(Run):
 
 def unwrapped(script: Script, module: nn.Module) -> nn.Module:
     """Without what DDP and torch.compile put around it, so that the export has the plain names."""
-    if kind := next((each.__name__ for each in type(module).__mro__ if each.__name__ in SHARDED), None):
+    if kind := next((kind.__name__ for kind in type(module).__mro__ if kind.__name__ in SHARDED), None):
         script.refuse(f"Each worker holds the whole model, so {kind} cannot be used. Use DDP, or no wrapper.")
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
         return unwrapped(script, module.module)
@@ -122,9 +122,9 @@ class Watch:
     def __init__(self, run: OwnLoopRun, modules: list[nn.Module], optimizers: list[Optimizer]) -> None:
         self.run, self.script = run, run.script
         self.first_step, self.last_batch = run._step, None
-        self.optimizers = [innermost(each) for each in optimizers]
-        self.known = {id(each) for each in (*optimizers, *self.optimizers)}
-        self.modules = {id(each) for module in modules for each in module.modules()}
+        self.optimizers = [innermost(optimizer) for optimizer in optimizers]
+        self.known = {id(optimizer) for optimizer in (*optimizers, *self.optimizers)}
+        self.modules = {id(part) for module in modules for part in module.modules()}
         self.stop_noting_batches = around(_BaseDataLoaderIter, "__next__", self._note_batch)
         around(nn.Module, "load_state_dict", self._load_state_dict)
         around(torch.amp.GradScaler, "step", self._scaled_step)
@@ -166,19 +166,19 @@ class Watch:
     def _check_first_step(self) -> None:
         run, script = self.run, self.script
         self.stop_noting_batches()
-        parameters = [each for group in self.optimizers[-1].param_groups for each in group["params"]]
+        parameters = [weight for group in self.optimizers[-1].param_groups for weight in group["params"]]
         if next(run.model.parameters()).device != run.device:
             script.refuse("The model was moved after join. Put `model.to(device)` before it.")
         gradients = [
-            each.grad for each in parameters[-4:] if each.grad is not None and not each.grad.is_sparse
+            weight.grad for weight in parameters[-4:] if weight.grad is not None and not weight.grad.is_sparse
         ]
         batch = None if run.course.places.all else self.last_batch  # a shard may have read the others' too
         found = (
-            [each for each in tensors_in(batch) if each.layout == torch.strided],
-            [each for each in gradients if each.any() and each.isfinite().all()],
+            [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided],
+            [gradient for gradient in gradients if gradient.any() and gradient.isfinite().all()],
         )
         if run.group.leads:
-            script.channel.send(FirstStep([digest_of(*each) for each in found if each]))
+            script.channel.send(FirstStep([digest_of(*tensors) for tensors in found if tensors]))
         self.last_batch = None
 
     def _check_optimizer(self, optimizer: Optimizer, *_: object) -> None:
@@ -194,7 +194,7 @@ class Watch:
     def _load_state_dict(self, load: Any, module: nn.Module, *arguments: Any, **options: Any) -> Any:
         is_ours = self.run.is_putting_back
         if not (self.run.has_finished or is_ours) and any(
-            id(each) in self.modules for each in module.modules()
+            id(part) in self.modules for part in module.modules()
         ):
             if self.run._step == self.first_step:
                 self.script.refuse(

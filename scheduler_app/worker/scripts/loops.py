@@ -264,7 +264,7 @@ def _limit(test: ast.AST, counters: frozenset[str], frame: FrameType) -> float:
     """Of an exit such as `if step >= max_steps`. A limit of -1 or None is turned off."""
     limits = []
     for part in ast.walk(test):
-        is_periodic = any(isinstance(each, ast.Mod) for each in ast.walk(part))
+        is_periodic = any(isinstance(inner, ast.Mod) for inner in ast.walk(part))
         counts_steps = any("step" in name or "iter" in name for name in _names(part))
         if isinstance(part, ast.Compare) and counts_steps and not is_periodic:
             sides = (side for side in (part.left, *part.comparators) if counters.isdisjoint(_names(side)))

@@ -133,7 +133,10 @@ class Memory:
 
     def _describer(self) -> Describer:
         moments = (
-            value for each in self.optimizers for state in each.state.values() for value in _values(state)
+            value
+            for optimizer in self.optimizers
+            for state in optimizer.state.values()
+            for value in _values(state)
         )
         model = self.state.model
         elsewhere = [*self.optimizers, *self.schedulers, *self.kept.values(), *moments, *model.modules()]

@@ -47,9 +47,9 @@ class OwnLoopRun(ScriptRun):
         self._outputs: dict[str, Any] | None = None  # from before the restart, until the first step
         self._given_schedulers, self._advice_given = list(schedulers), ""
         seen = [
-            each
-            for each in visible_schedulers(script.stack)
-            if not any(each is given for given in schedulers)
+            scheduler
+            for scheduler in visible_schedulers(script.stack)
+            if not any(scheduler is given for given in schedulers)
         ]
         super().__init__(script, model, optimizers, [*schedulers, *seen])
         self.course.step = self.course.first_step = self._step
@@ -193,7 +193,9 @@ class OwnLoopRun(ScriptRun):
         elif self._step:  # a checkpoint from before format 3
             by_epoch = self.memory.schedulers[len(self._given_schedulers) :]
             wind_on(self._given_schedulers, min(self._step, self.stretcher.given_steps or self._step))
-            wind_on([each for each in by_epoch if not hasattr(each, "patience")], self.cursor[0])
+            wind_on(
+                [scheduler for scheduler in by_epoch if not hasattr(scheduler, "patience")], self.cursor[0]
+            )
             self.course.take_up_cursor(self.cursor)
 
     def _put_back_memory(self) -> None:

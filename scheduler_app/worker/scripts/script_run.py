@@ -119,7 +119,7 @@ class ScriptRun(LiveRun):
 
     def measure(self, optimizers: Sequence[Any]) -> None:
         """Has their rates and gradients noted at each step."""
-        optimizers = [innermost(each) for each in optimizers]
+        optimizers = [innermost(optimizer) for optimizer in optimizers]
 
         def hook(index: int, is_before: bool, optimizer: Any, arguments: Any, options: Any) -> None:
             # A closure computes the gradients within the step, and a fused step unscales them there.

@@ -13,7 +13,7 @@ from scheduler_app.protocol.tensors import HOST
 
 def keep(path: Path, optimizers: Sequence[Any]) -> None:
     """Training may be in the middle of a step, which at worst leaves some moments one step ahead."""
-    states = [each.state_dict()["state"] for each in optimizers]
+    states = [optimizer.state_dict()["state"] for optimizer in optimizers]
     if any(states):
         torch.save((_outline(optimizers), states), partial := path.with_suffix(".part"))
         partial.rename(path)
@@ -35,6 +35,9 @@ def take_up(path: Path, optimizers: Sequence[Any]) -> bool:
 def _outline(optimizers: Sequence[Any]) -> list[Any]:
     """A state goes by position, and mended code may have another optimizer, or other groups."""
     return [
-        (type(each).__name__, [[tuple(p.shape) for p in group["params"]] for group in each.param_groups])
-        for each in optimizers
+        (
+            type(optimizer).__name__,
+            [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups],
+        )
+        for optimizer in optimizers
     ]

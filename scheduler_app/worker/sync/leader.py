@@ -142,7 +142,7 @@ class Leader:
     def _report_changes(self, *, thoroughly: bool) -> None:
         before = self.replica.layout.specs
         now = self.replica.state.describe(before, thoroughly=thoroughly)
-        if {each.name: each for each in now} != {each.name: each for each in before}:
+        if {spec.name: spec for spec in now} != {spec.name: spec for spec in before}:
             self.send_later(lambda: m.Changed(list(now)))
 
     def _next_open_train(self) -> m.Train | None:

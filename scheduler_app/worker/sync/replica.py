@@ -204,9 +204,13 @@ class Replica:
 
         def encode() -> Encoded:
             self.copier.wait()
-            on_host = enumerate(each.detach().cpu() for each in buffers)
-            changed = {index: each for index, each in on_host if not same_bytes(each, base_buffers[index])}
-            size = sum(self.codec.total_size(self.layout.fragments[each].pieces) for each in train.fragments)
+            on_host = enumerate(buffer.detach().cpu() for buffer in buffers)
+            changed = {
+                index: buffer for index, buffer in on_host if not same_bytes(buffer, base_buffers[index])
+            }
+            size = sum(
+                self.codec.total_size(self.layout.fragments[fragment].pieces) for fragment in train.fragments
+            )
             size += self.layout.buffer_bytes(list(changed))
             data = chain(*changes, map(bytes_of, changed.values()))
             return list(changed), size, with_checksum(data)
@@ -272,8 +276,8 @@ class Replica:
         """Lends the model other weights. Without overlap it keeps them, since the base is loaded next."""
         own = None
         if self.overlaps:
-            buffers = [each.detach().to(HOST, copy=True) for each in self._buffers()]
-            own = [each.detach().to(HOST, copy=True) for each in self._trainable], buffers
+            buffers = [buffer.detach().to(HOST, copy=True) for buffer in self._buffers()]
+            own = [weight.detach().to(HOST, copy=True) for weight in self._trainable], buffers
         self.load(values)
         yield
         if own:
@@ -361,10 +365,13 @@ class Replica:
         Measured from anything else, a cast's error would pass for learning.
         """
         types = [self._real(index).dtype for index, _, _ in part.stretches]
-        if all(each.itemsize >= 4 for each in types):
+        if all(dtype.itemsize >= 4 for dtype in types):
             return base
         return torch.cat(
-            [base[local].to(each).float() for each, (_, _, local) in zip(types, part.stretches, strict=True)]
+            [
+                base[local].to(dtype).float()
+                for dtype, (_, _, local) in zip(types, part.stretches, strict=True)
+            ]
         )
 
     def _encoded_change(self, part: Part, base: Tensor, values: Iterable[Tensor]) -> Iterator[memoryview]:

@@ -136,7 +136,7 @@ class Callback:
 
     def on_evaluate(self, *_: Any, metrics: dict[str, Any], **__: Any) -> None:
         timings = ("epoch", "_runtime", "_per_second", "_preparation_time")
-        scores = {name: each for name, each in metrics.items() if isinstance(each, int | float)}
+        scores = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
         self.run.log(
             eval=True,
             **{name.removeprefix("eval_"): scores[name] for name in scores if not name.endswith(timings)},

@@ -130,7 +130,7 @@ class Callback:
             metrics = trainer.callback_metrics.items()
             self.run.log(
                 eval=True,
-                **{name: each for name, each in metrics if name.split("/dataloader")[0] in self.scored},
+                **{name: value for name, value in metrics if name.split("/dataloader")[0] in self.scored},
             )
 
     on_test_end = on_validation_end
