@@ -92,7 +92,7 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     plan = f"{length} on {counted(wanted.nodes, 'worker')}"
     for title, fields in (("Measured", found), (f"Projected for {plan}", expected)):
         screen.show([[], [(title, "bold")], *field_lines({key: Cell(text) for key, text in fields.items()})])
-    if wanted.nodes > 1:
+    if wanted.nodes > 1 and duration(best.seconds) != duration(worst.seconds):
         screen.say("The higher figures hold if the coordinator's link is the limit.", "dim")
     changes, seconds = recommend(there, wanted) or ({}, worst.seconds)
     if changes:

@@ -100,3 +100,10 @@ def test_past_the_limit_of_names_the_known_ones_go_on(monkeypatch):
     assert named("train", {"loss": 1, "a": 2, "b": 3}) == {"train/loss": 1, "train/a": 2}
     assert named("train", {"c": 4, "loss": 5}) == {"train/loss": 5}
     assert named("eval", {"score": 6}) == {"eval/score": 6} and len(notes) == 1
+
+
+@pytest.mark.parametrize("name", ["vloss", "avg_vloss", "vali_loss", "val_ce"])
+def test_rarer_spellings_of_a_validation_loss_rank_and_rarer_counters_do_not(name):
+    counters = ["eval/cur_epoch", "eval/epoch_id", "eval/ep", "eval/grad_norm"]
+
+    assert headline_metric([*counters, "train/loss", f"train/{name}"]) == f"train/{name}"

@@ -9,7 +9,7 @@ from scheduler_app.models import JobRun
 from scheduler_app.notify.endings import _ended
 from scheduler_app.reports.formats import gist
 from tests.engine.test_seeing import lines
-from tests.training import resume
+from tests.training import resume, warnings
 
 LOOP = """
     import sys, torch, roundhouse
@@ -86,3 +86,18 @@ def test_what_argparse_refuses_is_the_runs_message(script):
 def test_a_bare_exit_is_listed_by_the_scripts_last_words(script):
     run = script("import sys; print('Usage: train'); print('Error: No such option: --x'); sys.exit(2)")
     assert gist(run.message) == "Error: No such option: --x (exit status 2)"
+
+
+def test_a_script_that_evaluates_only_its_share_is_told(script):
+    loop = """
+        import torch, roundhouse
+
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        run = roundhouse.join(model, optimizer)
+        optimizer.step()
+        run.log(eval=True, val_loss=sum(run.shard([1, 3])))
+    """
+    [warning] = warnings(script(loop, nodes=2))
+
+    assert "Give run.shard only the training data" in warning

@@ -306,3 +306,10 @@ def test_a_script_that_is_mended_in_its_training_is_replaced_only_once_its_files
     assert (run.state, journal(tmp_path)[-1]) == ("FINISHED", {"found": "first"})
     assert texts(run.files_folder) == {"model.pt": "second"}
     assert texts(run.folder / "versions") == {"before-restart-1/model.pt": "first"}
+
+
+def test_a_run_is_no_success_if_its_only_model_holds_a_secret(script, monkeypatch):
+    monkeypatch.setenv("PROJECT", "my-own-project")
+    run = script('Path("model.pt").write_bytes(b"\\0" + os.environ["PROJECT"].encode())', env=["PROJECT"])
+
+    assert run.state == "FAILED" and "--env NAME=VALUE" in run.message and "They stay in" in run.message

@@ -234,3 +234,25 @@ def test_what_the_coordinator_refuses_stays_and_is_offered_again_at_the_end(scri
 
     assert (script.ask(), script.outputs.must_stay()) == (([], []), True)
     assert (script.ask("all"), script.outputs.must_stay()) == ((["model.pt"], []), False)
+
+
+def test_a_small_file_that_stays_open_does_not_hold_up_the_checkpoint_beside_it(script, clock):
+    script.do("log = write('runs/exp1/metrics.json'); save('runs/exp1/last.pt')")
+    assert script.ask() == ([], [])
+    clock.now += outputs.LASTING_SECONDS + 1
+    script.kill()
+
+    assert (script.ask("last"), script.unfinished) == (
+        (["runs/exp1/last.pt"], []),
+        ["runs/exp1/metrics.json"],
+    )
+
+
+def test_an_error_long_after_a_smaller_save_leaves_that_whole(script, clock):
+    script.do("save('checkpoint.pt', 'model.pt', 'epoch-1/model.pt', 'epoch-1/is_best')")
+    script.ask("all")
+    script.do("save('checkpoint.pt', 'epoch-2/model.pt'); sys.exit(1)")
+    clock.now += 30
+    script.fail()
+
+    assert (script.ask("last"), script.unfinished) == ((["checkpoint.pt", "epoch-2/model.pt"], []), [])

@@ -27,6 +27,7 @@ from scheduler_app.engine.terms import most_file_bytes
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import files_limit
+from scheduler_app.protocol.files import is_weights
 from scheduler_app.protocol.frames import CHUNK
 from scheduler_app.units import counted
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 SILENT_SECONDS = 15.0  # after which the last files of a worker are given up
 LOOK_SECONDS = 0.1
+HOLDS_A_SECRET = "they hold a secret, and are not text. If it is no secret, pass it as --env NAME=VALUE"
 Which = Literal["finished", "last", "all"]
 
 
@@ -83,6 +85,8 @@ class RunFiles:
                 "The other versions of the run's files are at their limit, so no more are kept."
             )
         refusals = [reason for reason in delivery.refused.values() if reason]
+        if not any(map(is_weights, self.store.index.origins)):  # then the model itself is what is missing
+            refusals += [HOLDS_A_SECRET for name in delivery.secret if is_weights(name)]
         limit = f"they are unreadable, or past the limit of {files_limit(self.most_bytes)}"
         why = refusals[0] if refusals else limit
         if not (count := sent.left + len(refusals)):

@@ -55,7 +55,8 @@ class Command(RoundhouseCommand):
                 save_model(run, target, best=best, extras=extras, round=round, caller=self.caller)
             )
         if files:
-            none = f"Run {run} has brought back no files. A job writes them to its output_dir argument."
+            where = "A script writes them under its working folder, and a job to its output_dir argument."
+            none = f"Run {run} has brought back no files. {where}"
             self.copy(run.files_folder, files, none)
         set_aside = folder_of(run, versions=True)
         if versions:

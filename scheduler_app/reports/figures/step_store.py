@@ -83,7 +83,7 @@ def outline(spans: Spans) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """The steps and values that draw one worker's spans: each one's extremes, and NaN where it had a gap."""
     finite = spans[np.isfinite(spans["low"])]
     broken = spans[~np.isfinite(spans["total"])]
-    twofold = finite[finite["high_at"] != finite["low_at"]]
+    twofold = finite[(finite["high_at"] != finite["low_at"]) | (finite["high"] != finite["low"])]
     steps = np.concatenate([finite["low_at"], twofold["high_at"], broken["last"]])
     values = np.concatenate([finite["low"], twofold["high"], np.full(len(broken), np.nan)])
     order = np.argsort(steps, kind="stable")

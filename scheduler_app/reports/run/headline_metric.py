@@ -7,13 +7,14 @@ from functools import lru_cache
 from scheduler_app.reports.run.metric_directions import HIGHER_IS_BETTER, LOWER_IS_BETTER
 
 LOSS = "train/loss"
-VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev"}
+VALIDATION = {"val", "vali", "valid", "validation", "eval", "evaluation", "dev"}
 TRAINING = {"train", "training", "trn", "tr"}
 # A name made only of these says how far a run is, and not how good.
 COUNTING = {
     *("epoch", "step", "iter", "iteration", "it", "batch", "round", "rank", "seed", "fold", "index", "idx"),
     *("sample", "token", "example", "seen", "size", "count", "lr", "learning", "rate"),
     *("global", "total", "current", "best", "last", "num", "number", "n", "trainer"),
+    *("ep", "cur", "curr", "id", "grad", "norm"),
 }
 FILLERS = {"epoch", "step", "avg", "average", "mean", "total", "final", "full"}  # as in val_loss_epoch
 
@@ -40,7 +41,8 @@ def _standing(stored: str) -> int | None:
     is_result = group == "eval" and not words & TRAINING
     is_validation = bool(words & VALIDATION)
     is_held_out = is_validation or "test" in words
-    is_loss = words - VALIDATION - TRAINING - FILLERS - {"test"} == {"loss"}
+    kinds = words - VALIDATION - TRAINING - FILLERS - {"test"}
+    is_loss = bool(kinds) and kinds <= {"loss", "ce"}
     spaced = " ".join(sorted(words))
     is_score = any(pattern.search(f"{name} {spaced}") for pattern in (LOWER_IS_BETTER, HIGHER_IS_BETTER))
     in_order = [
@@ -62,5 +64,5 @@ def _standing(stored: str) -> int | None:
 
 def _words(name: str) -> set[str]:
     """Of val_loss, Loss/val, valLoss and valloss alike."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z]|loss)", " ", name)
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z]|loss)", " ", name.replace("vloss", "val_loss"))
     return set(re.findall(r"[^\W_]+", spaced.lower()))

@@ -19,6 +19,7 @@ class Ledger:
     kept: dict[str, Entry] = field(default_factory=dict)  # the coordinator has said that it has these
     set_aside: dict[str, Entry] = field(default_factory=dict)  # and these, as unfinished
     cut_short: dict[str, Entry] = field(default_factory=dict)  # they were open when the script was killed
+    lasting: list[str] = field(default_factory=list)  # small files that it keeps open, beside its saves
     ended_at: float | None = None
     has_failed: bool = False
     story: list[str] = field(default_factory=list)  # only of a script that has ended well

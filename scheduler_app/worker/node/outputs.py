@@ -26,6 +26,7 @@ from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.saves import Look, Saves, is_database, is_log, superseded
 
 SAVE_SECONDS = 10.0  # that a stop waits for a save that is being written
+LASTING_SECONDS, SMALL = 5.0, 16 << 20  # no save takes that long over a file of so few bytes
 Write = Callable[[bytes], None]
 
 
@@ -45,6 +46,7 @@ class Outputs:
         self.most_bytes, self.is_script = setup.most_file_bytes, setup.args is not None
         self.left_out = {data["name"] for data in setup.data}
         self._saves, self._shipment = Saves(), Shipment()
+        self._open_since: dict[str, float] = {}
         self._refused: dict[str, Entry] = {}
         self._has_delivered_all = False
 
@@ -145,7 +147,16 @@ class Outputs:
             if not is_log(name)
             and (f"{self.folder}/{name}" in written or ledger.cut_short.get(name) == found[name])
         }
-        return Look(found, dict(ledger.kept), changed, busy, ledger.ended_at or time.time())
+        now = ledger.ended_at or time.time()
+        self._note_lasting({name for name in busy if _may_be_a_log(name, found[name])}, now)
+        lasting = frozenset(ledger.lasting)
+        return Look(found, dict(ledger.kept), changed, busy, now, lasting, ledger.has_failed)
+
+    def _note_lasting(self, open_now: set[str], now: float) -> None:
+        """Such as a log of an unusual name, which must not hold up the checkpoints beside it."""
+        self._open_since = {name: self._open_since.get(name, now) for name in open_now}
+        lasting = {name for name, since in self._open_since.items() if now - since >= LASTING_SECONDS}
+        self.ledger.lasting = sorted(lasting | open_now.intersection(self.ledger.lasting))
 
     def _portable(self, name: str, entry: Entry) -> Entry:
         """A link into the folder becomes a relative one, and a link to a file elsewhere that file."""
@@ -167,7 +178,8 @@ class Outputs:
     def _is_saving(self) -> bool:
         look = self._look()
         return any(
-            look.time - look.found[name].modified / 1e9 < SAVE_SECONDS for name in self._unfinished(look)
+            look.time - look.found[name].modified / 1e9 < SAVE_SECONDS
+            for name in self._unfinished(look) - look.lasting
         )
 
     def _unfinished(self, look: Look) -> set[str]:
@@ -282,3 +294,7 @@ def _by_folder(files: dict[str, Entry]) -> list[dict[str, Entry]]:
 def _has_plain_name(name: str, entry: Entry) -> bool:
     text = name + entry.link
     return text.isprintable() and len(text) <= m.MAX_NAME and stays_inside(name)
+
+
+def _may_be_a_log(name: str, entry: Entry) -> bool:
+    return bool(Path(name).suffix) and not (is_weights(name) or is_database(name)) and entry.size < SMALL

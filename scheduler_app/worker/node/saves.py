@@ -27,6 +27,7 @@ DATABASE = re.compile(r"\.(db|sqlite3?)(-journal|-wal|-shm)?$")
 NUMBER = re.compile(r"[0-9]+")
 GROWING_SECONDS = 30.0  # that a new folder waits while files are added, from when one was last found open
 WRITING_SECONDS = 600.0  # that it waits in all
+EXIT_SECONDS = 4.0  # from an error to the script's end
 PAUSE_SECONDS = 120.0  # the longest between two files of one save
 
 
@@ -39,6 +40,12 @@ class Look:
     changed: set[str]
     busy: set[str]  # those of the changed that are being written
     time: float
+    lasting: frozenset[str] = frozenset()  # busy for so long that they are no part of a save
+    has_failed: bool = False  # with an error of its own, so it had not merely paused
+
+    @property
+    def saving(self) -> set[str]:
+        return self.busy - self.lasting
 
     @cached_property
     def contents(self) -> dict[str, dict[str, Entry]]:
@@ -59,8 +66,10 @@ class Look:
             latest[pattern] = folder
         return earlier
 
-    def is_recent(self, entry: Entry) -> bool:
-        return self.time - entry.modified / 1e9 < PAUSE_SECONDS
+    def may_be_pause(self, entry: Entry, last_pause: float) -> bool:
+        """Whether the time since that file was written may be part of a save, which last had that pause."""
+        longest = min(PAUSE_SECONDS, EXIT_SECONDS + 3 * last_pause) if self.has_failed else PAUSE_SECONDS
+        return last_pause < PAUSE_SECONDS and self.time - entry.modified / 1e9 < longest
 
 
 class Saves:
@@ -76,7 +85,7 @@ class Saves:
         closed = {name: look.found[name] for name in look.changed - look.busy}
         unsent = {name: entry for name, entry in self._first_closed.items() if entry != look.kept.get(name)}
         self._first_closed = {name: unsent.get(name, entry) for name, entry in closed.items()}
-        new, busy, growing = _new_folders(look), _folders(look.busy), _folders(added)
+        new, busy, growing = _new_folders(look), _folders(look.saving), _folders(added)
         followed, waiting = set(look.earlier_folder.values()), set()
         for folder in new:
             first_found_at = self._first_found_at.setdefault(folder, look.time)
@@ -93,7 +102,7 @@ class Saves:
     def cut_short(self, look: Look) -> set[str]:
         """The files of saves that will never be finished, if the script goes no further."""
         new = _new_folders(look)
-        numbered = {folder for folder in _folders(look.busy) if _is_numbered(folder)}
+        numbered = {folder for folder in _folders(look.saving) if _is_numbered(folder)}
         # A folder of epoch-1.pt and epoch-2.pt is a row of saves, and not one.
         single = _folders({name for name in look.busy if is_weights(name) and not _is_numbered(name)})
         return self._unfinished(look, new & (numbered | single) | _short_folders(look, new))
@@ -155,9 +164,10 @@ def _short_folders(look: Look, new: set[str]) -> set[str]:
     short = set()
     for folder in (new & look.earlier_folder.keys()) - set(look.earlier_folder.values()):
         own, earlier = look.contents[folder], look.contents[look.earlier_folder[folder]]
-        if own.keys() < earlier.keys() and any(map(look.is_recent, own.values())):
+        if own.keys() < earlier.keys():
             saved_at = max(earlier[name].modified for name in own)
-            if any(earlier[name].modified < saved_at + PAUSE_SECONDS * 1e9 for name in earlier.keys() - own):
+            pause = min(earlier[name].modified - saved_at for name in earlier.keys() - own) / 1e9
+            if any(look.may_be_pause(entry, max(0, pause)) for entry in own.values()):
                 short.add(folder)
     return short
 
@@ -175,10 +185,11 @@ def _half_overwritten(look: Look) -> set[str]:
 
     def is_ahead(name: str) -> bool:
         saved_at, others = look.kept[name].modified, awaited[posixpath.dirname(name)]
-        return any(0 <= other.modified - saved_at < PAUSE_SECONDS * 1e9 for other in others)
+        pauses = ((other.modified - saved_at) / 1e9 for other in others if other.modified >= saved_at)
+        return any(look.may_be_pause(look.found[name], pause) for pause in pauses)
 
     overwritten = (name for name in look.changed & look.kept.keys() if not is_log(name))
-    return {name for name in overwritten if look.is_recent(look.found[name]) and is_ahead(name)}
+    return {name for name in overwritten if is_ahead(name)}
 
 
 def _is_numbered(name: str) -> bool:

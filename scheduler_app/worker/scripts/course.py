@@ -34,6 +34,7 @@ class Course:
         self.epochs_done = 0
         self.loops: list[Loop] = []  # around the last step
         self.advice = ""  # if they cannot go on after a restart
+        self.has_read_a_share = False  # to its end with no step, as a validation does
         self.open_passes: list[Passes] = []
         self._wants_safe_point = self._has_only_a_cursor = False
         self._step_site: Site | None = None
@@ -231,5 +232,6 @@ class Passes:
         self.place.is_open = False
         if is_spent:
             self.place.resume_at = None
+            self.course.has_read_a_share |= self._last_batch_at == self.began_at == self.course.step
         if self in self.course.open_passes:
             self.course.open_passes.remove(self)

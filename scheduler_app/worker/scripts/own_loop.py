@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from scheduler_app.worker.scripts.script import Script
 
 FINDS_ITS_PLACE = re.compile(r"\.epochs\(|\.step\b(?!\s*\()")
+EVALUATES_A_SHARE = (
+    "A shard is read with no step, so the script seems to evaluate only its worker's share, and the lowest "
+    "rank's result counts. Give run.shard only the training data."
+)
 ONE_TRAINING = (
     "The end of run.epochs is the end of the run. Put all the training into that one loop, and tell its "
     "phases apart by the epoch."
@@ -89,6 +93,12 @@ class OwnLoopRun(ScriptRun):
             with self.as_ours():
                 self.memory.keep(name, thing)
             self.is_putting_back = False
+
+    def log(self, *, eval: bool = False, **values: Any) -> None:
+        if eval and self.course.has_read_a_share and self.setup.training["nodes"] > 1:
+            self.course.has_read_a_share = False
+            self.script.warn(EVALUATES_A_SHARE)
+        super().log(eval=eval, **values)
 
     def finish(self) -> None:
         with self.as_ours():
