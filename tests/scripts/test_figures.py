@@ -88,7 +88,7 @@ def test_a_bare_exit_is_listed_by_the_scripts_last_words(script):
     assert gist(run.message) == "Error: No such option: --x (exit status 2)"
 
 
-def test_a_script_that_evaluates_only_its_share_is_told(script):
+def test_a_script_that_evaluates_only_its_share_is_told_and_has_no_loss_that_it_did_not_log(script):
     loop = """
         import torch, roundhouse
 
@@ -98,6 +98,7 @@ def test_a_script_that_evaluates_only_its_share_is_told(script):
         optimizer.step()
         run.log(eval=True, val_loss=sum(run.shard([1, 3])))
     """
-    [warning] = warnings(script(loop, nodes=2))
+    [warning] = warnings(run := script(loop, nodes=2))
 
     assert "Give run.shard only the training data" in warning
+    assert [event.data.get("loss") for event in run.events.filter(kind="round_end")] == [None]

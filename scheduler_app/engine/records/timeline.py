@@ -136,7 +136,7 @@ class Timeline:
             duration=seconds,
             workers=merge.workers,
             survivors=survivors,
-            loss=loss,
+            loss=metrics.get("train/loss"),  # a script need not log one
         )
         self.recorder.metrics(number, samples, metrics)
 

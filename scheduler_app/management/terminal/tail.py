@@ -105,8 +105,9 @@ class Tail:
             self.has_thinned = True
             return
         time, _, text = event_line(event, self.clock).partition("] ")
-        if event.kind == Kind.ROUND_END and not self.thinner.in_full:
-            text += f"  loss={number(event.data.get('loss'))}"
+        loss = event.data.get("loss")
+        if event.kind == Kind.ROUND_END and not self.thinner.in_full and loss is not None:
+            text += f"  loss={number(loss)}"
         yield [(f"{time}] ", "dim"), (text, _style(event))]
 
     def _printed(self, piece: Output) -> Iterator[Line]:
