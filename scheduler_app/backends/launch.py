@@ -26,6 +26,7 @@ PROGRAM = (
     "roundhouse/__init__.py",
     "roundhouse/run.py",
     "scheduler_app/__init__.py",
+    "scheduler_app/merging/*.py",
     "scheduler_app/protocol/*.py",
     "scheduler_app/worker/**/*.py",
 )

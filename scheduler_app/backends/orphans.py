@@ -10,8 +10,8 @@ from django.utils import timezone
 from scheduler_app.backends.inventory import machine_for
 from scheduler_app.backends.launch import start_worker
 from scheduler_app.backends.tasks import finish_all
-from scheduler_app.engine.core.vocabulary import LINK_FAILURES
-from scheduler_app.engine.sessions.lasting import dismiss
+from scheduler_app.engine.core.failures import LINK_FAILURES
+from scheduler_app.engine.sessions.reconnecting import dismiss
 from scheduler_app.errors import RoundhouseError
 from scheduler_app.models import JobRun, Node, Reason
 from scheduler_app.protocol.messages import Dismiss

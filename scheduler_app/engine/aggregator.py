@@ -4,152 +4,110 @@ import asyncio
 import math
 import statistics
 import time
-from dataclasses import fields
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from scheduler_app.engine.core import vocabulary as v
-from scheduler_app.engine.core.state import DIVERGED
-from scheduler_app.engine.description import check_description, difference, lack_of_memory
+from scheduler_app.engine.attempt import Attempt
+from scheduler_app.engine.core import commands, events
+from scheduler_app.engine.core.restarts import DIVERGED
+from scheduler_app.engine.description import difference, lack_of_memory
 from scheduler_app.engine.events import Kind
+from scheduler_app.engine.policy import most_fragments
 from scheduler_app.engine.reshaping import reshaped
-from scheduler_app.engine.sessions.session import WorkerSession
+from scheduler_app.engine.sessions.session import Sessions, WorkerSession
 from scheduler_app.engine.sessions.weights import exports_frozen, receive_first_weights
+from scheduler_app.engine.shared_model import SharedModel
 from scheduler_app.engine.storage.checkpoint_files import Snapshot
-from scheduler_app.engine.storage.checkpoints import Checkpoints, Pointer, restore
-from scheduler_app.engine.terms import most_fragments
+from scheduler_app.engine.storage.checkpoints import Pointer, restore
 from scheduler_app.errors import RunFailed
-from scheduler_app.merging.merger import Merger
-from scheduler_app.merging.spool import Spool
-from scheduler_app.merging.terms import Method
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import Layout
-
-if TYPE_CHECKING:
-    from scheduler_app.engine.driver import Driver
 
 OUTLIER_FACTOR = 10
 MANY_RESHAPINGS = 20
 
 
 class Aggregator:
-    model: Merger
-    checkpoints: Checkpoints
-
-    def __init__(self, driver: "Driver") -> None:
-        self.driver, self.assignment, self.settings = driver, driver.assignment, driver.assignment.settings
-        self.recorder, self.timeline = driver.recorder, driver.timeline
-        self.has_model = False
-        self.changes_per_step: dict[int, float] = {}  # by rank, in this round
-        self._spools: dict[int, Spool] = {}
+    def __init__(self, attempt: Attempt, sessions: Sessions, record_account: Callable[[], None]) -> None:
+        self.attempt = attempt
+        self.sessions = sessions
+        self.record_account = record_account
+        self.settings = attempt.assignment.settings
+        self.recorder = attempt.recorder
+        self.timeline = attempt.timeline
+        self.model = attempt.model = SharedModel(attempt.assignment, attempt.recorder)
         self._last_weights: dict[int, int] = {}  # of the updates in the last merge
-        self._new_tensors: list[m.TensorInfo] = []
         self._reshapings = 0
         self._staged_model: str | None = None
 
-    async def close(self) -> None:
-        for spool in self._spools.values():
-            spool.close()
-        if self.has_model:
-            await self.checkpoints.save()
-
-    def spool_of(self, rank: int) -> Spool:
-        if rank not in self._spools:
-            self._spools[rank] = Spool(self.assignment.folder, self.model.layout, self.model.codec)
-        return self._spools[rank]
-
     # Loading.
 
-    def check_model(self, rank: int, tensors: list[m.TensorInfo]) -> None:
-        """Raises WorkerFailure, since a replacement that builds another model must not end a healthy run."""
-        check_description(tensors, self.settings)
-        if self.has_model and (text := difference(self.model.layout, tensors, rank)):
-            raise v.WorkerFailure("wrong_model", text, signature="wrong model")
-
     async def restore(self) -> None:
-        if not self.assignment.checkpoints:
-            return self.recorder.rewind(0, 0, 0)
-        restored = await asyncio.to_thread(restore, self.assignment.folder, self.assignment.checkpoints)
+        assignment = self.attempt.assignment
+        if not assignment.checkpoints:
+            self.recorder.rewind(0, 0, 0)
+            return
+        restored = await asyncio.to_thread(restore, assignment.folder, assignment.checkpoints)
         progress = restored.snapshot.progress
         if not progress.world_size:  # format 1 did not count steps, and its rounds were all alike
-            progress = progress.model_copy(
-                update={"steps": progress.rounds * (self.settings.local_steps or 0)}
-            )
+            steps = progress.rounds * (self.settings.local_steps or 0)
+            progress = progress.model_copy(update={"steps": steps})
         if shortage := lack_of_memory(restored.layout.specs, self.settings):
             raise RunFailed("system_error", shortage)
         for warning in restored.warnings:
             self.timeline.warn(f"{warning} Continuing from the one after {progress.rounds}.")
         self.recorder.rewind(progress.rounds, progress.evaluated, progress.steps)
         self.recorder.result(progress.result)
-        self.recorder.account(self.assignment.account, progress.steps)
+        self.recorder.account(assignment.account, progress.steps)
         layout = Layout(restored.layout.specs, most_fragments(self.settings))
-        await self._take_model(layout, restored.snapshot, restored.pointers)
-        return self.driver.handle(v.ModelLoaded(progress, len(layout.fragments)))
+        await self._load(layout, restored.snapshot, restored.pointers)
+        self.attempt.tell(events.ModelLoaded(progress, len(layout.fragments)))
 
     def fetch_model(self, session: WorkerSession) -> None:
-        layout = Layout(session.ready.tensors, most_fragments(self.settings))
+        layout = Layout(session.state.ready.tensors, most_fragments(self.settings))
 
         async def read(reply: m.Weights) -> None:
             snapshot, frozen = await receive_first_weights(session.link, reply, layout, self.settings)
-            self.driver.account.carried("first weights", reply.size)
-            await self._take_model(layout, snapshot, [])
-            self.checkpoints.frozen = frozen
-            self.checkpoints.offer(snapshot.progress)
-            self._compare_first_workers()
-            self.driver.handle(v.ModelLoaded(snapshot.progress, len(layout.fragments)))
+            self.attempt.account.carried("first weights", reply.size)
+            await self._load(layout, snapshot, [])
+            self.model.checkpoints.frozen = frozen
+            self.model.checkpoints.offer(snapshot.progress)
+            self._compare_first_workers(layout)
+            self.attempt.tell(events.ModelLoaded(snapshot.progress, len(layout.fragments)))
 
         session.expect(m.Weights, read)
         session.outbox.put(m.SendWeights(frozen=exports_frozen(layout, self.settings)))
 
-    async def _take_model(self, layout: Layout, snapshot: Snapshot, pointers: list[Pointer]) -> None:
-        self.model = await self._merger_for(layout, snapshot)
-        self.checkpoints = Checkpoints(self.assignment, self.model, pointers, self.recorder)
-        self.has_model = True
-        self.driver.tasks.start(self.checkpoints.keep_saving())
+    async def _load(self, layout: Layout, snapshot: Snapshot, pointers: list[Pointer]) -> None:
+        await self.model.load(layout, snapshot, pointers)
+        self.attempt.tasks.start(self.model.checkpoints.keep_saving())
 
-    async def _merger_for(self, layout: Layout, snapshot: Snapshot) -> Merger:
-        method = Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
-        is_untrained = not snapshot.progress.rounds
-        return await asyncio.to_thread(Merger, layout, snapshot, method, is_untrained=is_untrained)
-
-    def _compare_first_workers(self) -> None:
-        sessions = self.driver.live_sessions
+    def _compare_first_workers(self, layout: Layout) -> None:
+        sessions = self.sessions.live
         for session in sessions:
-            if text := difference(self.model.layout, session.ready.tensors, session.rank):
+            if text := difference(layout, session.state.ready.tensors, session.rank):
                 raise RunFailed("job_error", text)
-        if len({session.ready.dataset_size for session in sessions}) > 1:
+        if len({session.state.ready.dataset_size for session in sessions}) > 1:
             self.timeline.warn(
                 "make_data's length differs between workers. A Dataset is dealt out, "
                 "so return all of it on each."
             )
-        devices = {session.environment.device for session in sessions}
-        if "cpu" in devices and len(devices) > 1 and not (self.settings.round_seconds or self.model.overlaps):
+        devices = {session.record.environment.device for session in sessions}
+        all_wait_for_the_slowest = not self.settings.round_seconds and len(layout.fragments) == 1
+        if "cpu" in devices and len(devices) > 1 and all_wait_for_the_slowest:
             self.timeline.warn(
                 "Some workers have no GPU, and the rest wait for them. Lower nodes, or set round-seconds."
             )
 
-    def note_change(self, tensors: list[m.TensorInfo]) -> None:
-        check_description(tensors, self.settings)
-        frozen = [vars(spec) for spec in self.model.layout.frozen]
-        if any(tensor.role == "frozen" and vars(tensor) not in frozen for tensor in tensors):
-            raise ProtocolError("a model with other frozen weights")
-        self._new_tensors = tensors
-
-    async def reshape(self, command: v.Reshape) -> None:
-        driver, old = self.driver, self.model.layout
-        layout = Layout(self._new_tensors, most_fragments(self.settings))
-        sessions = {driver.sessions[rank]: self._last_weights.get(rank, 1) for rank in command.ranks}
-        if snapshot := await reshaped(self.model, layout, sessions, driver.state.progress):
-            async with self.checkpoints.changing_weights():
-                model = await self._merger_for(layout, snapshot)
-                self.model = self.checkpoints.model = model
-                self.checkpoints.offer(driver.state.progress, ends_round=True)
-            while self._spools:
-                self._spools.popitem()[1].close()
+    async def reshape(self, command: commands.Reshape) -> None:
+        old = self.model.merger.layout
+        layout = Layout(self.model.changed_tensors, most_fragments(self.settings))
+        sessions = {self.sessions[rank]: self._last_weights.get(rank, 1) for rank in command.ranks}
+        if snapshot := await reshaped(self.model.merger, layout, sessions, self.attempt.run.progress):
+            await self.model.reshape(layout, snapshot, self.attempt.run)
             self._report_reshaping(old, layout)
-        for session in driver.live_sessions:
-            session.describe_model(anew=True)
-        driver.handle(v.Reshaped(len(self.model.layout.fragments)))
+        for session in self.sessions.live:
+            session.follow_new_model()
+        self.attempt.tell(events.Reshaped(self.model.merger.versions.fragments))
 
     def _report_reshaping(self, old: Layout, new: Layout) -> None:
         before = [vars(spec) for spec in old.specs]
@@ -167,35 +125,38 @@ class Aggregator:
 
     # Merging.
 
-    async def merge(self, command: v.Merge) -> None:
-        interval, model, self._last_weights = command.interval, self.model, command.weights
-        contributors = {self.driver.sessions[rank] for rank in command.weights}
-        updates = {rank: self.spool_of(rank) for rank in command.weights}
-        self.driver.account.set_cause("merge", True)
-        async with self.checkpoints.changing_weights():
+    async def merge(self, command: commands.Merge) -> None:
+        attempt, merger, interval = self.attempt, self.model.merger, command.interval
+        self._last_weights = command.weights
+        contributors = {self.sessions[rank] for rank in command.weights}
+        attempt.account.set_cause("merge", True)
+        async with self.model.checkpoints.changing_weights():
             began = time.time()
-            await model.merge(command, updates)
+            await merger.merge(command)
             self.timeline.merged(time.time() - began)
-            if not math.isfinite(sum(model.weight_squares) + sum(model.delta_squares)):
+            if not math.isfinite(sum(merger.weight_squares) + sum(merger.delta_squares)):
                 raise RunFailed("diverged", DIVERGED)
             if interval.ends_round:
-                progress = self.driver.state.progress
-                self.checkpoints.offer(progress, ends_round=True)
-                self.timeline.close_round(
-                    command, progress.samples, model.weight_squares, model.delta_squares
-                )
-                self._warn_of_oddities(command)
-                self.driver.record_account()
-        self.driver.account.set_cause("merge", False)
-        for session in self.driver.sessions.values():
+                self._end_round(command)
+        attempt.account.set_cause("merge", False)
+        for session in self.sessions.values():
             session.outbox.note_merge(interval.fragments, merged_theirs=session in contributors)
-        self.driver.handle(v.Merged())
+        attempt.tell(events.Merged())
 
-    def _warn_of_oddities(self, merge: v.Merge) -> None:
-        for name in self.model.disputed_buffers:
+    def _end_round(self, merge: commands.Merge) -> None:
+        merger, progress = self.model.merger, self.attempt.run.progress
+        self.model.checkpoints.offer(progress, ends_round=True)
+        self.timeline.close_round(merge, progress.samples, merger.weight_squares, merger.delta_squares)
+        self._warn_of_oddities(merge)
+        self.record_account()
+
+    def _warn_of_oddities(self, merge: commands.Merge) -> None:
+        for name in self.model.merger.disputed_buffers:
             self.timeline.warn(f"Workers disagree on the buffer {name}. The one with most samples wins.")
-        changes = {rank: change for rank, change in self.changes_per_step.items() if rank in merge.weights}
-        self.changes_per_step.clear()
+        changes = {
+            rank: change for rank, change in self.model.changes_per_step.items() if rank in merge.weights
+        }
+        self.model.changes_per_step.clear()
         limit = OUTLIER_FACTOR * statistics.median(changes.values()) if len(changes) >= 3 else math.inf
         for rank in (rank for rank, change in changes.items() if change > limit):
             self.timeline.warn(
@@ -204,40 +165,41 @@ class Aggregator:
 
     # Evaluating.
 
-    def start_evaluation(self, command: v.StartEvaluation) -> None:
-        session, results = self.driver.sessions[command.rank], list[dict[str, float]]()
-        if session.ready.evaluates:
+    def start_evaluation(self, command: commands.StartEvaluation) -> None:
+        session = self.sessions[command.rank]
+        results: list[dict[str, float]] = []
+        if session.state.ready.evaluates:
             session.evaluate(command, results.append)
         else:
             results.append({})
 
         async def see_through() -> None:
             staged = None
-            self.driver.account.set_cause("evaluate", command.exact)
+            self.attempt.account.set_cause("evaluate", command.exact)
             if self.settings.best:  # this takes the lock on the weights before any later merge can
-                staged = await self.checkpoints.stage_model(command.progress, exact=command.exact)
-            await self.driver.until(lambda: bool(results) or not session.is_live)
+                staged = await self.model.checkpoints.stage_model(command.progress, exact=command.exact)
+            await self.attempt.until(lambda: bool(results) or not session.is_live)
             if results:
                 await self._collect_files(wait=command.exact)
-            self.driver.account.set_cause("evaluate", False)
-            if results and self.driver.state.evaluation is command:
+            self.attempt.account.set_cause("evaluate", False)
+            if results and self.attempt.run.evaluation is command:
                 self._staged_model = staged
-                self.driver.handle(v.Evaluated(command.rank, results[0]))
+                self.attempt.tell(events.Evaluated(command.rank, results[0]))
             else:
-                self.checkpoints.settle(staged, is_best=False)
+                self.model.checkpoints.settle(staged, is_best=False)
 
-        self.driver.tasks.start(see_through())
+        self.attempt.tasks.start(see_through())
 
-    def keep_evaluation(self, command: v.KeepEvaluation) -> None:
+    def keep_evaluation(self, command: commands.KeepEvaluation) -> None:
         metrics = self.timeline.named("eval", command.result)
         self.recorder.metrics(command.of.rounds - 1, command.of.samples, metrics)
         self.recorder.result(command.result)
-        self.checkpoints.settle(self._staged_model, is_best=command.is_best)
+        self.model.checkpoints.settle(self._staged_model, is_best=command.is_best)
         self._offer_progress()
 
-    def keep_result(self, command: v.KeepResult) -> None:
+    def keep_result(self, command: commands.KeepResult) -> None:
         """A script's own evaluation. Of several in one round, the curve keeps the last."""
-        progress = self.driver.state.progress
+        progress = self.attempt.run.progress
         number = progress.evaluated - 1
         self.recorder.event(Kind.EVALUATE, round=number, rank=command.rank, metrics=command.result)
         self.recorder.metrics(number, progress.samples, self.timeline.named("eval", command.result))
@@ -245,14 +207,19 @@ class Aggregator:
         self._offer_progress()
 
     def _offer_progress(self) -> None:
-        """During a merge the progress is ahead of the weights. The round's end then offers it."""
-        if not self.driver.state.merging:
-            self.checkpoints.offer(self.driver.state.progress)
+        if self.attempt.run.may_save:
+            self.model.checkpoints.offer(self.attempt.run.progress)
 
     async def _collect_files(self, *, wait: bool) -> None:
-        files, sessions = self.driver.files, self.driver.live_sessions
-        writers = [session for session in sessions if session.ready.writes_files]
+        writers = [session for session in self.sessions.live if session.state.ready.writes_files]
         if wait:
-            await files.collect(writers)
-        elif not files.collecting.locked():
-            self.driver.tasks.start(files.collect(writers))
+            await _collect(writers)
+        elif not self.attempt.files.collecting.locked():
+            self.attempt.tasks.start(_collect(writers))
+
+
+async def _collect(sessions: list[WorkerSession]) -> None:
+    """A job's files, of which a name goes to the lowest rank that has written it this time."""
+    taken: set[str] = set()
+    for session in sessions:
+        taken |= await session.files.fetch("all", taken)

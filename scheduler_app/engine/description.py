@@ -2,7 +2,7 @@
 
 import math
 
-from scheduler_app.engine.core.vocabulary import WorkerFailure
+from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import BUFFER, FROZEN, TRAINABLE, Layout, TensorSpec
 from scheduler_app.protocol.messages import TensorInfo

@@ -1,36 +1,28 @@
-"""Performs the commands of a RunState, and tells it what happens.
+"""Performs the commands of a RunState.
 
 This module does not import torch, so workers start up while the coordinator is still doing that.
 """
 
 import asyncio
-import logging
-import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from scheduler_app.engine.clock import AwakeClock
-from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.attempt import Attempt
+from scheduler_app.engine.core import commands, events
 from scheduler_app.engine.core.roster import Phase
 from scheduler_app.engine.core.state import RunState
-from scheduler_app.engine.files.job_files import RunFiles
 from scheduler_app.engine.files.masking import SHORTEST_SECRET, is_maskable
+from scheduler_app.engine.policy import policy_of, setup_for
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
-from scheduler_app.engine.records.account import Account
-from scheduler_app.engine.records.timeline import Timeline
 from scheduler_app.engine.sessions.data_feed import RunData
-from scheduler_app.engine.sessions.session import WorkerSession
-from scheduler_app.engine.tasks import Tasks, uninterrupted
-from scheduler_app.engine.terms import policy_of, setup_for
+from scheduler_app.engine.sessions.session import Sessions, WorkerSession
+from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.protocol.messages import Train
 from scheduler_app.worker.imports import import_quickly
 
 if TYPE_CHECKING:
     from scheduler_app.engine.aggregator import Aggregator
-
-logger = logging.getLogger(__name__)
 
 
 async def load_engine() -> None:
@@ -39,174 +31,158 @@ async def load_engine() -> None:
 
 class Driver:
     aggregator: "Aggregator"
-    session_class: Callable[[int, Any], WorkerSession] = WorkerSession
 
-    def __init__(self, assignment: Assignment, placer: Placer, recorder: Recorder) -> None:
-        self.assignment, self.placer, self.recorder = assignment, placer, recorder
-        self.state = RunState(policy_of(assignment))
-        self.clock, self.timeline, self.tasks = AwakeClock(), Timeline(recorder), Tasks[str]()
-        self.account = Account(assignment.account)
-        self.files = RunFiles(assignment, self.timeline)
-        self.data = RunData(self)
-        self.sessions: dict[int, WorkerSession] = {}  # each rank's latest
-        self.has_aggregator = asyncio.Event()
-        self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
-        self._timer: asyncio.TimerHandle | None = None
-        self._building: dict[int, str] = {}
+    def __init__(self, assignment: Assignment, placer: Placer, recorder: Recorder, state: RunState) -> None:
+        self.attempt = Attempt(assignment, placer, recorder, state, self.perform)
+        self.tasks = self.attempt.tasks
+        self.data = RunData(self.attempt)
+        self.sessions = Sessions()
         self._first_lr = assignment.settings.lr
 
-    @property
-    def live_sessions(self) -> list[WorkerSession]:
-        return [session for _, session in sorted(self.sessions.items()) if session.is_live]
-
     async def run(self) -> str:
-        self.assignment.folder.mkdir(parents=True, exist_ok=True)
+        attempt = self.attempt
+        attempt.assignment.folder.mkdir(parents=True, exist_ok=True)
         self._warn_of_short_secrets()
-        self.handle(v.TimePassed())
-        self.tasks.start(self.clock.keep_running())
-        self.tasks.start(self._load())
-        self.tasks.start(self._follow_settings())
-        self.tasks.start(self.data.keep_checking())
+        attempt.tell(events.TimePassed())
+        for work in (
+            attempt.clock.keep_running(),
+            self._load(),
+            self._follow_settings(),
+            self.data.keep_checking(),
+        ):
+            self.tasks.start(work)
         ending = "KILLED"
         try:
             try:
-                message = await self.tasks.decided(before_cancelling=self._before_stopping)
+                message = await self.tasks.decided(before_cancelling=self.before_stopping)
             finally:
                 await uninterrupted(self._end_tasks())
-            self.files.check_none_are_left()
+            attempt.files.check_none_are_left()
             await self.data.check_at_the_end()
             ending = "FINISHED"
             return message
         finally:
-            if ending != "FINISHED" and self.state.schedule:
-                self.record_account()
+            if ending != "FINISHED" and attempt.run.has_model:
+                self._record_account()
             for session in self.sessions.values():
-                session.record.ended(ending, exit_code=0 if ending == "FINISHED" else None)
-            if self.has_aggregator.is_set():
-                await uninterrupted(self.aggregator.close())
+                session.record.worker.ended(ending, exit_code=0 if ending == "FINISHED" else None)
+            if attempt.has_engine.is_set():
+                await uninterrupted(attempt.model.close())
 
-    def may_take_over(self, rank: int) -> bool:
-        """Whether the rank's next worker may be one that is still training."""
-        return self.may_be_there(rank)
-
-    def may_be_there(self, rank: int) -> bool:
-        if earlier := self.sessions.get(rank):
-            return earlier.may_be_left
-        # After going back, what the node has kept is from the rounds that were dropped.
-        return not any(pointer.get("went_back") for pointer in self.assignment.checkpoints[:1])
-
-    async def save_what_workers_hold(self) -> None:
-        """On every way out, while the sessions are still alive. The state takes no more events by then."""
-        await self.files.collect_last(self.sessions.values())
-
-    async def _end_tasks(self) -> None:
-        try:
-            if not self.assignment.goes_on():  # or else the next attempt takes the workers over
-                await self.save_what_workers_hold()
-        finally:
-            await self.tasks.end_all()
-
-    def handle(self, event: v.Event) -> None:
-        if self.tasks.are_over:
-            return
-        name, now = self.assignment.folder.name, self.clock.now()
-        try:
-            logger.debug("%s: %.400s", name, event)
-            for command in self.state.handle(event, now):
-                logger.debug("%s: -> %.400s", name, command)
-                self._perform(command)
-        except Exception as error:  # it ends the run, not the session that brought the event
-            self.tasks.fail(error)
-        if self._timer:
-            self._timer.cancel()
-        if (delay := self.state.wake_at - now) < math.inf:
-            self._timer = asyncio.get_running_loop().call_later(delay, self.handle, v.TimePassed())
-
-    async def until(self, condition: Callable[[], bool]) -> None:
-        """For a condition that only a worker's reply or loss can bring about."""
-        while not condition():
-            self.replied.clear()
-            await self.replied.wait()
-
-    def record_account(self) -> None:
-        for session in self.sessions.values():
-            session.count_bytes()
-        self.recorder.account(self.account.totals(), self.state.progress.steps)
-
-    def report_loss(self, rank: int, failure: v.WorkerFailure) -> None:
-        woke_at = self.clock.woke_at
-        after_sleep = woke_at is not None and self.clock.now() - woke_at < self.assignment.link_timeout
-        self.handle(v.WorkerLost(rank, failure, after_sleep))
-
-    def show_start(self, rank: int, state: str, text: str) -> None:
-        if state == "BUILDING":
-            self._building[rank] = text
-        else:
-            self._building.pop(rank, None)
-        if not self.state.started:
-            first = self._building[min(self._building)] if self._building else ""
-            self.recorder.state("BUILDING" if self._building else "STARTING", first)
-
-    def _perform(self, command: v.Command) -> None:
+    def perform(self, command: commands.Command) -> None:
+        attempt = self.attempt
         match command:
-            case v.Send():
+            case commands.Send():
                 self.sessions[command.rank].send(command.message)
                 if isinstance(command.message, Train):
-                    self.timeline.asked(command.message, self.assignment.settings)
-            case v.Merge():
+                    attempt.timeline.asked(command.message, attempt.assignment.settings)
+            case commands.Merge():
                 self.tasks.start(self.aggregator.merge(command), uninterruptible=True)
-            case v.Reshape():
+            case commands.Reshape():
                 self.tasks.start(self.aggregator.reshape(command))
-            case v.OpenRound():
-                self.timeline.open_round(command.number, command.workers)
-            case v.StartWorker():
+            case commands.OpenRound():
+                attempt.timeline.open_round(command.number, command.workers)
+            case commands.StartWorker():
                 self.tasks.start(self._run_worker(command.rank))
-            case v.RetireWorkers():
+            case commands.RetireWorkers():
                 for rank in command.ranks & self.sessions.keys():
                     self.sessions[rank].retire()
                 self.tasks.start(self._retire(command.ranks))
-            case v.DropWorker():
+            case commands.DropWorker():
                 self.sessions[command.rank].drop(command.failure)
-            case v.FetchModel():
+            case commands.FetchModel():
                 self.aggregator.fetch_model(self.sessions[command.rank])
-            case v.StartEvaluation():
+            case commands.StartEvaluation():
                 self.aggregator.start_evaluation(command)
-            case v.KeepEvaluation():
+            case commands.KeepEvaluation():
                 self.aggregator.keep_evaluation(command)
-            case v.ShowRunning():
-                self.timeline.show_running(command.shortage)
-                self.account.set_cause("recover", bool(command.shortage))
-            case v.Note():
-                self.timeline.note(command.text, warning=command.warning)
-            case v.Finish():
-                self.record_account()
+            case commands.ShowRunning():
+                attempt.timeline.show_running(command.shortage)
+                attempt.account.set_cause("recover", bool(command.shortage))
+            case commands.Note():
+                attempt.timeline.note(command.text, warning=command.warning)
+            case commands.Finish():
+                self._record_account()
                 self.tasks.finish(command.message)
             case _:
                 raise AssertionError(f"{command} is only for a script.")
+
+    # A script's driver does these its own way.
+
+    def make_session(self, rank: int) -> WorkerSession:
+        return WorkerSession(rank, self.attempt, self.sessions, self.data)
+
+    def may_take_over(self, rank: int) -> bool:
+        """Whether the rank's next worker may be one that is still training."""
+        return self._may_be_there(rank)
+
+    async def choose_checkpoints(self) -> None:
+        """A job goes on from any."""
+
+    async def before_stopping(self) -> None:
+        """A job needs nothing beyond its last checkpoint."""
+
+    # Starting.
 
     async def _load(self) -> None:
         await load_engine()
         from scheduler_app.engine.aggregator import Aggregator
 
-        await self._choose_checkpoints()
-        self.aggregator = Aggregator(self)
+        await self.choose_checkpoints()
+        self.aggregator = Aggregator(self.attempt, self.sessions, self._record_account)
         await self.aggregator.restore()
-        self.has_aggregator.set()
+        self.attempt.has_engine.set()
 
-    async def _choose_checkpoints(self) -> None:
-        """A job goes on from any."""
+    async def _run_worker(self, rank: int) -> None:
+        attempt = self.attempt
+        if earlier := self.sessions.get(rank):
+            await earlier.has_ended.wait()
+        worker = attempt.run.workers.get(rank)
+        if worker is None or worker.phase is Phase.GIVEN_UP or self.tasks.are_over:  # it is no longer wanted
+            return
+        may_be_there = self._may_be_there(rank)
+        # Every worker builds its optimizer with one lr and scales it, or rates that ignore lr would differ.
+        settings = attempt.assignment.settings.model_copy(update={"lr": self._first_lr})
+        setup = partial(
+            setup_for,
+            replace(attempt.assignment, settings=settings),
+            rank,
+            attempt.run,
+            measures=rank == 0 and not earlier and not attempt.assignment.checkpoints,
+            takes_over=self.may_take_over(rank),
+            attaches=may_be_there,
+        )
+        session = self.sessions[rank] = self.make_session(rank)
+        session.takes_over = may_be_there
+        await session.run(setup)
+        attempt.forget_start(rank)
 
-    async def _before_stopping(self) -> None:
-        """A job needs nothing beyond its last checkpoint."""
+    def _may_be_there(self, rank: int) -> bool:
+        if earlier := self.sessions.get(rank):
+            return earlier.may_be_left
+        # After going back, what the node has kept is from the rounds that were dropped.
+        return not any(pointer.get("went_back") for pointer in self.attempt.assignment.checkpoints[:1])
+
+    def _warn_of_short_secrets(self) -> None:
+        for name, value in self.attempt.assignment.secrets.items():
+            if not is_maskable(value):
+                self.attempt.timeline.warn(
+                    f"{name} has under {SHORTEST_SECRET} characters, too few to be hidden in what the job "
+                    f"prints or writes. If it is no secret, pass it as {name}=VALUE."
+                )
+
+    # Steering.
 
     async def _follow_settings(self) -> None:
+        attempt = self.attempt
         while True:
-            settings = await self.recorder.next_settings()
-            before, self.assignment = self.assignment.settings, replace(self.assignment, settings=settings)
-            if settings.nodes != before.nodes:
+            settings = await attempt.recorder.next_settings()
+            nodes_before = attempt.assignment.settings.nodes
+            attempt.assignment = replace(attempt.assignment, settings=settings)
+            if settings.nodes != nodes_before:
                 await self._resize()
-            policy = policy_of(self.assignment)
-            self.handle(v.Steered(policy.length, policy.nodes, policy.lr))
+            policy = policy_of(attempt.assignment)
+            attempt.tell(events.Steered(policy.length, policy.nodes, policy.lr))
 
     async def _retire(self, ranks: set[int]) -> None:
         sessions = [self.sessions[rank] for rank in ranks if rank in self.sessions]
@@ -216,28 +192,23 @@ class Driver:
 
     async def _resize(self) -> None:
         """A change waits for the round's end, so ranks that the settings have lost may still be at work."""
-        await self.placer.resize(max(self.assignment.settings.nodes, self.state.policy.nodes))
+        attempt = self.attempt
+        await attempt.placer.resize(max(attempt.assignment.settings.nodes, attempt.run.policy.nodes))
 
-    async def _run_worker(self, rank: int) -> None:
-        if earlier := self.sessions.get(rank):
-            await earlier.has_ended.wait()
-        worker = self.state.workers.get(rank)
-        if worker is None or worker.phase is Phase.GIVEN_UP or self.tasks.are_over:  # it is no longer wanted
-            return
-        may_be_there, takes_over = self.may_be_there(rank), self.may_take_over(rank)
-        session = self.sessions[rank] = self.session_class(rank, self)
-        session.takes_over = may_be_there
-        measures = rank == 0 and not earlier and not self.assignment.checkpoints
-        # Every worker builds its optimizer with one lr and scales it, or rates that ignore lr would differ.
-        settings = self.assignment.settings.model_copy(update={"lr": self._first_lr})
-        setup = partial(setup_for, replace(self.assignment, settings=settings), rank, self.state)
-        await session.run(partial(setup, measures=measures, takes_over=takes_over, attaches=may_be_there))
-        self._building.pop(rank, None)
+    # Ending.
 
-    def _warn_of_short_secrets(self) -> None:
-        for name, value in self.assignment.secrets.items():
-            if not is_maskable(value):
-                self.timeline.warn(
-                    f"{name} has under {SHORTEST_SECRET} characters, too few to be hidden in what the job "
-                    f"prints or writes. If it is no secret, pass it as {name}=VALUE."
+    async def _end_tasks(self) -> None:
+        """The sessions are still alive, but the state takes no more events."""
+        try:
+            if not self.attempt.assignment.goes_on():  # or else the next attempt takes the workers over
+                # They take turns by rank, but those that are silent are all given up at the same time.
+                await asyncio.gather(
+                    *(self.sessions[rank].files.fetch_last() for rank in sorted(self.sessions))
                 )
+        finally:
+            await self.tasks.end_all()
+
+    def _record_account(self) -> None:
+        for session in self.sessions.values():
+            session.count_bytes()
+        self.attempt.recorder.account(self.attempt.account.totals(), self.attempt.run.progress.steps)

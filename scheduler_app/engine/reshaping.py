@@ -6,12 +6,12 @@ would have made it.
 """
 
 import asyncio
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from scheduler_app.engine.core.progress import Progress
+from scheduler_app.engine.sessions.session import WorkerSession
 from scheduler_app.engine.sessions.weights import receive_into
 from scheduler_app.engine.storage.checkpoint_files import Snapshot
 from scheduler_app.merging.merger import Merger
@@ -19,12 +19,9 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import FROZEN, Layout, TensorSpec, as_real
 
-if TYPE_CHECKING:
-    from scheduler_app.engine.sessions.session import WorkerSession
-
 
 async def reshaped(
-    model: Merger, layout: Layout, sessions: dict["WorkerSession", int], progress: Progress
+    model: Merger, layout: Layout, sessions: dict[WorkerSession, int], progress: Progress
 ) -> Snapshot | None:
     """`sessions` have their weights in the mean. None if no worker could give what is lacking."""
     old = model.layout
@@ -47,7 +44,8 @@ async def reshaped(
             part.copy_(as_real(values.get(_key(spec), part)))
         return result
 
-    weights, momentum = await asyncio.to_thread(flat, held), None
+    weights = await asyncio.to_thread(flat, held)
+    momentum = None
     if model.momentum is not None:
         velocities = dict(zip(map(_key, old.trainable), old.split(model.momentum), strict=True))
         momentum = await asyncio.to_thread(flat, velocities)
@@ -61,23 +59,23 @@ def _key(spec: TensorSpec) -> tuple[object, ...]:
     return spec.name, spec.dtype, spec.shape
 
 
-async def _fetch(session: "WorkerSession", specs: list[TensorSpec]) -> list[Tensor]:
+async def _fetch(session: WorkerSession, specs: list[TensorSpec]) -> list[Tensor]:
     """Empty if the worker is lost, or its own do not have these shapes, or its weights are not finite."""
     received: list[list[Tensor]] = []
 
     async def read(reply: m.Weights) -> None:
         if reply.size not in (0, sum(spec.nbytes for spec in specs)):
             raise ProtocolError("weights of the wrong size")
-        await receive_into(session.link, tensors := [spec.empty() for spec in specs] if reply.size else [])
-        session.account.carried("first weights", reply.size)
+        tensors = [spec.empty() for spec in specs] if reply.size else []
+        await receive_into(session.link, tensors)
+        session.attempt.account.carried("first weights", reply.size)
         weights = (tensor for spec, tensor in zip(specs, tensors, strict=False) if spec.role == "trainable")
-        received.append(
-            tensors if all(as_real(weight).float().isfinite().all() for weight in weights) else []
-        )
+        are_finite = all(as_real(weight).float().isfinite().all() for weight in weights)
+        received.append(tensors if are_finite else [])
 
     session.expect(m.Weights, read)
     session.outbox.put(m.SendTensors([vars(spec) for spec in specs]))
-    await session.driver.until(lambda: bool(received) or not session.is_live)
+    await session.attempt.until(lambda: bool(received) or not session.is_live)
     return received[0] if received else []
 
 

@@ -1,6 +1,11 @@
 """The engine's one entry."""
 
+from scheduler_app.engine.core.data_plans import Leases
+from scheduler_app.engine.core.hurrying import Hurrying
+from scheduler_app.engine.core.situation import Situation
+from scheduler_app.engine.core.state import RunState
 from scheduler_app.engine.driver import Driver
+from scheduler_app.engine.policy import policy_of
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
 from scheduler_app.engine.script_driver import ScriptDriver, StartingOver
 from scheduler_app.errors import RunFailed
@@ -8,10 +13,13 @@ from scheduler_app.errors import RunFailed
 
 async def train(assignment: Assignment, placer: Placer, recorder: Recorder) -> str:
     """Returns a closing message or raises RunFailed. Even if cancelled, it checkpoints and ends workers."""
+    run = Situation(policy_of(assignment))
     try:
         if not assignment.settings.is_script:
-            return await Driver(assignment, placer, recorder).run()
-        driver = ScriptDriver(assignment, placer, recorder)
+            leases = Leases(run)
+            state = RunState(run, Hurrying(run, leases), leases)
+            return await Driver(assignment, placer, recorder, state).run()
+        driver = ScriptDriver(assignment, placer, recorder, run)
         while True:
             try:
                 return await driver.run()

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from scheduler_app.merging.orders import Blend
 from scheduler_app.merging.spool import Spool, new_scratch
-from scheduler_app.merging.terms import Blend
 from scheduler_app.protocol.tensors import same_bytes
 
 

@@ -1,5 +1,8 @@
 """The run's model as it is merged: names, shapes and numbers, but no code.
 
+Updates go in, and bases and checkpoints come out. It knows no driver, session or Django, so a node can run
+it.
+
 Workers train from the *base*. Uncompressed, that is the merged weights themselves. Compressed, it follows
 them by quantized steps, which every worker adds to its own copy, so all copies have the same bytes. The gap
 between weights and base is what compression has left out so far, and goes into the next step.
@@ -9,20 +12,21 @@ base and its last step.
 """
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from scheduler_app.merging.arithmetic import Nesterov, merge_buffers, merge_fragment, norm_of
+from scheduler_app.merging.orders import MergeOrder, Method
 from scheduler_app.merging.spool import Spool
-from scheduler_app.merging.terms import MergeOrder, Method
-from scheduler_app.protocol.codec import Codec
-from scheduler_app.protocol.frames import CHUNK
-from scheduler_app.protocol.layout import PIECE_VALUES, Layout
+from scheduler_app.merging.versions import Push, Versions
+from scheduler_app.protocol.codec import Codec, update_size
+from scheduler_app.protocol.frames import CHUNK, Bytes
+from scheduler_app.protocol.layout import PIECE_VALUES, Layout, TensorSpec
 from scheduler_app.protocol.messages import Base
 from scheduler_app.protocol.tensors import bytes_of, digest_of
 
@@ -32,14 +36,6 @@ Result = TypeVar("Result")
 
 # Merging is bound by memory, and more threads would only take cores from local workers.
 torch.set_num_threads(1)
-
-
-@dataclass(frozen=True)
-class Push:
-    message: Base
-    version: int
-    data: list[memoryview]
-    copy: Tensor | None = None  # keeps the fragment's copy in the cache while it is sent
 
 
 class Tensors(Protocol):
@@ -56,63 +52,97 @@ class Tensors(Protocol):
 
 
 class Merger:
-    def __init__(self, layout: Layout, start: Tensors, method: Method, *, is_untrained: bool) -> None:
-        self.layout, self.method, self.codec = layout, method, Codec(method.compress)
-        self.weights, self.buffers, self.momentum = start.weights, start.buffers, start.momentum
+    def __init__(
+        self, layout: Layout, start: Tensors, method: Method, folder: Path, *, is_untrained: bool
+    ) -> None:
+        """Updates wait for their merge in `folder`."""
+        self.layout = layout
+        self.method = method
+        self.folder = folder
+        self.codec = Codec(method.compress)
+        self.weights = start.weights
+        self.buffers = start.buffers
+        self.momentum = start.momentum
         self.base = self.weights.clone() if self.codec.lossy else self.weights
         count = len(layout.fragments)
-        self.overlaps = count > 1
-        self.versions = [0] * count  # merges of each fragment in this attempt
-        self.intervals = [-1] * count  # the last that merged each
-        self.merging: list[int] = []  # fragments that a thread is changing
+        self.versions = Versions(count, is_lossy=self.codec.lossy, is_untrained=is_untrained)
         self.disputed_buffers: list[str] = []
-        self.weight_squares, self.delta_squares = [0.0] * count, [0.0] * count
-        self._is_untrained = is_untrained
-        is_hashed = self.codec.lossy or (self.overlaps and self._is_untrained)
+        # The squared norms of each fragment, and of its last change.
+        self.weight_squares = [0.0] * count
+        self.delta_squares = [0.0] * count
+        is_hashed = self.codec.lossy or (self.versions.overlaps and is_untrained)
         self._digests = [
             digest_of(self.base[fragment.flat]) if is_hashed else "" for fragment in layout.fragments
         ]
-        self._steps: list[list[memoryview]] = [[] for _ in range(count)]
+        self._spools: dict[int, Spool] = {}  # by rank
+        self._steps: list[list[Bytes]] = [[] for _ in range(count)]  # the base's last, encoded
         self._changed_buffers: list[int] = []
         self._copies: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()
 
-    async def norm_of(self, update: Spool, fragments: list[int]) -> float:
-        buffers = self.buffers if fragments[-1] + 1 == len(self.versions) else []
-        return await self._compute(norm_of, update, fragments, buffers)
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return self.layout.specs
 
-    async def merge(self, order: MergeOrder, updates: dict[int, Spool]) -> None:
-        interval = order.interval
-        self.merging = interval.fragments
-        await self._compute(self._merge, order, updates)
-        self.merging = []
-        for fragment in () if interval.is_last else interval.fragments:
-            self.versions[fragment] += 1
-            self.intervals[fragment] = interval.number
+    def close(self) -> None:
+        """An update that is still arriving keeps its file until it has."""
+        self._spools.clear()
+
+    # Updates in.
+
+    def update_size(self, fragments: Iterable[int], buffers: Sequence[int]) -> int:
+        return update_size(self.layout, self.codec, fragments, buffers)
+
+    async def take_update(
+        self, rank: int, chunks: AsyncIterator[bytes], fragments: list[int], buffers: list[int]
+    ) -> float:
+        """Keeps it for the next merge of those fragments. Returns its norm, which may not be finite."""
+        if rank not in self._spools:
+            self._spools[rank] = Spool(self.folder, self.layout, self.codec)
+        spool = self._spools[rank]
+        await spool.fill(chunks, fragments, buffers)
+        old_buffers = self.buffers if self._is_last(fragments[-1]) else []
+        return await self._compute(norm_of, spool, fragments, old_buffers)
+
+    async def merge(self, order: MergeOrder) -> None:
+        self.versions.begin_merge(order.interval)
+        await self._compute(self._merge, order, {rank: self._spools[rank] for rank in order.weights})
+        self.versions.end_merge(order.interval)
+
+    # Weights out. A checkpoint is made of `weights`, `buffers` and `momentum`.
 
     def push(self, fragment: int, held: int, *, is_first: bool, merged_yours: bool) -> Push:
-        """The fewest bytes that bring a worker's fragment from version `held`, which is -1 if it has none."""
-        version, is_next = self.versions[fragment], held >= 0 and held + 1 == self.versions[fragment]
-        form: Literal["whole", "step", "own"] = "whole"
-        weights, copy = [], None
-        if is_next and self.codec.lossy:
-            form, weights = "step", self._steps[fragment]
-        elif is_first and self.overlaps and self._is_untrained and not version:
-            form = "own"  # make_model is seeded, so the worker most likely has these very weights
-        else:
-            values = self.base[self.layout.fragments[fragment].flat]
-            if self.overlaps:  # the next merge does not wait for this worker's link
-                values = copy = self._copies.get((fragment, version), values)
-                if (fragment, version) not in self._copies:
-                    values = copy = self._copies[fragment, version] = values.clone()
-            weights = [bytes_of(values)]
-        buffers = self._changed_buffers if is_next else list(range(len(self.buffers)))
-        buffers = buffers if fragment + 1 == len(self.versions) else []
+        """The fewest bytes that bring a worker's fragment up to date from version `held`."""
+        form = self.versions.form_for(fragment, held, is_first=is_first)
+        data = list(self._steps[fragment]) if form == "step" else []
+        whole = self._whole(fragment) if form == "whole" else None
+        if whole is not None:
+            data.append(bytes_of(whole))
+        buffers: list[int] = []
+        if self._is_last(fragment):
+            is_next = self.versions.is_next(fragment, held)
+            buffers = self._changed_buffers if is_next else list(range(len(self.buffers)))
+        data += [bytes_of(self.buffers[index]) for index in buffers]
         digest = self._digests[fragment] if self.codec.lossy or form == "own" else ""
-        message = Base(fragment, form, buffers, digest, self.intervals[fragment], merged_yours)
-        return Push(message, version, weights + [bytes_of(self.buffers[index]) for index in buffers], copy)
+        message = Base(fragment, form, buffers, digest, self.versions.intervals[fragment], merged_yours)
+        return Push(message, data, whole)
 
     def exact_bytes(self) -> list[memoryview]:
         return [bytes_of(tensor) for tensor in (self.weights, *self.buffers)]
+
+    def _whole(self, fragment: int) -> Tensor:
+        """With overlap it is a copy, since the next merge does not wait for a worker's link."""
+        values = self.base[self.layout.fragments[fragment].flat]
+        if not self.versions.overlaps:
+            return values
+        key = (fragment, self.versions.newest[fragment])
+        copy = self._copies.get(key)
+        if copy is None:
+            copy = self._copies[key] = values.clone()
+        return copy
+
+    def _is_last(self, fragment: int) -> bool:
+        """Buffers travel with that one."""
+        return fragment + 1 == self.versions.fragments
 
     def _merge(self, order: MergeOrder, updates: dict[int, Spool]) -> None:
         interval = order.interval
@@ -132,7 +162,7 @@ class Merger:
             self.buffers = [changed.get(index, old) for index, old in enumerate(self.buffers)]
             self._changed_buffers = sorted(changed)
             self.disputed_buffers = [self.layout.buffers[index].name for index in disputed]
-        elif len(self.versions) - 1 in order.blends:  # workers drop what a replay did to their buffers
+        elif any(map(self._is_last, order.blends)):  # workers drop what a replay did to their buffers
             self._changed_buffers = list(range(len(self.buffers)))
 
     def _outer_optimizer(self, round: int) -> Nesterov | None:

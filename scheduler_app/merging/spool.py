@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import weakref
 from collections.abc import AsyncIterator, Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from scheduler_app.protocol.checksum import Checksum
-from scheduler_app.protocol.codec import Codec
+from scheduler_app.protocol.codec import Codec, update_size
 from scheduler_app.protocol.frames import CHUNK, ProtocolError
 from scheduler_app.protocol.layout import Layout
 from scheduler_app.protocol.tensors import bytes_of
@@ -27,24 +28,24 @@ class Spool:
         self.layout, self.codec = layout, codec
         self.offsets = [0, *accumulate(codec.total_size(fragment.pieces) for fragment in layout.fragments)]
         self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
         self.changed_buffers: list[int] = []
-
-    def size_of(self, fragments: list[int], buffers: list[int]) -> int:
-        weights = self.offsets[fragments[-1] + 1] - self.offsets[fragments[0]]
-        return weights + self.layout.buffer_bytes(buffers)
 
     async def fill(self, chunks: AsyncIterator[bytes], fragments: list[int], buffers: list[int]) -> None:
         """`chunks` are an update's data and its checksum. Raises ProtocolError if they disagree."""
-        offset, batch = self.offsets[fragments[0]], []
-        data_left = self.size_of(fragments, buffers)
-        found, claimed = Checksum(), b""
+        offset = self.offsets[fragments[0]]
+        data_left = update_size(self.layout, self.codec, fragments, buffers)
+        batch: list[bytes] = []
+        found = Checksum()
+        claimed = b""
         async for chunk in chunks:
             data = chunk[:data_left]  # the checksum must not be written into the next fragment's place
             claimed += chunk[data_left:]
             data_left -= len(data)
             batch.append(data)
             if sum(map(len, batch)) >= 2 * CHUNK:
-                offset, batch = await asyncio.to_thread(self._write, offset, batch, found), []
+                offset = await asyncio.to_thread(self._write, offset, batch, found)
+                batch = []
         self._write(offset, batch, found)
         if bytes(found) != claimed:
             raise ProtocolError("an update that does not match its checksum")
@@ -68,9 +69,6 @@ class Spool:
                 count = os.preadv(self.file.fileno(), [unread], offset)
                 unread, offset = unread[count:], offset + count
             yield index, buffer
-
-    def close(self) -> None:
-        self.file.close()
 
     def _write(self, offset: int, chunks: list[bytes], checksum: Checksum) -> int:
         for chunk in (memoryview(data) for data in chunks):

@@ -7,12 +7,12 @@ Nothing here shifts bits, which Apple's GPUs cannot do before torch 2.5.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from scheduler_app.protocol.layout import BLOCK, Piece
+from scheduler_app.protocol.layout import BLOCK, Layout, Piece
 
 BITS = {"none": 32, "int8": 8, "int4": 4}
 SMALLEST_SCALE = 2.0**-100
@@ -59,6 +59,12 @@ class Codec:
         if self.bits == 4:
             codes = torch.cat([((codes & 0x0F) ^ 8) - 8, (codes & -16) / 16], dim=1)
         return codes.float().mul_(scales[:, None]).view(-1)[: piece.count]
+
+
+def update_size(layout: Layout, codec: Codec, fragments: Iterable[int], buffers: Sequence[int]) -> int:
+    """The bytes of an update of those fragments and buffers, without its checksum."""
+    weights = sum(codec.total_size(layout.fragments[fragment].pieces) for fragment in fragments)
+    return weights + layout.buffer_bytes(buffers)
 
 
 def _blocks(piece: Piece) -> int:

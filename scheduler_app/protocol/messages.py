@@ -41,7 +41,7 @@ A script sends Started at once, and Ready when it joins, if it ever does. It is 
 Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
 even between the data frames of another message. The worker ends when its stream does, unless
 it is a remote one whose link was cut. Then a new stream begins with Attach, which is answered by Attached, or
-with Dismiss or another Setup (worker/node/agent.py).
+with Dismiss or another Setup (worker/node/relay.py).
 
 A worker believes the coordinator. The coordinator believes nothing: it validates each message against these
 annotations (engine/sessions/link.py) before it looks at it. Any change here raises VERSION.
@@ -52,6 +52,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Annotated, Any, Literal, TypedDict
 
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
@@ -92,14 +93,18 @@ Size = Annotated[int, Checked(ge=0, lt=2**53)]
 Amount = Annotated[float, Checked(ge=0, lt=2**53, allow_inf_nan=False)]
 MetricName = Annotated[str, Checked(lambda name: storable(name[:200]))]
 Metrics = dict[MetricName, float]
+BaseForm = Literal["whole", "step", "own"]
 Range = tuple[int, int]  # positions in the endless stream of shuffled epochs, end excluded
 Cursor = tuple[Count, Count]  # where a process stands in its own iterable: the epoch, and batches into it
+
+
+_as_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode
 
 
 class Message:
     def frame(self) -> bytes:
         fields = {"type": type(self).__name__, **vars(self)}
-        body = json.dumps(fields, separators=(",", ":"), default=vars).encode()
+        body = _as_json(fields).encode()
         return HEADER.pack(MESSAGE, len(body)) + body
 
 
@@ -114,7 +119,12 @@ class FromWorker(Message):
 def read_trusted(body: bytes | bytearray) -> ToWorker:
     fields = parse_message(body)
     name = fields.pop("type")
-    return next(kind for kind in ToWorker.__subclasses__() if kind.__name__ == name)(**fields)
+    return _kinds_to_worker()[name](**fields)
+
+
+@cache
+def _kinds_to_worker() -> dict[str, type[ToWorker]]:
+    return {kind.__name__: kind for kind in ToWorker.__subclasses__()}
 
 
 def is_a(kind: type[Message], body: Bytes) -> bool:
@@ -250,7 +260,7 @@ class Base(ToWorker):
     """
 
     fragment: int
-    form: Literal["whole", "step", "own"]
+    form: BaseForm
     buffers: list[int]
     digest: str  # of the result, where it could differ
     interval: int  # the last one that merged this fragment, or -1
@@ -272,12 +282,8 @@ class Interval:
     evaluates: bool  # an evaluation follows it
     is_last: bool
     # The rest is for scripts.
-    voids_from: int | None = field(
-        default=None, kw_only=True
-    )  # it replaces the intervals from this number on
-    keeper: int | None = field(
-        default=None, kw_only=True
-    )  # all keep their state after it, and this rank sends it
+    voids_from: int | None = field(default=None, kw_only=True)  # it replaces the intervals from this one on
+    keeper: int | None = field(default=None, kw_only=True)  # all keep their state after it; this one sends it
 
     @property
     def end(self) -> int:
@@ -316,6 +322,7 @@ class Restore(ToWorker):
     """Where a script starts. The data is its state, unless its node has that, or there is none."""
 
     step: int
+    behind: list[int]  # how many steps each fragment of the base lacks of that
     cursor: Cursor
     name: str  # of the state, or ""
     sizes: list[int]  # of its parts that follow
@@ -593,6 +600,7 @@ class Ready(FromWorker):
     kept: Annotated[list[Name], Checked(max_length=1000)] = field(default_factory=list)  # states on its node
     waits_for_all: bool = False  # its script could take in no latecomer
     step: Count | None = None  # of a script that an earlier coordinator has left in its training
+    was_outrun: bool = False  # that script's loop is over, and its model may hold merges of later steps
 
 
 @dataclass(frozen=True)

@@ -75,11 +75,13 @@ def test_a_lost_workers_range_is_dealt_again_and_each_id_is_merged_once(train, t
 
 def test_by_the_clock_a_fast_worker_does_more_and_no_sample_is_skipped_or_repeated(train, tmp_path):
     code = """
-        from scheduler_app.worker.sync import hook as sync
+        from scheduler_app.worker.jobs import hook as job_hook
+        from scheduler_app.worker.sync import hook
         from types import SimpleNamespace
 
         now = 0.0
-        sync.time = SimpleNamespace(monotonic=lambda: now)  # each step takes 1 s, or 4 s on the slow worker
+        # Each step takes 1 s, or 4 s on the slow worker.
+        hook.time = job_hook.time = SimpleNamespace(monotonic=lambda: now)
 
         def lr_scale(progress, rank):
             global now

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from scheduler_app.backends import inventory
-from scheduler_app.engine import aggregator
-from scheduler_app.engine.core import state
+from scheduler_app.engine.core import restarts
 from scheduler_app.engine.files.delivery import Delivery
 from scheduler_app.engine.storage.checkpoints import restore
 from scheduler_app.errors import MachineUnfit, NodeError
+from scheduler_app.merging import merger
 from scheduler_app.merging.spool import Spool
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.messages import FilePart, FilesSent
@@ -317,7 +317,7 @@ def test_a_run_that_has_trained_waits_for_its_machine_however_long(train, tmp_pa
         return await start(machine)
 
     monkeypatch.setattr(inventory, "start_worker", start_worker)
-    monkeypatch.setattr(state, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(restarts, "RETRY_SECONDS", 0.1)
     settings.ROUNDHOUSE_NODE_WAIT = 0.1
     run = train(source(tools(tmp_path), at_step("os._exit(1)", rank=0)), nodes=1, rounds=4, max_restarts=1)
 
@@ -439,9 +439,7 @@ def test_fifty_megabytes_of_binary_output_on_both_streams_are_capped_at_both_end
 
 def test_many_rounds_of_a_large_model_leave_memory_and_disk_flat(train, monkeypatch):
     me, seen, spools_made = psutil.Process(), {}, []
-    monkeypatch.setattr(
-        aggregator, "Spool", lambda *given: spools_made.append(Spool(*given)) or spools_made[-1]
-    )
+    monkeypatch.setattr(merger, "Spool", lambda *given: spools_made.append(Spool(*given)) or spools_made[-1])
 
     def watch(self, record, honest=DatabaseRecorder.round):
         if record.number in (50, 299):

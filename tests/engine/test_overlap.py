@@ -37,13 +37,13 @@ TWO_TENSORS = """
 FIXED_DELAY = """
     from scheduler_app.worker.sync.leader import Leader
 
-    def serve(self, until, honest=Leader._serve):
+    def take_news(self, honest=Leader.take_news):
         replica = self.replica
-        due = lambda: (part for part in replica.parts if part.interval <= self._current.number - 4)
+        due = lambda: (part for part in replica.parts if part.interval <= self.protocol.current.number - 4)
         replica.apply_merges = lambda: list(map(replica._apply_merge, due()))
-        honest(self, until)
+        honest(self)
 
-    Leader._serve = serve
+    Leader.take_news = take_news
 """
 
 

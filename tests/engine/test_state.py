@@ -1,138 +1,64 @@
-"""The coordinator's decisions, under the simulator and in scripted cases."""
-
-from collections import Counter
+"""The coordinator's decisions in scripted cases. tests/simulation has them under seeded schedules."""
 
 import pytest
 
-from scheduler_app.engine.core import vocabulary as v
+from scheduler_app.engine.core import commands, events
+from scheduler_app.engine.core.data_plans import Leases
+from scheduler_app.engine.core.failures import WorkerFailure
+from scheduler_app.engine.core.hurrying import Hurrying
 from scheduler_app.engine.core.progress import Progress
-from scheduler_app.engine.core.roster import Work
 from scheduler_app.engine.core.schedule import Length, Schedule
-from scheduler_app.engine.core.state import Policy, RunState
+from scheduler_app.engine.core.situation import Policy, Situation
+from scheduler_app.engine.core.state import RunState
 from scheduler_app.errors import RunFailed
-from scheduler_app.merging.terms import Blend
 from scheduler_app.protocol.messages import Hurry, Update
-from tests.engine.simulator import Simulation
-
-SCHEDULES = 10_000
-AT_A_TIME = 1000
-
-
-@pytest.mark.parametrize("first", range(0, SCHEDULES, AT_A_TIME))
-def test_the_invariants_hold_in_every_schedule(first):
-    seen = Counter()
-    for seed in range(first, first + AT_A_TIME):
-        try:
-            simulation = Simulation(seed).run()
-        except Exception as error:
-            error.add_note(f"Seed {seed}. Follow it with: python -m tests.engine.simulator {seed}")
-            raise
-        seen.update([*simulation.seen, simulation.ending])
-
-    faults = ("kill", "stall", "repeat", "crash", "not finite", "hurried", "passed over", "nodes_lost")
-    faults += ("steer", "reshaped", "replayed")
-    assert all(seen[each] >= 10 for each in faults), seen
-    assert seen["finished"] > 0.8 * AT_A_TIME and seen["steps lost with their worker"] < 0.01 * AT_A_TIME
-
-
-class KeepsALostWorkersData(RunState):
-    def _take_back(self, worker):
-        worker.work = Work(unsettled=worker.work.unsettled)
-        super()._take_back(worker)
-
-
-class TakesAnUpdateTwice(RunState):
-    def _take_update(self, worker, train, update, *, finite):
-        super()._take_update(worker, train, update, finite=finite)
-        worker.work.asked[train.id] = train
-
-
-class CountsALostWorkersUpdate(RunState):
-    def _take_back(self, worker):
-        before = [(each.weights.copy(), each.efforts.copy()) for each in self.open]
-        super()._take_back(worker)
-        for each, kept in zip(self.open, before, strict=True):
-            each.weights, each.efforts = kept
-
-
-class ForgetsToEvaluateAgain(RunState):
-    def _lose(self, worker, failure, **options):
-        evaluation = self.evaluation
-        super()._lose(worker, failure, **options)
-        self.evaluation = evaluation
-
-
-class CountsKeptProgressAgain(RunState):
-    """It takes the plain mean, although one that was passed over has more steps in its update."""
-
-    def _count_steps(self, head, contributors):
-        shares = {worker.rank: 1 / len(contributors) for worker in contributors}
-        blends = super()._count_steps(head, contributors)
-        return {fragment: Blend(shares if blend.factors else {}, 1.0) for fragment, blend in blends.items()}
-
-
-class ResumesAsIfLevel(RunState):
-    def _load(self, progress, fragments):
-        super()._load(progress.model_copy(update={"behind": ()}), fragments)
-
-
-@pytest.mark.parametrize(
-    ("planted", "complaint"),
-    [
-        (KeepsALostWorkersData, "data is lost"),
-        (
-            TakesAnUpdateTwice,
-            "trained twice|dealt again|was made for this merge|counted on|no fault explains",
-        ),
-        (CountsALostWorkersUpdate, "no finite update was made for this merge"),
-        (ForgetsToEvaluateAgain, "will never come"),
-        (CountsKeptProgressAgain, "a step counts twice|a step was dropped"),
-        (ResumesAsIfLevel, "a step was dropped"),
-    ],
-)
-def test_the_simulator_catches_a_planted_bug(planted, complaint):
-    with pytest.raises((AssertionError, KeyError), match=complaint):
-        for seed in range(AT_A_TIME):
-            Simulation(seed, planted).run()
 
 
 class Script:
     def __init__(self, nodes=2, fragments=1, progress=None, length=None, **policy):
         policy = {"min_nodes": 1, "max_restarts": 3, "node_wait": 60} | policy
         length = length or Length(rounds=9, local_steps=4)
-        self.state, self.now = RunState(Policy(length, nodes, **policy)), 0.0
-        self.tell(v.TimePassed())
+        self.run = Situation(Policy(length, nodes, **policy))
+        leases = Leases(self.run)
+        self.state = RunState(self.run, Hurrying(self.run, leases), leases)
+        self.now = 0.0
+        self.tell(events.TimePassed())
         for rank in range(nodes):
-            self.tell(v.WorkerReady(rank, 1000))
-        self.first = self.tell(v.ModelLoaded(progress or Progress(), fragments))
+            self.tell(events.WorkerReady(rank, 1000))
+        self.first = self.tell(events.ModelLoaded(progress or Progress(), fragments))
 
     def tell(self, event):
         return self.state.handle(event, self.now)
 
     def wait(self):
-        self.now = self.state.wake_at
-        return self.tell(v.TimePassed())
+        self.now = self.run.wake_at
+        return self.tell(events.TimePassed())
 
     def answer(self, rank, *, finite=True):
-        train = next(iter(self.state.workers[rank].work.asked.values()))
+        train = next(iter(self.run.workers[rank].work.asked.values()))
         update = Update(train.id, *[train.steps] * 3, 0, True, 1.0, [(0, 0)], 0, {}, [], 0)
-        return self.tell(v.UpdateBegan(rank, update)) + self.tell(v.UpdateArrived(rank, update, finite))
+        return self.tell(events.UpdateBegan(rank, update)) + self.tell(
+            events.UpdateArrived(rank, update, finite)
+        )
 
     def fail(self, rank, reason="died", signature=""):
         """Returns the seconds until it is started again."""
-        self.tell(v.WorkerLost(rank, v.WorkerFailure(reason, reason, signature=signature)))
+        self.tell(events.WorkerLost(rank, WorkerFailure(reason, reason, signature=signature)))
         began = self.now
-        return self.now - began if v.StartWorker(rank) in self.wait() else None
+        return self.now - began if commands.StartWorker(rank) in self.wait() else None
 
 
-def of_kind(kind, commands):
-    return [each for each in commands if isinstance(each, kind)]
+def of_kind(kind, given):
+    return [command for command in given if isinstance(command, kind)]
 
 
 def test_returned_data_is_dealt_before_fresh_data():
     script = Script(progress=Progress(dealt=12, returned=((4, 7), (9, 12))))
 
-    assert [each.message.ranges for each in of_kind(v.Send, script.first)] == [[(4, 7), (9, 10)], [(10, 14)]]
+    assert [sent.message.ranges for sent in of_kind(commands.Send, script.first)] == [
+        [(4, 7), (9, 10)],
+        [(10, 14)],
+    ]
 
 
 def test_restarts_back_off_and_then_the_rank_is_given_up():
@@ -178,25 +104,25 @@ def test_below_the_quorum_a_round_keeps_the_updates_that_it_has():
     script.answer(0)
     script.fail(1)
 
-    [again] = of_kind(v.Send, script.tell(v.WorkerReady(1, 1000)))
+    [again] = of_kind(commands.Send, script.tell(events.WorkerReady(1, 1000)))
     assert (again.rank, again.message.round, again.message.ranges) == (1, 0, [(4, 8)])
-    assert of_kind(v.Merge, script.answer(1))[0].weights == {0: 4, 1: 4}
+    assert of_kind(commands.Merge, script.answer(1))[0].weights == {0: 4, 1: 4}
 
 
 def test_a_straggler_is_hurried_then_passed_over_and_not_waited_for_again():
     script = Script(fragments=4)
-    assert not of_kind(v.Merge, script.answer(0))
+    assert not of_kind(commands.Merge, script.answer(0))
 
-    assert (script.wait(), script.now) == ([v.Send(1, Hurry(0))], 0.25)
-    assert (of_kind(v.Merge, script.wait())[0].weights, script.now) == ({0: 1}, 1.0)
-    script.tell(v.Merged())
-    assert of_kind(v.Merge, script.answer(0))[0].weights == {0: 2}
+    assert (script.wait(), script.now) == ([commands.Send(1, Hurry(0))], 0.25)
+    assert (of_kind(commands.Merge, script.wait())[0].weights, script.now) == ({0: 1}, 1.0)
+    script.tell(events.Merged())
+    assert of_kind(commands.Merge, script.answer(0))[0].weights == {0: 2}
 
 
 def test_a_short_last_interval_is_dealt_its_data():
     script = Script(nodes=1, fragments=8, length=Length(rounds=9, local_steps=400, steps=101))
 
-    assert [each.message.ranges for each in of_kind(v.Send, script.first)] == [
+    assert [sent.message.ranges for sent in of_kind(commands.Send, script.first)] == [
         [(0, 50)],
         [(50, 100)],
         [(100, 101)],
@@ -207,10 +133,10 @@ def test_the_wait_for_a_slower_worker_is_not_taken_for_the_links_delay():
     script = Script(fragments=4, length=Length(rounds=9, local_steps=40, steps=10**6, fits_link=True))
     script.answer(0)
     script.now = 0.125
-    assert of_kind(v.Merge, script.answer(1))
+    assert of_kind(commands.Merge, script.answer(1))
 
     script.now = 0.625
-    [note] = of_kind(v.Note, script.tell(v.MergeDelivered(0, 0)))
+    [note] = of_kind(commands.Note, script.tell(events.MergeDelivered(0, 0)))
     assert "now 20 steps" in note.text and "comes back in 0.5 s" in note.text
 
 

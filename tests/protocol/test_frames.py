@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from scheduler_app.engine.core.vocabulary import WorkerFailure
+from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.description import check_description
 from scheduler_app.engine.sessions.link import Link, read_untrusted
 from scheduler_app.protocol import frames, messages

@@ -163,7 +163,7 @@ def test_a_long_quiet_round_keeps_its_link(train, sshd, tmp_path):
 def test_a_rank_whose_node_has_vanished_moves_to_a_free_one(
     transactional_db, start_sshd, write_job, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("scheduler_app.engine.sessions.session.DETACHED_SHARE", 0.05)
+    monkeypatch.setattr("scheduler_app.engine.sessions.deadlines.DETACHED_SHARE", 0.05)
     code = """
         def lr_scale(progress):
             if progress >= 0.5 and once():

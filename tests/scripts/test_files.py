@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from scheduler_app import actions
 from scheduler_app.backends.cloud.budget import headroom
 from scheduler_app.engine import terms
-from scheduler_app.engine.files import delivery, job_files
-from scheduler_app.engine.sessions import script_session
+from scheduler_app.engine.files import delivery
+from scheduler_app.engine.sessions import script_session, worker_files
 from scheduler_app.models import Experiment, JobRun
 from tests.commands.conftest import command  # noqa: F401
 from tests.dashboard.people import person, with_session
@@ -195,7 +195,7 @@ def test_an_output_dir_over_the_limit_fails_the_run_and_what_fits_comes_back(tra
 
 
 def test_a_stop_does_not_wait_for_a_node_that_is_dead(script, tmp_path, monkeypatch, only_at_the_end):
-    monkeypatch.setattr(job_files, "SILENT_SECONDS", 0.5)
+    monkeypatch.setattr(worker_files, "SILENT_SECONDS", 0.5)
     monkeypatch.setattr("scheduler_app.backends.local.EXIT_SECONDS", 0.1)
     saving = "note(supervisor=os.getppid(), found=os.path.exists('model.pt')); once() or sys.exit()"
     with script.started(saving, "Path('model.pt').write_text('saved'); note(); wait_for('never')") as run:

@@ -303,14 +303,14 @@ def test_the_others_go_on_while_a_replacement_starts_which_then_has_their_rate(s
         if (SCRATCH / "worker 1").exists():
             wait_for("far")
             import torch
-            from scheduler_app.worker.scripts.in_step import ScriptLeader
+            from scheduler_app.worker.scripts.hook import ScriptSync
 
-            def await_restore(self, honest=ScriptLeader.await_restore):
-                self.drain()
+            def await_restore(self, honest=ScriptSync.await_restore):
+                self.leader.drain()
                 import threading; threading.Timer(1, once, ["joining"]).start()
                 return honest(self)
 
-            ScriptLeader.await_restore = await_restore
+            ScriptSync.await_restore = await_restore
     """
     run = script(
         KILLING,

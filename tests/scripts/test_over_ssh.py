@@ -90,9 +90,9 @@ def test_after_a_long_outage_the_first_link_to_be_back_does_not_end_the_wait_for
     sessions, watch = {}, session.WorkerSession._watch_link
 
     def watch_link(self, *arguments):
-        sessions[self.rank] = self
-        if self._detached_for:  # as if it had been away for a minute
-            self._detached_for = max(self._detached_for, 60)
+        deadlines = sessions[self.rank] = self.deadlines
+        if deadlines.detached_for:  # as if it had been away for a minute
+            deadlines.detached_for = max(deadlines.detached_for, 60)
         watch(self, *arguments)
 
     monkeypatch.setattr(session.WorkerSession, "_watch_link", watch_link)
@@ -103,9 +103,9 @@ def test_after_a_long_outage_the_first_link_to_be_back_does_not_end_the_wait_for
         with script.started(COUNTING, **SETTINGS) as run:
             until(lambda: are_held(tmp_path))
             cut_0(), cut_1()
-            until(lambda: all(each._detached_for for each in sessions.values()))
+            until(lambda: all(link.detached_for for link in sessions.values()))
             mend_0()
-            until(lambda: any(each._missed_for for each in sessions.values()))
+            until(lambda: any(link.missed_for for link in sessions.values()))
             mend_1()
             (tmp_path / "go").touch()
 
@@ -116,7 +116,7 @@ def test_after_a_long_outage_the_first_link_to_be_back_does_not_end_the_wait_for
 def test_worker_0_takes_the_other_machine_when_its_own_is_gone_for_good(
     script, start_sshd, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("scheduler_app.engine.sessions.session.DETACHED_SHARE", 0.05)
+    monkeypatch.setattr("scheduler_app.engine.sessions.deadlines.DETACHED_SHARE", 0.05)
     servers = {name: start_sshd() for name in ("first", "second")}
     for name, server in servers.items():
         add_node(server.line, name=name)

@@ -16,7 +16,7 @@ async def test_a_node_keeps_the_programs_bytecode_and_mends_a_damaged_file(tmp_p
     machine = LocalMachine(str(tmp_path))
     await probe(machine)
     [program] = (tmp_path / "programs").iterdir()
-    [bytecode] = program.rglob("agent.*.pyc")
+    [bytecode] = program.rglob("relay.*.pyc")
     compiled_at, whole = bytecode.stat().st_mtime_ns, (program / name).read_bytes()
     (program / name).write_bytes(whole[:100])
 

@@ -30,7 +30,7 @@ from scheduler_app.backends.launch import start_worker
 from scheduler_app.backends.machine import Machine
 from scheduler_app.backends.tasks import finish_all
 from scheduler_app.database import Lease, db
-from scheduler_app.engine.core.vocabulary import WorkerFailure
+from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.ports import Placement, Recorder
 from scheduler_app.engine.tasks import Tasks, alongside

@@ -15,7 +15,7 @@ of the oldest fragment, and each other fragment ignores the steps that it alread
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from scheduler_app.merging.terms import Blend
+from scheduler_app.merging.orders import Blend
 
 # An update never stands for more than this many times its steps. What is still owed waits for the next merge.
 LONGEST_STRETCH = 2
@@ -33,6 +33,9 @@ class Effort:
 
     def __sub__(self, other: "Effort") -> "Effort":
         return Effort(self.steps - other.steps, self.samples - other.samples)
+
+
+NO_EFFORT = Effort()
 
 
 @dataclass(frozen=True)

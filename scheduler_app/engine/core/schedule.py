@@ -43,13 +43,14 @@ class Schedule:
         self.length, self.fragments = length, fragments
         self.local_steps = length.local_steps
         self.rounds, self.steps = progress.rounds, progress.steps
-        self.is_over = self.steps >= length.steps if length.steps else self.rounds >= length.rounds
-        self.is_over &= not length.is_open
-        self._intervals = self._fragment = 0
+        self._intervals = 0  # that have been numbered
+        self._fragment = 0  # of the next
         self._steps_at_evaluation = self.steps
         self._is_all_merged = length.is_open or not any(progress.behind)  # once the planned intervals are
         # A resumed run cannot end before one more interval has brought every fragment level.
-        self._ends_early, self.is_over = self.is_over, self.is_over and self._is_all_merged
+        done = self.steps if length.steps else self.rounds
+        self._ends_early = done >= length.total and not length.is_open
+        self.is_over = self._ends_early and self._is_all_merged
         self._pauses = False
         self._delays: dict[int, deque[float]] = {}  # by rank
         self._speeds: dict[int, deque[float]] = {}
@@ -65,6 +66,9 @@ class Schedule:
         if self.fragments == 1 or (self.length.fits_link and not self._fitted):
             return 1  # nothing is planned ahead until the link has been measured
         return 1 + math.ceil(self.fragments / 3)
+
+    def may_plan(self, open_intervals: int) -> bool:
+        return not (self.is_over or self.is_paused) and open_intervals < self.lookahead
 
     def fit(self, rank: int, delay: float, steps_per_second: dict[int, float]) -> str | None:
         """Takes the seconds that a merge took to reach a worker, and the speeds of those that are training.
@@ -88,7 +92,8 @@ class Schedule:
         steps = self._fitted
         if 0.6 * self._announced < steps < 1.6 * self._announced or self._announced_in == self.rounds:
             return None
-        self._announced, self._announced_in = steps, self.rounds
+        self._announced = steps
+        self._announced_in = self.rounds
         return (
             f"Rounds are now {steps:,} steps long, which is what the link can hide: a step takes "
             f"{1 / speed:.3g} s, and each of {self.fragments} fragments comes back in {max(delays):.3g} s."
@@ -108,7 +113,8 @@ class Schedule:
         return self._pauses and (self._is_all_merged or self.is_over)
 
     def resume(self, fragments: int) -> None:
-        self.fragments, self._pauses = fragments, False
+        self.fragments = fragments
+        self._pauses = False
 
     def renumbered(self, interval: Interval) -> Interval:
         self._intervals += 1
@@ -128,8 +134,11 @@ class Schedule:
 
     def meeting(self, step: int, *, in_place_of: Interval, is_last: bool) -> Interval:
         """Ends a script's round at `step`, with every fragment. What was planned from there on is void."""
-        self.rounds, self.steps, self._fragment = in_place_of.round + 1, step, 0
-        self.is_over, self._is_all_merged = is_last, True
+        self.rounds = in_place_of.round + 1
+        self.steps = step
+        self.is_over = is_last
+        self._fragment = 0
+        self._is_all_merged = True
         whole = replace(in_place_of, fragments=list(range(self.fragments)), ends_round=True, is_last=is_last)
         return self.renumbered(replace(whole, steps=step - whole.step, voids_from=in_place_of.number))
 
@@ -143,38 +152,51 @@ class Schedule:
 
     def next_interval(self, *, levels: bool = False) -> Interval:
         """With `levels`, one that ends a round merges every fragment."""
-        length, fragment, count = self.length, self._fragment, self.fragments
-        steps = max(1, self.local_steps * (fragment + 1) // count - self.local_steps * fragment // count)
-        progress: tuple[float, float, float]
-        if length.steps:
-            steps = max(1, min(steps, length.steps - self.steps))  # the run may have been shortened
-            progress, is_last = (self.steps, steps, length.steps), self.steps + steps >= length.steps
-        else:
-            progress = (self.rounds + fragment / count, 1 / count, length.rounds)
-            is_last = self.rounds + 1 >= length.rounds and fragment + 1 == count
-        self.is_over = (is_last and not length.is_open) or self._ends_early
-        ends_round = self.is_over or fragment + 1 == count
+        fragment = self._fragment
+        steps = self._steps_of(fragment)
+        progress, is_last = self._place_in_run(fragment, steps)
+        self.is_over = (is_last and not self.length.is_open) or self._ends_early
+        ends_round = self.is_over or fragment + 1 == self.fragments
+        # The last interval sends every fragment, so that no step is left out of the model.
+        is_whole = self.is_over or (ends_round and (self._pauses or levels))
+        fragments = list(range(self.fragments)) if is_whole else [fragment]
+        number, round, first_step = self._intervals, self.rounds, self.steps
 
-        number, round = self._intervals, self.rounds
-        self._intervals, self._fragment = number + 1, (fragment + 1) % count
-        self.rounds, self.steps = round + ends_round, self.steps + steps
+        self._intervals += 1
+        self._fragment = (fragment + 1) % self.fragments
+        self._is_all_merged = len(fragments) == self.fragments
+        self.steps += steps
+        if ends_round:
+            self.rounds += 1
         evaluates = ends_round and self.evaluation_is_due()
         if evaluates:
             self._steps_at_evaluation = self.steps
-        # The last interval sends every fragment, so that no step is left out of the model.
-        is_whole = self.is_over or (ends_round and (self._pauses or levels))
-        fragments = list(range(count)) if is_whole else [fragment]
-        self._is_all_merged = len(fragments) == count
-        seconds = length.round_seconds and length.round_seconds / count
         return Interval(
-            number,
-            round,
-            fragments,
-            self.steps - steps,
-            steps,
-            seconds,
-            progress,
-            ends_round,
-            evaluates,
-            self.is_over,
+            number=number,
+            round=round,
+            fragments=fragments,
+            step=first_step,
+            steps=steps,
+            seconds=self.length.round_seconds and self.length.round_seconds / self.fragments,
+            progress=progress,
+            ends_round=ends_round,
+            evaluates=evaluates,
+            is_last=self.is_over,
         )
+
+    def _steps_of(self, fragment: int) -> int:
+        """Its even share of a round's steps."""
+        start = self.local_steps * fragment // self.fragments
+        end = self.local_steps * (fragment + 1) // self.fragments
+        steps = end - start
+        if self.length.steps:
+            steps = min(steps, self.length.steps - self.steps)
+        return max(1, steps)  # the run may have been shortened
+
+    def _place_in_run(self, fragment: int, steps: int) -> tuple[tuple[float, float, float], bool]:
+        """The next interval's `progress`, and whether it completes the run's length."""
+        length = self.length
+        if length.steps:
+            return (self.steps, steps, length.steps), self.steps + steps >= length.steps
+        is_last = self.rounds + 1 >= length.rounds and fragment + 1 == self.fragments
+        return (self.rounds + fragment / self.fragments, 1 / self.fragments, length.rounds), is_last

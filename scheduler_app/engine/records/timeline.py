@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from scheduler_app.engine.core.vocabulary import Merge
+from scheduler_app.engine.core.commands import Merge
 from scheduler_app.engine.events import Kind, RoundRecord
 from scheduler_app.engine.ports import Recorder
 from scheduler_app.protocol.contract import MAX_METRIC_NAMES

@@ -5,13 +5,14 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from scheduler_app.engine.core.vocabulary import WorkerFailure
+from scheduler_app.engine.attempt import Attempt
+from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.events import Kind
+from scheduler_app.engine.policy import reads_in_place
 from scheduler_app.engine.ports import DataSource
 from scheduler_app.engine.sessions.link import Link
-from scheduler_app.engine.terms import reads_in_place
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.data_store import Copy
@@ -19,9 +20,6 @@ from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.manifest import Manifest, read_piece
 from scheduler_app.spec.survey import root_of, what_changed
 from scheduler_app.units import size
-
-if TYPE_CHECKING:
-    from scheduler_app.engine.driver import Driver
 
 CHECK_SECONDS = 10.0
 SHOW_SECONDS = 0.5
@@ -31,7 +29,9 @@ class Served:
     """One entry of `data`. Its methods read the disk, so they are for threads."""
 
     def __init__(self, source: DataSource, store: Path) -> None:
-        self.source, self.copy, self.memory = source, Copy(store, source.digest), store / "hashes"
+        self.source = source
+        self.copy = Copy(store, source.digest)
+        self.memory = store / "hashes"
         self.change: str | None = None
 
     @cached_property
@@ -51,8 +51,9 @@ class Served:
 
 
 class RunData:
-    def __init__(self, driver: "Driver") -> None:
-        self.driver, assignment = driver, driver.assignment
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        assignment = attempt.assignment
         self._is_in_place = reads_in_place(assignment.settings)
         self._watched = [Served(source, assignment.data_store) for source in assignment.data]
         self.served = {watched.source.digest: watched for watched in self._watched}
@@ -74,9 +75,9 @@ class RunData:
             if not is_wanted:
                 raise InterruptedError
 
-        def compare(each: Served) -> str | None:
+        def compare(served: Served) -> str | None:
             try:
-                return what_changed(each.source.path, each.manifest, each.memory, stop_if_unwanted)
+                return what_changed(served.source.path, served.manifest, served.memory, stop_if_unwanted)
             except OSError:
                 return "its list of files is gone"
 
@@ -89,7 +90,7 @@ class RunData:
             if watched.change and self._is_in_place:
                 raise RunFailed("job_error", watched.complaint)
             if watched.change:
-                self.driver.timeline.warn(
+                self.attempt.timeline.warn(
                     f"The data {watched.source.name} has changed since it was submitted. Nodes that have "
                     "their copy train on that, but no other node can join."
                 )
@@ -103,7 +104,7 @@ class RunData:
             return
         self._shown_at = time.monotonic()
         transfers = [feed.transfer for feed in self.feeds if feed.transfer]
-        self.driver.recorder.sending(
+        self.attempt.recorder.sending(
             {
                 "names": sorted({transfer.source.name for transfer in transfers}),
                 "nodes": len(transfers),
@@ -132,14 +133,17 @@ class Feed:
     """Answers one worker, which asks only while nothing else with data is being sent to it."""
 
     def __init__(self, rank: int, data: RunData) -> None:
-        self.rank, self.data, self.driver = rank, data, data.driver
+        self.rank = rank
+        self.data = data
+        self.attempt = data.attempt
         self.transfer: Transfer | None = None
         self._requests: asyncio.Queue[m.NeedData] = asyncio.Queue()
         self._read: asyncio.Queue[tuple[m.NeedData, bytes]] = asyncio.Queue(1)
         self._asked: set[tuple[str, int | None]] = set()
 
     def take(self, request: m.NeedData) -> None:
-        key, is_flood = (request.digest, request.piece), self._requests.qsize() > m.MAX_PIECES_AHEAD
+        key = (request.digest, request.piece)
+        is_flood = self._requests.qsize() > m.MAX_PIECES_AHEAD
         if request.digest not in self.data.served or key in self._asked or is_flood:
             raise ProtocolError("a request for data that it should not need")
         self._asked.add(key)
@@ -148,7 +152,8 @@ class Feed:
     async def keep_reading(self) -> NoReturn:
         """The next piece is read while the last one is sent."""
         while True:
-            served = self.data.served[(request := await self._requests.get()).digest]
+            request = await self._requests.get()
+            served = self.data.served[request.digest]
             try:
                 if not served.change:
                     await self._read.put((request, await asyncio.to_thread(served.read, request.piece)))
@@ -169,9 +174,10 @@ class Feed:
                     self.transfer = Transfer(source, min(request.left, source.size), time.monotonic())
                     self._announce(self.transfer)
                 await link.send(m.File(len(content)), [content])
-                self.driver.account.carried("data", len(content))
+                self.attempt.account.carried("data", len(content))
                 if transfer := self.transfer:
-                    transfer.sent, transfer.left = transfer.sent + len(content), transfer.left - len(content)
+                    transfer.sent += len(content)
+                    transfer.left -= len(content)
                     if transfer.left <= 0:
                         self._end(transfer)
                     self.data.show(at_once=not self.transfer)
@@ -185,12 +191,13 @@ class Feed:
         amount = (
             whole if transfer.left == source.size else f"the {size(transfer.left)} of {whole} that it lacks"
         )
-        self.driver.timeline.note(f"Sending {source.name} to worker {self.rank}: {amount}.", warning=False)
+        self.attempt.timeline.note(f"Sending {source.name} to worker {self.rank}: {amount}.", warning=False)
         self.data.show(at_once=True)
 
     def _end(self, transfer: Transfer) -> None:
-        self.transfer, rate = None, size(transfer.sent / max(transfer.seconds, 1e-3))
-        self.driver.recorder.event(
+        self.transfer = None
+        rate = size(transfer.sent / max(transfer.seconds, 1e-3))
+        self.attempt.recorder.event(
             Kind.NOTE,
             text=f"Sent {transfer.source.name} to worker {self.rank}, at {rate}/s.",
             warning=False,

@@ -3,20 +3,19 @@
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from scheduler_app.engine.core import vocabulary as v
-from scheduler_app.engine.core.vocabulary import WorkerFailure
-from scheduler_app.engine.ports import Placement
-from scheduler_app.engine.sessions.session import WorkerSession
+from scheduler_app.engine.attempt import Attempt
+from scheduler_app.engine.core import events
+from scheduler_app.engine.core.failures import WorkerFailure
+from scheduler_app.engine.core.in_step import InStep
+from scheduler_app.engine.sessions.data_feed import RunData
+from scheduler_app.engine.sessions.script_state import ScriptSessionState
+from scheduler_app.engine.sessions.session import Sessions, WorkerSession
+from scheduler_app.engine.sessions.state import Order, ReadState
 from scheduler_app.engine.storage.restore_points import KeptState
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS, MAX_SCRIPT_BYTES
-from scheduler_app.protocol.frames import ProtocolError
-
-if TYPE_CHECKING:
-    from scheduler_app.engine.script_driver import ScriptDriver
+from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS
 
 FILES_SECONDS = 3.0
 EXIT_SECONDS = 10.0  # that a script which has raised gets for its exit handlers
@@ -33,174 +32,125 @@ RECENT_ORDERS = 16
 
 
 class ScriptSession(WorkerSession):
-    driver: "ScriptDriver"
+    state: ScriptSessionState
 
-    def __init__(self, rank: int, driver: "ScriptDriver") -> None:
-        super().__init__(rank, driver)
+    def __init__(
+        self, rank: int, attempt: Attempt, peers: Sessions, data: RunData, pacing: InStep, state_prefix: str
+    ) -> None:
+        self.pacing = pacing
+        super().__init__(rank, attempt, peers, data)
+        self.state_prefix = state_prefix
         self.planned_steps: int | None = None
         self.fingerprints: set[str] = set()
         self.orders: dict[str, str] = {}  # of its latest passes
         self.is_done = False  # its script has ended, and its files are in
-        self.has_exited = asyncio.Event()
-        self._placement: Placement | None = None
-        self._has_started = self._fetches_weights = self._has_final = self._is_ending = False
-        self._ready_at: int | None = None  # the step, if it was training under an earlier coordinator
-        self._has_said_ready = False
-        self._is_past_training = False  # it had its final weights from an earlier coordinator
+        self._has_exited = asyncio.Event()
+        self._has_started = False
+        self._is_ending = False
+        if rank == 0:
+            self.files.on_fetched = self._note_files
+
+    def make_state(self) -> ScriptSessionState:
+        return ScriptSessionState(self.rank, self.pacing, self.outbox, lambda: self.attempt.model.merger)
 
     @property
     def is_known(self) -> bool:
-        """Whether `goes_on` can be told yet."""
-        return self._has_said_ready or self._tasks.are_over
-
-    @property
-    def goes_on(self) -> bool:
-        """Its script was joined to an earlier coordinator, and has not started again."""
-        return self._is_past_training or self._ready_at is not None
-
-    async def note_files(self, *, until: float) -> None:
-        if self.rank == 0 and self.driver.has_aggregator.is_set() and self.driver.aggregator.has_model:
-            await self.driver.aggregator.checkpoints.note_files(until)
+        """Whether its state's `goes_on` can be told yet."""
+        return self.state.has_said_ready or self.tasks.are_over
 
     def send_restore(self, step: int) -> None:
-        driver, kept = self.driver, self.driver.aggregator.checkpoints.state
-        cursor = driver.state.cursor
-        kept = None if self.goes_on else kept
-        sizes = [] if kept is None or kept.name in self.ready.kept else kept.sizes
-        is_latecomer = self.rank and any(other.has_trained for other in self._others())
-        if sizes and is_latecomer and sizes[1] > LARGEST_LENT_MOMENTS:
-            sizes = sizes[:1]
-        self.account.carried("first weights", sum(sizes))
-        data = kept.read(self.assignment.folder, sum(sizes)) if kept and sizes else ()
-        self.outbox.put(m.Restore(step, cursor, kept.name if kept else "", sizes, driver.state_prefix), data)
+        attempt = self.attempt
+        kept = None if self.state.goes_on else attempt.model.checkpoints.state
+        sizes = self._parts_it_lacks(kept) if kept else []
+        attempt.account.carried("first weights", sum(sizes))
+        data = kept.read(attempt.assignment.folder, sum(sizes)) if kept and sizes else ()
+        self.state.send_restore(step, kept.name if kept else "", sizes, data, prefix=self.state_prefix)
+
+    def _parts_it_lacks(self, kept: KeptState) -> list[int]:
+        if kept.name in self.state.ready.kept:
+            return []
+        all_but_moments, moments = kept.sizes
+        is_latecomer = self.rank and any(other.state.has_trained for other in self._others())
+        if is_latecomer and moments > LARGEST_LENT_MOMENTS:  # the others would wait too long
+            return [all_but_moments]
+        return kept.sizes
 
     def send_final(self, step: int) -> None:
-        data = self.driver.aggregator.model.exact_bytes()
-        self.account.carried("final weights", size := sum(map(len, data)))
-        self.account.set_cause("evaluate", True)
-        self.describe_model()
-        self.outbox.put(m.Final(size, step), data)
-        self._has_final = True
+        self.attempt.account.carried("final weights", self.state.send_final(step))
+        self.attempt.account.set_cause("evaluate", True)
 
-    async def _get_ready(self, placement: Placement) -> None:
-        self._placement = placement
-        await super()._get_ready(placement)
-
-    def _note_ready(self, ready: m.Ready) -> None:
-        self._has_said_ready, self._ready_at = True, ready.step
-        self.driver.replied.set()
-
-    def _announce(self) -> None:
-        """Nobody passes a script's worker over, so a latecomer enters only once it has the weights."""
-        state, aggregator = self.driver.state, self.driver.aggregator
-        if self.goes_on and not (
-            (self.driver.has_attached and self._is_past_training) or self._fits_the_run()
-        ):
-            raise WorkerFailure("stale", "its script had gone on without the others, and must start again")
-        self._fetches_weights = bool(state.open) and aggregator.model.overlaps
-        if self._is_past_training:
-            self._tell(v.ScriptPastTraining(self.rank))
-        elif self._fetches_weights:
-            self.describe_model()
-            self.outbox.follow(aggregator.model)
+    async def perform(self, order: Order) -> None:
+        if isinstance(order, ReadState):
+            await self._read_state(order.message)
         else:
-            super()._announce()
+            await super().perform(order)
 
-    def _fits_the_run(self) -> bool:
-        """Whether a script that is still training can be taken over."""
-        driver, step = self.driver, self._ready_at
-        specs = list(map(vars, driver.aggregator.model.layout.specs))
-        is_in_time = driver.has_attached and driver.state.can_take_over
-        return (
-            is_in_time
-            and step is not None
-            and step >= driver.state.ledger.step
-            and specs == list(map(vars, self.ready.tensors))
-        )
-
-    def describe_model(self, *, anew: bool = False) -> None:
-        super().describe_model(anew=anew)
-        if anew and self._fetches_weights:  # nobody is training now
-            self._fetches_weights = False
-            super()._announce()
-
-    def _take_receipt(self, receipt: m.Synced) -> None:
-        super()._take_receipt(receipt)
-        if self._fetches_weights and self.outbox.has_delivered_base:
-            self._fetches_weights = False
-            super()._announce()
-
-    async def _take_message(self, message: m.FromWorker) -> None:
-        match message:
-            case m.Looking():
-                self._tell(v.WorkerLooking(self.rank, message.step))
-            case m.WantExact() if self.has_trained:
-                data = self.driver.aggregator.model.exact_bytes()
-                self.account.carried("evaluation", size := sum(map(len, data)))
-                self.outbox.put(m.Exact(size), data)
-            case m.Kept() if self.has_trained or self._has_final:
-                await self._take_state(message)
-            case m.Finishing():
-                self._tell(v.WorkerFinishing(self.rank, message.step))
-            case _:
-                await super()._take_message(message)
-
-    async def _take_state(self, message: m.Kept) -> None:
-        driver, size, began = self.driver, sum(message.sizes), time.monotonic()
-        checkpoints, state = driver.aggregator.checkpoints, driver.state
-        is_at_its_merge = state.is_at_whole_merge and state.ledger.step == message.step and not state.merging
-        if not (is_at_its_merge and self.rank == state.keeper and size <= MAX_SCRIPT_BYTES):
-            raise ProtocolError("a state that it was not asked for")
-        path, name = checkpoints.new_name("state", "bin"), f"{driver.state_prefix}-{message.step}"
+    async def _read_state(self, message: m.Kept) -> None:
+        attempt, checkpoints = self.attempt, self.attempt.model.checkpoints
+        began = time.monotonic()
+        size = sum(message.sizes)
+        path = checkpoints.new_name("state", "bin")
+        name = f"{self.state_prefix}-{message.step}"
         kept = await KeptState.receive(checkpoints.folder, path, name, [*message.sizes], self.link.data(size))
-        self.account.carried("state", size)
-        checkpoints.offer_state(kept, state.progress, awaits_files=self.rank == 0)
-        self._tell(v.StateKept(message.step, message.seconds + time.monotonic() - began))
-        driver.replied.set()
+        attempt.account.carried("state", size)
+        checkpoints.offer_state(kept, attempt.run.progress, awaits_files=self.rank == 0)
+        self.tell(events.StateKept(message.step, message.seconds + time.monotonic() - began))
+        attempt.replied.set()
 
-    def _take_notice(self, notice: m.Notice) -> None:
+    def take_notice(self, notice: m.Notice) -> None:
         match notice:
-            case m.Started() if self._placement and not self._has_started:
-                self._has_started = self.files.may_have_some = True
-                self._record_start(self._placement, notice.pids, notice.environment)
-                self._tell(v.ScriptStarted(self.rank))
-                if self.rank == 0:
-                    self._tasks.start(self._keep_collecting())
-            case m.PastTraining() if self.assignment.attempt > 1 or self.takes_over:
-                self._is_past_training = self._has_final = True
+            case m.Started() if not self._has_started:
+                self._take_start(notice)
+            case m.PastTraining() if self.attempt.assignment.attempt > 1 or self.takes_over:
+                self.state.note_past_training()
             case m.Planned():
                 self._take_plan(notice.steps)
             case m.FirstStep():
                 self.fingerprints = set(notice.fingerprints)
                 if any(self.fingerprints & other.fingerprints for other in self._others()):
-                    self.timeline.warn(SAME_BATCHES)
+                    self.attempt.timeline.warn(SAME_BATCHES)
             case m.CannotGoOn():
-                self.timeline.warn(advice := self._masker.whole(notice.advice))
-                self._tell(v.LoopCannotGoOn(advice))
+                advice = self.record.masked(notice.advice)
+                self.attempt.timeline.warn(advice)
+                self.tell(events.LoopCannotGoOn(advice))
             case m.Printed() if self._has_started:
-                self._progress_at = self.clock.now()
-                super()._take_notice(notice)
+                self.note_progress()
+                super().take_notice(notice)
             case m.Order():
                 self._take_order(notice)
-            case m.Result() if self in self.driver.live_sessions[:1]:
-                self._tell(v.ResultLogged(self.rank, self._masked(notice.metrics)))
+            case m.Result() if self in self.peers.live[:1]:
+                self.tell(events.ResultLogged(self.rank, self.record.masked_names(notice.metrics)))
             case m.Error() if self._has_started and notice.signature:
-                self._end_after(
-                    WorkerFailure("job_error", self._masker.whole(notice.text), 1, notice.signature)
-                )
+                failure = WorkerFailure("job_error", self.record.masked(notice.text), 1, notice.signature)
+                self._end_after(failure, shows_output=notice.signature.startswith("SystemExit"))
             case m.Exited() if self._has_started and notice.code >= 0:
-                self.has_exited.set()
+                self._has_exited.set()
                 text = f"The script exited with status {notice.code}."
-                self._end_after(WorkerFailure("job_error", text, notice.code, text) if notice.code else None)
+                exit_failure = WorkerFailure("job_error", text, notice.code, text) if notice.code else None
+                self._end_after(exit_failure, shows_output=True)
             case _:
-                super()._take_notice(notice)
+                super().take_notice(notice)
+
+    def is_timed(self) -> bool:
+        return not self._is_ending
+
+    def long_work(self) -> str | None:
+        """A script that has started reports whenever it does not stand still."""
+        if self.state.has_final:
+            return "standing still after its training"
+        return None if self._has_started and not self.awaits_reply else super().long_work()
 
     def _others(self) -> list["ScriptSession"]:
-        return [
-            session
-            for session in self.driver.live_sessions
-            if session is not self and isinstance(session, ScriptSession)
-        ]
+        return [peer for peer in self.peers.live if peer is not self and isinstance(peer, ScriptSession)]
+
+    def _take_start(self, started: m.Started) -> None:
+        assert self.placement
+        self._has_started = True
+        self.files.may_have_some = True
+        self.note_start(self.placement, started.pids, started.environment)
+        self.tell(events.ScriptStarted(self.rank))
+        if self.rank == 0:
+            self.tasks.start(self._keep_collecting())
 
     def _take_order(self, order: m.Order) -> None:
         self.orders = dict([*self.orders.items(), (order.name, order.digest)][-RECENT_ORDERS:])
@@ -209,23 +159,15 @@ class ScriptSession(WorkerSession):
 
     def _take_plan(self, steps: int) -> None:
         self.planned_steps = steps
-        self.driver.recorder.planned(steps)
-        if other := next(
-            (other for other in self._others() if other.planned_steps not in (None, steps)), None
-        ):
-            self.timeline.warn(
+        self.attempt.recorder.planned(steps)
+        unequal = [other for other in self._others() if other.planned_steps not in (None, steps)]
+        for other in unequal[:1]:
+            self.attempt.timeline.warn(
                 f"Worker {self.rank} plans {steps:,} steps and worker {other.rank} {other.planned_steps:,}, "
                 "so one will train on alone. Split the data with `loader = run.shard(loader)`."
             )
 
-    def _is_timed(self) -> bool:
-        return not self._is_ending
-
-    def _long_work(self) -> str | None:
-        """A script that has started reports whenever it does not stand still."""
-        if self._has_final:
-            return "standing still after its training"
-        return None if self._has_started and not self._replies else super()._long_work()
+    # Files, and the script's end.
 
     async def _keep_collecting(self) -> None:
         took = 0.0
@@ -235,31 +177,36 @@ class ScriptSession(WorkerSession):
             await self.files.fetch("finished")
             took = time.monotonic() - began
 
-    def _end_after(self, failure: WorkerFailure | None) -> None:
-        async def end() -> None:
-            if not failure:
-                # The first worker's files go first, which spares the others sending the same ones.
-                with suppress(
-                    TimeoutError
-                ):  # but its machine must not bill through a long ending of that one
-                    async with asyncio.timeout(EXIT_SECONDS):
-                        await self.driver.until(
-                            lambda: not any(other.rank == 0 and not other.is_done for other in self._others())
-                        )
-                await self.files.fetch("all")
-                if self._tasks.are_over:  # it was lost first
-                    return None
-                self.driver.files.ended_ranks.add(self.rank)
-                self.is_done = True
-                self.driver.replied.set()
-                return self._tell(v.ScriptEnded(self.rank))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.has_exited.wait(), EXIT_SECONDS)
-            if failure.signature.startswith(("SystemExit", "The script exited")) and self._tail.strip():
-                last = "\n".join(f"  {line}" for line in self._tail.strip().splitlines()[-5:])
-                failure.args = (f"{failure}\nIt last printed:\n{last}",)
-            raise failure
+    async def _note_files(self, until: float) -> None:
+        if self.attempt.has_model:
+            await self.attempt.model.checkpoints.note_files(until)
 
+    def _end_after(self, failure: WorkerFailure | None, *, shows_output: bool) -> None:
         if not self._is_ending:
             self._is_ending = True
-            self._tasks.start(end())
+            self.tasks.start(self._fail_with(failure, shows_output) if failure else self._end_well())
+
+    async def _end_well(self) -> None:
+        def is_its_turn() -> bool:
+            return all(other.is_done for other in self._others() if other.rank == 0)
+
+        # The first worker's files go first, which spares the others sending the same ones. But their machines
+        # must not bill through a long ending of that one.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.attempt.until(is_its_turn), EXIT_SECONDS)
+        await self.files.fetch("all")
+        if self.tasks.are_over:  # it was lost first
+            return
+        self.attempt.files.ended_ranks.add(self.rank)
+        self.is_done = True
+        self.attempt.replied.set()
+        self.tell(events.ScriptEnded(self.rank))
+
+    async def _fail_with(self, failure: WorkerFailure, shows_output: bool) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_exited.wait(), EXIT_SECONDS)
+        last_lines = self.record.tail.strip().splitlines()[-5:]
+        if shows_output and last_lines:
+            indented = "\n".join(f"  {line}" for line in last_lines)
+            failure.args = (f"{failure}\nIt last printed:\n{indented}",)
+        raise failure

@@ -10,7 +10,7 @@ from django.db.models import Sum
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
 from scheduler_app.engine.core.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
 from scheduler_app.engine.events import Kind
-from scheduler_app.engine.terms import FRAGMENTS, reads_in_place
+from scheduler_app.engine.policy import FRAGMENTS, reads_in_place
 from scheduler_app.models import JobRun, Rental
 from scheduler_app.spec.settings import Settings
 

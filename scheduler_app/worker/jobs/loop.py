@@ -1,4 +1,4 @@
-"""The built-in training loop, which runs a job's functions over the hook in sync/hook.py."""
+"""The built-in training loop, which runs a job's functions over the hook in hook.py."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from scheduler_app.protocol.tensors import HOST
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.jobs.data import Batch, StreamedData, open_data
+from scheduler_app.worker.jobs.hook import JobSync
 from scheduler_app.worker.jobs.job import Job, derive_seed, seed_everything
 from scheduler_app.worker.jobs.job_run import JobRun
 from scheduler_app.worker.jobs.measuring import (
@@ -32,8 +33,8 @@ from scheduler_app.worker.metrics.devices import environment_of, forget_peak_mem
 from scheduler_app.worker.model.group import Group, join_group
 from scheduler_app.worker.model.starting_weights import load_starting_weights
 from scheduler_app.worker.resources import cpus
-from scheduler_app.worker.sync.hook import Sync
-from scheduler_app.worker.sync.leader import PROGRESS_SECONDS, Leader, Start
+from scheduler_app.worker.sync.job_protocol import JobProtocol, Start
+from scheduler_app.worker.sync.leader import PROGRESS_SECONDS, Leader
 from scheduler_app.worker.sync.replica import Replica
 
 PEER_DEATH_SECONDS = 1.0
@@ -84,18 +85,16 @@ class JobLoop:
         if len(set(group.all_gather(self.data.size))) > 1:
             raise JobError("make_data's length differs between processes. Return the whole Dataset on each.")
         pids = group.all_gather(os.getpid())
-        leader = Leader(channel, replica, self._evaluate) if replica else None
-        self.sync = self.handle.sync = Sync(self, state, self.device, group, leader)
-        if replica:
-            self._report_ready(pids, replica, max_batch)
+        leader = self._make_leader(pids, replica, max_batch) if replica else None
+        self.sync = self.handle.sync = JobSync(self, state, self.device, group, leader)
 
     def run(self) -> NoReturn:
         sync, self.stepper.measure = self.sync, self._measure
         sync.start()
         self.handle.adopt_optimizers(self.stepper.optimizers.all, self.kept_state)
         while True:
-            self.stepper.optimizers.set_rates(self.handle.step, sync.progress)
-            step = self._careful_step if sync.train.careful else self._step
+            self.stepper.optimizers.set_rates(self.handle.step, sync.countdown.progress)
+            step = self._careful_step if sync.countdown.train.careful else self._step
             if not step():
                 sync.end_interval()
                 continue
@@ -117,7 +116,7 @@ class JobLoop:
         if start.cursors is not None:
             self.data.restart(start.cursors)
         if start.cursors is not None or not start.train.seconds:  # by the clock, each counts its own steps
-            self.handle._step = self.sync.step
+            self.handle._step = self.sync.countdown.step
         self.handle.world_size = start.train.nodes * self.group.size
         self.job.context.update(lr=start.train.lr, world_size=self.handle.world_size)
         self.stepper.optimizers.steer(start.train.lr)
@@ -130,7 +129,7 @@ class JobLoop:
 
     def end_interval(self) -> m.Cursor:
         self.stepper.optimizers.eval()
-        if self._trace and self.sync.train.ends_round:
+        if self._trace and self.sync.countdown.train.ends_round:
             self._trace.stop()
         return self.data.cursor
 
@@ -248,7 +247,7 @@ class JobLoop:
             self._reported_at = now
             self.channel.send(m.Progressing())
 
-    def _report_ready(self, pids: list[int], replica: Replica, max_batch: int | None) -> None:
+    def _make_leader(self, pids: list[int], replica: Replica, max_batch: int | None) -> Leader[JobProtocol]:
         job = self.job
         if self.data.size is None and job.context["world_size"] > 1 and not job.takes("make_data", "rank"):
             text = (
@@ -277,8 +276,7 @@ class JobLoop:
                 job.takes(function, name) for function in job.functions for name in ("output_dir", "rh_run")
             ),
         )
-        assert self.sync.leader
-        self.sync.leader.report_ready(ready)
+        return Leader(self.channel, replica, JobProtocol(replica, ready), self._evaluate)
 
 
 def _pick_device(gpus_wanted: int | None, index: int) -> torch.device:

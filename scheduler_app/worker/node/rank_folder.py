@@ -19,10 +19,10 @@ from pathlib import Path
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.files import Entry, entries, make_way, stamp, stamp_folders, write_link
-from scheduler_app.worker.node.agent import work_of
 from scheduler_app.worker.node.environment import BuildFailed
 from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.outputs import Outputs
+from scheduler_app.worker.node.relay import work_of
 
 Send = Callable[[m.FromWorker], None]
 NextFrame = Callable[[], tuple[int, bytearray]]

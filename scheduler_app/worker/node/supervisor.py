@@ -32,7 +32,7 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import Bytes
 from scheduler_app.worker import folders, processes
 from scheduler_app.worker.channel import Channel, send_logs
-from scheduler_app.worker.node import agent
+from scheduler_app.worker.node import relay
 from scheduler_app.worker.node.datasets import Datasets
 from scheduler_app.worker.node.environment import BuildFailed, python_for
 from scheduler_app.worker.node.outputs import Write
@@ -60,13 +60,13 @@ def main(home: str) -> NoReturn:
     coordinator.patience = FIRST_FRAME_SECONDS
     with suppress(EOFError):
         request = coordinator.receive()
-        agent.enter_socket_folder(Path(home))
+        relay.enter_socket_folder(Path(home))
         if isinstance(request, m.Attach):
-            if not agent.hand_over(request.seat, request, coordinator):
+            if not relay.hand_over(request.seat, request, coordinator):
                 coordinator.send(m.Attached(None))
         elif isinstance(request, m.Dismiss):
             for seat in Path().glob(request.seats):
-                agent.hand_over(seat.name, request, coordinator)
+                relay.hand_over(seat.name, request, coordinator)
             if not request.keeps_files:
                 for folder in Path(home, "work").glob(name_of(request.seats, request.run, "*")):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -74,9 +74,9 @@ def main(home: str) -> NoReturn:
             coordinator.send(m.Facts(machine_facts()))
         elif request.version != m.VERSION:
             coordinator.send(m.Error(f"The worker speaks protocol {m.VERSION}, not {request.version}.", ""))
-        elif not (request.lasts and agent.hand_over(request.seat, request, coordinator)):
+        elif not (request.lasts and relay.hand_over(request.seat, request, coordinator)):
             Supervisor(
-                agent.LastingChannel(coordinator) if request.lasts else coordinator, Path(home), request
+                relay.LastingChannel(coordinator) if request.lasts else coordinator, Path(home), request
             ).run()
     os._exit(0)
 
@@ -94,7 +94,7 @@ class Supervisor:
         self.story, self.telling = Story(), threading.Lock()
         self.leaving = threading.Lock()  # taken once, and never given back
         self.seated = self.is_ready = self.was_paused = False
-        self.asker: agent.Connection | None = None
+        self.asker: relay.Connection | None = None
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
         # Forked now, while this process has one thread.
@@ -117,7 +117,7 @@ class Supervisor:
         self.seated = True
         folders.in_use(self.folder.path)
         if self.setup.lasts:
-            self._in_background(partial(agent.listen, self.setup.seat, self._answer))
+            self._in_background(partial(relay.listen, self.setup.seat, self._answer))
         if not self.setup.takes_over:
             self.kept_state.unlink(missing_ok=True)
         self._in_background(self._send_files)
@@ -215,13 +215,13 @@ class Supervisor:
             request, write = self.file_requests.get()
             self.was_paused |= request.which == "last"
             assert self.folder.outputs
-            with suppress(agent.Superseded):
+            with suppress(relay.Superseded):
                 self.folder.outputs.send(write, request)
 
-    def _answer(self, request: m.ToWorker, size: int, connection: agent.Connection) -> bool:
+    def _answer(self, request: m.ToWorker, size: int, connection: relay.Connection) -> bool:
         """Whether this worker takes another stream. A stream that it takes and drops simply ends."""
         link, setup = self.coordinator, self.setup
-        assert isinstance(link, agent.LastingChannel)
+        assert isinstance(link, relay.LastingChannel)
         if not isinstance(request, m.Attach | m.Dismiss | m.Setup) or request.run != setup.run:
             return False
         if isinstance(request, m.Dismiss):
@@ -244,13 +244,13 @@ class Supervisor:
 
     def _may_go_on_for(self, request: m.Setup) -> bool:
         """If not, a new worker ends this one, and picks up its files."""
-        if self.was_paused or agent.work_of(request) != agent.work_of(self.setup):
+        if self.was_paused or relay.work_of(request) != relay.work_of(self.setup):
             return False
         if not self.is_script or self.story.is_training:
             return request.takes_over and self.is_ready
         return request.attaches and self.story.has(m.Started)
 
-    def _be_dismissed(self, keeps_state: bool, asker: agent.Connection) -> None:
+    def _be_dismissed(self, keeps_state: bool, asker: relay.Connection) -> None:
         """`asker` is held, so that its stream ends only when this process does."""
         self.asker = asker
         if keeps_state and self.is_ready and not self.story.has(m.PastTraining):
@@ -351,7 +351,7 @@ class Supervisor:
             write = self.coordinator.writer()
         if not is_in_story:
             return self.coordinator.forward(kind, body)
-        with suppress(agent.Superseded):  # the new coordinator has heard it with the story
+        with suppress(relay.Superseded):  # the new coordinator has heard it with the story
             write(framed(bytes(body).decode()))
         return None
 

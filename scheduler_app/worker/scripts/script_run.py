@@ -22,12 +22,13 @@ from scheduler_app.worker.model import cuda_graphs
 from scheduler_app.worker.model.group import Group, SideGroup
 from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.model.starting_weights import load_starting_weights
-from scheduler_app.worker.scripts.in_step import ScriptLeader, ScriptSync
+from scheduler_app.worker.scripts.hook import ScriptSync
 from scheduler_app.worker.scripts.kept_states import KeptStates, Saved
 from scheduler_app.worker.scripts.memory import Memory, change_with_copies
-from scheduler_app.worker.sync.leader import Start
+from scheduler_app.worker.sync.leader import Leader
 from scheduler_app.worker.sync.live_run import LiveRun
 from scheduler_app.worker.sync.replica import Replica
+from scheduler_app.worker.sync.script_protocol import ScriptProtocol
 
 if TYPE_CHECKING:
     from scheduler_app.worker.scripts.script import Script
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 class ScriptRun(LiveRun):
     sync: ScriptSync
+    cursor: m.Cursor  # by which a trainer's adapter finds its place again
 
     def __init__(
         self, script: Script, model: nn.Module, optimizers: Sequence[Any] = (), schedulers: Sequence[Any] = ()
@@ -61,7 +63,7 @@ class ScriptRun(LiveRun):
             )
         self.memory = Memory(state, device, script.stack, list(map(innermost, optimizers)), schedulers)
         self.states = KeptStates(Path(workspace.kept_state).with_suffix(".states"), workspace.index)
-        self.sync = ScriptSync(self, state, device, group, self._report_ready(state))
+        self.sync = ScriptSync(lambda: self.cursor, state, device, group, self._make_leader(state))
 
         restore = self.sync.await_restore()
         self._step, self.cursor, self._state_prefix = (
@@ -141,26 +143,23 @@ class ScriptRun(LiveRun):
             if self.sync.keeper is not None:
                 self._keep_state_soon()
 
-    def begin_interval(self, start: Start) -> None:
-        """A script's loop takes no notice of intervals."""
-
-    def end_interval(self) -> m.Cursor:
-        """A trainer's adapter finds its place again by this."""
-        return self.cursor
-
-    def _report_ready(self, state: ModelState) -> ScriptLeader | None:
+    def _make_leader(self, state: ModelState) -> Leader[ScriptProtocol] | None:
         pids = self.group.all_gather(os.getpid())
         names = set.intersection(*map(set, self.group.all_gather(self.states.names())))
         if not self.group.leads:
             return None
         replica = Replica(state, state.describe(), self.device, self.setup)
-        leader = ScriptLeader(self.channel, replica, dict)
-        specs = list(replica.layout.specs)
-        environment = environment_of(self.device)
-        leader.report_ready(
-            m.Ready(pids, environment, [*specs], None, False, True, sorted(names), self._waits_for_all())
+        ready = m.Ready(
+            pids=pids,
+            environment=environment_of(self.device),
+            tensors=list(replica.tensors),
+            dataset_size=None,
+            evaluates=False,
+            writes_files=True,
+            kept=sorted(names),
+            waits_for_all=self._waits_for_all(),
         )
-        return leader
+        return Leader(self.channel, replica, ScriptProtocol(replica, ready, self.setup.rank), evaluate=dict)
 
     def _waits_for_all(self) -> bool:
         return False
@@ -184,24 +183,26 @@ class ScriptRun(LiveRun):
         if sends := self.sync.keeper == self.setup.rank:
             self.sync.meet(step)
         self.sync.keeper = None
-        if (leader := self.sync.leader) and leader.restore:  # a coordinator that takes over has its own
-            self._state_prefix = leader.restore.prefix
+        if (
+            leader := self.sync.leader
+        ) and leader.protocol.restore:  # a coordinator that takes over has its own
+            self._state_prefix = leader.protocol.restore.prefix
         began, name = time.monotonic(), f"{self._state_prefix}-{step}"
         self.states.write(name, Saved(self._describe(), self.memory.moments()))
         if sends and leader:
             size, moments = self.states.sizes(name)
             moments *= not (self.has_finished and moments > LARGEST_LENT_MOMENTS)
             message = m.Kept(step, (size, moments), time.monotonic() - began)
-            leader.send_state(message, self.states.contents(name, parts=2 if moments else 1))
+            leader.send(message, self.states.contents(name, parts=2 if moments else 1))
 
     def _describe(self) -> dict[str, Any]:
         return {"groups": self.memory.groups()}
 
     def _take_up(self, name: str) -> None:
         leader = self.sync.leader
-        parts = self.group.broadcast(leader.restored_parts if leader else [])
+        parts = self.group.broadcast(leader.protocol.restored_state if leader else [])
         if leader:
-            leader.restored_parts = []
+            leader.protocol.restored_state = []
         saved = Saved.from_bytes(parts) if parts else self.states.read(name) if name else None
         self._put_back(saved.state if saved else None, is_own=not parts or self.rank == 0)
         if saved and saved.moments is not None:

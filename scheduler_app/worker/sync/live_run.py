@@ -21,12 +21,13 @@ from scheduler_app.worker.metrics.tally import for_later
 from scheduler_app.worker.model.group import Group
 from scheduler_app.worker.sync import kept_state
 from scheduler_app.worker.sync.hook import Sync
+from scheduler_app.worker.sync.protocol import WorkerProtocol
 
 PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by the number of channels
 
 
 class LiveRun(roundhouse.Run):
-    sync: Sync
+    sync: Sync[WorkerProtocol]
     _has_kept_state = False
 
     def __init__(

@@ -1,4 +1,5 @@
-"""A worker's copy of the model: taking in merges, and measuring what training changed.
+"""A worker's copy of the model, as the Weights of weights.py: taking in merges, and measuring what training
+changed.
 
 Beside the model's weights x, the worker keeps the base b that all workers share. An update is b - x, plus the
 residual: what compression left out of earlier ones.
@@ -14,7 +15,7 @@ its way in. A fragment may lie on several, and partly on the host.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -24,17 +25,14 @@ import torch
 from torch import Tensor
 
 from scheduler_app.protocol.checksum import with_checksum
-from scheduler_app.protocol.codec import Codec
+from scheduler_app.protocol.codec import Codec, update_size
 from scheduler_app.protocol.frames import CHUNK
 from scheduler_app.protocol.layout import OUTSIDE, Fragment, Layout, TensorSpec, as_real
 from scheduler_app.protocol.messages import Base, Setup, Train
 from scheduler_app.protocol.tensors import HOST, bytes_of, digest_of, same_bytes
-from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.model.copier import Copier
 from scheduler_app.worker.model.model_state import EXTRA_STATE, ModelState, fits
-
-# The buffers that changed, the size of the data, and the data with a checksum after it.
-Encoded = tuple[list[int], int, Iterator[memoryview]]
+from scheduler_app.worker.sync.weights import Encoded, Source
 
 
 @dataclass(frozen=True)
@@ -67,19 +65,16 @@ class Part:
 
     def __init__(self, fragment: Fragment, *, lossy: bool) -> None:
         self.fragment = fragment
-        runs = [list(pieces) for _, pieces in groupby(fragment.pieces, lambda piece: piece.tensor)]
-        self.stretches = [
-            Stretch(
-                run[0].tensor,
-                slice(run[0].within.start, run[-1].within.stop),
-                slice(run[0].local.start, run[-1].local.stop),
-            )
-            for run in runs
-        ]
+        self.stretches = []
+        for tensor, grouped in groupby(fragment.pieces, lambda piece: piece.tensor):
+            pieces = list(grouped)
+            within = slice(pieces[0].within.start, pieces[-1].within.stop)
+            local = slice(pieces[0].local.start, pieces[-1].local.stop)
+            self.stretches.append(Stretch(tensor, within, local))
         self.base = torch.zeros(fragment.count, dtype=torch.float32, device=HOST)
-        # The second is what the residual becomes if the last update is merged.
-        self.residual, self.next_residual = (self.base.new_zeros(fragment.count * lossy) for _ in range(2))
-        self.was_merged = False
+        self.residual = self.base.new_zeros(fragment.count if lossy else 0)
+        self.next_residual = torch.zeros_like(self.residual)  # if the last update is merged
+        self.was_merged = False  # that update, although its base may have to be sent again
         self.interval = -1  # the last that merged it
         self.lock = threading.Lock()  # between the thread that receives and the one that trains
         self.sent: Tensor | None = None  # the weights behind an update whose merge is not back yet
@@ -91,65 +86,98 @@ class Replica:
     def __init__(
         self, state: ModelState, specs: list[TensorSpec], device: torch.device, setup: Setup
     ) -> None:
-        self.state, self.device, self.setup = state, device, setup
-        self.codec = codec = Codec(setup.training["compress"])
+        self.state = state
+        self.device = device
+        self.setup = setup
+        self.codec = Codec(setup.training["compress"])
+        self.is_lossy = self.codec.lossy
         self.layout = Layout(specs, setup.most_fragments)
         tensors = state.tensors()
         self.copier = Copier(tensor.device for tensor in tensors.values())
         self._trainable = [tensors[spec.name] for spec in self.layout.trainable]
-        self.parts = [Part(fragment, lossy=codec.lossy) for fragment in self.layout.fragments]
-        self.overlaps = len(self.parts) > 1
-        self.merged_through = -1
-        self.spoiled: set[int] = set()  # fragments whose base does not have its digest
+        self.parts = [Part(fragment, lossy=self.is_lossy) for fragment in self.layout.fragments]
+        self.fragments = len(self.parts)
+        self.overlaps = self.fragments > 1
         # Buffers travel with the last fragment, under its lock.
         self._base_buffers = [spec.empty() for spec in self.layout.buffers]
         self._sent_buffers: list[Tensor] = []
         # Those that are not yet in the model, with what was sent of each.
         self._merged_buffers: dict[int, Tensor | None] = {}
-        self._changed: set[str] | None = set()
+        self._changed: set[str] | None = set()  # since the last `take_changed`
         self._incoming = torch.empty(CHUNK, dtype=torch.uint8, device=HOST)
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return self.layout.specs
+
+    def described_as(self, specs: list[TensorSpec]) -> Replica:
+        """A new one, since an update of this one may still be on its way out."""
+        self.state.adopt(specs, self.layout.specs)
+        replica = Replica(self.state, specs, self.device, self.setup)
+        if any(part.held_back is not None for part in self.parts):
+            replica._hold_back(self._held_back_by_tensor())
+        return replica
+
+    def _held_back_by_tensor(self) -> dict[str, Tensor]:
+        parts = [
+            torch.zeros_like(part.base) if part.held_back is None else part.held_back for part in self.parts
+        ]
+        names = [spec.name for spec in self.layout.trainable]
+        return dict(zip(names, self.layout.split(torch.cat(parts)), strict=True))
+
+    def _hold_back(self, changes: dict[str, Tensor]) -> None:
+        """A script that was ahead of the last merge keeps those steps, where the shapes still fit."""
+        flat = torch.zeros(self.layout.count, dtype=torch.float32, device=HOST)
+        for spec, tensor in zip(self.layout.trainable, self.layout.split(flat), strict=True):
+            if spec.name in changes and changes[spec.name].shape == tensor.shape:
+                tensor.copy_(changes[spec.name])
+        for part in self.parts:
+            part.held_back = flat[part.fragment.flat]
 
     # For the thread that receives.
 
-    def receive_base(self, channel: Channel, message: Base) -> bool:
-        """False if the result does not have the digest."""
+    def receive_base(self, source: Source, message: Base) -> bool:
         part = self.parts[message.fragment]
-        # With overlap other threads may still be reading the old base, so it is replaced and not changed.
-        base = torch.empty_like(part.base) if self.overlaps else part.base
-        if message.form == "whole":
-            channel.receive_into(bytes_of(base))
-        elif message.form == "own":
-            for span in self._spans(part):
-                base[span.local].copy_(self._joined(span))
-        else:
-            for piece in part.fragment.pieces:
-                channel.receive_into(bytes_of(encoded := self._incoming[: self.codec.size(piece)]))
-                torch.add(part.base[piece.local], self.codec.decode(piece, encoded), out=base[piece.local])
-        buffers = {index: _received(channel, self.layout.buffers[index].empty()) for index in message.buffers}
+        base = self._read_base(source, part, message.form)
+        buffers = {index: _received(source, self.layout.buffers[index].empty()) for index in message.buffers}
         part.was_merged |= message.merged_yours
         if message.digest and digest_of(base) != message.digest:
-            self.spoiled.add(message.fragment)
             return False
 
         with part.lock:
-            is_answer = part.was_merged and part.sent is not None
+            answered = part.sent if part.was_merged else None
             if self.overlaps:
-                start = part.sent if is_answer and part.sent is not None else self._rounded(part, part.base)
+                start = self._rounded(part, part.base) if answered is None else answered
                 shift = torch.sub(self._rounded(part, base), start, out=self.copier.empty_like(base))
                 part.shift = shift if part.shift is None else shift.add_(part.shift)
             if part.was_merged:
                 part.residual, part.next_residual = part.next_residual, part.residual
-            part.base, part.interval, part.sent, part.was_merged = base, message.interval, None, False
+            part.base = base
+            part.interval = message.interval
+            part.sent = None
+            part.was_merged = False
             for index, buffer in buffers.items():
                 self._base_buffers[index] = buffer
-                self._merged_buffers[index] = self._sent_buffers[index] if is_answer else None
-        self.spoiled.discard(message.fragment)
-        self.merged_through = max(self.merged_through, message.interval)
+                self._merged_buffers[index] = None if answered is None else self._sent_buffers[index]
         return True
 
-    def receive_exact(self, channel: Channel) -> Values:
-        fragments = [_received(channel, torch.empty_like(part.base)) for part in self.parts]
-        return Values(fragments, [_received(channel, spec.empty()) for spec in self.layout.buffers])
+    def _read_base(self, source: Source, part: Part, form: str) -> Tensor:
+        # With overlap other threads may still be reading the old base, so it is replaced and not changed.
+        base = torch.empty_like(part.base) if self.overlaps else part.base
+        if form == "whole":
+            source.receive_into(bytes_of(base))
+        elif form == "own":
+            for span in self._spans(part):
+                base[span.local].copy_(self._joined(span))
+        else:
+            for piece in part.fragment.pieces:
+                encoded = _received(source, self._incoming[: self.codec.size(piece)])
+                torch.add(part.base[piece.local], self.codec.decode(piece, encoded), out=base[piece.local])
+        return base
+
+    def receive_exact(self, source: Source) -> Values:
+        fragments = [_received(source, torch.empty_like(part.base)) for part in self.parts]
+        return Values(fragments, [_received(source, spec.empty()) for spec in self.layout.buffers])
 
     def base_values(self) -> Values:
         return Values([part.base for part in self.parts], list(self._base_buffers))
@@ -181,25 +209,26 @@ class Replica:
     def awaits_merge(self, train: Train) -> bool:
         return any(self.parts[fragment].sent is not None for fragment in train.fragments)
 
-    def take_update(self, train: Train, share_of: Callable[[int], float]) -> Callable[[], Encoded]:
-        """Returns what encodes it. With overlap that works on a copy, while training goes on."""
+    def take_update(self, train: Train, shares: Mapping[int, float]) -> Callable[[], Encoded]:
+        """With overlap it is encoded from a copy, while training goes on."""
         changes: list[Iterator[memoryview]] = []
-        buffers = self._buffers() if len(self.parts) - 1 in train.fragments else []
+        buffers = self._buffers() if self.fragments - 1 in train.fragments else []
         base_buffers = self._base_buffers
-        for fragment in train.fragments:
-            part, share = self.parts[fragment], share_of(fragment)
+        for fragment, share in shares.items():
+            part = self.parts[fragment]
             with part.lock:
-                values, part.held_back = self._pieces(part), None
+                part.held_back = None
+                values = self._pieces(part)
                 if self.overlaps or share < 1:
                     sent = self._weights_to_send(part, share)
                     values = iter(sent.split([piece.count for piece in part.fragment.pieces]))
                 if self.overlaps:
-                    part.sent = sent if part.interval < train.number else None
-                    if part is self.parts[-1]:
-                        buffers = self._sent_buffers = [
-                            self.copier.to_host(buffer.detach().clone()) for buffer in buffers
-                        ]
-                        base_buffers = list(self._base_buffers)
+                    is_too_late = part.interval >= train.number  # it has been merged without this
+                    part.sent = None if is_too_late else sent
+                if self.overlaps and part is self.parts[-1]:
+                    buffers = [self.copier.to_host(buffer.detach().clone()) for buffer in buffers]
+                    self._sent_buffers = buffers
+                    base_buffers = list(self._base_buffers)
                 changes.append(self._encoded_change(part, part.base, values))
 
         def encode() -> Encoded:
@@ -208,14 +237,17 @@ class Replica:
             changed = {
                 index: buffer for index, buffer in on_host if not same_bytes(buffer, base_buffers[index])
             }
-            size = sum(
-                self.codec.total_size(self.layout.fragments[fragment].pieces) for fragment in train.fragments
-            )
-            size += self.layout.buffer_bytes(list(changed))
+            size = update_size(self.layout, self.codec, train.fragments, list(changed))
             data = chain(*changes, map(bytes_of, changed.values()))
-            return list(changed), size, with_checksum(data)
+            return Encoded(list(changed), size, with_checksum(data))
 
         return encode
+
+    def changed_tensors(self, *, thoroughly: bool) -> list[TensorSpec] | None:
+        before = self.layout.specs
+        now = self.state.describe(before, thoroughly=thoroughly)
+        is_same = {spec.name: spec for spec in now} == {spec.name: spec for spec in before}
+        return None if is_same else now
 
     def _weights_to_send(self, part: Part, share: float) -> Tensor:
         self._apply_merge(part)
@@ -224,20 +256,19 @@ class Replica:
         if share == 1:
             return weights
         self.copier.wait()
-        held_back = (weights - self._rounded(part, part.base)).mul_(1 - share)
-        part.held_back = None if self.overlaps else held_back  # a shift leaves it in the model anyway
-        return weights.sub_(held_back)
+        part.held_back = (weights - self._rounded(part, part.base)).mul_(1 - share)
+        return weights.sub_(part.held_back)
+
+    def forget_update(self, fragment: int) -> None:
+        self.parts[fragment].sent = None
 
     def forget_merges(self) -> None:
-        """Another coordinator counts its intervals from 0, and sends the whole base."""
-        self.merged_through = -1
-        self.spoiled.clear()
         for part in self.parts:
-            part.interval, part.sent, part.shift, part.was_merged = -1, None, None, False
-            part.held_back = None
+            part.interval = -1
+            part.sent = part.shift = part.held_back = None
+            part.was_merged = False
 
     def ignore_merges(self) -> None:
-        """The model stays as it is, so the next update holds all that sets it apart from the new base."""
         self._merged_buffers = {}
         for part in self.parts:
             part.shift = None
@@ -250,12 +281,10 @@ class Replica:
         for part, fragment in zip(self.parts, values.fragments, strict=True):
             self._write(part.stretches, fragment, Tensor.copy_)
         self._write_buffers(values.buffers)
+        self._changed = None
 
     def load_exact(self, values: Values) -> None:
-        """In place of the base, which the model holds. What sets them apart must not pass for training.
-
-        A tensor that the script has changed meanwhile, as by pruning it, is left alone.
-        """
+        """A tensor that the script has changed meanwhile, as by pruning it, is left alone."""
         for part, exact in zip(self.parts, values.fragments, strict=True):
             base, exact = self._rounded(part, part.base), self._rounded(part, exact)
             for stretch in part.stretches:
@@ -274,16 +303,19 @@ class Replica:
     @contextmanager
     def holding(self, values: Values) -> Iterator[None]:
         """Lends the model other weights. Without overlap it keeps them, since the base is loaded next."""
-        own = None
-        if self.overlaps:
-            buffers = [buffer.detach().to(HOST, copy=True) for buffer in self._buffers()]
-            own = [weight.detach().to(HOST, copy=True) for weight in self._trainable], buffers
+        if not self.overlaps:
+            self.load(values)
+            yield
+            return
+        weights = [weight.detach().to(HOST, copy=True) for weight in self._trainable]
+        buffers = [buffer.detach().to(HOST, copy=True) for buffer in self._buffers()]
+        changed = self._changed
         self.load(values)
         yield
-        if own:
-            for tensor, saved in zip(self._trainable, own[0], strict=True):
-                tensor.data.copy_(saved)
-            self._write_buffers(own[1])
+        for tensor, saved in zip(self._trainable, weights, strict=True):
+            tensor.data.copy_(saved)
+        self._write_buffers(buffers)
+        self._changed = changed
 
     def everything(self, *, frozen: bool) -> tuple[int, Iterator[memoryview]]:
         """The size and bytes of the trainable weights as fp32, the buffers, and perhaps the frozen ones."""
@@ -301,23 +333,28 @@ class Replica:
         if part.shift is None:
             return
         for span in self._spans(part):
-            self._write(
-                span.stretches, self.copier.to_device(part.shift[span.local], span.device), Tensor.add_
-            )
-        part.shift, names = None, [self.layout.trainable[index].name for index, _, _ in part.stretches]
+            shift = self.copier.to_device(part.shift[span.local], span.device)
+            self._write(span.stretches, shift, Tensor.add_)
+        part.shift = None
+        names = [self.layout.trainable[stretch.tensor].name for stretch in part.stretches]
         if part is self.parts[-1] and self._merged_buffers:
-            tensors = self.state.tensors()
-            for index, sent in self._merged_buffers.items():
-                spec = self.layout.buffers[index]
-                if fits(tensors.get(spec.name), spec):
-                    _merge_into((tensor := tensors[spec.name]).data, self._base_buffers[index], sent)
-                    # Extra state may be a copy. What is no tensor cannot be merged, and stays the worker's.
-                    if spec.name.endswith(EXTRA_STATE) and not spec.name.startswith(OUTSIDE):
-                        self.state.write(spec.name, tensor, tensor)
+            self._apply_merged_buffers()
             names += [spec.name for spec in self.layout.buffers]
-            self._merged_buffers = {}
         if self._changed is not None:
             self._changed.update(names)
+
+    def _apply_merged_buffers(self) -> None:
+        tensors = self.state.tensors()
+        for index, sent in self._merged_buffers.items():
+            spec = self.layout.buffers[index]
+            if not fits(tensors.get(spec.name), spec):
+                continue
+            tensor = tensors[spec.name]
+            _merge_into(tensor.data, self._base_buffers[index], sent)
+            # Extra state may be a copy. What is no tensor cannot be merged, and stays the worker's.
+            if spec.name.endswith(EXTRA_STATE) and not spec.name.startswith(OUTSIDE):
+                self.state.write(spec.name, tensor, tensor)
+        self._merged_buffers = {}
 
     def _write(
         self, stretches: list[Stretch], values: Tensor, how: Callable[[Tensor, Tensor], object]
@@ -377,7 +414,8 @@ class Replica:
     def _encoded_change(self, part: Part, base: Tensor, values: Iterable[Tensor]) -> Iterator[memoryview]:
         residual, next_residual = part.residual, part.next_residual
         for piece, now in zip(part.fragment.pieces, values, strict=True):
-            change = base[piece.local].to(now.device).to(self._real(piece.tensor).dtype).float() - now.float()
+            as_held = base[piece.local].to(now.device).to(self._real(piece.tensor).dtype)
+            change = as_held.float() - now.float()
             if self.codec.lossy:
                 change += residual[piece.local].to(now.device)
             encoded = self.codec.encode(piece, change)
@@ -395,8 +433,8 @@ class Replica:
         return [tensors[spec.name] if fits(tensors.get(spec.name), spec) else base for spec, base in pairs]
 
 
-def _received(channel: Channel, tensor: Tensor) -> Tensor:
-    channel.receive_into(bytes_of(tensor))
+def _received(source: Source, tensor: Tensor) -> Tensor:
+    source.receive_into(bytes_of(tensor))
     return tensor
 
 

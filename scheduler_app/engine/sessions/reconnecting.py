@@ -1,8 +1,7 @@
-"""The coordinator's end of a stream that outlives its connections. worker/node/agent.py has the theory."""
+"""The coordinator's end of a stream that outlives its connections. worker/node/relay.py has the theory."""
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -10,7 +9,7 @@ from scheduler_app.engine.ports import Detachable, Stream
 from scheduler_app.engine.sessions.link import Link
 from scheduler_app.errors import NodeError
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.frames import ProtocolError
+from scheduler_app.protocol.backlog import Backlog
 
 RETRY_SECONDS = 0.25
 DISMISS_SECONDS = 60.0  # for a worker to save its optimizer's state
@@ -18,15 +17,18 @@ Connect = Callable[[], Awaitable[Detachable]]
 logger = logging.getLogger(__name__)
 
 
-class LastingStream:
+class ReconnectingStream:
     def __init__(
         self, first: Detachable, connect: Connect, setup: m.Setup, on_return: Callable[[], None]
     ) -> None:
-        self._stream, self._connect, self._setup, self._on_return = first, connect, setup, on_return
+        self._stream = first
+        self._connect = connect
+        self._setup = setup
+        self._on_return = on_return
         self._attached = asyncio.Event()
         self._attached.set()
-        self._kept: deque[memoryview] = deque()  # nothing changes these bytes before the worker has answered
-        self._kept_from = self._received = 0
+        self.backlog = Backlog()  # nothing changes its bytes before the worker has answered
+        self._received = 0
         self._sending = asyncio.Lock()
         self._catching_up: asyncio.Task[None] | None = None
 
@@ -47,14 +49,10 @@ class LastingStream:
             await self._attached.wait()
             async with self._sending:
                 if self.is_attached:
-                    self._kept.append(memoryview(data))
+                    self.backlog.add(data)
                     with suppress(OSError):  # the reader finds out why
                         await self._stream.write(data)
                     return
-
-    def confirm(self, received: int) -> None:
-        while self._kept and self._kept_from + len(self._kept[0]) <= received:
-            self._kept_from += len(self._kept.popleft())
 
     def cut(self) -> None:
         """Leaves the worker running. A reader reconnects."""
@@ -96,8 +94,7 @@ class LastingStream:
         self._stream = stream
         if not isinstance(reply, m.Attached) or reply.received is None:
             return False
-        if not 0 <= reply.received - self._kept_from <= sum(map(len, self._kept)):
-            raise ProtocolError("a count of bytes that it cannot have read")
+        self.backlog.check(reply.received)
         # The worker may be unable to read until we do, so this must not hold up the reader.
         self._catching_up = asyncio.create_task(self._catch_up(stream, reply.received), name="catch-up")
         self._on_return()
@@ -105,12 +102,9 @@ class LastingStream:
 
     async def _catch_up(self, stream: Detachable, received: int) -> None:
         async with self._sending:
-            skipped = received - self._kept_from
             with suppress(OSError):
-                for part in list(self._kept):
-                    if skipped < len(part):
-                        await stream.write(part[max(0, skipped) :])
-                    skipped -= len(part)
+                for part in self.backlog.after(received):
+                    await stream.write(part)
                 if stream is self._stream and not stream.was_cut:
                     self._attached.set()
 

@@ -5,7 +5,7 @@ import time
 from typing import cast
 
 from scheduler_app.engine.core.schedule import Length
-from scheduler_app.engine.core.state import Policy, RunState
+from scheduler_app.engine.core.situation import Policy, Situation, Timeouts
 from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_SCRIPT_BYTES
 from scheduler_app.protocol.messages import Data, Setup, Training
@@ -58,10 +58,21 @@ def policy_of(assignment: Assignment) -> Policy:
     )
 
 
+def timeouts_of(assignment: Assignment) -> Timeouts:
+    settings = assignment.settings
+    return Timeouts(
+        link=assignment.link_timeout,
+        setup=settings.setup_timeout,
+        stall=settings.stall_timeout,
+        round=settings.round_timeout,
+        orphan=settings.orphan_timeout,
+    )
+
+
 def setup_for(
     assignment: Assignment,
     rank: int,
-    state: RunState,
+    run: Situation,
     placement: Placement,
     *,
     measures: bool,
@@ -73,7 +84,7 @@ def setup_for(
         run=assignment.folder.name,
         attempt=assignment.attempt,
         lasts=settings.orphan_timeout if placement.connect else None,
-        takes_over=takes_over and bool(assignment.checkpoints or state.schedule),
+        takes_over=takes_over and bool(assignment.checkpoints or run.has_model),
         attaches=attaches,
         start=time.time(),
         rank=rank,
@@ -102,7 +113,7 @@ def setup_for(
         training=cast(Training, {name: getattr(settings, name) for name in Training.__annotations__}),
         variables=settings.variables,
         secrets=assignment.secrets,
-        cursors=state.cursors_of(rank),
+        cursors=run.cursors_of(rank),
         most_fragments=most_fragments(settings),
         measures=measures,
         traced_round=min(1, settings.rounds - 1),

@@ -29,6 +29,7 @@ from pathlib import Path
 
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.backlog import Backlog
 from scheduler_app.protocol.frames import Bytes
 from scheduler_app.worker.channel import Channel
 
@@ -82,9 +83,8 @@ class Connection:
     def __init__(self, reads: int, writes: int, relay: socket.socket | None = None) -> None:
         self.reads, self.writes, self.relay = reads, writes, relay
         os.set_blocking(writes, False)
-        with suppress(
-            OSError, AttributeError
-        ):  # a larger pipe from sshd saves a sixth of the link's CPU time
+        # A larger pipe from sshd saves a sixth of the link's CPU time.
+        with suppress(OSError, AttributeError):
             fcntl.fcntl(reads, fcntl.F_SETPIPE_SZ, frames.CHUNK)
 
     def __del__(self) -> None:
@@ -108,16 +108,14 @@ class LastingChannel(Channel):
         self.received = first.received
         self._connection: Connection | None = Connection(first.reads, first.writes)
         self._changed = threading.Condition()
-        self._kept: deque[tuple[Bytes, ...]] = deque()  # whole frames
-        self._kept_from = self._written = 0
+        self._backlog = Backlog()  # of whole frames
         self._unsent: deque[memoryview] = deque()
         self._awaits_ready = False
         self._row = self._reading_row = 0  # counts the coordinators
 
     def send(self, message: m.Message, data: Iterable[Bytes] = ()) -> None:
-        if isinstance(
-            message, m.NeedData
-        ):  # or the coordinator would hold all the data between two heartbeats
+        # Without this the coordinator would hold all the data between two heartbeats.
+        if isinstance(message, m.NeedData):
             super().send(m.Alive(self.received))
         super().send(message, data)
 
@@ -131,25 +129,20 @@ class LastingChannel(Channel):
                     raise Superseded
                 if self._awaits_ready and not self._is_news(parts) and row is None:
                     return
-                self._kept.append(parts)
+                self._backlog.add(*parts)
                 self._unsent.extend(memoryview(part) for part in parts if len(part))
-                self._written += sum(map(len, parts))
             self._flush()
 
     def confirm(self, received: int) -> None:
         with self._changed:
-            while self._kept and self._kept_from + (size := sum(map(len, self._kept[0]))) <= received:
-                self._kept.popleft()
-                self._kept_from += size
+            self._backlog.confirm(received)
 
     def resume(self, connection: Connection, received: int) -> None:
         """The next heartbeat sends what is due, if nothing does sooner."""
         with self._changed:
-            skipped, unsent = received - self._kept_from, [memoryview(m.Attached(self.received).frame())]
-            for part in (memoryview(part) for parts in self._kept for part in parts):
-                unsent += [part[max(0, skipped) :]] if skipped < len(part) else []
-                skipped -= len(part)
-            self._connection, self._unsent = connection, deque(unsent)
+            greeting = memoryview(m.Attached(self.received).frame())
+            self._unsent = deque([greeting, *self._backlog.after(received)])
+            self._connection = connection
             self._changed.notify_all()
 
     def start_anew(
@@ -157,12 +150,17 @@ class LastingChannel(Channel):
     ) -> None:
         """Of all that has not arrived, only what the job printed matters. A script's `story` follows."""
         with self._changed:
-            self._kept = deque(parts for parts in self._kept if _kind_of(parts) is m.Printed)
-            self._kept.extend((frame,) for frame in story)
-            self._unsent = deque(memoryview(part) for parts in self._kept for part in parts)
-            self._kept_from, self._written = 0, sum(map(len, self._unsent))
+            printed = [parts for parts in self._backlog.writes if _kind_of(parts) is m.Printed]
+            self._backlog = Backlog()
+            for parts in printed:
+                self._backlog.add(*parts)
+            for frame in story:
+                self._backlog.add(frame)
+            self._unsent = deque(self._backlog.after(0))
             self._awaits_ready = awaits_ready
-            self._connection, self.received, self._row = connection, received, self._row + 1
+            self._connection = connection
+            self.received = received
+            self._row += 1
             self._changed.notify_all()
 
     def read_frame(self) -> tuple[int, bytearray]:
@@ -180,9 +178,7 @@ class LastingChannel(Channel):
     def _flush(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self._connection or self._written - self._kept_from < MOST_UNSENT
-                )
+                self._changed.wait_for(lambda: self._connection or len(self._backlog) < MOST_UNSENT)
                 if not ((connection := self._connection) and self._unsent):
                     return
                 try:
@@ -252,7 +248,7 @@ def listen(name: str, answer: Callable[[m.ToWorker, int, Connection], bool]) -> 
 
 def _take(relay: socket.socket, answer: Callable[[m.ToWorker, int, Connection], bool]) -> None:
     # A request of another version of the protocol cannot be read, and its sender starts a worker of its own.
-    with suppress(OSError, EOFError, ValueError, TypeError, StopIteration):
+    with suppress(OSError, EOFError, ValueError, TypeError, KeyError):
         reads, writes = socket.recv_fds(relay, 1, 2)[1]
         connection = Connection(reads, writes, relay)
         _, body = Channel(relay.fileno(), -1).read_frame()

@@ -1,0 +1,396 @@
+"""A script's pacing. Its own loop says how long the run is, and cannot be told to skip a step.
+
+So its workers keep in step: none is passed over, and every step weighs the same. An interval ends at a step
+of the loop, and intervals open until no worker trains any more (script_endings.py). A script that never joins
+stays STARTING until it ends, and the run with it.
+
+A *meeting* is an interval that merges every fragment at a step which a worker names: because it is about to
+save or evaluate the model, or because its loop is over. It replaces the intervals that were planned past that
+step. Workers that are behind train up to it, and those that are ahead send that much of what they have.
+
+A *restore point* is such a merge together with the script's state at that step, which the first worker sends.
+A script starts only at one. So a lost worker's replacement waits for the next, and the others go on without
+its rows. Worker 0 cannot be done without, since it writes the files and makes the decisions. If the run is
+past its last restore point when that one is lost, or too few are left, all start over from there.
+
+A new coordinator that finds the scripts still training takes them over as they are. It gives them its
+checkpoint as their base and calls a meeting, whose updates hold all that they have trained since.
+"""
+
+from dataclasses import replace
+
+from scheduler_app.engine.core import commands, events
+from scheduler_app.engine.core.data_plans import Shares
+from scheduler_app.engine.core.failures import LINK_FAILURES, WorkerFailure
+from scheduler_app.engine.core.keeping import Keeping
+from scheduler_app.engine.core.ledger import Effort
+from scheduler_app.engine.core.pacing import Pacing
+from scheduler_app.engine.core.restarts import (
+    TRIES_OF_A_FAULT,
+    check_enough_remain,
+    check_viable,
+    plan_restart,
+)
+from scheduler_app.engine.core.roster import ABSENT, OpenInterval, Phase, Worker
+from scheduler_app.engine.core.script_endings import ScriptEndings
+from scheduler_app.engine.core.situation import Policy, Situation
+from scheduler_app.errors import RunFailed
+from scheduler_app.merging.orders import Blend
+from scheduler_app.protocol.contract import CANNOT_GO_ON, HOW_TO_JOIN
+from scheduler_app.protocol.messages import Keep, Train, Update
+
+LONG_LIFE = 600.0  # seconds after which a script that never joins is forgiven its earlier failures
+AT_WORK = (Phase.TRAINING, Phase.FINISHING)
+MACHINE_FAILURES = (*LINK_FAILURES, "unfit")
+
+
+class InStep(Pacing):
+    data: Shares
+
+    def __init__(self, run: Situation, data: Shares) -> None:
+        super().__init__(run, data)
+        self.keeping = Keeping(run)
+        self.endings = ScriptEndings(run)
+        self.has_attached = False  # to worker 0's script, as an earlier coordinator left it
+        self._is_at_whole_merge = True  # the last one had every fragment
+        self._has_merged = False
+        self._waits_for_all = False
+        self._taken_over: dict[int, int] = {}  # the steps of those workers, until their meeting is merged
+        self._alone_since: float | None = None  # the only worker runs its script, and has not joined
+        self._advice = ""  # for a loop that cannot go on after a restart
+
+    def can_take_over(self, step: int) -> bool:
+        """A script that an earlier coordinator has left at that step."""
+        is_in_time = self.has_attached and not (self.run.open or self._has_merged)
+        return is_in_time and step >= self.run.ledger.step
+
+    def expects_state(self, rank: int, step: int) -> bool:
+        """Whether the weights are those that a state of that step goes with."""
+        is_at_its_merge = self._is_at_whole_merge and self.run.ledger.step == step and not self.run.is_merging
+        return is_at_its_merge and rank == self.keeping.keeper
+
+    def take(self, event: events.Event) -> None:
+        run = self.run
+        match event:
+            case events.Merged():
+                self.keeping.note_merged()
+            case events.WorkerReady():
+                self._take_ready(event)
+            case events.WorkerLooking() if run.workers[event.rank].phase is Phase.TRAINING:
+                self._meet(event.step, is_last=False)
+            case events.StateKept():
+                self.keeping.note_state(event.seconds)
+            case events.WorkerFinishing():
+                self.endings.end_loop(run.workers[event.rank], event.step)
+            case events.ScriptEnded():
+                self._end_script(run.workers[event.rank])
+            case events.StateWanted() if self.keeping.is_possible:
+                run.command(commands.Send(self.keeping.keeper or 0, Keep()))
+            case events.ScriptStarted() if run.policy.nodes == 1:
+                self._alone_since = run.now
+                if not run.has_started:
+                    run.has_started = True
+                    run.command(commands.ShowRunning())
+            case events.ScriptPastTraining() if run.has_model:
+                self._attach_past_training(run.workers[event.rank])
+            case events.ScriptAttached():
+                self.has_attached = True
+                self.keeping.is_at_restore_point = (
+                    False  # the checkpoint is the newest, with or without state
+                )
+            case events.NoCheckpoint():
+                run.policy = replace(run.policy, resumes=False)
+            case events.LoopCannotGoOn():
+                self._advice = event.advice
+            case events.ResultLogged():
+                result = run.progress.result | event.result
+                run.progress = run.progress.with_result(result, max(1, run.progress.rounds), 0, None)
+                run.command(commands.KeepResult(event.rank, event.result))
+
+    # Starting.
+
+    def _take_ready(self, ready: events.WorkerReady) -> None:
+        if ready.waits_for_all:
+            self._waits_for_all = True
+        if ready.step is not None:
+            self._waits_for_all = True
+            self._taken_over[ready.rank] = ready.step
+            self.keeping.is_at_restore_point = False
+
+    def _attach_past_training(self, worker: Worker) -> None:
+        run = self.run
+        worker.phase = Phase.ENDING
+        self.keeping.is_at_restore_point = False
+        self.endings.is_attached_past_training = True
+        run.schedule.is_over = True
+        run.has_started = True
+        run.command(commands.ShowRunning())
+
+    def may_start(self) -> bool:
+        workers = self.run.workers
+        needed = workers.values() if self._waits_for_all else [workers[0]]
+        return all(worker.phase not in ABSENT or worker.failure for worker in needed)
+
+    def needs_quorum(self) -> bool:
+        return not self.run.is_all_planned and self._alone_since is None
+
+    # Dealing.
+
+    def prepare(self) -> bool:
+        run = self.run
+        if self.endings.are_all_finishing and not run.schedule.is_over and not self._awaits_worker_0():
+            self._end_training()
+        return True
+
+    def may_deal(self) -> bool:
+        return len(self.run.live) >= self._quorum()
+
+    def plan(self) -> None:
+        run = self.run
+        if self._taken_over and not run.open:
+            self._take_over()
+        while run.schedule.may_plan(len(run.open)):
+            if run.open and len(run.open[-1].interval.fragments) > 1:
+                return  # workers must stay at that step until its merge is back
+            keeper = self.keeping.keeper_if_due(run.schedule.rounds)
+            interval = run.schedule.next_interval(levels=keeper is not None)
+            if interval.ends_round:
+                interval = replace(interval, keeper=keeper)
+            run.open.append(OpenInterval(interval))
+
+    def _take_over(self) -> None:
+        run = self.run
+        if (
+            self.endings.is_attached_past_training
+        ):  # the checkpoint is final, and only these have yet to get it
+            for rank in self._taken_over:
+                run.workers[rank].phase = Phase.FINISHING
+                run.command(commands.SendRestore(rank, run.ledger.step))
+            self._taken_over = {}
+            return
+        if len(self._taken_over) < run.policy.min_nodes:
+            self._start_over(None)
+            return
+        first = run.schedule.next_interval()
+        meeting = run.schedule.meeting(max(self._taken_over.values()), in_place_of=first, is_last=False)
+        run.open.append(OpenInterval(replace(meeting, keeper=self.keeping.keeper)))
+        for rank in self._taken_over:
+            worker = run.workers[rank]
+            worker.phase = Phase.TRAINING
+            # Its weights also have the steps that a fragment of the checkpoint lacks.
+            most = max(run.ledger.behind)
+            worker.work.effort = Effort(most, most)
+            for fragment, owed in enumerate(run.ledger.behind):
+                worker.work.merged[fragment] = Effort(most - owed, most - owed)
+            run.command(commands.SendRestore(rank, run.ledger.step))
+
+    def admit(self, *, all_start_afresh: bool) -> None:
+        run = self.run
+        if self.keeping.is_at_restore_point and not run.schedule.is_over:
+            for worker in run.workers_in(Phase.IDLE):
+                worker.phase = Phase.TRAINING
+                run.command(commands.SendRestore(worker.rank, run.ledger.step))
+
+    def _meet(self, step: int, *, is_last: bool) -> None:
+        run = self.run
+        step = max(step, run.ledger.step)
+        void = [opened for opened in run.open if opened.interval.end >= step]
+        if not void:
+            return  # an earlier meeting has been called. The worker asks again after that
+        replaced = void[0].interval
+        is_called = replaced.voids_from is not None and replaced.end == step
+        if is_called and not is_last:
+            return
+        for opened in void:
+            run.open.remove(opened)
+        meeting = run.schedule.meeting(step, in_place_of=replaced, is_last=is_last)
+        was_to_keep = any(opened.interval.keeper is not None for opened in void)
+        keeper = self.keeping.keeper if was_to_keep else self.keeping.keeper_if_due(replaced.round)
+        run.open.append(OpenInterval(replace(meeting, keeper=keeper)))
+
+    def _end_training(self) -> None:
+        run = self.run
+        step = self.endings.last_step
+        self.plan()
+        if step <= run.ledger.step and self._is_at_whole_merge and not self._taken_over:
+            run.open.clear()
+            run.schedule.is_over = True
+        else:
+            self._meet(step, is_last=True)
+
+    # Taking updates.
+
+    def note_update(self, worker: Worker, train: Train, update: Update) -> None:
+        if answered := self.run.open_interval(train.number):
+            answered.note_sender(worker.rank, self.run.now)
+
+    def take_update(self, worker: Worker, train: Train, update: Update, *, finite: bool) -> None:
+        if not finite:  # its loop cannot go back, so it must start again
+            self.drop(worker, WorkerFailure("not_finite", "its weights were not finite"))
+            return
+        work = worker.work
+        steps = update.step - (self.run.ledger.step if work.step is None else work.step)
+        work.step = update.step
+        if steps < 0:  # a meeting has made its last updates void, and takes less
+            work.go_back(-steps)
+            steps = 0
+        worker.book(train, update, Effort(steps, steps), self.data.use(worker, update))
+        if not steps:
+            worker.note_presence(train, update)
+        worker.note_speed(update)
+        if answered := self.run.open_interval(train.number):
+            answered.take(worker, update, counts=True)
+            answered.reached = max(answered.reached, min(update.step, train.end))
+
+    # Merging.
+
+    def hurry(self) -> None:
+        self.endings.hurry_those_finishing()
+
+    def reset_the_empty(self, head: OpenInterval) -> bool:
+        """A meeting may rightly hold no steps."""
+        return False
+
+    def may_merge(self, head: OpenInterval) -> bool:
+        at_work = self.run.workers_in(*AT_WORK)
+        have_all_sent = all(worker.rank in head.weights for worker in at_work)
+        return have_all_sent and len(at_work) >= self._quorum() and not self._awaits_worker_0()
+
+    def count_steps(self, head: OpenInterval) -> dict[int, Blend]:
+        run = self.run
+        steps = max(0, head.reached - run.ledger.step)
+        head.interval = replace(head.interval, steps=steps)
+        if not head.contributions:  # the buffers are merged all the same
+            head.weights = dict.fromkeys(head.weights, 1)
+        absent = run.policy.nodes - len(head.weights)
+        self.data.miss(steps * absent)
+        run.ledger.advance(steps)
+        blends = {}
+        for fragment in head.interval.fragments:
+            blend = run.ledger.pay(
+                fragment, head.claim_efforts(fragment, run.workers), run.schedule.local_steps
+            )
+            blends[fragment] = replace(blend, is_plain=True) if self._taken_over else blend
+        return blends
+
+    def after_merge(self, head: OpenInterval) -> None:
+        run = self.run
+        self.keeping.note_merge(head)
+        self._taken_over = {}
+        self._has_merged = True
+        self._is_at_whole_merge = len(head.interval.fragments) == len(run.ledger.behind)
+        if self._advice:  # nobody can come in any more
+            for worker in run.remaining:
+                if worker.phase not in AT_WORK:
+                    self.endings.do_without(worker)
+
+    def start_from_new_model(self, worker: Worker) -> None:
+        """Its loop goes on from where it is."""
+        work = worker.work
+        work.asked = {}
+        work.dealt_through = -1
+        work.merged = dict.fromkeys(range(self.run.schedule.fragments), work.effort)
+
+    def _quorum(self) -> int:
+        """For the last intervals one worker will do."""
+        return 1 if self.run.is_all_planned else self.run.policy.min_nodes
+
+    def _awaits_worker_0(self) -> bool:
+        return self.run.workers[0].phase in (Phase.WAITING, Phase.STARTING, Phase.IDLE)
+
+    # Ending.
+
+    def finish(self) -> None:
+        self.endings.hand_out_final_weights()
+        self.endings.finish_if_all_ended(self.data.describe_missed())
+
+    def _end_script(self, worker: Worker) -> None:
+        if worker.phase is Phase.ENDING:
+            self.endings.end_script(worker)
+        elif worker.phase is not Phase.STARTING:
+            self.drop(worker, WorkerFailure("job_error", "It left before run.finish().", 0, "left early"))
+        elif self.run.policy.nodes == 1:
+            self.run.command(commands.Finish(""))
+        else:
+            raise RunFailed("job_error", f"The script ended without joining the run. {HOW_TO_JOIN}")
+
+    # Losing workers.
+
+    def lose(self, worker: Worker, failure: WorkerFailure, *, after_sleep: bool = False) -> None:
+        run = self.run
+        if self._alone_since is not None and run.now - self._alone_since > LONG_LIFE:
+            worker.failures = 0
+        self._alone_since = None
+        if worker.phase is Phase.ENDED:
+            return
+        was_here = worker.phase not in ABSENT
+        is_complete = run.is_all_planned and not run.open
+        # Once the model is complete, nothing is gained by running the same faulty ending again.
+        is_faulty_ending = failure.signature and is_complete and was_here
+        if is_faulty_ending or failure.signature == CANNOT_GO_ON:
+            raise RunFailed("job_error", str(failure))
+        self.take_back(worker)
+        self._taken_over.pop(worker.rank, None)
+        if worker.rank == 0 and was_here and failure.reason in MACHINE_FAILURES and run.ledger.step:
+            self.keeping.is_at_restore_point = False  # its last files have not come back
+
+        if is_complete and worker.rank:
+            self.endings.do_without(worker)
+        elif self._advice and run.ledger.step:
+            self._lose_for_good(worker, failure, needed=1 if is_complete else run.policy.min_nodes)
+        else:
+            plan_restart(run, worker, failure, after_sleep=after_sleep)
+            run.policy = replace(run.policy, min_nodes=self._quorum())
+            check_viable(run)
+            self._replace(worker, failure)
+
+    def _lose_for_good(self, worker: Worker, failure: WorkerFailure, *, needed: int) -> None:
+        self.endings.do_without(worker)
+        if len(self.run.remaining) >= needed:
+            self.run.command(commands.Note(f"Worker {worker.rank} is not replaced. {self._advice}"))
+        elif failure.signature:
+            raise RunFailed("job_error", str(failure))
+        else:
+            raise RunFailed(
+                "job_error",
+                f"Worker {worker.rank} was lost: {failure.headline}. {self._advice} The run keeps its "
+                "checkpoint, and `resume --job` goes on with the mended script.",
+            )
+
+    def _replace(self, worker: Worker, failure: WorkerFailure) -> None:
+        """Has all start over, unless the others can go on until its replacement comes in."""
+        run = self.run
+        if worker.rank == 0 and failure.signature and worker.repeats >= TRIES_OF_A_FAULT:
+            raise RunFailed("job_error", str(failure))
+        if worker.phase is Phase.GIVEN_UP:
+            run.command(commands.ReleaseWorker(worker.rank))
+        is_needed = worker.rank == 0 and worker.phase is not Phase.GIVEN_UP
+        present = run.workers_in(*AT_WORK, Phase.IDLE)
+        if is_needed and present and failure.reason in MACHINE_FAILURES:
+            self._start_over(lender=present[-1].rank)
+            return
+        has_any_ended = bool(run.workers_in(Phase.ENDING, Phase.ENDED))
+        is_short = len(run.workers_in(*AT_WORK)) < self._quorum() and not has_any_ended
+        is_last_merge_open = run.is_all_planned and bool(run.open)
+        can_come_in = self.keeping.is_at_restore_point and not is_last_merge_open
+        if (is_needed or is_short) and not can_come_in:
+            self._start_over(lender=None)
+
+    def _start_over(self, lender: int | None) -> None:
+        self.run.is_starting_over = True
+        self.run.command(commands.StartOver(lender))
+
+
+def started_over(run: Situation, policy: Policy, lender: int | None) -> Situation:
+    """What follows a StartOver. It remembers the failures, or one could repeat for ever."""
+    successor = Situation(policy)
+    successor.furthest_step = run.furthest_step
+    traded = {0: lender, lender: 0} if lender else {}
+    for rank, worker in run.workers.items():
+        heir = successor.workers[traded.get(rank, rank)]
+        heir.failure, heir.failures, heir.repeats = worker.failure, worker.failures, worker.repeats
+        # One that was released only because the training was over is needed again.
+        if worker.phase is Phase.GIVEN_UP and worker.failure and worker.failures >= policy.max_restarts:
+            heir.phase = Phase.GIVEN_UP
+    check_enough_remain(successor)
+    return successor

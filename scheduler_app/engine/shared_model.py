@@ -1,0 +1,66 @@
+"""The run's model on the coordinator: its Merger, its checkpoints, and what workers say of it."""
+
+import asyncio
+from dataclasses import fields
+
+from scheduler_app.engine.core.failures import WorkerFailure
+from scheduler_app.engine.core.situation import Situation
+from scheduler_app.engine.description import check_description, difference
+from scheduler_app.engine.ports import Assignment, Recorder
+from scheduler_app.engine.storage.checkpoint_files import Snapshot
+from scheduler_app.engine.storage.checkpoints import Checkpoints, Pointer
+from scheduler_app.merging.merger import Merger
+from scheduler_app.merging.orders import Method
+from scheduler_app.protocol.frames import ProtocolError
+from scheduler_app.protocol.layout import Layout
+from scheduler_app.protocol.messages import TensorInfo
+
+
+class SharedModel:
+    merger: Merger
+    checkpoints: Checkpoints
+
+    def __init__(self, assignment: Assignment, recorder: Recorder) -> None:
+        self.assignment = assignment
+        self.settings = assignment.settings
+        self.recorder = recorder
+        self.is_loaded = False
+        self.changed_tensors: list[TensorInfo] = []  # as a worker has last described them
+        self.changes_per_step: dict[int, float] = {}  # by rank, in this round
+
+    async def load(self, layout: Layout, snapshot: Snapshot, pointers: list[Pointer]) -> None:
+        self.merger = await self._merger_for(layout, snapshot)
+        self.checkpoints = Checkpoints(self.assignment, self.merger, pointers, self.recorder)
+        self.is_loaded = True
+
+    async def reshape(self, layout: Layout, snapshot: Snapshot, run: Situation) -> None:
+        old = self.merger
+        async with self.checkpoints.changing_weights():
+            self.merger = await self._merger_for(layout, snapshot)
+            self.checkpoints.model = self.merger
+            self.checkpoints.offer(run.progress, ends_round=True)
+        old.close()
+
+    async def close(self) -> None:
+        if self.is_loaded:
+            self.merger.close()
+            await self.checkpoints.save()
+
+    def check(self, rank: int, tensors: list[TensorInfo]) -> None:
+        """Raises WorkerFailure, since a replacement that builds another model must not end a healthy run."""
+        check_description(tensors, self.settings)
+        if self.is_loaded and (text := difference(self.merger.layout, tensors, rank)):
+            raise WorkerFailure("wrong_model", text, signature="wrong model")
+
+    def note_change(self, tensors: list[TensorInfo]) -> None:
+        check_description(tensors, self.settings)
+        frozen = [vars(spec) for spec in self.merger.layout.frozen]
+        if any(tensor.role == "frozen" and vars(tensor) not in frozen for tensor in tensors):
+            raise ProtocolError("a model with other frozen weights")
+        self.changed_tensors = tensors
+
+    async def _merger_for(self, layout: Layout, snapshot: Snapshot) -> Merger:
+        method = Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
+        is_untrained = not snapshot.progress.rounds
+        folder = self.assignment.folder
+        return await asyncio.to_thread(Merger, layout, snapshot, method, folder, is_untrained=is_untrained)
