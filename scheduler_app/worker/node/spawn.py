@@ -151,9 +151,9 @@ def _train(channel: Channel) -> NoReturn:
     )
 
     if setup.args is not None:
-        from scheduler_app.worker.scripts.script import Script
+        from scheduler_app.worker.scripts.script import execute
 
-        Script(channel, setup, workspace).execute()
+        execute(channel, setup, workspace)
 
     import_quickly("torch", "torch._dynamo")  # the first optimizer needs the second
     from scheduler_app.worker.jobs.loop import serve

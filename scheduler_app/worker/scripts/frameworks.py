@@ -9,12 +9,9 @@ from __future__ import annotations
 import importlib
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from scheduler_app.worker.imports import when_imported
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 
 ADAPTERS = {
     "transformers.trainer": "hugging_face",
@@ -23,7 +20,7 @@ ADAPTERS = {
 }
 
 
-def adapt_when_imported(script: Script) -> None:
+def adapt_when_imported(script: ScriptProcess) -> None:
     def adapt(adapter: str, framework: ModuleType) -> None:
         importlib.import_module(f"{__package__}.trainers.{adapter}").adapt(framework, script)
 
@@ -39,7 +36,7 @@ def is_trainer(thing: object) -> bool:
     )
 
 
-def may_join(script: Script, obstacle: str | None) -> bool:
+def may_join(script: ScriptProcess, obstacle: str | None) -> bool:
     """A trainer that cannot join still runs on one node, as it would alone."""
     if script.run and not script.run.has_finished:  # the script has joined its model and optimizer itself
         return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,15 +23,13 @@ from scheduler_app.worker.model import cuda_graphs
 from scheduler_app.worker.scripts.frameworks import is_trainer
 from scheduler_app.worker.scripts.own_loop import OwnLoopRun
 from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import innermost
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
 
 SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 
 
-def prepare(script: Script) -> None:
+def prepare(script: ScriptProcess) -> None:
     """All workers start from one seed, so that they build the same model and split their data alike."""
     torch.manual_seed(script.setup.training["seed"])
     cuda_graphs.watch()
@@ -57,7 +55,7 @@ def _init_group_of_one(init: Callable[..., Any], *arguments: Any, **options: Any
     return init(*arguments[:1], **options | alone)
 
 
-def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> Run:
+def join(script: ScriptProcess, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> Run:
     if any(map(is_trainer, (*things, *named.values()))):
         return TrainerRun(script)
     modules: dict[str, nn.Module] = {}
@@ -93,7 +91,7 @@ def join(script: Script, things: tuple[Any, ...], named: dict[str, Any], steps: 
 class TrainerRun(Run):
     """A trainer joins when it starts to train. This stands for that run, before and after."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: ScriptProcess) -> None:
         device = torch.device("cuda", script.workspace.index) if script.setup.gpus else torch.device("cpu")
         super().__init__(device, Path(script.workspace.folder), Path(script.workspace.cache_dir))
         self.script, self.rank, self.world_size = script, script.rank, script.world_size
@@ -107,7 +105,7 @@ class TrainerRun(Run):
             self.script.run.log(eval=eval, **values)
 
 
-def unwrapped(script: Script, module: nn.Module) -> nn.Module:
+def unwrapped(script: ScriptProcess, module: nn.Module) -> nn.Module:
     """Without what DDP and torch.compile put around it, so that the export has the plain names."""
     if kind := next((kind.__name__ for kind in type(module).__mro__ if kind.__name__ in SHARDED), None):
         script.refuse(f"Each worker holds the whole model, so {kind} cannot be used. Use DDP, or no wrapper.")

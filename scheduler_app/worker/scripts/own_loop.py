@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -18,12 +18,10 @@ from scheduler_app.worker.scripts.handover import Handover
 from scheduler_app.worker.scripts.looks import Looks
 from scheduler_app.worker.scripts.memory import visible_schedulers
 from scheduler_app.worker.scripts.schedules import Stretcher
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import ScriptRun
 from scheduler_app.worker.scripts.shard import Shard, repeat_instead_of_cycling
 from scheduler_app.worker.scripts.values import has_state
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
 
 FINDS_ITS_PLACE = re.compile(r"\.epochs\(|\.step\b(?!\s*\()")
 EVALUATES_A_SHARE = (
@@ -39,7 +37,7 @@ ONE_TRAINING = (
 class OwnLoopRun(ScriptRun):
     def __init__(
         self,
-        script: Script,
+        script: ScriptProcess,
         model: nn.Module,
         optimizers: Sequence[Any],
         schedulers: Sequence[Any],

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,19 +25,21 @@ from scheduler_app.worker.model.starting_weights import load_starting_weights
 from scheduler_app.worker.scripts.in_step import ScriptLeader, ScriptSync
 from scheduler_app.worker.scripts.kept_states import KeptStates, Saved
 from scheduler_app.worker.scripts.memory import Memory, change_with_copies
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.sync.leader import Start
 from scheduler_app.worker.sync.live_run import LiveRun
 from scheduler_app.worker.sync.replica import Replica
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
 
 
 class ScriptRun(LiveRun):
     sync: ScriptSync
 
     def __init__(
-        self, script: Script, model: nn.Module, optimizers: Sequence[Any] = (), schedulers: Sequence[Any] = ()
+        self,
+        script: ScriptProcess,
+        model: nn.Module,
+        optimizers: Sequence[Any] = (),
+        schedulers: Sequence[Any] = (),
     ) -> None:
         """Returns once the model holds the run's weights."""
         setup, workspace = script.setup, script.workspace
@@ -217,7 +219,7 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer:
     return innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
-def _group_for(script: Script) -> Group:
+def _group_for(script: ScriptProcess) -> Group:
     if script.setup.processes == 1:
         return Group()
     if not torch.distributed.is_initialized():

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, cycle, islice
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -23,9 +23,7 @@ from scheduler_app.protocol.messages import Cursor, Order
 from scheduler_app.worker.jobs.data import size_in
 from scheduler_app.worker.jobs.job import derive_seed
 from scheduler_app.worker.scripts.generators import LentGenerators, reseed
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 
 TURNS_AT_ONCE = 256  # of a sampler's indices, since lending the generators takes far longer than drawing one
 
@@ -45,7 +43,7 @@ class Guide(Protocol):
 
 
 class Shard:
-    def __init__(self, loader: Any, guide: Guide, script: Script) -> None:
+    def __init__(self, loader: Any, guide: Guide, script: ScriptProcess) -> None:
         self._loader, self._guide, self._script = loader, guide, script
         self._rank, self._size = script.rank, script.world_size
         self._samplers = list(_samplers(loader))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import IterableDataset, Subset
@@ -21,15 +21,13 @@ from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.frameworks import may_join
 from scheduler_app.worker.scripts.joining import unwrapped
 from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import ScriptRun
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
 
 STATE_FILE = "trainer_state.json"
 
 
-def adapt(framework: ModuleType, script: Script) -> None:
+def adapt(framework: ModuleType, script: ScriptProcess) -> None:
     # By this method `train` has built the model, and has loaded any checkpoint of the script's own.
     def train(loop: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not may_join(script, _obstacle(trainer, script)):
@@ -58,7 +56,7 @@ def adapt(framework: ModuleType, script: Script) -> None:
     around(framework.Trainer, "_inner_training_loop", train)
 
 
-def _obstacle(trainer: Any, script: Script) -> str | None:
+def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return "each worker must hold the whole model, and FSDP or DeepSpeed splits it"
     if trainer.args.auto_find_batch_size:
@@ -68,7 +66,7 @@ def _obstacle(trainer: Any, script: Script) -> str | None:
     return None
 
 
-def _share(dataset: Any, script: Script) -> Any:
+def _share(dataset: Any, script: ScriptProcess) -> Any:
     rank, nodes = script.setup.rank, script.setup.training["nodes"]
     if nodes == 1:
         return dataset

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import fields
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -21,14 +21,12 @@ from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.frameworks import may_join
 from scheduler_app.worker.scripts.joining import unwrapped
 from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import ScriptRun
 from scheduler_app.worker.scripts.shard import Shard
 
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
 
-
-def adapt(framework: ModuleType, script: Script) -> None:
+def adapt(framework: ModuleType, script: ScriptProcess) -> None:
     def fit(original: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not may_join(script, _obstacle(trainer, script)):
             return original(trainer, *arguments, **options)
@@ -48,7 +46,7 @@ def adapt(framework: ModuleType, script: Script) -> None:
     around(framework.Trainer, "fit", fit)
 
 
-def _obstacle(trainer: Any, script: Script) -> str | None:
+def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
     strategy = type(trainer.strategy).__name__
     if any(word in strategy for word in ("FSDP", "DeepSpeed", "ModelParallel")):
         return f"each worker must hold the whole model, and {strategy} splits it"
@@ -80,7 +78,7 @@ class EpochGuide:
 class Callback:
     run: ScriptRun
 
-    def __init__(self, script: Script, trainer: Any) -> None:
+    def __init__(self, script: ScriptProcess, trainer: Any) -> None:
         self.script, self.trainer, self.place = script, trainer, EpochGuide(trainer)
         self.scored: set[str] = set()  # the names that validation and testing log
 
