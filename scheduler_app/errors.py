@@ -2,6 +2,25 @@
 
 import difflib
 from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A fix that names a command or a flag, and what to say in its place on a page that has a control."""
+
+    in_terminal: str
+    on_page: str
+
+    def __str__(self) -> str:
+        return self.in_terminal
+
+
+# These also end up in stored messages, where reports/text/page_wording.py looks for them.
+LIST_RUNS = Advice(" `status --all` lists them.", "")
+ADD_NODES = Advice("(`nodes add`, or the admin)", "in the admin")
+PYTHON_FIELD = "the node's Python field in the admin"
+GIVE_PYTHON = Advice("give its path with --python", f"give its path in {PYTHON_FIELD}")
 
 
 class RoundhouseError(Exception):
@@ -12,18 +31,23 @@ class BadInput(RoundhouseError):
     """Refused before anything started.
 
     `field` names the setting at fault, or `params.NAME`. Where that is all of `params` or `sweep`, `entry`
-    may name the one among them.
+    may name the one among them. `advice` is the part of the message that a page words in its own way.
     """
 
-    def __init__(self, message: str, field: str | None = None, entry: str = "") -> None:
+    def __init__(
+        self, message: str, field: str | None = None, entry: str = "", *, advice: Advice | None = None
+    ) -> None:
         super().__init__(message)
         self.field = field
         self.entry = entry
+        self.advice = advice
 
 
 class LineError(BadInput):
-    def __init__(self, file: object, line: int, cause: str, field: str | None = None) -> None:
-        super().__init__(f"{file}, line {line}: {cause}", field)
+    def __init__(
+        self, file: object, line: int, cause: str, field: str | None = None, *, advice: Advice | None = None
+    ) -> None:
+        super().__init__(f"{file}, line {line}: {cause}", field, advice=advice)
 
 
 class NodeError(RoundhouseError):
@@ -61,6 +85,6 @@ def reworded(message: str) -> str:
     return message.removeprefix("Value error, ").replace("Input should", "it must")
 
 
-def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+def suggestion(name: str, known: Iterable[str], prefix: str = "", question: str = "Did you mean") -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+    return f" {question} {prefix}{nearest[0]}?" if nearest else ""

@@ -29,7 +29,7 @@ def offers(request: HttpRequest) -> HttpResponse:
         job, earlier = form_subject(request)
         found, quote = renting.search(*_planned_runs(request, job, earlier), job=job)
     except BadInput as error:
-        return render(request, "renting/offers.html", {"problem": str(error)})
+        return render(request, "renting/offers.html", {"problem": error})
     table = offers_table(found[: max(SHOWN, len(quote.chosen))])
     context = {"table": table, "quote": str(quote), "hourly": quote.hourly, "stay_on": STAY_ON}
     return render(request, "renting/offers.html", context)

@@ -15,7 +15,7 @@ from scheduler_app.backends.cloud.budget import check_not_spent
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
 from scheduler_app.engine.events import Kind
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import Advice, BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Node, Reason, State
 from scheduler_app.models.locks import lock, lock_key
 from scheduler_app.spec.methods import resolved
@@ -88,7 +88,7 @@ def resume(
             if job or changes.keys() & {"lr", "params"}:
                 settings, params = _replanned(run, settings, changes)
             if refusal := _why_not_resume(run, settings, coordinator):
-                refusals.append(BadInput(refusal))
+                refusals.append(refusal)
                 continue
             check_not_spent(experiment, settings)
             secrets.secrets_for(settings, queued=coordinator is None, sent=secrets.sent_with(experiment))
@@ -205,30 +205,40 @@ def hand_back(run: JobRun, why: str) -> None:
         run.let_go(State.FAILED, f"{why} Resume it to go on.", Reason.INTERRUPTED)
 
 
-def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | None) -> str | None:
+def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | None) -> BadInput | None:
     if run.experiment.dry_run_of:
-        return f"Run {run} is a dry run, which cannot be continued. Start the job again with `train`."
+        advice = Advice("Start the job again with `train`", "Press Run again")
+        return BadInput(f"Run {run} is a dry run, which cannot be continued. {advice}.", advice=advice)
     if run.owner and not run.owner.lease_expired:
-        return f"Run {run} is {run.state} in {run.owner}. Stop it first."
+        return BadInput(f"Run {run} is {run.state} in {run.owner}. Stop it first.")
     if run.state == State.PENDING and not run.owner and not coordinator:
-        return f"Run {run} is already waiting in the queue."
-    if run.is_script:
-        advice = f"To train on, run it again with --init-from {run}." if run.rounds_done else "Run it anew."
-        return f"The script of run {run} has ended. {advice}" if run.state == State.FINISHED else None
-    _, planned, unit = run.extent
+        return BadInput(f"Run {run} is already waiting in the queue.")
     finished = run.state == State.FINISHED
+    if run.is_script:
+        return _script_has_ended(run) if finished else None
+    _, planned, unit = run.extent
     total = settings.steps or settings.rounds
     done = planned if finished and not run.spec.patience else _saved(run)
-    example = f"such as --{unit}s {2 * max(done, planned)}"
+    higher = 2 * max(done, planned)
+    example = Advice(f"such as --{unit}s {higher}", f"such as {higher} {unit}s")
     if total < done or (finished and total == done):
-        return f"Run {run} has done {counted(done, unit)}. To extend it give a higher total, {example}."
+        text = f"Run {run} has done {counted(done, unit)}. To extend it give a higher total, {example}."
+        return BadInput(text, advice=example)
     # Patience starts again only when the total changes, so with the same one it would finish at once.
     if finished and total == planned:
-        return (
+        return BadInput(
             f"Run {run} finished early, after {done} of {planned} {unit}s. To give it another chance, "
-            f"give any total above {done} other than {planned}, {example}."
+            f"give any total above {done} other than {planned}, {example}.",
+            advice=example,
         )
     return None
+
+
+def _script_has_ended(run: JobRun) -> BadInput:
+    if not run.rounds_done:
+        return BadInput(f"The script of run {run} has ended. Run it anew.")
+    advice = Advice(f"run it again with --init-from {run}", f"press Run again and set init-from to {run}")
+    return BadInput(f"The script of run {run} has ended. To train on, {advice}.", advice=advice)
 
 
 def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:

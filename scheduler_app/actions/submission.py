@@ -185,7 +185,7 @@ def _storing(source: str | None, sent: IO[bytes] | None, *, files: bool) -> Iter
             try:
                 export_model(JobRun.find(source), draft)
             except BadInput as error:
-                raise BadInput(f"init-from: {error}", "init_from") from None
+                raise BadInput(f"init-from: {error}", "init_from", advice=error.advice) from None
         elif sent or files:
             with sent or opened_weights(source) as weights, draft.open("wb") as copy:
                 shutil.copyfileobj(weights, copy)

@@ -10,7 +10,7 @@ from django.utils.html import format_html_join
 
 from scheduler_app.actions import inventory
 from scheduler_app.backends.ssh.line import SshLine, fingerprint
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import PYTHON_FIELD, BadInput
 from scheduler_app.models import Node
 from scheduler_app.models.locks import lock_key, update_all
 from scheduler_app.reports.text.node_facts import describe
@@ -95,7 +95,7 @@ class NodeAdmin(admin.ModelAdmin):
     def last_check(self, node: Node) -> str:
         if node.problem:
             return f"✗ {for_page(node.problem)}"
-        return f"✓ {for_page(describe(node.known))}" if node.known else "-"
+        return f"✓ {describe(node.known, PYTHON_FIELD)}" if node.known else "-"
 
     @admin.display(description="Host keys")
     def pinned_keys(self, node: Node) -> str:
@@ -124,7 +124,7 @@ class NodeAdmin(admin.ModelAdmin):
     def _check(self, request: HttpRequest, nodes: list[Node]) -> None:
         async_to_sync(inventory.check_all)(nodes)
         for node in nodes:
-            text = for_page(node.problem or describe(node.known))
+            text = for_page(node.problem) or describe(node.known, PYTHON_FIELD)
             self.message_user(
                 request, f"{node}: {text}", messages.ERROR if node.problem else messages.SUCCESS
             )

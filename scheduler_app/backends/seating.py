@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from scheduler_app.backends import allotment
 from scheduler_app.backends.local import local_facts
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import ADD_NODES, BadInput
 from scheduler_app.models import JobRun, LastSeat, Node, Seat
 from scheduler_app.models.coordinators import this_host
 from scheduler_app.models.locks import lock
@@ -89,11 +89,12 @@ def check_possible(wanted: Settings) -> None:
     local = wanted.backend == Node.Backend.LOCAL
     fixes = [f"lower nodes to {held}"] if held else []
     fixes += ["ask for less"] if _each(wanted) else []
-    fixes += ["use another backend" if local else "add or enable machines (`nodes add`, or the admin)"]
+    fixes += ["use another backend" if local else f"add or enable machines {ADD_NODES}"]
     raise BadInput(
         f"nodes is {wanted.nodes}, but {'this machine' if local else 'the inventory'} has room for "
         f"{counted(held, 'worker')}{_each(wanted)}. To go on, {' or '.join(fixes)}.",
         "nodes",
+        advice=ADD_NODES,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from scheduler_app.history import wording
+from scheduler_app.history.metrics import amount
 from scheduler_app.models.history import Better, Outcome, Result, Series
 from scheduler_app.reports.figures.style import (
     GREY,
@@ -120,9 +121,16 @@ def _hover(result: Result, before: Result | None) -> str:
     changed = (
         wording.differences(wording.short_facts(before.case), wording.short_facts(case)) if before else []
     )
-    first, *rest = wording.finding(result).split(", ", 1)
-    title = first if result.value is None else f"{first} {result.verdict}"
-    lines = [*rest, f"{case}, {moment(case.measured_at)}", *changed]
+    lines = [f"{case}, {moment(case.measured_at)}", *changed]
+    if result.verdict == Outcome.FAILED:
+        # A long failure takes two lines.
+        title, *rest = wording.finding(result).split(", ", 1)
+    else:
+        title = amount(result.value, result.series.unit)
+        rest = [wording.comparison_of(result)]
+    if result.value is not None:
+        title = f"{title} {result.verdict}"
+    lines = [*rest, *lines]
     return "<br>".join([f"<b>{literal(title, 80)}</b>", *(literal(line, 80) for line in lines)])
 
 

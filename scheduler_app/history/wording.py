@@ -31,13 +31,18 @@ def finding(result: Result) -> str:
     """Such as: 94 samples/s, -6.0% from the recent mean of 100 (threshold 5.0%)."""
     if result.verdict == Outcome.FAILED:
         return f"failed. {result.failure}"
-    value = amount(result.value, result.series.unit)
-    if (decided := deciding(result)) is None:
+    return f"{amount(result.value, result.series.unit)}, {comparison_of(result)}"
+
+
+def comparison_of(result: Result) -> str:
+    """What a result that has a value was compared with, and how that came out."""
+    decided = deciding(result)
+    if decided is None:
         checked = result.series.checked and result.series.better
-        return f"{value}, {'with nothing to compare it with' if checked else 'not checked'}"
+        return "with nothing to compare it with" if checked else "not checked"
     base, comparison = decided
     against = f"{BASES[base]} of {amount(comparison['base'])}"
-    return f"{value}, {signed(comparison['change'])} from {against} (threshold {comparison['threshold']:.1%})"
+    return f"{signed(comparison['change'])} from {against} (threshold {comparison['threshold']:.1%})"
 
 
 def sentence(result: Result) -> str:

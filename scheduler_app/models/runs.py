@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from scheduler_app.engine.events import Kind, strict_json
 from scheduler_app.engine.ports import DataSource
-from scheduler_app.errors import BadInput
+from scheduler_app.errors import LIST_RUNS, BadInput
 from scheduler_app.models import fields
 from scheduler_app.models.coordinators import Coordinator
 from scheduler_app.models.fields import SettingsField
@@ -23,7 +23,7 @@ ID = re.compile(r"(\d{1,18})(?:\.(\d{1,9}))?", re.ASCII)
 
 class UnknownId(BadInput):
     def __init__(self, label: str) -> None:
-        super().__init__(f"There is no experiment or run {label}. `status --all` lists them.")
+        super().__init__(f"There is no experiment or run {label}.{LIST_RUNS}", advice=LIST_RUNS)
 
 
 class Extent(NamedTuple):

@@ -15,6 +15,7 @@ SYMBOLS = {"CREATED": "○", "FINISHED": "✓", "FAILED": "✗", "KILLED": "✗"
 ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Control characters other than tab and line feed, those that reverse the text, and lone surrogates.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# How the engine's sessions end the message of a script that exited with no traceback. Only that is stored.
 BARE_EXIT = re.compile(
     r"(?:SystemExit:|exited with status) (?P<status>\d+)\.?\nIt last printed:\n(?:.*\n){0,4}(?P<last>.+)\Z"
 )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from scheduler_app.errors import BadInput, LineError, suggestion
+from scheduler_app.errors import Advice, BadInput, LineError, suggestion
 from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.parameters import SCALARS, Parameter, as_json
@@ -137,11 +137,16 @@ def _check_names(entry: str, tree: ast.Module, absent: list[str]) -> None:
     own = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name not in FUNCTIONS]
     for name, returns in REQUIRED.items():
         if name in absent:
-            hint = suggestion(name, (node.name for node in own if re.search("make|" + name[5:], node.name)))
-            hint = hint.replace("Did you mean", "Should it replace")
+            alike = (node.name for node in own if re.search("make|" + name[5:], node.name))
+            hint = suggestion(name, alike, question="Should it replace")
+            as_script = None
             if not hint and set(REQUIRED) <= set(absent):
-                hint = " If it is a script with its own loop, start it with `run`, or send args over the API."
-            raise BadInput(f"{entry} has no {name}. Add `def {name}():` that returns {returns}.{hint}", "job")
+                as_script = Advice(
+                    "start it with `run`, or send args over the API", "choose “A script” and upload it again"
+                )
+                hint = f" If it is a script with its own loop, {as_script}."
+            text = f"{entry} has no {name}. Add `def {name}():` that returns {returns}.{hint}"
+            raise BadInput(text, "job", advice=as_script)
     # A misspelt make_optimizer would silently leave the job with SGD.
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     for node in own:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from scheduler_app.errors import BadInput, suggestion
+from scheduler_app.errors import Advice, BadInput, suggestion
 from scheduler_app.spec.effects import warnings_for
 from scheduler_app.spec.methods import AUTOMATIC, resolved
 from scheduler_app.spec.outline import Outline
@@ -127,10 +127,13 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
     for parameter in outline.parameters:
         name = parameter.name
         if parameter.required and name not in params:
-            text = f"The job's {name} has no default. Set it: --param {name}=VALUE."
             if outline.is_script:
-                text = f"{{{name}}} needs --param {name}=VALUE. For plain braces, write {{{{{name}}}}}."
-            raise BadInput(text, f"params.{name}")
+                advice = Advice(f"needs --param {name}=VALUE", "needs a value, here or in the sweep")
+                text = f"{{{name}}} {advice}. For plain braces, write {{{{{name}}}}}."
+            else:
+                advice = Advice(f"Set it: --param {name}=VALUE", "Give it a value")
+                text = f"The job's {name} has no default. {advice}."
+            raise BadInput(text, f"params.{name}", advice=advice)
         if name in params or not parameter.computed:
             shown[name] = params.get(name, parameter.default)
         if name not in params:  # each function keeps its own default

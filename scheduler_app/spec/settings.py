@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from scheduler_app.errors import BadInput, reworded, suggestion
+from scheduler_app.errors import Advice, BadInput, reworded, suggestion
 from scheduler_app.protocol.contract import MAX_PROCESSES
 from scheduler_app.spec.data import as_data_entries, checked_data
 from scheduler_app.spec.parameters import as_json, shown, whole_number
@@ -319,7 +319,8 @@ class Settings(
                 f"min-nodes is {self.min_nodes}, above nodes ({self.nodes}). Lower it.", "min_nodes"
             )
         if self.backend == "vast" and self.budget is None:
-            raise BadInput("Renting needs a budget. Set one in USD, such as --budget 5.", "budget")
+            advice = Advice("such as --budget 5", "such as 5")
+            raise BadInput(f"Renting needs a budget. Set one in USD, {advice}.", "budget", advice=advice)
         if self.backend == "vast" and self.processes > 1 and self.gpus is None:
             raise BadInput(f"procs alone trains on CPUs. To rent GPUs, set gpus to {self.procs}.", "procs")
         if self.backend == "vast" and self.gpus_per_machine % (self.gpus or 1):

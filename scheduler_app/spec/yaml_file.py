@@ -93,7 +93,7 @@ class ExperimentFile:
             raise
         except BadInput as error:
             if line := self._line_of(error, except_for):
-                raise LineError(self.path, line, str(error), error.field) from None
+                raise LineError(self.path, line, str(error), error.field, advice=error.advice) from None
             raise
 
     def _line_of(self, error: BadInput, flags: Mapping[str, Any]) -> int | None:

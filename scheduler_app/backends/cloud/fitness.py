@@ -19,7 +19,7 @@ COLLECTIVE_SECONDS = 90.0
 INSTALL_SECONDS = 600.0
 # CUDA gives these only as words.
 IN_USE = re.compile(r"out of memory|ALLOC_FAILED|busy or unavailable")
-NO_APT = "the image has no apt-get"
+NO_APT = "no-apt"
 # Every later login has the variables of that file, and so has each worker.
 WITHOUT_P2P = 'echo NCCL_P2P_DISABLE=1 >>"${ROUNDHOUSE_ETC_ENVIRONMENT:-/etc/environment}"'
 # Triton needs a C compiler and its headers, and torch.compile on the CPU one for C++. g++ brings all three.
@@ -81,10 +81,7 @@ async def _run(node: Node, script: str, seconds: float) -> Fault | None:
     logger.debug("%s: the check says: %s", node, outcome)
     if outcome == WORKS:
         return None
-    return Fault(_kind_of(outcome), outcome or "the check said nothing")
-
-
-def _kind_of(outcome: str) -> FaultKind:
     if outcome == NO_APT:
-        return FaultKind.NO_APT
-    return FaultKind.COLLECTIVES if outcome.startswith(HANGS) else FaultKind.OTHER
+        return Fault(FaultKind.NO_APT, "the image has no apt-get")
+    kind = FaultKind.COLLECTIVES if outcome.startswith(HANGS) else FaultKind.OTHER
+    return Fault(kind, outcome or "the check said nothing")

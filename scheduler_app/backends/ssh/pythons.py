@@ -7,7 +7,7 @@ from typing import NamedTuple
 import asyncssh
 
 from scheduler_app.backends.ssh.scripts import run_script
-from scheduler_app.errors import NodeError
+from scheduler_app.errors import GIVE_PYTHON, NodeError
 
 OLDEST_PYTHON = (3, 10)
 OLDEST_TORCH = (2, 3)
@@ -69,4 +69,4 @@ async def find_python(connection: asyncssh.SSHClientConnection, name: str, given
         )
     else:
         cause = f"{name} has no Python at {given}." if given else f"Found no Python on {name}."
-    raise NodeError(f"{cause} Install one there, or give its path with --python.")
+    raise NodeError(f"{cause} Install one there, or {GIVE_PYTHON}.")

@@ -9,7 +9,7 @@ from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.models import Event, JobRun, Output
 from scheduler_app.reports.formats import number, plain
 from scheduler_app.reports.run.clock import Clock
-from scheduler_app.reports.text.event_log import event_line, stamp
+from scheduler_app.reports.text.event_log import event_text, stamp
 
 ROUTINE = (Kind.ROUND_START, Kind.PUSH, Kind.TRAIN, Kind.PULL, Kind.AGGREGATE, Kind.ROUND_END)
 STYLES: dict[str, str] = {Kind.ROUND_START: "bold", Kind.ROUND_END: "bold", Kind.EVALUATE: "green"}
@@ -104,11 +104,11 @@ class Tail:
                 yield [(f"Rounds are fast, so only some are shown. `logs {self.run}` has them all.", "dim")]
             self.has_thinned = True
             return
-        time, _, text = event_line(event, self.clock).partition("] ")
+        text = event_text(event)
         loss = event.data.get("loss")
         if event.kind == Kind.ROUND_END and not self.thinner.in_full and loss is not None:
             text += f"  loss={number(loss)}"
-        yield [(f"{time}] ", "dim"), (text, _style(event))]
+        yield [(f"{stamp(event.time, self.clock)} ", "dim"), (text, _style(event))]
 
     def _printed(self, piece: Output) -> Iterator[Line]:
         self.output_id = piece.pk

@@ -18,7 +18,11 @@ def log_lines(run: JobRun) -> Iterator[str]:
 
 
 def event_line(event: Event, clock: Clock) -> str:
-    return f"{stamp(event.time, clock)} {_describe(event)}{'  (superseded)' if event.superseded else ''}"
+    return f"{stamp(event.time, clock)} {event_text(event)}"
+
+
+def event_text(event: Event) -> str:
+    return _describe(event) + ("  (superseded)" if event.superseded else "")
 
 
 def stamp(time: float, clock: Clock) -> str:

@@ -5,9 +5,10 @@ import re
 
 import pytest
 
+from scheduler_app.errors import GIVE_PYTHON, Advice, BadInput
 from scheduler_app.models import Node
-from scheduler_app.reports.text.node_facts import NO_TORCH
 from scheduler_app.reports.text.page_wording import for_page
+from scheduler_app.worker.resources import machine_facts
 from tests.conftest import TINY_JOB
 from tests.dashboard.pages.test_submit import form_for
 from tests.reports.stored import store_run
@@ -50,8 +51,22 @@ def test_a_nodes_problem_points_to_the_admin(staff, path):
 def test_all_that_nodes_say_of_the_python_flag_is_reworded():
     files = ("worker/boot/loader.py", "backends/ssh/pythons.py")
     source = "".join((ROOT / "scheduler_app" / name).read_text() for name in files)
-    said = [NO_TORCH, *re.findall(r".*--python.*", source)]
-    assert len(said) >= 3 and "--python" not in for_page("\n".join(said))
+    said = [str(GIVE_PYTHON), *re.findall(r".*--python.*", source)]
+    assert len(said) >= 2 and "--python" not in for_page("\n".join(said))
+
+
+def test_a_node_without_torch_points_to_the_admin(staff):
+    facts = machine_facts() | {"torch": None}
+    Node.objects.create(name="a", facts=facts)
+    page = read(staff.get("/admin/scheduler_app/node/"))
+    assert "unless the node's Python field in the admin names" in page and "--python" not in page
+
+
+def test_a_refusal_is_reworded_by_its_advice_and_not_by_its_words():
+    advice = Advice("pass --seed", "fill in the seed")
+    assert for_page(BadInput(f"No seed, so {advice}.", advice=advice)) == "No seed, so fill in the seed."
+    quoted = "name cannot be such as --budget 5 `status --all` lists them."
+    assert for_page(BadInput(quoted)) == quoted
 
 
 def test_the_form_asks_for_a_budget_without_naming_a_flag(staff):
