@@ -21,16 +21,25 @@ LOOKS_AT_CHILDREN = 5  # one in so many, since that reads the whole table of pro
 
 def keep_reporting_activity(channel: Channel) -> None:
     """It is active if its main thread moves on, if it uses the CPU, or if a process that it started does."""
-    main, place, used, childrens, still = threading.main_thread().ident or 0, None, time.process_time(), 0, 0
+    main_thread = threading.main_thread().ident or 0
+    place = None
+    cpu_seconds = time.process_time()
+    children_ticks = 0
+    still_looks = 0  # in a row
     with suppress(OSError):
-        while frame := sys._current_frames().get(main):
-            place_before, used_before, childrens_before = place, used, childrens
-            place, used = (id(frame), frame.f_lasti), time.process_time() - time.thread_time()
+        while frame := sys._current_frames().get(main_thread):
+            place_before = place
+            place = (id(frame), frame.f_lasti)
             del frame  # or the script's locals would outlive their function
-            is_active = place != place_before or used - used_before > LEAST_CPU_SHARE * LOOK_SECONDS
-            still = 0 if is_active else still + 1
-            if still and not still % LOOKS_AT_CHILDREN:
-                childrens = descendants_ticks()
-            if is_active or childrens != childrens_before:
+            cpu_seconds_before = cpu_seconds
+            cpu_seconds = time.process_time() - time.thread_time()
+            uses_cpu = cpu_seconds - cpu_seconds_before > LEAST_CPU_SHARE * LOOK_SECONDS
+            is_active = place != place_before or uses_cpu
+            still_looks = 0 if is_active else still_looks + 1
+            if still_looks and still_looks % LOOKS_AT_CHILDREN == 0:
+                ticks_before = children_ticks
+                children_ticks = descendants_ticks()
+                is_active = children_ticks != ticks_before
+            if is_active:
                 channel.send(Progressing())
             time.sleep(LOOK_SECONDS)

@@ -27,8 +27,11 @@ FROM_THE_STEP = re.compile(r"(for|while)\b.*\.step\b(?!\()")
 
 class Course:
     def __init__(self, stack: Stack, keep_state: Callable[[], None], put_back: Callable[[], None]) -> None:
-        self.stack, self._keep_state, self._put_back = stack, keep_state, put_back
-        self.reader, self.places = LoopReader(), Places(stack)
+        self.stack = stack
+        self._keep_state = keep_state
+        self._put_back = put_back
+        self.reader = LoopReader()
+        self.places = Places(stack)
         self.step = self.first_step = 0
         self.epochs: range | None = None
         self.epochs_done = 0
@@ -36,7 +39,8 @@ class Course:
         self.advice = ""  # if they cannot go on after a restart
         self.has_read_a_share = False  # to its end with no step, as a validation does
         self.open_passes: list[Passes] = []
-        self._wants_safe_point = self._has_only_a_cursor = False
+        self._wants_safe_point = False
+        self._has_only_a_cursor = False  # it goes on from a checkpoint that has no state of the script's
         self._step_site: Site | None = None
         self._epoch_began_at = 0
         self._tripwire: Tripwire | None = None
@@ -47,10 +51,11 @@ class Course:
     @property
     def feeder(self) -> Passes | None:
         """The shard that the loop around the step is going through."""
-        loops = [loop for loop in self.loops if loop.kind is Kind.SHARD]
-        return next(
-            (passes for passes in self.open_passes for loop in loops if loop.is_in(passes.site)), None
-        )
+        for passes in self.open_passes:
+            for loop in self.loops:
+                if loop.kind is Kind.SHARD and loop.is_in(passes.site):
+                    return passes
+        return None
 
     @property
     def step_limit(self) -> float:
@@ -71,23 +76,29 @@ class Course:
 
     def take_up(self, saved: dict[str, Any]) -> None:
         def is_at_the_loop(frame: FrameType) -> bool:
-            return (line := line_of(frame)) == saved["counted loop"] or bool(FROM_THE_STEP.match(line))
+            line = line_of(frame)
+            return line == saved["counted loop"] or bool(FROM_THE_STEP.match(line))
 
-        self.epochs_done, self._resumed_header = saved["epochs done"], saved["shard loop"]
+        self.epochs_done = saved["epochs done"]
+        self._resumed_header = saved["shard loop"]
         self.places.take_up(saved["places"])
         self._tripwire = Tripwire(self.stack, is_at_the_loop, self._go_on)
         self._shadow_enumerate()
 
     def take_up_cursor(self, cursor: Cursor) -> None:
         """All that a checkpoint from before format 3 knows: the pass, and the batches taken from it."""
-        self.epochs_done, self._has_only_a_cursor = cursor[0], True
-        self.places.take_up({"": asdict(Place(0, *cursor, began_at=0, is_open=True))})
+        pass_number, batches_taken = cursor
+        self.epochs_done = pass_number
+        self._has_only_a_cursor = True
+        place = Place(salt=0, number=pass_number, taken=batches_taken, began_at=0, is_open=True)
+        self.places.take_up({"": asdict(place)})
         self._shadow_enumerate()
 
     def skip_spent_pass(self, passes: Passes) -> None:
         """Such a checkpoint could also stand behind an epoch's last batch."""
         place = passes.place
-        if self._has_only_a_cursor and self.epochs is None and place.resume_at == (passes.length or -1):
+        is_spent = bool(passes.length) and place.resume_at == passes.length
+        if self._has_only_a_cursor and self.epochs is None and is_spent:
             place.resume_at = None
             self.epochs_done += 1
 
@@ -97,7 +108,8 @@ class Course:
         self._remove_tripwire()
         if self.step == self.first_step:
             self._restore_enumerate()
-        if (site := self.stack.site()) != self._step_site:
+        site = self.stack.site()
+        if site != self._step_site:
             self._step_site = site
             self._read_loops()
         elif not self.loops:  # a library's loop, of which nothing is known
@@ -108,7 +120,9 @@ class Course:
         self.places.note_step()
 
     def seek_safe_point(self) -> None:
-        self._wants_safe_point, loop = True, safe_loop(self.loops)
+        """Has the state kept at the next one. Loops over epochs and shards report theirs themselves."""
+        self._wants_safe_point = True
+        loop = safe_loop(self.loops)
         self._remove_tripwire()
         if loop is None:
             self._reach_safe_point()
@@ -131,7 +145,8 @@ class Course:
         if passes.place.resume_at is None:
             return
         self._skipped = passes.place.taken
-        header, lines = self._resumed_header, map(line_of, self.stack.frames())
+        header = self._resumed_header
+        lines = map(line_of, self.stack.frames())
         if header and (header in lines or not self.stack.has_line(header)):
             self._resumed_header = ""
             self._go_on()
@@ -141,7 +156,8 @@ class Course:
             return
         # A restart runs the epoch from its top, and so would repeat an earlier pass of it.
         is_first_pass = self.epochs is None or passes.began_at == self._epoch_began_at
-        if is_first_pass and (loop := safe_loop(self.loops)) and loop.kind is Kind.SHARD:
+        loop = safe_loop(self.loops)
+        if is_first_pass and loop and loop.kind is Kind.SHARD:
             self._reach_safe_point()
 
     def end(self) -> bool:
@@ -151,10 +167,14 @@ class Course:
         if self.epochs is not None:
             self.epochs_done = len(self.epochs)
             return not self.advice
-        return bool(self.loops) and self.loops[0].kind is Kind.COUNTED and not self.loops[0].may_break
+        if not self.loops:
+            return False
+        outermost = self.loops[0]
+        return outermost.kind is Kind.COUNTED and not outermost.may_break
 
     def _read_loops(self) -> None:
-        before, self.loops = self.loops, self.reader.around(self.stack.frames())
+        before = self.loops
+        self.loops = self.reader.around(self.stack.frames())
         self.stack.drop_copies()
         if not self.loops:
             return
@@ -169,10 +189,12 @@ class Course:
             self._keep_state()
 
     def _go_on(self) -> None:
+        """Puts the memory back. A script that was in a shard's loop needs that again, at that loop."""
         self._remove_tripwire()
         if not self._is_back:
             self._put_back()
-        self._is_back |= not self._resumed_header
+        if not self._resumed_header:
+            self._is_back = True
 
     def _remove_tripwire(self) -> None:
         if self._tripwire:
@@ -191,9 +213,10 @@ class Course:
                 del vars(module)["enumerate"]
 
     def _enumerate(self, iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]]:
-        self._skipped, skipped = 0, None
+        self._skipped = 0
+        skipped = None
         for index, item in enumerate(iterable, start):
-            if skipped is None:
+            if skipped is None:  # if that first item came from a resumed pass, it has set `_skipped`
                 skipped = self._skipped
             yield index + skipped, item
 
@@ -202,7 +225,9 @@ class Passes:
     """Follows one shard through its passes."""
 
     def __init__(self, course: Course, count: Callable[[int], None]) -> None:
-        self.course, self.place, self._count = course, course.places.for_new_shard(), count
+        self.course = course
+        self.place = course.places.for_new_shard()
+        self._count = count
         self.salt = self.place.salt
         self.site: Site = ()  # that asked for the first batch of this pass
         self.began_at = 0  # the step, in this process
@@ -212,7 +237,8 @@ class Passes:
         self._last_batch_at: int | None = None  # the step
 
     def begin(self) -> Cursor:
-        self.began_at, self._last_batch_at = self.course.step, None
+        self.began_at = self.course.step
+        self._last_batch_at = None
         return self.place.begin(self.course.step)
 
     def take(self, samples: int) -> None:
@@ -222,7 +248,8 @@ class Passes:
             course.open_passes.append(self)
             course.before_first_batch(self)
         if self._last_batch_at != course.step:
-            self._last_batch_at, self.batches_per_step = course.step, 0
+            self._last_batch_at = course.step
+            self.batches_per_step = 0
             course.before_next_steps_batch(self)
         self.batches_per_step += 1
         self.place.taken += 1
@@ -232,6 +259,8 @@ class Passes:
         self.place.is_open = False
         if is_spent:
             self.place.resume_at = None
-            self.course.has_read_a_share |= self._last_batch_at == self.began_at == self.course.step
+            took_no_step = self._last_batch_at == self.began_at == self.course.step
+            if took_no_step:
+                self.course.has_read_a_share = True
         if self in self.course.open_passes:
             self.course.open_passes.remove(self)

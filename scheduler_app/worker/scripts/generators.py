@@ -55,7 +55,8 @@ class LentGenerators:
     """Within each `with`, the global generators go on with a sequence of their own."""
 
     def __init__(self, seed: int) -> None:
-        self._seed, self._generators = seed, global_generators()
+        self._seed = seed
+        self._generators = global_generators()
         self._other_states: list[Any] = []
 
     def __enter__(self) -> None:
@@ -65,9 +66,10 @@ class LentGenerators:
         self._swap()
 
     def _swap(self) -> None:
-        states, self._other_states = (
-            self._other_states,
-            [state_of(generator) for generator in self._generators],
-        )
+        states = self._other_states
+        self._other_states = [state_of(generator) for generator in self._generators]
         for index, generator in enumerate(self._generators):
-            set_state(generator, states[index]) if states else set_seed(generator, self._seed)
+            if states:
+                set_state(generator, states[index])
+            else:
+                set_seed(generator, self._seed)

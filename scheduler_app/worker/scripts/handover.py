@@ -22,7 +22,9 @@ PATIENCE = 10.0  # seconds by which the first process may be later than another,
 
 class Handover:
     def __init__(self, beside: Path, state: ModelState, group: Group) -> None:
-        self.folder, self.state, self.group = beside.with_name("looks"), state, group
+        self.folder = beside.with_name("looks")
+        self.state = state
+        self.group = group
         self._step = -1  # of the last handover
 
     @contextmanager
@@ -31,7 +33,9 @@ class Handover:
         if self.group.size == 1 or step == self._step:
             yield
             return
-        self._step, announced, weights = step, self.folder / f"{step}.look", self.folder / f"{step}.weights"
+        self._step = step
+        announced = self.folder / f"{step}.look"
+        weights = self.folder / f"{step}.weights"
         if not self.group.leads:
             yield
             self._take(announced, weights)
@@ -47,7 +51,8 @@ class Handover:
             for name, tensor in tensors
             if tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)
         }
-        torch.save(shared, draft := weights.with_suffix(".part"))
+        draft = weights.with_suffix(".part")
+        torch.save(shared, draft)
         draft.rename(weights)
 
     def _take(self, announced: Path, weights: Path) -> None:

@@ -46,9 +46,9 @@ def prepare(script: ScriptProcess) -> None:
 
 def _init_group_of_one(init: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """For a script that expects torchrun. Setting the variables sooner would make others take to DDP."""
-    method = arguments[1] if arguments[1:] else options.get("init_method")
+    method = arguments[1] if len(arguments) > 1 else options.get("init_method")
     has_own_way = method not in (None, "env://") or "store" in options or "MASTER_ADDR" in os.environ
-    if has_own_way or arguments[2:]:
+    if has_own_way or len(arguments) > 2:
         return init(*arguments, **options)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     alone = {"init_method": None, "store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
@@ -63,7 +63,8 @@ def join(script: ScriptProcess, things: tuple[Any, ...], named: dict[str, Any], 
     schedulers = []
     for name, thing in [*(("", thing) for thing in things), *named.items()]:
         if isinstance(thing, nn.Module):
-            if name in modules or (modules and not (name and all(modules))):
+            are_all_named = bool(name) and all(modules)
+            if name in modules or (modules and not are_all_named):
                 script.refuse("Give several modules by keyword: join(g_opt, d_opt, generator=g, critic=d).")
             modules[name] = unwrapped(script, thing)
         elif isinstance(thing, Optimizer):
@@ -94,7 +95,9 @@ class TrainerRun(Run):
     def __init__(self, script: ScriptProcess) -> None:
         device = torch.device("cuda", script.workspace.index) if script.setup.gpus else torch.device("cpu")
         super().__init__(device, Path(script.workspace.folder), Path(script.workspace.cache_dir))
-        self.script, self.rank, self.world_size = script, script.rank, script.world_size
+        self.script = script
+        self.rank = script.rank
+        self.world_size = script.world_size
 
     @property
     def step(self) -> int:
@@ -107,19 +110,27 @@ class TrainerRun(Run):
 
 def unwrapped(script: ScriptProcess, module: nn.Module) -> nn.Module:
     """Without what DDP and torch.compile put around it, so that the export has the plain names."""
-    if kind := next((kind.__name__ for kind in type(module).__mro__ if kind.__name__ in SHARDED), None):
-        script.refuse(f"Each worker holds the whole model, so {kind} cannot be used. Use DDP, or no wrapper.")
+    for base in type(module).__mro__:
+        kind = base.__name__
+        if kind in SHARDED:
+            script.refuse(
+                f"Each worker holds the whole model, so {kind} cannot be used. Use DDP, or no wrapper."
+            )
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
         return unwrapped(script, module.module)
-    return unwrapped(script, inner) if (inner := module._modules.get("_orig_mod")) else module
+    if uncompiled := module._modules.get("_orig_mod"):
+        return unwrapped(script, uncompiled)
+    return module
 
 
 class Watch:
     """Counts a plain loop's steps, and looks out for what would train a wrong model in silence."""
 
     def __init__(self, run: OwnLoopRun, modules: list[nn.Module], optimizers: list[Optimizer]) -> None:
-        self.run, self.script = run, run.script
-        self.first_step, self.last_batch = run._step, None
+        self.run = run
+        self.script = run.script
+        self.first_step = run._step
+        self.last_batch: Any = None
         self.optimizers = [innermost(optimizer) for optimizer in optimizers]
         self.known = {id(optimizer) for optimizer in (*optimizers, *self.optimizers)}
         self.modules = {id(part) for module in modules for part in module.modules()}
@@ -127,7 +138,8 @@ class Watch:
         around(nn.Module, "load_state_dict", self._load_state_dict)
         around(torch.amp.GradScaler, "step", self._scaled_step)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._check_optimizer))
-        self._has_announced_step = self._has_loaded_weights = False
+        self._has_announced_step = False
+        self._has_loaded_weights = False
         cuda_graphs.before_step(self.optimizers[-1], self._before_step)
         cuda_graphs.after_step(self.optimizers[-1], self._after_step)
 
@@ -158,11 +170,14 @@ class Watch:
         return result
 
     def _note_batch(self, next_batch: Any, iterator: Any) -> Any:
-        self.last_batch = batch = next_batch(iterator)
+        batch = next_batch(iterator)
+        self.last_batch = batch
         return batch
 
     def _check_first_step(self) -> None:
-        run, script = self.run, self.script
+        """Sends digests of the batch and of a few gradients. Equal ones show that workers share data."""
+        run = self.run
+        script = self.script
         self.stop_noting_batches()
         parameters = [weight for group in self.optimizers[-1].param_groups for weight in group["params"]]
         if next(run.model.parameters()).device != run.device:
@@ -171,12 +186,10 @@ class Watch:
             weight.grad for weight in parameters[-4:] if weight.grad is not None and not weight.grad.is_sparse
         ]
         batch = None if run.course.places.all else self.last_batch  # a shard may have read the others' too
-        found = (
-            [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided],
-            [gradient for gradient in gradients if gradient.any() and gradient.isfinite().all()],
-        )
+        inputs = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
+        telling = [gradient for gradient in gradients if gradient.any() and gradient.isfinite().all()]
         if run.group.leads:
-            script.channel.send(FirstStep([digest_of(*tensors) for tensors in found if tensors]))
+            script.channel.send(FirstStep([digest_of(*tensors) for tensors in (inputs, telling) if tensors]))
         self.last_batch = None
 
     def _check_optimizer(self, optimizer: Optimizer, *_: object) -> None:
@@ -190,10 +203,8 @@ class Watch:
         self.script.warn(text)
 
     def _load_state_dict(self, load: Any, module: nn.Module, *arguments: Any, **options: Any) -> Any:
-        is_ours = self.run.is_putting_back
-        if not (self.run.has_finished or is_ours) and any(
-            id(part) in self.modules for part in module.modules()
-        ):
+        is_watched = not (self.run.has_finished or self.run.is_putting_back)
+        if is_watched and any(id(part) in self.modules for part in module.modules()):
             if self.run._step == self.first_step:
                 self.script.refuse(
                     "Weights were loaded after join, which undoes the run's. Put load_state_dict before join."

@@ -21,7 +21,9 @@ from scheduler_app.protocol.tensors import HOST
 
 PARTS = ("state", "moments")
 # The coordinator stores a restore point every few seconds at most, so it may need one that is not the newest.
-NEWEST, RECENT_SECONDS, MOST = 3, 10.0, 200
+NEWEST = 3
+RECENT_SECONDS = 10.0
+MOST = 200
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,10 @@ class Saved:
 
     @classmethod
     def from_bytes(cls, parts: list[bytes]) -> Saved:
-        state, moments = (_load(io.BytesIO(part)) if part else None for part in (*parts, b"")[:2])
-        return cls(state or {}, moments)
+        """The moments are not always sent."""
+        state = parts[0]
+        moments = parts[1] if len(parts) > 1 else b""
+        return cls(_from_bytes(state) or {}, _from_bytes(moments))
 
 
 class KeptStates:
@@ -50,7 +54,8 @@ class KeptStates:
                 shutil.rmtree(self.folder / old)
         for old in [*self.names()[MOST:], name, f"{name}.part"]:
             shutil.rmtree(self.folder / old, ignore_errors=True)
-        (draft := self.folder / f"{name}.part").mkdir(parents=True)
+        draft = self.folder / f"{name}.part"
+        draft.mkdir(parents=True)
         torch.save(saved.state, draft / "state")
         torch.save(saved.moments, draft / "moments")
         draft.rename(self.folder / name)
@@ -65,15 +70,17 @@ class KeptStates:
         """The files are opened at once, so that they may be removed while they are sent."""
         return _chunks([(self.folder / name / part).open("rb") for part in PARTS[:parts]])
 
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
 
 def _load(source: Path | IO[bytes]) -> Any:
     return torch.load(source, HOST, weights_only=True)
 
 
+def _from_bytes(part: bytes) -> Any:
+    return _load(io.BytesIO(part)) if part else None
+
+
 def _chunks(files: list[IO[bytes]]) -> Iterator[bytes]:
     for file in files:
         with file:
-            yield from iter(lambda file=file: file.read(CHUNK), b"")  # type: ignore[misc]
+            while chunk := file.read(CHUNK):
+                yield chunk

@@ -33,24 +33,43 @@ SAMPLED_VALUES = 16
 
 @dataclass(frozen=True)
 class Streak:
-    step: int
+    """Steps in a row at which one line of the script has looked."""
+
+    step: int  # the last of them
     length: int
+
+    def extended_to(self, step: int) -> Streak:
+        if step == self.step:
+            return self
+        return Streak(step, self.length + 1 if step == self.step + 1 else 1)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A weight, and places in it that training moves."""
+
+    weight: Tensor
+    places: Tensor
+
+    def read(self) -> Tensor:
+        return self.weight.detach().take(self.places.to(self.weight.device))
 
 
 class Looks:
     def __init__(self, model: nn.Module, course: Course, show: Callable[[bool], None]) -> None:
         """`show` is told whether the look may be a save."""
-        self.model, self.course, self._show = model, course, show
+        self.model = model
+        self.course = course
+        self._show = show
         self._trained = {
             id(module) for module in model.modules() if next(module.parameters(), None) is not None
         }
         self._streaks: dict[Site, Streak] = {}
         self._is_ours = False  # whatever happens meanwhile is no look of the script's
         self._forward_hook: Any = None
-        self._probes: list[
-            tuple[Tensor, Tensor]
-        ] = []  # a few weights, and places in them that training moves
-        self._samples: list[Tensor] = []  # from there, as the last step or merge left them
+        self._probes: list[Probe] = []
+        self._samples: list[Tensor] = []  # of the probes, as the last step or merge left them
+        # For each of the last steps: the samples after the step before, and those just before its own.
         self._between_steps: deque[tuple[list[Tensor], list[Tensor]]] = deque(maxlen=HABIT_AFTER)
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         uncompiled = torch.compiler.disable
@@ -65,18 +84,15 @@ class Looks:
 
     @contextmanager
     def ignored(self) -> Iterator[None]:
-        was_ours, self._is_ours = self._is_ours, True
+        was_ours = self._is_ours
+        self._is_ours = True
         try:
             yield
         finally:
             self._is_ours = was_ours
 
     def look(self, *, may_save: bool, ignores_habit: bool = False) -> None:
-        if (
-            self._is_ours
-            or cuda_graphs.is_capturing()
-            or threading.current_thread() is not threading.main_thread()
-        ):
+        if self._is_ours or cuda_graphs.is_capturing() or not _in_main_thread():
             return
         if self._is_habit() and not ignores_habit:
             return
@@ -94,7 +110,7 @@ class Looks:
         self._samples = self._sample()
 
     def _sample(self) -> list[Tensor]:
-        return [weight.detach().take(places.to(weight.device)) for weight, places in self._probes]
+        return [probe.read() for probe in self._probes]
 
     def _holds_other_weights(self) -> bool:
         """Such as an average that is lent to the model to be scored. Those must not be merged, nor replaced.
@@ -106,14 +122,14 @@ class Looks:
         return _differ(self._samples, self._sample()) and not edits_its_weights
 
     def _is_habit(self) -> bool:
-        site, step = self.course.stack.site(), self.course.step
-        last = self._streaks.get(site, Streak(step, 1))
-        streak = last if last.step == step else Streak(step, last.length + 1 if last.step + 1 == step else 1)
+        site = self.course.stack.site()
+        step = self.course.step
+        streak = self._streaks.get(site, Streak(step, 1)).extended_to(step)
         self._streaks[site] = streak
         return streak.length > HABIT_AFTER
 
     def _reading(self, read: Callable[..., Any], module: nn.Module, *arguments: Any, **options: Any) -> Any:
-        if id(module) not in self._trained or threading.current_thread() is not threading.main_thread():
+        if id(module) not in self._trained or not _in_main_thread():
             return read(module, *arguments, **options)
         self.look(may_save=True)
         with self.ignored():  # its parts are read next
@@ -137,17 +153,13 @@ class Looks:
 
     def _enter(self, enter: Callable[..., Any], context: Any) -> Any:
         is_scripts = not (self._is_ours or torch.compiler.is_compiling())
-        if is_scripts and torch.is_grad_enabled() and threading.current_thread() is threading.main_thread():
-            self._forward_hook = self._forward_hook or register_module_forward_pre_hook(self._before_call)
+        if is_scripts and torch.is_grad_enabled() and _in_main_thread() and not self._forward_hook:
+            self._forward_hook = register_module_forward_pre_hook(self._before_call)
         return enter(context)
 
     def _exit(self, leave: Callable[..., Any], context: Any, *error: Any) -> Any:
         result = leave(context, *error)
-        if (
-            self._forward_hook
-            and torch.is_grad_enabled()
-            and threading.current_thread() is threading.main_thread()
-        ):
+        if self._forward_hook and torch.is_grad_enabled() and _in_main_thread():
             self._remove_hook()
         return result
 
@@ -163,18 +175,27 @@ class Looks:
             self._forward_hook = None
 
 
-def _probes_in(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _probes_in(model: nn.Module) -> list[Probe]:
     """The first and the last weight that have a gradient, where that is steepest."""
     weights = [
         weight for weight in model.parameters() if weight.requires_grad and type(weight) is nn.Parameter
     ]
     slopes = [(weight, weight.grad.to_dense()) for weight in weights if weight.grad is not None]
-    slopes = slopes or [(weight, weight.detach()) for weight in weights]  # a closure has yet to compute them
-    slopes = [pair for pair in slopes if pair[0].ndim > 1] or slopes  # a scale is often clamped
-    return [
-        (weight, slope.abs().flatten().topk(min(SAMPLED_VALUES, slope.numel())).indices)
-        for weight, slope in (*slopes[:1], *slopes[1:][-1:])
-    ]
+    if not slopes:  # a closure has yet to compute them
+        slopes = [(weight, weight.detach()) for weight in weights]
+    matrices = [(weight, slope) for weight, slope in slopes if weight.ndim > 1]
+    slopes = matrices or slopes  # a scale is often clamped
+    if len(slopes) > 2:
+        slopes = [slopes[0], slopes[-1]]
+    probes = []
+    for weight, slope in slopes:
+        steepest = slope.abs().flatten().topk(min(SAMPLED_VALUES, slope.numel()))
+        probes.append(Probe(weight, steepest.indices))
+    return probes
 
 
 def _differ(before: list[Tensor], after: list[Tensor]) -> bool:

@@ -16,13 +16,13 @@ from __future__ import annotations
 import ast
 import linecache
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from scheduler_app.worker.scripts.stack import Site
 
@@ -45,7 +45,7 @@ class Loop:
     kind: Kind
     file: str
     header: range  # its lines
-    callers: Site  # of its function
+    callers: Site  # of its function; two calls of that make unequal loops
     length: int | None  # of a plain `range`
     changes: frozenset[str]  # the variables and attributes that its body assigns or adds to
     unpacked: frozenset[frozenset[str]]  # those that it assigns together, as in `x, y = get_batch()`
@@ -68,6 +68,13 @@ class Loop:
         return frame.f_lineno in self.header and frame.f_code.co_filename == self.file
 
 
+class Flow(NamedTuple):
+    """A name that is given a value, by an assignment or in a call."""
+
+    name: str
+    value: ast.AST
+
+
 class LoopReader:
     def __init__(self) -> None:
         # The lines of the script that were running when it asked for an epoch, a batch, or the step.
@@ -87,7 +94,8 @@ class LoopReader:
         ]
 
     def _read(self, node: LoopNode, frame: FrameType, callers: Site, from_step: set[str]) -> Loop:
-        file, source = frame.f_code.co_filename, node.iter if isinstance(node, ast.For) else node.test
+        file = frame.f_code.co_filename
+        source = node.iter if isinstance(node, ast.For) else node.test
         header = range(node.lineno, (source.end_lineno or node.lineno) + 1)
         lines = {(file, line) for line in header}
         is_by_step = self._depends_on_step(source, file, from_step)
@@ -122,26 +130,31 @@ class LoopReader:
         is_read_here = any((file, read.end_lineno) in self.step_lines for read in reads)
         return is_read_here or not from_step.isdisjoint(_names(node))
 
-    def _names_from_step(self, files: Iterable[str]) -> set[str]:
-        """Those that were given a value that depends on `run.step`, by an assignment or in a call."""
-        flows = [(file, name, value) for file in files for name, value in _flows(file, tuple(files))]
+    def _names_from_step(self, files: set[str]) -> set[str]:
+        """Those whose value depends on `run.step`, directly or through other such names.
+
+        Scopes are ignored: a name is one name in all the files.
+        """
+        flows = [(file, flow) for file in files for flow in _flows(file, tuple(files))]
         found: set[str] = set()
-        while (
-            more := {name for file, name, value in flows if self._depends_on_step(value, file, found)} - found
-        ):
-            found |= more
-        return found
+        while True:
+            reached = {flow.name for file, flow in flows if self._depends_on_step(flow.value, file, found)}
+            if reached <= found:
+                return found
+            found |= reached
 
 
 def safe_loop(loops: list[Loop]) -> Loop | None:
     """The innermost loop at whose header the script can start again. None if there is no loop."""
     if not loops:
         return None
-    if loops[0].kind is Kind.OWN:  # mended code may go on from there
-        return next((loop for loop in loops if loop.kind is Kind.SHARD), loops[0])
-    outermost, inner = loops[0], loops[1:2]
+    outermost = loops[0]
+    if outermost.kind is Kind.OWN:  # mended code may go on from there
+        return next((loop for loop in loops if loop.kind is Kind.SHARD), outermost)
     may_hold_a_shard = outermost.kind is not Kind.SHARD and not outermost.counts_by_itself
-    return inner[0] if inner and inner[0].kind is Kind.SHARD and may_hold_a_shard else outermost
+    if may_hold_a_shard and len(loops) > 1 and loops[1].kind is Kind.SHARD:
+        return loops[1]
+    return outermost
 
 
 def advice_for(loops: list[Loop]) -> str:
@@ -155,9 +168,8 @@ def advice_for(loops: list[Loop]) -> str:
     if len(loops) == 1 and outermost.kind is Kind.OWN:
         line = "for step in range(run.step, total)"
     elif outermost.kind is Kind.OWN and "range(" in outermost.text:
-        line = (
-            outermost.text.replace("trange(", "range(").replace("range(", "run.epochs(", 1).removesuffix(":")
-        )
+        header = outermost.text.removesuffix(":").replace("trange(", "range(")
+        line = header.replace("range(", "run.epochs(", 1)
     else:
         line = "for epoch in run.epochs(n)"
     return f"The loop at {outermost.where} would begin at 0 again after a restart. Write `{line}`."
@@ -193,38 +205,46 @@ def _holds(statements: list, line: int) -> bool:
 
 
 @cache
-def _flows(file: str, files: tuple[str, ...]) -> list[tuple[str, ast.AST]]:
-    """Each name that is given a value in the file, with that value."""
+def _flows(file: str, files: tuple[str, ...]) -> list[Flow]:
+    """Those of one file. Its calls may go to functions in any of `files`."""
     parameters = {
         node.name: [argument.arg for argument in node.args.args if argument.arg != "self"]
         for other in files
         for node in ast.walk(_tree(other))
         if isinstance(node, ast.FunctionDef)
     }
-    flows: list[tuple[str, ast.AST]] = []
+    flows: list[Flow] = []
     for node in ast.walk(_tree(file)):
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            for target in targets:
                 flows += _assignments(target, node.value)
         elif isinstance(node, ast.Call) and (names := parameters.get(_last_name(node.func))):
-            flows += zip(names, node.args, strict=False)
-            flows += ((keyword.arg, keyword.value) for keyword in node.keywords if keyword.arg)
+            flows += map(Flow, names, node.args)
+            flows += (Flow(keyword.arg, keyword.value) for keyword in node.keywords if keyword.arg)
     return flows
 
 
-def _assignments(target: ast.AST, value: ast.AST) -> list[tuple[str, ast.AST]]:
+def _assignments(target: ast.AST, value: ast.AST) -> list[Flow]:
     if not isinstance(target, ast.Tuple):
-        return [(name, value)] if (name := _last_name(target)) else []
+        name = _last_name(target)
+        return [Flow(name, value)] if name else []
     values = value.elts if isinstance(value, ast.Tuple) else [value] * len(target.elts)
-    return [flow for pair in zip(target.elts, values, strict=False) for flow in _assignments(*pair)]
+    flows = []
+    for inner_target, inner_value in zip(target.elts, values, strict=False):
+        flows += _assignments(inner_target, inner_value)
+    return flows
 
 
 def _last_name(node: ast.AST) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    """The `c` of `a.b.c`. Nothing for what is no name."""
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def _names(node: ast.AST) -> set[str]:
-    return {name for part in ast.walk(node) if (name := _last_name(part))}
+    return set(map(_last_name, ast.walk(node))) - {""}
 
 
 def _has_counter(node: ast.AST) -> bool:

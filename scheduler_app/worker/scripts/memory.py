@@ -14,12 +14,13 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.scripts.generators import global_generators
 from scheduler_app.worker.scripts.loops import Loop
-from scheduler_app.worker.scripts.stack import Stack
+from scheduler_app.worker.scripts.stack import Stack, without_scope
 from scheduler_app.worker.scripts.values import (
     Describer,
     Node,
@@ -33,7 +34,7 @@ from scheduler_app.worker.scripts.values import (
     without_part_of_a_batch,
 )
 
-SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
 
 
 class Memory:
@@ -45,8 +46,11 @@ class Memory:
         optimizers: Sequence[Any],
         schedulers: Sequence[Any],
     ) -> None:
-        self.state, self.device, self.stack = state, device, stack
-        self.optimizers, self.schedulers = list(optimizers), list(schedulers)
+        self.state = state
+        self.device = device
+        self.stack = stack
+        self.optimizers = list(optimizers)
+        self.schedulers = list(schedulers)
         self.kept: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}  # from before the restart, until the first step
         self._is_own = False
@@ -65,17 +69,18 @@ class Memory:
         """A variable is kept once it differs from what it is now, or if the loop may have changed it."""
         changed_already = {name for loop in loops for name in loop.changes}
         self._unpacked = {names for loop in loops for names in loop.unpacked}
-        describer, restored = self._describer(), self._saved.get("variables", {})
+        describer = self._describer()
+        restored = self._saved.get("variables", {})
         marks = {mark_of(tensor) for tensor in self.state.tensors().values() if tensor.requires_grad}
         self._baselines = {
             name: baseline(describer.variable(value), restored.get(name), marks, changed_already)
             for name, value in self._variables().items()
-            if name.partition(":")[2] not in changed_already
+            if without_scope(name) not in changed_already
         }
         self._filled = {
             name: ref(value)
             for name, value in self.stack.variables().items()
-            if name.partition(":")[2] in changed_already and is_array(value)
+            if without_scope(name) in changed_already and is_array(value)
         }
         self._saved = {}
         self.stack.drop_copies()
@@ -90,7 +95,7 @@ class Memory:
             for name, value in self._variables().items()
         }
         for names in self._unpacked:
-            together = {name: node for name, node in variables.items() if name.partition(":")[2] in names}
+            together = {name: node for name, node in variables.items() if without_scope(name) in names}
             variables |= without_part_of_a_batch(together)
         changed = ((name, changes(node, self._baselines.get(name))) for name, node in variables.items())
         return {
@@ -145,7 +150,8 @@ class Memory:
     # Putting back.
 
     def take_up(self, saved: dict[str, Any], *, is_own: bool) -> None:
-        self._saved, self._is_own = saved, is_own
+        self._saved = saved
+        self._is_own = is_own
         tensors = self.state.tensors()
         for optimizer, groups in zip(self.optimizers, saved["groups"], strict=False):
             held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
@@ -162,18 +168,17 @@ class Memory:
         if [kind for kind, _ in saved] != kinds or groups != self.groups():
             return False
         for optimizer, (_, moments) in zip(self.optimizers, saved, strict=True):
-            optimizer.load_state_dict(
-                optimizer.state_dict() | {"state": self._restorer.put_back(moments, None)}
-            )
+            state = self._restorer.put_back(moments, None)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         return True
 
     def put_back(self) -> list[str]:
-        """The loop is about to go on. Returns the variables that it has yet to make, so that their state is
-        lost.
+        """The loop is about to go on. Returns the variables whose state is lost, as it has yet to make them.
 
         It does nothing in a script that has not restarted, or has taken a step.
         """
-        if not (saved := self._saved):
+        saved = self._saved
+        if not saved:
             return []
         self._put_back_rates()
         for name, thing in self.kept.items():
@@ -191,11 +196,12 @@ class Memory:
         if self._is_own and saved["device random"] is not None and self.device.type == "cuda":
             torch.cuda.set_rng_state(saved["device random"], self.device)
         stateful = (name for name, (kind, _) in saved["variables"].items() if kind == "state")
-        return [name.partition(":")[2] for name in stateful if name in current and values[name] is None]
+        return [without_scope(name) for name in stateful if name in current and values[name] is None]
 
     def _put_back_kept(self, saved: Packed, thing: Any) -> None:
         if isinstance(thing, dict):
-            for key in thing.keys() - saved[1].keys():
+            _, content = saved
+            for key in thing.keys() - content.keys():
                 del thing[key]
         self._restorer.put_back(saved, thing)
 
@@ -205,11 +211,13 @@ class Memory:
             self._restorer.put_back(self._saved["rates"], [groups, list(self.schedulers)])
 
     def _wind_schedulers(self, saved_rates: Packed) -> None:
-        _, (_, (_, states)) = saved_rates
+        """Schedulers of another plan take over nothing but how far the saved ones had come."""
+        _, (_groups, schedulers) = saved_rates  # as `_rates` packs them
+        _, states = schedulers
         for scheduler, (kind, state) in zip(self.schedulers, states, strict=False):
-            is_wound = kind == "state" and "last_epoch" in state and not isinstance(scheduler, SCHEDULERS[1])
-            if is_wound:
-                wind_on([scheduler], state["last_epoch"][1] - scheduler.last_epoch)
+            if kind == "state" and "last_epoch" in state and not isinstance(scheduler, ReduceLROnPlateau):
+                _, last_epoch = state["last_epoch"]
+                wind_on([scheduler], last_epoch - scheduler.last_epoch)
 
     @property
     def _restorer(self) -> Restorer:
@@ -247,13 +255,14 @@ def _copies_among(held: list[tuple[str, Tensor]], model: dict[str, Tensor]) -> l
     ]
     if {id(weight) for weight in weights} <= {id(original) for _, original in by_name}:
         return by_name
-    unread = iter(tensor for _, tensor in held)
-    in_order = [(tensor, weight) for weight in weights for tensor in _first(unread, weight, is_copy)]
-    return in_order if len(in_order) == len(weights) else []
-
-
-def _first(tensors: Any, weight: Tensor, is_copy: Callable[[Tensor, Tensor], bool]) -> list[Tensor]:
-    return next(([tensor] for tensor in tensors if is_copy(tensor, weight)), [])
+    unread = (tensor for _, tensor in held)
+    in_order = []
+    for weight in weights:
+        duplicate = next((tensor for tensor in unread if is_copy(tensor, weight)), None)
+        if duplicate is None:
+            return []
+        in_order.append((duplicate, weight))
+    return in_order
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,8 @@ LARGEST_LOGS = 1 << 22  # bytes, of all together
 
 class Outputs:
     def __init__(self, stack: Stack) -> None:
-        self.stack, self.root = stack, Path(stack.folder).resolve()
+        self.stack = stack
+        self.root = Path(stack.folder).resolve()
         self._logs: dict[Path, WeakSet[io.TextIOWrapper]] = defaultdict(WeakSet)
         self._first_sizes: dict[Path, int] | None = None  # at the first step
         self._restored: set[Path] = set()
@@ -45,7 +46,9 @@ class Outputs:
         self._first_sizes = {path: size for path, size in self._sizes().items() if path not in self._restored}
 
     def describe(self) -> dict[str, Any]:
-        first_sizes, logs, room = self._first_sizes or {}, {}, LARGEST_LOGS
+        first_sizes = self._first_sizes or {}
+        logs = {}
+        room = LARGEST_LOGS
         for size, path in sorted((size, path) for path, size in self._sizes().items()):
             if size != first_sizes.get(path) and size <= room:
                 logs[self._name(path)] = path.read_bytes().decode("latin-1")
@@ -55,18 +58,23 @@ class Outputs:
 
     def put_back(self, saved: dict[str, Any]) -> None:
         self.is_setting_up = False
-        moves = [
-            (old, new)
-            for lines, names in saved["folders"].items()
-            for name, new in zip(names, self._folders.get(lines, []), strict=False)
-            if (old := self._inside(self.root / name)) and old.is_dir() and not new.is_relative_to(old)
-        ]
+        moves = self._moves(saved["folders"])
         for old, new in moves:
             shutil.copytree(old, new, copy_function=_copy_if_missing, dirs_exist_ok=True)
         for name, text in saved["logs"].items():
             if path := self._inside(self.root / name):
                 moved = (new / path.relative_to(old) for old, new in moves if path.is_relative_to(old))
                 self._put_back_log(next(moved, path), text)
+
+    def _moves(self, earlier_folders: dict[str, list[str]]) -> list[tuple[Path, Path]]:
+        """Each folder from before the restart, with the one that the same lines have made now."""
+        moves = []
+        for lines, names in earlier_folders.items():
+            for name, new in zip(names, self._folders.get(lines, []), strict=False):
+                old = self._inside(self.root / name)
+                if old and old.is_dir() and not new.is_relative_to(old):
+                    moves.append((old, new))
+        return moves
 
     def _put_back_log(self, path: Path, text: str) -> None:
         self._restored.add(path)
@@ -85,18 +93,18 @@ class Outputs:
         return file
 
     def _mkdir(self, mkdir: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> Any:
-        if (
-            self.is_setting_up
-            and (new := self._inside(Path(os.fsdecode(path))))
-            and new.name != "__pycache__"
-        ):
-            made = self._folders["\n".join(map(line_of, self.stack.frames()))]
+        new = self._inside(Path(os.fsdecode(path))) if self.is_setting_up else None
+        if new and new.name != "__pycache__":
+            lines = "\n".join(map(line_of, self.stack.frames()))
+            made = self._folders[lines]
+            # Of folders within each other, only the innermost is noted.
             if not any(known.is_relative_to(new) for known in made):
                 made[:] = [*(known for known in made if not new.is_relative_to(known)), new]
         return mkdir(path, *arguments, **options)
 
     def _inside(self, path: Path) -> Path | None:
-        return real if self.root in (real := path.resolve()).parents else None
+        real = path.resolve()
+        return real if self.root in real.parents else None
 
     def _name(self, path: Path) -> str:
         return str(path.relative_to(self.root))

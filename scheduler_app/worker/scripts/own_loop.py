@@ -44,10 +44,12 @@ class OwnLoopRun(ScriptRun):
         steps: int | None,
     ) -> None:
         self.course = Course(script.stack, self._keep_state, self._put_back_memory)
-        self.stretcher, self.looks = Stretcher(self.course, steps), None
+        self.stretcher = Stretcher(self.course, steps)
+        self.looks: Looks | None = None
         self.is_putting_back = False
         self._outputs: dict[str, Any] | None = None  # from before the restart, until the first step
-        self._given_schedulers, self._advice_given = list(schedulers), ""
+        self._given_schedulers = list(schedulers)
+        self._advice_given = ""
         seen = [
             scheduler
             for scheduler in visible_schedulers(script.stack)
@@ -84,8 +86,7 @@ class OwnLoopRun(ScriptRun):
             if not (isinstance(thing, dict | list) or has_state(thing) or hasattr(thing, "__dict__")):
                 self.script.refuse(
                     f"run.keep's {name} is a {type(thing).__name__}, which cannot be restored in place. "
-                    "Put it "
-                    f'into a dict: run.keep({name}={{"value": {name}}}).'
+                    f'Put it into a dict: run.keep({name}={{"value": {name}}}).'
                 )
             self.is_putting_back = True
             with self.as_ours():
@@ -115,7 +116,8 @@ class OwnLoopRun(ScriptRun):
     def before_step(self) -> None:
         course = self.course
         if self.has_finished:
-            return self._refuse_late_step()
+            self._refuse_late_step()
+            return
         with self.as_ours():
             course.before_step()
             if course.advice and not self._advice_given:
@@ -124,7 +126,6 @@ class OwnLoopRun(ScriptRun):
                 self._note_first_step()
             if self.looks:
                 self.looks.before_step()
-        return None
 
     def count_step(self, lr: Any = 0.0) -> None:
         with self.as_ours():
@@ -138,7 +139,8 @@ class OwnLoopRun(ScriptRun):
         self.memory.note_first_step(self.course.loops)
         self.script.outputs.note_first_step()
         self._outputs = None
-        if (steps := self.stretcher.planned_steps()) and steps <= self.course.step_limit:
+        steps = self.stretcher.planned_steps()
+        if steps and steps <= self.course.step_limit:
             self.plan(steps)
 
     def _give_advice(self, advice: str) -> None:
@@ -199,12 +201,15 @@ class OwnLoopRun(ScriptRun):
             self.stretcher.counts = state["stretched"]
             self._outputs = state["outputs"] if is_own else None
         elif self._step:  # a checkpoint from before format 3
-            by_epoch = self.memory.schedulers[len(self._given_schedulers) :]
-            wind_on(self._given_schedulers, min(self._step, self.stretcher.given_steps or self._step))
-            wind_on(
-                [scheduler for scheduler in by_epoch if not hasattr(scheduler, "patience")], self.cursor[0]
-            )
+            self._wind_schedulers()
             self.course.take_up_cursor(self.cursor)
+
+    def _wind_schedulers(self) -> None:
+        """Those that were given to join are taken to count steps, and the others epochs."""
+        epochs_done, _ = self.cursor
+        others = self.memory.schedulers[len(self._given_schedulers) :]
+        wind_on(self._given_schedulers, min(self._step, self.stretcher.given_steps or self._step))
+        wind_on([scheduler for scheduler in others if not hasattr(scheduler, "patience")], epochs_done)
 
     def _put_back_memory(self) -> None:
         self.is_putting_back = True
@@ -224,7 +229,8 @@ class Epochs:
     """It has a length, for a progress bar."""
 
     def __init__(self, run: OwnLoopRun, epochs: range) -> None:
-        self.run, self.epochs = run, epochs
+        self.run = run
+        self.epochs = epochs
 
     def __len__(self) -> int:
         return len(self.epochs[self.run.course.epochs_done :])

@@ -17,16 +17,16 @@ class Place:
     taken: int = 0  # batches of it
     began_at: int | None = None  # the step
     is_open: bool = False
-    resume_at: int | None = (
-        None  # the batches that were taken before a restart, until the first step after it
-    )
+    resume_at: int | None = None  # the batches taken before a restart, until the first step after it
 
     def begin(self, step: int) -> Cursor:
         """A pass that took no step, such as a look at one batch, is not counted."""
         if self.resume_at is None:
-            self.number += self.began_at is not None and self.began_at < step
+            if self.began_at is not None and self.began_at < step:
+                self.number += 1
             self.began_at = step
-        self.taken, self.is_open = self.resume_at or 0, True
+        self.taken = self.resume_at or 0
+        self.is_open = True
         return self.number, self.taken
 
 
@@ -44,10 +44,17 @@ class Places:
         self._made[line] += 1
         key = f"{self._made[line]} {line}"
         if key not in self.all:
-            # Mended code may have changed the line.
-            orphan = next((old for old in self.all if not self.stack.has_line(old.partition(" ")[2])), None)
+            orphan = self._key_of_a_lost_line()
             self.all[key] = Place(salt=len(self.all)) if orphan is None else self.all.pop(orphan)
         return self.all[key]
+
+    def _key_of_a_lost_line(self) -> str | None:
+        """Mended code may have changed the line that makes a shard."""
+        for key in self.all:
+            _, _, line = key.partition(" ")
+            if not self.stack.has_line(line):
+                return key
+        return None
 
     def note_step(self) -> None:
         self._made.clear()

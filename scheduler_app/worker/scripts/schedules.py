@@ -23,7 +23,8 @@ TOLERANCE = 0.1  # for rounding, and for a warm-up that the length leaves out
 
 class Stretcher:
     def __init__(self, course: Course, steps: int | None) -> None:
-        self.course, self.given_steps = course, steps
+        self.course = course
+        self.given_steps = steps
         self.counts: dict[str, list[int]] = {}  # by the scheduler's number: the script's calls, and our own
         self._schedulers: list[Any] = []
         self._made_after_join: set[int] = set()
@@ -34,7 +35,8 @@ class Stretcher:
         for scheduler in schedulers:
             if any(scheduler is known for known in self._schedulers):
                 continue
-            self._made_after_join |= {len(self._schedulers)} if made_after_join else set()
+            if made_after_join:
+                self._made_after_join.add(len(self._schedulers))
             self._schedulers.append(scheduler)
             if type(scheduler) not in self._patched:  # the class, since the object's attributes are its state
                 self._patched.add(type(scheduler))
@@ -42,11 +44,18 @@ class Stretcher:
 
     def planned_steps(self) -> int | None:
         """How many the loop will take, if the data says so."""
-        course, feeder = self.course, self.course.feeder
+        course = self.course
+        feeder = self.course.feeder
         if not (feeder and feeder.length):
             return None
-        outer = course.loops[: [loop.kind for loop in course.loops].index(Kind.SHARD)]
-        epochs = len(course.epochs) if course.epochs is not None else outer[0].length if outer else 1
+        outermost = course.loops[0]
+        epochs: int | None
+        if course.epochs is not None:
+            epochs = len(course.epochs)
+        elif outermost.kind is Kind.SHARD:
+            epochs = 1
+        else:
+            epochs = outermost.length
         return epochs and epochs * max(1, feeder.length // feeder.batches_per_step)
 
     def _step(self, step: Callable[..., Any], scheduler: Any, *arguments: Any, **options: Any) -> Any:
@@ -65,7 +74,8 @@ class Stretcher:
             inner = _innermost(scheduler)
             # OneCycleLR refuses to step past its end, which rounding may reach a little early.
             left = inner.total_steps - inner.last_epoch if hasattr(inner, "total_steps") else due
-            return wind_on([scheduler], min(due - taken, left))
+            wind_on([scheduler], min(due - taken, left))
+            return None
         finally:
             self._is_stepping = False
 
@@ -73,7 +83,8 @@ class Stretcher:
         """The steps of this schedule for each of the script's, where those of the data are `stretch`."""
         if stretch == 1:
             return 1
-        limit, steps = self.course.step_limit, self.planned_steps()
+        limit = self.course.step_limit
+        steps = self.planned_steps()
         length = _length_of(self._schedulers[number]) or limit
         if steps and abs(length / (steps * stretch) - 1) <= TOLERANCE and limit > steps:
             return stretch

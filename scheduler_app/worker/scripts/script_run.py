@@ -42,7 +42,8 @@ class ScriptRun(LiveRun):
         schedulers: Sequence[Any] = (),
     ) -> None:
         """Returns once the model holds the run's weights."""
-        setup, workspace = script.setup, script.workspace
+        setup = script.setup
+        workspace = script.workspace
         if script.run:
             script.refuse(
                 "A script joins once, since a run trains one model. Make the other a run of its own."
@@ -52,7 +53,8 @@ class ScriptRun(LiveRun):
         super().__init__(
             script.channel, setup, group, device, Path(workspace.folder), Path(workspace.cache_dir)
         )
-        self.script, self.model = script, model
+        self.script = script
+        self.model = model
         state = ModelState(model, optimizers, vars(sys.modules["__main__"]))
         if workspace.starting_weights:
             load = partial(load_starting_weights, model, Path(workspace.starting_weights))
@@ -66,11 +68,9 @@ class ScriptRun(LiveRun):
         self.sync = ScriptSync(self, state, device, group, self._report_ready(state))
 
         restore = self.sync.await_restore()
-        self._step, self.cursor, self._state_prefix = (
-            restore.step,
-            (restore.cursor[0], restore.cursor[1]),
-            restore.prefix,
-        )
+        self._step = restore.step
+        self.cursor = (restore.cursor[0], restore.cursor[1])
+        self._state_prefix = restore.prefix
         script.run = self
         self.sync.keep_pace(self._step)
         self._take_up(restore.name)
@@ -188,11 +188,13 @@ class ScriptRun(LiveRun):
         self.sync.keeper = None
         if (leader := self.sync.leader) and leader.restore:  # a coordinator that takes over has its own
             self._state_prefix = leader.restore.prefix
-        began, name = time.monotonic(), f"{self._state_prefix}-{step}"
+        began = time.monotonic()
+        name = f"{self._state_prefix}-{step}"
         self.states.write(name, Saved(self._describe(), self.memory.moments()))
         if sends and leader:
             size, moments = self.states.sizes(name)
-            moments *= not (self.has_finished and moments > LARGEST_LENT_MOMENTS)
+            if self.has_finished and moments > LARGEST_LENT_MOMENTS:
+                moments = 0
             message = m.Kept(step, (size, moments), time.monotonic() - began)
             leader.send_state(message, self.states.contents(name, parts=2 if moments else 1))
 
@@ -204,7 +206,11 @@ class ScriptRun(LiveRun):
         parts = self.group.broadcast(leader.restored_parts if leader else [])
         if leader:
             leader.restored_parts = []
-        saved = Saved.from_bytes(parts) if parts else self.states.read(name) if name else None
+        saved = None
+        if parts:
+            saved = Saved.from_bytes(parts)
+        elif name:
+            saved = self.states.read(name)
         self._put_back(saved.state if saved else None, is_own=not parts or self.rank == 0)
         if saved and saved.moments is not None:
             self._has_kept_state = self.memory.take_up_moments(saved.moments, saved.state["groups"])

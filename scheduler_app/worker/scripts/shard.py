@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, cycle, islice
 from types import ModuleType, SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -42,21 +42,26 @@ class Guide(Protocol):
     def end(self, *, is_spent: bool) -> None: ...
 
 
+class Measure(NamedTuple):
+    stretch: float  # the whole loader's batches for each of the share's
+    length: int | None  # of the share, if it has one
+
+
 class Shard:
     def __init__(self, loader: Any, guide: Guide, script: ScriptProcess) -> None:
-        self._loader, self._guide, self._script = loader, guide, script
-        self._rank, self._size = script.rank, script.world_size
+        self._loader = loader
+        self._guide = guide
+        self._script = script
+        # This process's rank, and the number of ranks, among those that the loader gives the same batches.
+        self._rank = script.rank
+        self._size = script.world_size
         self._samplers = list(_samplers(loader))
         for sampler in self._samplers:
-            # It has done part of the splitting, or all. The second is Accelerate's.
-            parts = (
-                sampler.num_replicas
-                if isinstance(sampler, DistributedSampler)
-                else getattr(sampler, "num_processes", 1)
-            )
+            parts = _parts_made_by(sampler)
             self._size = max(1, self._size // parts)
             self._rank = self._rank // parts % self._size
-        self._start: Cursor = (0, 0)
+        self._pass_number = 0
+        self._batches_done = 0  # when the pass began, which is more than none only after a restart
         self._own_loader = _with_indices(loader, self._share_of_indices)
 
     def __getattr__(self, name: str) -> Any:
@@ -67,39 +72,50 @@ class Shard:
     def __len__(self) -> int:
         return math.ceil(len(self._loader) / self._size)
 
-    def measure(self) -> tuple[float, int | None]:
-        """The whole loader's batches for each of the share's, and the share's length if it has one."""
+    def measure(self) -> Measure:
         try:
-            return (len(self._loader) / len(self) if len(self) else 1.0), len(self)
+            length = len(self)
+            stretch = len(self._loader) / length if length else 1.0
         except TypeError:
-            return float(self._size), None
+            return Measure(float(self._size), None)
+        return Measure(stretch, length)
 
     def __iter__(self) -> Iterator[Any]:
-        self._start = number, skipped = self._guide.begin()
-        position, is_spent = (self._rank + number) % self._size, False
+        number, skipped = self._guide.begin()
+        self._pass_number = number
+        self._batches_done = skipped
+        position = self._position_in(number)
+        is_spent = False
         if self._own_loader is None:
-            batches = self._share(self._order(self._loader, number, self._size), position, skipped)
+            order = self._order(self._loader, number, self._size)
+            batches = self._share(order, position, skipped)
         else:
             if "iteration" in vars(self._own_loader):  # Accelerate's seeds its sampler by that
                 self._own_loader.iteration = number
             batches = iter(self._own_loader)
         try:
             for turn, batch in enumerate(batches, skipped):
-                self._guide.take(size_in(self._loader, turn * self._size + position, batch) or 0)
+                index_in_pass = turn * self._size + position
+                self._guide.take(size_in(self._loader, index_in_pass, batch) or 0)
                 yield batch
             is_spent = True
         finally:
             self._guide.end(is_spent=is_spent)
 
+    def _position_in(self, pass_number: int) -> int:
+        """Which batch of each turn is this process's."""
+        return (self._rank + pass_number) % self._size
+
     def _share_of_indices(self, sampler: Iterable[Any]) -> Iterator[Any]:
-        number, skipped = self._start
+        number = self._pass_number
+        skipped = self._batches_done
         self._wind(sampler, number)
         order = self._order(sampler, number, self._size * TURNS_AT_ONCE)
         first = list(islice(order, self._size * TURNS_AT_ONCE))
-        if self._size == self._script.world_size > 1:
+        if self._size == self._script.world_size > 1:  # the coordinator checks that all drew the same order
             digest = hashlib.sha256(repr(first).encode()).hexdigest()
             self._script.channel.send(Order(f"{self._guide.salt} {number}", digest))
-        yield from self._share(chain(first, order), (self._rank + number) % self._size, skipped)
+        yield from self._share(chain(first, order), self._position_in(number), skipped)
 
     def _wind(self, sampler: Any, number: int) -> None:
         """A sampler of the script's own may shuffle in place, or count its epochs. So after a restart it
@@ -134,10 +150,21 @@ class Shard:
             yield from some
 
     def _share(self, order: Iterator[Any], position: int, skipped: int) -> Iterator[Any]:
-        first = list(islice(order, self._size))
-        turns = chain([first] if first else [], iter(lambda: list(islice(order, self._size)), []))
+        def next_turn() -> list[Any]:
+            return list(islice(order, self._size))
+
+        first = next_turn()
+        turns = chain([first] if first else [], iter(next_turn, []))
         for turn in islice(turns, skipped, None):
-            yield next(islice(chain(turn, cycle(first)), position, None))
+            filled_up = chain(turn, cycle(first))
+            yield next(islice(filled_up, position, None))
+
+
+def _parts_made_by(sampler: Any) -> int:
+    """A sampler may have done part of the splitting, or all."""
+    if isinstance(sampler, DistributedSampler):
+        return sampler.num_replicas
+    return getattr(sampler, "num_processes", 1)  # Accelerate's
 
 
 def repeat_instead_of_cycling(modules: Iterable[ModuleType]) -> None:
@@ -149,13 +176,17 @@ def repeat_instead_of_cycling(modules: Iterable[ModuleType]) -> None:
 
 
 def _repeated(items: Iterable[Any]) -> Iterator[Any]:
-    is_a_share = isinstance(items, Shard) and items.measure()[1] != 0
+    is_a_share = isinstance(items, Shard) and items.measure().length != 0
     return _pass_after_pass(items) if is_a_share else cycle(items)
 
 
 def _pass_after_pass(shard: Iterable[Any]) -> Iterator[Any]:
     yield from shard  # may be empty, if it is the rest of a pass
-    while first := list(islice(batches := iter(shard), 1)):
+    while True:
+        batches = iter(shard)
+        first = list(islice(batches, 1))
+        if not first:
+            return
         yield from chain(first, batches)
 
 
@@ -172,7 +203,8 @@ class Again:
 def _with_indices(loader: Any, share: Callable[[Iterable[Any]], Iterator[Any]]) -> Any:
     """A copy of the loader that loads only a share of its indices. None unless it is sure to go by them."""
     if type(loader).__name__ == "DataLoaderShard":  # Accelerate's hands its work to the one that it holds
-        if (inner := _with_indices(loader.base_dataloader, share)) is None:
+        inner = _with_indices(loader.base_dataloader, share)
+        if inner is None:
             return None
         wrapper = object.__new__(type(loader))
         vars(wrapper).update(vars(loader), base_dataloader=inner)
@@ -189,7 +221,8 @@ def _with_indices(loader: Any, share: Callable[[Iterable[Any]], Iterator[Any]]) 
 
 
 def _samplers(owner: Any) -> Iterator[Any]:
-    if (sampler := getattr(owner, "batch_sampler", None)) is None:
+    sampler = getattr(owner, "batch_sampler", None)
+    if sampler is None:
         sampler = getattr(owner, "sampler", None)
     if sampler is not None:
         yield sampler

@@ -55,8 +55,9 @@ class Stack:
     def assign(self, values: dict[str, Any]) -> None:
         for scope, variables in self._scopes():
             for key, value in values.items():
-                if key.partition(":")[0] == scope:
-                    variables[key.partition(":")[2]] = value
+                its_scope, _, name = key.partition(":")
+                if its_scope == scope:
+                    variables[name] = value
         for frame in filter(_has_copied_locals, self.frames()):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
@@ -78,7 +79,9 @@ class Tripwire:
     def __init__(
         self, stack: Stack, is_there: Callable[[FrameType], bool], action: Callable[[], None]
     ) -> None:
-        self._stack, self._is_there, self._action = stack, is_there, action
+        self._stack = stack
+        self._is_there = is_there
+        self._action = action
         self._earlier_trace = sys.gettrace()
         self._is_set = True
         for frame in stack.frames():
@@ -97,6 +100,12 @@ class Tripwire:
             self.remove()
             self._action()
         return self._trace
+
+
+def without_scope(variable: str) -> str:
+    """The name of one of `Stack.variables`, as the script writes it."""
+    _, _, name = variable.partition(":")
+    return name
 
 
 def line_of(frame: FrameType) -> str:

@@ -34,7 +34,8 @@ SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 NAMESPACES = (SimpleNamespace, Namespace)
 BY_KEY = ("dict", "object", "state", "closure")
 CLASS = "<class>"  # among an object's attributes
-Packed = tuple[str, Any]  # a node's kind, and its content as plain data
+# A node's kind, and its content as plain data. It is stored, and so cannot be a class of ours.
+Packed = tuple[str, Any]
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,14 @@ class Describer:
         self, model: Iterable[Tensor], elsewhere: Iterable[Any], is_own_file: Callable[[str], bool]
     ) -> None:
         """`elsewhere` are the tensors and objects that are kept in another way."""
-        model, elsewhere = list(model), list(elsewhere)
+        model = list(model)
+        elsewhere = list(elsewhere)
         tensors = [*model, *(thing for thing in elsewhere if isinstance(thing, Tensor))]
         self._memory = {_address(tensor) for tensor in tensors if _is_plain(tensor) and tensor.numel()}
         self._shapes = {tensor.shape for tensor in model}
         self._seen = {id(thing) for thing in elsewhere}
-        self._is_own_file, self._nodes_left = is_own_file, 0
+        self._is_own_file = is_own_file
+        self._nodes_left = 0
 
     def wholly(self, value: Any) -> Node:
         """Of something that the script asked us to keep."""
@@ -98,13 +101,7 @@ class Describer:
         if isinstance(value, Tensor):
             return self._tensor("tensor", value, is_wanted=is_wanted)
         if _is_numpy(value):
-            if value.dtype.kind not in "biuf" or not (is_wanted or value.size <= SMALL_TENSOR):
-                return LEFT_OUT
-            return (
-                self._tensor("array", torch.tensor(value.copy()), is_wanted=True)
-                if value.ndim
-                else Node("scalar", value.item())
-            )
+            return self._array(value, is_wanted=is_wanted)
         if depth > DEEPEST or id(value) in self._seen:
             return LEFT_OUT
 
@@ -130,6 +127,15 @@ class Describer:
             self._seen.add(id(value))
             return Node("object", children(vars(value) | {CLASS: _name_of(type(value))}))
         return LEFT_OUT
+
+    def _array(self, value: Any, *, is_wanted: bool) -> Node:
+        """Of NumPy's, or one of its scalars."""
+        holds_numbers = value.dtype.kind in "biuf"
+        if not holds_numbers or not (is_wanted or value.size <= SMALL_TENSOR):
+            return LEFT_OUT
+        if not value.ndim:
+            return Node("scalar", value.item())
+        return self._tensor("array", torch.tensor(value.copy()), is_wanted=True)
 
     def _tensor(self, kind: str, tensor: Tensor, *, is_wanted: bool) -> Node:
         if not _is_plain(tensor) or _address(tensor) in self._memory:
@@ -195,7 +201,8 @@ def baseline(
     a restarted script would copy later weights. So do the attributes that are named in `changed`.
     """
     if node.kind in BY_KEY:
-        known = restored[1] if restored and restored[0] == node.kind else {}
+        restored_kind, restored_content = restored or (None, None)
+        known: Any = restored_content if restored_kind == node.kind else {}
         children = (
             (key, baseline(child, known.get(key), model_marks, changed))
             for key, child in node.content.items()
@@ -210,7 +217,8 @@ def baseline(
 
 
 def packed(node: Node) -> Packed:
-    if (tensor := node.tensor) is not None:
+    tensor = node.tensor
+    if tensor is not None:
         is_view = tensor.untyped_storage().nbytes() > tensor.nbytes  # torch would save all that it is part of
         return node.kind, (tensor.clone() if is_view else tensor, tensor.device.type)
     if node.kind in BY_KEY:
@@ -244,7 +252,8 @@ class Restorer:
         if kind == "state":
             return self._state(content, current)
         if kind == "object" and current is None and CLASS in content:
-            current = self._blank(content[CLASS][1])
+            _, class_name = content[CLASS]
+            current = self._blank(class_name)
         if kind == "object" and hasattr(current, "__dict__"):
             self._update(vars(current), {name: child for name, child in content.items() if name != CLASS})
         elif kind == "closure" and type(current) is FunctionType:
@@ -253,7 +262,8 @@ class Restorer:
                 if name in values:
                     cell.cell_contents = values[name]
         elif kind == "random" and self.is_own and is_generator(current):
-            set_state(current, self.put_back(content[0], state_of(current)))
+            [state] = content
+            set_state(current, self.put_back(state, state_of(current)))
         return current
 
     def _blank(self, name: str) -> Any:
@@ -265,13 +275,17 @@ class Restorer:
 
     def _update(self, values: dict[Any, Any], saved: dict[Any, Packed]) -> dict[Any, Any]:
         for key, child in saved.items():
-            if (value := self.put_back(child, values.get(key))) is not None or child[0] == "scalar":
+            kind, _ = child
+            value = self.put_back(child, values.get(key))
+            if value is not None or kind == "scalar":  # any other None is what could not be made
                 values[key] = value
         return values
 
     def _state(self, saved: dict[str, Packed], current: Any) -> Any:
-        if current is None and saved and saved.keys() <= (model := self.copy_of_model()).state_dict().keys():
-            current = model  # such as the best model so far, which the loop has not copied yet
+        if current is None and saved:
+            model = self.copy_of_model()
+            if saved.keys() <= model.state_dict().keys():
+                current = model  # such as the best model so far, which the loop has not copied yet
         if has_state(current):
             # A quantized layer refuses parts of its own state_dict.
             is_module = type(current).load_state_dict is nn.Module.load_state_dict
@@ -282,9 +296,8 @@ class Restorer:
     def _tensor(self, kind: str, saved: Tensor, device: str, current: Any) -> Any:
         if kind == "array":
             return saved.numpy().copy()
-        is_alike = isinstance(current, Tensor) and (current.shape, current.dtype) == (
-            saved.shape,
-            saved.dtype,
+        is_alike = (
+            isinstance(current, Tensor) and current.shape == saved.shape and current.dtype == saved.dtype
         )
         if is_alike and current.grad_fn is None and current._base is None:
             current.data.copy_(saved)
@@ -299,7 +312,10 @@ class Restorer:
         if not is_alike or kind == "tuple":
             return SEQUENCES[kind](items)
         current.clear()
-        current.update(items) if kind == "set" else current.extend(items)
+        if kind == "set":
+            current.update(items)
+        else:
+            current.extend(items)
         return current
 
 

@@ -32,20 +32,22 @@ def adapt(framework: ModuleType, script: ScriptProcess) -> None:
     def train(loop: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not may_join(script, _obstacle(trainer, script)):
             return loop(trainer, *arguments, **options)
-        run, whole = ScriptRun(script, unwrapped(script, trainer.model)), trainer.train_dataset
-        trainer.add_callback(
-            type("RoundhouseCallback", (Callback, framework.TrainerCallback), {})(run, trainer)
-        )
+        run = ScriptRun(script, unwrapped(script, trainer.model))
+        callback_class = type("RoundhouseCallback", (Callback, framework.TrainerCallback), {})
+        trainer.add_callback(callback_class(run, trainer))
+        whole = trainer.train_dataset
         trainer.train_dataset = _share(whole, script)
         if script.setup.rank:  # trackers and the Hub hear only from the first worker
-            trainer.is_world_process_zero, trainer.args.push_to_hub = lambda: False, False
+            trainer.is_world_process_zero = lambda: False
+            trainer.args.push_to_hub = False
         with tempfile.TemporaryDirectory() as folder:
             if run.step:
                 pace = {
                     name: getattr(trainer.args, name)
                     for name in ("logging_steps", "eval_steps", "save_steps")
                 }
-                state = framework.TrainerState(global_step=run.cursor[1] or run.step, **pace)
+                _, global_step = run.cursor
+                state = framework.TrainerState(global_step=global_step or run.step, **pace)
                 state.train_batch_size = trainer.args.train_batch_size
                 state.save_to_json(str(Path(folder, STATE_FILE)))
                 options["resume_from_checkpoint"] = folder
@@ -67,7 +69,8 @@ def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
 
 
 def _share(dataset: Any, script: ScriptProcess) -> Any:
-    rank, nodes = script.setup.rank, script.setup.training["nodes"]
+    rank = script.setup.rank
+    nodes = script.setup.training["nodes"]
     if nodes == 1:
         return dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
@@ -79,11 +82,16 @@ def _share(dataset: Any, script: ScriptProcess) -> Any:
 
 class Strided(IterableDataset[Any]):
     def __init__(self, samples: Any, rank: int, nodes: int) -> None:
-        self.samples, self.rank, self.nodes = samples, rank, nodes
+        self.samples = samples
+        self.rank = rank
+        self.nodes = nodes
 
     def __iter__(self) -> Iterator[Any]:
         samples = iter(self.samples)
-        while len(turn := list(islice(samples, self.nodes))) == self.nodes:
+        while True:
+            turn = list(islice(samples, self.nodes))
+            if len(turn) < self.nodes:
+                return
             yield turn[self.rank]
 
     def set_epoch(self, epoch: int) -> None:
@@ -93,12 +101,14 @@ class Strided(IterableDataset[Any]):
 
 class Callback:
     def __init__(self, run: ScriptRun, trainer: Any) -> None:
-        self.run, self.trainer = run, trainer
+        self.run = run
+        self.trainer = trainer
         self.loss: Any = 0
         around(trainer, "training_step", self._training_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run, scheduler = self.run, self.trainer.lr_scheduler
+        run = self.run
+        scheduler = self.trainer.lr_scheduler
         run.plan(run.step + state.max_steps - state.global_step)
         run.seed_by_rank()
         run.measure([self.trainer.optimizer])
@@ -108,11 +118,14 @@ class Callback:
         if not isinstance(scheduler, ReduceLROnPlateau):
             wind_on([scheduler], state.global_step)
         if run.has_finished or state.global_step >= state.max_steps:  # it takes one step before it looks
-            control.should_training_stop, self.trainer.optimizer.step = True, lambda: None
+            control.should_training_stop = True
+            self.trainer.optimizer.step = lambda: None
             run.finish()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run, (loss, self.loss) = self.run, (self.loss, 0)
+        run = self.run
+        loss = self.loss
+        self.loss = 0
         if not run.has_finished:
             run.log_ahead({"loss": loss})
             run.cursor = (0, state.global_step)
@@ -122,7 +135,8 @@ class Callback:
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save &= not self.run.setup.rank
+        if self.run.setup.rank:  # only the first worker saves
+            control.should_save = False
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.run.finish()

@@ -30,13 +30,13 @@ def adapt(framework: ModuleType, script: ScriptProcess) -> None:
     def fit(original: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not may_join(script, _obstacle(trainer, script)):
             return original(trainer, *arguments, **options)
-        callback = type("RoundhouseCallback", (Callback, framework.Callback), {})(script, trainer)
+        callback_class = type("RoundhouseCallback", (Callback, framework.Callback), {})
+        callback = callback_class(script, trainer)
         trainer.callbacks.insert(0, callback)
         if script.setup.rank:  # loggers hear only from the first worker
             sys.modules[f"{framework.__name__}.utilities"].rank_zero_only.rank = script.setup.rank
-        undo = around(
-            sys.modules[f"{framework.__name__}.loops.fit_loop"], "_process_dataloader", callback.share
-        )
+        fit_loop = sys.modules[f"{framework.__name__}.loops.fit_loop"]
+        undo = around(fit_loop, "_process_dataloader", callback.share)
         around(framework.LightningModule, "log", callback.note)
         try:
             return original(trainer, *arguments, **options)
@@ -66,7 +66,8 @@ class EpochGuide:
 
     def begin(self) -> Cursor:
         epoch = self.trainer.current_epoch
-        return self.resume_at if epoch == self.resume_at[0] else (epoch, 0)
+        resumed_epoch, batches_done = self.resume_at
+        return epoch, batches_done if epoch == resumed_epoch else 0
 
     def take(self, samples: int) -> None:
         """The callback counts them."""
@@ -79,7 +80,9 @@ class Callback:
     run: ScriptRun
 
     def __init__(self, script: ScriptProcess, trainer: Any) -> None:
-        self.script, self.trainer, self.place = script, trainer, EpochGuide(trainer)
+        self.script = script
+        self.trainer = trainer
+        self.place = EpochGuide(trainer)
         self.scored: set[str] = set()  # the names that validation and testing log
 
     def share(self, process: Callable[..., Any], *arguments: Any) -> Any:
@@ -95,29 +98,36 @@ class Callback:
         return log(module, name, value, *more, **options)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        run = self.run = ScriptRun(self.script, unwrapped(self.script, module), trainer.optimizers)
+        run = ScriptRun(self.script, unwrapped(self.script, module), trainer.optimizers)
+        self.run = run
         if run.has_finished:
             trainer.fit_loop.max_epochs = 0
         elif run.step:
             self._go_to(*run.cursor)
-        if 0 < (total := trainer.estimated_stepping_batches) < math.inf:
+        total = trainer.estimated_stepping_batches
+        if 0 < total < math.inf:
             run.plan(int(total))
         run.seed_by_rank()
         run.measure(trainer.optimizers)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        run, loop = self.run, trainer.fit_loop.epoch_loop
+        run = self.run
+        loop = trainer.fit_loop.epoch_loop
         if run.has_finished:
             return
         run.sync.tally.count(sample_count(batch) or 0)
-        if isinstance(loss := outputs.get("loss") if isinstance(outputs, dict) else outputs, Tensor):
+        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+        if isinstance(loss, Tensor):
             run.log_ahead({"loss": loss.detach().mean() * trainer.accumulate_grad_batches})
         if loop._should_accumulate():
             return
-        epoch, ends_epoch = trainer.current_epoch, loop._num_ready_batches_reached()
+        epoch = trainer.current_epoch
+        ends_epoch = loop._num_ready_batches_reached()
         run.cursor = (epoch + 1, 0) if ends_epoch else (epoch, index + 1)
-        run.count_step(trainer.optimizers[0].param_groups[0].get("lr", 0.0) if trainer.optimizers else 0.0)
-        if (ends_epoch and epoch + 1 == trainer.max_epochs) or 0 <= trainer.max_steps <= trainer.global_step:
+        lr = trainer.optimizers[0].param_groups[0].get("lr", 0.0) if trainer.optimizers else 0.0
+        run.count_step(lr)
+        ends_last_epoch = ends_epoch and epoch + 1 == trainer.max_epochs
+        if ends_last_epoch or 0 <= trainer.max_steps <= trainer.global_step:
             run.finish()  # so that the last validation and checkpoint have the merged model
 
     def on_train_end(self, *_: Any) -> None:
@@ -134,17 +144,16 @@ class Callback:
     on_test_end = on_validation_end
 
     def _go_to(self, epoch: int, batch: int) -> None:
-        trainer, fit_loop, loop = self.trainer, self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop
-        step, batches, is_automatic = (
-            self.run.step,
-            trainer.num_training_batches,
-            trainer.lightning_module.automatic_optimization,
-        )
+        """Sets the trainer's counters and schedulers as if it had trained up to that batch."""
+        trainer = self.trainer
+        fit_loop = trainer.fit_loop
+        loop = fit_loop.epoch_loop
+        step = self.run.step
+        batches = trainer.num_training_batches
+        is_automatic = trainer.lightning_module.automatic_optimization
         if batches < math.inf:  # this also counts the steps of a checkpoint that the script began from
-            step = (
-                epoch * math.ceil(batches / trainer.accumulate_grad_batches)
-                + batch // trainer.accumulate_grad_batches
-            )
+            accumulated = trainer.accumulate_grad_batches
+            step = epoch * math.ceil(batches / accumulated) + batch // accumulated
         fit_loop.restarting = False
         fit_loop.reset_restart_stage()
         loop.reset_restart_stage()
