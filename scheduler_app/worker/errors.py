@@ -36,7 +36,8 @@ def describe(error: BaseException, folder: str) -> Error:
     theirs = [frame for frame in report.stack if not frame.filename.startswith(OUR_CODE)]
     report.stack = traceback.StackSummary.from_list(theirs or report.stack)
     places = [(frame.filename, frame.lineno) for frame in theirs]
-    places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
     lines = [f"{file}, line {line}" for file, line in places if file.startswith(folder)]
     text = "".join(report.format()).rstrip()[-MAX_TRACEBACK:]
     if complaint := _complaint_of_argparse(error):
@@ -45,10 +46,10 @@ def describe(error: BaseException, folder: str) -> Error:
         cause = next(line for line in report.format_exception_only() if not line.startswith(" "))
         text = f"{lines[-1]}: {cause.splitlines()[0][:500]}\n\n{text}"
     text = text.replace(folder + os.sep, "")
-    if isinstance(error, FileNotFoundError) and Path(folder, str(error.filename or "/")).is_relative_to(
-        folder
-    ):
-        text += f"\n{LEFT_BEHIND}"
+    if isinstance(error, FileNotFoundError):
+        missing = Path(folder, str(error.filename or "/"))
+        if missing.is_relative_to(folder):
+            text += f"\n{LEFT_BEHIND}"
     if isinstance(error, ModuleNotFoundError):
         text += f"\n{NOT_INSTALLED}"
     if isinstance(error, RuntimeError) and BROKEN_GPU.search(str(error)):

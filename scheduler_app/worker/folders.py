@@ -14,6 +14,7 @@ from scheduler_app.protocol.data_store import copies
 
 KEPT_SECONDS = 30 * 86400
 TIDY_SECONDS = 3600
+# "files" and "output" are what earlier releases have left on nodes.
 CACHES = ("cache", "downloads", "environments", "files", "output", "programs", "work")
 _in_use: set[Path] = set()
 
@@ -42,7 +43,10 @@ def remove_unused(home: Path) -> None:
             if path.stat().st_mtime < time.time() - KEPT_SECONDS:
                 # Renamed first, so that no worker finds half of an entry and takes it for whole.
                 old = path.rename(path.with_name(f"{path.name}.old"))
-                shutil.rmtree(old) if old.is_dir() else old.unlink()
+                if old.is_dir():
+                    shutil.rmtree(old)
+                else:
+                    old.unlink()
 
 
 def file_times(folder: Path) -> dict[Path, int]:

@@ -90,10 +90,8 @@ def visible_devices(uuids: list[str]) -> dict[str, str]:
 def driver_and_capability() -> tuple[float | None, float | None]:
     """The driver's major version, and the compute capability of the oldest GPU."""
     # They are asked for apart, as an old nvidia-smi refuses the second.
-    drivers, capabilities = (
-        [row[0] for row in _query("gpu", [column], FIRST_PATIENCE)]
-        for column in ("driver_version", "compute_cap")
-    )
+    drivers = [text for [text] in _query("gpu", ["driver_version"], FIRST_PATIENCE)]
+    capabilities = [text for [text] in _query("gpu", ["compute_cap"], FIRST_PATIENCE)]
     driver = _number(drivers[0].partition(".")[0], 1) if drivers else None
     return driver, min(filter(None, (_number(text, 1.0) for text in capabilities)), default=None)
 

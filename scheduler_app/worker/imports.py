@@ -35,9 +35,12 @@ def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
 
     class Finder:
         def find_spec(self, wanted: str, *where: Any) -> ModuleSpec | None:
-            others = (finder for finder in sys.meta_path if finder is not self) if wanted == name else ()
+            if wanted != name:
+                return None
+            others = (finder for finder in sys.meta_path if finder is not self)
             spec = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
-            if spec and (loader := spec.loader):
+            if spec and spec.loader:
+                loader = spec.loader
                 spec.loader = copy.copy(loader)  # one loader may serve many modules
 
                 def execute(module: ModuleType) -> None:

@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import NoReturn
 
 PR_SET_CHILD_SUBREAPER = 36
-CLONE_FILES, CLONE_PARENT = 0x400, 0x8000
+CLONE_FILES = 0x400
+CLONE_PARENT = 0x8000
 WITNESS_STACK = 1 << 16
 GRACE = 5.0
+CPU_TIME_FIELDS = slice(11, 15)  # of `_status`: user and system time, its own and its dead children's
 LOOPBACK_ONLY = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
 )
@@ -31,8 +33,11 @@ def adopt_orphans() -> None:
 
 def kill_descendants() -> None:
     deadline = time.monotonic() + GRACE
-    # A scan can miss a child that is being adopted at that moment, so finding none is checked again.
-    while (pids := _descendants() or _descendants()) and time.monotonic() < deadline:
+    while True:
+        # A scan can miss a child that is being adopted at that moment, so finding none is checked again.
+        pids = _descendants() or _descendants()
+        if not pids or time.monotonic() >= deadline:
+            return
         _signal(pids, signal.SIGKILL)
         time.sleep(0.005)
 
@@ -61,14 +66,17 @@ def descendants_ticks() -> int:
     ticks = 0
     for pid in _descendants():
         with suppress(OSError):
-            ticks += sum(map(int, _status(Path(f"/proc/{pid}"))[11:15]))
+            ticks += sum(map(int, _status(Path(f"/proc/{pid}"))[CPU_TIME_FIELDS]))
     return ticks
 
 
 def pause_descendants() -> None:
     """Returns once they all stand still. One that waits for a device may take a moment."""
     deadline = time.monotonic() + GRACE
-    while (pids := list(filter(_is_moving, _descendants()))) and time.monotonic() < deadline:
+    while True:
+        pids = list(filter(_is_moving, _descendants()))
+        if not pids or time.monotonic() >= deadline:
+            return
         _signal(pids, signal.SIGSTOP)
         time.sleep(0.005)
 
@@ -84,7 +92,8 @@ def start_witness(leash: Path) -> None:
     open until the supervisor has seen which they are, and lets go of the leash. Only Linux can do this.
     """
     if sys.platform == "linux":
-        libc, stack = ctypes.CDLL(None), ctypes.create_string_buffer(WITNESS_STACK)
+        libc = ctypes.CDLL(None)
+        stack = ctypes.create_string_buffer(WITNESS_STACK)
         libc.fopen.restype = ctypes.c_void_p
         top = ctypes.c_void_p(ctypes.addressof(stack) + WITNESS_STACK)
         pipe = ctypes.c_void_p(libc.fopen(bytes(leash), b"re"))
@@ -99,7 +108,8 @@ def _signal(pids: list[int], number: signal.Signals) -> None:
 
 def _is_moving(pid: int) -> bool:
     with suppress(OSError):
-        return _status(Path(f"/proc/{pid}"))[0] not in b"TtZ"
+        state, *_ = _status(Path(f"/proc/{pid}"))
+        return state not in b"TtZ"
     return False
 
 

@@ -24,13 +24,14 @@ OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def machine_facts() -> dict[str, Any]:
+    total_memory, _ = memory()
     return {
         "hostname": platform.node(),
         "python": platform.python_version(),
         "python_path": sys.executable,
         "torch": installed_version("torch"),
         "cpus": cpus(),
-        "memory": memory()[0],
+        "memory": total_memory,
         "gpus": usable_gpus(),
     }
 
@@ -52,8 +53,11 @@ def cpu_name() -> str:
 
 def cpus() -> float:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _cgroup("cpu.max") or _cgroup("cpu/cpu.cfs_quota_us") + _cgroup("cpu/cpu.cfs_period_us")
-    return min(cores, int(quota[0]) / int(quota[1])) if len(quota) == 2 and quota[0].isdigit() else cores
+    limit = _cgroup("cpu.max") or _cgroup("cpu/cpu.cfs_quota_us") + _cgroup("cpu/cpu.cfs_period_us")
+    if len(limit) != 2:
+        return cores
+    quota, period = limit
+    return min(cores, int(quota) / int(period)) if quota.isdigit() else cores
 
 
 def memory() -> tuple[int, int | None]:
@@ -96,7 +100,8 @@ class Sampler:
     """Samples a worker's processes, each with its children, and the GPUs given to them."""
 
     def __init__(self, pids: list[int], gpus: list[str]) -> None:
-        self.trees, self.gpus = [ProcessTree(pid) for pid in pids], gpus
+        self.trees = [ProcessTree(pid) for pid in pids]
+        self.gpus = gpus
 
     def sample(self) -> dict[str, Any]:
         total, free = memory()
@@ -108,9 +113,10 @@ class Sampler:
     def _processes(self) -> dict[str, Any]:
         if not psutil:
             return {}
-        each = [tree.sample() for tree in self.trees]
-        summed = {key: sum(one[key] for one in each) for key, first in each[0].items() if first is not None}
-        apart = {"processes": each} if len(each) > 1 else {}
+        samples = [tree.sample() for tree in self.trees]
+        known = [key for key, value in samples[0].items() if value is not None]
+        summed = {key: sum(sample[key] for sample in samples) for key in known}
+        apart = {"processes": samples} if len(samples) > 1 else {}
         return summed | apart | {"per_core": psutil.cpu_percent(percpu=True)}
 
 
@@ -121,15 +127,19 @@ class ProcessTree:
         self.sampled_at: float | None = None
 
     def sample(self) -> dict[str, Any]:
-        before, since = self.cpu_seconds, self.sampled_at
-        self.cpu_seconds, self.sampled_at = {}, time.monotonic()
+        before = self.cpu_seconds
+        since = self.sampled_at
+        self.cpu_seconds = {}
+        self.sampled_at = time.monotonic()
         rss = vms = 0
         with suppress(psutil.Error):
             root = psutil.Process(self.pid)
             for process in (root, *root.children(recursive=True)):
                 with suppress(psutil.Error):
                     held = process.memory_info()
-                    self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
-                    rss, vms = rss + held.rss, vms + held.vms
+                    times = process.cpu_times()
+                    self.cpu_seconds[process.pid] = times.user + times.system
+                    rss += held.rss
+                    vms += held.vms
         spent = sum(max(0, seconds - before.get(pid, 0)) for pid, seconds in self.cpu_seconds.items())
         return {"cpu": None if since is None else spent / (self.sampled_at - since), "rss": rss, "vms": vms}

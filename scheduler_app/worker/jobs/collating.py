@@ -43,11 +43,13 @@ class Collating:
         self._code: CodeType | None = None
         self._given: set[str] = set()
         self._returned: set[str] = set()
-        self._is_watching, self._has_run = SharedFlag(), SharedFlag()
+        self._is_watching = SharedFlag()
+        self._has_run = SharedFlag()
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        own_tracer, threads_tracer = sys.gettrace(), threading.gettrace()
+        own_tracer = sys.gettrace()
+        threads_tracer = threading.gettrace()
         self._has_run.set(False)
         self._is_watching.set(True)
         sys.settrace(self._note_call)
@@ -70,8 +72,10 @@ class Collating:
         if not self._is_watching:  # in a thread or a process that outlives the watch
             sys.settrace(None)
             return None
-        if (collate := self._names.get("collate")) is not self._collate:
-            self._collate, self._code = collate, _code_of(collate)
+        collate = self._names.get("collate")
+        if collate is not self._collate:
+            self._code = _code_of(collate)  # first, since other threads are traced too
+            self._collate = collate
         # A loader's processes may be spawned, and then their calls cannot be seen.
         if frame.f_code is DataLoader.__iter__.__code__ and frame.f_locals["self"].collate_fn is collate:
             self._has_run.set(True)
@@ -79,7 +83,8 @@ class Collating:
             return None
         self._has_run.set(True)
         lists = (value for value in frame.f_locals.values() if isinstance(value, list | tuple))
-        self._given.update(map(_form_of, next(lists, [])[:1]))
+        if samples := next(lists, None):
+            self._given.add(_form_of(samples[0]))
         return self._note_result
 
     def _note_result(self, frame: FrameType, event: str, result: Any) -> Any:
@@ -94,7 +99,9 @@ def _code_of(function: Any) -> CodeType | None:
     if not callable(function):
         return None
     function = inspect.unwrap(function)
-    return getattr(function if inspect.isroutine(function) else type(function).__call__, "__code__", None)
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    return getattr(function, "__code__", None)
 
 
 def _form_of(value: Any) -> str:

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -29,6 +29,13 @@ NAMED_SAMPLES = 64
 class Batch(NamedTuple):
     content: Any
     size: int | None  # in samples; None if there is no telling
+
+
+class Request(NamedTuple):
+    """A batch that is still to be loaded."""
+
+    position: int  # of its first sample, in the shuffled order
+    indices: list[int]
 
 
 def open_data(
@@ -54,7 +61,9 @@ class DealtData:
     cursor = (0, 0)
 
     def __init__(self, job: Job, dataset: Any, settings: Training, group: Group) -> None:
-        self.job, self.group, self.batch_size = job, group, settings["batch_size"]
+        self.job = job
+        self.group = group
+        self.batch_size = settings["batch_size"]
         self.size: int | None = len(dataset)
         self.shuffle = Shuffle(len(dataset), settings["seed"])
         self.fetch = Fetch(job, dataset, self.shuffle)
@@ -87,18 +96,20 @@ class DealtData:
             for index in self.shuffle.indices(block, min(stop, block + INDICES_AT_ONCE))
         )
         positions = (position for start, stop in ranges for position in range(start, stop, self.batch_size))
-        batches = ((position, list(islice(indices, self.batch_size))) for position in positions)
+        batches = (Request(position, list(islice(indices, self.batch_size))) for position in positions)
         if self.size:
             self.requests.parts.append(islice(batches, self.group.index, None, self.group.size))
 
     def take(self) -> Batch | None:
         if self.loader is None:
             request = next(self.requests, None)
-            fetched = request and self.fetch.batch(*request)
-        elif (fetched := next(self.loaded, None)) is None:  # more may have been dealt since it ran dry
-            with HOST:
-                self.loaded = iter(self.loader)
+            fetched = None if request is None else self.fetch.batch(request)
+        else:
             fetched = next(self.loaded, None)
+            if fetched is None:  # more may have been dealt since it ran dry
+                with HOST:
+                    self.loaded = iter(self.loader)
+                fetched = next(self.loaded, None)
         if fetched is None:
             return None
         self.position, batch = fetched
@@ -109,17 +120,20 @@ class DealtData:
         """Names the latest batch's samples: only those that are not finite themselves, if there are any."""
         indices = self.shuffle.indices(self.position, self.position + self.batch_size)
         indices = sorted({indices[row] for row in _bad_rows(batch.content, self.batch_size)} or indices)
-        named = ", ".join(map(str, indices[:NAMED_SAMPLES])) + ", …" * (len(indices) > NAMED_SAMPLES)
-        return f"sample{'s' * (len(indices) > 1)} {named} of the Dataset"
+        named = ", ".join(map(str, indices[:NAMED_SAMPLES]))
+        if len(indices) > NAMED_SAMPLES:
+            named += ", …"
+        noun = "samples" if len(indices) > 1 else "sample"
+        return f"{noun} {named} of the Dataset"
 
 
-class Requests(Iterator[tuple[int, list[int]]]):
-    """The position and indices of each coming batch. Unlike a generator, it can run dry and then go on."""
+class Requests(Iterator[Request]):
+    """The coming batches. Unlike a generator, it can run dry and then go on."""
 
     def __init__(self) -> None:
-        self.parts: deque[Iterator[tuple[int, list[int]]]] = deque()
+        self.parts: deque[Iterator[Request]] = deque()
 
-    def __next__(self) -> tuple[int, list[int]]:
+    def __next__(self) -> Request:
         while self.parts:
             if request := next(self.parts[0], None):
                 return request
@@ -129,17 +143,19 @@ class Requests(Iterator[tuple[int, list[int]]]):
 
 class Fetch(Dataset[Any]):
     def __init__(self, job: Job, dataset: Any, shuffle: Shuffle) -> None:
-        self.job, self.dataset, self.shuffle = job, dataset, shuffle
+        self.job = job
+        self.dataset = dataset
+        self.shuffle = shuffle
 
-    def __getitem__(self, request: tuple[int, list[int]]) -> tuple[int, Any]:
+    def __getitem__(self, request: Request) -> tuple[int, Any]:
         """In a loader process, which outlives rounds and so is seeded for each batch."""
-        seed_everything(derive_seed("batch", self.shuffle.seed, request[0]))
-        position, batch = self.batch(*request)
+        seed_everything(derive_seed("batch", self.shuffle.seed, request.position))
+        position, batch = self.batch(request)
         return position, to_device(batch, HOST)  # so that the loader can pin it
 
-    def batch(self, position: int, indices: list[int]) -> tuple[int, Any]:
-        self.job.context["epoch"] = position // self.shuffle.size
-        return position, self._collated(indices)
+    def batch(self, request: Request) -> tuple[int, Any]:
+        self.job.context["epoch"] = request.position // self.shuffle.size
+        return request.position, self._collated(request.indices)
 
     def _collated(self, indices: list[int]) -> Any:
         if type(self.dataset) is TensorDataset and not self.job.has("collate"):
@@ -147,9 +163,9 @@ class Fetch(Dataset[Any]):
             return [tensor[rows] for tensor in self.dataset.tensors]
         many = getattr(self.dataset, "__getitems__", None)
         samples = many(indices) if many else [self.dataset[index] for index in indices]
-        return (
-            self.job.call("collate", samples=samples) if self.job.has("collate") else default_collate(samples)
-        )
+        if self.job.has("collate"):
+            return self.job.call("collate", samples=samples)
+        return default_collate(samples)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -162,7 +178,10 @@ class StreamedData:
     def __init__(
         self, job: Job, first: Iterable[Any], seed: int, group: Group, on_progress: Callable[[], None]
     ) -> None:
-        self.job, self.seed, self.group, self.on_progress = job, seed, group, on_progress
+        self.job = job
+        self.seed = seed
+        self.group = group
+        self.on_progress = on_progress
         self.is_unbatched = isinstance(first, IterableDataset) and not job.has("collate")
         # Whether its items are samples. With a `collate`, only the first of them can tell.
         self.holds_samples = None if job.has("collate") and not isinstance(first, DataLoader) else False
@@ -171,8 +190,9 @@ class StreamedData:
         self.cursor = (-1, 0)  # the epoch, and the batches taken from it
 
     def restart(self, cursors: list[Cursor]) -> None:
-        if self.cursor != (cursor := tuple(cursors[self.group.index])):
-            self._open(*cursor)
+        epoch, step = cursors[self.group.index]
+        if self.cursor != (epoch, step):
+            self._open(epoch, step)
 
     def extend(self, ranges: list[Range]) -> None:
         """It is dealt none."""
@@ -202,7 +222,8 @@ class StreamedData:
         skips_itself = self.job.takes("make_data", "start_step")
         self.job.context.update(epoch=epoch, start_step=step if skips_itself else 0)
         with _own_randomness():
-            data, self.unused = self.unused, None
+            data = self.unused
+            self.unused = None
             if data is None or (epoch, self.job.context["start_step"]) != (0, 0):
                 seed_everything(self.seed)  # as at first: synthetic data and random splits stay the same
                 data = self.job.call("make_data")
@@ -277,10 +298,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def _fields(batch: Any) -> dict[str, Any]:
-    is_record = dataclasses.is_dataclass(type(batch))
-    return (
-        {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)} if is_record else {}
-    )
+    if not dataclasses.is_dataclass(type(batch)):
+        return {}
+    return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
@@ -294,13 +314,11 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
 
 def sample_count(batch: Any) -> int | None:
     """The length of the first tensor, or else of the lists that hold one entry for each sample."""
-    columns = (
-        list(batch.values())
-        if isinstance(batch, Mapping)
-        else batch
-        if isinstance(batch, list | tuple)
-        else []
-    )
+    columns: Sequence[Any] = []
+    if isinstance(batch, Mapping):
+        columns = list(batch.values())
+    elif isinstance(batch, list | tuple):
+        columns = batch
     lengths = {len(column) if isinstance(column, list | tuple) else None for column in columns}
     if len(lengths) == 1 and None not in lengths:  # as detection has them, or text
         shapes = [{getattr(entry, "shape", None) for entry in column} for column in columns]

@@ -8,8 +8,7 @@ import inspect
 import os
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +23,19 @@ from scheduler_app.worker.processes import locked
 
 class Job:
     def __init__(self, setup: Setup, workspace: Workspace, context: dict[str, Any]) -> None:
-        self.setup, self.workspace = setup, workspace
+        self.setup = setup
+        self.workspace = workspace
         self.context = context  # the common arguments; `epoch` and `start_step` change as it trains
-        self.module = module = _new_module(Path(workspace.folder), setup.entry)
+        module = _new_module(Path(workspace.folder), setup.entry)
+        self.module = module
         self.collating = Collating(vars(module))
         # Watching slows imports down, and most jobs have nothing to watch.
         may_collate = b"collate" in Path(workspace.folder, setup.entry).read_bytes()
         with self.collating.watched() if may_collate else nullcontext():
             module.__spec__.loader.exec_module(module)
-        self.functions = {name: found for name in FUNCTIONS if callable(found := getattr(module, name, None))}
+        self.functions = {
+            name: getattr(module, name) for name in FUNCTIONS if callable(getattr(module, name, None))
+        }
         self.signatures = {
             name: inspect.signature(found).parameters for name, found in self.functions.items()
         }
@@ -62,7 +65,8 @@ class Job:
 
         Each worker has a folder of its own, so what `prepare` writes there is kept for the others too.
         """
-        cache, folder = Path(self.workspace.cache_dir), Path(self.workspace.folder)
+        cache = Path(self.workspace.cache_dir)
+        folder = Path(self.workspace.folder)
         data = sorted((source["name"], source["digest"]) for source in self.setup.data)
         identity = repr((self.setup.bundle, self.parameters["prepare"], *data))
         kept = cache / f".prepare-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
@@ -71,12 +75,14 @@ class Job:
                 before = file_times(folder)
                 self.call("prepare")
                 written = [name for name, time in file_times(folder).items() if before.get(name) != time]
-                link_files(written, folder, partial := kept.with_suffix(".part"))
-                partial.rename(kept)
+                draft = kept.with_suffix(".part")
+                link_files(written, folder, draft)
+                draft.rename(kept)
             link_files(file_times(kept), kept, folder)
 
     def _parameters_for(self, function: str) -> dict[str, Any]:
-        given, defaults = self.setup.training["params"], self.setup.defaults
+        given = self.setup.training["params"]
+        defaults = self.setup.defaults
         values = {}
         for name, declared in self.signatures[function].items():
             if name in self.own[function].values() or name in COMMON_ARGUMENTS:
@@ -113,7 +119,8 @@ def _new_module(folder: Path, entry: str) -> Any:
             (folder / f"{name}.py").symlink_to(entry)
     spec = importlib.util.spec_from_file_location(name, folder / entry)
     assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
 
     def from_the_job(attribute: str) -> Any:
         """What the job pickled when it was run by hand names __main__ as the home of its classes."""
@@ -138,19 +145,3 @@ def seed_everything(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Lends the host's global generators another seed."""
-    numpy = sys.modules.get("numpy.random")
-    states = random.getstate(), torch.get_rng_state(), numpy and numpy.get_state()
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if numpy:
-        numpy.seed(seed % 2**32)
-    yield
-    random.setstate(states[0])
-    torch.set_rng_state(states[1])
-    if numpy:
-        numpy.set_state(states[2])

@@ -31,7 +31,10 @@ class JobRun(LiveRun):
                 "rh_run.log works in training, and with eval=True in evaluate. Move the call there."
             )
         numbers = self._numbers(values)
-        self.sync.tally.note(numbers) if self.results is None else self.results.update(numbers)
+        if self.results is None:
+            self.sync.tally.note(numbers)
+        else:
+            self.results.update(numbers)
 
     @property
     def _keeps_samples(self) -> bool:

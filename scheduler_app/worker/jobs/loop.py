@@ -54,15 +54,19 @@ def serve(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
 
 class JobLoop:
     def __init__(self, channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
-        self.channel, self.setup, self.settings = channel, setup, setup.training
-        self.output_dir, self.kept_state = Path(workspace.output_dir), Path(workspace.kept_state)
+        self.channel = channel
+        self.setup = setup
+        self.settings = setup.training
+        self.output_dir = Path(workspace.output_dir)
+        self.kept_state = Path(workspace.kept_state)
         self._reported_at = 0.0
         self._round = -1
         self._trace: Trace | None = None
         # torch's own choice does not know a container's limit.
         torch.set_num_threads(setup.threads or min(torch.get_num_threads(), math.ceil(cpus())))
         self.device = _pick_device(self.settings["gpus"], workspace.index)
-        self.group = group = join_group(setup.processes, workspace, self.device)
+        group = join_group(setup.processes, workspace, self.device)
+        self.group = group
         self.rank = setup.rank * group.size + group.index
         if setup.gpus and self.device.type != "cuda":
             self._tell(
@@ -79,7 +83,8 @@ class JobLoop:
         self.model = self._make_model(workspace.starting_weights)
         self.data.restart(setup.cursors)
         self.stepper = Stepper(self.job, self.model, self.settings, group)
-        state, self._has_stepped = self.stepper.state, False
+        state = self.stepper.state
+        self._has_stepped = False
         replica = Replica(state, state.describe(), self.device, setup) if group.leads else None
         if len(set(group.all_gather(self.data.size))) > 1:
             raise JobError("make_data's length differs between processes. Return the whole Dataset on each.")
@@ -90,7 +95,8 @@ class JobLoop:
             self._report_ready(pids, replica, max_batch)
 
     def run(self) -> NoReturn:
-        sync, self.stepper.measure = self.sync, self._measure
+        sync = self.sync
+        self.stepper.measure = self._measure
         sync.start()
         self.handle.adopt_optimizers(self.stepper.optimizers.all, self.kept_state)
         while True:
@@ -99,9 +105,7 @@ class JobLoop:
             if not step():
                 sync.end_interval()
                 continue
-            if not self._has_stepped and any(
-                getattr(optimizer, "state", None) for optimizer in self.stepper.optimizers.all
-            ):
+            if not self._has_stepped and self._optimizers_have_state():
                 self.handle.note_optimizer_start(self.handle.step)
             self._has_stepped = True
             if self._trace:
@@ -134,6 +138,9 @@ class JobLoop:
             self._trace.stop()
         return self.data.cursor
 
+    def _optimizers_have_state(self) -> bool:
+        return any(getattr(optimizer, "state", None) for optimizer in self.stepper.optimizers.all)
+
     def _measure(self) -> None:
         optimizers = self.stepper.optimizers.all
         for index in range(len(optimizers)):
@@ -142,7 +149,8 @@ class JobLoop:
     def _batches(self) -> Iterator[Batch]:
         """Those of one step."""
         for _ in range(self.settings["accumulate"]):
-            if (batch := self.data.take()) is None:
+            batch = self.data.take()
+            if batch is None:
                 return
             self.sync.tally.batches += 1
             yield batch
@@ -162,7 +170,8 @@ class JobLoop:
     def _evaluate(self) -> dict[str, float]:
         seed = self.settings["seed"]
         seed_everything(derive_seed(seed, "evaluate"))
-        logged = self.handle.results = {}
+        logged: dict[str, Any] = {}
+        self.handle.results = logged
         with torch.no_grad(), evaluating(self.model):
             result = self.job.call("evaluate", model=self.model)
         self.handle.results = None
@@ -190,10 +199,15 @@ class JobLoop:
             "seed": settings["seed"],
             "lr": settings["lr"],
             "batch_size": settings["batch_size"],
+            "rank": self.rank,
+            "world_size": settings["nodes"] * self.group.size,
+            "device": self.device,
+            "epoch": 0,
+            "start_step": 0,
+            "rh_run": self.handle,
+            "cache_dir": Path(workspace.cache_dir),
+            "output_dir": self.output_dir,
         }
-        context |= {"rank": self.rank, "world_size": settings["nodes"] * self.group.size}
-        context |= {"device": self.device, "epoch": 0, "start_step": 0, "rh_run": self.handle}
-        context |= {"cache_dir": Path(workspace.cache_dir), "output_dir": self.output_dir}
         seed_everything(settings["seed"])
         job = Job(self.setup, workspace, context)
         if job.has("prepare"):
@@ -207,9 +221,9 @@ class JobLoop:
         model = self.job.call("make_model")
         if not isinstance(model, nn.Module):
             raise JobError(f"make_model returned {type(model).__name__}. Return an nn.Module.")
-        if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))) and (
-            batch := self._any_batch()
-        ):
+        is_lazy = any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+        batch = self._any_batch() if is_lazy else None
+        if batch:
             seed_everything(self.settings["seed"])
             Stepper(self.job, _placed(model, self.device), self._plain_settings(), Group()).give_shapes(batch)
         model = _placed(model, self.device)  # first, since bitsandbytes packs its weights on the way
@@ -225,7 +239,8 @@ class JobLoop:
 
     def _plain_settings(self) -> m.Training:
         plain = self.settings.copy()
-        plain["accumulate"], plain["compile"] = 1, False
+        plain["accumulate"] = 1
+        plain["compile"] = False
         return plain
 
     def _find_max_batch(self) -> int | None:
@@ -244,7 +259,8 @@ class JobLoop:
         return found
 
     def _report_progress(self) -> None:
-        if (now := time.monotonic()) - self._reported_at > PROGRESS_SECONDS:
+        now = time.monotonic()
+        if now - self._reported_at > PROGRESS_SECONDS:
             self._reported_at = now
             self.channel.send(m.Progressing())
 
@@ -266,16 +282,16 @@ class JobLoop:
                 "they are single samples, add `collate = torch.utils.data.default_collate`."
             )
             self._tell(m.Warn(text))
+        may_write_files = any(
+            job.takes(function, name) for function in job.functions for name in ("output_dir", "rh_run")
+        )
         ready = m.Ready(
             pids=pids,
             environment=environment_of(self.device) | {"max_batch": max_batch},
             tensors=list(replica.layout.specs),
             dataset_size=self.data.size,
             evaluates=job.has("evaluate"),
-            writes_files=self.settings["profile"]
-            or any(
-                job.takes(function, name) for function in job.functions for name in ("output_dir", "rh_run")
-            ),
+            writes_files=self.settings["profile"] or may_write_files,
         )
         assert self.sync.leader
         self.sync.leader.report_ready(ready)

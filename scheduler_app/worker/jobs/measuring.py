@@ -32,9 +32,11 @@ TRACE_FILE = "profiler-trace.json"
 
 def largest_batch(stepper: Stepper, batch: Batch | None, mem: float | None, processes: int = 1) -> int:
     """Trains `stepper`'s model, which is spoiled by it, on `batch` repeated to ever larger sizes."""
-    if not (batch and (count := sample_count(batch.content))):
+    count = sample_count(batch.content) if batch else None
+    if not (batch and count):
         raise JobError("there is no batch of tensors to enlarge")
-    fitting, failing = 0, LARGEST_TRIED + 1
+    fitting = 0
+    failing = LARGEST_TRIED + 1
     with _memory_capped(stepper.device, mem):
         # Several processes each keep a second copy of the gradients, to average them.
         copies = [
@@ -44,9 +46,11 @@ def largest_batch(stepper: Stepper, batch: Batch | None, mem: float | None, proc
         ]
         size = min(count, LARGEST_TRIED)
         while failing - fitting > 1:
-            fitting, failing = (
-                (size, failing) if _fits(stepper, batch.content, count, size) else (fitting, size)
-            )
+            if _fits(stepper, batch.content, count, size):
+                fitting = size
+            else:
+                failing = size
+            # The size doubles until one fails, and then the gap is halved.
             size = min(2 * size, LARGEST_TRIED) if failing > LARGEST_TRIED else (fitting + failing) // 2
         copies.clear()
     return fitting
@@ -89,9 +93,9 @@ def release_memory() -> None:
 
 def _resized(batch: Any, count: int, size: int) -> Any:
     if isinstance(batch, torch.Tensor):
-        return (
-            batch[torch.arange(size, device=batch.device) % count] if batch.shape[:1] == (count,) else batch
-        )
+        if batch.shape[:1] != (count,):  # it has no row for each sample
+            return batch
+        return batch[torch.arange(size, device=batch.device) % count]
     if isinstance(batch, Mapping):
         return {key: _resized(value, count, size) for key, value in batch.items()}
     return [_resized(item, count, size) for item in batch] if isinstance(batch, list | tuple) else batch
@@ -106,22 +110,24 @@ def _memory_capped(device: torch.device, mem: float | None) -> Iterator[None]:
     if sys.platform != "linux":
         raise JobError("on a CPU it needs Linux")
     total, free = memory()
-    held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    before = resource.getrlimit(resource.RLIMIT_DATA)
+    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+    held = data_pages * resource.getpagesize()
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     # Half of the total, where that is free, gives the same figure from one run to the next.
     allowed = int(mem * 2**30) if mem else min(total // 2, free or total)
-    resource.setrlimit(resource.RLIMIT_DATA, (held + allowed, before[1]))
+    resource.setrlimit(resource.RLIMIT_DATA, (held + allowed, hard_limit))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft_limit, hard_limit))
 
 
 class Trace:
     """Profiles the next few steps."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.steps_left = folder, TRACED_STEPS
+        self.folder = folder
+        self.steps_left = TRACED_STEPS
         self.profiler = torch.profiler.profile(record_shapes=True)
         self.profiler.start()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.jobs.job import Job
@@ -21,13 +22,16 @@ class Optimizers:
     """
 
     def __init__(self, job: Job, model: nn.Module, lr: float) -> None:
-        self.job, self.model = job, model
+        self.job = job
+        self.model = model
         self.all: list[Any] = []
         self.scale = 1.0  # of every rate, once the user has changed lr
         self._make(lr)
 
     def _make(self, lr: float) -> None:
-        job, model, self._made_with = self.job, self.model, lr
+        job = self.job
+        model = self.model
+        self._made_with = lr
         if job.has("make_optimizer"):
             made = job.call("make_optimizer", model=model)
         else:  # With the frozen ones, which the job may unfreeze. A group may be empty, unlike a list.
@@ -40,9 +44,7 @@ class Optimizers:
             raise JobError(
                 f"make_optimizer returned {kind}. Return optimizers, and any schedulers with them."
             )
-        if any(
-            isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) for scheduler in self.schedulers
-        ):
+        if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self.schedulers):
             raise JobError("Schedulers step after each step, and ReduceLROnPlateau cannot. Use lr_scale.")
         if self.schedulers and job.has("lr_scale"):
             raise JobError("Both lr_scale and a scheduler would set the learning rate. Keep one.")
@@ -81,7 +83,8 @@ class Optimizers:
     def _switch_to(self, mode: str) -> None:
         self._is_training = mode == "train"
         for optimizer in self.all:
-            if callable(switch := getattr(optimizer, mode, None)):
+            switch = getattr(optimizer, mode, None)
+            if callable(switch):
                 switch()
 
     def zero_grad(self) -> None:

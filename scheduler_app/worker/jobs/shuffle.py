@@ -17,8 +17,10 @@ class Shuffle:
     """Position p of the endless stream is place p % size of epoch p // size."""
 
     def __init__(self, size: int, seed: int) -> None:
-        self.size, self.seed = size, seed
-        self.epoch, self.order = -1, torch.empty(0)
+        self.size = size
+        self.seed = seed
+        self.epoch = -1
+        self.order = torch.empty(0)
 
     def indices(self, start: int, stop: int) -> list[int]:
         found: list[int] = []
@@ -34,20 +36,29 @@ class Shuffle:
             return self._walk(torch.arange(start, stop, device=HOST), epoch)
         if epoch != self.epoch:
             places = torch.arange(self.size, device=HOST)
-            self.epoch, self.order = epoch, self._permute(places, epoch, 16).argsort()
+            self.epoch = epoch
+            self.order = self._permute(places, epoch, 16).argsort()
         return self.order[start:stop]
 
     def _walk(self, places: Tensor, epoch: int) -> Tensor:
         """Permutes the next power of four, again and again for the values that fall outside."""
         half_bits = ((self.size - 1).bit_length() + 1) // 2
         values = self._permute(places, epoch, half_bits)
-        while (outside := values >= self.size).any():
+        outside = values >= self.size
+        while outside.any():
             values[outside] = self._permute(values[outside], epoch, half_bits)
+            outside = values >= self.size
         return values
 
     def _permute(self, values: Tensor, epoch: int, half_bits: int) -> Tensor:
+        """A Feistel network over numbers of twice `half_bits`.
+
+        Each round changes one half by a hash of the other. That can be undone whatever the hash is, so no
+        two values meet.
+        """
         mask = (1 << half_bits) - 1
-        left, right = values >> half_bits, values & mask
+        left = values >> half_bits
+        right = values & mask
         for index in range(FEISTEL_ROUNDS):
             mixed = right ^ (derive_seed(self.seed, epoch, index) & LOW_31_BITS)
             for multiplier in (0x5BD1E995, 0x45D9F3B):

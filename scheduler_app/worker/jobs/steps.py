@@ -22,7 +22,10 @@ from scheduler_app.worker.model.model_state import ModelState
 
 class Stepper:
     def __init__(self, job: Job, model: nn.Module, settings: Training, group: Group) -> None:
-        self.job, self.model, self.settings, self.group = job, model, settings, group
+        self.job = job
+        self.model = model
+        self.settings = settings
+        self.group = group
         self.device: torch.device = job.context["device"]
         self.forward: Any = torch.compile(model) if settings["compile"] else model
         self.optimizers = Optimizers(job, model, settings["lr"])
@@ -45,17 +48,19 @@ class Stepper:
         Bad batches give way to one that was good. If that fails too, the weights are at fault, not the data.
         """
         is_to_blame = False
-        for tried in (batches, None):
-            buffers, figures = [buffer.detach().clone() for buffer in self.model.buffers()], Tally()
-            self._compute_gradients(tried or [self.spare or batches[0]] * len(batches), figures)
+        for is_second_try in (False, True):
+            buffers = [buffer.detach().clone() for buffer in self.model.buffers()]
+            figures = Tally()
+            tried = [self.spare or batches[0]] * len(batches) if is_second_try else batches
+            self._compute_gradients(tried, figures)
             loss_is_finite = all(math.isfinite(loss) for loss, _ in figures.values["loss"])
             losses_are_finite = all(self.group.all_gather(loss_is_finite))
-            gradients = [weight.grad for weight in self.optimizers.parameters if weight.grad is not None]
-            if losses_are_finite and all(
-                gradient.sum(dtype=torch.float32).isfinite() for gradient in gradients
-            ):
-                self.spare, tally.has_diverged = tried[0] if tried else self.spare, False
-                tally.skipped += not tried
+            if losses_are_finite and self._gradients_are_finite():
+                if is_second_try:
+                    tally.skipped += 1
+                else:
+                    self.spare = batches[0]
+                tally.has_diverged = False
                 tally.absorb(figures)
                 self._apply_gradients(tally)
                 return is_to_blame
@@ -66,26 +71,32 @@ class Stepper:
         tally.has_diverged = True
         return False
 
+    def _gradients_are_finite(self) -> bool:
+        gradients = [weight.grad for weight in self.optimizers.parameters if weight.grad is not None]
+        return all(gradient.sum(dtype=torch.float32).isfinite() for gradient in gradients)
+
     def _compute_gradients(self, batches: Iterable[Batch], tally: Tally) -> bool:
         self.optimizers.train()
         self.optimizers.zero_grad()
         if self.group.size > 1:  # DDP averages only what required a gradient when it was made
             trainable = [weight.requires_grad for weight in self.model.parameters()]
             if trainable != self._trainable:
-                self._trainable, self.figures = (
-                    trainable,
-                    self.group.averaging_gradients(self.state, self._figures),
-                )
+                self.figures = self.group.averaging_gradients(self.state, self._figures)
+                self._trainable = trainable
         accumulate = self.settings["accumulate"]
         counts: list[Any] = []
         for batch in batches:
-            self.spare = batch if self.spare is None else self.spare
-            with self.group.accumulating(self.figures) if len(counts) + 1 < accumulate else nullcontext():
+            if self.spare is None:
+                self.spare = batch
+            is_last = len(counts) + 1 >= accumulate
+            with nullcontext() if is_last else self.group.accumulating(self.figures):
                 loss, count = self._loss(batch, tally)
                 counts.append(self.group.mean(count))
-                # Batches weigh by their samples, as they would inside one larger batch.
+                # Batches weigh by their samples, as they would inside one larger batch. The total is not
+                # known yet, so each is weighed against the first, and the sum is scaled afterwards.
                 is_only = len(counts) == self.group.size == 1
-                (loss if is_only else loss * (count / _not_zero(counts[0]))).backward()
+                weighted = loss if is_only else loss * (count / _not_zero(counts[0]))
+                weighted.backward()
         if len(counts) > 1:
             scale = _not_zero(counts[0]) / _not_zero(sum(counts))
             for parameter in self.optimizers.parameters:
@@ -145,13 +156,15 @@ def begin_training(model: nn.Module) -> None:
     """What the job put in eval mode stays so. But a whole model that arrives in it is meant to train."""
 
     def kept(module: nn.Module) -> Iterator[nn.Module]:
-        is_pretrained = hasattr(module, "from_pretrained") and hasattr(
-            module, "config"
-        )  # these load in eval mode
-        if module.training or not (module is model or is_pretrained) or not _trains(module):
-            yield from () if module.training else [module]
-            for child in module.children():
-                yield from kept(child)
+        # These load in eval mode.
+        is_pretrained = hasattr(module, "from_pretrained") and hasattr(module, "config")
+        if not module.training:
+            is_whole_model = module is model or is_pretrained
+            if is_whole_model and _trains(module):
+                return
+            yield module
+        for child in module.children():
+            yield from kept(child)
 
     in_eval_mode = list(kept(model))
     model.train()
@@ -178,4 +191,5 @@ def _pair(batch: Any) -> Any:
 
 
 def _not_zero(count: Any) -> Any:
+    """A count may be a tensor on the GPU, for which an `if` would wait."""
     return count + (count == 0)

@@ -26,6 +26,7 @@ SEND_SECONDS = 2.0
 NORM_SHARE = 0.004  # of the training's time
 LONGEST_STRIDE = 256
 DEVICE_BYTES_PER_SECOND = 300e9  # a modest GPU's; the host's clock does not see its work
+# Plain tuples, since each step makes several.
 Moment = tuple[int, int]  # a step, and how often the name was logged in that step before
 Entry = tuple[Moment, Any, Any]  # with a value and its weight
 Columns = tuple[list[Moment], list[float], list[float]]
@@ -35,7 +36,8 @@ class Curves:
     def __init__(
         self, group: Group, device: torch.device, send_later: Callable[[Callable[[], m.Curves]], None] | None
     ) -> None:
-        self.group, self.send_later = group, send_later
+        self.group = group
+        self.send_later = send_later
         # Several processes must meet to share their values, and Metal is not for two threads.
         self._reads_in_background = group.size == 1 and device.type != "mps"
         self._entries: dict[str, list[Entry]] = defaultdict(list)
@@ -53,7 +55,8 @@ class Curves:
         """Notes the rates of one of the optimizers, times `scale`, and now and then its gradients' norm."""
         if not self.group.leads:  # the others have the same
             return
-        groups, is_only = optimizers[index].param_groups, len(optimizers) == 1
+        groups = optimizers[index].param_groups
+        is_only = len(optimizers) == 1
         for number, group in enumerate(groups):
             rate = group.get("lr")
             if isinstance(rate, Tensor) and rate.numel() == 1:
@@ -62,7 +65,8 @@ class Curves:
                 continue
             name = f"lr/{number}" if is_only else f"lr/{index}.{number}"
             self._entries[name].append(((step, 0), rate if scale == 1 else rate * scale, 1))
-        if (norm := self._norms[index].sample(groups, step)) is not None:
+        norm = self._norms[index].sample(groups, step)
+        if norm is not None:
             name = "grad_norm" if is_only else f"grad_norm/{index}"
             self._entries[name].append(((step, 0), for_later(norm), 1))
 
@@ -75,7 +79,8 @@ class Curves:
 
     def send(self) -> None:
         """Every process of a worker must call this at the same point."""
-        entries, self._entries = self._entries, defaultdict(list)
+        entries = self._entries
+        self._entries = defaultdict(list)
         self._due_at = time.monotonic() + SEND_SECONDS
         if self._reads_in_background:
             count = sum(map(len, entries.values()))
@@ -98,7 +103,8 @@ class NormSampler:
     def __init__(self) -> None:
         self._stride = 1
         self._least_seconds = math.inf  # the first norm also loads its kernels
-        self._last: tuple[int, float] | None = None  # its step, and when it was done
+        self._last_step: int | None = None  # at which it was taken
+        self._last_ended = 0.0
 
     def sample(self, groups: Iterable[dict[str, Any]], step: int) -> Tensor | None:
         if step % self._stride:
@@ -111,12 +117,13 @@ class NormSampler:
         on_device = sum(gradient.numel() * gradient.itemsize for gradient in gradients if not gradient.is_cpu)
         ended = time.perf_counter()
         self._least_seconds = min(self._least_seconds, ended - began + on_device / DEVICE_BYTES_PER_SECOND)
-        if self._last and step > self._last[0]:
-            allowed = NORM_SHARE * (began - self._last[1]) / (step - self._last[0])
+        if self._last_step is not None and step > self._last_step:
+            allowed = NORM_SHARE * (began - self._last_ended) / (step - self._last_step)  # seconds a step
             self._stride = 1
             while self._stride < LONGEST_STRIDE and self._least_seconds > allowed * self._stride:
                 self._stride *= 2
-        self._last = (step, ended)
+        self._last_step = step
+        self._last_ended = ended
         return norm
 
 
@@ -136,7 +143,9 @@ def norm_of(gradients: list[Tensor]) -> Tensor:
 
 
 def _next_moment(entries: list[Entry], step: int) -> Moment:
-    last_step, turn = entries[-1][0] if entries else (-1, 0)
+    if not entries:
+        return step, 0
+    (last_step, turn), _, _ = entries[-1]
     return step, turn + 1 if last_step == step else 0
 
 

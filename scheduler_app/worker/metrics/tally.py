@@ -36,7 +36,8 @@ class Tally:
         self.fresh: list[tuple[str, Any, Any]] = []  # the same, until curves.py gives them their step
 
     def add(self, figures: Mapping[str, Any], count: Any) -> None:
-        self.counts.append(count := for_later(count))
+        count = for_later(count)
+        self.counts.append(count)
         for name, value in figures.items():
             # At once: a round of logits, kept until its end, would fill the device first.
             if isinstance(value, Tensor) and value.numel() != 1:
@@ -68,7 +69,8 @@ class Tally:
             values, counts = (numbers(name, column) for column in zip(*pairs, strict=True))
             weighed = list(zip(values, counts, strict=True))
             if name == "loss":  # the job may have skipped those steps itself
-                weighed = [pair for pair in weighed if math.isfinite(pair[0])] or weighed
+                finite = [(value, count) for value, count in weighed if math.isfinite(value)]
+                weighed = finite or weighed
             sums[name] = (sum(value * count for value, count in weighed), sum(count for _, count in weighed))
         samples = int(sum(numbers("samples", self.counts)))
         if self.has_diverged:
@@ -80,10 +82,10 @@ def summarize(totals: Sequence[Totals]) -> dict[str, Any]:
     """Of a worker, from those of its processes."""
     metrics = {"lr": totals[0].lr}
     for name in dict.fromkeys(name for process in totals for name in process.sums):
-        weighed, counts = zip(
-            *(process.sums[name] for process in totals if name in process.sums), strict=True
-        )
-        metrics[name] = sum(weighed) / sum(counts) if sum(counts) else math.nan
+        sums = [process.sums[name] for process in totals if name in process.sums]
+        weighed = sum(weighed for weighed, _ in sums)
+        samples = sum(samples for _, samples in sums)
+        metrics[name] = weighed / samples if samples else math.nan
     return {
         "steps": totals[0].steps,
         "batches": sum(process.batches for process in totals),

@@ -23,7 +23,8 @@ class Copier:
 
     def to_host(self, tensor: Tensor) -> Tensor:
         """Nothing may write to `tensor` any more. The result may be read after `wait`."""
-        if (stream := self._streams.get(tensor.device)) is None:
+        stream = self._streams.get(tensor.device)
+        if stream is None:
             return tensor.cpu()
         stream.wait_stream(torch.cuda.current_stream(tensor.device))
         tensor.record_stream(stream)  # or its memory could be reused before it has been read
@@ -36,7 +37,8 @@ class Copier:
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         """The copy runs beside the kernels that are queued already, and later ones wait for it."""
-        if (stream := self._streams.get(device)) is None:
+        stream = self._streams.get(device)
+        if stream is None:
             return tensor.to(device)
         with torch.cuda.stream(stream):
             copy = tensor.to(device, non_blocking=True)

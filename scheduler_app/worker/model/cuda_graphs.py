@@ -42,7 +42,9 @@ def is_capturing() -> bool:
 def watch() -> None:
     """Call it before the script runs, which may capture a graph before it joins."""
     kind: Any = torch.cuda.CUDAGraph
-    begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
+    begin = kind.capture_begin
+    end = kind.capture_end
+    replay = kind.replay
 
     def capture_begin(
         graph: Any, pool: Any = None, capture_error_mode: str = "global", **options: Any
@@ -63,7 +65,9 @@ def watch() -> None:
             for hook in (*_before.get(optimizer, []), *_after.get(optimizer, [])):
                 hook(optimizer, (optimizer,), {})
 
-    kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, replay_and_count
+    kind.capture_begin = capture_begin
+    kind.capture_end = capture_end
+    kind.replay = replay_and_count
     register_optimizer_step_post_hook(torch.compiler.disable(_note_step))
 
 

@@ -28,7 +28,8 @@ FOREVER = timedelta(days=365)  # the coordinator's timeouts decide when a worker
 class Group:
     """A worker of one process, which has nobody to agree with."""
 
-    index, size = 0, 1
+    index = 0
+    size = 1
 
     @property
     def leads(self) -> bool:
@@ -58,7 +59,9 @@ class Group:
 
 class DistributedGroup(Group):
     def __init__(self, index: int, size: int, device: torch.device, rendezvous: str) -> None:
-        self.index, self.size, self.device = index, size, device
+        self.index = index
+        self.size = size
+        self.device = device
         os.environ.update(LOOPBACK_ONLY)
         backend = "gloo"
         if device.type == "cuda":
@@ -87,7 +90,8 @@ class DistributedGroup(Group):
     def copy_from_leader(self, state: ModelState, names: list[str] | None) -> None:
         tensors = state.tensors() if names else {}
         for name in names or ():
-            if (tensor := tensors.get(name)) is not None and tensor.numel():
+            tensor = tensors.get(name)
+            if tensor is not None and tensor.numel():
                 whole = tensor.detach().contiguous()
                 self._share(whole.view(-1).view(torch.uint8))  # not every type can be sent as it is
                 state.write(name, tensor, whole)
@@ -111,13 +115,17 @@ class SideGroup(DistributedGroup):
     """For a script, which makes torch's default group itself and may destroy it before the run is over."""
 
     def __init__(self, index: int, size: int, rendezvous: str) -> None:
-        self.index, self.size = index, size
+        self.index = index
+        self.size = size
         self.gloo: Any = dist.ProcessGroupGloo(dist.FileStore(rendezvous, size), index, size, FOREVER)
 
     def broadcast(self, value: Value, source: int = 0) -> Value:
         packed = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        self._share(size := torch.tensor(len(packed), device=HOST), source)
-        self._share(packed := packed if source == self.index else packed.new_empty(int(size)), source)
+        size = torch.tensor(len(packed), device=HOST)
+        self._share(size, source)
+        if source != self.index:
+            packed = packed.new_empty(int(size))
+        self._share(packed, source)
         return pickle.loads(bytes_of(packed))
 
     def all_gather(self, value: Value) -> list[Value]:
@@ -132,7 +140,8 @@ class Loss(nn.Module):
 
     def __init__(self, state: ModelState, figures: Forward) -> None:
         super().__init__()
-        self.model, self.figures = state.model, figures
+        self.model = state.model
+        self.figures = figures
         self.outside = nn.ParameterList(
             tensor for tensor in state.outside.values() if isinstance(tensor, nn.Parameter)
         )

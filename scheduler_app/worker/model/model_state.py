@@ -65,14 +65,14 @@ class ModelState:
         if not name.endswith(EXTRA_STATE):
             tensor.data.copy_(value)
             return
-        owner = self.model.get_submodule(name.removeprefix(OUTSIDE).rpartition(".")[0])
-        owner.set_extra_state(
-            _unpacked(value) if name.startswith(OUTSIDE) else value.to(tensor.device, copy=True)
-        )
+        path, _, _ = name.removeprefix(OUTSIDE).rpartition(".")
+        state = _unpacked(value) if name.startswith(OUTSIDE) else value.to(tensor.device, copy=True)
+        self.model.get_submodule(path).set_extra_state(state)
 
     def describe(self, before: Iterable[TensorSpec] = (), *, thoroughly: bool = False) -> list[TensorSpec]:
         """Reading a large backbone takes a while, so unless asked to it gets little of the time."""
-        known, began = {spec.name: spec for spec in before}, time.monotonic()
+        known = {spec.name: spec for spec in before}
+        began = time.monotonic()
         hashes = thoroughly or began >= self._hashing_due
         specs = list(self._describe(known, hashes=hashes))
         if hashes and known:
@@ -85,27 +85,31 @@ class ModelState:
 
     def adopt(self, specs: list[TensorSpec], before: list[TensorSpec]) -> None:
         """Takes on the run's shapes, and freezes or unfreezes what the run has."""
-        tensors, roles = self.tensors(), {spec.name: spec.role for spec in before}
+        tensors = self.tensors()
+        roles = {spec.name: spec.role for spec in before}
         for spec in specs:
             if spec.name.endswith(EXTRA_STATE) or spec.name in self.quantized.scales:
                 continue
-            if (tensor := tensors.get(spec.name)) is None:  # a buffer that the first batch sets
+            tensor = tensors.get(spec.name)
+            if tensor is None:  # a buffer that the first batch sets
                 path, _, name = spec.name.rpartition(".")
                 device = next(iter(tensors.values())).device
                 self.model.get_submodule(path).register_buffer(name, spec.empty().to(device))
-            elif tuple(tensor.shape) != spec.shape or tensor.dtype != DTYPES[spec.dtype]:
+            elif not fits(tensor, spec):
                 tensor.data = spec.empty().to(tensor.device)
-            if isinstance(tensor, nn.Parameter) and (spec.role == TRAINABLE) != (
-                roles.get(spec.name) == TRAINABLE
-            ):
-                tensor.requires_grad_(spec.role == TRAINABLE)
+            is_trainable = spec.role == TRAINABLE
+            was_trainable = roles.get(spec.name) == TRAINABLE
+            if isinstance(tensor, nn.Parameter) and is_trainable != was_trainable:
+                tensor.requires_grad_(is_trainable)
 
     def _describe(self, known: dict[str, TensorSpec], *, hashes: bool) -> Iterator[TensorSpec]:
-        tensors, names = self.tensors(), dict[int, list[str]]()
+        tensors = self.tensors()
+        names = dict[int, list[str]]()
         for name, tensor in tensors.items():
             names.setdefault(id(tensor), []).append(name)
         for name, *aliases in names.values():
-            tensor, old = tensors[name], known.get(name)
+            tensor = tensors[name]
+            old = known.get(name)
             dtype = str(tensor.dtype).removeprefix("torch.")
             _check(name, tensor, dtype)
             has_moved = self._versions.get(name, -1) != tensor._version
@@ -116,7 +120,10 @@ class ModelState:
                 role = TRAINABLE
             elif (old and old.role == FROZEN) or (not known and self.starts_frozen(name, tensor)):
                 digest = old.digest if old and not (hashes or has_moved) else self._digests.of(name, tensor)
-                role, digest = (BUFFER, "") if old and digest != old.digest else (FROZEN, digest)
+                if old and digest != old.digest:  # it has changed by other means, and so is a buffer
+                    digest = ""
+                else:
+                    role = FROZEN
             yield TensorSpec(name, role, dtype, tuple(tensor.shape), tuple(aliases), digest)
 
 
@@ -150,7 +157,9 @@ def _outside(model: nn.Module, optimizers: Iterable[Any], names: Mapping[str, An
 
 
 def _packed(name: str, value: Any) -> Tensor:
-    torch.save(value, file := io.BytesIO())
+    """A module's extra state as bytes: its length, what torch saves of it, and padding."""
+    file = io.BytesIO()
+    torch.save(value, file)
     data = file.tell().to_bytes(8, "little") + file.getvalue()
     packed = torch.frombuffer(bytearray(data + bytes(-len(data) % EXTRA_STATE_BLOCK)), dtype=torch.uint8)
     try:
@@ -165,4 +174,5 @@ def _packed(name: str, value: Any) -> Tensor:
 def _unpacked(packed: Tensor) -> Any:
     """Another node made these bytes, so they may not name code."""
     data = bytes(bytes_of(packed))
-    return torch.load(io.BytesIO(data[8 : 8 + int.from_bytes(data[:8], "little")]), HOST, weights_only=True)
+    length = int.from_bytes(data[:8], "little")
+    return torch.load(io.BytesIO(data[8 : 8 + length]), HOST, weights_only=True)

@@ -41,7 +41,8 @@ def unwrapped(name: str, tensor: Tensor) -> dict[str, Tensor]:
     if not _is_frozen_wrapper(tensor):
         return {name: tensor}
     found: dict[str, Tensor] = {}
-    for attribute in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+    attributes, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+    for attribute in attributes:
         found |= unwrapped(f"{OUTSIDE}{name.removeprefix(OUTSIDE)}.{attribute}", getattr(tensor, attribute))
     return found
 

@@ -21,7 +21,8 @@ def load_starting_weights(model: nn.Module, path: Path) -> None:
     state = ModelState(model)
     tensors = {name: tensor for name, tensor in state.tensors().items() if not name.startswith(OUTSIDE)}
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
         unwanted = {"__metadata__", *state.quantized.scales}
         entries = {name: entry for name, entry in header.items() if name not in unwanted}
         _check(state, tensors, {name: tuple(entry["shape"]) for name, entry in entries.items()})
@@ -40,7 +41,8 @@ def _check(state: ModelState, tensors: dict[str, Tensor], shapes: dict[str, tupl
     for name, shape in shapes.items():
         if name not in tensors:
             raise JobError(f"init-from holds {name}, which the model does not have. {ADVICE}")
-        if shape != (expected := tuple(tensors[name].shape)) and not name.endswith(EXTRA_STATE):
+        expected = tuple(tensors[name].shape)
+        if shape != expected and not name.endswith(EXTRA_STATE):
             raise JobError(f"init-from has {name} as {shape}, the model as {expected}. {ADVICE}")
     covered = {id(tensors[name]) for name in shapes}
     for name, tensor in tensors.items():

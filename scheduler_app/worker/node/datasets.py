@@ -15,12 +15,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies, try_lock
 from scheduler_app.protocol.manifest import PIECE, walk
 from scheduler_app.worker.folders import in_use
 from scheduler_app.worker.node.environment import BuildFailed
+from scheduler_app.worker.node.receiving import NextFrame, receive_file
 
 AHEAD = 4 * PIECE
 SPARE_BYTES = 256 << 20  # left free for the job's own files
@@ -32,9 +32,11 @@ class Datasets:
         self,
         home: Path,
         send: Callable[[m.FromWorker], None],
-        next_frame: Callable[[], tuple[int, bytearray]],
+        next_frame: NextFrame,
     ) -> None:
-        self.store, self.send, self.next_frame = home / "data", send, next_frame
+        self.store = home / "data"
+        self.send = send
+        self.next_frame = next_frame
 
     def provide(self, data: list[m.Data], folder: Path) -> None:
         """Returns once each is whole, and appears in `folder` under its name."""
@@ -51,11 +53,8 @@ class Datasets:
                 for digest, copy in wanted.items():
                     self._complete(copy, lacking[digest], names[digest])
         for source in data:
-            _link(
-                Path(source["path"]) if source["path"] else wanted[source["digest"]].content,
-                folder,
-                source["name"],
-            )
+            content = Path(source["path"]) if source["path"] else wanted[source["digest"]].content
+            _link(content, folder, source["name"])
 
     @contextmanager
     def _turn(self, digests: list[str]) -> Iterator[None]:
@@ -82,16 +81,19 @@ class Datasets:
     def _make_room(self, size: int) -> None:
         """Removes the data that has lain unused for longest, but none if that would not do."""
         free = shutil.disk_usage(self.store).free
-        if not size or free >= size + SPARE_BYTES:
+        needed = size + SPARE_BYTES
+        if not size or free >= needed:
             return
         unused = [copy for copy in copies(self.store) if not copy.is_in_use()]
-        if (at_most := free + sum(copy.size_on_disk() for copy in unused)) >= size + SPARE_BYTES:
+        at_most = free + sum(copy.size_on_disk() for copy in unused)
+        if at_most >= needed:
             for copy in unused:
                 copy.remove()
-                if (at_most := shutil.disk_usage(self.store).free) >= size + SPARE_BYTES:
+                at_most = shutil.disk_usage(self.store).free
+                if at_most >= needed:
                     return
         raise BuildFailed(
-            f"The node has no room for the data: it needs {(size + SPARE_BYTES) / 1e9:,.2f} GB more in "
+            f"The node has no room for the data: it needs {needed / 1e9:,.2f} GB more in "
             f"{self.store}, and {at_most / 1e9:,.2f} GB can be had. Make room there, or rent a larger disk."
         )
 
@@ -100,15 +102,20 @@ class Datasets:
             return
         for _ in borrow(copy, lacking):
             self._still_working()
-        pieces, unasked = copy.manifest.pieces, deque(copy.lacking())
+        pieces = copy.manifest.pieces
+        unasked = deque(copy.lacking())
         asked: deque[int] = deque()
-        left, ahead = sum(pieces[index].size for index in unasked), 0
+        left = sum(pieces[index].size for index in unasked)
+        ahead = 0
         while unasked or asked:
             while unasked and ahead < AHEAD and len(asked) < m.MAX_PIECES_AHEAD:
-                asked.append(index := unasked.popleft())
+                index = unasked.popleft()
+                asked.append(index)
                 self.send(m.NeedData(copy.folder.name, index, left))
-                left, ahead = left - pieces[index].size, ahead + pieces[index].size
-            ahead -= pieces[index := asked.popleft()].size
+                left -= pieces[index].size
+                ahead += pieces[index].size
+            index = asked.popleft()
+            ahead -= pieces[index].size
             try:
                 copy.write(index, self._receive())
             except WrongPiece:
@@ -116,11 +123,7 @@ class Datasets:
         copy.seal()
 
     def _receive(self) -> bytes:
-        left, parts = frames.parse_message(self.next_frame()[1])["size"], []
-        while left:
-            parts.append(self.next_frame()[1])
-            left -= len(parts[-1])
-        return b"".join(parts)
+        return b"".join(receive_file(self.next_frame))
 
     def _still_working(self) -> None:
         self.send(m.Progressing())
@@ -129,7 +132,10 @@ class Datasets:
 def _link(source: Path, folder: Path, name: str) -> None:
     """A walk from above does not enter a link to a folder, so within another folder each file is linked."""
     target = folder / name
-    shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
+    if target.is_dir():
+        shutil.rmtree(target)
+    else:
+        target.unlink(missing_ok=True)
     names = [f"/{inner}" for inner, _ in walk(str(source))] if "/" in name and source.is_dir() else [""]
     for parent in {f"{target}{inner}".rpartition("/")[0] for inner in names}:
         Path(parent).mkdir(parents=True, exist_ok=True)

@@ -43,8 +43,11 @@ def python_for(
     for_gpu: bool = False,
 ) -> str:
     has_torch = _torch_version() >= OLDEST_TORCH
-    wanted = sorted(dependencies) + ([] if has_torch else [TORCH_TO_INSTALL])
-    wanted += _torch_limits(dependencies) if for_gpu else []
+    wanted = sorted(dependencies)
+    if not has_torch:
+        wanted.append(TORCH_TO_INSTALL)
+    if for_gpu:
+        wanted += _torch_limits(dependencies)
     if has_torch and all(map(_is_met, wanted)):
         return sys.executable
 
@@ -63,7 +66,7 @@ def python_for(
 
 def _torch_limits(dependencies: list[str]) -> list[str]:
     """Keeps pip from a torch that cannot use this node's GPU, also where a dependency would bring one."""
-    pins = [text for text in dependencies if (found := _requirement(text)) and found.name.lower() == "torch"]
+    pins = list(filter(_names_torch, dependencies))
     if any("+" in pin or "@" in pin for pin in pins):  # The job names a build of its own choice.
         return []
     driver, capability = driver_and_capability()
@@ -75,6 +78,11 @@ def _torch_limits(dependencies: list[str]) -> list[str]:
             "Change that dependency, or choose another GPU."
         )
     return limits
+
+
+def _names_torch(dependency: str) -> bool:
+    requirement = _requirement(dependency)
+    return bool(requirement) and requirement.name.lower() == "torch"
 
 
 def _oldest_torch(capability: float | None, own: tuple[int, ...]) -> list[str]:
@@ -117,7 +125,8 @@ def _requirement(dependency: str) -> Any:
 
 def _is_met(dependency: str) -> bool:
     """False where in doubt: pip then decides."""
-    if not (wanted := _parsed(dependency)):
+    wanted = _parsed(dependency)
+    if not wanted:
         return False
     if _is_for_others(wanted):
         return True
@@ -139,9 +148,8 @@ def _parsed(dependency: str) -> Any:
 def _build(folder: Path, wanted: list[str], show: Callable[[str], None], *, for_job: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     shares_pip = importlib.util.find_spec("pip") is not None
-    if not _run(
-        [sys.executable, "-m", "venv", *(["--without-pip"] if shares_pip else []), str(folder)], show
-    ):
+    options = ["--without-pip"] if shares_pip else []
+    if not _run([sys.executable, "-m", "venv", *options, str(folder)], show):
         raise BuildFailed(f"{sys.executable} cannot make a virtual environment. Install python3-venv there.")
 
     # The node's own packages stay visible, so a torch that suits its GPU is not downloaded again.

@@ -26,7 +26,8 @@ from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.saves import Look, Saves, is_database, is_log, superseded
 
 SAVE_SECONDS = 10.0  # that a stop waits for a save that is being written
-LASTING_SECONDS, SMALL = 5.0, 16 << 20  # no save takes that long over a file of so few bytes
+SMALL = 16 << 20  # bytes
+LASTING_SECONDS = 5.0  # no save takes that long over a small file
 Write = Callable[[bytes], None]
 
 
@@ -42,10 +43,14 @@ class Shipment:
 
 class Outputs:
     def __init__(self, folder: Path, scratch: Path, setup: m.Setup, ledger: Ledger) -> None:
-        self.folder, self.scratch, self.ledger = folder.resolve(), scratch, ledger
-        self.most_bytes, self.is_script = setup.most_file_bytes, setup.args is not None
+        self.folder = folder.resolve()
+        self.scratch = scratch
+        self.ledger = ledger
+        self.most_bytes = setup.most_file_bytes
+        self.is_script = setup.args is not None
         self.left_out = {data["name"] for data in setup.data}
-        self._saves, self._shipment = Saves(), Shipment()
+        self._saves = Saves()
+        self._shipment = Shipment()
         self._open_since: dict[str, float] = {}
         self._refused: dict[str, Entry] = {}
         self._has_delivered_all = False
@@ -54,51 +59,62 @@ class Outputs:
         return {name: self._portable(name, entry) for name, entry in entries(self.folder, self.left_out)}
 
     def send(self, write: Write, request: m.SendFiles) -> None:
+        """Sends the "finished" files while the job runs, the "last" if it is cut off, or "all" at its end."""
+        is_running = request.which == "finished"
+        is_final = request.which == "all"
         if request.which == "last":
             self._pause_between_saves()
         look = self._look()
         self.ledger.given |= {name: look.found[name] for name in look.changed.intersection(request.skip)}
         changed = self._sendable(write, look.changed - set(request.skip), look.found)
         fitting = self._fitting(look.found)
-        wanted, shipment = changed & fitting, Shipment(is_complete=request.which == "all")
-        if request.which == "finished":
+        wanted = changed & fitting
+        if is_running:
             unfinished = self._saves.under_way(look) | self._shrunk(look)
-            wanted -= unfinished | {name for name in wanted if self._refused.get(name) == look.found[name]}
+            refused = {name for name in wanted if self._refused.get(name) == look.found[name]}
+            wanted -= unfinished | refused
         else:
-            unfinished = self._unfinished(look) if request.which == "last" else set()
+            unfinished = set() if is_final else self._unfinished(look)
             wanted -= self._set_aside(look, unfinished)
 
+        shipment = Shipment(is_complete=is_final)
         for save in _by_folder({name: look.found[name] for name in wanted}):
-            for name, source in self._sources(write, save, is_moving=request.which == "finished"):
+            for name, source in self._sources(write, save, is_moving=is_running):
                 if self._send_file(write, name, save[name], source, is_unfinished=name in unfinished):
-                    (shipment.unfinished if name in unfinished else shipment.whole)[name] = save[name]
+                    sent = shipment.unfinished if name in unfinished else shipment.whole
+                    sent[name] = save[name]
 
         missing = changed - shipment.whole.keys()
-        removed = self._removed(look, shipment, missing, is_final=request.which == "all")
+        removed = self._removed(look, shipment, missing, is_final=is_final)
+        # The coordinator has these, but files that are worth more need their room.
         spare = sorted((self.ledger.kept.keys() & look.found.keys()) - fitting)[:MAX_OUTPUT_DIR_FILES]
-        shipment.gone, self._shipment = [*removed, *spare], shipment
-        left = len(changed - fitting) + len(spare)
-        if request.which != "finished":  # or else they may only have changed meanwhile
+        shipment.gone = [*removed, *spare]
+        self._shipment = shipment
+
+        left = len(changed - fitting) + len(spare)  # files that stay on the node
+        held_for = 0.0  # the age of the oldest file that waits for the rest of its save
+        if is_running:  # a file that could not be sent may only have changed meanwhile
+            held = (missing & fitting) - look.busy - self._refused.keys()
+            held_for = max([0.0, *(look.age_of(look.found[name]) for name in held)])
+        else:
             left += len(wanted - shipment.whole.keys() - shipment.unfinished.keys())
-        held = (
-            (missing & fitting) - look.busy - self._refused.keys() if request.which == "finished" else set()
-        )
-        held_for = max((look.time - look.found[name].modified / 1e9 for name in held), default=0.0)
-        write(
-            m.FilesSent(self.ledger.start, removed, spare, left, str(self.folder), max(0.0, held_for)).frame()
-        )
+        write(m.FilesSent(self.ledger.start, removed, spare, left, str(self.folder), held_for).frame())
 
     def confirm(self, receipt: m.FilesKept) -> None:
-        shipment, self._shipment = self._shipment, Shipment()
-        self._has_delivered_all |= shipment.is_complete
-        refused, ledger = set(receipt.refused), self.ledger
+        shipment = self._shipment
+        self._shipment = Shipment()
+        if shipment.is_complete:
+            self._has_delivered_all = True
+        refused = set(receipt.refused)
         for name, entry in (shipment.whole | shipment.unfinished).items():
             if name in refused:
                 self._refused[name] = entry
+            elif name in shipment.whole:
+                self.ledger.kept[name] = entry
             else:
-                (ledger.kept if name in shipment.whole else ledger.set_aside)[name] = entry
+                self.ledger.set_aside[name] = entry
         for name in set(shipment.gone) - refused:
-            del ledger.kept[name]
+            del self.ledger.kept[name]
 
     def note_end(self, *, was_killed: bool) -> None:
         """Call it while the job's processes, or their witness, still have their files open."""
@@ -134,7 +150,8 @@ class Outputs:
     # Looking.
 
     def _look(self) -> Look:
-        ledger, found = self.ledger, self.find()
+        ledger = self.ledger
+        found = self.find()
         changed = {
             name
             for name, entry in found.items()
@@ -163,7 +180,8 @@ class Outputs:
         if not entry.link or stays_inside(name, entry.link):
             return entry
         path = self.folder / name
-        if (target := Path(os.path.realpath(path))).is_relative_to(self.folder):
+        target = Path(os.path.realpath(path))
+        if target.is_relative_to(self.folder):
             return replace(entry, link=os.path.relpath(target, path.parent))
         return entry_at(target) or entry
 
@@ -177,19 +195,16 @@ class Outputs:
 
     def _is_saving(self) -> bool:
         look = self._look()
-        return any(
-            look.time - look.found[name].modified / 1e9 < SAVE_SECONDS
-            for name in self._unfinished(look) - look.lasting
-        )
+        unfinished = self._unfinished(look) - look.lasting
+        return any(look.age_of(look.found[name]) < SAVE_SECONDS for name in unfinished)
 
     def _unfinished(self, look: Look) -> set[str]:
         """If the job went no further."""
         if self.ledger.story:
             return set()
         busy = {name for name in look.busy if not is_database(name)}
-        return (self._saves.cut_short(replace(look, busy=busy)) if self.is_script else busy) | self._shrunk(
-            look
-        )
+        unfinished = self._saves.cut_short(replace(look, busy=busy)) if self.is_script else busy
+        return unfinished | self._shrunk(look)
 
     def _shrunk(self, look: Look) -> set[str]:
         """An error in the middle of a save closes the file."""
@@ -215,7 +230,8 @@ class Outputs:
 
     def _fitting(self, found: dict[str, Entry]) -> set[str]:
         own = {name: entry for name, entry in found.items() if self.ledger.given.get(name) != entry}
-        fitting, room = set[str](), self.most_bytes
+        fitting = set[str]()
+        room = self.most_bytes
         for name in by_worth(own):
             if own[name].size <= room and len(fitting) < MAX_OUTPUT_DIR_FILES:
                 fitting.add(name)
@@ -241,9 +257,10 @@ class Outputs:
             for number, (name, entry) in enumerate(save.items()):
                 if not is_moving or is_log(name) or entry.link:
                     continue
-                if self._copy(write, name, entry, copy := self.scratch / str(number)):
+                copy = self.scratch / str(number)
+                if self._copy(write, name, entry, copy):
                     sources[name] = copy
-                elif is_weights(name):
+                elif is_weights(name):  # the rest is no whole save without it
                     return
                 else:
                     del sources[name]

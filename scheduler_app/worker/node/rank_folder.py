@@ -11,21 +11,20 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.files import Entry, entries, make_way, stamp, stamp_folders, write_link
 from scheduler_app.worker.node.agent import work_of
 from scheduler_app.worker.node.environment import BuildFailed
 from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.outputs import Outputs
+from scheduler_app.worker.node.receiving import NextFrame, receive_file
 
 Send = Callable[[m.FromWorker], None]
-NextFrame = Callable[[], tuple[int, bytearray]]
 
 
 def name_of(seat: str, run: str, rank: int | str) -> str:
@@ -35,7 +34,9 @@ def name_of(seat: str, run: str, rank: int | str) -> str:
 
 class RankFolder:
     def __init__(self, home: Path, setup: m.Setup, send: Send, next_frame: NextFrame) -> None:
-        self.setup, self.send, self.next_frame = setup, send, next_frame
+        self.setup = setup
+        self.send = send
+        self.next_frame = next_frame
         self.path = home / "work" / name_of(setup.seat, setup.run, setup.rank)
         self.job = self.path / "job"
         self.output = self.path / "output" if setup.args is None else self.job
@@ -53,7 +54,8 @@ class RankFolder:
     def renew(self, bundle: Path) -> Outputs:
         earlier = self.outputs
         listed, digests = self._ask_for_list()
-        found, left = (earlier.find(), earlier.whole_left_files()) if earlier else ({}, set())
+        found = earlier.find() if earlier else {}
+        left = earlier.whole_left_files() if earlier else set()
         staying = left | {name for name, entry in listed.items() if found.get(name) == entry}
         if earlier:  # or what is removed here would pass for the script's doing, should this start fail
             earlier.ledger.kept = {name: found[name] for name in staying - left}
@@ -63,9 +65,8 @@ class RankFolder:
         # A copy of its own, so that nothing that a job writes can change another run's code.
         with zipfile.ZipFile(bundle) as archive:
             is_apart = self.output != self.job
-            archive.extractall(
-                self.job, [name for name in archive.namelist() if is_apart or name not in staying]
-            )
+            names = [name for name in archive.namelist() if is_apart or name not in staying]
+            archive.extractall(self.job, names)
         ledger = Ledger(self.setup.start, self.work)
         outputs = Outputs(self.output, self.path / "copy", self.setup, ledger)
         ledger.given = {name: entry for name, entry in outputs.find().items() if name not in staying}
@@ -93,7 +94,10 @@ class RankFolder:
 
     def _empty(self, staying: set[str]) -> None:
         for path in set(self.path.iterdir()) - {self.output, self.path / "lock", self._ledger_path}:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         for name, _ in list(entries(self.output)):
             if name not in staying:
                 (self.output / name).unlink()
@@ -108,7 +112,7 @@ class RankFolder:
         if self.setup.args is None:
             return {}, {}
         self.send(m.NeedFiles(None))
-        listed = json.loads(b"".join(self._receive()))
+        listed = json.loads(b"".join(receive_file(self.next_frame)))
         digests = {name: fields.pop("digest") for name, fields in listed.items()}
         return {name: Entry(**fields) for name, fields in listed.items()}, digests
 
@@ -120,7 +124,8 @@ class RankFolder:
             if entry.link:
                 write_link(self.output, name, entry)
                 continue
-            if self.download(draft := self.path / "arriving") != digests[name]:
+            draft = self.path / "arriving"
+            if self.download(draft) != digests[name]:
                 raise BuildFailed(
                     f"{name} is damaged in the coordinator's data folder. Mend or remove it, and resume."
                 )
@@ -131,13 +136,7 @@ class RankFolder:
         """Takes the next File, and returns its SHA-256."""
         received = hashlib.sha256()
         with target.open("wb") as file:
-            for chunk in self._receive():
+            for chunk in receive_file(self.next_frame):
                 received.update(chunk)
                 file.write(chunk)
         return received.hexdigest()
-
-    def _receive(self) -> Iterator[bytearray]:
-        left = frames.parse_message(self.next_frame()[1])["size"]
-        while left:
-            yield (chunk := self.next_frame()[1])
-            left -= len(chunk)

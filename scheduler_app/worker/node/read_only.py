@@ -48,7 +48,8 @@ def protect(data: list[Data], folder: Path) -> None:
         for at, relative_to in CHANGES[event]:
             if isinstance(args[at], int) or (relative_to and args[relative_to] not in (None, -1)):
                 continue
-            if is_data(path := os.fsdecode(args[at])) and not (event == "os.mkdir" and Path(path).exists()):
+            path = os.fsdecode(args[at])
+            if is_data(path) and not (event == "os.mkdir" and Path(path).exists()):
                 raise PermissionError(errno.EACCES, ADVICE, path)
 
     sys.addaudithook(watch)

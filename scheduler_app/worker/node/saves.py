@@ -59,17 +59,24 @@ class Look:
     @cached_property
     def earlier_folder(self) -> dict[str, str]:
         """Of each folder that follows another with the same name but for its numbers."""
-        times, latest, earlier = folder_times(self.kept | self.found), dict[str, str](), {}
+        times = folder_times(self.kept | self.found)
+        latest: dict[str, str] = {}  # by pattern
+        earlier = {}
         for folder in sorted(times, key=lambda folder: (times[folder], len(folder), folder)):
-            if (pattern := pattern_of(folder)) in latest:
+            pattern = pattern_of(folder)
+            if pattern in latest:
                 earlier[folder] = latest[pattern]
             latest[pattern] = folder
         return earlier
 
+    def age_of(self, entry: Entry) -> float:
+        """Seconds since the file was written."""
+        return self.time - entry.modified / 1e9
+
     def may_be_pause(self, entry: Entry, last_pause: float) -> bool:
         """Whether the time since that file was written may be part of a save, which last had that pause."""
         longest = min(PAUSE_SECONDS, EXIT_SECONDS + 3 * last_pause) if self.has_failed else PAUSE_SECONDS
-        return last_pause < PAUSE_SECONDS and self.time - entry.modified / 1e9 < longest
+        return last_pause < PAUSE_SECONDS and self.age_of(entry) < longest
 
 
 class Saves:
@@ -81,23 +88,36 @@ class Saves:
 
     def under_way(self, look: Look) -> set[str]:
         """The files that are to wait, while the script runs."""
-        added, self._last_found = look.changed - self._last_found, set(look.found)
+        added = look.changed - self._last_found
+        self._last_found = set(look.found)
+        self._note_closed_files(look)
+        new = _new_folders(look)
+        return self._unfinished(look, self._being_written(look, new, added) | _short_folders(look, new))
+
+    def _note_closed_files(self, look: Look) -> None:
         closed = {name: look.found[name] for name in look.changed - look.busy}
         unsent = {name: entry for name, entry in self._first_closed.items() if entry != look.kept.get(name)}
         self._first_closed = {name: unsent.get(name, entry) for name, entry in closed.items()}
-        new, busy, growing = _new_folders(look), _folders(look.saving), _folders(added)
-        followed, waiting = set(look.earlier_folder.values()), set()
+
+    def _being_written(self, look: Look, new: set[str], added: set[str]) -> set[str]:
+        """Those of the new folders that hold an open file, or are still getting files."""
+        busy = _folders(look.saving)
+        with_added_files = _folders(added)
+        followed = set(look.earlier_folder.values())  # a later save shows that these are over
+        waiting = set()
         for folder in new:
             first_found_at = self._first_found_at.setdefault(folder, look.time)
             if folder in busy or folder not in self._last_busy_at:
                 self._last_busy_at[folder] = look.time
-            is_growing = folder in growing and folder not in followed and not _is_like_the_last(look, folder)
-            is_written = folder in busy or (
-                is_growing and look.time < self._last_busy_at[folder] + GROWING_SECONDS
+            is_growing = (
+                folder in with_added_files
+                and folder not in followed
+                and not _is_like_the_last(look, folder)
+                and look.time < self._last_busy_at[folder] + GROWING_SECONDS
             )
-            if is_written and look.time < first_found_at + WRITING_SECONDS:
+            if (folder in busy or is_growing) and look.time < first_found_at + WRITING_SECONDS:
                 waiting.add(folder)
-        return self._unfinished(look, waiting | _short_folders(look, new))
+        return waiting
 
     def cut_short(self, look: Look) -> set[str]:
         """The files of saves that will never be finished, if the script goes no further."""
@@ -105,7 +125,7 @@ class Saves:
         numbered = {folder for folder in _folders(look.saving) if _is_numbered(folder)}
         # A folder of epoch-1.pt and epoch-2.pt is a row of saves, and not one.
         single = _folders({name for name in look.busy if is_weights(name) and not _is_numbered(name)})
-        return self._unfinished(look, new & (numbered | single) | _short_folders(look, new))
+        return self._unfinished(look, (new & (numbered | single)) | _short_folders(look, new))
 
     def _unfinished(self, look: Look, folders: set[str]) -> set[str]:
         # A file that is overwritten once more shows that the save before was whole.
@@ -116,6 +136,7 @@ class Saves:
         }
         held = look.busy | (_half_overwritten(look) - saved_again)
         held |= {name for name in look.changed if not folders.isdisjoint(folders_of(name))}
+        # A link waits too, if it points to something that the coordinator will not have yet.
         absent = held | (_folders(held) - _folders(set(look.kept)))
         links = {name: look.found[name].link for name in look.changed if look.found[name].link}
         return held | {name for name, link in links.items() if target_of(name, link) in absent}
@@ -161,10 +182,14 @@ def _is_like_the_last(look: Look, folder: str) -> bool:
 
 
 def _short_folders(look: Look, new: set[str]) -> set[str]:
+    """The newest of a row of saves, if it lacks files of the one before and may yet get them."""
     short = set()
-    for folder in (new & look.earlier_folder.keys()) - set(look.earlier_folder.values()):
-        own, earlier = look.contents[folder], look.contents[look.earlier_folder[folder]]
+    last_of_a_row = look.earlier_folder.keys() - set(look.earlier_folder.values())
+    for folder in new & last_of_a_row:
+        own = look.contents[folder]
+        earlier = look.contents[look.earlier_folder[folder]]
         if own.keys() < earlier.keys():
+            # How long the earlier save took from this point to its next file.
             saved_at = max(earlier[name].modified for name in own)
             pause = min(earlier[name].modified - saved_at for name in earlier.keys() - own) / 1e9
             if any(look.may_be_pause(entry, max(0, pause)) for entry in own.values()):
@@ -178,13 +203,14 @@ def _half_overwritten(look: Look) -> set[str]:
     awaited: dict[str, list[Entry]] = defaultdict(list)  # by folder
     for name, entry in look.kept.items():
         is_regular = is_weights(name) and name in look.found and "best" not in posixpath.basename(name)
-        if is_regular and (
-            name in look.busy or (not _is_numbered(name) and pattern_of(name) not in rewritten)
-        ):
+        is_still_old = not _is_numbered(name) and pattern_of(name) not in rewritten
+        if is_regular and (name in look.busy or is_still_old):
             awaited[posixpath.dirname(name)].append(entry)
 
     def is_ahead(name: str) -> bool:
-        saved_at, others = look.kept[name].modified, awaited[posixpath.dirname(name)]
+        """Whether one of the awaited files came after it in the last save, and may still do so in this."""
+        saved_at = look.kept[name].modified
+        others = awaited[posixpath.dirname(name)]
         pauses = ((other.modified - saved_at) / 1e9 for other in others if other.modified >= saved_at)
         return any(look.may_be_pause(look.found[name], pause) for pause in pauses)
 

@@ -38,7 +38,8 @@ class Trainer:
     def wait(self) -> int:
         with self._waiting:
             if self.exit_code is None:
-                self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+                _, status = os.waitpid(self.pid, 0)
+                self.exit_code = os.waitstatus_to_exitcode(status)
         return self.exit_code
 
 
@@ -47,7 +48,8 @@ def fork_trainers(count: int, closing: list[int]) -> tuple[list[Trainer], int]:
     output, printed = os.pipe()
     trainers: list[Trainer] = []
     for _ in range(count):
-        trainers.append(_fork(printed, [*closing, output, *(trainer.channel.reads for trainer in trainers)]))
+        of_others = [trainer.channel.reads for trainer in trainers]
+        trainers.append(_fork(printed, [*closing, output, *of_others]))
     os.close(printed)
     return trainers, output
 
@@ -93,25 +95,25 @@ def launches_for(setup: Setup, python: str) -> list[Launch]:
     # A fork that has torch loaded starts seconds sooner. But CUDA does not survive a fork, and many
     # variables are read only when Python or torch starts. A script must also end as Python does.
     may_stay = python == sys.executable and not setup.gpus and not setup.variables and setup.args is None
-    own = (
-        _as_torchrun(setup.processes)
-        if setup.args is not None and setup.processes > 1
-        else [{}] * setup.processes
-    )
-    return [
-        Launch(python, variables | its_own | setup.variables | setup.secrets, may_stay) for its_own in own
-    ]
+    if setup.args is not None and setup.processes > 1:
+        by_process = _as_torchrun(setup.processes)
+    else:
+        by_process = [{}] * setup.processes
+    return [Launch(python, variables | own | setup.variables | setup.secrets, may_stay) for own in by_process]
 
 
 def _as_torchrun(size: int) -> list[dict[str, str]]:
     """The variables that `torchrun --standalone` gives its processes."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
-    shared = (
-        {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "none"}
-        | address
-        | processes.LOOPBACK_ONLY
-    )
+        _, free_port = listener.getsockname()
+    shared = {
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "TORCHELASTIC_RUN_ID": "none",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port),
+        **processes.LOOPBACK_ONLY,
+    }
     shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size))
     return [shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) for index in range(size)]
 
@@ -127,12 +129,14 @@ def _start(channel: Channel) -> NoReturn:
 
 
 def restarted() -> NoReturn:
-    os.set_inheritable(descriptor := int(sys.argv[2]), False)
+    descriptor = int(sys.argv[2])
+    os.set_inheritable(descriptor, False)
     _train(Channel(descriptor, descriptor))
 
 
 def _train(channel: Channel) -> NoReturn:
-    setup, workspace = channel.expect(Setup), channel.expect(Workspace)
+    setup = channel.expect(Setup)
+    workspace = channel.expect(Workspace)
     if setup.logs:
         send_logs(channel)
     if workspace.leash:  # while this process has one thread
@@ -143,12 +147,8 @@ def _train(channel: Channel) -> NoReturn:
     os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, channel.reads, inheritable=False))
     read_only.protect(setup.data, Path(workspace.folder))
     sys.argv = [setup.entry]
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(
-            io.FileIO(number, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
-        )
-        for number in (1, 2)
-    )
+    sys.stdout = _unbuffered(1)
+    sys.stderr = _unbuffered(2)
 
     if setup.args is not None:
         from scheduler_app.worker.scripts.script import execute
@@ -163,6 +163,11 @@ def _train(channel: Channel) -> NoReturn:
     except (EOFError, ConnectionError):
         processes.exit_with_descendants()
     os._exit(1)
+
+
+def _unbuffered(descriptor: int) -> io.TextIOWrapper:
+    file = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
 
 
 def _die_with(supervisor: int) -> None:

@@ -49,7 +49,11 @@ class Story:
         elif kind == frames.DATA and self._final_bytes_due:
             self._final_bytes_due -= len(body)
         if self._final_bytes_due == 0 and not self.has(m.PastTraining):
-            self.note(m.PastTraining().frame()[frames.HEADER.size :])
+            self.note(body_of(m.PastTraining()))
+
+
+def body_of(message: m.Message) -> bytes:
+    return message.frame()[frames.HEADER.size :]
 
 
 def framed(message: str) -> bytes:

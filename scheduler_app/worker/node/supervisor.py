@@ -38,7 +38,7 @@ from scheduler_app.worker.node.environment import BuildFailed, python_for
 from scheduler_app.worker.node.outputs import Write
 from scheduler_app.worker.node.rank_folder import RankFolder, name_of
 from scheduler_app.worker.node.spawn import Trainer, fork_trainers, launches_for
-from scheduler_app.worker.node.story import Story, framed
+from scheduler_app.worker.node.story import Story, body_of, framed
 from scheduler_app.worker.resources import Sampler, machine_facts
 
 HEARTBEAT_SECONDS = 0.5
@@ -50,40 +50,56 @@ logger = logging.getLogger(__name__)
 def main(home: str) -> NoReturn:
     with suppress(OSError):
         os.setsid()
+    coordinator = _take_over_standard_streams()
+    coordinator.patience = FIRST_FRAME_SECONDS
+    with suppress(EOFError):
+        _serve(coordinator.receive(), coordinator, Path(home))
+    os._exit(0)
+
+
+def _take_over_standard_streams() -> Channel:
+    """They lead to the coordinator. From now on nothing else can read from them, or print into them."""
     for descriptor in (0, 1):
         with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as stream:
             stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * frames.CHUNK)
     coordinator = Channel(os.dup(0), os.dup(1))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    return coordinator
 
-    coordinator.patience = FIRST_FRAME_SECONDS
-    with suppress(EOFError):
-        request = coordinator.receive()
-        agent.enter_socket_folder(Path(home))
-        if isinstance(request, m.Attach):
-            if not agent.hand_over(request.seat, request, coordinator):
-                coordinator.send(m.Attached(None))
-        elif isinstance(request, m.Dismiss):
-            for seat in Path().glob(request.seats):
-                agent.hand_over(seat.name, request, coordinator)
-            if not request.keeps_files:
-                for folder in Path(home, "work").glob(name_of(request.seats, request.run, "*")):
-                    shutil.rmtree(folder, ignore_errors=True)
-        elif not isinstance(request, m.Setup):
-            coordinator.send(m.Facts(machine_facts()))
-        elif request.version != m.VERSION:
-            coordinator.send(m.Error(f"The worker speaks protocol {m.VERSION}, not {request.version}.", ""))
-        elif not (request.lasts and agent.hand_over(request.seat, request, coordinator)):
-            Supervisor(
-                agent.LastingChannel(coordinator) if request.lasts else coordinator, Path(home), request
-            ).run()
-    os._exit(0)
+
+def _serve(request: m.ToWorker, coordinator: Channel, home: Path) -> None:
+    """The first message says what this process is for. A worker that is still here may take it over."""
+    agent.enter_socket_folder(home)
+    if isinstance(request, m.Attach):
+        if not agent.hand_over(request.seat, request, coordinator):
+            coordinator.send(m.Attached(None))
+    elif isinstance(request, m.Dismiss):
+        for seat in Path().glob(request.seats):
+            agent.hand_over(seat.name, request, coordinator)
+        if not request.keeps_files:
+            for folder in (home / "work").glob(name_of(request.seats, request.run, "*")):
+                shutil.rmtree(folder, ignore_errors=True)
+    elif not isinstance(request, m.Setup):
+        coordinator.send(m.Facts(machine_facts()))
+    elif request.version != m.VERSION:
+        coordinator.send(m.Error(f"The worker speaks protocol {m.VERSION}, not {request.version}.", ""))
+    elif not request.lasts:
+        Supervisor(coordinator, home, request).run()
+    elif not agent.hand_over(request.seat, request, coordinator):
+        Supervisor(agent.LastingChannel(coordinator), home, request).run()
+
+
+def _wait_until_the_process_ends() -> None:
+    """A thread whose work is done must not return, since that ends the worker."""
+    threading.Event().wait()
 
 
 class Supervisor:
     def __init__(self, coordinator: Channel, home: Path, setup: m.Setup) -> None:
-        self.coordinator, self.home, self.setup = coordinator, home, setup
+        self.coordinator = coordinator
+        self.home = home
+        self.setup = setup
         self.inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
         self.file_requests: queue.SimpleQueue[tuple[m.SendFiles, Write]] = queue.SimpleQueue()
         self.files_were_fetched = threading.Event()
@@ -91,9 +107,12 @@ class Supervisor:
         self.seat = home / "seats" / setup.seat
         self.kept_state = home / "work" / f"{self.folder.path.name}.optimizer"
         self.is_script = setup.args is not None
-        self.story, self.telling = Story(), threading.Lock()
+        self.story = Story()
+        self.telling = threading.Lock()  # so that a new coordinator hears each message of the story once
         self.leaving = threading.Lock()  # taken once, and never given back
-        self.seated = self.is_ready = self.was_paused = False
+        self.seated = False
+        self.is_ready = False
+        self.was_paused = False  # for its last files to be fetched
         self.asker: agent.Connection | None = None
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
@@ -105,11 +124,15 @@ class Supervisor:
         if self.setup.logs:
             send_logs(self.coordinator)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            # A successor repeats its signal, and each one would begin the search for descendants anew.
-            signal.signal(number, lambda *_: self.leaving.locked() or self._leave())
+            signal.signal(number, self._on_signal)
         self._in_background(self._listen)
         self._in_background(self._beat)
         self._leave_after(self._work)
+
+    def _on_signal(self, *_: object) -> None:
+        # A successor repeats its signal, and each one would begin the search for descendants anew.
+        if not self.leaving.locked():
+            self._leave()
 
     def _work(self) -> None:
         processes.take_seat(self.seat)
@@ -125,9 +148,11 @@ class Supervisor:
             self._pick_up()
             launches, workspace = self._prepare()
         except BuildFailed as error:
-            return self.coordinator.send(m.Error(str(error), "build" if error.job_at_fault else ""))
+            self.coordinator.send(m.Error(str(error), "build" if error.job_at_fault else ""))
+            return
         except OSError as error:
-            return self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
+            self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
+            return
         logger.debug("starts %s in %s", launches[0].python, workspace.folder)
         for index, trainer in enumerate(self.trainers):
             leash = self._watch_over(trainer) if self.is_script else ""
@@ -136,24 +161,27 @@ class Supervisor:
         self._in_background(self._pass_down)
         self._in_background(self._sample)
         self._in_background(partial(folders.keep_tidy, self.home))
-        return self._pass_up()
+        self._pass_up()
 
     def _pick_up(self) -> None:
         """Has what the rank's last start left here fetched. If its script ended well, this never returns."""
-        if not (earlier := self.folder.find_earlier_outputs()):
+        earlier = self.folder.find_earlier_outputs()
+        if not earlier:
             return
         ledger = earlier.ledger
         if ledger.story and self.setup.attaches and ledger.work == self.folder.work:
             for message in ledger.story:
                 self._pass_frame(frames.MESSAGE, message.encode())
-            threading.Event().wait()
+            _wait_until_the_process_ends()
         if earlier.has_left_files():
             self.coordinator.send(m.FilesLeft())
             self.files_were_fetched.wait()
 
     def _prepare(self) -> tuple[list[m.Launch], m.Workspace]:
-        setup, folder = self.setup, self.folder
-        (cache_dir := self.home / "cache" / setup.cache_name).mkdir(parents=True, exist_ok=True)
+        setup = self.setup
+        folder = self.folder
+        cache_dir = self.home / "cache" / setup.cache_name
+        cache_dir.mkdir(parents=True, exist_ok=True)
         folders.in_use(cache_dir, Path(__file__).parents[3])
         folder.renew(self._cached(setup.bundle))
         self.was_paused = False  # that was to fetch the last start's files
@@ -182,7 +210,8 @@ class Supervisor:
         path = self.home / "downloads" / digest
         with processes.locked(path):
             if not path.exists():
-                self._download(digest, download := path.with_suffix(".part"))
+                download = path.with_suffix(".part")
+                self._download(digest, download)
                 download.rename(path)
             folders.in_use(path)
         return path
@@ -196,16 +225,20 @@ class Supervisor:
 
     def _watch_over(self, trainer: Trainer) -> str:
         """Returns the leash for the script's witness, which is held until the script's end has been noted."""
-        os.mkfifo(path := self.folder.path / f"leash-{trainer.pid}")
-        leash, outputs = os.open(path, os.O_RDWR), self.folder.outputs
+        path = self.folder.path / f"leash-{trainer.pid}"
+        os.mkfifo(path)
+        leash = os.open(path, os.O_RDWR)
+        outputs = self.folder.outputs
         assert outputs
 
         def note_end() -> None:
-            if (code := trainer.wait()) < 0:
+            code = trainer.wait()
+            if code < 0:
                 outputs.note_end(was_killed=True)
-            outputs.ledger.has_failed |= code > 0
+            elif code > 0:
+                outputs.ledger.has_failed = True
             os.close(leash)
-            threading.Event().wait()
+            _wait_until_the_process_ends()
 
         self._in_background(note_end)
         return str(path)
@@ -213,14 +246,16 @@ class Supervisor:
     def _send_files(self) -> None:
         while True:
             request, write = self.file_requests.get()
-            self.was_paused |= request.which == "last"
+            if request.which == "last":
+                self.was_paused = True
             assert self.folder.outputs
             with suppress(agent.Superseded):
                 self.folder.outputs.send(write, request)
 
     def _answer(self, request: m.ToWorker, size: int, connection: agent.Connection) -> bool:
         """Whether this worker takes another stream. A stream that it takes and drops simply ends."""
-        link, setup = self.coordinator, self.setup
+        link = self.coordinator
+        setup = self.setup
         assert isinstance(link, agent.LastingChannel)
         if not isinstance(request, m.Attach | m.Dismiss | m.Setup) or request.run != setup.run:
             return False
@@ -236,8 +271,8 @@ class Supervisor:
                     return False
                 self.setup = request
                 is_training = not self.is_script or self.story.is_training
-                story = list(map(framed, self.story.before_ready if is_training else self.story.messages))
-                link.start_anew(connection, size, story, awaits_ready=is_training)
+                told = self.story.before_ready if is_training else self.story.messages
+                link.start_anew(connection, size, list(map(framed, told)), awaits_ready=is_training)
             if is_training:
                 self._tell_trainer(m.Rejoin())
         return True
@@ -259,12 +294,12 @@ class Supervisor:
             time.sleep(SAVING_SECONDS)
 
     def _tell_trainer(self, message: m.ToWorker) -> None:
-        self.inbox.put((frames.MESSAGE, bytearray(message.frame()[frames.HEADER.size :])))
+        self.inbox.put((frames.MESSAGE, bytearray(body_of(message))))
 
     def _listen(self) -> None:
         """Never waits for the trainer, so that a coordinator that has left is always noticed."""
         while True:
-            kind, body = frame = self.coordinator.read_frame()
+            kind, body = self.coordinator.read_frame()
             message = m.read_trusted(body) if kind == frames.MESSAGE else None
             if isinstance(message, m.SendFiles):
                 self.file_requests.put((message, self.coordinator.writer()))
@@ -275,7 +310,7 @@ class Supervisor:
                 self.coordinator.confirm(message.received)
             else:
                 self.story.note_incoming(kind, body)
-                self.inbox.put(frame)
+                self.inbox.put((kind, body))
 
     def _beat(self) -> None:
         while True:
@@ -298,30 +333,37 @@ class Supervisor:
 
     def _pass_up(self) -> None:
         """The first end of a job's process is the worker's. A script's processes may each end well."""
-        running, code = list(self.trainers), 0
+        running = list(self.trainers)
+        code = 0
         while running:
-            running.remove(ended := self._pass_frames_until_an_end(running))
+            ended = self._pass_frames_until_an_end(running)
+            running.remove(ended)
             code = ended.wait()
             if code or not self.is_script:
                 break
-        if select.select([self.output], [], [], 0)[0]:
+        readable, _, _ = select.select([self.output], [], [], 0)
+        if readable:
             self._pass_output()
         self.is_ready = False
         if self.leaving.locked() or self.asker:  # or our own doing would pass for the job's crash
             return
+        self._report_exit(code)
+        _wait_until_the_process_ends()
+
+    def _report_exit(self, code: int) -> None:
         outputs = self.folder.outputs
         assert outputs
         if self.is_script:
             outputs.note_end(was_killed=False)
         elif code < 0:  # a job has no witness
             outputs.note_unseen_end()
-        exited = m.Exited(code).frame()[frames.HEADER.size :]
-        if self.is_script and not (code or self.story.is_training or self.story.has(m.Error)):
+        exited = body_of(m.Exited(code))
+        has_ended_well = not (code or self.story.is_training or self.story.has(m.Error))
+        if self.is_script and has_ended_well:
             outputs.ledger.story = [*self.story.messages, exited.decode()]
         with suppress(OSError):  # the script may have filled the disk
             self.folder.save()
         self._pass_frame(frames.MESSAGE, exited)
-        threading.Event().wait()
 
     def _pass_frames_until_an_end(self, trainers: list[Trainer]) -> Trainer:
         sources = [self.output, *(trainer.channel.reads for trainer in trainers)]
@@ -342,18 +384,20 @@ class Supervisor:
 
     def _pass_frame(self, kind: int, body: Bytes) -> None:
         is_message = kind == frames.MESSAGE
-        if is_message and (m.is_a(m.Ready, body) or m.is_a(m.Error, body)):
-            self.is_ready = m.is_a(m.Ready, body)
-        if is_message and m.is_a(m.Error, body) and self.folder.outputs:
-            self.folder.outputs.ledger.has_failed = True
+        if is_message and m.is_a(m.Ready, body):
+            self.is_ready = True
+        elif is_message and m.is_a(m.Error, body):
+            self.is_ready = False
+            if self.folder.outputs:
+                self.folder.outputs.ledger.has_failed = True
         with self.telling:
             is_in_story = is_message and self.is_script and self.story.note(body)
             write = self.coordinator.writer()
         if not is_in_story:
-            return self.coordinator.forward(kind, body)
+            self.coordinator.forward(kind, body)
+            return
         with suppress(agent.Superseded):  # the new coordinator has heard it with the story
             write(framed(bytes(body).decode()))
-        return None
 
     def _pass_output(self) -> bool:
         printed = os.read(self.output, frames.CHUNK)

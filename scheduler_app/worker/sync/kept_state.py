@@ -15,8 +15,9 @@ def keep(path: Path, optimizers: Sequence[Any]) -> None:
     """Training may be in the middle of a step, which at worst leaves some moments one step ahead."""
     states = [optimizer.state_dict()["state"] for optimizer in optimizers]
     if any(states):
-        torch.save((_outline(optimizers), states), partial := path.with_suffix(".part"))
-        partial.rename(path)
+        draft = path.with_suffix(".part")
+        torch.save((_outline(optimizers), states), draft)
+        draft.rename(path)
 
 
 def take_up(path: Path, optimizers: Sequence[Any]) -> bool:
@@ -37,7 +38,7 @@ def _outline(optimizers: Sequence[Any]) -> list[Any]:
     return [
         (
             type(optimizer).__name__,
-            [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups],
+            [[tuple(weight.shape) for weight in group["params"]] for group in optimizer.param_groups],
         )
         for optimizer in optimizers
     ]

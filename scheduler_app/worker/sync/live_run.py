@@ -33,11 +33,11 @@ class LiveRun(roundhouse.Run):
         self, channel: Channel, setup: m.Setup, group: Group, device: torch.device, output: Path, cache: Path
     ) -> None:
         super().__init__(device, output, cache)
-        self.channel, self.setup, self.group = channel, setup, group
-        self.rank, self.world_size = (
-            setup.rank * group.size + group.index,
-            setup.training["nodes"] * group.size,
-        )
+        self.channel = channel
+        self.setup = setup
+        self.group = group
+        self.rank = setup.rank * group.size + group.index
+        self.world_size = setup.training["nodes"] * group.size
 
     @property
     def has_finished(self) -> bool:
@@ -119,9 +119,8 @@ def _png(name: str, image: Tensor) -> bytes:
         raise JobError(f"run.log's {name} is not an image. Give one of shape (H, W), (C, H, W) or (H, W, C).")
     pixels = (image.float().clamp(0, 1) * 255).round() if image.is_floating_point() else image
     height, width, channels = image.shape
-    rows = torch.nn.functional.pad(
-        pixels.to(torch.uint8).reshape(height, -1), (1, 0)
-    )  # each row's filter: none
+    rows = pixels.to(torch.uint8).reshape(height, -1)
+    rows = torch.nn.functional.pad(rows, (1, 0))  # each row begins with its filter: none
     header = struct.pack(">IIBBBBB", width, height, 8, PNG_COLOUR_TYPES[channels], 0, 0, 0)
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(bytes_of(rows)), b"IEND")
     return b"\x89PNG\r\n\x1a\n" + b"".join(
