@@ -45,7 +45,7 @@ class Codec:
         scales = ((bits + 0xFFFF) & -0x10000).view(torch.float32)
         upper = scales.view(torch.int16)[:, 1].clone(memory_format=torch.contiguous_format)
         codes = (blocks / scales).round_().clamp_(-self.largest_code, self.largest_code).to(torch.int8)
-        if self.bits == 4:
+        if self.bits == 4:  # a block's first half goes into the low four bits, and its second into the high
             codes = (codes[:, : BLOCK // 2] & 0x0F) | (codes[:, BLOCK // 2 :] * 16)
         return torch.cat([upper.view(torch.uint8), codes.view(-1).view(torch.uint8)])
 
@@ -57,6 +57,7 @@ class Codec:
         scales = (encoded[: 2 * blocks].view(torch.int16).to(torch.int32) * 0x10000).view(torch.float32)
         codes = encoded[2 * blocks :].view(torch.int8).view(blocks, -1)
         if self.bits == 4:
+            # The low four bits, with their sign restored, and then the high four.
             codes = torch.cat([((codes & 0x0F) ^ 8) - 8, (codes & -16) / 16], dim=1)
         return codes.float().mul_(scales[:, None]).view(-1)[: piece.count]
 

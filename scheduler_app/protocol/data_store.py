@@ -68,7 +68,8 @@ class Copy:
     def use(self) -> IO[str]:
         """Nobody removes the copy until the result is closed."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        fcntl.flock(lock := self._lock.open("w"), fcntl.LOCK_SH)
+        lock = self._lock.open("w")
+        fcntl.flock(lock, fcntl.LOCK_SH)
         Path(self.root).mkdir(parents=True, exist_ok=True)
         os.utime(self.folder)
         return lock
@@ -113,7 +114,8 @@ class Copy:
             raise WrongPiece
         rest = memoryview(content)
         for name, offset, length in self.manifest.pieces[index].spans:
-            if (parent := name.rpartition("/")[0]) not in self._made:
+            parent, _, _ = name.rpartition("/")
+            if parent not in self._made:
                 Path(self.root, parent).mkdir(parents=True, exist_ok=True)
                 self._made.add(parent)
             is_whole = length == self.manifest.files[name]
@@ -140,10 +142,11 @@ class Copy:
     def remove(self) -> bool:
         """False if it is in use."""
         with self._lock.open("w") as lock:
-            if is_free := try_lock(lock):
-                (self.folder / "seal").unlink(missing_ok=True)
-                shutil.rmtree(self.folder, ignore_errors=True)
-        return is_free
+            if not try_lock(lock):
+                return False
+            (self.folder / "seal").unlink(missing_ok=True)
+            shutil.rmtree(self.folder, ignore_errors=True)
+        return True
 
 
 def copies(store: Path) -> list[Copy]:
@@ -165,7 +168,8 @@ def borrow(copy: Copy, lacking: list[int]) -> Iterator[int]:
         except (OSError, ValueError):
             continue
         for theirs, digest in enumerate(hashes):
-            if digest in wanted and (content := other.read(theirs)) is not None:
+            content = other.read(theirs) if digest in wanted else None
+            if content is not None:
                 for index in wanted.pop(digest):
                     copy.write(index, content)
                     yield index
@@ -188,9 +192,8 @@ def try_lock(file: IO[str]) -> bool:
 
 
 def _seal_of(found: dict[str, os.stat_result]) -> str:
-    return hash_of(
-        ascii([(name, found[name].st_size, found[name].st_mtime_ns) for name in sorted(found)]).encode()
-    )
+    versions = [(name, found[name].st_size, found[name].st_mtime_ns) for name in sorted(found)]
+    return hash_of(ascii(versions).encode())
 
 
 def _write_at(path: str, content: memoryview, offset: int, mode: int) -> None:
@@ -202,6 +205,7 @@ def _write_at(path: str, content: memoryview, offset: int, mode: int) -> None:
     try:
         while content:
             written = os.pwrite(descriptor, content, offset)
-            content, offset = content[written:], offset + written
+            content = content[written:]
+            offset += written
     finally:
         os.close(descriptor)

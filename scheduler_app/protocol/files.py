@@ -73,7 +73,8 @@ def entry_at(path: Path | str) -> Entry | None:
 
 
 def stays_inside(name: str, link: str = "") -> bool:
-    path, target = PurePosixPath(name), PurePosixPath(link)
+    path = PurePosixPath(name)
+    target = PurePosixPath(link)
     if path.is_absolute() or ".." in path.parts or not 0 < len(path.parts) <= MAX_DEPTH:
         return False
     ups = target.parts.count("..")

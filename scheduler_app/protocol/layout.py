@@ -42,7 +42,11 @@ class TensorSpec(TensorInfo):
 
     @property
     def count(self) -> int:
-        return math.prod(self.shape) * (1 + self.is_in_pairs)
+        return math.prod(self.real_shape)
+
+    @property
+    def real_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 2) if self.is_in_pairs else self.shape
 
     @property
     def nbytes(self) -> int:
@@ -78,33 +82,43 @@ class Fragment:
 class Layout:
     def __init__(self, tensors: Iterable[TensorInfo], most_fragments: int = 1) -> None:
         self.specs = [TensorSpec(**vars(tensor)) for tensor in tensors]
-        self.trainable, self.buffers, self.frozen = (
-            [spec for spec in self.specs if spec.role == role] for role in (TRAINABLE, BUFFER, FROZEN)
-        )
+        self.trainable = [spec for spec in self.specs if spec.role == TRAINABLE]
+        self.buffers = [spec for spec in self.specs if spec.role == BUFFER]
+        self.frozen = [spec for spec in self.specs if spec.role == FROZEN]
         self.count = sum(spec.count for spec in self.trainable)
-        self.fragments = list(self._cut(max(1, min(most_fragments, self.count // SMALLEST_FRAGMENT))))
+        fragments = max(1, min(most_fragments, self.count // SMALLEST_FRAGMENT))
+        self.fragments = list(self._cut(fragments))
         self.pieces = [piece for fragment in self.fragments for piece in fragment.pieces]
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of `flat`, one for each trainable tensor."""
         parts = zip(flat.split([spec.count for spec in self.trainable]), self.trainable, strict=True)
-        return [part.view(spec.shape + (2,) * spec.is_in_pairs) for part, spec in parts]
+        return [part.view(spec.real_shape) for part, spec in parts]
 
     def buffer_bytes(self, indices: Sequence[int]) -> int:
         return sum(self.buffers[index].nbytes for index in indices)
 
     def _cut(self, fragments: int) -> Iterator[Fragment]:
-        tensor = start = position = 0
+        """Walks along the flat vector. A fragment ends with the first block that reaches its equal share."""
+        position = 0  # in the flat vector
+        tensor = 0  # that lies there
+        start = 0  # the same position, within that tensor
         for number in range(1, fragments + 1):
-            first, goal, pieces = position, self.count * number // fragments, []
+            first = position
+            goal = self.count * number // fragments
+            pieces = []
             while position < goal:
                 size = self.trainable[tensor].count
-                count = min(size - start, PIECE_VALUES, math.ceil((goal - position) / BLOCK) * BLOCK)
+                to_goal = math.ceil((goal - position) / BLOCK) * BLOCK
+                count = min(size - start, PIECE_VALUES, to_goal)
                 if count:
-                    within, flat, local = (
-                        slice(at, at + count) for at in (start, position, position - first)
-                    )
+                    within = slice(start, start + count)
+                    flat = slice(position, position + count)
+                    local = slice(position - first, position - first + count)
                     pieces.append(Piece(tensor, within, flat, local, count, size >= SMALLEST_QUANTIZED))
                 position += count
-                tensor, start = (tensor + 1, 0) if start + count == size else (tensor, start + count)
+                start += count
+                if start == size:
+                    tensor += 1
+                    start = 0
             yield Fragment(slice(first, position), position - first, pieces)

@@ -76,7 +76,8 @@ def cut(files: dict[str, int]) -> Iterator[Piece]:
         is_large = size >= PIECE // 2
         if group and (is_large or total + size > PIECE):
             yield Piece(group, total)
-            group, total = [], 0
+            group = []
+            total = 0
         if is_large:
             for offset in range(0, size, PIECE):
                 length = min(PIECE, size - offset)
@@ -86,7 +87,8 @@ def cut(files: dict[str, int]) -> Iterator[Piece]:
         total += size
         if zlib.crc32(name.encode(errors="surrogatepass")) % GROUP == 0:
             yield Piece(group, total)
-            group, total = [], 0
+            group = []
+            total = 0
     if group:
         yield Piece(group, total)
 
@@ -109,7 +111,8 @@ def walk(root: str, left_out: Container[str] = ()) -> Iterator[tuple[str, os.sta
     while waiting:
         prefix, above = waiting.pop()
         folder = os.stat(f"{root}/{prefix}")  # noqa: PTH116
-        if (identity := (folder.st_dev, folder.st_ino)) in above:
+        identity = (folder.st_dev, folder.st_ino)
+        if identity in above:
             continue
         with os.scandir(f"{root}/{prefix}") as entries:
             for entry in entries:

@@ -25,7 +25,9 @@ class Arrival:
 
 class Delivery:
     def __init__(self, scratch: Path, secrets: list[str], most_bytes: int) -> None:
-        self.scratch, self.secrets, self.bytes_left = scratch, secrets, most_bytes
+        self.scratch = scratch
+        self.secrets = secrets
+        self.bytes_left = most_bytes
         self.files: dict[str, Arrival] = {}
         self.removed: list[str] = []
         self.spare: list[str] = []
@@ -35,18 +37,24 @@ class Delivery:
         self.node_names: dict[str, str] = {}  # ours may have a secret starred out
         self._count = 0
         self._due: FilePart | None = None  # the next part of a file that has begun
-        self._masker, self._hash, self._has_room = Masker([]), hashlib.sha256(), True
+        self._masker = Masker([])
+        self._hash = hashlib.sha256()
+        self._has_room = True
 
     def take(self, part: FilePart, data: bytes) -> None:
-        name, link = self._checked(part.name, part.link), Masker(self.secrets).whole(part.link)
+        name = self._checked(part.name, part.link)
+        link = Masker(self.secrets).whole(part.link)
         if part != (self._due or replace(part, offset=0)):
             raise ProtocolError("the parts of a file out of order")
         if not self._due:
             self._begin(part)
-        end, path = part.offset + len(data), self.scratch / str(self._count)
+        end = part.offset + len(data)
+        path = self.scratch / str(self._count)
         self._due = replace(part, offset=end) if end < part.size else None
         if self._has_room:
-            masked = self._masker.next_chunk(data) + (b"" if self._due else self._masker.flush())
+            masked = self._masker.next_chunk(data)
+            if not self._due:
+                masked += self._masker.flush()
             self._hash.update(masked)
             with path.open("ab") as file:
                 file.write(masked)
@@ -70,7 +78,8 @@ class Delivery:
         self.bytes_left -= part.size
         if self.bytes_left < 0 or self._count > MAX_OUTPUT_DIR_FILES:
             raise ProtocolError("files of the wrong size")
-        self._masker, self._hash = Masker(self.secrets), hashlib.sha256()
+        self._masker = Masker(self.secrets)
+        self._hash = hashlib.sha256()
         self._has_room = not part.size or part.size + KEPT_FREE < shutil.disk_usage(self.scratch).free
 
     def _checked(self, node_name: str, link: str = "") -> str:

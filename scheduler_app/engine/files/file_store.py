@@ -53,11 +53,13 @@ class Room:
 
     def __init__(self, folder: Path, most_bytes: int, most_files: int) -> None:
         self.sizes = {name: entry.size for name, entry in entries(folder)}
-        self.bytes_left, self.most_files = most_bytes - sum(self.sizes.values()), most_files
+        self.bytes_left = most_bytes - sum(self.sizes.values())
+        self.most_files = most_files
 
     def take(self, name: str, size: int) -> bool:
         growth = size - self.sizes.get(name, 0)
-        if growth > self.bytes_left or len(self.sizes) + (name not in self.sizes) > self.most_files:
+        files = len(self.sizes) if name in self.sizes else len(self.sizes) + 1
+        if growth > self.bytes_left or files > self.most_files:
             return False
         self.sizes[name] = size
         self.bytes_left -= growth
@@ -71,7 +73,8 @@ class FileStore:
     """One thread at a time may use it."""
 
     def __init__(self, run_folder: Path, most_bytes: int, workers: int, *, is_script: bool) -> None:
-        self.folder, self.versions = run_folder / "files", run_folder / "versions"
+        self.folder = run_folder / "files"
+        self.versions = run_folder / "versions"
         self.limits = (most_bytes * workers, MAX_OUTPUT_DIR_FILES * workers)
         self.is_script = is_script
         self._index_path = run_folder / "files.json"
@@ -115,26 +118,27 @@ class FileStore:
                 if not self._place(name, delivery.files[name], rank, delivery.start, room):
                     delivery.refused[name] = "the run's files are at their limit"
             except OSError as error:
-                delivery.refused[name] = (
-                    NO_ROOM if error.errno == errno.ENOSPC else f"{name}: {error.strerror}"
-                )
+                is_full = error.errno == errno.ENOSPC
+                delivery.refused[name] = NO_ROOM if is_full else f"{name}: {error.strerror}"
         draft = self._index_path.with_suffix(".part")
         draft.write_text(self.index.model_dump_json())
         draft.replace(self._index_path)
 
     def _place(self, name: str, file: Arrival, rank: int, start: float, room: Room) -> bool:
+        """Puts a file among the run's, or among the versions. False if there is no room."""
         origin = self.index.origins.get(name, Origin())
         if not file.entry.link:
             stamp(file.path, file.entry)
         if file.is_unfinished:
             return bool(file.entry.link) or self._set_aside(file.path, f"{UNFINISHED}/{name}")
-        if origin.rank == rank and origin.start > start:
+        if origin.rank == rank and origin.start > start:  # it is the delivery that is from before a restart
             is_known = bool(file.entry.link) or file.digest == origin.digest
             return is_known or self._set_aside(file.path, self._before(start, name))
         while not room.take(name, file.entry.size):
             if not self.index.spare:
                 return False
-            self.index.spare.pop(spare := next(iter(self.index.spare)))
+            spare = next(iter(self.index.spare))
+            del self.index.spare[spare]
             self._unlink(spare)
             room.free(spare)
 
@@ -172,7 +176,8 @@ class FileStore:
                 (self.folder / folder).rmdir()
 
     def _is_from_before(self, name: str, rank: int, start: float) -> bool:
-        origin, entry = self.index.origins.get(name, Origin()), entry_at(self.folder / name)
+        origin = self.index.origins.get(name, Origin())
+        entry = entry_at(self.folder / name)
         if not entry or entry.link or self._is_behind_a_link(name):
             return False
         # A script's rank takes a name from a lower one only once that is lost.
@@ -190,10 +195,11 @@ class FileStore:
     def _set_aside(self, path: Path, name: str) -> bool:
         """False if the versions are at their limit, which is the same as that of the files."""
         self._versions_room = self._versions_room or Room(self.versions, *self.limits)
-        if has_room := self._versions_room.take(name, path.stat().st_size):
-            path.replace(make_way(self.versions, name))
-        self.has_dropped_versions |= not has_room
-        return has_room
+        if not self._versions_room.take(name, path.stat().st_size):
+            self.has_dropped_versions = True
+            return False
+        path.replace(make_way(self.versions, name))
+        return True
 
     def _digest(self, name: str, entry: Entry) -> str:
         """As it arrived, so that damage since then shows. A file that someone has edited is hashed anew."""

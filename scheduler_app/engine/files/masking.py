@@ -30,13 +30,20 @@ class Masker:
         if not self.secrets:
             return chunk
         masked = self._mask(self.held + chunk)
-        ends = range(max(0, len(masked) - len(self.secrets[0]) + 1), len(masked))
-        cut = next((at for at in ends if any(s.startswith(masked[at:]) for s in self.secrets)), len(masked))
+        cut = self._start_of_open_end(masked)
         self.held = masked[cut:]
         return masked[:cut]
 
+    def _start_of_open_end(self, data: bytes) -> int:
+        longest = len(self.secrets[0])
+        for start in range(max(0, len(data) - longest + 1), len(data)):
+            if any(secret.startswith(data[start:]) for secret in self.secrets):
+                return start
+        return len(data)
+
     def flush(self) -> bytes:
-        held, self.held = self.held, b""
+        held = self.held
+        self.held = b""
         return held
 
     def _mask(self, data: bytes) -> bytes:

@@ -38,7 +38,8 @@ class Account:
 
     def enter(self, rank: int, state: State) -> None:
         """Until the first worker trains, the run is still starting and nothing counts."""
-        if state != "busy" and not (rank in self._states or (state == "join" and self._states)):
+        joins_a_training = state == "join" and bool(self._states)
+        if not (state == "busy" or rank in self._states or joins_a_training):
             return
         self._settle()
         if rank in self._states:
@@ -54,7 +55,9 @@ class Account:
     def set_cause(self, cause: Literal["merge", "evaluate", "recover"], applies: bool) -> None:
         """What idle workers wait for, if not for the slowest."""
         self._settle()
-        self._causes = [other for other in self._causes if other != cause] + [cause] * applies
+        self._causes = [other for other in self._causes if other != cause]
+        if applies:
+            self._causes.append(cause)
 
     def move(self, seconds: float, to: Activity) -> None:
         """Takes busy time that a worker has explained."""
@@ -64,7 +67,8 @@ class Account:
     def carried(self, payload: Payload, size: int) -> None:
         """All bytes are first counted as messages, and data is taken out of those."""
         self._bytes[payload] += size
-        self._bytes["messages"] -= size * (payload != "messages")
+        if payload != "messages":
+            self._bytes["messages"] -= size
 
     def totals(self) -> dict[str, Any]:
         self._settle()
@@ -74,7 +78,10 @@ class Account:
         }
 
     def _settle(self) -> None:
-        elapsed, self._since = (now := time.monotonic()) - self._since, now
+        now = time.monotonic()
+        elapsed = now - self._since
+        self._since = now
         cause = self._causes[-1] if self._causes else "wait"
+        activities: dict[State, Activity] = {"idle": cause, "busy": "transfer"}
         for state, count in self._counts.items():
-            self._seconds[{"idle": cause, "busy": "transfer"}.get(state, state)] += count * elapsed
+            self._seconds[activities.get(state, state)] += count * elapsed

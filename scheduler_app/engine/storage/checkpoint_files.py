@@ -37,9 +37,9 @@ class Damaged(Exception):
 
 
 def save_snapshot(path: Path, layout: Layout, snapshot: Snapshot) -> None:
-    tensors = {"weights": snapshot.weights} | {
-        f"buffer.{i}": buffer for i, buffer in enumerate(snapshot.buffers)
-    }
+    tensors = {"weights": snapshot.weights}
+    for index, buffer in enumerate(snapshot.buffers):
+        tensors[f"buffer.{index}"] = buffer
     if snapshot.momentum is not None:
         tensors["momentum"] = snapshot.momentum
     facts = {"progress": snapshot.progress.model_dump(), "tensors": [asdict(spec) for spec in layout.specs]}
@@ -56,10 +56,12 @@ class Reader:
             self.file = path.open("rb")
         except (OSError, SafetensorError) as error:
             raise Damaged(str(error)) from None
-        self.entries = json.loads(self.file.read(int.from_bytes(self.file.read(8), "little")))
+        header_size = int.from_bytes(self.file.read(8), "little")
+        self.entries = json.loads(self.file.read(header_size))
         self.metadata = self.entries.pop("__metadata__", None) or {}
         self.facts: str = self.metadata.get("facts", "")
-        self._name, self._start = path.name, self.file.tell()
+        self._name = path.name
+        self._start = self.file.tell()
 
     def close(self) -> None:
         self.file.close()
@@ -91,8 +93,9 @@ class Reader:
 
     def _read(self, name: str, first: int, count: int) -> Tensor:
         values = torch.empty(count, dtype=self._dtype(name))
+        offset, _ = self.entries[name]["data_offsets"]
         try:
-            self.file.seek(self._start + self.entries[name]["data_offsets"][0] + first * values.itemsize)
+            self.file.seek(self._start + offset + first * values.itemsize)
             if self.file.readinto(bytes_of(values)) != values.nbytes:
                 raise Damaged("it is cut short")
         except OSError as error:

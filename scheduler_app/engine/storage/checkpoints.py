@@ -54,12 +54,14 @@ def restore(folder: Path, pointers: list[Pointer]) -> Restored:
     """The newest checkpoint that is whole."""
     warnings: list[str] = []
     for index, pointer in enumerate(pointers):
-        if index and pointers[0].get("state") and not is_restore_point(pointer):  # a script needs another
+        is_a_scripts = bool(pointers[0].get("state"))
+        if index and is_a_scripts and not is_restore_point(pointer):
             continue
         try:
             if state := KeptState.of(pointer):
                 state.verify(folder)
-            return Restored(*files.load_snapshot(folder / pointer["file"]), pointers[index:], warnings)
+            layout, snapshot = files.load_snapshot(folder / pointer["file"])
+            return Restored(layout, snapshot, pointers[index:], warnings)
         except (files.Damaged, DamagedState) as error:
             warnings.append(f"The checkpoint after {pointer['rounds']} rounds is damaged ({error}).")
     raise RunFailed(
@@ -73,9 +75,12 @@ class Checkpoints:
     def __init__(
         self, assignment: Assignment, model: Merger, pointers: list[Pointer], recorder: Recorder
     ) -> None:
-        self.folder, self.attempt = assignment.folder, assignment.attempt
+        self.folder = assignment.folder
+        self.attempt = assignment.attempt
         self.keep_every = assignment.settings.keep_every
-        self.model, self.pointers, self.recorder = model, pointers, recorder
+        self.model = model
+        self.pointers = pointers
+        self.recorder = recorder
         self.frozen: dict[str, Tensor] = {}  # saved once, with the first checkpoint
         self.best: str | None = None  # from `stage_model`, for the next checkpoint to point to
         self._weights = asyncio.Lock()
@@ -96,7 +101,8 @@ class Checkpoints:
 
     def offer(self, progress: Progress, *, ends_round: bool = False) -> None:
         """In mid-round nothing can be saved, and the round's end will offer the same news."""
-        self._is_between_rounds |= ends_round
+        if ends_round:
+            self._is_between_rounds = True
         if self._is_between_rounds:
             self._offered = progress
             self._has_offer.set()
@@ -113,7 +119,8 @@ class Checkpoints:
         self._awaiting_files = {path: at for path, at in self._awaiting_files.items() if at > until}
         async with self._weights:
             await self._committed()
-            if (pointers := self._with_files(self.pointers)) != self.pointers:
+            pointers = self._with_files(self.pointers)
+            if pointers != self.pointers:
                 await self.recorder.commit_checkpoints(pointers)
                 self.pointers = pointers
 
@@ -134,33 +141,42 @@ class Checkpoints:
 
     @asynccontextmanager
     async def changing_weights(self) -> AsyncIterator[None]:
+        """Encloses a merge. What was offered cannot be saved afterwards, so this is its last chance."""
         async with self._weights:
             since = time.monotonic() - self._began_at
-            is_due = self._offered is not None and self._is_kept(self._offered.rounds)
-            is_due |= (
-                bool(self._offered and self.state) and time.monotonic() - self._state_saved_at >= INTERVAL
-            )
-            # Otherwise only a slow disk is waited for.
-            if is_due or since > max(AT_RISK_SECONDS - INTERVAL, self._save_seconds):
+            is_due = self._must_save_offer()
+            is_disk_slow = since > max(AT_RISK_SECONDS - INTERVAL, self._save_seconds)
+            if is_due or is_disk_slow:
                 await self._committed()
             if is_due or since >= INTERVAL:
                 await self._begin_save()
-            self._offered, self._is_between_rounds = None, False
+            self._offered = None
+            self._is_between_rounds = False
             self._drop_state()
             yield
+
+    def _must_save_offer(self) -> bool:
+        """It is a round that `keep-every` asks for, or a script's first restore point in a while."""
+        if self._offered is None:
+            return False
+        is_state_due = self.state is not None and time.monotonic() - self._state_saved_at >= INTERVAL
+        return self._is_kept(self._offered.rounds) or is_state_due
 
     async def stage_model(self, progress: Progress, *, exact: bool) -> str:
         """Writes the model that is being evaluated, in case it turns out to be the best."""
         async with self._weights:
             name = self.new_name("best")
-            snapshot = Snapshot(
-                progress, self.model.weights if exact else self.model.base, self.model.buffers
-            )
+            weights = self.model.weights if exact else self.model.base
+            snapshot = Snapshot(progress, weights, self.model.buffers)
             await asyncio.to_thread(files.save_snapshot, self.folder / name, self.model.layout, snapshot)
         return name
 
     def settle(self, staged: str | None, *, is_best: bool) -> None:
-        unwanted, self.best = (self.best, staged) if is_best else (staged, self.best)
+        if is_best:
+            unwanted = self.best
+            self.best = staged
+        else:
+            unwanted = staged
         if unwanted:
             (self.folder / unwanted).unlink()  # first, or pruning may get there before us
             self._staged.discard(unwanted)
@@ -185,16 +201,21 @@ class Checkpoints:
             await asyncio.shield(self._committing)
 
     async def _begin_save(self) -> None:
-        progress, model = self._offered, self.model
+        progress = self._offered
+        model = self.model
         if progress is None or (self._committing and not self._committing.done()):
             return
-        self._offered, self._began_at = None, time.monotonic()
+        self._offered = None
+        self._began_at = time.monotonic()
         news: Pointer = {"file": self.new_name("latest")}
-        state = self._state_being_saved = self.state
+        state = self.state
+        self._state_being_saved = state
         if state:
-            news["state"], self._state_saved_at = state.path, self._began_at
+            news["state"] = state.path
+            self._state_saved_at = self._began_at
         if self.best:
-            news["best"], self.best = self.best, None
+            news["best"] = self.best
+            self.best = None
         if self.frozen:
             news["frozen"] = self.new_name("frozen")
             await asyncio.to_thread(files.save, self.folder / news["frozen"], self.frozen)
@@ -207,13 +228,14 @@ class Checkpoints:
         for name in news.values():
             await asyncio.to_thread(files.flush, self.folder / name)
         older = self.pointers[0] if self.pointers else {"best": None, "frozen": None}
-        newest = {key: older[key] for key in ("best", "frozen")} | {"state": None} | news
-        newest |= state.fields if state else {}
-        pointers = self._worth_keeping(
-            self._with_files([newest | {"rounds": progress.rounds, "steps": progress.steps}, *self.pointers])
-        )
+        newest = {"best": older["best"], "frozen": older["frozen"], "state": None} | news
+        if state:
+            newest |= state.fields
+        newest |= {"rounds": progress.rounds, "steps": progress.steps}
+        pointers = self._worth_keeping(self._with_files([newest, *self.pointers]))
         await self.recorder.commit_checkpoints(pointers)
-        self.pointers, self._save_seconds = pointers, time.monotonic() - self._began_at
+        self.pointers = pointers
+        self._save_seconds = time.monotonic() - self._began_at
         self._staged.difference_update(news.values())
         logger.debug("%s: saved %d rounds in %.3f s", self.folder.name, progress.rounds, self._save_seconds)
         await asyncio.to_thread(self._prune)
@@ -222,17 +244,19 @@ class Checkpoints:
         return bool(rounds and self.keep_every and rounds % self.keep_every == 0)
 
     def _worth_keeping(self, pointers: list[Pointer]) -> list[Pointer]:
-        """A round is saved again after its evaluation, and then the newer will do."""
+        """Of pointers that are ordered from the newest."""
         with_state = [pointer for pointer in pointers if pointer.get("state")]
         waiting = [pointer for pointer in with_state if pointer["awaits_files"]]
         ready = [pointer for pointer in with_state if not pointer["awaits_files"]]
+        # Of those that wait for their files, the oldest will be the first to be of use.
         restore_points = [*waiting[:1], *waiting[-1:], *ready[:KEPT]]
-        return pointers[:KEPT] + [
-            pointer
-            for newer, pointer in itertools.pairwise(pointers[KEPT - 1 :])
-            if pointer in restore_points
-            or (self._is_kept(pointer["rounds"]) and pointer["rounds"] != newer["rounds"])
-        ]
+        kept = pointers[:KEPT]
+        for newer, pointer in itertools.pairwise(pointers[KEPT - 1 :]):
+            # A round is saved again after its evaluation, and then the newer will do.
+            is_asked_for = self._is_kept(pointer["rounds"]) and pointer["rounds"] != newer["rounds"]
+            if is_asked_for or pointer in restore_points:
+                kept.append(pointer)
+        return kept
 
     def new_name(self, kind: str, suffix: str = "safetensors") -> str:
         """Of a file that is spared until a pointer names it."""
@@ -249,9 +273,8 @@ class Checkpoints:
                 # safetensors writes under a temporary name, and this attempt may be staging a model just now.
                 pattern = "[0-9]*-*" if attempt == self.attempt else "*"
                 found = set(folder.glob(pattern))  # first, or a file staged meanwhile would pass for old
-                kept = self._staged | {
-                    pointer[key] for pointer in self.pointers for key in PATHS if pointer.get(key)
-                }
+                named = {pointer[key] for pointer in self.pointers for key in PATHS if pointer.get(key)}
+                kept = self._staged | named
                 for path in found - {self.folder / name for name in kept}:
                     path.unlink(missing_ok=True)
                 folder.rmdir()

@@ -57,9 +57,8 @@ def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool, e
             ) from None
 
         if notes:
-            notes.append(
-                f"This is the model after {json.loads(checkpoint.facts)['progress']['rounds']} rounds."
-            )
+            rounds = json.loads(checkpoint.facts)["progress"]["rounds"]
+            notes.append(f"This is the model after {rounds} rounds.")
         if checkpoint.layout().frozen and not frozen:
             notes.append(
                 "The frozen weights exceed 1 GiB or are a script's, and are left out. Load with strict=False."
@@ -90,7 +89,8 @@ def export(folder: Path, pointers: list[Pointer], target: Path, *, best: bool, e
 
 
 def _sources(checkpoint: Reader, frozen: Reader | None) -> Iterator[Source]:
-    layout, first = checkpoint.layout(), 0
+    layout = checkpoint.layout()
+    first = 0
     for spec in layout.trainable:
         yield Source(spec, checkpoint, "weights", first)
         first += spec.count
@@ -109,8 +109,10 @@ def _write(path: Path, sources: list[Source]) -> None:
     }
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, (spec, *_) in named.items():
-        start, end = end, end + spec.nbytes
+    for name, source in named.items():
+        spec = source.spec
+        start = end
+        end += spec.nbytes
         header[name] = {"dtype": DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
