@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,13 +25,11 @@ from scheduler_app.worker.model.starting_weights import load_starting_weights
 from scheduler_app.worker.scripts.hook import ScriptSync
 from scheduler_app.worker.scripts.kept_states import KeptStates, Saved
 from scheduler_app.worker.scripts.memory import Memory, change_with_copies
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.sync.leader import Leader
 from scheduler_app.worker.sync.live_run import LiveRun
 from scheduler_app.worker.sync.replica import Replica
 from scheduler_app.worker.sync.script_protocol import ScriptProtocol
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
 
 
 class ScriptRun(LiveRun):
@@ -39,10 +37,15 @@ class ScriptRun(LiveRun):
     cursor: m.Cursor  # by which a trainer's adapter finds its place again
 
     def __init__(
-        self, script: Script, model: nn.Module, optimizers: Sequence[Any] = (), schedulers: Sequence[Any] = ()
+        self,
+        script: ScriptProcess,
+        model: nn.Module,
+        optimizers: Sequence[Any] = (),
+        schedulers: Sequence[Any] = (),
     ) -> None:
         """Returns once the model holds the run's weights."""
-        setup, workspace = script.setup, script.workspace
+        setup = script.setup
+        workspace = script.workspace
         if script.run:
             script.refuse(
                 "A script joins once, since a run trains one model. Make the other a run of its own."
@@ -52,7 +55,8 @@ class ScriptRun(LiveRun):
         super().__init__(
             script.channel, setup, group, device, Path(workspace.folder), Path(workspace.cache_dir)
         )
-        self.script, self.model = script, model
+        self.script = script
+        self.model = model
         state = ModelState(model, optimizers, vars(sys.modules["__main__"]))
         if workspace.starting_weights:
             load = partial(load_starting_weights, model, Path(workspace.starting_weights))
@@ -66,11 +70,9 @@ class ScriptRun(LiveRun):
         self.sync = ScriptSync(lambda: self.cursor, state, device, group, self._make_leader(state))
 
         restore = self.sync.await_restore()
-        self._step, self.cursor, self._state_prefix = (
-            restore.step,
-            (restore.cursor[0], restore.cursor[1]),
-            restore.prefix,
-        )
+        self._step = restore.step
+        self.cursor = (restore.cursor[0], restore.cursor[1])
+        self._state_prefix = restore.prefix
         script.run = self
         self.sync.keep_pace(self._step)
         self._take_up(restore.name)
@@ -183,15 +185,16 @@ class ScriptRun(LiveRun):
         if sends := self.sync.keeper == self.setup.rank:
             self.sync.meet(step)
         self.sync.keeper = None
-        if (
-            leader := self.sync.leader
-        ) and leader.protocol.restore:  # a coordinator that takes over has its own
+        leader = self.sync.leader
+        if leader and leader.protocol.restore:  # a coordinator that takes over has its own
             self._state_prefix = leader.protocol.restore.prefix
-        began, name = time.monotonic(), f"{self._state_prefix}-{step}"
+        began = time.monotonic()
+        name = f"{self._state_prefix}-{step}"
         self.states.write(name, Saved(self._describe(), self.memory.moments()))
         if sends and leader:
             size, moments = self.states.sizes(name)
-            moments *= not (self.has_finished and moments > LARGEST_LENT_MOMENTS)
+            if self.has_finished and moments > LARGEST_LENT_MOMENTS:
+                moments = 0
             message = m.Kept(step, (size, moments), time.monotonic() - began)
             leader.send(message, self.states.contents(name, parts=2 if moments else 1))
 
@@ -203,7 +206,11 @@ class ScriptRun(LiveRun):
         parts = self.group.broadcast(leader.protocol.restored_state if leader else [])
         if leader:
             leader.protocol.restored_state = []
-        saved = Saved.from_bytes(parts) if parts else self.states.read(name) if name else None
+        saved = None
+        if parts:
+            saved = Saved.from_bytes(parts)
+        elif name:
+            saved = self.states.read(name)
         self._put_back(saved.state if saved else None, is_own=not parts or self.rank == 0)
         if saved and saved.moments is not None:
             self._has_kept_state = self.memory.take_up_moments(saved.moments, saved.state["groups"])
@@ -218,7 +225,7 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer:
     return innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
-def _group_for(script: Script) -> Group:
+def _group_for(script: ScriptProcess) -> Group:
     if script.setup.processes == 1:
         return Group()
     if not torch.distributed.is_initialized():

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import IterableDataset, Subset
@@ -21,33 +21,33 @@ from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.frameworks import may_join
 from scheduler_app.worker.scripts.joining import unwrapped
 from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import ScriptRun
-
-if TYPE_CHECKING:
-    from scheduler_app.worker.scripts.script import Script
 
 STATE_FILE = "trainer_state.json"
 
 
-def adapt(framework: ModuleType, script: Script) -> None:
+def adapt(framework: ModuleType, script: ScriptProcess) -> None:
     # By this method `train` has built the model, and has loaded any checkpoint of the script's own.
     def train(loop: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not may_join(script, _obstacle(trainer, script)):
             return loop(trainer, *arguments, **options)
-        run, whole = ScriptRun(script, unwrapped(script, trainer.model)), trainer.train_dataset
-        trainer.add_callback(
-            type("RoundhouseCallback", (Callback, framework.TrainerCallback), {})(run, trainer)
-        )
+        run = ScriptRun(script, unwrapped(script, trainer.model))
+        callback_class = type("RoundhouseCallback", (Callback, framework.TrainerCallback), {})
+        trainer.add_callback(callback_class(run, trainer))
+        whole = trainer.train_dataset
         trainer.train_dataset = _share(whole, script)
         if script.setup.rank:  # trackers and the Hub hear only from the first worker
-            trainer.is_world_process_zero, trainer.args.push_to_hub = lambda: False, False
+            trainer.is_world_process_zero = lambda: False
+            trainer.args.push_to_hub = False
         with tempfile.TemporaryDirectory() as folder:
             if run.step:
                 pace = {
                     name: getattr(trainer.args, name)
                     for name in ("logging_steps", "eval_steps", "save_steps")
                 }
-                state = framework.TrainerState(global_step=run.cursor[1] or run.step, **pace)
+                _, global_step = run.cursor
+                state = framework.TrainerState(global_step=global_step or run.step, **pace)
                 state.train_batch_size = trainer.args.train_batch_size
                 state.save_to_json(str(Path(folder, STATE_FILE)))
                 options["resume_from_checkpoint"] = folder
@@ -58,7 +58,7 @@ def adapt(framework: ModuleType, script: Script) -> None:
     around(framework.Trainer, "_inner_training_loop", train)
 
 
-def _obstacle(trainer: Any, script: Script) -> str | None:
+def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return "each worker must hold the whole model, and FSDP or DeepSpeed splits it"
     if trainer.args.auto_find_batch_size:
@@ -68,8 +68,9 @@ def _obstacle(trainer: Any, script: Script) -> str | None:
     return None
 
 
-def _share(dataset: Any, script: Script) -> Any:
-    rank, nodes = script.setup.rank, script.setup.training["nodes"]
+def _share(dataset: Any, script: ScriptProcess) -> Any:
+    rank = script.setup.rank
+    nodes = script.setup.training["nodes"]
     if nodes == 1:
         return dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
@@ -81,11 +82,16 @@ def _share(dataset: Any, script: Script) -> Any:
 
 class Strided(IterableDataset[Any]):
     def __init__(self, samples: Any, rank: int, nodes: int) -> None:
-        self.samples, self.rank, self.nodes = samples, rank, nodes
+        self.samples = samples
+        self.rank = rank
+        self.nodes = nodes
 
     def __iter__(self) -> Iterator[Any]:
         samples = iter(self.samples)
-        while len(turn := list(islice(samples, self.nodes))) == self.nodes:
+        while True:
+            turn = list(islice(samples, self.nodes))
+            if len(turn) < self.nodes:
+                return
             yield turn[self.rank]
 
     def set_epoch(self, epoch: int) -> None:
@@ -95,12 +101,14 @@ class Strided(IterableDataset[Any]):
 
 class Callback:
     def __init__(self, run: ScriptRun, trainer: Any) -> None:
-        self.run, self.trainer = run, trainer
+        self.run = run
+        self.trainer = trainer
         self.loss: Any = 0
         around(trainer, "training_step", self._training_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run, scheduler = self.run, self.trainer.lr_scheduler
+        run = self.run
+        scheduler = self.trainer.lr_scheduler
         run.plan(run.step + state.max_steps - state.global_step)
         run.seed_by_rank()
         run.measure([self.trainer.optimizer])
@@ -110,11 +118,14 @@ class Callback:
         if not isinstance(scheduler, ReduceLROnPlateau):
             wind_on([scheduler], state.global_step)
         if run.has_finished or state.global_step >= state.max_steps:  # it takes one step before it looks
-            control.should_training_stop, self.trainer.optimizer.step = True, lambda: None
+            control.should_training_stop = True
+            self.trainer.optimizer.step = lambda: None
             run.finish()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run, (loss, self.loss) = self.run, (self.loss, 0)
+        run = self.run
+        loss = self.loss
+        self.loss = 0
         if not run.has_finished:
             run.log_ahead({"loss": loss})
             run.cursor = (0, state.global_step)
@@ -124,7 +135,8 @@ class Callback:
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save &= not self.run.setup.rank
+        if self.run.setup.rank:  # only the first worker saves
+            control.should_save = False
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.run.finish()
