@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core import commands, events
@@ -68,7 +69,12 @@ class Aggregator:
         async def read(reply: m.Weights) -> None:
             snapshot, frozen = await receive_first_weights(session.link, reply, layout, self.settings)
             self.attempt.account.carried("first weights", reply.size)
-            await self._load(layout, snapshot, [])
+            if self.model.is_loaded:  # the program has loaded a checkpoint of its own, or starts anew
+                progress = self.attempt.run.progress.model_copy(update={"behind": ()})
+                snapshot = replace(snapshot, progress=progress)
+                await self.model.reshape(layout, snapshot, self.attempt.run)
+            else:
+                await self._load(layout, snapshot, [])
             self.model.checkpoints.frozen = frozen
             self.model.checkpoints.offer(snapshot.progress)
             self._compare_first_workers(layout)

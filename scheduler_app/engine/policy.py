@@ -7,6 +7,7 @@ from typing import cast
 from scheduler_app.engine.core.schedule import Length
 from scheduler_app.engine.core.situation import Policy, Situation, Timeouts
 from scheduler_app.engine.ports import Assignment, Placement
+from scheduler_app.engine.storage.restore_points import from_last_restore_point, place_of
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_SCRIPT_BYTES
 from scheduler_app.protocol.messages import Data, Setup, Training
 from scheduler_app.spec.scripts import filled
@@ -118,5 +119,8 @@ def setup_for(
         measures=measures,
         traced_round=min(1, settings.rounds - 1),
         link_timeout=assignment.link_timeout,
+        resumes=settings.resumes,
+        merges_each_step=settings.local_steps == 1,
+        place=place_of(from_last_restore_point(assignment.checkpoints)),
         logs=logging.getLogger("scheduler_app.worker").isEnabledFor(logging.DEBUG),
     )

@@ -34,13 +34,16 @@ MAX_OUTPUT_DIR_BYTES = 1 << 30
 MAX_SCRIPT_BYTES = 100 << 30  # of the files that a script writes, which hold its checkpoints
 MAX_OUTPUT_DIR_FILES = 20_000
 LOGGED_SAMPLE = re.compile(r"samples/(?P<name>[^/]+)/(?P<step>[0-9]{1,12})\.(png|txt)")  # by `run.log`
-HOW_TO_JOIN = """Each node would train a model of its own. Leave nodes at 1, or add these lines:
+HOW_TO_JOIN = """Each node would train a model of its own. Leave nodes at 1, wrap the model in DDP as \
+for torchrun, or add these lines:
     import roundhouse
     run = roundhouse.join(model, optimizer)  # once the model is on its device
     loader = run.shard(loader)
     for epoch in run.epochs(epochs):  # in place of range(epochs)"""
+ONE_MACHINE = "Set nodes to 1, with all the GPUs in that machine, or train with plain DDP."
 CANNOT_GO_ON = "cannot_go_on"  # as an Error's signature: another try would fail the same way
 LARGEST_LENT_MOMENTS = 64 << 20  # bytes; larger ones are not worth making others wait for
+LARGEST_COLLECTIVE = 64 << 20  # bytes, that one rank gives to a collective between machines
 
 
 def files_limit(most_bytes: int) -> str:

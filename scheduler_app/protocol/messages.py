@@ -38,6 +38,8 @@ A script sends Started at once, and Ready when it joins, if it ever does. It is 
     Final + data              ->
                               <-  Exited
 
+A program with a world of ranks also sends Collective, at any time, and waits for Collected.
+
 Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
 even between the data frames of another message. The worker ends when its stream does, unless
 it is a remote one whose link was cut. Then a new stream begins with Attach, which is answered by Attached, or
@@ -61,6 +63,9 @@ from scheduler_app.protocol.frames import HEADER, MESSAGE, Bytes, parse_message
 VERSION = 3
 MAX_NAME = 1000
 MAX_PIECES_AHEAD = 32
+LEAVING = 2**40 - 1  # as the number of a Collective: the worker makes no more in that world
+ANSWERS_PIPE = "collected"  # in a rank's folder
+COLLECTIVE_CHARACTERS = 12 << 20  # in one Collected
 MAX_CURVE_POINTS = 20_000  # in one message
 DATA_CHANGED = (
     "The data {name} has changed since it was submitted. Put it back as it was and resume, "
@@ -93,6 +98,7 @@ Size = Annotated[int, Checked(ge=0, lt=2**53)]
 Amount = Annotated[float, Checked(ge=0, lt=2**53, allow_inf_nan=False)]
 MetricName = Annotated[str, Checked(lambda name: storable(name[:200]))]
 Metrics = dict[MetricName, float]
+Restarts = Literal["in place", "from a restore point", "from its files", "from its top"]
 BaseForm = Literal["whole", "step", "own"]
 Range = tuple[int, int]  # positions in the endless stream of shuffled epochs, end excluded
 Cursor = tuple[Count, Count]  # where a process stands in its own iterable: the epoch, and batches into it
@@ -202,8 +208,8 @@ class Setup(ToWorker):
     gpus: list[str]  # UUIDs
     threads: int | None  # for each process; None takes every core
     bundle: str  # the job's zip, by its SHA-256
-    entry: str
-    args: list[str] | None  # of a script; None for a job
+    entry: str  # "" for a command
+    args: list[str] | None  # of a script, or all of a command's words; None for a job
     most_file_bytes: int
     data: list[Data]
     dependencies: list[str]
@@ -219,7 +225,15 @@ class Setup(ToWorker):
     traced_round: int
     link_timeout: float
     logs: bool  # whether to send Log
+    resumes: bool  # the program goes on from its own checkpoint
+    merges_each_step: bool
+    place: list[int] | None  # of the restore point that a script starts at, as Kept gave it
     version: int = VERSION
+
+    @property
+    def is_command(self) -> bool:
+        """It is run once for all of the worker's processes, and not in our own."""
+        return self.args is not None and not self.entry.lower().endswith(".py")
 
 
 @dataclass(frozen=True)
@@ -346,6 +360,15 @@ class Final(ToWorker):
 
 
 @dataclass(frozen=True)
+class Collected(ToWorker):
+    """Answers a Collective. Like Ping, it may come between the data frames of another message."""
+
+    world: int
+    number: int
+    parts: list[str | None]  # of each worker, but for its own. None for one that is gone
+
+
+@dataclass(frozen=True)
 class SendFiles(ToWorker):
     skip: list[str]  # those of a lower rank
     # "finished" leaves out what is still being written. "last" pauses the job for good, and marks those.
@@ -387,6 +410,8 @@ class Workspace(ToWorker):
     rendezvous: str
     leash: str  # a named pipe, for a script's witness (worker/processes.py)
     kept_state: str  # where the optimizers' state is, or is to be
+    project: str = ""  # where a command's project is installed
+    is_taken: bool = False  # another process of the command has joined the run
 
 
 # From a worker.
@@ -542,7 +567,21 @@ class NeedData(FromWorker):
     left: Size  # the bytes that the node lacks, from this piece on
 
 
-ScriptNotice = Started | PastTraining | Planned | FirstStep | CannotGoOn | Order | Result
+@dataclass(frozen=True)
+class Collective(FromWorker):
+    """A machine's part in a collective of the program's, or some of that."""
+
+    world: Count
+    number: Count
+    data: Annotated[str, Checked(max_length=COLLECTIVE_CHARACTERS)]  # base64
+
+
+def collective_part_bytes(nodes: int) -> int:
+    """So many from each machine fit into one Collected."""
+    return COLLECTIVE_CHARACTERS // nodes * 3 // 4 - 8
+
+
+ScriptNotice = Collective | Started | PastTraining | Planned | FirstStep | CannotGoOn | Order | Result
 Notice = (
     Alive
     | Progressing
@@ -600,6 +639,8 @@ class Ready(FromWorker):
     kept: Annotated[list[Name], Checked(max_length=1000)] = field(default_factory=list)  # states on its node
     waits_for_all: bool = False  # its script could take in no latecomer
     step: Count | None = None  # of a script that an earlier coordinator has left in its training
+    restarts: Restarts = "in place"
+    brings_weights: bool = False  # its model is the start, even if the run has a checkpoint
     was_outrun: bool = False  # that script's loop is over, and its model may hold merges of later steps
 
 
@@ -664,6 +705,7 @@ class Kept(FromWorker):
     step: Count
     sizes: tuple[Size, Size]
     seconds: Amount  # that the training stood still for it
+    place: Annotated[list[Count], Checked(max_length=8)] = field(default_factory=list)  # for Setup
 
 
 @dataclass(frozen=True)

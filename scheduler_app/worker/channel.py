@@ -51,6 +51,11 @@ class Channel:
         """For an answer of many frames, which is of use only to the one who has asked."""
         return self.write
 
+    def close_in_forks(self) -> None:
+        """A data loader's process must not keep the channel open once the trainer is dead."""
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, self.reads, inheritable=False))
+
     def confirm(self, received: int) -> None:
         """Takes how much the other side has read."""
 

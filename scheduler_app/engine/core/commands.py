@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.progress import Progress
 from scheduler_app.merging.orders import MergeOrder
-from scheduler_app.protocol.messages import Hurry, Keep, Reset, Train, Update
+from scheduler_app.protocol.messages import Collected, Hurry, Keep, Reset, Train, Update
+
+Sendable = Train | Hurry | Reset | Keep | Collected
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class FetchModel:
 @dataclass(frozen=True)
 class Send:
     rank: int
-    message: Train | Hurry | Reset | Keep
+    message: Sendable
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.progress import Progress
 from scheduler_app.engine.core.schedule import Length
-from scheduler_app.protocol.messages import Update
+from scheduler_app.protocol.messages import Collective, Restarts, Update
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class WorkerReady:
     dataset_size: int | None
     waits_for_all: bool = False  # its script could take in no latecomer
     step: int | None = None  # of a script that an earlier coordinator has left in its training
+    restarts: Restarts = "in place"
+    brings_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,12 @@ class WorkerLooking:
 
 
 @dataclass(frozen=True)
+class CollectiveArrived:
+    rank: int
+    collective: Collective
+
+
+@dataclass(frozen=True)
 class StateKept:
     """A script's state at this step is here."""
 
@@ -153,6 +161,7 @@ ScriptEvent = (
     | ScriptPastTraining
     | ResultLogged
     | WorkerLooking
+    | CollectiveArrived
     | StateKept
     | StateWanted
     | NoCheckpoint

@@ -13,6 +13,10 @@ A script starts only at one. So a lost worker's replacement waits for the next, 
 its rows. Worker 0 cannot be done without, since it writes the files and makes the decisions. If the run is
 past its last restore point when that one is lost, or too few are left, all start over from there.
 
+A program that has opened a world of ranks (collectives.py) can take in no latecomer. So once a replacement is
+ready, all start over together: from a fresh restore point, or from the program's own files. A program that can do
+neither goes on without the lost worker, and starts from its top only if too few are left.
+
 A new coordinator that finds the scripts still training takes them over as they are. It gives them its
 checkpoint as their base and calls a meeting, whose updates hold all that they have trained since.
 """
@@ -20,6 +24,7 @@ checkpoint as their base and calls a meeting, whose updates hold all that they h
 from dataclasses import replace
 
 from scheduler_app.engine.core import commands, events
+from scheduler_app.engine.core.collectives import Collectives
 from scheduler_app.engine.core.data_plans import Shares
 from scheduler_app.engine.core.failures import LINK_FAILURES, WorkerFailure
 from scheduler_app.engine.core.keeping import Keeping
@@ -37,11 +42,15 @@ from scheduler_app.engine.core.situation import Policy, Situation
 from scheduler_app.errors import RunFailed
 from scheduler_app.merging.orders import Blend
 from scheduler_app.protocol.contract import CANNOT_GO_ON, HOW_TO_JOIN
-from scheduler_app.protocol.messages import Keep, Train, Update
+from scheduler_app.protocol.messages import Hurry, Keep, Restarts, Train, Update
 
 LONG_LIFE = 600.0  # seconds after which a script that never joins is forgiven its earlier failures
 AT_WORK = (Phase.TRAINING, Phase.FINISHING)
 MACHINE_FAILURES = (*LINK_FAILURES, "unfit")
+SAY_RESUMES = (
+    "The program could only start from its top. If it goes on from a checkpoint of its own, set resumes."
+)
+STOOD_IN = "In collectives, another rank stood in for each that was lost."
 
 
 class InStep(Pacing):
@@ -51,6 +60,8 @@ class InStep(Pacing):
         super().__init__(run, data)
         self.keeping = Keeping(run)
         self.endings = ScriptEndings(run)
+        self.world = Collectives(run)
+        self._restarts: Restarts = "in place"
         self.has_attached = False  # to worker 0's script, as an earlier coordinator left it
         self._is_at_whole_merge = True  # the last one had every fragment
         self._has_merged = False
@@ -78,8 +89,12 @@ class InStep(Pacing):
                 self._take_ready(event)
             case events.WorkerLooking() if run.workers[event.rank].phase is Phase.TRAINING:
                 self._meet(event.step, is_last=False)
+            case events.CollectiveArrived():
+                self.world.take(event.rank, event.collective)
             case events.StateKept():
                 self.keeping.note_state(event.seconds)
+                if self.keeping.is_awaited and self._is_worth_restarting():
+                    self._start_over(lender=None)
             case events.WorkerFinishing():
                 self.endings.end_loop(run.workers[event.rank], event.step)
             case events.ScriptEnded():
@@ -106,11 +121,36 @@ class InStep(Pacing):
                 result = run.progress.result | event.result
                 run.progress = run.progress.with_result(result, max(1, run.progress.rounds), 0, None)
                 run.command(commands.KeepResult(event.rank, event.result))
+        if not run.is_starting_over:
+            self.world.answer()
+            self._see_to_newcomers()
+
+    def _see_to_newcomers(self) -> None:
+        run, keeping = self.run, self.keeping
+        if not (self.world.newcomers and self._is_worth_restarting()):
+            keeping.is_awaited = False
+        elif self._restarts == "from its top" or self._advice:
+            for rank in list(self.world.newcomers):
+                self.world.forget(rank)
+                self.endings.do_without(run.workers[rank])
+        elif self._restarts == "from its files":
+            self._start_over(lender=None)
+        elif keeping.is_possible and not keeping.is_awaited:
+            keeping.is_awaited = True
+            run.command(commands.Send(keeping.keeper or 0, Keep()))
+
+    def _is_worth_restarting(self) -> bool:
+        run = self.run
+        return bool(run.workers_in(Phase.TRAINING)) and not (run.is_all_planned or run.workers_in(Phase.FINISHING))
 
     # Starting.
 
     def _take_ready(self, ready: events.WorkerReady) -> None:
-        if ready.waits_for_all:
+        self._restarts = ready.restarts
+        self.keeping.can_be_asked = ready.restarts in ("in place", "from a restore point")
+        if ready.brings_weights and ready.step is None and not self.run.has_started:
+            self.run.needs_weights = self.run.policy.resumes
+        if ready.waits_for_all or self.world.is_open:
             self._waits_for_all = True
         if ready.step is not None:
             self._waits_for_all = True
@@ -129,7 +169,7 @@ class InStep(Pacing):
     def may_start(self) -> bool:
         workers = self.run.workers
         needed = workers.values() if self._waits_for_all else [workers[0]]
-        return all(worker.phase not in ABSENT or worker.failure for worker in needed)
+        return all(worker.phase not in ABSENT or worker.failure or worker.rank in self.world.newcomers for worker in needed)
 
     def needs_quorum(self) -> bool:
         return not self.run.is_all_planned and self._alone_since is None
@@ -173,7 +213,8 @@ class InStep(Pacing):
             return
         first = run.schedule.next_interval()
         meeting = run.schedule.meeting(max(self._taken_over.values()), in_place_of=first, is_last=False)
-        run.open.append(OpenInterval(replace(meeting, keeper=self.keeping.keeper)))
+        keeper = self.keeping.keeper if self.keeping.can_be_asked else None
+        run.open.append(OpenInterval(replace(meeting, keeper=keeper)))
         for rank in self._taken_over:
             worker = run.workers[rank]
             worker.phase = Phase.TRAINING
@@ -245,7 +286,16 @@ class InStep(Pacing):
     # Merging.
 
     def hurry(self) -> None:
-        self.endings.hurry_those_finishing()
+        """One that waits in a collective, or whose loop is over, may have fewer steps than the others."""
+        run = self.run
+        for worker in run.workers_in(*AT_WORK):
+            if worker.phase is Phase.TRAINING and not self.world.is_waiting(worker.rank):
+                continue
+            # One whose loop is over sends nothing until others wait for it, as the last meeting may be near.
+            due = [opened.interval.number for opened in run.open if opened.began or self.endings.are_all_finishing]
+            if due and worker.work.hurried_through < due[-1]:
+                worker.work.hurried_through = due[-1]
+                run.command(commands.Send(worker.rank, Hurry(due[-1])))
 
     def reset_the_empty(self, head: OpenInterval) -> bool:
         """A meeting may rightly hold no steps."""
@@ -302,9 +352,11 @@ class InStep(Pacing):
 
     def finish(self) -> None:
         self.endings.hand_out_final_weights()
-        self.endings.finish_if_all_ended(self.data.describe_missed())
+        notes = [self.data.describe_missed(), STOOD_IN if self.world.has_answered_for_others else ""]
+        self.endings.finish_if_all_ended(notes)
 
     def _end_script(self, worker: Worker) -> None:
+        self.world.forget(worker.rank)
         if worker.phase is Phase.ENDING:
             self.endings.end_script(worker)
         elif worker.phase is not Phase.STARTING:
@@ -323,11 +375,15 @@ class InStep(Pacing):
         self._alone_since = None
         if worker.phase is Phase.ENDED:
             return
+        was_in_world = self.world.has_member(worker.rank)
+        self.world.forget(worker.rank)
         was_here = worker.phase not in ABSENT
         is_complete = run.is_all_planned and not run.open
         # Once the model is complete, nothing is gained by running the same faulty ending again.
         is_faulty_ending = failure.signature and is_complete and was_here
-        if is_faulty_ending or failure.signature == CANNOT_GO_ON:
+        # Under torchrun one rank's exception ends them all, and nothing here could take the rank's place.
+        is_beyond_repair = failure.signature and was_here and self._restarts == "from its top"
+        if is_faulty_ending or is_beyond_repair or failure.signature == CANNOT_GO_ON:
             raise RunFailed("job_error", str(failure))
         self.take_back(worker)
         self._taken_over.pop(worker.rank, None)
@@ -338,11 +394,20 @@ class InStep(Pacing):
             self.endings.do_without(worker)
         elif self._advice and run.ledger.step:
             self._lose_for_good(worker, failure, needed=1 if is_complete else run.policy.min_nodes)
+        elif self._can_do_without(worker):
+            self.endings.do_without(worker)
+            run.command(commands.Note(f"Worker {worker.rank} is not replaced. {SAY_RESUMES}"))
         else:
             plan_restart(run, worker, failure, after_sleep=after_sleep)
             run.policy = replace(run.policy, min_nodes=self._quorum())
             check_viable(run)
-            self._replace(worker, failure)
+            self._replace(worker, failure, was_in_world=was_in_world)
+
+    def _can_do_without(self, worker: Worker) -> bool:
+        """Rather than start the program from its top."""
+        run = self.run
+        others = [other for other in run.workers_in(*AT_WORK, Phase.ENDING, Phase.ENDED) if other is not worker]
+        return self._restarts == "from its top" and run.ledger.step > 0 and len(others) >= self._quorum()
 
     def _lose_for_good(self, worker: Worker, failure: WorkerFailure, *, needed: int) -> None:
         self.endings.do_without(worker)
@@ -357,7 +422,7 @@ class InStep(Pacing):
                 "checkpoint, and `resume --job` goes on with the mended script.",
             )
 
-    def _replace(self, worker: Worker, failure: WorkerFailure) -> None:
+    def _replace(self, worker: Worker, failure: WorkerFailure, *, was_in_world: bool) -> None:
         """Has all start over, unless the others can go on until its replacement comes in."""
         run = self.run
         if worker.rank == 0 and failure.signature and worker.repeats >= TRIES_OF_A_FAULT:
@@ -372,8 +437,11 @@ class InStep(Pacing):
         has_any_ended = bool(run.workers_in(Phase.ENDING, Phase.ENDED))
         is_short = len(run.workers_in(*AT_WORK)) < self._quorum() and not has_any_ended
         is_last_merge_open = run.is_all_planned and bool(run.open)
-        can_come_in = self.keeping.is_at_restore_point and not is_last_merge_open
-        if (is_needed or is_short) and not can_come_in:
+        # A trainer is told of its restore point as it starts, and a program brings weights of its own.
+        needs_new_start = self.world.is_open or (self._restarts != "in place" and run.has_started)
+        can_come_in = self.keeping.is_at_restore_point and not (is_last_merge_open or needs_new_start)
+        has_nothing_to_lose = was_in_world and not self._has_merged and not self.has_attached
+        if has_nothing_to_lose or ((is_needed or is_short) and not can_come_in and (was_in_world or not self.world.is_open)):
             self._start_over(lender=None)
 
     def _start_over(self, lender: int | None) -> None:

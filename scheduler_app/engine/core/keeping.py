@@ -18,6 +18,8 @@ class Keeping:
     def __init__(self, run: Situation) -> None:
         self.run = run
         self.is_at_restore_point = True
+        self.can_be_asked = True  # False for a program whose state we cannot keep
+        self.is_awaited = False  # by a newcomer to the world
         self.restore_points = 0  # that have been taken
         self.seconds = 0.0  # that the last one cost
         self._levelling_seconds = 0.0  # the part of that which its merge took
@@ -34,11 +36,13 @@ class Keeping:
 
     @property
     def is_possible(self) -> bool:
-        return self.keeper is not None and self.run.workers[self.keeper].phase is Phase.TRAINING
+        return self.can_be_asked and self.keeper is not None and self.run.workers[self.keeper].phase is Phase.TRAINING
 
     def keeper_if_due(self, round: int) -> int | None:
         run = self.run
-        is_awaited = bool(run.workers_in(Phase.IDLE))
+        if not self.can_be_asked:
+            return None
+        is_awaited = self.is_awaited or bool(run.workers_in(Phase.IDLE))
         is_kept_round = run.policy.keep_every and (round + 1) % run.policy.keep_every == 0
         return self.keeper if is_awaited or is_kept_round or run.now >= self._next_at else None
 

@@ -44,15 +44,6 @@ class ScriptEndings:
             self.run.command(Note(text))
         self._last_steps[worker.rank] = step
 
-    def hurry_those_finishing(self) -> None:
-        """One whose loop is over sends nothing until others wait for it, as the last meeting may be near."""
-        run = self.run
-        for worker in run.workers_in(Phase.FINISHING):
-            due = [opened.interval.number for opened in run.open if opened.began or self.are_all_finishing]
-            if due and worker.work.hurried_through < due[-1]:
-                worker.work.hurried_through = due[-1]
-                run.command(Send(worker.rank, Hurry(due[-1])))
-
     def hand_out_final_weights(self) -> None:
         run = self.run
         for worker in run.workers.values():
@@ -72,10 +63,10 @@ class ScriptEndings:
         if not self._have_all_ended():
             self.run.command(ReleaseWorker(worker.rank))
 
-    def finish_if_all_ended(self, missed: str) -> None:
+    def finish_if_all_ended(self, notes: list[str]) -> None:
         if self._have_all_ended():
             without_rank_0 = "" if self.run.workers[0].phase is Phase.ENDED else WITHOUT_RANK_0
-            self.run.command(Finish(f"{without_rank_0} {missed}".strip()))
+            self.run.command(Finish(" ".join(filter(None, [without_rank_0, *notes]))))
 
     def do_without(self, worker: Worker) -> None:
         worker.phase = Phase.GIVEN_UP

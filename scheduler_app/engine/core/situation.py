@@ -54,6 +54,7 @@ class Situation:
         self.open: deque[OpenInterval] = deque()
         self.has_started = False
         self.has_model = False
+        self.needs_weights = False  # a worker's, in place of the checkpoint's
         self.is_merging = False
         self.is_round_open = False
         self.is_starting_over = False  # another Situation will follow, so nothing more is decided in this one

@@ -115,7 +115,7 @@ class RunState:
         if not run.has_started:
             return
         self._show_shortage()
-        if not run.has_model:
+        if not run.has_model or run.needs_weights:
             self._fetch_model()
         elif run.is_merging:
             return
@@ -152,7 +152,8 @@ class RunState:
 
     def _fetch_model(self) -> None:
         run = self.run
-        if run.live and run.model_source is None and not run.policy.resumes:
+        awaits_checkpoint = run.policy.resumes and not run.has_model
+        if run.live and run.model_source is None and not awaits_checkpoint:
             run.model_source = run.live[0].rank
             run.command(commands.FetchModel(run.model_source))
 
@@ -165,6 +166,8 @@ class RunState:
         run.schedule = Schedule(run.policy.length, progress, fragments)
         run.ledger = Ledger(progress.steps, fragments, progress.behind)
         run.furthest_step = max(run.furthest_step, progress.steps)
+        if run.model_source is not None:
+            run.needs_weights = False
         run.has_model = True
 
     def _show_shortage(self) -> None:

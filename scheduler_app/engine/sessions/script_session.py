@@ -3,15 +3,17 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core import events
+from scheduler_app.engine.core.commands import Sendable
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.in_step import InStep
 from scheduler_app.engine.sessions.data_feed import RunData
 from scheduler_app.engine.sessions.script_state import ScriptSessionState
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
-from scheduler_app.engine.sessions.state import Order, ReadState
+from scheduler_app.engine.sessions.state import Order, ReadOwnWeights, ReadState
 from scheduler_app.engine.storage.restore_points import KeptState
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
@@ -58,6 +60,12 @@ class ScriptSession(WorkerSession):
         """Whether its state's `goes_on` can be told yet."""
         return self.state.has_said_ready or self.tasks.are_over
 
+    def send(self, message: Sendable) -> None:
+        if isinstance(message, m.Collected):  # it must not wait behind weights
+            self.tasks.start(self.link.send(message))
+        else:
+            super().send(message)
+
     def send_restore(self, step: int) -> None:
         attempt = self.attempt
         kept = None if self.state.goes_on else attempt.model.checkpoints.state
@@ -82,8 +90,19 @@ class ScriptSession(WorkerSession):
     async def perform(self, order: Order) -> None:
         if isinstance(order, ReadState):
             await self._read_state(order.message)
+        elif isinstance(order, ReadOwnWeights):
+            await self._read_own_weights(order.message)
         else:
             await super().perform(order)
+
+    async def _read_own_weights(self, reply: m.Weights) -> None:
+        from scheduler_app.engine.sessions.weights import receive_first_weights  # it needs torch
+
+        attempt, layout = self.attempt, self.attempt.model.merger.layout
+        snapshot, _ = await receive_first_weights(self.link, reply, layout, attempt.assignment.settings)
+        attempt.account.carried("final weights", reply.size)
+        await attempt.model.reshape(layout, replace(snapshot, progress=attempt.run.progress), attempt.run)
+        await attempt.model.checkpoints.save()
 
     async def _read_state(self, message: m.Kept) -> None:
         attempt, checkpoints = self.attempt, self.attempt.model.checkpoints
@@ -91,7 +110,7 @@ class ScriptSession(WorkerSession):
         size = sum(message.sizes)
         path = checkpoints.new_name("state", "bin")
         name = f"{self.state_prefix}-{message.step}"
-        kept = await KeptState.receive(checkpoints.folder, path, name, [*message.sizes], self.link.data(size))
+        kept = await KeptState.receive(checkpoints.folder, path, name, message, self.link.data(size))
         attempt.account.carried("state", size)
         checkpoints.offer_state(kept, attempt.run.progress, awaits_files=self.rank == 0)
         self.tell(events.StateKept(message.step, message.seconds + time.monotonic() - began))
@@ -103,6 +122,9 @@ class ScriptSession(WorkerSession):
                 self._take_start(notice)
             case m.PastTraining() if self.attempt.assignment.attempt > 1 or self.takes_over:
                 self.state.note_past_training()
+            case m.Collective():
+                self.note_progress()
+                self.tell(events.CollectiveArrived(self.rank, notice))
             case m.Planned():
                 self._take_plan(notice.steps)
             case m.FirstStep():

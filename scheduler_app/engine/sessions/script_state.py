@@ -7,7 +7,7 @@ from scheduler_app.engine.core import events
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.in_step import InStep
 from scheduler_app.engine.sessions.outbox import Model, Outbox
-from scheduler_app.engine.sessions.state import CountExact, Order, ReadState, Receipt, SessionState
+from scheduler_app.engine.sessions.state import CountExact, Order, ReadOwnWeights, ReadState, Receipt, SessionState
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import MAX_SCRIPT_BYTES
 from scheduler_app.protocol.frames import Bytes, ProtocolError
@@ -79,6 +79,8 @@ class ScriptSessionState(SessionState):
                 size = sum(map(len, data))
                 self.outbox.put(m.Exact(size), data)
                 return [CountExact(size)]
+            case m.Weights() if self.has_final and self.rank == 0:
+                return [ReadOwnWeights(message)]
             case m.Kept() if self.has_trained or self.has_final:
                 if (
                     not self.pacing.expects_state(self.rank, message.step)

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NoReturn, cast
 
 from scheduler_app.engine.attempt import Attempt
-from scheduler_app.engine.core.commands import StartEvaluation
+from scheduler_app.engine.core.commands import Sendable, StartEvaluation
 from scheduler_app.engine.core.events import Event
 from scheduler_app.engine.core.failures import LINK_FAILURES, WorkerFailure
 from scheduler_app.engine.policy import timeouts_of
@@ -109,7 +109,7 @@ class WorkerSession:
 
     # For the driver.
 
-    def send(self, message: m.Train | m.Hurry | m.Reset | m.Keep) -> None:
+    def send(self, message: Sendable) -> None:
         self.state.send(message)
         if not isinstance(message, m.Train):
             return

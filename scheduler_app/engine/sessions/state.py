@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from scheduler_app.engine.core import events
+from scheduler_app.engine.core.commands import Sendable
 from scheduler_app.engine.core.situation import Situation
 from scheduler_app.engine.sessions.outbox import Model, Outbox, Sent
 from scheduler_app.protocol import messages as m
@@ -54,13 +55,20 @@ class ReadState:
 
 
 @dataclass(frozen=True)
+class ReadOwnWeights:
+    """A trainer has replaced the final weights, as by its best checkpoint."""
+
+    message: m.Weights
+
+
+@dataclass(frozen=True)
 class CountExact:
     """So many bytes of exact weights are on their way to the worker."""
 
     size: int
 
 
-Order = ReadUpdate | SkipUpdate | ReadReply | NoteChange | ReadState | CountExact
+Order = ReadUpdate | SkipUpdate | ReadReply | NoteChange | ReadState | ReadOwnWeights | CountExact
 
 
 @dataclass(frozen=True)
@@ -103,9 +111,9 @@ class SessionState:
     def announce(self) -> list[events.Event]:
         """The worker is ready, and its model has been checked."""
         ready = self.ready
-        return [events.WorkerReady(self.rank, ready.dataset_size, ready.waits_for_all, ready.step)]
+        return [events.WorkerReady(self.rank, ready.dataset_size, ready.waits_for_all, ready.step, ready.restarts, ready.brings_weights)]
 
-    def send(self, message: m.Train | m.Hurry | m.Reset | m.Keep) -> None:
+    def send(self, message: Sendable) -> None:
         if isinstance(message, m.Train):
             self.describe_model()
             if message.cursors is not None:  # it starts afresh, perhaps with another model

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.protocol.messages import Kept
 
 
 class DamagedState(Exception):
@@ -24,21 +25,22 @@ class KeptState:
     name: str  # under which each worker keeps its own state of that step, on its node
     sizes: list[int]  # of all but the optimizers' moments, and of those
     crc32: int
+    place: list[int]  # what its script must know before it joins
 
     @classmethod
     def of(cls, pointer: dict[str, Any]) -> "KeptState | None":
         if not pointer.get("state"):
             return None
-        return cls(pointer["state"], pointer["state_name"], pointer["state_sizes"], pointer["state_crc32"])
+        return cls(pointer["state"], pointer["state_name"], pointer["state_sizes"], pointer["state_crc32"], place_of([pointer]) or [])
 
     @property
     def fields(self) -> dict[str, Any]:
         """Those that it adds to a checkpoint's pointer."""
-        return {"state_name": self.name, "state_sizes": self.sizes, "state_crc32": self.crc32}
+        return {"state_name": self.name, "state_sizes": self.sizes, "state_crc32": self.crc32, "state_place": self.place}
 
     @classmethod
     async def receive(
-        cls, folder: Path, path: str, name: str, sizes: list[int], chunks: AsyncIterator[bytes]
+        cls, folder: Path, path: str, name: str, kept: Kept, chunks: AsyncIterator[bytes]
     ) -> "KeptState":
         checksum = 0
         try:
@@ -49,7 +51,7 @@ class KeptState:
         except BaseException:
             (folder / path).unlink(missing_ok=True)
             raise
-        return cls(path, name, sizes, checksum)
+        return cls(path, name, list(kept.sizes), checksum, kept.place)
 
     def read(self, folder: Path, size: int) -> Iterator[bytes]:
         """The file is opened at once, so that it may be pruned while it is sent."""
@@ -78,6 +80,13 @@ def is_restore_point(pointer: dict[str, Any]) -> bool:
 
 def from_last_restore_point(pointers: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(dropwhile(lambda pointer: not is_restore_point(pointer), pointers))
+
+
+def place_of(pointers: list[dict[str, Any]]) -> list[int] | None:
+    """Of the first. None if nothing has been trained by then."""
+    if not (pointers and pointers[0]["rounds"]):
+        return None
+    return pointers[0].get("state_place") or [pointers[0].get("steps", 0)]
 
 
 def _chunks(file: IO[bytes], size: int) -> Iterator[bytes]:

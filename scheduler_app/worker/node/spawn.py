@@ -22,6 +22,7 @@ from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.gpus import visible_devices
 from scheduler_app.worker.imports import import_quickly
 from scheduler_app.worker.node import read_only
+from scheduler_app.worker.world import variables as torchrun
 
 RESTART = (
     "import sys; sys.path[0] = sys.argv[1]; from scheduler_app.worker.node import spawn; spawn.restarted()"
@@ -95,27 +96,11 @@ def launches_for(setup: Setup, python: str) -> list[Launch]:
     # A fork that has torch loaded starts seconds sooner. But CUDA does not survive a fork, and many
     # variables are read only when Python or torch starts. A script must also end as Python does.
     may_stay = python == sys.executable and not setup.gpus and not setup.variables and setup.args is None
-    if setup.args is not None and setup.processes > 1:
-        by_process = _as_torchrun(setup.processes)
-    else:
-        by_process = [{}] * setup.processes
+    by_process: list[dict[str, str]] = [{}] * setup.processes
+    if setup.args is not None:
+        of_machine = torchrun.of_machine(setup)
+        by_process = [of_machine | torchrun.of_process(setup, index) for index in range(setup.processes)]
     return [Launch(python, variables | own | setup.variables | setup.secrets, may_stay) for own in by_process]
-
-
-def _as_torchrun(size: int) -> list[dict[str, str]]:
-    """The variables that `torchrun --standalone` gives its processes."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        _, free_port = listener.getsockname()
-    shared = {
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "TORCHELASTIC_RUN_ID": "none",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port),
-        **processes.LOOPBACK_ONLY,
-    }
-    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size))
-    return [shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) for index in range(size)]
 
 
 def _start(channel: Channel) -> NoReturn:
@@ -142,18 +127,20 @@ def _train(channel: Channel) -> NoReturn:
     if workspace.leash:  # while this process has one thread
         processes.start_witness(Path(workspace.leash))
     threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
-    # A data loader's process must not keep the channel open once the trainer is dead.
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, channel.reads, inheritable=False))
+    channel.close_in_forks()
     read_only.protect(setup.data, Path(workspace.folder))
     sys.argv = [setup.entry]
     sys.stdout = _unbuffered(1)
     sys.stderr = _unbuffered(2)
 
-    if setup.args is not None:
-        from scheduler_app.worker.scripts.script import execute
+    if setup.is_command:
+        from scheduler_app.worker.commands.command import run_command
 
-        execute(channel, setup, workspace)
+        run_command(channel, setup, workspace)
+    if setup.args is not None:
+        from scheduler_app.worker.commands.script import run_script
+
+        run_script(channel, setup, workspace)
 
     import_quickly("torch", "torch._dynamo")  # the first optimizer needs the second
     from scheduler_app.worker.jobs.loop import serve

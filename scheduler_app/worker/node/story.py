@@ -6,8 +6,9 @@ from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import Bytes
 
-# In the order in which they are told. Of each but Result, only the latest matters.
-KINDS = (m.Started, m.CannotGoOn, m.PastTraining, m.Ready, m.Planned, m.Result, m.Error, m.Exited)
+# In the order in which they are told. Of most, only the latest matters.
+KINDS = (m.Started, m.CannotGoOn, m.Collective, m.PastTraining, m.Ready, m.Planned, m.Result, m.Error, m.Exited)
+BEFORE_READY = (m.Started, m.CannotGoOn, m.Collective, m.Planned)
 
 
 class Story:
@@ -29,16 +30,16 @@ class Story:
     @property
     def before_ready(self) -> list[str]:
         """For a script that is still training, which says itself that it is ready again."""
-        return [
-            message for kind in (m.Started, m.CannotGoOn, m.Planned) for message in self._told.get(kind, [])
-        ]
+        return [message for kind in BEFORE_READY for message in self._told.get(kind, [])]
 
     def note(self, body: Bytes) -> bool:
         """Takes a message to the coordinator. False if it is no part of the story."""
         kind = next((kind for kind in KINDS if m.is_a(kind, body)), None)
         if kind is None or (kind is m.Result and self.is_training):  # a checkpoint has those
             return False
-        earlier = self._told.get(kind, []) if kind is m.Result else []
+        earlier = self._told.get(kind, []) if kind in (m.Result, m.Collective) else []
+        if kind is m.Collective:  # another worker may still wait for the one before
+            earlier = earlier[-1:]
         self._told[kind] = [*earlier, bytes(body).decode()]
         return True
 

@@ -36,6 +36,7 @@ from scheduler_app.worker.node import relay
 from scheduler_app.worker.node.datasets import Datasets
 from scheduler_app.worker.node.environment import BuildFailed, python_for
 from scheduler_app.worker.node.outputs import Write
+from scheduler_app.worker.node.project import install_project
 from scheduler_app.worker.node.rank_folder import RankFolder, name_of
 from scheduler_app.worker.node.spawn import Trainer, fork_trainers, launches_for
 from scheduler_app.worker.node.story import Story, body_of, framed
@@ -103,6 +104,7 @@ class Supervisor:
         self.inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
         self.file_requests: queue.SimpleQueue[tuple[m.SendFiles, Write]] = queue.SimpleQueue()
         self.files_were_fetched = threading.Event()
+        self.collected: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
         self.folder = RankFolder(home, setup, coordinator.send, self.inbox.get)
         self.seat = home / "seats" / setup.seat
         self.kept_state = home / "work" / f"{self.folder.path.name}.optimizer"
@@ -117,7 +119,7 @@ class Supervisor:
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
         # Forked now, while this process has one thread.
-        self.trainers, self.output = fork_trainers(setup.processes, [coordinator.reads, coordinator.writes])
+        self.trainers, self.output = fork_trainers(1 if setup.is_command else setup.processes, [coordinator.reads, coordinator.writes])
 
     def run(self) -> NoReturn:
         self.coordinator.patience = self.setup.lasts or self.setup.link_timeout
@@ -154,8 +156,10 @@ class Supervisor:
             self.coordinator.send(m.Error(f"The node could not be prepared: {error}", ""))
             return
         logger.debug("starts %s in %s", launches[0].python, workspace.folder)
+        if self.is_script:
+            self._pass_answers_to_collectives()
         for index, trainer in enumerate(self.trainers):
-            leash = self._watch_over(trainer) if self.is_script else ""
+            leash = self._watch_over(trainer) if self.is_script and not self.setup.is_command else ""
             for message in (launches[index], self.setup, replace(workspace, index=index, leash=leash)):
                 trainer.channel.send(message)
         self._in_background(self._pass_down)
@@ -204,7 +208,10 @@ class Supervisor:
             show=lambda text: self.coordinator.send(m.Printed(text)),
             for_gpu=bool(setup.gpus),
         )
-        return launches_for(setup, python), workspace
+        project = folder.path / "project"
+        if setup.is_command:
+            install_project(python, folder.job, project, show=lambda text: self.coordinator.send(m.Printed(text)))
+        return launches_for(setup, python), replace(workspace, project=str(project))
 
     def _cached(self, digest: str) -> Path:
         path = self.home / "downloads" / digest
@@ -242,6 +249,18 @@ class Supervisor:
 
         self._in_background(note_end)
         return str(path)
+
+    def _pass_answers_to_collectives(self) -> None:
+        """Through a named pipe, for whichever process of the program asks (world/exchange.py)."""
+        path = self.folder.path / m.ANSWERS_PIPE
+        os.mkfifo(path)
+        pipe = Channel(-1, os.open(path, os.O_RDWR))
+
+        def pass_on() -> None:
+            while True:
+                pipe.forward(frames.MESSAGE, self.collected.get())
+
+        self._in_background(pass_on)
 
     def _send_files(self) -> None:
         while True:
@@ -306,6 +325,8 @@ class Supervisor:
             elif isinstance(message, m.FilesKept) and self.folder.outputs:
                 self.folder.outputs.confirm(message)
                 self.files_were_fetched.set()
+            elif isinstance(message, m.Collected):
+                self.collected.put(body)
             elif isinstance(message, m.Ping):
                 self.coordinator.confirm(message.received)
             else:
@@ -353,10 +374,12 @@ class Supervisor:
     def _report_exit(self, code: int) -> None:
         outputs = self.folder.outputs
         assert outputs
-        if self.is_script:
-            outputs.note_end(was_killed=False)
-        elif code < 0:  # a job has no witness
+        has_witness = self.is_script and not self.setup.is_command
+        if code < 0 and not has_witness:
             outputs.note_unseen_end()
+        elif self.is_script:
+            outputs.ledger.has_failed |= code > 0
+            outputs.note_end(was_killed=False)
         exited = body_of(m.Exited(code))
         has_ended_well = not (code or self.story.is_training or self.story.has(m.Error))
         if self.is_script and has_ended_well:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from scheduler_app.protocol.messages import Progressing
@@ -19,7 +20,7 @@ LEAST_CPU_SHARE = 0.1
 LOOKS_AT_CHILDREN = 5  # one in so many, since that reads the whole table of processes
 
 
-def keep_reporting_activity(channel: Channel) -> None:
+def keep_reporting_activity(channel: Channel, is_wanted: Callable[[], bool]) -> None:
     """It is active if its main thread moves on, if it uses the CPU, or if a process that it started does."""
     main_thread = threading.main_thread().ident or 0
     place = None
@@ -36,7 +37,9 @@ def keep_reporting_activity(channel: Channel) -> None:
             uses_cpu = cpu_seconds - cpu_seconds_before > LEAST_CPU_SHARE * LOOK_SECONDS
             is_active = place != place_before or uses_cpu
             still_looks = 0 if is_active else still_looks + 1
-            if still_looks and still_looks % LOOKS_AT_CHILDREN == 0:
+            if not is_wanted():
+                is_active = False
+            elif still_looks and still_looks % LOOKS_AT_CHILDREN == 0:
                 ticks_before = children_ticks
                 children_ticks = descendants_ticks()
                 is_active = children_ticks != ticks_before

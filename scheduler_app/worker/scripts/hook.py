@@ -62,6 +62,11 @@ class ScriptSync(Sync[ScriptProtocol]):
             self.leader.see_through(protocol.fetch_exact(step, take_figures))
         self._after_waiting(protocol.take_keeper())
 
+    def serve_until(self, has_answer: Callable[[], bool], step: int) -> None:
+        assert self.leader
+        take_figures = partial(self._take_figures, alone=self.group.size > 1)
+        self.leader.see_through(self.leader.protocol.serve_until(has_answer, step, take_figures))
+
     def finish(self, step: int) -> None:
         """Returns once the model holds the final weights."""
         self.curves.send()

@@ -20,44 +20,45 @@ from scheduler_app.protocol.messages import FirstStep
 from scheduler_app.protocol.tensors import digest_of
 from scheduler_app.worker.jobs.data import tensors_in
 from scheduler_app.worker.model import cuda_graphs
-from scheduler_app.worker.scripts.frameworks import is_trainer
+from scheduler_app.worker.scripts.ddp import LOADED_IN_MID_RUN, DdpWatch
+from scheduler_app.worker.scripts.first_step import send_fingerprints
+from scheduler_app.worker.scripts.waits import Waits
+from scheduler_app.worker.world.opening import World
 from scheduler_app.worker.scripts.own_loop import OwnLoopRun
-from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.script_process import ScriptProcess
-from scheduler_app.worker.scripts.script_run import innermost
+from scheduler_app.worker.scripts.script_run import innermost, unwrapped
 
-SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
+TRAINER_PACKAGES = ("transformers", "lightning", "pytorch_lightning")
 
 
-def prepare(script: ScriptProcess) -> None:
-    """All workers start from one seed, so that they build the same model and split their data alike."""
-    torch.manual_seed(script.setup.training["seed"])
+def prepare_torch(script: ScriptProcess) -> None:
     cuda_graphs.watch()
+    watch = DdpWatch(script)
+    if not torch.distributed.is_available():
+        return
+    waits = Waits()
 
-    def check(*_: object) -> None:
-        if script.run is None:
-            script.refuse(f"An optimizer took a step before the script joined the run. {HOW_TO_JOIN}")
+    def note_wait(seconds: float) -> None:
+        if script.run:
+            script.run.note_wait(seconds)
+        if script.rank == 0 and (warning := waits.note(seconds)):
+            script.warn(warning)
 
-    if script.setup.training["nodes"] > 1:
-        register_optimizer_step_pre_hook(torch.compiler.disable(check))
-    if script.setup.processes == 1 and torch.distributed.is_available():
-        around(torch.distributed, "init_process_group", _init_group_of_one)
+    world = script.world = World(script)
+    world.on_wrap = watch.note_wrapper
+    world.on_wait = note_wait
+    world.install()
 
 
-def _init_group_of_one(init: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """For a script that expects torchrun. Setting the variables sooner would make others take to DDP."""
-    method = arguments[1] if len(arguments) > 1 else options.get("init_method")
-    has_own_way = method not in (None, "env://") or "store" in options or "MASTER_ADDR" in os.environ
-    if has_own_way or len(arguments) > 2:
-        return init(*arguments, **options)
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
-    alone = {"init_method": None, "store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
-    return init(*arguments[:1], **options | alone)
+def is_trainer(thing: object) -> bool:
+    kinds = type(thing).__mro__
+    return any(kind.__name__ == "Trainer" and kind.__module__.split(".")[0] in TRAINER_PACKAGES for kind in kinds)
 
 
 def join(script: ScriptProcess, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> Run:
     if any(map(is_trainer, (*things, *named.values()))):
-        return TrainerRun(script)
+        return TrainerHandle(script)
     modules: dict[str, nn.Module] = {}
     optimizers: list[Optimizer] = []
     schedulers = []
@@ -89,7 +90,7 @@ def join(script: ScriptProcess, things: tuple[Any, ...], named: dict[str, Any], 
     return run
 
 
-class TrainerRun(Run):
+class TrainerHandle(Run):
     """A trainer joins when it starts to train. This stands for that run, before and after."""
 
     def __init__(self, script: ScriptProcess) -> None:
@@ -106,21 +107,6 @@ class TrainerRun(Run):
     def log(self, *, eval: bool = False, **values: Any) -> None:
         if self.script.run:
             self.script.run.log(eval=eval, **values)
-
-
-def unwrapped(script: ScriptProcess, module: nn.Module) -> nn.Module:
-    """Without what DDP and torch.compile put around it, so that the export has the plain names."""
-    for base in type(module).__mro__:
-        kind = base.__name__
-        if kind in SHARDED:
-            script.refuse(
-                f"Each worker holds the whole model, so {kind} cannot be used. Use DDP, or no wrapper."
-            )
-    if isinstance(module, DistributedDataParallel | nn.DataParallel):
-        return unwrapped(script, module.module)
-    if uncompiled := module._modules.get("_orig_mod"):
-        return unwrapped(script, uncompiled)
-    return module
 
 
 class Watch:
@@ -147,9 +133,7 @@ class Watch:
         self._has_announced_step = True
         if self._has_loaded_weights and not self.run.has_finished:
             self._has_loaded_weights = False
-            self.script.warn(
-                "Weights were loaded while the run goes on, and are merged as if they had been trained."
-            )
+            self.script.warn(LOADED_IN_MID_RUN)
         self.run.before_step()
 
     def _after_step(self, *_: object) -> None:
@@ -175,21 +159,13 @@ class Watch:
         return batch
 
     def _check_first_step(self) -> None:
-        """Sends digests of the batch and of a few gradients. Equal ones show that workers share data."""
         run = self.run
         script = self.script
         self.stop_noting_batches()
-        parameters = [weight for group in self.optimizers[-1].param_groups for weight in group["params"]]
         if next(run.model.parameters()).device != run.device:
             script.refuse("The model was moved after join. Put `model.to(device)` before it.")
-        gradients = [
-            weight.grad for weight in parameters[-4:] if weight.grad is not None and not weight.grad.is_sparse
-        ]
         batch = None if run.course.places.all else self.last_batch  # a shard may have read the others' too
-        inputs = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
-        telling = [gradient for gradient in gradients if gradient.any() and gradient.isfinite().all()]
-        if run.group.leads:
-            script.channel.send(FirstStep([digest_of(*tensors) for tensors in (inputs, telling) if tensors]))
+        send_fingerprints(run, batch, self.optimizers[-1])
         self.last_batch = None
 
     def _check_optimizer(self, optimizer: Optimizer, *_: object) -> None:

@@ -24,7 +24,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from scheduler_app.worker.jobs.data import tensors_in
 from scheduler_app.worker.model import cuda_graphs
 from scheduler_app.worker.scripts.course import Course
-from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.stack import Site
 
 HABIT_AFTER = 2  # steps in a row
@@ -56,10 +56,12 @@ class Probe:
 
 
 class Looks:
-    def __init__(self, model: nn.Module, course: Course, show: Callable[[bool], None]) -> None:
-        """`show` is told whether the look may be a save."""
+    def __init__(self, model: nn.Module, site: Callable[[], Site], step: Callable[[], int], show: Callable[[bool], None]) -> None:
+        """`site` and `step` say where the script is. `show` is told whether the look may be a save."""
         self.model = model
-        self.course = course
+        self._site = site
+        self._step = step
+        self._has_probes = False
         self._show = show
         self._trained = {
             id(module) for module in model.modules() if next(module.parameters(), None) is not None
@@ -102,7 +104,8 @@ class Looks:
                 self.note_weights()
 
     def before_step(self) -> None:
-        if self.course.step == self.course.first_step:
+        if not self._has_probes:
+            self._has_probes = True
             self._probes = _probes_in(self.model)
         self._between_steps.append((self._samples, self._sample()))  # comparing them would wait for the GPU
 
@@ -122,8 +125,8 @@ class Looks:
         return _differ(self._samples, self._sample()) and not edits_its_weights
 
     def _is_habit(self) -> bool:
-        site = self.course.stack.site()
-        step = self.course.step
+        site = self._site()
+        step = self._step()
         streak = self._streaks.get(site, Streak(step, 1)).extended_to(step)
         self._streaks[site] = streak
         return streak.length > HABIT_AFTER

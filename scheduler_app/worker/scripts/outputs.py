@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.stack import Stack, line_of
 
 LARGEST_LOGS = 1 << 22  # bytes, of all together

@@ -45,7 +45,6 @@ class OwnLoopRun(ScriptRun):
     ) -> None:
         self.course = Course(script.stack, self._keep_state, self._put_back_memory)
         self.stretcher = Stretcher(self.course, steps)
-        self.looks: Looks | None = None
         self.is_putting_back = False
         self._outputs: dict[str, Any] | None = None  # from before the restart, until the first step
         self._given_schedulers = list(schedulers)
@@ -59,9 +58,7 @@ class OwnLoopRun(ScriptRun):
         self.course.step = self.course.first_step = self._step
         self.stretcher.watch(self.memory.schedulers, made_after_join=False)
         repeat_instead_of_cycling(script.stack.modules())
-        if self.setup.training["nodes"] > 1:
-            self._handover = Handover(Path(script.workspace.rendezvous), self.memory.state, self.group)
-            self.looks = Looks(model, self.course, self._show_merge)
+        self.watch_looks(script.stack.site)
 
     @property
     def step(self) -> int:
@@ -109,10 +106,6 @@ class OwnLoopRun(ScriptRun):
         with self.as_ours():
             super().end_with_the_script()
 
-    def as_ours(self) -> AbstractContextManager[None]:
-        """What we do to the model is no look of the script's."""
-        return self.looks.ignored() if self.looks else nullcontext()
-
     def before_step(self) -> None:
         course = self.course
         if self.has_finished:
@@ -159,19 +152,11 @@ class OwnLoopRun(ScriptRun):
             self.script.refuse(f"The optimizer steps after the last epoch. {ONE_TRAINING}")
         self.script.warn("The optimizer steps after run.finish(). Those steps are not in the run's model.")
 
-    def _show_merge(self, may_save: bool) -> None:
-        if self.has_finished or self._step == self.course.first_step:
-            return
-        with self._handover.of_merge(self._step):
-            self.sync.meet(self._step, is_exact=may_save)
-        if self.sync.keeper is not None:
-            self._keep_state_soon()
-
     # Restore points.
 
-    def _waits_for_all(self) -> bool:
+    def _how_it_restarts(self) -> dict[str, Any]:
         """Before the first step, only the script's text can tell whether it could take in a latecomer."""
-        return not any(FINDS_ITS_PLACE.search(source) for source in self.script.stack.sources())
+        return {"waits_for_all": not any(map(FINDS_ITS_PLACE.search, self.script.stack.sources()))}
 
     def _keep_state_soon(self) -> None:
         self.course.seek_safe_point()

@@ -5,9 +5,14 @@ Nothing here imports torch.
 
 from __future__ import annotations
 
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, Protocol
 
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.contract import ONE_MACHINE
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.errors import JobError, describe
 from scheduler_app.worker.scripts.outputs import Outputs
@@ -29,6 +34,8 @@ class JoinedRun(Protocol):
 
     def send_last_values(self) -> None: ...
 
+    def note_wait(self, seconds: float) -> None: ...
+
 
 class ScriptProcess:
     def __init__(self, channel: Channel, setup: m.Setup, workspace: m.Workspace) -> None:
@@ -41,6 +48,56 @@ class ScriptProcess:
         self.outputs = Outputs(self.stack)
         self.run: JoinedRun | None = None  # once it has joined
         self.wound: set[int] = set()  # the loaders whose samplers have caught up after a restart
+        self.world: Any = None  # a World, once torch is imported
+        self.is_in_trainer = False  # whose adapter sees to the optimizers
+        self.has_child_joined: Callable[[], bool] = lambda: False
+        self.seeded_by_us: dict[str, Callable[[int], object]] = {}  # the generators that the script has left so
+
+    @property
+    def has_opened_world(self) -> bool:
+        return bool(self.world and self.world.was_opened)
+
+    def was_trained_before(self) -> bool:
+        """By this process, or by another of the command's."""
+        return self.run is not None or self.workspace.is_taken or self.has_child_joined()
+
+    def start_siblings(self) -> None:
+        """The supervisor has started a script's."""
+
+    def end(self) -> None:
+        """Others may still make collectives, and must not wait for this worker."""
+        if self.world:
+            self.world.leave()
+        if self.run:
+            self.run.end_with_the_script()
+
+    def seed_what_it_has_not(self) -> None:
+        """Under torchrun each rank would draw its own numbers from those."""
+        if self.world_size > 1:
+            for seed in list(self.seeded_by_us.values()):
+                seed(zlib.crc32(f"{self.setup.training['seed']} {self.rank}".encode()))
+        self.seeded_by_us.clear()
+
+    @contextmanager
+    def in_trainer(self) -> Iterator[None]:
+        was_in_trainer, self.is_in_trainer = self.is_in_trainer, True
+        try:
+            yield
+        finally:
+            self.is_in_trainer = was_in_trainer
+
+    @contextmanager
+    def as_plain_python(self, *, is_wanted: bool) -> Iterator[None]:
+        """For a world of one. A framework that saw it would wrap the model in DDP, which not every model bears."""
+        local_rank = os.environ.pop("LOCAL_RANK", None) if is_wanted and not self.has_opened_world else None
+        try:
+            yield
+        finally:
+            if local_rank is not None:
+                os.environ["LOCAL_RANK"] = local_rank
+
+    def refuse_sharding(self, what: str) -> NoReturn:
+        self.refuse(f"{what} talks to every rank in every step, so it cannot span machines. {ONE_MACHINE}")
 
     def warn(self, text: str) -> None:
         self.channel.send(m.Warn(text))

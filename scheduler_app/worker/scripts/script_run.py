@@ -1,18 +1,20 @@
-"""The `run` of a script that has joined. A trainer's adapter drives it, and own_loop.py extends it."""
+"""The `run` of a script that has joined. own_loop.py and program_run.py extend it."""
 
 from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS
@@ -22,6 +24,9 @@ from scheduler_app.worker.model import cuda_graphs
 from scheduler_app.worker.model.group import Group, SideGroup
 from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.model.starting_weights import load_starting_weights
+from scheduler_app.worker.scripts.handover import Handover
+from scheduler_app.worker.scripts.looks import Looks
+from scheduler_app.worker.scripts.stack import Site
 from scheduler_app.worker.scripts.hook import ScriptSync
 from scheduler_app.worker.scripts.kept_states import KeptStates, Saved
 from scheduler_app.worker.scripts.memory import Memory, change_with_copies
@@ -31,10 +36,12 @@ from scheduler_app.worker.sync.live_run import LiveRun
 from scheduler_app.worker.sync.replica import Replica
 from scheduler_app.worker.sync.script_protocol import ScriptProtocol
 
+SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
+
 
 class ScriptRun(LiveRun):
     sync: ScriptSync
-    cursor: m.Cursor  # by which a trainer's adapter finds its place again
+    cursor: m.Cursor  # its place in the data, in a checkpoint from before format 3
 
     def __init__(
         self,
@@ -46,7 +53,7 @@ class ScriptRun(LiveRun):
         """Returns once the model holds the run's weights."""
         setup = script.setup
         workspace = script.workspace
-        if script.run:
+        if script.was_trained_before():
             script.refuse(
                 "A script joins once, since a run trains one model. Make the other a run of its own."
             )
@@ -58,9 +65,10 @@ class ScriptRun(LiveRun):
         self.script = script
         self.model = model
         state = ModelState(model, optimizers, vars(sys.modules["__main__"]))
-        if workspace.starting_weights:
-            load = partial(load_starting_weights, model, Path(workspace.starting_weights))
-            change_with_copies(state, script.stack, load)
+        self.looks: Looks | None = None
+        self._handover = Handover(Path(workspace.rendezvous), state, group)
+        self.place: list[int] = []  # what a restarted script must know before it joins
+        self._load_starting_weights(state)
         if setup.gpus and device.type == "cpu":
             script.warn(
                 "The model is on the CPU, but the worker has a GPU. Put `model.to(device)` before join."
@@ -70,13 +78,20 @@ class ScriptRun(LiveRun):
         self.sync = ScriptSync(lambda: self.cursor, state, device, group, self._make_leader(state))
 
         restore = self.sync.await_restore()
-        self._step = restore.step
+        self._step = self.first_step = restore.step
         self.cursor = (restore.cursor[0], restore.cursor[1])
         self._state_prefix = restore.prefix
         script.run = self
         self.sync.keep_pace(self._step)
         self._take_up(restore.name)
         self.note_optimizer_start(self._step)
+        if self.sync.leader and script.world and script.world.exchange:
+            script.world.exchange.wait_until = self._serve_until
+            script.world.exchange.wake = self.sync.leader.wake
+
+    def _load_starting_weights(self, state: ModelState) -> None:
+        if path := self.script.workspace.starting_weights:
+            change_with_copies(state, self.script.stack, partial(load_starting_weights, self.model, Path(path)))
 
     @property
     def has_finished(self) -> bool:
@@ -159,12 +174,13 @@ class ScriptRun(LiveRun):
             evaluates=False,
             writes_files=True,
             kept=sorted(names),
-            waits_for_all=self._waits_for_all(),
+            **self._how_it_restarts(),
         )
         return Leader(self.channel, replica, ScriptProtocol(replica, ready, self.setup.rank), evaluate=dict)
 
-    def _waits_for_all(self) -> bool:
-        return False
+    def _how_it_restarts(self) -> dict[str, Any]:
+        """Fields of its Ready."""
+        raise NotImplementedError
 
     def _finish(self, *, can_restart_here: bool) -> None:
         self.sync.finish(self._step)
@@ -174,11 +190,51 @@ class ScriptRun(LiveRun):
         if self.sync.leader:
             self.sync.leader.drain()
 
+    # Looks and collectives.
+
+    def watch_looks(self, site: Callable[[], Site], *, always: bool = False) -> None:
+        """A lone worker's model is the merge anyway."""
+        if self.setup.training["nodes"] > 1 or always:
+            self.looks = Looks(self.model, site, lambda: self._step, self.show_merge)
+
+    def look(self, *, may_save: bool) -> None:
+        """Shows a merge now, even to a lone worker: other weights may be about to be loaded."""
+        if self.looks:
+            self.looks.look(may_save=may_save, ignores_habit=True)
+        else:
+            self.show_merge(may_save)
+
+    def as_ours(self) -> AbstractContextManager[None]:
+        """What we do to the model is no look of the script's."""
+        return self.looks.ignored() if self.looks else nullcontext()
+
+    def show_merge(self, may_save: bool) -> None:
+        if self.has_finished or self._step == self.first_step:
+            return
+        with self._handover.of_merge(self._step):
+            self.sync.meet(self._step, is_exact=may_save)
+        if self.sync.keeper is not None:
+            self._keep_state_soon()
+
+    def note_wait(self, seconds: float) -> None:
+        """The time in a collective is no training."""
+        self.sync.began = min(time.monotonic(), self.sync.began + seconds)
+
+    def _serve_until(self, has_answer: Callable[[], bool]) -> bool:
+        """Another worker may be saving, and need this one's update before it comes to the collective."""
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        with self.as_ours():
+            self.sync.serve_until(has_answer, self._step)
+            if self.looks and self.sync.leader and self.sync.leader.replica.has_changed:
+                self.looks.note_weights()
+        return True
+
     # Restore points.
 
     def _keep_state_soon(self) -> None:
-        """A trainer keeps nothing that its step leaves half done."""
-        self._keep_state()
+        """The coordinator has asked for it. It is kept where the script can go on from."""
+        raise NotImplementedError
 
     def _keep_state(self) -> None:
         step = self._step if self.sync.final_step is None else self.sync.final_step
@@ -190,13 +246,16 @@ class ScriptRun(LiveRun):
             self._state_prefix = leader.protocol.restore.prefix
         began = time.monotonic()
         name = f"{self._state_prefix}-{step}"
-        self.states.write(name, Saved(self._describe(), self.memory.moments()))
+        self.states.write(name, Saved(self._describe(), self._moments()))
         if sends and leader:
             size, moments = self.states.sizes(name)
             if self.has_finished and moments > LARGEST_LENT_MOMENTS:
                 moments = 0
-            message = m.Kept(step, (size, moments), time.monotonic() - began)
+            message = m.Kept(step, (size, moments), time.monotonic() - began, self.place or [step])
             leader.send(message, self.states.contents(name, parts=2 if moments else 1))
+
+    def _moments(self) -> list[Any] | None:
+        return self.memory.moments()
 
     def _describe(self) -> dict[str, Any]:
         return {"groups": self.memory.groups()}
@@ -216,7 +275,7 @@ class ScriptRun(LiveRun):
             self._has_kept_state = self.memory.take_up_moments(saved.moments, saved.state["groups"])
 
     def _put_back(self, state: dict[str, Any] | None, *, is_own: bool) -> None:
-        """A trainer's adapter winds it on to the run's step."""
+        """`state` is what `_describe` gave at the restore point."""
 
 
 def innermost(optimizer: Any) -> torch.optim.Optimizer:
@@ -225,10 +284,25 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer:
     return innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
+def unwrapped(script: ScriptProcess, module: nn.Module) -> nn.Module:
+    """Without what DDP and torch.compile put around it, so that the export has the plain names."""
+    for base in type(module).__mro__:
+        kind = base.__name__
+        if kind in SHARDED:
+            script.refuse(
+                f"Each worker holds the whole model, so {kind} cannot be used. Use DDP, or no wrapper."
+            )
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return unwrapped(script, module.module)
+    if uncompiled := module._modules.get("_orig_mod"):
+        return unwrapped(script, uncompiled)
+    return module
+
+
 def _group_for(script: ScriptProcess) -> Group:
     if script.setup.processes == 1:
         return Group()
-    if not torch.distributed.is_initialized():
+    if not script.has_opened_world:
         script.refuse(
             f"Each worker has {script.setup.processes} processes, which must train as one. Before join, add "
             "`dist.init_process_group()` and `model = DistributedDataParallel(model)`, or set procs to 1."

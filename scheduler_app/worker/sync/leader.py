@@ -70,6 +70,10 @@ class Leader(Generic[Protocol]):
         while not self._inbox.empty():
             self._obey(self._inbox.get())
 
+    def wake(self) -> None:
+        """Any thread may have the protocol look again at what it waits for."""
+        self._inbox.put(Delivery(m.Ping(0)))
+
     def take_pause(self) -> float:
         """The seconds that have gone to evaluations since the last call."""
         paused, self._paused = self._paused, 0.0

@@ -201,6 +201,10 @@ class Replica:
                 with part.lock:
                     self._apply_merge(part)
 
+    @property
+    def has_changed(self) -> bool:
+        return self._changed != set()
+
     def take_changed(self) -> list[str] | None:
         """The names of the tensors that were written to since the last call. None stands for all."""
         changed, self._changed = self._changed, set()
@@ -293,6 +297,13 @@ class Replica:
                     if self.codec.lossy:
                         part.residual[stretch.local] += exact[stretch.local] - base[stretch.local]
         self._changed = None
+
+    def holds(self, values: Values) -> bool:
+        for part, fragment in zip(self.parts, values.fragments, strict=True):
+            rounded = self._rounded(part, fragment)
+            if not all(self._holds(stretch, rounded[stretch.local]) for stretch in part.stretches):
+                return False
+        return True
 
     def _holds(self, stretch: Stretch, values: Tensor) -> bool:
         """But for rounding, since merges are added to the model."""

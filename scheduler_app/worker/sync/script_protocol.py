@@ -40,6 +40,7 @@ class ScriptProtocol(WorkerProtocol):
         self.rank = rank
         self.restore: m.Restore | None = None
         self.restored_state: list[bytes] = []
+        self.final_weights: Values = None
         self._step: int | None = None  # of the loop, once it has started
         self._first_step = -1  # of those that the base lacks, for a fragment that has not been sent
         self._merged_step = -1  # the model holds the merge at this step, or did when it was there
@@ -145,6 +146,18 @@ class ScriptProtocol(WorkerProtocol):
                 self._exact = None
                 self._exact_step = step
 
+    def serve_until(self, has_answer: Callable[[], bool], step: int, take_figures: Callable[[], Figures]) -> Waiting[None]:
+        """While the script waits in a collective. It is hurried if the others' loops have taken more steps."""
+        while not has_answer():
+            if self._final_step is not None or not (self.current or self.coming):
+                yield WAIT
+            elif not self.current:
+                yield from self._begin_train()
+            elif self.current.end <= step or self.hurried_through >= self.current.number:
+                yield from self.answer(take_figures())
+            else:
+                yield WAIT
+
     def finish(self, step: int) -> Waiting[None]:
         """From now on an update is due only when it is hurried for."""
         self._is_finishing = True
@@ -200,3 +213,4 @@ class ScriptProtocol(WorkerProtocol):
         else:
             self.weights.load(values)
         self._final_step = self._merged_step = self._exact_step = step
+        self.final_weights = values

@@ -1,1 +1,1 @@
-"""An adapter for each training framework. frameworks.py says when it is imported."""
+"""An adapter for each training framework. preparing.py says when it is imported."""

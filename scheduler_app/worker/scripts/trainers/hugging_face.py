@@ -1,61 +1,65 @@
-"""Hugging Face's Trainer.
+"""Hugging Face's Trainer, and its subclasses.
 
-Each worker's trainer gets every nth sample of the training set, and so plans its own epochs and schedule. A
-restarted one is handed a checkpoint that holds only the step, from which it finds its place in the data.
+It sees the world, and so splits its data, gathers its metrics and saves by itself. Our callback counts its steps,
+passes its logs on, and has it shown a merge before it evaluates or saves.
+
+A restore point holds what the trainer's own checkpoint would: its state, optimizer, scheduler and callbacks. The
+weights are the run's, and come only when it joins, so a reference model that it copies before is the right one.
+A restarted trainer is handed a checkpoint with only its step, from which it finds its place in the data.
 """
 
 from __future__ import annotations
 
+import inspect
 import tempfile
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import IterableDataset, Subset
 
+from scheduler_app.protocol.messages import Error
 from scheduler_app.worker.jobs.data import sample_count
 from scheduler_app.worker.jobs.optimizers import wind_on
-from scheduler_app.worker.scripts.frameworks import may_join
-from scheduler_app.worker.scripts.joining import unwrapped
-from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.script_process import ScriptProcess
-from scheduler_app.worker.scripts.script_run import ScriptRun
+from scheduler_app.worker.scripts.script_run import unwrapped
+from scheduler_app.worker.scripts.trainers.trainer_run import TrainerRun, may_join
 
-STATE_FILE = "trainer_state.json"
+TIMINGS = ("epoch", "_runtime", "_per_second", "_preparation_time")
+# Of the trainer's state, what a restart must take as it is now planned, or as it is on this rank.
+PLANNED = ("global_step", "max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps")
+OF_RANK = ("is_local_process_zero", "is_world_process_zero")
 
 
 def adapt(framework: ModuleType, script: ScriptProcess) -> None:
-    # By this method `train` has built the model, and has loaded any checkpoint of the script's own.
-    def train(loop: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
+    def make_arguments(init: Callable[..., None], arguments: Any) -> None:
+        with script.as_plain_python(is_wanted=script.world_size == 1):
+            init(arguments)
+
+    def train(original: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not may_join(script, _obstacle(trainer, script)):
-            return loop(trainer, *arguments, **options)
-        run = ScriptRun(script, unwrapped(script, trainer.model))
-        callback_class = type("RoundhouseCallback", (Callback, framework.TrainerCallback), {})
-        trainer.add_callback(callback_class(run, trainer))
-        whole = trainer.train_dataset
-        trainer.train_dataset = _share(whole, script)
-        if script.setup.rank:  # trackers and the Hub hear only from the first worker
-            trainer.is_world_process_zero = lambda: False
-            trainer.args.push_to_hub = False
-        with tempfile.TemporaryDirectory() as folder:
-            if run.step:
-                pace = {
-                    name: getattr(trainer.args, name)
-                    for name in ("logging_steps", "eval_steps", "save_steps")
-                }
-                _, global_step = run.cursor
-                state = framework.TrainerState(global_step=global_step or run.step, **pace)
-                state.train_batch_size = trainer.args.train_batch_size
-                state.save_to_json(str(Path(folder, STATE_FILE)))
-                options["resume_from_checkpoint"] = folder
-            result = loop(trainer, *arguments, **options)
-        trainer.train_dataset = whole
+            with script.in_trainer():
+                return original(trainer, *arguments, **options)
+        kind = type("RoundhouseCallback", (Callback, framework.TrainerCallback), {})
+        callback = kind(script, trainer)
+        trainer.add_callback(callback)
+        if script.setup.training["nodes"] > 1 and not script.setup.merges_each_step:
+            trainer.args.average_tokens_across_devices = False  # or each step would wait for a round trip
+        call = inspect.signature(original).bind(trainer, *arguments, **options)
+        with tempfile.TemporaryDirectory() as folder, script.in_trainer():
+            if script.setup.place:
+                callback.write_checkpoint(framework, Path(folder))
+                call.arguments["resume_from_checkpoint"] = folder
+            result = original(*call.args, **call.kwargs)
+        callback.run.send_model_if_replaced()
         return result
 
-    around(framework.Trainer, "_inner_training_loop", train)
+    if framework.__name__.endswith("training_args"):
+        around(framework.TrainingArguments, "__post_init__", make_arguments)
+    else:
+        around(framework.Trainer, "train", train)
 
 
 def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
@@ -63,83 +67,118 @@ def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
         return "each worker must hold the whole model, and FSDP or DeepSpeed splits it"
     if trainer.args.auto_find_batch_size:
         return "auto_find_batch_size would give each worker its own batch size"
-    if trainer.train_dataset is None and script.setup.training["nodes"] > 1:
-        return "it has no train_dataset to split"
+    if trainer.args.world_size != script.world_size:
+        return f"it sees {trainer.args.world_size} processes, and the run has {script.world_size}"
     return None
 
 
-def _share(dataset: Any, script: ScriptProcess) -> Any:
-    rank = script.setup.rank
-    nodes = script.setup.training["nodes"]
-    if nodes == 1:
-        return dataset
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        return Strided(dataset, rank, nodes)
-    # The last turn is filled up from the start, so that all take as many steps.
-    indices = [(first + rank) % len(dataset) for first in range(0, len(dataset), nodes)]
-    return dataset.select(indices) if hasattr(dataset, "column_names") else Subset(dataset, indices)
-
-
-class Strided(IterableDataset[Any]):
-    def __init__(self, samples: Any, rank: int, nodes: int) -> None:
-        self.samples = samples
-        self.rank = rank
-        self.nodes = nodes
-
-    def __iter__(self) -> Iterator[Any]:
-        samples = iter(self.samples)
-        while True:
-            turn = list(islice(samples, self.nodes))
-            if len(turn) < self.nodes:
-                return
-            yield turn[self.rank]
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.samples, "set_epoch"):
-            self.samples.set_epoch(epoch)
-
-
 class Callback:
-    def __init__(self, run: ScriptRun, trainer: Any) -> None:
-        self.run = run
+    run: TrainerRun
+
+    def __init__(self, script: ScriptProcess, trainer: Any) -> None:
+        self.script = script
         self.trainer = trainer
         self.loss: Any = 0
         around(trainer, "training_step", self._training_step)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run = self.run
-        scheduler = self.trainer.lr_scheduler
-        run.plan(run.step + state.max_steps - state.global_step)
-        run.seed_by_rank()
-        run.measure([self.trainer.optimizer])
-        if not run.step:
-            return
-        state.compute_steps(args, state.max_steps)
-        if not isinstance(scheduler, ReduceLROnPlateau):
+    # Restarting.
+
+    def write_checkpoint(self, framework: ModuleType, folder: Path) -> None:
+        args = self.trainer.args
+        step, world_size = (*(self.script.setup.place or ()), args.world_size)[:2]
+        if args.max_steps <= 0:  # its length is in epochs, which take fewer steps in a larger world
+            step = step * world_size // args.world_size
+        pace = {name: getattr(args, name) for name in ("logging_steps", "eval_steps", "save_steps")}
+        state = framework.TrainerState(global_step=step, train_batch_size=args.train_batch_size, **pace)
+        state.save_to_json(str(folder / "trainer_state.json"))
+
+        def load_weights(load: Callable[..., None], checkpoint: str, *more: Any, **options: Any) -> None:
+            if checkpoint != str(folder):
+                load(checkpoint, *more, **options)
+
+        around(self.trainer, "_load_from_checkpoint", load_weights)
+
+    def _remembered(self) -> dict[str, Any]:
+        trainer, describe = self.trainer, self.run.describe
+        model = [trainer, trainer.model, trainer.optimizer, trainer.lr_scheduler]
+        return {
+            "step": trainer.state.global_step,
+            "state": describe({name: value for name, value in vars(trainer.state).items() if name not in PLANNED + OF_RANK}),
+            "rates": [float(group["lr"]) for group in trainer.optimizer.param_groups],
+            "scheduler": describe(trainer.lr_scheduler),
+            "scaler": describe(trainer.accelerator.scaler),
+            "callbacks": {name: describe(callback, elsewhere=model) for name, callback in self._callbacks().items()},
+            "unlogged loss": describe(self._unlogged_loss()),
+        }
+
+    def _callbacks(self) -> dict[str, Any]:
+        """The user's own, and those that say that they have a state. Trackers start anew."""
+        callbacks = self.trainer.callback_handler.callbacks
+        return {
+            f"{type(callback).__name__} {[type(other) for other in callbacks[:index]].count(type(callback))}": callback
+            for index, callback in enumerate(callbacks)
+            if callback is not self
+            and (hasattr(callback, "from_state") or not type(callback).__module__.startswith("transformers."))
+        }
+
+    def _unlogged_loss(self) -> dict[str, Any]:
+        names = ("_tr_loss", "_globalstep_last_logged")
+        return {name: value for name, value in vars(self.trainer).items() if name in names}
+
+    def _put_back(self, state: Any) -> None:
+        trainer, run, restored = self.trainer, self.run, self.run.restored or {}
+        if restored and restored["step"] != (self.script.setup.place or [0])[0]:
+            # Its checkpoint was damaged, and the run has gone back further. The next start is told so.
+            self.script.channel.send(Error("The trainer was started for a later restore point.", ""))
+        scheduler = trainer.lr_scheduler
+        is_same_plan = restored.get("step") == state.global_step
+        if restored:
+            run.put_back(restored["state"], vars(state))
+            run.put_back(restored["scaler"], trainer.accelerator.scaler)
+            for name, callback in self._callbacks().items():
+                if name in restored["callbacks"]:
+                    run.put_back(restored["callbacks"][name], callback)
+        if is_same_plan:
+            vars(trainer).update(run.put_back(restored["unlogged loss"], self._unlogged_loss()))
+        if restored and isinstance(scheduler, ReduceLROnPlateau):
+            run.put_back(restored["scheduler"], scheduler)
+            for group, rate in zip(trainer.optimizer.param_groups, restored["rates"], strict=False):
+                group["lr"] = rate
+        elif not isinstance(scheduler, ReduceLROnPlateau):  # it may have been planned anew
             wind_on([scheduler], state.global_step)
-        if run.has_finished or state.global_step >= state.max_steps:  # it takes one step before it looks
-            control.should_training_stop = True
-            self.trainer.optimizer.step = lambda: None
-            run.finish()
+
+    # Training.
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer = self.trainer
+        model = unwrapped(self.script, trainer.model)
+        run = self.run = TrainerRun(self.script, model, [trainer.optimizer], self._remembered)
+        run.plan(run.step + state.max_steps - state.global_step)
+        if self.script.setup.place:
+            state.compute_steps(args, state.max_steps)
+            self._put_back(state)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """All that follows the step before is done, its evaluation and its save too."""
+        self.run.put_back_generators()
+        self.run.keep_state_if_asked([state.global_step, args.world_size])
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.run.before_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run = self.run
-        loss = self.loss
-        self.loss = 0
-        if not run.has_finished:
-            run.log_ahead({"loss": loss})
-            run.cursor = (0, state.global_step)
-            run.count_step(self.trainer.optimizer.param_groups[0]["lr"])
-        if control.should_training_stop:  # so that the last evaluation and checkpoint have the merged model
-            run.finish()
+        loss, self.loss = self.loss, 0
+        self.run.log_ahead({"loss": loss})
+        self.run.count_step(self.trainer.optimizer.param_groups[0]["lr"])
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.run.setup.rank:  # only the first worker saves
-            control.should_save = False
+        needs_merge = self.script.setup.training["nodes"] > 1 or args.load_best_model_at_end
+        if needs_merge and (control.should_evaluate or control.should_save or control.should_training_stop):
+            self.run.look(may_save=True)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.run.finish()
+        self.run.end_training()
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" in logs and not self.run.has_finished:
@@ -147,17 +186,13 @@ class Callback:
             self.run.log(**{name: logs[name] for name in others if isinstance(logs[name], int | float)})
 
     def on_evaluate(self, *_: Any, metrics: dict[str, Any], **__: Any) -> None:
-        timings = ("epoch", "_runtime", "_per_second", "_preparation_time")
         scores = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-        self.run.log(
-            eval=True,
-            **{name.removeprefix("eval_"): scores[name] for name in scores if not name.endswith(timings)},
-        )
+        named = {name.removeprefix("eval_"): scores[name] for name in scores if not name.endswith(TIMINGS)}
+        self.run.log(eval=True, **named)
 
-    def _training_step(
-        self, step: Callable[..., Any], model: Any, inputs: Any, *more: Any, **options: Any
-    ) -> Any:
-        self.run.sync.tally.count(sample_count(inputs) or 0)
+    def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+        if not self.run.has_finished:
+            self.run.sync.tally.count(sample_count(inputs) or 0)
         loss = step(model, inputs, *more, **options)
         self.loss = self.loss + loss  # it is already divided among the batches of a step
         return loss

@@ -1,7 +1,11 @@
 """Lightning's Trainer, under either of its package names.
 
-Each training loader is replaced by this worker's shard of it. Lightning cannot resume in the middle of an
-epoch's data, so a restarted worker sets its counters and schedulers itself, and the shard skips what is done.
+It sees the world, and so splits its data, reduces its metrics and saves by itself. Our callbacks count its steps
+and pass its logs on. One comes before the user's and one after them, so that they see merged weights, and so that
+what they remember is complete when it is kept.
+
+A restore point holds the trainer's own checkpoint, without the weights, which are the run's. Lightning resumes
+from that in the middle of an epoch, but would begin the epoch's data anew. So we skip the batches that are done.
 """
 
 from __future__ import annotations
@@ -9,179 +13,202 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
-from scheduler_app.protocol.messages import Cursor
 from scheduler_app.worker.jobs.data import sample_count
 from scheduler_app.worker.jobs.optimizers import wind_on
-from scheduler_app.worker.scripts.frameworks import may_join
-from scheduler_app.worker.scripts.joining import unwrapped
-from scheduler_app.worker.scripts.patching import around
+from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.script_process import ScriptProcess
-from scheduler_app.worker.scripts.script_run import ScriptRun
-from scheduler_app.worker.scripts.shard import Shard
+from scheduler_app.worker.scripts.script_run import unwrapped
+from scheduler_app.worker.scripts.trainers.fabric import SHARDING, take_to_world
+from scheduler_app.worker.scripts.trainers.trainer_run import TrainerRun, may_join
+
+# The optimizers' state is kept apart, and the rest is as the restarted program has it.
+NOT_KEPT = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
 
 
 def adapt(framework: ModuleType, script: ScriptProcess) -> None:
     def fit(original: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not may_join(script, _obstacle(trainer, script)):
-            return original(trainer, *arguments, **options)
-        callback_class = type("RoundhouseCallback", (Callback, framework.Callback), {})
-        callback = callback_class(script, trainer)
-        trainer.callbacks.insert(0, callback)
-        if script.setup.rank:  # loggers hear only from the first worker
-            sys.modules[f"{framework.__name__}.utilities"].rank_zero_only.rank = script.setup.rank
-        fit_loop = sys.modules[f"{framework.__name__}.loops.fit_loop"]
-        undo = around(fit_loop, "_process_dataloader", callback.share)
-        around(framework.LightningModule, "log", callback.note)
+            with script.in_trainer():
+                return original(trainer, *arguments, **options)
+        last = type("RoundhouseCallback", (Last, framework.Callback), {})(script, trainer)
+        first = type("RoundhouseFirstCallback", (First, framework.Callback), {})(last)
+        trainer.callbacks.insert(0, first)
+        # Each step would wait for a round trip, to ask for a signal that no worker gets.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+        undo = around(framework.LightningModule, "log", last.note)
         try:
-            return original(trainer, *arguments, **options)
+            with script.in_trainer():
+                result = original(trainer, *arguments, **options)
         finally:
-            undo()
+            if not last.run:  # a tuner has only searched
+                undo()
+                trainer.callbacks = [callback for callback in trainer.callbacks if callback not in (first, last)]
+        if last.run:
+            last.run.end_training()
+            last.run.send_model_if_replaced()
+        return result
 
+    take_to_world(framework.Trainer, script, any_ddp="ddp_find_unused_parameters_true")
     around(framework.Trainer, "fit", fit)
 
 
 def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
     strategy = type(trainer.strategy).__name__
-    if any(word in strategy for word in ("FSDP", "DeepSpeed", "ModelParallel")):
+    if any(word in strategy.lower() for word in SHARDING):
         return f"each worker must hold the whole model, and {strategy} splits it"
-    if trainer.world_size != script.setup.processes:
+    if trainer.world_size != script.world_size:
         return f"it has {trainer.world_size} devices, and procs is {script.setup.processes}"
     return None
 
 
-class EpochGuide:
-    """Lightning calls `iter` more often than once an epoch, so passes cannot be counted."""
+class First:
+    def __init__(self, last: Last) -> None:
+        self.last = last
 
-    salt = 0
-
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
-        self.resume_at: Cursor = (0, 0)
-
-    def begin(self) -> Cursor:
-        epoch = self.trainer.current_epoch
-        resumed_epoch, batches_done = self.resume_at
-        return epoch, batches_done if epoch == resumed_epoch else 0
-
-    def take(self, samples: int) -> None:
-        """The callback counts them."""
-
-    def end(self, *, is_spent: bool) -> None:
-        """The trainer counts the epochs."""
-
-
-class Callback:
-    run: ScriptRun
-
-    def __init__(self, script: ScriptProcess, trainer: Any) -> None:
-        self.script = script
-        self.trainer = trainer
-        self.place = EpochGuide(trainer)
-        self.scored: set[str] = set()  # the names that validation and testing log
-
-    def share(self, process: Callable[..., Any], *arguments: Any) -> Any:
-        return Shard(process(*arguments), self.place, self.script)
-
-    def note(
-        self, log: Callable[..., Any], module: Any, name: str, value: Any, *more: Any, **options: Any
-    ) -> Any:
-        if not self.trainer.training:
-            self.scored.add(name)
-        elif self.script.run and not self.run.has_finished and isinstance(value, Tensor | int | float):
-            self.run.log_ahead({} if name in ("loss", "eval") else {name: value})
-        return log(module, name, value, *more, **options)
-
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        run = ScriptRun(self.script, unwrapped(self.script, module), trainer.optimizers)
-        self.run = run
-        if run.has_finished:
-            trainer.fit_loop.max_epochs = 0
-        elif run.step:
-            self._go_to(*run.cursor)
-        total = trainer.estimated_stepping_batches
-        if 0 < total < math.inf:
-            run.plan(int(total))
-        run.seed_by_rank()
-        run.measure(trainer.optimizers)
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        """Lightning has put its checkpointing callbacks last by now."""
+        if self.last not in trainer.callbacks:
+            trainer.callbacks.append(self.last)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        run = self.run
-        loop = trainer.fit_loop.epoch_loop
-        if run.has_finished:
+        run = self.last.run
+        if not run or run.has_finished:
             return
         run.sync.tally.count(sample_count(batch) or 0)
         loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
         if isinstance(loss, Tensor):
             run.log_ahead({"loss": loss.detach().mean() * trainer.accumulate_grad_batches})
-        if loop._should_accumulate():
-            return
-        epoch = trainer.current_epoch
-        ends_epoch = loop._num_ready_batches_reached()
-        run.cursor = (epoch + 1, 0) if ends_epoch else (epoch, index + 1)
-        lr = trainer.optimizers[0].param_groups[0].get("lr", 0.0) if trainer.optimizers else 0.0
-        run.count_step(lr)
-        ends_last_epoch = ends_epoch and epoch + 1 == trainer.max_epochs
-        if ends_last_epoch or 0 <= trainer.max_steps <= trainer.global_step:
-            run.finish()  # so that the last validation and checkpoint have the merged model
+        if not trainer.fit_loop.epoch_loop._should_accumulate():
+            run.count_step(trainer.optimizers[0].param_groups[0].get("lr", 0.0) if trainer.optimizers else 0.0)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.last.run and not self.last.run.has_finished:
+            self.last.run.put_back_generators()
+            self.last.run.before_step()
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if self.last.run and self.last.run.looks and not trainer.sanity_checking:
+            self.last.run.look(may_save=False)
 
     def on_train_end(self, *_: Any) -> None:
-        self.run.finish()
+        if self.last.run:
+            self.last.run.end_training()
+
+
+class Last:
+    def __init__(self, script: ScriptProcess, trainer: Any) -> None:
+        self.script = script
+        self.trainer = trainer
+        self.run: TrainerRun | None = None
+        self.scored: set[str] = set()  # the names that validation and testing log
+        self._batches_before = math.inf  # in an epoch, before a restart
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if self.run:  # a second training, which runs as it is
+            return
+        run = self.run = TrainerRun(self.script, unwrapped(self.script, module), trainer.optimizers, self._remembered)
+        if run.step:
+            self._restore(run)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if not self.run or self.run.has_finished:
+            return
+        total = trainer.estimated_stepping_batches
+        if 0 < total < math.inf:
+            self.run.plan(int(total))
+        if self.run.step:
+            self._skip_batches()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        """A restart would leave out what is still to follow this batch, so the state then waits for the next."""
+        loop = trainer.fit_loop.epoch_loop
+        if not self.run or self.run.sync.keeper is None or loop._should_accumulate() or trainer.should_stop:
+            return
+        is_validated = loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
+        if not (is_validated or loop._num_ready_batches_reached() or loop._is_training_done):
+            self.run.keep_state_if_asked([trainer.global_step])
+
+    def note(self, log: Callable[..., Any], module: Any, name: str, value: Any, *more: Any, **options: Any) -> Any:
+        if not self.trainer.training:
+            self.scored.add(name)
+        elif self.run and not self.run.has_finished and isinstance(value, Tensor | int | float):
+            self.run.log_ahead({} if name in ("loss", "eval") else {name: value})
+        return log(module, name, value, *more, **options)
 
     def on_validation_end(self, trainer: Any, _: Any) -> None:
-        if self.script.run and not trainer.sanity_checking:
+        if self.run and not trainer.sanity_checking:
             metrics = trainer.callback_metrics.items()
-            self.run.log(
-                eval=True,
-                **{name: value for name, value in metrics if name.split("/dataloader")[0] in self.scored},
-            )
+            scores = {name: value for name, value in metrics if name.split("/dataloader")[0] in self.scored}
+            self.run.log(eval=True, **scores)
 
     on_test_end = on_validation_end
 
-    def _go_to(self, epoch: int, batch: int) -> None:
-        """Sets the trainer's counters and schedulers as if it had trained up to that batch."""
+    # Restarting.
+
+    def _remembered(self) -> dict[str, Any]:
+        assert self.run
+        checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        for state in checkpoint["optimizer_states"]:
+            state["state"] = {}
+        if "current_model_state" not in checkpoint:  # or else those are an average, which is not the run's
+            del checkpoint["state_dict"]
+        kept = {name: value for name, value in checkpoint.items() if name not in NOT_KEPT}
+        return {"checkpoint": self.run.describe(kept), "batches": self.trainer.num_training_batches}
+
+    def _restore(self, run: TrainerRun) -> None:
+        """Lightning goes on to restore its loops, optimizers and schedulers from what its connector holds."""
+        connector = self.trainer._checkpoint_connector
+        with run.as_ours():
+            checkpoint = connector.dump_checkpoint(weights_only=False)
+            moments = [state["state"] for state in checkpoint["optimizer_states"]]
+            if run.restored:
+                checkpoint |= run.put_back(run.restored["checkpoint"])
+                self._batches_before = run.restored["batches"]
+            else:
+                self._go_to_cursor(run, checkpoint)
+            for state, own in zip(checkpoint["optimizer_states"], moments, strict=True):
+                state["state"] = own
+            connector._loaded_checkpoint = checkpoint
+            connector.restore_datamodule()
+            self.trainer.lightning_module.on_load_checkpoint(checkpoint)
+            connector.restore_callbacks()
+
+    def _go_to_cursor(self, run: TrainerRun, checkpoint: dict[str, Any]) -> None:
+        """A checkpoint from before format 3 has only the step, the epoch and the batch."""
+        epoch, batch = run.cursor
+        loop = checkpoint["loops"]["fit_loop"]
+        for counts, count in (
+            (loop["epoch_progress"]["total"], epoch),
+            (loop["epoch_progress"]["current"], epoch),
+            (loop["epoch_loop.batch_progress"]["current"], batch),
+            (loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"], run.step),
+            (loop["epoch_loop.manual_optimization.optim_step_progress"]["total"], run.step),
+        ):
+            counts.update(dict.fromkeys(counts, count))
+        for config in self.trainer.lr_scheduler_configs:
+            if not config.reduce_on_plateau:
+                wind_on([config.scheduler], (run.step if config.interval == "step" else epoch) // config.frequency)
+        wound = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint |= {name: wound[name] for name in ("optimizer_states", "lr_schedulers")}
+
+    def _skip_batches(self) -> None:
         trainer = self.trainer
         fit_loop = trainer.fit_loop
-        loop = fit_loop.epoch_loop
-        step = self.run.step
-        batches = trainer.num_training_batches
-        is_automatic = trainer.lightning_module.automatic_optimization
-        if batches < math.inf:  # this also counts the steps of a checkpoint that the script began from
-            accumulated = trainer.accumulate_grad_batches
-            step = epoch * math.ceil(batches / accumulated) + batch // accumulated
-        fit_loop.restarting = False
-        fit_loop.reset_restart_stage()
-        loop.reset_restart_stage()
-        _set(epoch, fit_loop.epoch_progress.total, fit_loop.epoch_progress.current)
-        _set(step, loop.automatic_optimization.optim_progress.optimizer.step.total)
-        _set(step * len(trainer.optimizers), loop.manual_optimization.optim_step_progress.total)
-        _set(epoch * batches + batch if batches < math.inf else step, loop.batch_progress.total)
-        loop._batches_that_stepped = step
-        for config in trainer.lr_scheduler_configs:
-            if config.reduce_on_plateau or not is_automatic:
-                self.script.warn(
-                    f"The {type(config.scheduler).__name__} starts afresh on a restarted worker."
-                )
-            else:
-                due = (step if config.interval == "step" else epoch) // config.frequency
-                wind_on([config.scheduler], due - max(0, getattr(config.scheduler, "last_epoch", 0)))
-        self.place.resume_at = (epoch, batch)
-        iter(fit_loop._data_fetcher)
-
-        def begin_epoch(begin: Callable[..., None], *arguments: Any) -> None:
-            undo()
-            _set(batch, loop.batch_progress.current)
-            begin(*arguments)
-
-        undo = around(loop, "on_run_start", begin_epoch)
-
-
-def _set(count: int, *trackers: Any) -> None:
-    for tracker in trackers:
-        for field in fields(tracker):
-            setattr(tracker, field.name, count)
+        counts = fit_loop.epoch_loop.batch_progress.current
+        if self._batches_before < math.inf:  # an epoch has fewer batches in a larger world
+            fewer = counts.processed - counts.processed * trainer.num_training_batches // self._batches_before
+            vars(counts).update({name: count - fewer for name, count in vars(counts).items()})
+        loaders = fit_loop._combined_loader.flattened
+        if any(hasattr(loader, "state_dict") for loader in loaders):  # it finds its place by itself
+            return
+        for loader in loaders:
+            sys.modules[type(fit_loop).__module__]._set_sampler_epoch(loader, trainer.current_epoch)
+        fetcher = iter(fit_loop._data_fetcher)
+        for _ in range(counts.processed):
+            next(fetcher)
+        fetcher.fetched -= counts.processed  # Lightning adds them again

@@ -1,8 +1,4 @@
-"""Runs a user's script as `python train.py` would, and lets it join the run.
-
-Nothing here imports torch, since a script may set variables first that torch reads only once. What must be
-done to torch or to a training framework is done when the script imports it.
-"""
+"""Runs a user's script as `python train.py` would, in the worker's trainer process itself."""
 
 from __future__ import annotations
 
@@ -24,31 +20,33 @@ from scheduler_app.worker.errors import describe
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.resources import cpu_name, cpus, installed_version, machine_facts
 from scheduler_app.worker.scripts.activity import keep_reporting_activity
-from scheduler_app.worker.scripts.frameworks import adapt_when_imported
+from scheduler_app.worker.commands.host import Host
+from scheduler_app.worker.scripts.preparing import prepare, seed_alike
 from scheduler_app.worker.scripts.script_process import ScriptProcess
 
 
-def execute(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoReturn:
+def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoReturn:
     """Ends as Python does, so that exit handlers run and trackers flush."""
     script = ScriptProcess(channel, setup, workspace)
     pid = os.getpid()
-    roundhouse._join = partial(_join, script)
-    random.seed(setup.training["seed"])
-    when_imported("torch", partial(_prepare_torch, script))
-    when_imported("numpy.random", lambda module: module.seed(setup.training["seed"] % 2**32))
-    adapt_when_imported(script)
+    host = Host(channel, setup, workspace, has_joined_itself=lambda: script.run is not None)
+    host.open()
+    script.has_child_joined = lambda: host.has_guest_joined
+    seed_alike(script)
+    prepare(script)
     script.outputs.watch()
     if workspace.index == 0:
-        channel.send(m.Started([pid], _environment(setup)))
-    threading.Thread(target=keep_reporting_activity, args=[channel], daemon=True).start()
+        channel.send(m.Started([pid], environment_of(setup)))
+    threading.Thread(target=keep_reporting_activity, args=[channel, lambda: not host.is_guest_training], daemon=True).start()
     try:
         try:
             _run_as_main(Path(workspace.folder), setup.entry, setup.args or [])
         except SystemExit as exit:
             if exit.code or os.getpid() != pid:
                 raise
-        if script.run and os.getpid() == pid:
-            script.run.end_with_the_script()
+        if os.getpid() == pid:
+            host.wait_for_last_words()
+            script.end()
     except BaseException as error:
         if os.getpid() != pid:  # a child that it forked
             raise
@@ -59,21 +57,7 @@ def execute(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoRetur
     sys.exit(0)
 
 
-def _join(
-    script: ScriptProcess, things: tuple[Any, ...], named: dict[str, Any], steps: int | None
-) -> roundhouse.Run:
-    from scheduler_app.worker.scripts.joining import join
-
-    return join(script, things, named, steps)
-
-
-def _prepare_torch(script: ScriptProcess, _: types.ModuleType) -> None:
-    from scheduler_app.worker.scripts.joining import prepare
-
-    prepare(script)
-
-
-def _environment(setup: m.Setup) -> dict[str, Any]:
+def environment_of(setup: m.Setup) -> dict[str, Any]:
     gpus = [gpu["name"] for gpu in machine_facts()["gpus"] if gpu["uuid"] in setup.gpus]
     return {
         "python": platform.python_version(),

@@ -1,0 +1,1 @@
+"""Only sitecustomize.py belongs here, since this folder goes on the PYTHONPATH of a command."""
