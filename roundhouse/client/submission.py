@@ -34,7 +34,7 @@ def submit(
     """Gives the experiment's document. `values` is where the secrets that `env` names are looked up."""
     with requested(source, flags) as request, ExitStack() as stack:
         target = Path(stack.enter_context(tempfile.TemporaryDirectory()), "job.zip")
-        bundle = packed(request.path, request.args, target, request.data)
+        bundle = packed(request.path, request.args, target, request.data, entry=request.entry)
         given = request.settings(bundle.outline)
         settings = make_plan(bundle.outline, given).settings  # Most mistakes show here, before any upload.
         if settings.data:

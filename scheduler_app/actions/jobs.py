@@ -10,15 +10,17 @@ from scheduler_app.actions import datasets, store
 from scheduler_app.models import Job
 from scheduler_app.spec.bundle import Label, repack
 from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.project import goes_whole, repack_project
 from scheduler_app.spec.sources import packed
 
 
-def snapshot(source: Path, args: Sequence[str] | None = None) -> Job:
+def snapshot(source: Path, args: Sequence[str] | None = None, *, entry: str | None = None) -> Job:
     """Checks and stores a job: a file, a folder, a zip, or the name of an example.
 
     With `args`, even none, it is a script, and the files that they name go with it.
+    With the `entry` COMMAND, it is the folder or zip in which a command runs.
     """
-    return _snapshot(source, args, None, {})[0]
+    return _snapshot(source, args, None, {}, entry=entry)[0]
 
 
 @contextmanager
@@ -28,13 +30,15 @@ def tentative_snapshot(
     label: Label | None = None,
     data: Mapping[str, str] = {},
     *,
+    entry: str | None = None,
     uploaded: bool = False,
 ) -> Iterator[Job]:
     """A snapshot to submit at once. If that is refused, nothing new stays on the disk.
 
     With a `label`, `source` is a bundle that was packed elsewhere. The paths of `data` are left out.
+    With an `entry`, it is the whole folder or zip of a command or a shell script.
     """
-    job, is_new = _snapshot(source, args, label, data, uploaded=uploaded)
+    job, is_new = _snapshot(source, args, label, data, entry=entry, uploaded=uploaded)
     try:
         yield job
     except Exception:
@@ -56,13 +60,17 @@ def _snapshot(
     label: Label | None,
     data: Mapping[str, str],
     *,
+    entry: str | None = None,
     uploaded: bool = False,
 ) -> tuple[Job, bool]:
     discard_unused()
     with store.draft() as draft:
-        bundle = (
-            repack(source, label, draft) if label else packed(source, args, draft, data, uploaded=uploaded)
-        )
+        if not label:
+            bundle = packed(source, args, draft, data, entry=entry, uploaded=uploaded)
+        elif goes_whole(label.entry):
+            bundle = repack_project(source, label, draft)
+        else:
+            bundle = repack(source, label, draft)
         identity = {name: getattr(bundle, name) for name in ("name", "entry", "commit", "branch")}
         with store.keeping(draft) as digest:
             same = Job.objects.filter(digest=digest, **identity)

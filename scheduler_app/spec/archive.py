@@ -1,6 +1,7 @@
 """Unpacks a user's zip as Finder, Explorer or `zip` made it, within the limits of a job."""
 
 import io
+import stat
 import unicodedata
 import zipfile
 import zlib
@@ -35,7 +36,9 @@ def unzip(source: Path, folder: Path) -> Path:
     try:
         with _Bounded(source) as file, zipfile.ZipFile(file) as archive:
             for member in _members(archive, source.name):
-                archive.extract(member, folder)
+                path = Path(archive.extract(member, folder))
+                if member.external_attr >> 16 & stat.S_IXUSR:
+                    path.chmod(0o755)
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError, ValueError) as error:
         raise BadInput(f"{source.name} cannot be unpacked ({error}). Zip it anew.", "job") from None
     while len(top := [path for path in folder.iterdir() if is_visible(path.name)]) == 1 and top[0].is_dir():

@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import shutil
+import stat
 import tempfile
 import unicodedata
 import zipfile
@@ -50,7 +51,7 @@ class Label(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     name: str = Field(min_length=1, max_length=255)
-    entry: str = Field(min_length=1, max_length=255)
+    entry: str = Field(max_length=255)  # A command has none.
     commit: str = Field("", max_length=80)
     branch: str = Field("", max_length=255)
     # Only a script has these. Its requirements.txt need not be in the bundle.
@@ -73,7 +74,7 @@ def repack(source: Path, label: Label, target: Path) -> Bundle:
             outline = _outline(folder, entry)
         else:
             outline = outline_of_script(folder, entry, label.dependencies)
-        _write(files, folder, (), target, lambda path: False)
+        write_bundle(files, folder, (), target, lambda path: False)
     return Bundle(label.name, entry, outline, label.commit, label.branch)
 
 
@@ -99,9 +100,9 @@ def pack(source: Path, target: Path, data: Mapping[str, str] = {}, search: Seque
 
     folder = source.parent
     outline = _outline(folder, source.name)
-    is_data = _data_test(folder, outline, data)
+    is_data = data_test(folder, outline, data)
     modules = dict(_imported(folder, source.name, search))
-    _write(modules, folder, _included(folder, outline.include), target, is_data)
+    write_bundle(modules, folder, _included(folder, outline.include), target, is_data)
     name = folder.resolve().name if source.name == FOLDER_ENTRY else source.stem
     return Bundle(name, source.name, outline)
 
@@ -116,18 +117,18 @@ def pack_script(
     if source.is_dir():
         return _pack_script_folder(source, source.resolve().name, target, data, search)
     if source.suffix.lower() != ".py" or not source.is_file():
-        raise BadInput(f"{source.name} is not a script. Give a .py file, or a folder or zip with one.", "job")
+        raise BadInput(f"{source.name} is not a script. Give a .py or .sh file, or a folder or zip.", "job")
     folder = working_folder(source, is_script=True)
     entry = source.relative_to(folder).as_posix()
     outline = outline_of_script(folder, entry)
     modules = dict(_imported(folder, entry, search))
-    is_data = _data_test(folder, outline, data)
+    is_data = data_test(folder, outline, data)
     named = [path for path in _named(folder, source.parent, modules.values(), args) if not is_data(path)]
     configs = (read_source(path) or b"" for path in named if path.suffix in (".yaml", ".yml"))
     targets = (dotted.decode() for config in configs for dotted in HYDRA_TARGET.findall(config))
     by_name = [path for dotted in targets for path in module_paths("", dotted, 0)]
     modules = dict(_imported(folder, entry, search, by_name=by_name))
-    _write(modules, folder, chain(named, _included(folder, outline.include)), target, is_data)
+    write_bundle(modules, folder, chain(named, _included(folder, outline.include)), target, is_data)
     is_generic = source.name in SCRIPT_ENTRIES
     return Bundle(source.resolve().parent.name or source.stem if is_generic else source.stem, entry, outline)
 
@@ -140,7 +141,7 @@ def working_folder(source: Path, *, is_script: bool) -> Path:
     return Path() if is_script and is_within else source.parent
 
 
-def _data_test(folder: Path, outline: Outline, given: Mapping[str, str]) -> Callable[[Path], bool]:
+def data_test(folder: Path, outline: Outline, given: Mapping[str, str]) -> Callable[[Path], bool]:
     """Tells the paths that are data, or that data takes the place of."""
     data = with_header(outline.settings, folder, given)
     places = [*data.values(), *(os.path.abspath(folder / name) for name in data)]  # noqa: PTH100
@@ -182,7 +183,7 @@ def _named(folder: Path, beside: Path, modules: Iterable[Path], args: Sequence[s
             relative = Path(os.path.relpath(base / match, root))
             if relative.parts and all(part != ".." and is_visible(part) for part in relative.parts):
                 if (path := folder / relative).is_dir():
-                    found = islice(_visible_files(path), MAX_SEARCHED_FILES)
+                    found = islice(visible_files(path), MAX_SEARCHED_FILES)
                     yield from (file for file in found if file.suffix in (".yaml", ".yml"))
                 elif path.is_file() and path.stat().st_size <= MAX_NAMED_BYTES:
                     yield path
@@ -204,7 +205,7 @@ def _outline(folder: Path, entry: str) -> Outline:
     return read_outline(entry, lambda path: read_source(folder / path))
 
 
-def _visible_files(folder: Path, is_data: Callable[[Path], bool] = lambda path: False) -> Iterator[Path]:
+def visible_files(folder: Path, is_data: Callable[[Path], bool] = lambda path: False) -> Iterator[Path]:
     """Leaves out hidden files, which often hold secrets, virtual environments, and links that lead back."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if is_visible(name) and _is_content(Path(parent, name))]
@@ -282,23 +283,25 @@ def _included(folder: Path, globs: list[str]) -> Iterator[Path]:
                 "job",
             )
         for match in matches:
-            yield from _visible_files(match) if match.is_dir() else [match]
+            yield from visible_files(match) if match.is_dir() else [match]
 
 
 def _write_folder(
     folder: Path, entry: str, outline: Outline, target: Path, data: Mapping[str, str], search: Sequence[Path]
 ) -> None:
-    is_data = _data_test(folder, outline, data)
-    files = chain(_visible_files(folder, is_data), _included(folder, outline.include))
-    _write(dict(_checked_modules(folder, entry, search)), folder, files, target, is_data)
+    is_data = data_test(folder, outline, data)
+    files = chain(visible_files(folder, is_data), _included(folder, outline.include))
+    write_bundle(dict(_checked_modules(folder, entry, search)), folder, files, target, is_data)
 
 
-def _write(
+def write_bundle(
     modules: Mapping[str, Path],
     folder: Path,
     files: Iterable[Path],
     target: Path,
     is_data: Callable[[Path], bool],
+    *,
+    keeps_executables: bool = False,
 ) -> None:
     files = filterfalse(is_data, files)
     paths: dict[str, Path] = {}
@@ -314,6 +317,8 @@ def _write(
             if os.fsencode(member.filename).decode(errors="ignore") != member.filename:
                 raise BadInput(f"The name of {member.filename!a} is not UTF-8. Rename that file.", "job")
             member.compress_type = zipfile.ZIP_DEFLATED
+            if keeps_executables and path.stat().st_mode & stat.S_IXUSR:
+                member.external_attr = (stat.S_IFREG | 0o755) << 16
             member.file_size = path.stat().st_size
             source = read_source(path) if path.suffix.lower() == ".py" else None
             with BytesIO(source) if source else path.open("rb") as reader, bundle.open(member, "w") as writer:

@@ -40,6 +40,7 @@ class Definition(NamedTuple):
 
 class Outline(BaseModel):
     is_script: bool = False
+    is_command: bool = False  # a script with no file of its own, whose `args` begin with its program
     uses_adam: bool = False
     summary: str = ""
     functions: list[str] = []

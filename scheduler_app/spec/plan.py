@@ -9,10 +9,11 @@ from decimal import Decimal
 from typing import Any
 
 from scheduler_app.errors import Advice, BadInput, suggestion
+from scheduler_app.spec.commands import launched_processes, launcher_warnings, with_processes, words_of
 from scheduler_app.spec.effects import warnings_for
 from scheduler_app.spec.methods import AUTOMATIC, resolved
 from scheduler_app.spec.outline import Outline
-from scheduler_app.spec.scripts import SCRIPT_DEFAULTS, refuse_inapplicable, with_placeholders
+from scheduler_app.spec.scripts import SCRIPT_DEFAULTS, filled, refuse_inapplicable, with_placeholders
 from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
 MAX_RUNS = 10_000
@@ -45,6 +46,10 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later settings win over earlier ones; `params`, `sweep` and plain variables do so name by name."""
     merged: dict[str, Any] = {}
     for layer in map(with_plain_names, layers):
+        if (command := layer.pop("command", None)) is not None:
+            if layer.get("args") is not None:
+                raise BadInput("A command has its arguments among its words. Leave out args.", "args")
+            layer["args"] = words_of(command)
         for key in ("params", "sweep"):
             if not isinstance(layer.get(key) or {}, dict):
                 raise BadInput(f"{key} must map names to values.", key)
@@ -76,7 +81,9 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     refuse_inapplicable(outline, asked)
     if asked.get("steps") or "steps" in asked["sweep"]:
         asked.setdefault("local_steps", None)
-    settings = Settings.parse(asked)
+    words = filled(words_of(asked["args"]), asked["params"]) if outline.is_command else []
+    launched = launched_processes(words) if words else None
+    settings = Settings.parse(with_processes(asked, launched))
     if settings.best and not outline.is_script and "evaluate" not in outline.functions:
         raise BadInput("best needs figures to compare. Add evaluate(model, device) to the job.", "best")
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
@@ -93,9 +100,8 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
     shared = resolved(settings, outline)
     kept = {name: seen.pop() if len(seen) == 1 else getattr(settings, name) for name, seen in values.items()}
     settings = shared.model_copy(update=kept)
-    return Plan(
-        settings, runs, warnings_for(outline, layered(given), settings, [run.settings for run in runs])
-    )
+    warnings = warnings_for(outline, layered(given), settings, [run.settings for run in runs])
+    return Plan(settings, runs, warnings + launcher_warnings(asked, settings, launched))
 
 
 def dry_run_of(plan: Plan) -> Plan:

@@ -3,7 +3,7 @@
 import ast
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from scheduler_app.text import decode
 # ${NAME} is Hydra's, and {{NAME}} stands for the text {NAME}.
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
 REQUIREMENTS = "requirements.txt"
+OWN_PROJECT = re.compile(r"((-e|--editable)[ =]*)?\./?")
+SCRIPTS_ONLY = ("args", "resumes")
 SCRIPT_DEFAULTS = {"nodes": 1, "local_steps": None}
 _OWN_LOOP = "it has its own loop. Pass its own flag after --"
 INAPPLICABLE = (
@@ -33,13 +35,16 @@ INAPPLICABLE = (
 
 
 def settings_for(*, script: bool) -> list[str]:
-    return [name for name in Settings.model_fields if name not in (INAPPLICABLE if script else ["args"])]
+    return [name for name in Settings.model_fields if name not in (INAPPLICABLE if script else SCRIPTS_ONLY)]
 
 
 def refuse_inapplicable(outline: Outline, asked: Mapping[str, Any]) -> None:
     if not outline.is_script:
         if asked.get("args") is not None:
             raise BadInput("Only a script takes args. Give a job's values with param.", "args")
+        if Settings.parse({"resumes": asked.get("resumes", False)}).resumes:
+            text = "Only a script or a command takes resumes. A job always goes on from its checkpoint."
+            raise BadInput(text, "resumes")
         return
     swept = set(asked["sweep"]) - {parameter.name for parameter in outline.parameters}
     for name in (*chosen(asked), *map(plain_name, sorted(swept))):
@@ -79,7 +84,7 @@ def outline_of_script(
     places = ((folder / entry).with_name(REQUIREMENTS), folder / REQUIREMENTS)
     listed = None if header.has_dependencies else next(filter(Path.is_file, places), None)
     if dependencies is None:
-        dependencies = _requirements(listed, (), within) if listed else header.dependencies
+        dependencies = read_requirements(listed, within) if listed else header.dependencies
     return Outline(
         is_script=True,
         uses_adam=names_adam(tree),
@@ -90,8 +95,13 @@ def outline_of_script(
     )
 
 
-def _requirements(path: Path, outer: tuple[Path, ...], within: Path | None) -> list[str]:
-    """Follows -r. pip's other options would make a node install from wherever the file says."""
+def read_requirements(
+    path: Path, within: Path | None, outer: tuple[Path, ...] = (), own: Callable[[], list[str]] | None = None
+) -> list[str]:
+    """Follows -r. pip's other options would make a node install from wherever the file says.
+
+    Where the project itself gets installed, `own` gives the dependencies that a line `-e .` stands for.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path.name} is over the limit of 1 MiB. List only what the script needs.", "job")
     found = []
@@ -106,14 +116,15 @@ def _requirements(path: Path, outer: tuple[Path, ...], within: Path | None) -> l
         if named and within and not Path(os.path.normpath(named)).is_relative_to(within):
             raise LineError(path.name, number, "-r names a file outside the zip. Put it inside.", "job")
         if named and named.is_file() and named.resolve() not in outer:
-            found += _requirements(named, (*outer, path.resolve()), within)
+            found += read_requirements(named, within, (*outer, path.resolve()), own)
+        elif own and OWN_PROJECT.fullmatch(line):
+            found += own()
         elif line.strip():
             try:
                 found.append(str(Requirement(line)))
             except InvalidRequirement:
-                advice = (
-                    "Write lines like peft>=0.10, or list the dependencies in the script's header instead."
-                )
+                instead = "" if own else ", or list the dependencies in the script's header instead"
+                advice = f"Write lines like peft>=0.10{instead}."
                 raise LineError(
                     path.name, number, f"a node cannot install `{line:.80}`. {advice}", "job"
                 ) from None

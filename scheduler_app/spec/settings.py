@@ -251,6 +251,7 @@ class FailureSettings(Group):
     heading = "Failures"
 
     min_nodes: Count = setting(1, "Fewest updates that make a round")
+    resumes: bool = setting(False, "The program goes on from its own checkpoint when it is started again")
     max_restarts: int = setting(3, "Failures in a row after which a worker is given up", ge=0)
     stall_timeout: Seconds = setting(600.0, "Seconds that one step may take")
     round_timeout: Seconds | None = setting(None, "Seconds that one round may take")

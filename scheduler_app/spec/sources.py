@@ -15,9 +15,11 @@ from safetensors import SafetensorError, safe_open
 from scheduler_app.bundled import BASE_DIR
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.bundle import Bundle, own_or_example, pack, pack_script, python_path, working_folder
+from scheduler_app.spec.commands import words_of
 from scheduler_app.spec.data import as_setting, located, with_header
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.plan import layered
+from scheduler_app.spec.project import COMMAND, goes_whole, pack_project
 from scheduler_app.spec.scripts import with_placeholders
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
@@ -37,6 +39,7 @@ class Request:
     args: Sequence[str] | None  # A script has them, even if it has none, and a job does not.
     flags: Mapping[str, Any]
     file: ExperimentFile | None = None
+    entry: str | None = None  # as `packed` takes it
 
     @property
     def data(self) -> dict[str, str]:
@@ -63,12 +66,32 @@ class Request:
 def requested(source: Path, flags: Mapping[str, Any]) -> Iterator[Request]:
     """`source` may also be a YAML file. A refusal within the block then names its line."""
     if not is_yaml(source):
-        yield Request(source, flags.get("args"), flags)
+        if flags.get("command") is None:
+            yield Request(source, flags.get("args"), flags)
+        else:
+            yield Request(source, words_of(flags["command"]), flags, entry=COMMAND)
         return
     file = ExperimentFile(source)
+    if file.kind == "command":
+        flags = {"command" if name == "args" else name: value for name, value in flags.items()}
+    elif flags.get("command") is not None:
+        raise BadInput(f"{source} names a {file.kind}, so it takes no command. Leave one out.", "command")
     with file.naming_lines(except_for=flags):
-        args = flags.get("args", file.args())
-        yield Request(file.job(examples() if args is None else script_examples()), args, flags, file)
+        yield _request_of(file, flags)
+
+
+def _request_of(file: ExperimentFile, flags: Mapping[str, Any]) -> Request:
+    """A command or a shell script runs in the file's folder."""
+    folder = file.path.parent
+    if file.kind == "command":
+        words = words_of(flags["command"]) if "command" in flags else file.args()
+        return Request(folder, words, flags, file, COMMAND)
+    args = flags.get("args", file.args())
+    path = file.job(examples() if args is None else script_examples())
+    inside = Path(os.path.relpath(path, folder))
+    if args is not None and goes_whole(inside.as_posix()) and ".." not in inside.parts:
+        return Request(folder, args, flags, file, inside.as_posix())
+    return Request(path, args, flags, file)
 
 
 def packed(
@@ -77,15 +100,17 @@ def packed(
     target: Path,
     data: Mapping[str, str] = {},
     *,
+    entry: str | None = None,
     uploaded: bool = False,
 ) -> Bundle:
     """Packs a file, a folder, a zip, or the example of that name. With `args` it is a script.
 
+    With an `entry`, which is COMMAND or the path of a shell script, it is a folder or zip that goes whole.
     What was `uploaded` gets no modules from this machine's PYTHONPATH, which are not its sender's.
     """
     search = [] if uploaded else python_path()
     known, kind = (examples(), "job") if args is None else (script_examples(), "script")
-    source = own_or_example(source, str(source), known)
+    source = own_or_example(source, str(source), known) if entry is None else source
     if not os.path.exists(source):  # noqa: PTH110  (Path raises on a name that is too long)
         raise BadInput(
             f"There is no file {source}. Give the path of a {kind} (a .py file, folder or zip) "
@@ -93,11 +118,15 @@ def packed(
             "job",
         )
     try:
-        bundle = (
-            pack(source, target, data, search)
-            if args is None
-            else pack_script(source, args, target, data, search)
-        )
+        if args is None:
+            bundle = pack(source, target, data, search)
+        elif entry != COMMAND and source.is_file() and goes_whole(source.name):
+            top = working_folder(source, is_script=True)
+            bundle = pack_project(top, source.relative_to(top).as_posix(), target, data)
+        elif entry is not None:
+            bundle = pack_project(source, entry, target, data)
+        else:
+            bundle = pack_script(source, args, target, data, search)
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
     folder = source if source.is_dir() else source.parent

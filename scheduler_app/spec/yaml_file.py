@@ -1,4 +1,4 @@
-"""An experiment in a YAML file: `job:` or `script:`, any settings, `params:` and `sweep:`."""
+"""An experiment in a YAML file: `job:`, `script:` or `command:`, any settings, `params:` and `sweep:`."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 from scheduler_app.errors import BadInput, LineError
 from scheduler_app.spec.bundle import own_or_example
+from scheduler_app.spec.commands import words_of
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.parameters import DECIMAL_COMMA
 from scheduler_app.spec.settings import Settings, plain_name
@@ -16,6 +17,7 @@ from scheduler_app.spec.yaml_tree import Item, read_tree
 
 RUN_ID = re.compile(r"\d+(\.\d+)?")
 LEADING_ZERO = re.compile(r"0\d+")
+KINDS = ("command", "script", "job")
 WANDB_KEYS = ("program", "method", "metric", "parameters", "early_terminate", "run_cap")
 OUR_FORM = """
     job: train.py
@@ -41,15 +43,20 @@ class ExperimentFile:
                 f"{key} is a key of a Weights & Biases sweep. Ours tries every combination, and is written:"
             )
             raise self._refusal(self.entries[key], cause + OUR_FORM)
-        self.kind = "script" if "script" in self.entries else "job"
-        if self.kind not in self.entries:
-            raise BadInput(f"{path} names no job. Add a line such as `job: my_job.py` or `script: train.py`.")
-        if self.kind == "script" and "job" in self.entries:
-            raise self._refusal(self.entries["job"], "an experiment has a job or a script. Remove one.")
+        kinds = [kind for kind in KINDS if kind in self.entries]
+        if not kinds:
+            lines = "`job: my_job.py`, `script: train.py` or `command: python -m pkg.train`"
+            raise BadInput(f"{path} names no job. Add a line such as {lines}.")
+        self.kind, *others = kinds
+        if others:
+            cause = f"an experiment has a {others[0]} or a {self.kind}. Remove one."
+            raise self._refusal(self.entries[others[0]], cause)
         self.lines["job"] = self.lines[self.kind]
 
     def args(self) -> list[str] | None:
-        """Those of its script, or None if it has a job."""
+        """Those of its script, all the words of its command, or None if it has a job."""
+        if self.kind == "command":
+            return words_of(self._setting("command", self.entries["command"]))
         given = self._setting("args", self.entries["args"]) if "args" in self.entries else []
         return Settings.parse({"args": given}).args if self.kind == "script" else None
 
@@ -80,7 +87,7 @@ class ExperimentFile:
                 self.lines |= {f"{key}.{name}": entry.line for name, entry in named.items()}
                 read = self._fixed if key == "params" else self._swept
                 given[key] = {name: read(entry, types.get(name)) for name, entry in named.items()}
-            elif key != self.kind:
+            elif key not in ("job", "script"):
                 given[key] = self._setting(key, item)
         return given
 
@@ -124,10 +131,11 @@ class ExperimentFile:
         field = Settings.model_fields.get(name)
         if name in ("env", "data"):
             return item.data(as_text=True) or []
-        if name == "args":
+        if name in ("args", "command"):
             words = item.data(as_text=True) or []
             if isinstance(words, dict) or not all(isinstance(word, str) for word in words):
-                raise self._refusal(item, 'args takes a list of words. Put braces in quotes: [--lr, "{lr}"].')
+                advice = 'Put braces in quotes: [--lr, "{lr}"].'
+                raise self._refusal(item, f"{name} takes a list of words. {advice}")
             return words
         several = name in ("gpu_type", "country")
         if field and several and not isinstance(item.value, dict):

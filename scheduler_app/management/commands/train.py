@@ -96,6 +96,6 @@ class Command(TrainingCommand):
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
     with (
         requested(source, flags) as request,
-        actions.tentative_snapshot(request.path, request.args, data=request.data) as job,
+        actions.tentative_snapshot(request.path, request.args, data=request.data, entry=request.entry) as job,
     ):
         return actions.submit(job, request.settings(job.outline), **how)
