@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from scheduler_app.errors import BadInput
 from scheduler_app.reports.text.page_wording import for_page
+from scheduler_app.spec.commands import words_of
 from scheduler_app.spec.data import as_data_entries
 from scheduler_app.spec.methods import as_asked
 from scheduler_app.spec.outline import Outline
@@ -23,9 +24,12 @@ from scheduler_app.spec.scripts import SCRIPT_DEFAULTS, settings_for, with_place
 from scheduler_app.spec.settings import Settings, plain_name
 
 ARGUMENTS, PARAMETERS, SWEEP, DETAILS = "Arguments", "Job parameters", "Sweep", "Name and variables"
-ALWAYS_OPEN = (ARGUMENTS, PARAMETERS, "Training", "Machines", SWEEP)
+COMMAND = "Command"
+ALWAYS_OPEN = (COMMAND, ARGUMENTS, PARAMETERS, "Training", "Machines", SWEEP)
 HELP = {
     "args": "As you would type them in a shell. A {NAME} is filled from the sweep, or gets its own field.",
+    "command": "Such as torchrun train.py --lr {lr}. No shell reads it. A {NAME} is filled from the sweep, "
+    "or gets its own field.",
     "sweep": "One name on each line, with a list (lr = 0.1, 0.01) or a range (seed = 1..5 by 1). "
     "Every combination becomes a run.",
     "init_from": "Starting weights: the id of a run, such as 7.2",
@@ -56,15 +60,17 @@ class SubmitForm(forms.Form):
         `kept` holds the `changes` of a form for other code, and takes the place of `earlier` in the fields.
         """
         self.is_script = outline.is_script
-        self.names = [name for name in settings_for(script=self.is_script) if name != "params"]
+        self.words_field = "command" if outline.is_command else "args"
+        self.words_group = {"command": COMMAND, "script": ARGUMENTS, "job": PARAMETERS}[outline.kind]
+        self.names = [name for name in settings_for(script=self.is_script) if name not in ("params", "args")]
         self.own_sweep = layered(outline.settings)["sweep"]
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
         defaults |= SCRIPT_DEFAULTS if self.is_script else {}
         defaults |= layered(outline.settings)
         start = defaults | as_asked(dict(earlier), outline) if earlier else defaults
         if self.is_script:  # its parameters follow the arguments that the form now has
-            args = (start if kept is None else defaults | dict(kept))["args"]
-            outline = with_placeholders(outline, _words((data or {}).get("args", args)))
+            args = start["args"] if kept is None else kept.get(self.words_field, defaults["args"])
+            outline = with_placeholders(outline, _words((data or {}).get(self.words_field, args)))
         self.parameters = {f"params.{parameter.name}": parameter for parameter in outline.parameters}
         self.own_variables = Settings.parse({"env": defaults["env"]}).variables
         self.earlier_sweep = start["sweep"]
@@ -80,14 +86,14 @@ class SubmitForm(forms.Form):
         own = {
             name: _parameter_field(parameter, initial[name]) for name, parameter in self.parameters.items()
         }
-        self.fields = own | {name: _setting_field(name, backends) for name in self.names}
-        self.order_fields(["args"])
+        words = {self.words_field: _words_field(self.words_field)} if self.is_script else {}
+        self.fields = words | own | {name: _setting_field(name, backends) for name in self.names}
 
     @property
     def groups(self) -> list[Group]:
         grouped: dict[str, list[forms.BoundField]] = {title: [] for title in ALWAYS_OPEN}
         for field in self:
-            grouped.setdefault(_group_of(field.name, is_script=self.is_script), []).append(field)
+            grouped.setdefault(_group_of(field.name, self.words_group), []).append(field)
         grouped[DETAILS] = grouped.pop(DETAILS)
         return [
             Group(title, fields, title in ALWAYS_OPEN or any(map(self._needs_a_look, fields)))
@@ -118,6 +124,8 @@ class SubmitForm(forms.Form):
                 given[name] = [line for line in map(str.strip, text.splitlines()) if line]
             elif name == "env":
                 given[name] = _env_entries(text)
+            elif name == "command":
+                given[name] = text
             elif text or Settings.model_fields[name].default is None:
                 given[name] = text or None
         return given
@@ -149,6 +157,9 @@ class SubmitForm(forms.Form):
         """Finds the faults of all single fields at once; submitting finds those between them."""
         given = self.given()
         params = given.pop("params")
+        if self.words_field == "command":
+            given.pop("command", None)
+            self._check(words_of, self.cleaned_data.get("command"))
         try:
             Settings.model_validate(given)
         except ValidationError as error:
@@ -171,7 +182,7 @@ class SubmitForm(forms.Form):
     def _texts(self, settings: Mapping[str, Any]) -> dict[str, str]:
         texts = {name: _text(settings[name]) for name in self.names}
         if self.is_script:
-            texts["args"] = shlex.join(_words(settings["args"]))
+            texts[self.words_field] = shlex.join(_words(settings["args"]))
         texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
         texts["data"] = "\n".join(as_data_entries(settings["data"]))
         texts["env"] = "\n".join(settings["env"])
@@ -188,12 +199,17 @@ def _words(args: Any) -> list[str]:
         return [args] if isinstance(args, str) else []
 
 
-def _group_of(name: str, *, is_script: bool) -> str:
-    if name == "args" or name.startswith("params."):
-        return ARGUMENTS if is_script else PARAMETERS
+def _group_of(name: str, words_group: str) -> str:
+    if name in ("args", "command") or name.startswith("params."):
+        return words_group
     if name in ("sweep", "concurrency"):
         return SWEEP
     return DETAILS if Settings.group_of(name) == "Job" else Settings.group_of(name)
+
+
+def _words_field(name: str) -> forms.Field:
+    widget = forms.Textarea({"rows": 2, "spellcheck": "false"})
+    return forms.CharField(required=False, label=name, help_text=HELP[name], widget=widget)
 
 
 def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
@@ -205,7 +221,7 @@ def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "lr = 0.1, 0.03, 0.01"})
     elif name == "env":
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "NCCL_DEBUG=INFO"})
-    elif name in ("data", "args"):
+    elif name == "data":
         widget = forms.Textarea({"rows": 2, "spellcheck": "false"})
     elif choices:
         widget = _select(backends if name == "backend" else choices)

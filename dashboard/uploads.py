@@ -14,13 +14,17 @@ from scheduler_app.disk import noticing_full_disk
 from scheduler_app.models import Job
 from scheduler_app.spec.archive import check_limits
 from scheduler_app.spec.bundle import Label
+from scheduler_app.spec.project import COMMAND
 
 
 @contextmanager
 def uploaded_job(
-    request: HttpRequest, label: Label | None = None, *, is_script: bool = False
+    request: HttpRequest, label: Label | None = None, *, is_script: bool = False, entry: str | None = None
 ) -> Iterator[Job]:
-    """The request's file `job`, which is kept unless the block raises. A `label` makes it a packed bundle."""
+    """The request's file `job`, which is kept unless the block raises. A `label` makes it a packed bundle.
+
+    With an `entry`, it is all that a command or a shell script gets.
+    """
     upload = request.FILES.getlist("job")[-1]
     check_limits(1, upload.size or 0)
     given = Path(upload.name or "job.py")
@@ -28,7 +32,7 @@ def uploaded_job(
     suffix = re.sub(r"[^.a-z0-9]", "", given.suffix.lower())[:10]
     # Jobs of one name share a history and a cache, and everybody has a job.py: it takes its folder's name.
     user = re.sub(r"[^\w-]+", "_", request.user.get_username())[:50]
-    own = f"{stem} ({user})" if is_script and suffix == ".py" else f"job-{user}"
+    own = f"{stem} ({user})" if is_script and suffix in (".py", ".sh") else f"job-{user}"
     with noticing_full_disk(), tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, own, (own if stem + suffix == "job.zip" else stem) + suffix)
         path.parent.mkdir()
@@ -39,5 +43,8 @@ def uploaded_job(
         same = (example for example in examples if filecmp.cmp(example, path, shallow=False))
         # A script's own arguments would be looked for among this machine's files, so it is packed without.
         source = path if is_script else next(same, path)
-        with actions.tentative_snapshot(source, () if is_script else None, label, uploaded=True) as job:
+        if entry == COMMAND and suffix != ".zip" and not label:
+            source = path.parent
+        args = () if is_script else None
+        with actions.tentative_snapshot(source, args, label, entry=entry, uploaded=True) as job:
             yield job

@@ -18,12 +18,17 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
 from scheduler_app.reports.exports.json_document import experiment_document, experiment_heading
 from scheduler_app.reports.tables import Listing, find_experiments
+from scheduler_app.spec.project import COMMAND
 from scheduler_app.spec.settings import Settings
 
 router = Router()
 
 SETTINGS = Settings.model_json_schema()["properties"]
 EXAMPLE = """curl -F job=@job.py -F 'settings={"rounds": 20}'"""
+WORDS = {
+    "anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "string"}],
+    "description": "A command to run among the uploaded files, with no shell",
+}
 ROUND = {
     "type": "integer",
     "description": "Go back to the checkpoint of this round, and drop what came after",
@@ -42,8 +47,12 @@ def _price(given: Any) -> float | None:
 
 
 PARTS = {
-    "job": {"type": "string", "format": "binary", "description": "A .py file, or a zip"},
-    "settings": {"type": "object", "properties": SETTINGS, "example": {"nodes": 2, "rounds": 20}},
+    "job": {"type": "string", "format": "binary", "description": "A .py or .sh file, or a zip"},
+    "settings": {
+        "type": "object",
+        "properties": SETTINGS | {"command": WORDS},
+        "example": {"nodes": 2, "rounds": 20},
+    },
     "shown_hourly": SHOWN_HOURLY,
     "secrets": {"type": "object", "description": "The values of the secrets that `env` names", "example": {}},
     "weights": {"type": "string", "format": "binary", "description": "The file that `init_from` names"},
@@ -58,6 +67,7 @@ PARTS = {
 def submit(request: HttpRequest, response: HttpResponse) -> Any:
     """Queues a job. `settings` has the names of the command line's flags. `args` makes it a script.
 
+    With `command`, that is run among the files of `job`.
     The same submission with the same `Idempotency-Key` header gives the experiment that it started before.
     """
     user = signed_in_user(request)
@@ -76,7 +86,9 @@ def submit(request: HttpRequest, response: HttpResponse) -> Any:
         weights=request.FILES.get("weights"),
     )
     label = bodies.label_from(bodies.text_of(request, "bundle"))
-    with uploaded_job(request, label, is_script=given.get("args") is not None) as job:
+    entry = None if given.get("command") is None else COMMAND
+    is_script = entry == COMMAND or given.get("args") is not None
+    with uploaded_job(request, label, is_script=is_script, entry=entry) as job:
         rules.check_submit(user, job, given)
         experiment = actions.submit(
             job, given, user=user, dry_run=dry_run == "true", shown_hourly=shown, sent=sent

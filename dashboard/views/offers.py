@@ -59,4 +59,5 @@ def _planned_runs(request: HttpRequest, job: Job | None, earlier: dict[str, Any]
     if not form.is_valid():
         raise BadInput(" ".join(str(fault) for faults in form.errors.values() for fault in faults))
     # The backend `vast` insists on a budget, and the offers are what helps to choose one.
-    return [run.settings for run in make_plan(outline, form.given() | {"backend": "local"}).runs]
+    plan = make_plan(outline, form.given() | {"backend": "local"}, for_offers=True)
+    return [run.settings for run in plan.runs]

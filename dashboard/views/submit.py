@@ -24,6 +24,7 @@ from scheduler_app.disk import DiskFull, noticing_full_disk
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.models import Job
 from scheduler_app.spec.outline import read_outline
+from scheduler_app.spec.project import COMMAND, whole_entry
 from scheduler_app.spec.scripts import outline_of_script
 
 RECENT_JOBS = 6
@@ -69,7 +70,9 @@ def _chosen_job(request: HttpRequest) -> AbstractContextManager[Job]:
         return actions.tentative_snapshot(example, ())
     if "job" not in request.FILES:
         raise BadInput("Choose an example, or upload a .py file or a zip with job.py in it.")
-    return uploaded_job(request, is_script=request.POST.get("kind") == "script")
+    kind = request.POST.get("kind")
+    entry = COMMAND if kind == "command" else None
+    return uploaded_job(request, is_script=kind in ("script", "command"), entry=entry)
 
 
 def _configure(request: HttpRequest, job: Job, earlier: dict[str, Any] | None) -> HttpResponse:
@@ -98,7 +101,7 @@ def _replace_file(request: HttpRequest, job: Job, earlier: dict[str, Any] | None
     backends = rules.allowed_backends(request.user)
     kept = SubmitForm(job.outline, backends, earlier, request.POST).changes()
     try:
-        with uploaded_job(request, is_script=job.outline.is_script) as new:
+        with uploaded_job(request, is_script=job.outline.is_script, entry=whole_entry(job.entry)) as new:
             form = SubmitForm(new.outline, backends, earlier, kept=kept)
     except (BadInput, DiskFull) as error:
         form = SubmitForm(job.outline, backends, earlier, kept=kept)

@@ -63,7 +63,7 @@ class Client:
 
     def submit(
         self,
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] = ".",
         *,
         secrets: Mapping[str, str] | None = None,
         shown_hourly: float | None = None,
@@ -72,8 +72,9 @@ class Client:
     ) -> "Experiment":
         """Takes what `train` takes: a job's file, folder or zip, an example's name, or a YAML file.
 
-        With `args`, even an empty list, `source` is a script. `secrets` are added to `env`. The same
-        submission with the same `key` gives the experiment that it started the first time.
+        With `args`, even an empty list, `source` is a script. With `command` it is the folder or zip in which
+        that runs. `secrets` are added to `env`. The same submission with the same `key` gives the experiment
+        that it started the first time.
         """
         if secrets:
             settings["env"] = [*as_entries(settings.get("env", [])), *secrets]

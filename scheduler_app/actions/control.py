@@ -263,8 +263,8 @@ def _replanned(
     run: JobRun, settings: Settings, changes: Mapping[str, Any]
 ) -> tuple[Settings, dict[str, Any]]:
     """Checks the run's values against its code, which may be new. Also returns the values to list it by."""
-    if run.job.outline.is_script != run.is_script:
-        raise BadInput(f"Run {run} is of a {'script' if run.is_script else 'job'}. Give one.", "job")
+    if run.job.outline.kind != (kind := run.experiment.job.outline.kind):
+        raise BadInput(f"Run {run} is of a {kind}. Give one.", "job")
     if "lr" in changes and (
         why := "it is a script" if run.is_script else run.job.outline.unused_settings.get("lr")
     ):

@@ -115,7 +115,8 @@ class TrainingCommand(RoundhouseCommand):
             plan = f"{counted(count, 'run')}, {min(count, experiment.settings['concurrency'])} at a time"
         else:
             spec = runs[0].spec
-            plan = f"{length_of(spec)} on {counted(spec.nodes, f'{spec.backend} worker')}{method_of(spec)}"
+            length = length_of(spec, experiment.job.outline.kind)
+            plan = f"{length} on {counted(spec.nodes, f'{spec.backend} worker')}{method_of(spec)}"
         self.log.show([[(f"Experiment {experiment}", "bold"), (f" ({gist(experiment.name)}): {plan}", "")]])
 
     def _leave_queued(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:

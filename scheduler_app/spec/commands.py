@@ -85,15 +85,15 @@ def _launcher_flags(words: list[str]) -> dict[str, str]:
     return flags
 
 
-def with_processes(asked: Mapping[str, Any], launched: int | None) -> dict[str, Any]:
+def with_processes(asked: Mapping[str, Any], launched: int, *, for_offers: bool) -> dict[str, Any]:
     """Follows the launcher unless the settings count the processes. Whoever rents wants a GPU for each."""
     settings = Settings.parse(asked, partial=True)
-    if not launched or launched == 1 or settings.procs or settings.gpus:
+    if launched == 1 or settings.procs or settings.gpus:
         return dict(asked)
     if launched > MAX_PROCESSES:
         text = f"The command asks for {launched} processes, and a worker has at most {MAX_PROCESSES}."
         raise BadInput(f"{text} Ask for fewer, and raise nodes.", "command")
-    wants_gpus = settings.backend == "vast" and settings.gpus is None
+    wants_gpus = (for_offers or settings.backend == "vast") and settings.gpus is None
     return {**asked, "gpus" if wants_gpus else "procs": launched}
 
 

@@ -53,6 +53,10 @@ class Outline(BaseModel):
     # This has a warning for each setting that replaces a default in a signature.
     overruled: dict[str, str] = {}
 
+    @property
+    def kind(self) -> str:
+        return "command" if self.is_command else "script" if self.is_script else "job"
+
 
 def read_outline(entry: str, read: ReadFile) -> Outline:
     try:

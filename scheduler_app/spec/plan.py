@@ -73,7 +73,8 @@ def _layered_env(earlier: list[str], given: Any) -> list[str]:
     return [entry for entry in earlier if "=" in entry and entry.partition("=")[0] not in replaced] + later
 
 
-def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
+def make_plan(outline: Outline, given: Mapping[str, Any], *, for_offers: bool = False) -> Plan:
+    """`for_offers` counts GPUs as renting will, while the settings still lack what renting needs."""
     asked = layered(outline.settings, given)
     if outline.is_script:
         asked = SCRIPT_DEFAULTS | asked | {"args": asked.get("args") or []}
@@ -83,7 +84,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any]) -> Plan:
         asked.setdefault("local_steps", None)
     words = filled(words_of(asked["args"]), asked["params"]) if outline.is_command else []
     launched = launched_processes(words) if words else None
-    settings = Settings.parse(with_processes(asked, launched))
+    settings = Settings.parse(with_processes(asked, launched, for_offers=for_offers) if launched else asked)
     if settings.best and not outline.is_script and "evaluate" not in outline.functions:
         raise BadInput("best needs figures to compare. Add evaluate(model, device) to the job.", "best")
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}

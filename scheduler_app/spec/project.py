@@ -1,12 +1,15 @@
 """Packs the folder of a command or a shell script. Nobody can tell what those read, so it goes whole."""
 
+import ast
 import os
 import re
 import subprocess
 import tempfile
 import tomllib
 import unicodedata
+import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -14,9 +17,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.archive import unzip
 from scheduler_app.spec.bundle import Bundle, Label, data_test, visible_files, write_bundle
-from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.outline import Outline, names_adam
 from scheduler_app.spec.scripts import REQUIREMENTS, read_requirements
-from scheduler_app.spec.source import MAX_BYTES
+from scheduler_app.spec.source import MAX_BYTES, parse
 from scheduler_app.text import decode
 
 COMMAND = ""  # the entry of a command's bundle
@@ -34,6 +37,11 @@ def goes_whole(entry: str) -> bool:
     return entry == COMMAND or entry.lower().endswith(".sh")
 
 
+def whole_entry(entry: str) -> str | None:
+    """What to pack new code with, for it to take the place of a bundle with this entry."""
+    return entry if goes_whole(entry) else None
+
+
 def pack_project(source: Path, entry: str, target: Path, data: Mapping[str, str] = {}) -> Bundle:
     """`source` is a folder or a zip, and `entry` is COMMAND or the path of a shell script in it."""
     if source.is_dir():
@@ -43,18 +51,18 @@ def pack_project(source: Path, entry: str, target: Path, data: Mapping[str, str]
                 "your files. Put the project in a folder of its own, and start it there.",
                 "job",
             )
-        outline = _outline(entry, _dependencies(source, entry, within=None))
+        dependencies = _dependencies(source, entry, within=None)
         _write(source, entry, target, data, _ignored_by_git(source))
-        return Bundle(_name(entry, source.resolve().name), entry, outline)
+        return Bundle(_name(entry, source.resolve().name), entry, _outline(target, entry, dependencies))
     if source.suffix.lower() != ".zip":
         raise BadInput(f"A command runs in a folder, and {source.name} is none. Give a folder or zip.", "job")
     with tempfile.TemporaryDirectory() as scratch:
         folder = unzip(source, Path(scratch))
         if folder != Path(scratch) and (folder / "__init__.py").exists():
             folder = folder.parent  # A lone package is no wrapping around the project.
-        outline = _outline(entry, _dependencies(folder, entry, within=Path(scratch)))
+        dependencies = _dependencies(folder, entry, within=Path(scratch))
         _write(folder, entry, target, data, set())
-    return Bundle(_name(entry, source.stem), entry, outline)
+    return Bundle(_name(entry, source.stem), entry, _outline(target, entry, dependencies))
 
 
 def repack_project(source: Path, label: Label, target: Path) -> Bundle:
@@ -63,7 +71,8 @@ def repack_project(source: Path, label: Label, target: Path) -> Bundle:
     with tempfile.TemporaryDirectory() as scratch:
         unzip(source, Path(scratch))
         _write(Path(scratch), entry, target, {}, set())
-    return Bundle(label.name, entry, _outline(entry, label.dependencies or []), label.commit, label.branch)
+    outline = _outline(target, entry, label.dependencies or [])
+    return Bundle(label.name, entry, outline, label.commit, label.branch)
 
 
 def _name(entry: str, folder_name: str) -> str:
@@ -71,8 +80,24 @@ def _name(entry: str, folder_name: str) -> str:
     return folder_name if stem in GENERIC_STEMS else stem
 
 
-def _outline(entry: str, dependencies: list[str]) -> Outline:
-    return Outline(is_script=True, is_command=entry == COMMAND, dependencies=dependencies)
+def _outline(bundle: Path, entry: str, dependencies: list[str]) -> Outline:
+    uses_adam = names_adam(_python_in(bundle))
+    return Outline(
+        is_script=True, is_command=entry == COMMAND, uses_adam=uses_adam, dependencies=dependencies
+    )
+
+
+def _python_in(bundle: Path) -> ast.Module:
+    """As much of its code as is quick to read. A file that does not parse may never be run."""
+    statements = []
+    bytes_left = MAX_BYTES
+    with zipfile.ZipFile(bundle) as archive:
+        for member in archive.infolist():
+            if member.filename.endswith(".py") and member.file_size <= bytes_left:
+                bytes_left -= member.file_size
+                with suppress(BadInput):
+                    statements += parse(member.filename, archive.read(member)).body
+    return ast.Module(statements, [])
 
 
 def _write(folder: Path, entry: str, target: Path, data: Mapping[str, str], ignored: set[Path]) -> None:

@@ -123,7 +123,7 @@ def packed(
         elif entry != COMMAND and source.is_file() and goes_whole(source.name):
             top = working_folder(source, is_script=True)
             bundle = pack_project(top, source.relative_to(top).as_posix(), target, data)
-        elif entry is not None:
+        elif entry == COMMAND or (entry and source.suffix.lower() != ".py"):
             bundle = pack_project(source, entry, target, data)
         else:
             bundle = pack_script(source, args, target, data, search)

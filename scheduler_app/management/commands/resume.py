@@ -12,6 +12,8 @@ from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Job, JobRun
 from scheduler_app.spec.archive import MAX_BYTES
 from scheduler_app.spec.bundle import Label
+from scheduler_app.spec.data import located
+from scheduler_app.spec.project import whole_entry
 from scheduler_app.spec.sources import packed
 
 if TYPE_CHECKING:
@@ -33,7 +35,9 @@ class Command(TrainingCommand):
             help="Go back to the checkpoint of that round, and drop all that came after",
         )
         super().add_arguments(parser)
-        parser.add_argument("--job", metavar="PATH", type=Path, help="Go on with this mended job or script")
+        parser.add_argument(
+            "--job", metavar="PATH", type=Path, help="Go on with this mended job, script or folder"
+        )
         for flag in ("--packed", "--label"):  # how that comes from a laptop
             parser.add_argument(flag, help=SUPPRESS)
         add_setting_flags(parser, CHANGEABLE_ON_RESUME, defaults=None)
@@ -43,8 +47,12 @@ class Command(TrainingCommand):
         """Mended code is packed here, where its imports are."""
         with super().prepare(connection, options) as added, tempfile.TemporaryDirectory() as scratch:
             if options["job"]:
-                args = connection.json("GET", f"experiments/{options['id']}")["settings"]["args"]
-                label = Label.of(packed(options["job"], args, target := Path(scratch, "job.zip")))
+                document = connection.json("GET", f"experiments/{options['id']}")
+                settings = document["settings"]
+                entry = whole_entry(document["job"]["entry"])
+                data = located(settings["data"], Path())
+                target = Path(scratch, "job.zip")
+                label = Label.of(packed(options["job"], settings["args"], target, data, entry=entry))
                 options["job"], added = (
                     target,
                     [*added, f"--packed={target}", f"--label={label.model_dump_json()}"],
@@ -56,7 +64,9 @@ class Command(TrainingCommand):
         if not options["job"]:
             yield None
         elif not self.caller.is_remote:
-            with actions.tentative_snapshot(options["job"], run.spec.args) as job:
+            entry = whole_entry(run.job.entry)
+            data = located(run.spec.data, Path())
+            with actions.tentative_snapshot(options["job"], run.spec.args, data=data, entry=entry) as job:
                 yield job
         else:
             label = Label.model_validate_json(options["label"])

@@ -82,11 +82,13 @@ def next_lines(runs: QuerySet[JobRun], *, exported: bool) -> Iterator[Line]:
 def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     label = run.label if run.experiment.is_set else str(run.experiment_id)
     steps = []
-    kind, anew = ("script", "run SCRIPT") if run.is_script else ("job", "train JOB")
+    kind = run.job.outline.kind
+    anew = {"job": "train JOB{}", "script": "run SCRIPT{}", "command": "run{} -- COMMAND"}[kind]
+    from_its_weights = anew.format(f" --init-from {label}")
     # A resume runs the same code with the same settings, which would fail in the same way.
     if run.reason in (Reason.JOB_ERROR, Reason.DIVERGED):
         steps.append(("Read the whole log", f"logs {label}"))
-        steps.append((f"Try a mended {kind}", anew + f" --init-from {label}" * bool(run.rounds_done)))
+        steps.append((f"Try a mended {kind}", from_its_weights if run.rounds_done else anew.format("")))
     elif run.state != State.FINISHED:
         steps.append(("Continue", f"resume {label}{_budget_flag([run])}"))
     if run.rounds_done and run.checkpoints and not exported:
@@ -98,7 +100,7 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     if run.state == State.FINISHED and not run.is_script:
         steps.append(("Train for longer", f"resume {label} --{run.extent.unit}s {run.extent.total * 2}"))
     elif run.state == State.FINISHED:
-        onward = ("Train on from it", f"{anew} --init-from {label}")
+        onward = ("Train on from it", from_its_weights)
         steps.append(onward if run.rounds_done else ("Read its output", f"logs {label}"))
     if run.rounds_done:
         steps.append(("See every round", f"report {label} --format html"))

@@ -41,7 +41,7 @@ def experiment_document(experiment: Experiment) -> dict[str, Any]:
     return strict_json(
         experiment_heading(experiment)
         | {
-            "job": {"name": job.name, "digest": job.digest, "commit": job.commit, "branch": job.branch},
+            "job": {name: getattr(job, name) for name in ("name", "entry", "digest", "commit", "branch")},
             "settings": experiment.settings,
             "best": _best_document(experiment, runs, summaries) if experiment.is_set else None,
             "runs": [_run_document(run, summaries[run.pk]) | {"rounds": rounds[run.pk]} for run in runs],

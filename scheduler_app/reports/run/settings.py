@@ -24,7 +24,10 @@ def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
             group = groups.setdefault(Settings.group_of(name), {})
             group[name.replace("_", "-")] = _marked(run.settings[name], idle.get(name))
     groups["Variables"] = spec.variables | dict.fromkeys(spec.secret_names, "(secret)")
-    code = {"script": job.entry, "args": arguments_of(run)} if spec.is_script else {"job": job.entry}
+    if job.outline.is_command:
+        code = {"command": arguments_of(run)}
+    else:
+        code = {job.outline.kind: job.entry, "args": arguments_of(run)}
     code |= {"hash": job.digest[:12], "commit": job.commit[:12], "branch": job.branch}
     for title, values in {"Code": code, "Environment": run.environment}.items():
         groups[title] = {name.replace("_", " "): value for name, value in values.items() if value}
@@ -32,7 +35,7 @@ def settings_of(run: JobRun) -> dict[str, list[tuple[str, Any]]]:
 
 
 def arguments_of(subject: Experiment | JobRun) -> str:
-    """A script's, as one would type them. A set's keep the {NAME} of what is swept."""
+    """A script's, or a whole command, as one would type them. A set's keep the {NAME} of what is swept."""
     fixed = subject.settings["params"]
     swept = {name: f"{{{name}}}" for name in subject.settings["sweep"] if name not in fixed}
     words = filled(subject.settings["args"] or [], fixed | swept)
@@ -43,9 +46,9 @@ def _marked(value: Any, why_unused: str | None) -> Any:
     return f"{number(value)} (no effect)" if why_unused else value
 
 
-def length_of(spec: Settings) -> str:
+def length_of(spec: Settings, kind: str) -> str:
     if spec.is_script:
-        return "a script"
+        return f"a {kind}"
     if spec.steps:
         return counted(spec.steps, "step") + (
             f" in rounds of {spec.local_steps:,}" if spec.local_steps else ""

@@ -154,7 +154,8 @@ def run_heading(run: JobRun) -> dict[str, Cell]:
 
 
 def _arguments_field(subject: Experiment | JobRun) -> dict[str, Cell]:
-    return {"Arguments": text_cell(arguments)} if (arguments := arguments_of(subject)) else {}
+    title = "Command" if subject.job.outline.is_command else "Arguments"
+    return {title: text_cell(arguments)} if (arguments := arguments_of(subject)) else {}
 
 
 def _experiment_cells(experiment: Experiment) -> dict[str, Cell]:
