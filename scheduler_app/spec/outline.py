@@ -40,6 +40,7 @@ class Definition(NamedTuple):
 
 class Outline(BaseModel):
     is_script: bool = False
+    is_command: bool = False  # a script with no file of its own, whose `args` begin with its program
     uses_adam: bool = False
     summary: str = ""
     functions: list[str] = []
@@ -51,6 +52,10 @@ class Outline(BaseModel):
     unused_settings: dict[str, str] = {}  # Each has the reason why it is unused.
     # This has a warning for each setting that replaces a default in a signature.
     overruled: dict[str, str] = {}
+
+    @property
+    def kind(self) -> str:
+        return "command" if self.is_command else "script" if self.is_script else "job"
 
 
 def read_outline(entry: str, read: ReadFile) -> Outline:
