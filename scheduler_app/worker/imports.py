@@ -34,11 +34,16 @@ def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
         return
 
     class Finder:
+        is_asking_others = False  # one of which may wait for the same module, and ask this one in turn
+
         def find_spec(self, wanted: str, *where: Any) -> ModuleSpec | None:
-            if wanted != name:
+            if wanted != name or self.is_asking_others:
                 return None
-            others = (finder for finder in sys.meta_path if finder is not self)
-            spec = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
+            self.is_asking_others = True
+            try:
+                spec = next(filter(None, (finder.find_spec(name, *where) for finder in sys.meta_path)), None)
+            finally:
+                self.is_asking_others = False
             if spec and spec.loader:
                 loader = spec.loader
                 spec.loader = copy.copy(loader)  # one loader may serve many modules

@@ -1,8 +1,9 @@
 """The collectives of a program's world of ranks, between its machines. worker/world/ has the other end.
 
-Every collective is the same thing here: each worker sends some bytes, and gets everyone else's. They are never
-looked into. A worker's collectives are numbered, so it has a *place*, and one is answered as soon as every
-worker has reached or passed it. A worker that has passed it, or is gone, is answered for by the others' machines.
+Every collective is the same thing here: each worker sends some bytes, and gets everyone else's. They are
+never looked into. A worker's collectives are numbered, so it has a *place*, and one is answered as soon as
+every worker has reached or passed it. A worker that has passed it, or is gone, is answered for by the others'
+machines.
 
 The first collective opens the world. Nobody can come in after that, since a program makes its collectives in
 order from its start. A worker that tries is a *newcomer*, and waits until all start over.

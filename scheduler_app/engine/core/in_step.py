@@ -14,8 +14,8 @@ its rows. Worker 0 cannot be done without, since it writes the files and makes t
 past its last restore point when that one is lost, or too few are left, all start over from there.
 
 A program that has opened a world of ranks (collectives.py) can take in no latecomer. So once a replacement is
-ready, all start over together: from a fresh restore point, or from the program's own files. A program that can do
-neither goes on without the lost worker, and starts from its top only if too few are left.
+ready, all start over together: from a fresh restore point, or from the program's own files. A program that
+can do neither goes on without the lost worker, and starts from its top only if too few are left.
 
 A new coordinator that finds the scripts still training takes them over as they are. It gives them its
 checkpoint as their base and calls a meeting, whose updates hold all that they have trained since.
@@ -141,7 +141,9 @@ class InStep(Pacing):
 
     def _is_worth_restarting(self) -> bool:
         run = self.run
-        return bool(run.workers_in(Phase.TRAINING)) and not (run.is_all_planned or run.workers_in(Phase.FINISHING))
+        return bool(run.workers_in(Phase.TRAINING)) and not (
+            run.is_all_planned or run.workers_in(Phase.FINISHING)
+        )
 
     # Starting.
 
@@ -169,7 +171,10 @@ class InStep(Pacing):
     def may_start(self) -> bool:
         workers = self.run.workers
         needed = workers.values() if self._waits_for_all else [workers[0]]
-        return all(worker.phase not in ABSENT or worker.failure or worker.rank in self.world.newcomers for worker in needed)
+        return all(
+            worker.phase not in ABSENT or worker.failure or worker.rank in self.world.newcomers
+            for worker in needed
+        )
 
     def needs_quorum(self) -> bool:
         return not self.run.is_all_planned and self._alone_since is None
@@ -292,7 +297,11 @@ class InStep(Pacing):
             if worker.phase is Phase.TRAINING and not self.world.is_waiting(worker.rank):
                 continue
             # One whose loop is over sends nothing until others wait for it, as the last meeting may be near.
-            due = [opened.interval.number for opened in run.open if opened.began or self.endings.are_all_finishing]
+            due = [
+                opened.interval.number
+                for opened in run.open
+                if opened.began or self.endings.are_all_finishing
+            ]
             if due and worker.work.hurried_through < due[-1]:
                 worker.work.hurried_through = due[-1]
                 run.command(commands.Send(worker.rank, Hurry(due[-1])))
@@ -406,7 +415,9 @@ class InStep(Pacing):
     def _can_do_without(self, worker: Worker) -> bool:
         """Rather than start the program from its top."""
         run = self.run
-        others = [other for other in run.workers_in(*AT_WORK, Phase.ENDING, Phase.ENDED) if other is not worker]
+        others = [
+            other for other in run.workers_in(*AT_WORK, Phase.ENDING, Phase.ENDED) if other is not worker
+        ]
         return self._restarts == "from its top" and run.ledger.step > 0 and len(others) >= self._quorum()
 
     def _lose_for_good(self, worker: Worker, failure: WorkerFailure, *, needed: int) -> None:
@@ -441,7 +452,9 @@ class InStep(Pacing):
         needs_new_start = self.world.is_open or (self._restarts != "in place" and run.has_started)
         can_come_in = self.keeping.is_at_restore_point and not (is_last_merge_open or needs_new_start)
         has_nothing_to_lose = was_in_world and not self._has_merged and not self.has_attached
-        if has_nothing_to_lose or ((is_needed or is_short) and not can_come_in and (was_in_world or not self.world.is_open)):
+        if has_nothing_to_lose or (
+            (is_needed or is_short) and not can_come_in and (was_in_world or not self.world.is_open)
+        ):
             self._start_over(lender=None)
 
     def _start_over(self, lender: int | None) -> None:

@@ -36,7 +36,11 @@ class Keeping:
 
     @property
     def is_possible(self) -> bool:
-        return self.can_be_asked and self.keeper is not None and self.run.workers[self.keeper].phase is Phase.TRAINING
+        return (
+            self.can_be_asked
+            and self.keeper is not None
+            and self.run.workers[self.keeper].phase is Phase.TRAINING
+        )
 
     def keeper_if_due(self, round: int) -> int | None:
         run = self.run

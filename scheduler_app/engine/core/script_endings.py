@@ -6,10 +6,9 @@ A worker whose loop is over is FINISHING. Once all are, and the last merge is do
 weights and is ENDING while it runs the rest of its script. The run is over when every script has ended.
 """
 
-from scheduler_app.engine.core.commands import Finish, Note, ReleaseWorker, Send, SendFinal, SendRestore
+from scheduler_app.engine.core.commands import Finish, Note, ReleaseWorker, SendFinal, SendRestore
 from scheduler_app.engine.core.roster import ABSENT, Phase, Worker
 from scheduler_app.engine.core.situation import Situation
-from scheduler_app.protocol.messages import Hurry
 
 WITHOUT_RANK_0 = (
     "Finished without worker 0, so whatever only rank 0 saves is missing. `export` has the model."

@@ -7,7 +7,14 @@ from scheduler_app.engine.core import events
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.in_step import InStep
 from scheduler_app.engine.sessions.outbox import Model, Outbox
-from scheduler_app.engine.sessions.state import CountExact, Order, ReadOwnWeights, ReadState, Receipt, SessionState
+from scheduler_app.engine.sessions.state import (
+    CountExact,
+    Order,
+    ReadOwnWeights,
+    ReadState,
+    Receipt,
+    SessionState,
+)
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import MAX_SCRIPT_BYTES
 from scheduler_app.protocol.frames import Bytes, ProtocolError

@@ -111,7 +111,16 @@ class SessionState:
     def announce(self) -> list[events.Event]:
         """The worker is ready, and its model has been checked."""
         ready = self.ready
-        return [events.WorkerReady(self.rank, ready.dataset_size, ready.waits_for_all, ready.step, ready.restarts, ready.brings_weights)]
+        return [
+            events.WorkerReady(
+                self.rank,
+                ready.dataset_size,
+                ready.waits_for_all,
+                ready.step,
+                ready.restarts,
+                ready.brings_weights,
+            )
+        ]
 
     def send(self, message: Sendable) -> None:
         if isinstance(message, m.Train):

@@ -31,12 +31,23 @@ class KeptState:
     def of(cls, pointer: dict[str, Any]) -> "KeptState | None":
         if not pointer.get("state"):
             return None
-        return cls(pointer["state"], pointer["state_name"], pointer["state_sizes"], pointer["state_crc32"], place_of([pointer]) or [])
+        return cls(
+            pointer["state"],
+            pointer["state_name"],
+            pointer["state_sizes"],
+            pointer["state_crc32"],
+            place_of([pointer]) or [],
+        )
 
     @property
     def fields(self) -> dict[str, Any]:
         """Those that it adds to a checkpoint's pointer."""
-        return {"state_name": self.name, "state_sizes": self.sizes, "state_crc32": self.crc32, "state_place": self.place}
+        return {
+            "state_name": self.name,
+            "state_sizes": self.sizes,
+            "state_crc32": self.crc32,
+            "state_place": self.place,
+        }
 
     @classmethod
     async def receive(

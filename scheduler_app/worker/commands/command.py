@@ -12,9 +12,9 @@ from typing import NoReturn
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.commands.host import Host
+from scheduler_app.worker.commands.script import environment_of
 from scheduler_app.worker.commands.shims import write_shims
 from scheduler_app.worker.scripts.activity import keep_reporting_activity
-from scheduler_app.worker.commands.script import environment_of
 from scheduler_app.worker.world.siblings import end_like
 
 

@@ -44,7 +44,12 @@ def attach(environment: dict[str, str], folder: str) -> None:
 
 class Guest(ScriptProcess):
     def __init__(
-        self, channel: Channel, setup: m.Setup, workspace: m.Workspace, environment: dict[str, str], folder: str
+        self,
+        channel: Channel,
+        setup: m.Setup,
+        workspace: m.Workspace,
+        environment: dict[str, str],
+        folder: str,
     ) -> None:
         super().__init__(channel, setup, workspace)
         self.environment = environment
@@ -71,7 +76,9 @@ class Guest(ScriptProcess):
         self._has_siblings = True
         command = [sys.executable, *sys.orig_argv[1:]]
         others = range(1, self.setup.processes)
-        name, self._wait_for_siblings = siblings.start(self.setup, lambda _: command, others, self.environment, self.folder)
+        name, self._wait_for_siblings = siblings.start(
+            self.setup, lambda _: command, others, self.environment, self.folder
+        )
         os.environ[siblings.STARTED_AS] = name
 
     def _replace_launcher(self, api: ModuleType) -> None:

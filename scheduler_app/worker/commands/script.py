@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import os
 import platform
-import random
 import sys
 import threading
 import types
-from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
 
-import roundhouse
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.commands.host import Host
 from scheduler_app.worker.errors import describe
-from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.resources import cpu_name, cpus, installed_version, machine_facts
 from scheduler_app.worker.scripts.activity import keep_reporting_activity
-from scheduler_app.worker.commands.host import Host
 from scheduler_app.worker.scripts.preparing import prepare, seed_alike
 from scheduler_app.worker.scripts.script_process import ScriptProcess
 
@@ -37,7 +33,9 @@ def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoRe
     script.outputs.watch()
     if workspace.index == 0:
         channel.send(m.Started([pid], environment_of(setup)))
-    threading.Thread(target=keep_reporting_activity, args=[channel, lambda: not host.is_guest_training], daemon=True).start()
+    threading.Thread(
+        target=keep_reporting_activity, args=[channel, lambda: not host.is_guest_training], daemon=True
+    ).start()
     try:
         try:
             _run_as_main(Path(workspace.folder), setup.entry, setup.args or [])

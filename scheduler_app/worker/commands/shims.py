@@ -16,7 +16,9 @@ STARTUP = Path(__file__).with_name("startup")
 
 
 def write_shims(folder: Path, project: Path) -> None:
-    commands = {name: [sys.executable] for name in ("python", "python3", "python{}.{}".format(*sys.version_info))}
+    commands = {
+        name: [sys.executable] for name in ("python", "python3", "python{}.{}".format(*sys.version_info))
+    }
     for script in _console_scripts(project):
         commands.setdefault(script.name, [sys.executable, str(script)])
     folder.mkdir(exist_ok=True)

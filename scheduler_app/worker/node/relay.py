@@ -72,7 +72,17 @@ def hand_over(name: str, request: m.ToWorker, stream: Channel) -> bool:
 def work_of(setup: m.Setup) -> str:
     """Equal for two Setups if a worker that began with one may serve the other."""
     training = {name: value for name, value in setup.training.items() if name not in ("lr", "nodes")}
-    passing = ("attempt", "takes_over", "attaches", "start", "cursors", "measures", "traced_round", "logs", "place")
+    passing = (
+        "attempt",
+        "takes_over",
+        "attaches",
+        "start",
+        "cursors",
+        "measures",
+        "traced_round",
+        "logs",
+        "place",
+    )
     lasting = {name: value for name, value in vars(setup).items() if name not in passing}
     return hashlib.sha256(repr(lasting | {"training": training}).encode()).hexdigest()
 

@@ -7,7 +7,17 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import Bytes
 
 # In the order in which they are told. Of most, only the latest matters.
-KINDS = (m.Started, m.CannotGoOn, m.Collective, m.PastTraining, m.Ready, m.Planned, m.Result, m.Error, m.Exited)
+KINDS = (
+    m.Started,
+    m.CannotGoOn,
+    m.Collective,
+    m.PastTraining,
+    m.Ready,
+    m.Planned,
+    m.Result,
+    m.Error,
+    m.Exited,
+)
 BEFORE_READY = (m.Started, m.CannotGoOn, m.Collective, m.Planned)
 
 

@@ -119,7 +119,9 @@ class Supervisor:
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
         # Forked now, while this process has one thread.
-        self.trainers, self.output = fork_trainers(1 if setup.is_command else setup.processes, [coordinator.reads, coordinator.writes])
+        self.trainers, self.output = fork_trainers(
+            1 if setup.is_command else setup.processes, [coordinator.reads, coordinator.writes]
+        )
 
     def run(self) -> NoReturn:
         self.coordinator.patience = self.setup.lasts or self.setup.link_timeout
@@ -210,7 +212,9 @@ class Supervisor:
         )
         project = folder.path / "project"
         if setup.is_command:
-            install_project(python, folder.job, project, show=lambda text: self.coordinator.send(m.Printed(text)))
+            install_project(
+                python, folder.job, project, show=lambda text: self.coordinator.send(m.Printed(text))
+            )
         return launches_for(setup, python), replace(workspace, project=str(project))
 
     def _cached(self, digest: str) -> Path:

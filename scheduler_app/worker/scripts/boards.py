@@ -13,12 +13,16 @@ from scheduler_app.worker.scripts.script_run import ScriptRun
 
 WRITERS = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 # A whole word of the tag, with the mark that sets it off.
-OF_EVALUATION = re.compile(r"^(val|valid|validation|eval|test)[/_ .-]|[/_ .-](val|valid|validation|eval|test)$", re.I)
+OF_EVALUATION = re.compile(
+    r"^(val|valid|validation|eval|test)[/_ .-]|[/_ .-](val|valid|validation|eval|test)$", re.I
+)
 OF_TRAINING = re.compile(r"^train(ing)?[/_ .-]|[/_ .-]train(ing)?$", re.I)
 
 
 def watch(run_of: Callable[[], ScriptRun | None]) -> None:
-    def add_scalar(add: Callable[..., None], writer: Any, tag: str, scalar_value: Any, *more: Any, **options: Any) -> None:
+    def add_scalar(
+        add: Callable[..., None], writer: Any, tag: str, scalar_value: Any, *more: Any, **options: Any
+    ) -> None:
         add(writer, tag, scalar_value, *more, **options)
         log(tag, scalar_value)
 
@@ -43,10 +47,15 @@ def watch(run_of: Callable[[], ScriptRun | None]) -> None:
 
 
 def name_of(tag: str) -> tuple[str, bool]:
-    """The name of its curve, and whether it is an evaluation's. `loss` and `lr` are ours, and are at every step."""
+    """The name of its curve, and whether it is an evaluation's.
+
+    `loss` and `lr` are ours, and are at every step.
+    """
     if found := OF_EVALUATION.search(tag):
         name = OF_EVALUATION.sub("", tag, count=1)
         is_test = "test" in found[0].lower()  # a program may have both
-        return (tag if is_test or name in ("", "eval") else name.lower() if name.lower() == "loss" else name), True
+        return (
+            tag if is_test or name in ("", "eval") else name.lower() if name.lower() == "loss" else name
+        ), True
     name = OF_TRAINING.sub("", tag, count=1)
     return (f"logged {name}" if name in ("", "eval", "loss", "lr") else name), False

@@ -4,8 +4,8 @@ The join itself waits for the first optimizer step. By then the program has made
 other models and loaded its checkpoint, and a script that calls `join` has done so. Every step of every
 optimizer counts as one.
 
-On several machines, an optimizer that steps on anything else would train a model of its own on each. That ends
-the run.
+On several machines, an optimizer that steps on anything else would train a model of its own on each. That
+ends the run.
 """
 
 from __future__ import annotations
@@ -76,14 +76,18 @@ class DdpWatch:
 
     def _model(self) -> nn.Module | None:
         """Several are named by their number."""
-        modules = {id(module): module for module in (wrapped() for wrapped in self._wrapped) if module is not None}
+        modules = {
+            id(module): module for module in (wrapped() for wrapped in self._wrapped) if module is not None
+        }
         if len(modules) > 1:
             return nn.ModuleList(modules.values())
         return next(iter(modules.values()), None)
 
     # Joining.
 
-    def _note_optimizer(self, init: Callable[..., None], optimizer: Optimizer, *arguments: Any, **options: Any) -> None:
+    def _note_optimizer(
+        self, init: Callable[..., None], optimizer: Optimizer, *arguments: Any, **options: Any
+    ) -> None:
         init(optimizer, *arguments, **options)
         self._optimizers[optimizer] = False
 
@@ -95,7 +99,11 @@ class DdpWatch:
         model = self._model()
         if not self.run and model and not script.was_trained_before():
             self._join(model, optimizer)
-        if self.run and not self.run.has_finished and _holds_any(self.run.memory.state.tensors().values(), optimizer):
+        if (
+            self.run
+            and not self.run.has_finished
+            and _holds_any(self.run.memory.state.tensors().values(), optimizer)
+        ):
             cuda_graphs.before_step(optimizer, self._before_step)
             cuda_graphs.after_step(optimizer, self._after_step)
         elif script.setup.training["nodes"] > 1 and (self.run or script.was_trained_before()):
@@ -121,7 +129,11 @@ class DdpWatch:
         if not self._has_started_forward:
             self._has_started_forward = True
             self._load_starting_weights()
-        if torch.is_grad_enabled() and wrapper.training and self._wrapped[0]() is unwrapped(self.script, wrapper):
+        if (
+            torch.is_grad_enabled()
+            and wrapper.training
+            and self._wrapped[0]() is unwrapped(self.script, wrapper)
+        ):
             batch = arguments or options
             self._samples += sample_count(batch) or 0
             self._last_batch = None if self.run else batch
@@ -160,7 +172,9 @@ class DdpWatch:
             return
         self.run.sync.tally.count(self._samples)
         if self._losses:
-            self.run.log_ahead({"loss": self._losses[0] if len(self._losses) == 1 else sum(self._losses) / len(self._losses)})
+            self.run.log_ahead(
+                {"loss": self._losses[0] if len(self._losses) == 1 else sum(self._losses) / len(self._losses)}
+            )
         self._samples = 0
         self._losses = []
         self.run.count_step(optimizer.param_groups[0].get("lr", 0.0))

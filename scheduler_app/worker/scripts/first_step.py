@@ -17,7 +17,9 @@ def send_fingerprints(run: ScriptRun, batch: Any, optimizer: Optimizer | None) -
     """Digests of the first batch, and of a few gradients."""
     groups = optimizer.param_groups if optimizer else []
     weights = [weight for group in groups for weight in group["params"]]
-    gradients = [weight.grad for weight in weights[-4:] if weight.grad is not None and not weight.grad.is_sparse]
+    gradients = [
+        weight.grad for weight in weights[-4:] if weight.grad is not None and not weight.grad.is_sparse
+    ]
     telling = [gradient for gradient in gradients if gradient.any() and gradient.isfinite().all()]
     inputs = [tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided]
     if run.group.leads:

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from roundhouse import Run
-from scheduler_app.protocol.contract import HOW_TO_JOIN
-from scheduler_app.protocol.messages import FirstStep
-from scheduler_app.protocol.tensors import digest_of
-from scheduler_app.worker.jobs.data import tensors_in
 from scheduler_app.worker.model import cuda_graphs
+from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.ddp import LOADED_IN_MID_RUN, DdpWatch
 from scheduler_app.worker.scripts.first_step import send_fingerprints
-from scheduler_app.worker.scripts.waits import Waits
-from scheduler_app.worker.world.opening import World
 from scheduler_app.worker.scripts.own_loop import OwnLoopRun
-from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import innermost, unwrapped
+from scheduler_app.worker.scripts.waits import Waits
+from scheduler_app.worker.world.opening import World
 
 TRAINER_PACKAGES = ("transformers", "lightning", "pytorch_lightning")
 
@@ -53,7 +46,9 @@ def prepare_torch(script: ScriptProcess) -> None:
 
 def is_trainer(thing: object) -> bool:
     kinds = type(thing).__mro__
-    return any(kind.__name__ == "Trainer" and kind.__module__.split(".")[0] in TRAINER_PACKAGES for kind in kinds)
+    return any(
+        kind.__name__ == "Trainer" and kind.__module__.split(".")[0] in TRAINER_PACKAGES for kind in kinds
+    )
 
 
 def join(script: ScriptProcess, things: tuple[Any, ...], named: dict[str, Any], steps: int | None) -> Run:

@@ -23,7 +23,6 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from scheduler_app.worker.jobs.data import tensors_in
 from scheduler_app.worker.model import cuda_graphs
-from scheduler_app.worker.scripts.course import Course
 from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.stack import Site
 
@@ -56,7 +55,13 @@ class Probe:
 
 
 class Looks:
-    def __init__(self, model: nn.Module, site: Callable[[], Site], step: Callable[[], int], show: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        site: Callable[[], Site],
+        step: Callable[[], int],
+        show: Callable[[bool], None],
+    ) -> None:
         """`site` and `step` say where the script is. `show` is told whether the look may be a save."""
         self.model = model
         self._site = site

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -14,8 +12,6 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import CANNOT_GO_ON
 from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.course import Course, Passes
-from scheduler_app.worker.scripts.handover import Handover
-from scheduler_app.worker.scripts.looks import Looks
 from scheduler_app.worker.scripts.memory import visible_schedulers
 from scheduler_app.worker.scripts.schedules import Stretcher
 from scheduler_app.worker.scripts.script_process import ScriptProcess

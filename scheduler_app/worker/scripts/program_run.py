@@ -1,4 +1,4 @@
-"""The run of a program that has no line of ours: it is joined by DDP (ddp.py), or by its trainer's adapter."""
+"""The run of a program that has no line of ours: ddp.py joins it, or its trainer's adapter."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ class ProgramRun(ScriptRun):
             self._has_saved = self.setup.resumes and self.group.size == 1
 
     def _how_it_restarts(self) -> dict[str, Any]:
-        return {"restarts": "from its files" if self.setup.resumes else "from its top", "brings_weights": True}
+        return {
+            "restarts": "from its files" if self.setup.resumes else "from its top",
+            "brings_weights": True,
+        }
 
     def _load_starting_weights(self, *_: Any) -> None:
         """ddp.py has done that before the first batch."""

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from scheduler_app.worker.jobs.optimizers import wind_on
+from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.course import Course
 from scheduler_app.worker.scripts.loops import Kind
-from scheduler_app.worker.patching import around
 
 LENGTHS = ("total_steps", "T_max", "total_iters")
 TOLERANCE = 0.1  # for rounding, and for a warm-up that the length leaves out

@@ -51,7 +51,9 @@ class ScriptProcess:
         self.world: Any = None  # a World, once torch is imported
         self.is_in_trainer = False  # whose adapter sees to the optimizers
         self.has_child_joined: Callable[[], bool] = lambda: False
-        self.seeded_by_us: dict[str, Callable[[int], object]] = {}  # the generators that the script has left so
+        self.seeded_by_us: dict[
+            str, Callable[[int], object]
+        ] = {}  # the generators that the script has left so
 
     @property
     def has_opened_world(self) -> bool:
@@ -88,7 +90,10 @@ class ScriptProcess:
 
     @contextmanager
     def as_plain_python(self, *, is_wanted: bool) -> Iterator[None]:
-        """For a world of one. A framework that saw it would wrap the model in DDP, which not every model bears."""
+        """For a world of one.
+
+        A framework that saw it would wrap the model in DDP, which not every model bears.
+        """
         local_rank = os.environ.pop("LOCAL_RANK", None) if is_wanted and not self.has_opened_world else None
         try:
             yield

@@ -25,12 +25,12 @@ from scheduler_app.worker.model.group import Group, SideGroup
 from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.model.starting_weights import load_starting_weights
 from scheduler_app.worker.scripts.handover import Handover
-from scheduler_app.worker.scripts.looks import Looks
-from scheduler_app.worker.scripts.stack import Site
 from scheduler_app.worker.scripts.hook import ScriptSync
 from scheduler_app.worker.scripts.kept_states import KeptStates, Saved
+from scheduler_app.worker.scripts.looks import Looks
 from scheduler_app.worker.scripts.memory import Memory, change_with_copies
 from scheduler_app.worker.scripts.script_process import ScriptProcess
+from scheduler_app.worker.scripts.stack import Site
 from scheduler_app.worker.sync.leader import Leader
 from scheduler_app.worker.sync.live_run import LiveRun
 from scheduler_app.worker.sync.replica import Replica
@@ -91,7 +91,9 @@ class ScriptRun(LiveRun):
 
     def _load_starting_weights(self, state: ModelState) -> None:
         if path := self.script.workspace.starting_weights:
-            change_with_copies(state, self.script.stack, partial(load_starting_weights, self.model, Path(path)))
+            change_with_copies(
+                state, self.script.stack, partial(load_starting_weights, self.model, Path(path))
+            )
 
     @property
     def has_finished(self) -> bool:

@@ -56,7 +56,7 @@ class Shard:
         self._rank = script.rank
         self._size = script.world_size
         self._samplers = list(_samplers(loader))
-        for sampler in self._samplers:
+        for sampler in (*self._samplers, getattr(loader, "dataset", None), loader):
             parts = _parts_made_by(sampler)
             self._size = max(1, self._size // parts)
             self._rank = self._rank // parts % self._size
@@ -161,10 +161,13 @@ class Shard:
 
 
 def _parts_made_by(sampler: Any) -> int:
-    """A sampler may have done part of the splitting, or all."""
+    """A sampler, or a part of Accelerate's, may have done some of the splitting, or all."""
     if isinstance(sampler, DistributedSampler):
         return sampler.num_replicas
-    return getattr(sampler, "num_processes", 1)  # Accelerate's
+    if not type(sampler).__module__.startswith("accelerate."):
+        return 1
+    is_dispatcher = type(sampler).__name__ == "DataLoaderDispatcher"  # rank 0 reads the batches of all
+    return getattr(sampler.state if is_dispatcher else sampler, "num_processes", 1)
 
 
 def repeat_instead_of_cycling(modules: Iterable[ModuleType]) -> None:

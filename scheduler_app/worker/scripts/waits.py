@@ -31,12 +31,17 @@ class Waits:
         self._calls[line] += 1
         spent = self._seconds[line] = self._seconds.get(line, 0.0) + seconds
         share = spent / (time.monotonic() - self._began + seconds)
-        if line in self._named or self._calls[line] < LEAST_CALLS or spent < LEAST_SECONDS or share < LEAST_SHARE:
+        if (
+            line in self._named
+            or self._calls[line] < LEAST_CALLS
+            or spent < LEAST_SECONDS
+            or share < LEAST_SHARE
+        ):
             return None
         self._named.add(line)
         return (
-            f"The collective in {line} takes {share:.0%} of the time, as each call waits for the other machines. "
-            "Make it more rarely, such as only when the program logs."
+            f"The collective in {line} takes {share:.0%} of the time, as each call waits for the other "
+            "machines. Make it more rarely, such as only when the program logs."
         )
 
 

@@ -146,8 +146,13 @@ class ScriptProtocol(WorkerProtocol):
                 self._exact = None
                 self._exact_step = step
 
-    def serve_until(self, has_answer: Callable[[], bool], step: int, take_figures: Callable[[], Figures]) -> Waiting[None]:
-        """While the script waits in a collective. It is hurried if the others' loops have taken more steps."""
+    def serve_until(
+        self, has_answer: Callable[[], bool], step: int, take_figures: Callable[[], Figures]
+    ) -> Waiting[None]:
+        """While the script waits in a collective.
+
+        It is hurried if the others' loops have taken more steps.
+        """
         while not has_answer():
             if self._final_step is not None or not (self.current or self.coming):
                 yield WAIT

@@ -88,7 +88,10 @@ class World:
     def _open(self, init: Callable[..., None], *arguments: Any, **options: Any) -> None:
         process = self.process
         asked = inspect.signature(init).bind(*arguments, **options).arguments
-        is_ours = asked.get("rank", -1) in (-1, process.rank) and asked.get("world_size", -1) in (-1, process.world_size)
+        is_ours = asked.get("rank", -1) in (-1, process.rank) and asked.get("world_size", -1) in (
+            -1,
+            process.world_size,
+        )
         if not is_ours or dist.is_initialized():  # the program has started processes of its own
             init(*arguments, **options)
             return
@@ -140,7 +143,9 @@ class World:
             return dist.GroupMember.NON_GROUP_MEMBER
         backend = _usable(asked.get("backend") or dist.get_backend())
         is_within_machine = len({rank // self.process.setup.processes for rank in ranks}) == 1
-        group = new_group(ranks, FOREVER, backend if is_within_machine else BACKEND, use_local_synchronization=True)
+        group = new_group(
+            ranks, FOREVER, backend if is_within_machine else BACKEND, use_local_synchronization=True
+        )
         _rename_backend(group, backend)
         return group
 
@@ -152,7 +157,9 @@ class World:
         else:
             broadcast(*arguments, **options)
 
-    def _monitored_barrier(self, barrier: Callable[..., None], group: Any = None, *more: Any, **options: Any) -> None:
+    def _monitored_barrier(
+        self, barrier: Callable[..., None], group: Any = None, *more: Any, **options: Any
+    ) -> None:
         if isinstance(group or dist.group.WORLD, WorldGroup):
             dist.barrier(group)
         else:
@@ -172,7 +179,9 @@ class World:
 
     # DDP.
 
-    def _wrap(self, init: Callable[..., None], wrapper: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
+    def _wrap(
+        self, init: Callable[..., None], wrapper: DistributedDataParallel, *arguments: Any, **options: Any
+    ) -> None:
         bound = inspect.signature(init).bind(wrapper, *arguments, **options)
         asked = bound.arguments
         mesh = asked.get("device_mesh")

@@ -1,11 +1,13 @@
 """A torch process group of all ranks of all machines.
 
-Every collective is made of one step: each rank gives some bytes, and gets those of all. They are gathered within
-the machine, swapped between machines, and shared within the machine again. Each rank then works out its result
-by itself, in the order of the ranks, so all get the same.
+Every collective is made of one step: each rank gives some bytes, and gets those of all. They are gathered
+within the machine, swapped between machines, and shared within the machine again. Each rank then works out
+its result by itself, in the order of the ranks, so all get the same.
 
 A rank that is gone is stood in for by the lowest one that is left. So a mean stays a mean, and shapes fit.
 """
+
+# mypy: disable-error-code="override, assignment, call-arg, attr-defined"
 
 from __future__ import annotations
 
@@ -68,7 +70,9 @@ class Ranks:
         began = time.monotonic()
         with self._lock:
             ours = self.machine.all_gather(data)
-            machines = self.machine.broadcast(self.exchange.swap(_packed(name, ours)) if self.exchange else [])
+            machines = self.machine.broadcast(
+                self.exchange.swap(_packed(name, ours)) if self.exchange else []
+            )
         self.note_wait(time.monotonic() - began)
         everyones: list[bytes | None] = []
         for worker, packed in enumerate(machines):
@@ -95,18 +99,18 @@ class WorldGroup(dist.ProcessGroup):
 
     def __init__(self, rank: int, size: int, ranks: Ranks | None, refuse: Callable[[str], NoReturn]) -> None:
         """`ranks` is None for a group of only some of the machines, which can be made but not used."""
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)
         self._ranks = ranks
         self._refuse = refuse
 
     def getBackendName(self) -> str:
         return "roundhouse"
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         self._gather("barrier", b"")
         return _done([])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:  # type: ignore[override]
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
         """If its source is gone, each rank keeps its own."""
         for tensor in tensors:
             is_source = self.rank() == opts.rootRank
@@ -122,50 +126,52 @@ class WorldGroup(dist.ProcessGroup):
         if data is not None and not is_source:
             objects[:] = pickle.loads(data)
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
         for tensor in tensors:
             _write(tensor, self._reduced(self._everyones("all_reduce", tensor), opts))
         return _done(tensors)
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Any:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
         for tensor in tensors:
             everyones = self._everyones("reduce", tensor)
             if self.rank() == opts.rootRank:
                 _write(tensor, self._reduced(everyones, opts))
         return _done(tensors)
 
-    def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
+    def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Any:
         for targets, tensor in zip(outputs, tensors, strict=True):
-            for target, data in zip(targets, _filled(self._gather("all_gather", _bytes(tensor))), strict=True):
+            for target, data in zip(
+                targets, _filled(self._gather("all_gather", _bytes(tensor))), strict=True
+            ):
                 _write(target, self._like(target, data))
         return _done(outputs)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
         _write(output, torch.stack(self._everyones("all_gather", tensor)))
         return _done(output)
 
     _allgather_base = all_gather_single
 
-    def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:  # type: ignore[override]
+    def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:
         everyones = self._everyones("gather", tensors[0])
         if self.rank() == opts.rootRank:
             for target, tensor in zip(outputs[0], everyones, strict=True):
                 _write(target, tensor)
         return _done(outputs)
 
-    def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Any:  # type: ignore[override]
+    def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Any:
         own = b"".join(map(_bytes, tensors[0])) if self.rank() == opts.rootRank else b""
         data = self._gather("scatter", own)[opts.rootRank]
         if data is not None:
             _write(outputs[0], self._like(outputs[0], data, self.size())[self.rank()])
         return _done(outputs)
 
-    def reduce_scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None) -> Any:  # type: ignore[override]
+    def reduce_scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None) -> Any:
         return self.reduce_scatter_single(outputs[0], torch.stack(tensors[0]), opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
         whole = self._reduced(self._everyones("reduce_scatter", tensor), opts)
         _write(output, whole.view(self.size(), -1)[self.rank()])
         return _done(output)

@@ -1,7 +1,8 @@
 """Starts the other processes of a machine whose command runs only once.
 
-A launcher that the command names has them started at once. Without one, the process that first opens the world
-runs its own command line again for each. So what a shell script does before that happens once on a machine.
+A launcher that the command names has them started at once. Without one, the process that first opens the
+world runs its own command line again for each. So what a shell script does before that happens once on a
+machine.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import subprocess
 import threading
 import uuid
 from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 from scheduler_app.protocol.messages import Setup
 from scheduler_app.worker.world import variables
@@ -26,7 +28,10 @@ def start(
     environment: Mapping[str, str],
     folder: str | None = None,
 ) -> tuple[str, Callable[[], None]]:
-    """Returns the name of the set, and what waits for its end. If one fails, this process ends in the same way."""
+    """Returns the name of the set, and what waits for its end.
+
+    If one fails, this process ends in the same way.
+    """
     name = uuid.uuid4().hex
     watchers = []
     for index in indices:
@@ -42,8 +47,8 @@ def start(
     return name, wait
 
 
-def end_like(status: int) -> None:
-    """A shell gives 128 and the number of the signal that has killed its child, such as for lack of memory."""
+def end_like(status: int) -> NoReturn:
+    """A shell gives 128 and the number of the signal that has killed its child."""
     number = status - 128 if status > 128 else -status
     if number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
         os.kill(os.getpid(), number)

@@ -32,7 +32,9 @@ def take_to_world(kind: type, script: ScriptProcess, *, any_ddp: str) -> None:
         name = (strategy if isinstance(strategy, str) else type(strategy).__name__).lower().replace("_", "")
         if nodes > 1 and any(word in name for word in SHARDING):
             script.refuse_sharding(strategy if isinstance(strategy, str) else type(strategy).__name__)
-        has_own_launcher = isinstance(strategy, str) and any(word in name for word in ("spawn", "fork", "notebook"))
+        has_own_launcher = isinstance(strategy, str) and any(
+            word in name for word in ("spawn", "fork", "notebook")
+        )
         if name in ("auto", "dp") or name.startswith("single") or has_own_launcher:
             options["strategy"] = any_ddp
         init(thing, *arguments, **options | {"devices": script.setup.processes, "num_nodes": nodes})

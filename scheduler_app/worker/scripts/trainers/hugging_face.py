@@ -1,17 +1,19 @@
 """Hugging Face's Trainer, and its subclasses.
 
-It sees the world, and so splits its data, gathers its metrics and saves by itself. Our callback counts its steps,
-passes its logs on, and has it shown a merge before it evaluates or saves.
+It sees the world, and so splits its data, gathers its metrics and saves by itself. Our callback counts its
+steps, passes its logs on, and has it shown a merge before it evaluates or saves.
 
-A restore point holds what the trainer's own checkpoint would: its state, optimizer, scheduler and callbacks. The
-weights are the run's, and come only when it joins, so a reference model that it copies before is the right one.
-A restarted trainer is handed a checkpoint with only its step, from which it finds its place in the data.
+A restore point holds what the trainer's own checkpoint would: its state, optimizer, scheduler and callbacks.
+The weights are the run's, and come only when it joins, so a reference model that it copies before is the
+right one. A restarted trainer is handed a checkpoint with only its step, from which it finds its place in the
+data.
 """
 
 from __future__ import annotations
 
 import inspect
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -103,23 +105,29 @@ class Callback:
         model = [trainer, trainer.model, trainer.optimizer, trainer.lr_scheduler]
         return {
             "step": trainer.state.global_step,
-            "state": describe({name: value for name, value in vars(trainer.state).items() if name not in PLANNED + OF_RANK}),
+            "state": describe(
+                {name: value for name, value in vars(trainer.state).items() if name not in PLANNED + OF_RANK}
+            ),
             "rates": [float(group["lr"]) for group in trainer.optimizer.param_groups],
             "scheduler": describe(trainer.lr_scheduler),
             "scaler": describe(trainer.accelerator.scaler),
-            "callbacks": {name: describe(callback, elsewhere=model) for name, callback in self._callbacks().items()},
+            "callbacks": {
+                name: describe(callback, elsewhere=model) for name, callback in self._callbacks().items()
+            },
             "unlogged loss": describe(self._unlogged_loss()),
         }
 
     def _callbacks(self) -> dict[str, Any]:
         """The user's own, and those that say that they have a state. Trackers start anew."""
-        callbacks = self.trainer.callback_handler.callbacks
-        return {
-            f"{type(callback).__name__} {[type(other) for other in callbacks[:index]].count(type(callback))}": callback
-            for index, callback in enumerate(callbacks)
-            if callback is not self
-            and (hasattr(callback, "from_state") or not type(callback).__module__.startswith("transformers."))
-        }
+        named = {}
+        counts: Counter[str] = Counter()
+        for callback in self.trainer.callback_handler.callbacks:
+            kind = type(callback)
+            counts[kind.__name__] += 1
+            is_tracker = kind.__module__.startswith("transformers.") and not hasattr(callback, "from_state")
+            if callback is not self and not is_tracker:
+                named[f"{kind.__name__} {counts[kind.__name__]}"] = callback
+        return named
 
     def _unlogged_loss(self) -> dict[str, Any]:
         names = ("_tr_loss", "_globalstep_last_logged")
@@ -190,7 +198,9 @@ class Callback:
         named = {name.removeprefix("eval_"): scores[name] for name in scores if not name.endswith(TIMINGS)}
         self.run.log(eval=True, **named)
 
-    def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+    def _training_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, *more: Any, **options: Any
+    ) -> Any:
         if not self.run.has_finished:
             self.run.sync.tally.count(sample_count(inputs) or 0)
         loss = step(model, inputs, *more, **options)

@@ -1,11 +1,12 @@
 """Lightning's Trainer, under either of its package names.
 
-It sees the world, and so splits its data, reduces its metrics and saves by itself. Our callbacks count its steps
-and pass its logs on. One comes before the user's and one after them, so that they see merged weights, and so that
-what they remember is complete when it is kept.
+It sees the world, and so splits its data, reduces its metrics and saves by itself. Our callbacks count its
+steps and pass its logs on. One comes before the user's and one after them, so that they see merged weights,
+and so that what they remember is complete when it is kept.
 
-A restore point holds the trainer's own checkpoint, without the weights, which are the run's. Lightning resumes
-from that in the middle of an epoch, but would begin the epoch's data anew. So we skip the batches that are done.
+A restore point holds the trainer's own checkpoint, without the weights, which are the run's. Lightning
+resumes from that in the middle of an epoch, but would begin the epoch's data anew. So we skip the batches
+that are done.
 """
 
 from __future__ import annotations
@@ -47,7 +48,9 @@ def adapt(framework: ModuleType, script: ScriptProcess) -> None:
         finally:
             if not last.run:  # a tuner has only searched
                 undo()
-                trainer.callbacks = [callback for callback in trainer.callbacks if callback not in (first, last)]
+                trainer.callbacks = [
+                    callback for callback in trainer.callbacks if callback not in (first, last)
+                ]
         if last.run:
             last.run.end_training()
             last.run.send_model_if_replaced()
@@ -84,7 +87,9 @@ class First:
         if isinstance(loss, Tensor):
             run.log_ahead({"loss": loss.detach().mean() * trainer.accumulate_grad_batches})
         if not trainer.fit_loop.epoch_loop._should_accumulate():
-            run.count_step(trainer.optimizers[0].param_groups[0].get("lr", 0.0) if trainer.optimizers else 0.0)
+            run.count_step(
+                trainer.optimizers[0].param_groups[0].get("lr", 0.0) if trainer.optimizers else 0.0
+            )
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self.last.run and not self.last.run.has_finished:
@@ -111,7 +116,9 @@ class Last:
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if self.run:  # a second training, which runs as it is
             return
-        run = self.run = TrainerRun(self.script, unwrapped(self.script, module), trainer.optimizers, self._remembered)
+        run = self.run = TrainerRun(
+            self.script, unwrapped(self.script, module), trainer.optimizers, self._remembered
+        )
         if run.step:
             self._restore(run)
 
@@ -125,7 +132,7 @@ class Last:
             self._skip_batches()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        """A restart would leave out what is still to follow this batch, so the state then waits for the next."""
+        """A restart would leave out what is to follow this batch, so the state then waits for the next."""
         loop = trainer.fit_loop.epoch_loop
         if not self.run or self.run.sync.keeper is None or loop._should_accumulate() or trainer.should_stop:
             return
@@ -133,7 +140,9 @@ class Last:
         if not (is_validated or loop._num_ready_batches_reached() or loop._is_training_done):
             self.run.keep_state_if_asked([trainer.global_step])
 
-    def note(self, log: Callable[..., Any], module: Any, name: str, value: Any, *more: Any, **options: Any) -> Any:
+    def note(
+        self, log: Callable[..., Any], module: Any, name: str, value: Any, *more: Any, **options: Any
+    ) -> Any:
         if not self.trainer.training:
             self.scored.add(name)
         elif self.run and not self.run.has_finished and isinstance(value, Tensor | int | float):
@@ -186,13 +195,18 @@ class Last:
             (loop["epoch_progress"]["total"], epoch),
             (loop["epoch_progress"]["current"], epoch),
             (loop["epoch_loop.batch_progress"]["current"], batch),
-            (loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"], run.step),
+            (
+                loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"],
+                run.step,
+            ),
             (loop["epoch_loop.manual_optimization.optim_step_progress"]["total"], run.step),
         ):
             counts.update(dict.fromkeys(counts, count))
         for config in self.trainer.lr_scheduler_configs:
             if not config.reduce_on_plateau:
-                wind_on([config.scheduler], (run.step if config.interval == "step" else epoch) // config.frequency)
+                wind_on(
+                    [config.scheduler], (run.step if config.interval == "step" else epoch) // config.frequency
+                )
         wound = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         checkpoint |= {name: wound[name] for name in ("optimizer_states", "lr_schedulers")}
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.tensors import digest_of
 from scheduler_app.worker.scripts.generators import global_generators
 from scheduler_app.worker.scripts.program_run import ProgramRun
 from scheduler_app.worker.scripts.script_process import ScriptProcess
@@ -32,7 +30,11 @@ def may_join(script: ScriptProcess, obstacle: str | None) -> bool:
 
 class TrainerRun(ProgramRun):
     def __init__(
-        self, script: ScriptProcess, model: nn.Module, optimizers: Sequence[Any], remembered: Callable[[], Any]
+        self,
+        script: ScriptProcess,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        remembered: Callable[[], Any],
     ) -> None:
         self.remembered = remembered
         self.restored: Any = None  # what that gave before a restart
@@ -41,7 +43,10 @@ class TrainerRun(ProgramRun):
         super().__init__(script, model, optimizers)
 
     def keep_state_if_asked(self, place: list[int]) -> None:
-        """Between two steps, where a restarted trainer can go on. `place` is what it must know before it joins."""
+        """Between two steps, where a restarted trainer can go on.
+
+        `place` is what it must know before it joins.
+        """
         if self.sync.keeper is not None and not self.has_finished:
             self.place = place
             with self.as_ours():
@@ -51,7 +56,9 @@ class TrainerRun(ProgramRun):
 
     def put_back(self, node: Any, target: Any = None) -> Any:
         """Part of `restored`: in place where `target` allows that."""
-        return Restorer(self.device, lambda: self.model, self.script.stack.is_own, self._is_own).put_back(node, target)
+        return Restorer(self.device, lambda: self.model, self.script.stack.is_own, self._is_own).put_back(
+            node, target
+        )
 
     def describe(self, thing: Any, *, elsewhere: Sequence[Any] = ()) -> Any:
         """In a form that a stranger's node may load."""
@@ -91,7 +98,10 @@ class TrainerRun(ProgramRun):
         """The adapter says when."""
 
     def _describe(self) -> dict[str, Any]:
-        return super()._describe() | {"trainer": self.remembered(), "random": self.describe(global_generators())}
+        return super()._describe() | {
+            "trainer": self.remembered(),
+            "random": self.describe(global_generators()),
+        }
 
     def _put_back(self, state: dict[str, Any] | None, *, is_own: bool) -> None:
         self._is_own = is_own
