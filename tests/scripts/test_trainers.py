@@ -16,7 +16,7 @@ from tests.training import errors, exported, journal
 
 DYING = """
     import torch
-    RANK = sys.modules["roundhouse"]._join.__self__.rank  # only for the journal
+    RANK = sys.modules["roundhouse"]._join.args[0].rank  # only for the journal
 
     def seen(step, rows, lr):
         if RANK and step == 5 and once():
