@@ -12,7 +12,7 @@ from scheduler_app.backends.inventory import ssh_machine
 from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.models import Node
 from scheduler_app.worker.boot import gpu_check
-from scheduler_app.worker.boot.gpu_check import HANGS, MARKER, WORKS
+from scheduler_app.worker.boot.gpu_check import COLLECTIVES_FAIL, FAILS, MARKER, WORKS
 
 GPU_CHECK_SECONDS = 300.0
 COLLECTIVE_SECONDS = 90.0
@@ -30,7 +30,7 @@ export DEBIAN_FRONTEND=noninteractive
 apt-get update -qq </dev/null
 if said=$(apt-get install -qq -o DPkg::Lock::Timeout=120 --no-install-recommends g++ </dev/null 2>&1)
 then echo {MARKER} {WORKS}
-else echo {MARKER} "$said"
+else echo {MARKER} {FAILS} "$said"
 fi
 """
 logger = logging.getLogger(__name__)
@@ -77,11 +77,14 @@ async def install_compiler(node: Node) -> Fault | None:
 
 async def _run(node: Node, script: str, seconds: float) -> Fault | None:
     output = await ssh_machine(node, SshLine.parse(node.ssh)).run_script(script + "\n", seconds)
-    outcome = " ".join(output.rpartition(MARKER)[2].split())[-300:]
-    logger.debug("%s: the check says: %s", node, outcome)
-    if outcome == WORKS:
+    _, marker, outcome = output.rpartition(MARKER)
+    words = outcome.split()
+    code = words.pop(0) if marker and words else FAILS
+    said = " ".join(words)[-300:]
+    logger.debug("%s: the check says: %s %s", node, code, said)
+    if code == WORKS:
         return None
-    if outcome == NO_APT:
+    if code == NO_APT:
         return Fault(FaultKind.NO_APT, "the image has no apt-get")
-    kind = FaultKind.COLLECTIVES if outcome.startswith(HANGS) else FaultKind.OTHER
-    return Fault(kind, outcome or "the check said nothing")
+    kind = FaultKind.COLLECTIVES if code == COLLECTIVES_FAIL else FaultKind.OTHER
+    return Fault(kind, said or "the check said nothing")

@@ -1,6 +1,7 @@
 """A program that is sent to a rented machine, to try the GPUs of one worker: each alone, and then together.
 
-Its arguments are the seconds that a collective may take, and the GPUs' UUIDs. Its last line is the outcome.
+Its arguments are the seconds that a collective may take, and the GPUs' UUIDs. Its last line is the outcome:
+MARKER, one of the codes, and what there is to say.
 """
 
 import importlib.util
@@ -13,13 +14,16 @@ import tempfile
 from multiprocessing.connection import wait
 from pathlib import Path
 
-MARKER, WORKS, HANGS = "roundhouse-says", "works", "a collective hangs"
+MARKER = "roundhouse-says"
+WORKS = "works"
+COLLECTIVES_FAIL = "collectives-fail"
+FAILS = "fails"
 
 
 def check(seconds: float, uuids: list[str]) -> str:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
     if listing := subprocess.run(["nvidia-smi", "-i", ",".join(uuids)], capture_output=True).returncode:
-        return f"nvidia-smi ends with status {listing}"
+        return f"{FAILS} nvidia-smi ends with status {listing}"
     if not importlib.util.find_spec("torch"):
         return WORKS
     importlib.import_module("torch")  # once for all the processes; CUDA starts only after the fork
@@ -38,8 +42,10 @@ def check(seconds: float, uuids: list[str]) -> str:
                 errors = sorted(Path(folder).glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
                 # A process that hung may have taken its peers down with it.
                 if -signal.SIGALRM in [running.exitcode for running in (process, *left)]:
-                    return HANGS
-                return errors[0].read_text() if errors else f"the check ended with status {process.exitcode}"
+                    return f"{COLLECTIVES_FAIL} a collective hangs"
+                if errors:
+                    return errors[0].read_text()
+                return f"{FAILS} the check ended with status {process.exitcode}"
     return WORKS
 
 
@@ -49,12 +55,12 @@ def try_gpu(rank: int, count: int, seconds: float, folder: str) -> None:
 
     # The stand-in sets ROUNDHOUSE_CHECK_DEVICE, because its instances have no GPU.
     device = os.environ.get("ROUNDHOUSE_CHECK_DEVICE", f"cuda:{rank}")
-    cause = ""
+    cause = f"{FAILS} "
     try:
         ones = torch.ones(64, 64, device=device)
         assert (ones @ ones).sum().item() == 64**3, "it multiplies wrongly"
         if count > 1:
-            cause = f"{HANGS} or fails: "
+            cause = f"{COLLECTIVES_FAIL} a collective hangs or fails: "
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
                 "lo" if sys.platform == "linux" else "lo0"
             )
