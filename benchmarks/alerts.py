@@ -31,7 +31,7 @@ def measure(report: Report, options: Namespace) -> None:
     chance = random.Random(1)
     series = [simulate(chance) for _ in range(10 if options.smoke else 700)]
     for length in (10, 30, 40, POINTS):
-        false, caught = zip(*(outcome for each in series for outcome in each[: length - 1]), strict=True)
+        false, caught = zip(*(outcome for values in series for outcome in values[: length - 1]), strict=True)
         target = under(2) if length == POINTS else None
         report.add(f"Series of {length}: false alarms", 100 * fmean(false), "%", target)
         report.add(f"Series of {length}: drops of 15% caught", 100 * fmean(caught), "%", at_least(95))

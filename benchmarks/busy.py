@@ -48,16 +48,16 @@ def work_in(folder: Path) -> list[Work]:
 
 def busy(work: list[Work], ranks: set[int], began: float, ended: float) -> float:
     """In percent."""
-    own = [each for each in work if each.rank in ranks]
-    seconds = sum(max(0.0, min(each.ended, ended) - max(each.began, began)) for each in own)
-    starts = [max(began, min(each.began for each in own if each.rank == rank)) for rank in ranks]
-    return 100 * seconds / sum(ended - each for each in starts)
+    own = [piece for piece in work if piece.rank in ranks]
+    seconds = sum(max(0.0, min(piece.ended, ended) - max(piece.began, began)) for piece in own)
+    starts = [max(began, min(piece.began for piece in own if piece.rank == rank)) for rank in ranks]
+    return 100 * seconds / sum(ended - start for start in starts)
 
 
 def whole_run(report: Report, name: str, training: Training, folder: Path, target: Any) -> None:
     training.process.finish()
     work, everyone = work_in(folder), set(range(WORKERS))
-    last_step = max(each.ended for each in work if each.kind == "step")
+    last_step = max(piece.ended for piece in work if piece.kind == "step")
     report.add(f"{name}: busy", busy(work, everyone, 0, work[-1].ended), "%", target)
     report.add(f"{name}: busy until the last step", busy(work, everyone, 0, last_step), "%")
     seconds = json.loads(training.runs()[0]["account"])["seconds"]
@@ -90,7 +90,9 @@ def disturbances(report: Report, bench: Bench, options: Namespace) -> None:
         (folder / flag).touch()
 
         def long_ones(kind: str = kind) -> list[Work]:
-            return [each for each in work_in(folder) if each.kind == kind and each.ended - each.began > 5]
+            return [
+                piece for piece in work_in(folder) if piece.kind == kind and piece.ended - piece.began > 5
+            ]
 
         [pause] = wait_for(training, long_ones, f"a worker that {name}")
         compare(f"{name} for 10 s", pause.rank, pause.began, pause.ended)
@@ -99,7 +101,9 @@ def disturbances(report: Report, bench: Bench, options: Namespace) -> None:
     died = time.time()
     time.sleep(1)
     back = wait_for(
-        training, lambda: [each for each in work_in(folder) if each.rank == 3 and each.began > died + 1], "it"
+        training,
+        lambda: [piece for piece in work_in(folder) if piece.rank == 3 and piece.began > died + 1],
+        "it",
     )
     compare(f"dies and joins, in {back[0].began - died:.0f} s", 3, died, back[0].began)
     training.process.stop()
@@ -113,7 +117,7 @@ def home_line(report: Report, bench: Bench, options: Namespace) -> None:
     )
     whole_run(report, "Home line, 100 MB", training, folder, at_least(95))
     report.details["notes"] = [
-        json.loads(each["data"])["text"] for each in training.rows("event", "kind = 'note'")
+        json.loads(note["data"])["text"] for note in training.rows("event", "kind = 'note'")
     ]
 
 

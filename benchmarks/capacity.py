@@ -39,7 +39,7 @@ def round_cost(
 
 
 def measure(report: Report, options: Namespace) -> None:
-    cases = [(SMALL, "int8"), *((large(options.smoke), each) for each in ("none", "int8", "int4"))]
+    cases = [(SMALL, "int8"), *((large(options.smoke), compress) for compress in ("none", "int8", "int4"))]
     with open_bench() as bench:
         bench.add_machines(MANY)
         for workload, compress in cases:

@@ -94,18 +94,20 @@ class Churn:
 
 def check_records(churn: Churn) -> None:
     training, numbers = churn.training, list(range(churn.plan.rounds))
-    require([each["number"] for each in training.rounds()] == numbers, "A round is missing or repeated.")
+    require([merged["number"] for merged in training.rounds()] == numbers, "A round is missing or repeated.")
     ended = training.rows("event", "kind = 'round_end' AND error = '' AND NOT superseded")
-    require([each["round"] for each in ended] == numbers, "A round is missing or repeated in the timeline.")
+    require([event["round"] for event in ended] == numbers, "A round is missing or repeated in the timeline.")
     require(training.runs()[0]["attempt"] == 1 + churn.plan.crashes, "Not every crash was one more attempt.")
-    lost = sorted(each["pid"] or 0 for each in training.rows("worker", "state = 'FAILED'"))
+    lost = sorted(worker["pid"] or 0 for worker in training.rows("worker", "state = 'FAILED'"))
     require(churn.kills, "No worker was killed.")
     require(lost == sorted(kill.pid for kill in churn.kills), "A worker that nobody killed was lost.")
 
 
 def report_losses(report: Report, churn: Churn, tally: Path) -> None:
     rounds = churn.training.rounds()
-    usual = statistics.median(each["seconds"] for each in rounds if each["survivors"] == each["workers"])
+    usual = statistics.median(
+        merged["seconds"] for merged in rounds if merged["survivors"] == merged["workers"]
+    )
     delays = [kill.round_seconds - usual for kill in churn.kills]
     report.add("Usual round", usual, "s")
     report.add("Delay of a round by a killed worker: median", statistics.median(delays), "s")
@@ -115,7 +117,7 @@ def report_losses(report: Report, churn: Churn, tally: Path) -> None:
     # Steps take equally long, so their shares are those of the time.
     steps = {int(file.name): file.stat().st_size for file in tally.iterdir()}
     cut_short = sum(steps.get(kill.pid, 0) % STEPS for kill in churn.kills)
-    taken, merged = sum(steps.values()), sum(each["steps"] for each in rounds)
+    taken, merged = sum(steps.values()), sum(merged["steps"] for merged in rounds)
     require(merged <= taken - cut_short, "More steps were merged than were taken.")
     report.add(
         "Survivors' training time that is in the model", 100 * merged / (taken - cut_short), "%", at_least(95)
@@ -148,12 +150,12 @@ def measure(report: Report, options: Namespace) -> None:
         report_losses(report, churn, tally)
         check_records(churn)
 
-        samples = sum(each["samples"] for each in churned.rounds())
+        samples = sum(merged["samples"] for merged in churned.rounds())
         undisturbed = bench.train(job, rounds=round(samples / (WORKERS * STEPS * BATCH)), **settings)
         undisturbed.finish()
         both = {"churned": churned, "undisturbed": undisturbed}
         for name, training in both.items():
-            report.add(f"Samples: {name}", sum(each["samples"] for each in training.rounds()))
+            report.add(f"Samples: {name}", sum(merged["samples"] for merged in training.rounds()))
             report.add(f"Accuracy: {name}", 100 * training.results("accuracy")[0], "%")
         gap = 100 * abs(churned.results("accuracy")[0] - undisturbed.results("accuracy")[0])
         report.add("Difference in accuracy", round(gap, 4), "points", at_most(1))

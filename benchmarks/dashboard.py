@@ -42,8 +42,8 @@ from tests.support import start_command
 CLIENTS, EVENTS_PER_SECOND = 99, 1000
 ALL_DRAWN = """() => {
   const inView = [...document.querySelectorAll("live-figure")]
-    .filter((each) => each.checkVisibility() && each.getBoundingClientRect().top < innerHeight);
-  return inView.length && inView.every((each) => each.querySelector(".trace")) && performance.now();
+    .filter((chart) => chart.checkVisibility() && chart.getBoundingClientRect().top < innerHeight);
+  return inView.length && inView.every((chart) => chart.querySelector(".trace")) && performance.now();
 }"""
 NOTE_ARRIVALS = """() => {
   window.arrivals = [];
@@ -86,7 +86,7 @@ def lists(server, headers, scale):
             replies = [client.get(path).raise_for_status() for _ in range(11)]
             report(
                 f"GET {path}",
-                statistics.median(each.elapsed.total_seconds() for each in replies) * 1000,
+                statistics.median(reply.elapsed.total_seconds() for reply in replies) * 1000,
                 "ms",
                 200,
             )

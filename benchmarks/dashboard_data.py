@@ -44,8 +44,8 @@ def many_runs(count):
         Experiment(name=f"job {number}", **shared) for number in range(count - sets * SET_SIZE - 1)
     )
     JobRun.objects.bulk_create(
-        JobRun(experiment=each, number=1, settings=each.settings, state="FINISHED", **fields())
-        for each in alone
+        JobRun(experiment=experiment, number=1, settings=experiment.settings, state="FINISHED", **fields())
+        for experiment in alone
     )
     for _ in range(sets):
         last = store(*(fields() for _ in range(SET_SIZE)), settings={"sweep": {"hidden": [64, 128, 256]}})

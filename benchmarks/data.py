@@ -59,7 +59,7 @@ class Trial:
                 break
             with suppress(psutil.Error):
                 peaks[0] = max(peaks[0], coordinator.memory_info().rss)
-                peaks[1] = max(peaks[1], 0, *(each.memory_info().rss for each in self.sshd.sessions()))
+                peaks[1] = max(peaks[1], 0, *(process.memory_info().rss for process in self.sshd.sessions()))
         seconds = time.monotonic() - began
         process.finish()
         [run] = self.bench.query("SELECT account FROM scheduler_app_jobrun ORDER BY id DESC LIMIT 1")
@@ -81,7 +81,7 @@ class Trial:
     def compare(self, report: Report, what: str, data: Path, peer: str, command: str, times: int) -> float:
         """Returns our time as a multiple of the peer's, and leaves the data on the node."""
         rows = [(self.theirs(command), self.ours().seconds, self.ours(data)) for _ in range(times)]
-        size = sum(each.stat().st_size for each in [data, *data.rglob("*")] if each.is_file())
+        size = sum(path.stat().st_size for path in [data, *data.rglob("*")] if path.is_file())
         require(all(sent.bytes >= size for _, _, sent in rows), "The data was not sent whole.")
         theirs, idle = median(row[0] for row in rows), median(row[1] for row in rows)
         ours = median(row[2].seconds for row in rows) - idle
@@ -98,7 +98,7 @@ def ssh_options(sshd: LoopbackSshd) -> str:
         "UserKnownHostsFile=/dev/null",
         f"Port={sshd.port}",
     ]
-    return shlex.join(["-q", "-F", "none", "-i", str(sshd.key), *(f"-o{each}" for each in options)])
+    return shlex.join(["-q", "-F", "none", "-i", str(sshd.key), *(f"-o{option}" for option in options)])
 
 
 def write_large(path: Path, megabytes: int) -> Path:
@@ -129,7 +129,7 @@ def measure(report: Report, options: Namespace) -> None:
         ratio = trial.compare(report, f"One file of {large:,} MB", tokens, "scp", scp, times)
         report.add("Our time as a multiple of scp's", ratio, "", at_most(1.3))
         for side in ("coordinator", "node"):
-            low, high = (getattr(each, f"{side}_mb") for each in (small, trial.latest))
+            low, high = (getattr(peaks, f"{side}_mb") for peaks in (small, trial.latest))
             report.add(f"Peak memory of the {side} at {large // 10:,} MB", low, "MB")
             report.add(
                 f"Peak memory of the {side} at {large:,} MB, beyond that", high - low, "MB", at_most(50)

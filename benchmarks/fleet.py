@@ -51,7 +51,7 @@ def cpu_seconds(team: Team) -> Counter[str]:
         except psutil.NoSuchProcess:
             continue
     for name, processes in (("both schedulers", team.schedulers), ("both web processes", team.webs.values())):
-        used[name] = sum(sum(psutil.Process(each.popen.pid).cpu_times()[:2]) for each in processes)
+        used[name] = sum(sum(psutil.Process(process.popen.pid).cpu_times()[:2]) for process in processes)
     return used
 
 
@@ -59,9 +59,9 @@ def report_quiet_time(report: Report, team: Team, followers: list[Follower], sec
     before, began = cpu_seconds(team), time.time()
     time.sleep(seconds)
     used, ended = cpu_seconds(team) - before, time.time()
-    next_merges(team, runs := {each.run for each in followers}, ended)
+    next_merges(team, runs := {follower.run for follower in followers}, ended)
 
-    delays = [came - at for each in followers for _, at, came in each.arrivals if began <= at < ended]
+    delays = [came - at for follower in followers for _, at, came in follower.arrivals if began <= at < ended]
     report.add("Events sent to clients each second", len(delays) / (ended - began))
     report.add("Delay of an event: median", statistics.median(delays), "s")
     report.add("Delay of an event: 95th percentile", statistics.quantiles(delays, n=20)[-1], "s")
@@ -90,8 +90,12 @@ def report_records(report: Report, team: Team, followers: list[Follower]) -> Non
 
     events, rounds = by_run("event", "seq"), by_run("round", "number")
     merges = by_run("event", "round", "kind = 'round_end' AND error = '' AND NOT superseded")
-    wait_for(team, lambda: all(each.cursor >= events[each.run][-1] for each in followers), "the last events")
-    got = [(events[each.run], [seq for seq, _, _ in each.arrivals]) for each in followers]
+    wait_for(
+        team,
+        lambda: all(follower.cursor >= events[follower.run][-1] for follower in followers),
+        "the last events",
+    )
+    got = [(events[follower.run], [seq for seq, _, _ in follower.arrivals]) for follower in followers]
     report.add("Events stored", sum(map(len, events.values())))
     lost = sum(len(set(range(1, stored[-1] + 1)) - set(came)) for stored, came in got)
     report.add(f"Events that any of {len(followers)} clients lost", lost, "", at_most(0))
@@ -112,7 +116,10 @@ def measure(report: Report, options: Namespace) -> None:
         runs = {label for (label,) in team.query(f"SELECT label FROM {RUNS}")}
         followers = [Follower(team, port, run) for port in team.webs for run in runs]
         report.add(f"From submitting to a merge in each of {count} runs", next_merges(team, runs, began), "s")
-        report.add("Runs of the busier scheduler", max(len(runs_of(team, each)) for each in team.schedulers))
+        report.add(
+            "Runs of the busier scheduler",
+            max(len(runs_of(team, scheduler)) for scheduler in team.schedulers),
+        )
         report_quiet_time(report, team, followers, quiet_seconds)
         restarts = team.query("SELECT 1 FROM scheduler_app_jobrun WHERE attempt > 1")
         report.add("Runs that lost their scheduler meanwhile", len(restarts), "", at_most(0))
@@ -132,7 +139,7 @@ def measure(report: Report, options: Namespace) -> None:
         live = "SELECT 1 FROM scheduler_app_jobrun WHERE state != 'KILLED'"
         wait_for(team, lambda: not team.query(live), "the runs to stop", pause=0.5)
         report_records(report, team, followers)
-        report.add("Clients that had to reconnect", sum(each.connections > 1 for each in followers))
+        report.add("Clients that had to reconnect", sum(follower.connections > 1 for follower in followers))
 
 
 if __name__ == "__main__":

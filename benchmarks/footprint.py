@@ -17,7 +17,9 @@ MB = 1e6
 
 
 def bytes_per_round(training: Training) -> float:
-    return statistics.fmean(each["pushed_bytes"] + each["pulled_bytes"] for each in training.rounds()[1:])
+    return statistics.fmean(
+        merged["pushed_bytes"] + merged["pulled_bytes"] for merged in training.rounds()[1:]
+    )
 
 
 def measure(report: Report, options: Namespace) -> None:

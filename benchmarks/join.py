@@ -45,7 +45,7 @@ def measure(report: Report, options: Namespace) -> None:
         for _ in range(0 if options.smoke else 3):
             rows = max(1, round(rows * STEP_SECONDS / step_seconds(bench, rows, 100)))
         lengths = (None, 2 * steps, ROUND_STEPS)
-        turns = [[step_seconds(bench, rows, steps, each) for each in lengths] for _ in range(times)]
+        turns = [[step_seconds(bench, rows, steps, length) for length in lengths] for _ in range(times)]
     report.details |= {"rows": rows, "seconds alone, joined and with rounds": turns}
     report.add("A step with plain Python", 1000 * median(alone for alone, _, _ in turns), "ms")
     hook, rounds = (100 * median(turn[index] / turn[0] - 1 for turn in turns) for index in (1, 2))

@@ -40,9 +40,9 @@ def measure(report: Report, options: Namespace) -> None:
         table = json.loads(subprocess.check_output(dry_run, env=bench.env))["dry_run"]["options"]
         for nodes in (1, 2):
             [option] = (
-                each
-                for each in table
-                if (each["gpu_name"], each["nodes"], each["gpus"]) == ("RTX 4090", nodes, 1)
+                option
+                for option in table
+                if (option["gpu_name"], option["nodes"], option["gpus"]) == ("RTX 4090", nodes, 1)
             )
             billed = vast.spent()
             bench.manage(*shlex.split(option["command"])[2:])

@@ -116,8 +116,8 @@ def measure(report: Report, options: Namespace) -> None:
     with open_bench() as bench:
         bench.add_machines(WORKERS)
         if not options.smoke:  # neither should pay for a cold disk cache or for compiling its modules
-            for each in [start(bench, method, SMALL, python) for method in (LOCAL, FLOWER)]:
-                timed(each, 0.1)
+            for training in [start(bench, method, SMALL, python) for method in (LOCAL, FLOWER)]:
+                timed(training, 0.1)
         for size, workload in (("small", SMALL), ("large", large(options.smoke))):
             timings = {}
             for method in METHODS:

@@ -31,7 +31,9 @@ def ours(bench: Bench, seconds: float, **settings: Any) -> Curve:
     time.sleep(max(0.0, began + seconds - time.time()))
     wait_for(training, lambda: training.rows("metric", "name = 'eval/loss'"), "an evaluation")
     training.process.stop()
-    return [(each["time"] - began, each["value"]) for each in training.rows("metric", "name = 'eval/loss'")]
+    return [
+        (metric["time"] - began, metric["value"]) for metric in training.rows("metric", "name = 'eval/loss'")
+    ]
 
 
 def flower(bench: Bench, python: Path, seconds: float, steps: int) -> Curve:
@@ -65,7 +67,7 @@ def time_to(loss: float, curve: Curve) -> float:
 def compare(report: Report, name: str, curves: dict[int, Curve], default: Curve, target: Any = None) -> None:
     steps, (seconds, loss) = min(
         ((steps, min(curve, key=lambda point: point[1])) for steps, curve in curves.items()),
-        key=lambda each: each[1][1],
+        key=lambda item: item[1][1],
     )
     report.add(f"{name}: best round length", steps, "steps")
     report.add(f"{name}: lowest loss", loss)

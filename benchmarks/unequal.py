@@ -37,7 +37,7 @@ def measure(report: Report, options: Namespace) -> None:
         together, seconds = per_second(rounds, "steps"), end_of(rounds[-1]) - end_of(rounds[0])
         for rank, name in enumerate(speeds):
             where = f"kind = 'train' AND rank = {rank} AND round BETWEEN 1 AND {rounds[-1]['number']}"
-            events = [json.loads(each["data"]) for each in training.rows("event", where)]
+            events = [json.loads(event["data"]) for event in training.rows("event", where)]
             steps, trained = (sum(event[key] for event in events) for key in ("steps", "seconds"))
             report.add(f"Together: the {name} worker, while it trains", steps / trained, "steps/s")
             report.add(f"Together: the time that the {name} worker trains", 100 * trained / seconds, "%")

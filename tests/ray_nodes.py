@@ -16,7 +16,7 @@ cluster = Cluster()
 def start_node(env, **options):
     os.environ.update(env)
     node = cluster.add_node(object_store_memory=100_000_000, include_log_monitor=False, **options)
-    return [each.process.pid for kind in node.all_processes.values() for each in kind]
+    return [started.process.pid for kind in node.all_processes.values() for started in kind]
 
 
 def actor_states():

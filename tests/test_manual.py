@@ -50,7 +50,7 @@ def test_the_tutorial(command, tmp_path, sshd, vast):  # noqa: F811
         assert done.status == 0, (words, done)
         ids[str(Experiment.objects.count())] = Experiment.objects.latest("pk")
 
-    script, *jobs = (each.runs.get() for each in Experiment.objects.order_by("pk"))
+    script, *jobs = (experiment.runs.get() for experiment in Experiment.objects.order_by("pk"))
     assert script.result["accuracy"] > 0.9 and (tmp_path / "results/spirals.pt").exists()
     assert [run.settings["backend"] for run in jobs] == ["local", "inventory", "vast"]
     assert all(run.rounds.last().loss < 0.2 for run in jobs) and "vast" not in done.out
@@ -64,7 +64,7 @@ def test_every_message_in_troubleshooting_is_one_that_we_give():
     files = (path for package in ("scheduler_app", "roundhouse") for path in (ROOT / package).rglob("*.py"))
     source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in files))
     messages = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
-    assert messages and [each for each in messages if each not in source] == []
+    assert messages and [message for message in messages if message not in source] == []
 
 
 def test_the_index_leads_to_every_page():
@@ -107,4 +107,6 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]

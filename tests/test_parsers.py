@@ -136,7 +136,7 @@ def test_a_table_of_nodes_is_read_back(lines, delimiter, encoding, end):
     table = io.StringIO()
     rows = [
         ["Host", "User", "Port", "Key"],
-        *([each.host, each.user, each.port, *each.keys] for each in lines),
+        *([line.host, line.user, line.port, *line.keys] for line in lines),
     ]
     csv.writer(table, delimiter=delimiter, lineterminator=end).writerows(rows)
     assert read_listing(table.getvalue().encode(encoding), "list").entries == list(map(Entry, lines))
@@ -163,13 +163,15 @@ def test_a_speed_is_read_back_from_a_log(speed, generation, end):
 def test_a_damaged_log_is_skipped_or_gives_finite_figures(text):
     with suppress(Unreadable):
         index = read_index("net_speed_1gpus", lines_of(text))
-        assert_storable([index.model, [(each.value, each.unit) for each in index.measurements]])
+        assert_storable(
+            [index.model, [(measurement.value, measurement.unit) for measurement in index.measurements]]
+        )
 
 
 @seeded
 @given(st.lists(st.tuples(*[st.integers(1, 10**6)] * 3), max_size=4), damaged("v2.10.0rc1+cu128"))
 def test_versions_sort_by_their_numbers(versions, other):
-    assert sorted(versions, key=lambda each: place_of(".".join(map(str, each)))) == sorted(versions)
+    assert sorted(versions, key=lambda version: place_of(".".join(map(str, version)))) == sorted(versions)
     assert set(place_of(other)) <= set("0123456789")
 
 
@@ -231,7 +233,8 @@ def test_any_setting_is_read_or_refused(name, value):
 
 @seeded
 @given(
-    st.sampled_from([each.name for each in OUTLINE.parameters]), damaged("12", "'a'", "'\udcff'") | LITERALS
+    st.sampled_from([parameter.name for parameter in OUTLINE.parameters]),
+    damaged("12", "'a'", "'\udcff'") | LITERALS,
 )
 def test_any_parameter_is_read_or_refused(name, value):
     plan_or_refuse(OUTLINE, {"params": {name: value}})

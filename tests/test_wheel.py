@@ -25,7 +25,7 @@ def needed_by(distribution, extras=(), found=None):
     """Each installed distribution that it needs, however indirectly, with the extras asked of it."""
     found = {} if found is None else found
     for need in map(Requirement, distribution.requires or []):
-        wanted = not need.marker or any(need.marker.evaluate({"extra": each}) for each in ["", *extras])
+        wanted = not need.marker or any(need.marker.evaluate({"extra": extra}) for extra in ["", *extras])
         if wanted and (key := (need.name, *sorted(need.extras))) not in found:
             found[key] = metadata.distribution(need.name)
             needed_by(found[key], need.extras, found)

@@ -46,7 +46,7 @@ def vast_client():
 
 def sent(standin, route):
     """The requests that were not turned away as too frequent."""
-    return [each for each in list(standin.requests) if each.route == route and each.status != 429]
+    return [request for request in list(standin.requests) if request.route == route and request.status != 429]
 
 
 class Hold:

@@ -48,7 +48,9 @@ class Bench:
         name = f"benchmark-{next(self.numbers)}"
         flags = list(switches)
         for setting, given in ({"rounds": ENDLESS, "compress": "none"} | ONE_THREAD | settings).items():
-            values = [f"{key}={each}" for key, each in given.items()] if isinstance(given, dict) else [given]
+            values = (
+                [f"{key}={value}" for key, value in given.items()] if isinstance(given, dict) else [given]
+            )
             flags += [f"--{setting.replace('_', '-')}={value}" for value in values if value is not None]
         return Training(self, name, self.spawn(*MANAGE, "train", job, "--name", name, *flags))
 
@@ -64,7 +66,7 @@ class Bench:
         ports = [server.port for server in servers]
         reached = zip(servers, self.shape(behind, ports) if behind else ports, strict=True)
         listing.write_text(
-            "".join(f"{each.line.replace(f'-p {each.port}', f'-p {port}')}\n" for each, port in reached)
+            "".join(f"{server.line.replace(f'-p {server.port}', f'-p {port}')}\n" for server, port in reached)
         )
         self.manage("nodes", "import", listing)
         return servers
@@ -165,9 +167,9 @@ class Training:
     def _check_undisturbed(self) -> None:
         nodes = json.loads(self.runs()[0]["settings"])["nodes"]
         workers = self.rows("worker")
-        require(len(workers) == nodes, f"Workers were restarted: {[each['message'] for each in workers]}")
+        require(len(workers) == nodes, f"Workers were restarted: {[worker['message'] for worker in workers]}")
         require(all(round["survivors"] == nodes for round in self.rounds()), "A round lacked a worker.")
-        threads = {json.loads(each["environment"])["threads"] for each in workers}
+        threads = {json.loads(worker["environment"])["threads"] for worker in workers}
         require(threads == {1}, f"The workers had {threads} threads instead of one.")
         require(json.loads(self.runs()[0]["checkpoints"]), "No checkpoint was written.")
 

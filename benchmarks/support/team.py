@@ -102,4 +102,6 @@ class Follower:
                 self.connections += 1
                 for text in stream:
                     now = time.time()
-                    self.arrivals += [(each["seq"], each["time"], now) for each in json.loads(text)["events"]]
+                    self.arrivals += [
+                        (event["seq"], event["time"], now) for event in json.loads(text)["events"]
+                    ]

@@ -22,7 +22,7 @@ def make_model() -> nn.Module:
 
 
 def compute_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
-    images = torch.stack([each.roll(torch.randint(-2, 3, (2,)).tolist(), (0, 1)) for each in batch[0]])
+    images = torch.stack([image.roll(torch.randint(-2, 3, (2,)).tolist(), (0, 1)) for image in batch[0]])
     return nn.functional.cross_entropy(model(images), batch[1])
 
 

@@ -20,7 +20,7 @@ torch.set_num_threads(1)
 model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1))
 optimizer = torch.optim.Adam(model.parameters(), 1e-5)
 inputs, targets = torch.randn(1, args.rows, 256), torch.randn(1, args.rows, 1)
-batches = TensorDataset(*(each.expand(WARM_UP + args.steps, -1, -1) for each in (inputs, targets)))
+batches = TensorDataset(*(tensor.expand(WARM_UP + args.steps, -1, -1) for tensor in (inputs, targets)))
 
 run = roundhouse.join(model, optimizer)
 for step, (x, y) in enumerate(run.shard(DataLoader(batches, batch_size=None))):

@@ -30,7 +30,7 @@ def make_model(pretrained: str, context: int = 64, size: int = 16) -> nn.Module:
         attention = block.self_attn
         weights = [
             (attention, "in_proj_weight"),
-            *((each, "weight") for each in (attention.out_proj, block.linear1, block.linear2)),
+            *((layer, "weight") for layer in (attention.out_proj, block.linear1, block.linear2)),
         ]
         for module, name in weights:
             register_parametrization(module, name, LowRank(getattr(module, name), size))
@@ -38,4 +38,4 @@ def make_model(pretrained: str, context: int = 64, size: int = 16) -> nn.Module:
 
 
 def make_optimizer(model: nn.Module, lr: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=lr)
+    return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=lr)

@@ -85,13 +85,13 @@ def test_a_cluster_trains_mnist_through_the_loss_of_a_node_and_of_the_coordinato
 
     def our_processes():
         on_nodes = with_descendants([*kept, *added])
-        actors = [each for each in on_nodes if each.name().startswith("ray::Roundhouse")]
+        actors = [process for process in on_nodes if process.name().startswith("ray::Roundhouse")]
         ours = with_descendants(actors)
-        assert [each.name() for each in ours].count("sleep") == len(actors) > 0
+        assert [process.name() for process in ours].count("sleep") == len(actors) > 0
         return ours
 
     def await_nothing_left(processes):
-        until(lambda: not any(is_alive(each.pid) for each in processes))
+        until(lambda: not any(is_alive(process.pid) for process in processes))
         until(lambda: set(cluster.ask("actor_states")) == {"DEAD"})
 
     cluster.start_head()
@@ -125,14 +125,14 @@ def test_a_cluster_trains_mnist_through_the_loss_of_a_node_and_of_the_coordinato
 
     # Frozen, it fills the cluster, and its successor must make room.
     in_the_way, newest = our_processes(), run.workers.latest("pk")
-    assert survivor.pid in [each.pid for each in in_the_way]
+    assert survivor.pid in [process.pid for process in in_the_way]
     freeze_outside_a_transaction(train)
     Coordinator.objects.update(lease_until=timezone.now())
     heir = command("resume", run.label, "--nodes", 1)
     until(run.workers.filter(pk__gt=newest.pk, state=State.RUNNING).exists)
-    until(lambda: not any(is_alive(each.pid) for each in in_the_way))
+    until(lambda: not any(is_alive(process.pid) for process in in_the_way))
 
-    ours = our_processes() + with_descendants([psutil.Process(each.pid) for each in (train, heir)])
+    ours = our_processes() + with_descendants([psutil.Process(command.pid) for command in (train, heir)])
     train.kill()
     heir.kill()
     await_nothing_left(ours)

@@ -44,9 +44,9 @@ def test_delete_names_the_schedules_that_depend_on_it_and_ends_on_the_list(page,
     server, experiment = sign_in("--no-scheduler"), store()
     tuning = store(name="tuning", settings={"init_from": f"{experiment}.1"})
     unrelated = store(name="unrelated", settings={"init_from": f"{experiment}1.1"})
-    for each in (experiment, tuning, unrelated):
+    for listed in (experiment, tuning, unrelated):
         Schedule.objects.create(
-            experiment=each, owner=User.objects.get(), cron="@daily", next_at=timezone.now()
+            experiment=listed, owner=User.objects.get(), cron="@daily", next_at=timezone.now()
         )
 
     def reply_late(route):

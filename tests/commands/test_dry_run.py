@@ -17,14 +17,14 @@ def test_a_few_steps_of_the_first_run_are_measured_and_stay_out_of_the_history(c
     flags = "--dry-run --json --nodes 3 --rounds 900 --local-steps 400 --sweep hidden=5000,7 --compress int8"
     done = command("train", write_job(), *flags.split())
 
-    count = sum(each.numel() for each in functions_of()["make_model"](hidden=5000).parameters())
-    assert count != sum(each.numel() for each in fresh_model(functions_of()).parameters())
+    count = sum(weight.numel() for weight in functions_of()["make_model"](hidden=5000).parameters())
+    assert count != sum(weight.numel() for weight in fresh_model(functions_of()).parameters())
     measured, best = done.document["dry_run"]["measured"], done.document["dry_run"]["best"]
     assert (done.status, measured["parameters"], best["cost_usd"]) == (0, count, None)
     assert count < measured["pushed_bytes"] == measured["pulled_bytes"] < 2 * count
     assert measured["peak_memory_bytes"] > 50 << 20
     assert best["seconds"] > 900 * 400 * measured["step_seconds"] > 0
-    assert [(each.workers, each.steps) for each in JobRun.objects.get().rounds.all()] == [(1, 5)] * 3
+    assert [(merged.workers, merged.steps) for merged in JobRun.objects.get().rounds.all()] == [(1, 5)] * 3
     for words in ("900 rounds on 3 workers", "Transfer share:", "first of the set's 2 runs"):
         assert words in done.err
     assert not (Case.objects.exists() or unrecorded().exists() or Ending.objects.exists())
@@ -61,7 +61,7 @@ def test_the_projection_by_hand():
     blank = dict.fromkeys(field.name for field in dataclasses.fields(Offer))
     machines = [Offer(**blank | {"hourly": 0.36, "down_price": 0.01, "up_price": 0.02})] * 4
 
-    best, worst = (project(MEASURED, Settings(**WANTED), machines, one_link=each) for each in (False, True))
+    best, worst = (project(MEASURED, Settings(**WANTED), machines, one_link=flag) for flag in (False, True))
 
     # Each of 4 evaluations takes 30 s, after 24 s for the exact weights.
     assert best.spent == pytest.approx({"train": 5000, "evaluate": 216, "transfer": 900, "merge": 100})
@@ -78,7 +78,7 @@ def test_data_is_counted_for_each_machine_and_a_download_advised_where_it_is_fas
     measured = dataclasses.replace(MEASURED, data_bytes=20 * 10**9, data_seconds=1600.0)
 
     without, with_data = (
-        project(each, Settings(**WANTED), fast, one_link=True) for each in (MEASURED, measured)
+        project(measurement, Settings(**WANTED), fast, one_link=True) for measurement in (MEASURED, measured)
     )
 
     assert with_data.seconds - without.seconds == pytest.approx(4 * 1600)

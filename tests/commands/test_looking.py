@@ -36,7 +36,9 @@ def test_status_hides_ended_experiments_until_asked(command):
     heading, first, second = command("status", "--all", "--users").out.splitlines()
     assert heading.split()[:6] == ["ID", "USER", "PROJECT", "STATE", "AGE", "TYPE"]
     assert ("● PENDING" in first, "✓ FINISHED" in second) == (True, True)
-    assert [each["name"] for each in command("status", "--all", "--json").document["experiments"]] == [
+    assert [
+        experiment["name"] for experiment in command("status", "--all", "--json").document["experiments"]
+    ] == [
         "waiting",
         "old",
     ]

@@ -21,8 +21,8 @@ def selftest(command):
     def run(*arguments):
         done = command("selftest", *arguments, "--cpus", 0.1, "--json")
         assert (done.status == 0) == done.document["ok"], done
-        done.states = {each["name"]: each["state"] for each in done.document["checks"]}
-        done.details = {each["name"]: each["detail"] for each in done.document["checks"]}
+        done.states = {check["name"]: check["state"] for check in done.document["checks"]}
+        done.details = {check["name"]: check["detail"] for check in done.document["checks"]}
         return done
 
     return run
@@ -76,7 +76,7 @@ def test_nothing_tried_is_not_ok_and_bad_input_is_refused(selftest, command):
 def test_on_vast_one_machine_serves_every_check_and_is_confirmed_gone(selftest, vast):
     done = selftest("cpu/int8", "gpu/bf16", "gpu/group", "merge", "--backend", "vast", "--budget", 1)
 
-    steps = [f"vast/{each}" for each in ("create", "login", "watchdog", "destroy", "listing")]
+    steps = [f"vast/{name}" for name in ("create", "login", "watchdog", "destroy", "listing")]
     untried = ["gpu/bf16", "gpu/group", "merge", "vast/gpu-check"]
     assert done.states == dict.fromkeys(["cpu/int8", *steps], "passed") | dict.fromkeys(untried, "skipped")
     assert "stand-in" in done.details["gpu/bf16"] and "--gpu-count 2" in done.details["merge"]
@@ -84,7 +84,7 @@ def test_on_vast_one_machine_serves_every_check_and_is_confirmed_gone(selftest, 
     assert vast.key not in done.out + done.err and "127.0.0.1" not in done.out
 
     Rental.objects.update(phase="RELEASING", destroyed_at=None, watched=False)
-    failed = [each.name for each in checks_of([], Experiment.objects.get(), {}) if each.state == "failed"]
+    failed = [check.name for check in checks_of([], Experiment.objects.get(), {}) if check.state == "failed"]
     assert failed == steps[2:]
 
 
@@ -95,7 +95,7 @@ def test_a_machine_that_never_boots_ends_it_without_renting_for_each_check(selft
     done = selftest("cpu", "--backend", "vast", "--budget", 1)
 
     assert "passed" not in [state for name, state in done.states.items() if name.startswith("cpu/")]
-    assert [done.states[f"vast/{each}"] for each in ("login", "watchdog", "listing")] == [
+    assert [done.states[f"vast/{name}"] for name in ("login", "watchdog", "listing")] == [
         "failed",
         "skipped",
         "passed",

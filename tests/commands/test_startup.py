@@ -50,7 +50,7 @@ def test_commands_that_touch_no_weights_do_not_import_torch(train, vast, tmp_pat
         f"status {run} --json",
         f"logs {run}",
         "monitor",
-        *(f"report {run} --format {each}" for each in ("summary", "log", "gantt")),
+        *(f"report {run} --format {name}" for name in ("summary", "log", "gantt")),
         "import_logs logs",
         "nodes import hosts --no-check",
         "nodes list",

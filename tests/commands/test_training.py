@@ -48,7 +48,7 @@ def test_train_then_extend_and_export(command, write_job, tmp_path):
 
     done = command("resume", run, "--rounds", 5, "--json", "--output", "longer.safetensors")
     assert done.status == 0
-    assert [each["number"] for each in done.document["runs"][0]["rounds"]] == [0, 1, 2, 3, 4]
+    assert [merged["number"] for merged in done.document["runs"][0]["rounds"]] == [0, 1, 2, 3, 4]
     assert re.findall(r"round (\d) end", done.err) == ["3", "4"]
     assert done.document == command("status", run, "--json").document
 
@@ -160,4 +160,4 @@ def test_a_run_that_is_counted_in_steps_is_shown_and_extended_in_steps(command, 
     assert f"resume {run.experiment_id} --steps 14" in done.out
     assert "has done 7 steps" in command("resume", run, "--steps", 7).err
     assert command("resume", run, "--steps", 12).status == 0
-    assert [each.steps for each in run.rounds.all()] == [6, 6, 2, 6, 4]
+    assert [merged.steps for merged in run.rounds.all()] == [6, 6, 2, 6, 4]

@@ -44,7 +44,9 @@ def curve(url, run):
 
 
 def stored_curve(folder):
-    return [(each.step, each.value) for each in EventAccumulator(str(folder)).Reload().Scalars("train/loss")]
+    return [
+        (scalar.step, scalar.value) for scalar in EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+    ]
 
 
 def test_a_helper_follows_a_run_through_a_rewind_until_it_is_stopped(run):
@@ -58,7 +60,9 @@ def test_a_helper_follows_a_run_through_a_rewind_until_it_is_stopped(run):
 
     until(lambda: curve(board.url, run) == {0: 3, 1: 2, 2: 1})
     listening = [
-        each.laddr for each in psutil.Process(board.pid).net_connections() if each.status == "LISTEN"
+        connection.laddr
+        for connection in psutil.Process(board.pid).net_connections()
+        if connection.status == "LISTEN"
     ]
     assert [address.ip for address in listening] == ["127.0.0.1"]
     assert not curve(f"http://127.0.0.1:{listening[0].port}/", run)

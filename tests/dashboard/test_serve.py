@@ -21,7 +21,9 @@ from tests.support import PATIENCE, eventually, run_command, until
 def test_it_serves_pages_and_their_files_on_loopback_and_ends_cleanly(serve, capfd):
     server = serve()
     sockets = psutil.Process(server.process.pid).net_connections()
-    assert [each.laddr for each in sockets if each.status == "LISTEN"] == [("127.0.0.1", server.port)]
+    assert [listener.laddr for listener in sockets if listener.status == "LISTEN"] == [
+        ("127.0.0.1", server.port)
+    ]
     with httpx.Client(base_url=server.url, timeout=PATIENCE, trust_env=False) as client:
         until(lambda: client.get("/healthz").json() == {"status": "ok", "scheduler": True})
         assert client.get("/").status_code == 302

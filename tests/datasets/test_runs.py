@@ -142,7 +142,7 @@ def test_the_command_finds_it_from_flags_yaml_and_header_and_packs_none_of_it(tm
 
     experiment = submit(project / "one.yaml", flags)
 
-    assert {each["name"]: each["path"] for each in experiment.data} == {
+    assert {dataset["name"]: dataset["path"] for dataset in experiment.data} == {
         **{name: str(project / name) for name in ("header.txt", "yaml.txt", "flag.txt")},
         "replaced.txt": str(tmp_path / "large.txt"),
     }

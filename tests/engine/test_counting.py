@@ -49,7 +49,7 @@ def test_workers_that_evaluate_or_are_slow_are_passed_over_or_hurried_and_count_
     with in_background(job, **SETTINGS, nodes=3, eval_every=2) as run:
         pass
 
-    assert run.state == "FINISHED" and sum(each.steps for each in run.rounds.all()) < 3 * 160
+    assert run.state == "FINISHED" and sum(merged.steps for merged in run.rounds.all()) < 3 * 160
     assert_all_are(160, exported(run)["w"])
 
 
@@ -80,4 +80,4 @@ def test_part_of_a_round_gets_as_much_of_the_outer_momentum():
     outer.step(quarter := change / 4, slice(None), 0.25)
 
     # A change of 1 a round keeps the velocity at 10, and the weights then move by 5 a round.
-    assert [each.item() for each in (whole, quarter, outer.velocity)] == pytest.approx([5, 1.25, 10])
+    assert [tensor.item() for tensor in (whole, quarter, outer.velocity)] == pytest.approx([5, 1.25, 10])

@@ -36,7 +36,7 @@ COUNTING = """
 
 
 def ids(entries):
-    return [each for entry in entries for each in entry["ids"]]
+    return [row for entry in entries for row in entry["ids"]]
 
 
 def test_workers_get_disjoint_samples_that_cover_the_dataset(train, tmp_path):
@@ -89,8 +89,8 @@ def test_by_the_clock_a_fast_worker_does_more_and_no_sample_is_skipped_or_repeat
     """
     run = train(source(tools(tmp_path), COUNTING, code), rounds=4, round_seconds=8, batch_size=2)
 
-    assert [each.steps for each in run.rounds.all()] == [8 + 2] * 4
-    assert [each.samples for each in run.rounds.all()] == [20] * 4
+    assert [merged.steps for merged in run.rounds.all()] == [8 + 2] * 4
+    assert [merged.samples for merged in run.rounds.all()] == [20] * 4
     for rank, steps in ((0, 32), (1, 8)):
         seen = [
             entry["progress"] for entry in journal(tmp_path) if entry["rank"] == rank and not entry["ids"]

@@ -195,7 +195,9 @@ def test_extending_a_run_gives_the_bytes_of_one_that_never_paused(train, data, s
 @pytest.mark.parametrize(("compress", "share"), [("int8", 0.26), ("int4", 0.135)])
 def test_compression_sends_less_and_learns_as_much(train, compress, share):
     code = "def make_model(): return nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 2048), nn.Linear(2048, 3))"
-    plain, small = (train(code, rounds=10, lr=0.05, compress=each) for each in ("none", compress))
+    plain, small = (
+        train(code, rounds=10, lr=0.05, compress=compression) for compression in ("none", compress)
+    )
 
     exact = (4 * 32 + 32 + 2048 + 3) * 4 * 2  # small tensors stay fp32
     full, last = plain.rounds.last(), small.rounds.last()

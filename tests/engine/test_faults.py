@@ -126,12 +126,17 @@ def test_a_lost_or_lying_worker_is_named_and_the_result_is_the_merge_of_the_othe
     run = train_three(fault)
 
     assert run.state == "FINISHED"
-    assert [(each.survivors, each.workers) for each in run.rounds.all()] == [(3, 3), (3, 3), (2, 3), (2, 2)]
+    assert [(merged.survivors, merged.workers) for merged in run.rounds.all()] == [
+        (3, 3),
+        (3, 3),
+        (2, 3),
+        (2, 2),
+    ]
     *rejected, (number, rank, error) = errors(run)
     assert rejected == [(2, 2, "update rejected: stale")] * 4 * (words == "stale")
     assert (number, rank) == (2, 2)
     assert words in error
-    assert [(each.state, each.reason) for each in run.workers.all()] == [("FINISHED", "")] * 2 + [
+    assert [(worker.state, worker.reason) for worker in run.workers.all()] == [("FINISHED", "")] * 2 + [
         ("FAILED", reason)
     ]
     assert_same_weights(run, merge_without({2, 3}))

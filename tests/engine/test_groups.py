@@ -48,7 +48,7 @@ def test_two_processes_equal_one_on_both_their_unequal_batches(train, accumulate
     last = run.rounds.last()
     assert (last.workers, last.steps, last.samples) == (1, 4, 4 * accumulate * (4 + 10))
     assert last.loss == pytest.approx(sum(losses[-4:]).item() / 4, rel=1e-5)
-    assert last.pulled_bytes == last.pushed_bytes == 4 * sum(each.numel() for each in model.parameters())
+    assert last.pulled_bytes == last.pushed_bytes == 4 * sum(weight.numel() for weight in model.parameters())
 
 
 def test_a_process_may_skip_its_batch_with_a_constant_loss(train):
@@ -73,7 +73,7 @@ def test_a_dataset_trains_as_it_would_with_twice_the_batch(train):
     ]
     assert len({row[6] for row in rows}) == 4
     described = train_runs()["train_runs"][1]["workers"]
-    assert [(each["world_rank"], each["pid"]) for each in described] == [(row[3], row[6]) for row in rows]
+    assert [(entry["world_rank"], entry["pid"]) for entry in described] == [(row[3], row[6]) for row in rows]
     assert not processes_table(plain).rows
 
 
@@ -95,10 +95,11 @@ def test_by_the_clock_every_process_takes_as_many_steps_on_samples_of_its_own(tr
 
     entries = journal(tmp_path)
     seen = [sample for entry in entries for sample in entry["samples"]]
-    assert len(seen) == len(set(seen)) == sum(each.samples for each in run.rounds.all())
-    steps = sum(each.steps for each in run.rounds.all())
+    assert len(seen) == len(set(seen)) == sum(merged.samples for merged in run.rounds.all())
+    steps = sum(merged.steps for merged in run.rounds.all())
     assert (
-        sorted((each["rank"], each["world_size"]) for each in entries) == [(0, 2)] * steps + [(1, 2)] * steps
+        sorted((entry["rank"], entry["world_size"]) for entry in entries)
+        == [(0, 2)] * steps + [(1, 2)] * steps
     )
     assert run.result == {"rank": 0}
 

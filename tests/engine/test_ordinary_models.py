@@ -37,10 +37,10 @@ def by_hand(code, steps, *, every=2, lr=0.1):
         if (step + 1) % every == 0:
             states = [model.state_dict() for model in models]
             mean = {
-                name: each
-                if each.dtype in (torch.int64, torch.uint8)
-                else SHARES[0] * each + SHARES[1] * states[1][name]
-                for name, each in states[0].items()
+                name: tensor
+                if tensor.dtype in (torch.int64, torch.uint8)
+                else SHARES[0] * tensor + SHARES[1] * states[1][name]
+                for name, tensor in states[0].items()
             }
             for model in models:
                 model.load_state_dict(mean)
@@ -128,7 +128,7 @@ def test_a_layer_travels_only_while_it_trains(train):
     run = train(source(OWN_BATCHES, THAWING, DISTURBED), rounds=5, nodes=1)
 
     first, second = 4 * 5 * 4096, 4 * (3 * 4096 + 3)
-    assert [each.pulled_bytes for each in run.rounds.all()] == [
+    assert [merged.pulled_bytes for merged in run.rounds.all()] == [
         second,
         second,
         first + second,
@@ -163,7 +163,7 @@ def test_a_layer_is_unfrozen_under_overlap_and_with_several_processes(train, tmp
     run = train(source(tools(tmp_path), counting, thaw), **settings)
 
     assert run.state == "FINISHED", run.message
-    values = [[each["value"] for each in journal(tmp_path) if each["rank"] == rank] for rank in range(4)]
+    values = [[entry["value"] for entry in journal(tmp_path) if entry["rank"] == rank] for rank in range(4)]
     assert values[0] == values[1] and values[2] == values[3]
     assert exported(run)["0"].unique().tolist() == [48]
     assert exported(run)["1"].unique().tolist() == [38 * 1.5]

@@ -61,7 +61,7 @@ def plain_overlap(job, ranks, *, rounds, lr, squeeze, outer):
     """Intervals of two steps. Fragment i % 8 leaves after interval i, and is back three intervals later."""
     first = fresh_model(job)
     models, streams = [copy.deepcopy(first) for _ in ranks], [job["make_data"](rank) for rank in ranks]
-    local = [nn.utils.parameters_to_vector(each.parameters()).detach() for each in models]
+    local = [nn.utils.parameters_to_vector(model.parameters()).detach() for model in models]
     theta = local[0].clone()
     base, velocity, residuals = theta.clone(), torch.zeros_like(theta), torch.zeros(len(ranks), len(theta))
     shares = torch.tensor([4.0 + 6 * rank for rank in ranks]) / sum(4 + 6 * rank for rank in ranks)
@@ -89,7 +89,7 @@ def plain_overlap(job, ranks, *, rounds, lr, squeeze, outer):
             part = slice(4096 * fragment, 4096 * (fragment + 1))
             sent = torch.stack([weights[part] for weights in local])
             changes = base[part] - sent + residuals[:, part]
-            coded = torch.stack([squeeze(each) for each in changes])
+            coded = torch.stack([squeeze(change) for change in changes])
             residuals[:, part], mean = changes - coded, shares @ coded
             rate, momentum = outer(interval // 8)
             share, merged_in[fragment] = (interval - merged_in[fragment]) / 8, interval
@@ -124,7 +124,9 @@ def test_with_a_fixed_delay_it_equals_the_rule_written_out(train, strategy, comp
     start = nn.utils.parameters_to_vector(fresh_model(job).parameters())
     ours = torch.cat([exported(run)[name].view(-1) for name in ("0.weight", "2.weight")])
     assert (ours - expected).norm() < tolerance * (expected - start).norm()
-    assert [(each.steps, each.samples, each.survivors) for each in run.rounds.all()] == [(48, 480, 3)] * 4
+    assert [(merged.steps, merged.samples, merged.survivors) for merged in run.rounds.all()] == [
+        (48, 480, 3)
+    ] * 4
     assert [run.events.filter(kind=kind).count() for kind in ("train", "pull", "round_end")] == [12, 12, 4]
 
 
@@ -169,7 +171,7 @@ def test_the_others_go_on_while_one_stalls_and_its_work_still_arrives(transactio
         (tmp_path / "go").touch()
 
     assert (run.state, run.workers.count(), errors(run)) == ("FINISHED", 2, [])
-    assert [each.survivors for each in run.rounds.all()][:4] == [1] * 4
+    assert [merged.survivors for merged in run.rounds.all()][:4] == [1] * 4
     # Its share of a merge is at least one sample beside the other's 32, and at most all of it, stretched.
     theirs = exported(run)["0"][:, 1]
     assert theirs.min() >= 1000 / 33.01 and theirs.max() <= 1000 * LONGEST_STRETCH
@@ -220,7 +222,7 @@ def test_an_evaluation_stops_one_worker_and_best_keeps_the_weights_that_it_score
     assert (first.round, last.round) == (1, 9)
     assert exported(run, best=True)["0"].double().sum() == first.value
     assert exported(run)["0"].double().sum() == last.value
-    assert [each.bytes for each in run.events.filter(kind="evaluate")][::-1][:2] == [4 * 8192 * 4, 0]
+    assert [event.bytes for event in run.events.filter(kind="evaluate")][::-1][:2] == [4 * 8192 * 4, 0]
 
 
 @pytest.mark.parametrize("compress", ["none", "int8"])
@@ -257,7 +259,7 @@ def test_a_worker_that_dies_in_mid_fragment_is_replaced_behind_the_others(
     trained = progress.dealt - sum(stop - start for start, stop in progress.returned)
     assert trained == progress.samples
     # What the lost worker had got into only some fragments, less than a round, was trained twice.
-    assert 0 <= sum(each.samples for each in run.rounds.all()) - trained < 8
+    assert 0 <= sum(merged.samples for merged in run.rounds.all()) - trained < 8
 
 
 def test_a_checkpoint_holds_whole_rounds_and_a_stopped_run_ends_where_an_unbroken_one_does(
@@ -287,7 +289,7 @@ def test_a_checkpoint_holds_whole_rounds_and_a_stopped_run_ends_where_an_unbroke
     assert by_fragment == [max(0, 8 * saved - 7 + fragment) * bool(saved) for fragment in range(8)]
     (tmp_path / "go").touch()
     run = resume(run)
-    assert [each.number for each in run.rounds.all()] == list(range(10))
+    assert [merged.number for merged in run.rounds.all()] == list(range(10))
     assert exported(run)["0"][-1, 0] == 80
 
 
@@ -322,7 +324,7 @@ def test_extra_state_that_is_handed_out_as_a_copy_takes_the_merges(train, tmp_pa
     """
     train(source(tools(tmp_path), code), nodes=2, min_nodes=2, rounds=3, **ON)
 
-    assert {each["rank"]: each["level"] for each in journal(tmp_path)} == pytest.approx({0: 2, 1: 2})
+    assert {entry["rank"]: entry["level"] for entry in journal(tmp_path)} == pytest.approx({0: 2, 1: 2})
 
 
 def test_half_precision_weights_that_do_not_learn_do_not_drift(train):
@@ -360,7 +362,7 @@ def test_the_processes_of_a_worker_keep_the_same_weights(train, tmp_path):
         **ON,
     )
 
-    sums = {rank: [each["sum"] for each in journal(tmp_path) if each["rank"] == rank] for rank in range(4)}
+    sums = {rank: [entry["sum"] for entry in journal(tmp_path) if entry["rank"] == rank] for rank in range(4)}
     assert run.state == "FINISHED"
     assert sums[0] == sums[1] != sums[2] == sums[3]
 
@@ -417,9 +419,9 @@ def test_with_steps_alone_rounds_grow_to_hide_a_slow_link_and_every_step_is_take
     picked = re.search(
         r"Rounds are now (\d+) steps long, which is what the link can hide", str(warnings(run))
     )
-    assert picked and max(each.steps for each in run.rounds.all()) > 2 * 8
-    assert sum(each.steps for each in run.rounds.all()) == 2 * 601
-    assert [each["progress"] for each in journal(tmp_path) if each["rank"]] == pytest.approx(
+    assert picked and max(merged.steps for merged in run.rounds.all()) > 2 * 8
+    assert sum(merged.steps for merged in run.rounds.all()) == 2 * 601
+    assert [entry["progress"] for entry in journal(tmp_path) if entry["rank"]] == pytest.approx(
         [step / 601 for step in range(601)]
     )
     assert exported(run)["0"][:, :2].unique().tolist() == [601 / 2]
@@ -437,7 +439,7 @@ def test_patience_ends_it_early_with_every_step_in_the_model(train, tmp_path):
     )
 
     assert "patience" in run.message and run.rounds_done < 500
-    assert exported(run)["0"][:, 0].unique().tolist() == [sum(each.steps for each in run.rounds.all())]
+    assert exported(run)["0"][:, 0].unique().tolist() == [sum(merged.steps for merged in run.rounds.all())]
 
 
 @pytest.mark.parametrize("overlap", ["on", "off"])
@@ -457,8 +459,8 @@ def test_the_account_covers_every_second_of_every_worker_and_every_byte(train, t
     run = train(source(tools(tmp_path), COLUMNS, clocked), **settings)
 
     seconds, entries = run.account["seconds"], journal(tmp_path)
-    first_step = min(each["stepped"] for each in entries if "stepped" in each)
-    evaluated = [each["evaluated"] for each in entries if "evaluated" in each]
+    first_step = min(entry["stepped"] for entry in entries if "stepped" in entry)
+    evaluated = [entry["evaluated"] for entry in entries if "evaluated" in entry]
     last_evaluation = run.events.filter(kind="evaluate").last().time
     began = run.events.filter(kind="round_start").first().time
     # The bounds come from the job's own clock, so they hold however slow this machine is.

@@ -63,7 +63,7 @@ def test_a_jobs_curves_are_those_of_plain_pytorch(train):
     assert mean["y"] == pytest.approx(
         [(losses[0][step] + losses[1][step]) / 2 for step in mean["x"]], rel=1e-5
     )
-    assert {each["name"]: each["y"] for each in step_figure(run, "lr")["data"]} == {
+    assert {trace["name"]: trace["y"] for trace in step_figure(run, "lr")["data"]} == {
         f"group {group}": pytest.approx([rate / 2**step for step in range(6)])
         for group, rate in enumerate((0.5, 0.1))
     }
@@ -115,7 +115,7 @@ def test_a_kept_round_is_exported_and_gone_back_to(train, tmp_path):
     call_command("export", run.label, str(tmp_path / "3.safetensors"), "--round", "3")
     downloaded = load(b"".join(staff.get(f"{api}/model?round=1").streaming_content))
     for round, tensors in ((3, load_file(tmp_path / "3.safetensors")), (1, downloaded)):
-        assert journal(tmp_path)[round]["weights"] in [each.tolist() for each in tensors.values()]
+        assert journal(tmp_path)[round]["weights"] in [tensor.tolist() for tensor in tensors.values()]
     with pytest.raises(BadInput, match=r"no checkpoint of round 2\. It has those of rounds 1, 3, 5, 6"):
         resume(run, round=2)
 
@@ -124,7 +124,9 @@ def test_a_kept_round_is_exported_and_gone_back_to(train, tmp_path):
     run = resume(run)
     assert (run.state, run.rounds.count(), run.kept_rounds) == ("FINISHED", 5, [1, 3, 4])
     assert journal(tmp_path)[7] == journal(tmp_path)[2]
-    assert set(run.folder.glob("attempt-*/*")) == {run.folder / each["file"] for each in run.checkpoints}
+    assert set(run.folder.glob("attempt-*/*")) == {
+        run.folder / checkpoint["file"] for checkpoint in run.checkpoints
+    }
     own, *_ = staff.get(f"{api}/curves?name=train/life").json()["lines"]
     assert own == {"rank": 0, "steps": list(range(1, 11)), "values": [1] * 4 + [2] * 6}
 
@@ -135,14 +137,14 @@ def test_a_long_curve_is_bounded_and_keeps_its_spikes(transactional_db, write_jo
     values[1, 12_345], values[0, 30_001], values[0, 20_000] = 50, -50, math.nan
     for first in range(0, 40_000, 1000):
         points = [list(enumerate(own[first : first + 1000].tolist(), first)) for own in values]
-        step_store.append(run, [(rank, {"loss": each}) for rank, each in enumerate(points)])
+        step_store.append(run, [(rank, {"loss": values}) for rank, values in enumerate(points)])
 
     spans = step_store.read(run, "loss")
     assert len(spans) <= 2 * step_store.MOST_SPANS
     assert run.curve_pieces.count() <= step_store.MOST_PIECES
     np.testing.assert_allclose(step_store.mean(spans)[1], values.reshape(2, -1, 64).mean((0, 2)))
     first, second, _ = (
-        dict(zip(each["x"], each["y"], strict=True)) for each in step_figure(run, "loss")["data"]
+        dict(zip(trace["x"], trace["y"], strict=True)) for trace in step_figure(run, "loss")["data"]
     )
     assert (first[30_001], second[12_345], list(first.values()).count(None)) == (-50, 50, 1)
 

@@ -44,14 +44,16 @@ def test_workers_come_and_go_and_the_rate_and_length_change_with_no_restart(
 
     entries = journal(tmp_path)
     assert (run.state, errors(run), run.attempt, run.rounds_done >= rounds) == ("FINISHED", [], 1, True)
-    assert [each.state for each in run.workers.all()] == ["FINISHED"] * 3
-    assert len({each["pid"] for each in entries}) == 3
+    assert [worker.state for worker in run.workers.all()] == ["FINISHED"] * 3
+    assert len({entry["pid"] for entry in entries}) == 3
     assert "Changed nodes from 3 to 2, lr from 1 to 0.25." in warnings(run)
     assert run.metrics.filter(name="train/lr").latest("round").value == pytest.approx(0.25)
     assert list(dict.fromkeys(lines(run, "lr/0")[0].values())) == [1, 0.25]
     if overlap == "off":
-        assert len({each["row"] for each in entries}) == len(entries)
-        assert exported(run)["0"][0] == pytest.approx(sum(each["lr"] for each in entries if not each["rank"]))
+        assert len({entry["row"] for entry in entries}) == len(entries)
+        assert exported(run)["0"][0] == pytest.approx(
+            sum(entry["lr"] for entry in entries if not entry["rank"])
+        )
     run = resume(run, rounds=run.rounds_done + 1)
     assert (journal(tmp_path)[-1]["lr"], run.rounds.last().workers) == (0.25, 2)
 

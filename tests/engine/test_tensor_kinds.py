@@ -127,7 +127,7 @@ def test_half_precision_keeps_its_types_and_no_learning_is_exactly_no_change(tra
     """
     run = train(source(code, NO_EVALUATION), rounds=2, lr=0.037)
 
-    assert [each.dtype for each in map(exported(run).get, "012")] == [
+    assert [tensor.dtype for tensor in map(exported(run).get, "012")] == [
         torch.bfloat16,
         torch.float16,
         torch.float32,
@@ -149,7 +149,7 @@ def test_traffic_follows_the_trainable_weights_and_the_export_is_still_whole(tra
     code = FROZEN.replace("SIZE", "10_000_000")
     run = resume(train(code), rounds=4)
 
-    assert {(each.pushed_bytes, each.pulled_bytes) for each in run.rounds.all()} == {(80_000, 80_000)}
+    assert {(merged.pushed_bytes, merged.pulled_bytes) for merged in run.rounds.all()} == {(80_000, 80_000)}
     assert torch.equal(load_strictly(run, code)[1].backbone, fresh_model(functions_of(code))[1].backbone)
 
 

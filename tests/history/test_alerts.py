@@ -41,7 +41,7 @@ def test_one_mail_in_text_and_html_lists_a_batchs_regressions_and_failures(load,
         assert "faster" not in body and body.index("-50.0%") < body.index("-10.0%")
     assert "<b>bold</b>" in text and "<b>bold" not in html
     (call,) = hook.calls
-    assert [each["model"] for each in call["regressions"]] == ["slow", "<b>bold</b>"]
+    assert [regression["model"] for regression in call["regressions"]] == ["slow", "<b>bold</b>"]
 
 
 def test_failures_alone_send_a_mail_and_good_news_sends_none(load, mail_server):
@@ -87,5 +87,5 @@ def test_a_sweep_is_one_message_once_all_of_it_has_ended(transactional_db, write
     last.let_go(State.FAILED, "It diverged.", "diverged")
     send()
     (call,) = hook.calls
-    assert [each["base"] for each in call["regressions"]] == [100, 100]
-    assert [each["name"] for each in call["failed"]] == [f"run {last}"]
+    assert [regression["base"] for regression in call["regressions"]] == [100, 100]
+    assert [case["name"] for case in call["failed"]] == [f"run {last}"]

@@ -8,7 +8,7 @@ from scheduler_app.history.versions import place_of
 
 
 def judged(new, earlier, *, higher=True, threshold=0.05, pinned=None):
-    values = [each if isinstance(each, Value) else Value(each) for each in earlier]
+    values = [given if isinstance(given, Value) else Value(given) for given in earlier]
     new = new if isinstance(new, Value) else Value(new)
     return judge(new, values, higher_is_better=higher, threshold=threshold, pinned=pinned)
 
@@ -18,7 +18,7 @@ def alarms(values, *, higher=True):
     earlier = [Value(values[0])]
     for value in values[1:]:
         earlier.append(Value(value, regression=judged(value, earlier, higher=higher).regression))
-    return [each.regression for each in earlier[1:]]
+    return [result.regression for result in earlier[1:]]
 
 
 def test_the_worked_example():
@@ -136,4 +136,4 @@ def test_versions_sort_as_versions():
         "2.1-gpu-x",
     ]
     assert sorted(set(map(place_of, versions))) == list(map(place_of, versions))
-    assert {place_of(each) for each in ("", "develop", "0.0.0", "1a2f3c4")} == {""}
+    assert {place_of(label) for label in ("", "develop", "0.0.0", "1a2f3c4")} == {""}

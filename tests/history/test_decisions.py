@@ -14,7 +14,7 @@ def staff(transactional_db):
 
 
 def alerting():
-    return [each.case.environment["framework"] for each in Result.objects.alerts()]
+    return [alert.case.environment["framework"] for alert in Result.objects.alerts()]
 
 
 def test_pinning_an_old_version_leaves_the_alerts_of_newer_ones_open(load, staff):

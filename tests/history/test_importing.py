@@ -70,7 +70,7 @@ def test_only_its_own_series_counts(load, record, facts):
 def test_use_is_recorded_and_never_checked(load):
     load({"a": third(markers="AVG_GPU_USE=90")})
     imported = load({"a": third(markers="AVG_GPU_USE=9")})
-    assert [each.value for each in imported.results] == [1210.5, 9] and not imported.regressions
+    assert [result.value for result in imported.results] == [1210.5, 9] and not imported.regressions
 
 
 def test_an_older_version_is_compared_with_those_before_it(load):
@@ -78,7 +78,7 @@ def test_an_older_version_is_compared_with_those_before_it(load):
     load(200, framework="1.11")
     assert only(load(100, framework="1.10")).comparisons["best"]["base"] == 100
     assert only(load(200, framework="develop")).comparisons["best"]["base"] == 200
-    assert [each.case.environment["framework"] for each in Result.objects.all()] == [
+    assert [result.case.environment["framework"] for result in Result.objects.all()] == [
         "1.9",
         "1.10",
         "1.11",
@@ -90,7 +90,9 @@ def test_a_side_branch_is_checked_against_the_main_one_and_leaves_it_alone(load)
     load(100, branch="develop")
     assert load(70, branch="slow-idea").regressions
     assert only(load(150, branch="fast-idea")).verdict == "improvement"
-    assert {each["base"] for each in only(load(100, branch="develop")).comparisons.values()} == {100}
+    assert {comparison["base"] for comparison in only(load(100, branch="develop")).comparisons.values()} == {
+        100
+    }
 
 
 def test_importing_twice_adds_nothing_also_from_a_copy_saved_on_windows(tmp_path):
@@ -109,7 +111,7 @@ def test_an_archive_is_read_in_the_order_of_its_versions(tmp_path):
     files = {f"log_1.{minor}/index/deep/a": third(speed) for minor, speed in ((10, 80), (8, 100), (9, 101))}
     files["1.10/dynamic_graph/index/a"] = third(10)
     imported = import_logs(write_batch(tmp_path, files), {})
-    assert [each.case.name for each in imported.regressions] == ["log_1.10/index/deep/a"]
+    assert [regression.case.name for regression in imported.regressions] == ["log_1.10/index/deep/a"]
     assert Case.objects.get(results__value=10).environment == {
         "framework": "1.10",
         "implement_type": "dynamic_graph",
@@ -124,7 +126,7 @@ def test_bad_files_are_named_and_the_rest_imported(tmp_path):
     (folder / "index" / "outside").symlink_to(tmp_path / "private")
     (folder / "index" / os.fsdecode(b"odd\xff_mem_1gpus")).write_text("Max= 5")
     imported = import_logs(folder, {})
-    assert [each.value for each in imported.results] == [1210.5, 5]
+    assert [result.value for result in imported.results] == [1210.5, 5]
     reasons = dict(imported.skipped)
     assert reasons.keys() == {"cut", "pipe", "dangling", "outside"}
     assert "cut short" in reasons["cut"] and "No such file" in reasons["dangling"]
@@ -148,7 +150,7 @@ def test_logs_are_kept_but_only_from_inside_the_batch(tmp_path):
 def test_a_huge_file_is_read_from_its_end(load, monkeypatch):
     monkeypatch.setattr(importing, "READ_BYTES", 1001)
     text = "step\n" * 1000 + third()
-    assert [each.value for each in load({"a": text, "b": text.encode("utf-16")}).results] == [1210.5] * 2
+    assert [result.value for result in load({"a": text, "b": text.encode("utf-16")}).results] == [1210.5] * 2
 
 
 def test_an_import_cut_short_goes_on_and_sends_one_message(tmp_path, monkeypatch, hook):
@@ -231,12 +233,12 @@ def test_a_develop_folder_is_named_so_and_goes_after_the_releases(transactional_
 
     imported = import_logs(tmp_path, {})
 
-    assert [each.case.environment["framework"] for each in Result.objects.all()] == [
+    assert [result.case.environment["framework"] for result in Result.objects.all()] == [
         "1.8.0",
         "1.10.0",
         "develop",
     ]
-    assert [each.value for each in imported.regressions] == [70]
+    assert [regression.value for regression in imported.regressions] == [70]
     assert import_logs(tmp_path, {}).known == 3
 
 

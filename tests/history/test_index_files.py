@@ -93,7 +93,8 @@ def read(name, content):
 def test_each_generation_gives_its_values_however_it_was_saved(name, text, values):
     for way, save in SAVED_AS.items():
         assert {
-            each.metric: (each.value, each.unit) for each in read(name, save(text)).measurements
+            measurement.metric: (measurement.value, measurement.unit)
+            for measurement in read(name, save(text)).measurements
         } == values, way
 
 

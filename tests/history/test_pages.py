@@ -17,7 +17,9 @@ def staff():
 
 
 def traces(client, series, query=""):
-    return {each["name"]: each for each in client.get(f"/history/{series.pk}/chart/{query}").json()["data"]}
+    return {
+        trace["name"]: trace for trace in client.get(f"/history/{series.pk}/chart/{query}").json()["data"]
+    }
 
 
 def test_the_page_filters_by_job_metric_and_hardware(staff, load):

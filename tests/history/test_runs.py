@@ -27,7 +27,7 @@ def after_step(model):
 
 def results_of(run):
     record_finished(unrecorded())
-    return {each.series.metric: each for each in Result.objects.filter(case__run=run)}
+    return {result.series.metric: result for result in Result.objects.filter(case__run=run)}
 
 
 def test_a_real_run_records_its_results_with_where_they_came_from(train, tmp_path):
@@ -36,8 +36,8 @@ def test_a_real_run_records_its_results_with_where_they_came_from(train, tmp_pat
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "First"], check=True)
     run = train(STEP.format(seconds=0.5), nodes=1)
 
-    results = {each.series.metric: each for each in Result.objects.all()}
-    described = {name: (each.series.unit, each.series.better) for name, each in results.items()}
+    results = {result.series.metric: result for result in Result.objects.all()}
+    described = {name: (result.series.unit, result.series.better) for name, result in results.items()}
     assert described == {
         "speed": ("samples/s", "higher"),
         "memory": ("MiB", "lower"),
@@ -148,7 +148,7 @@ def test_a_gpu_run_records_both_memories_its_cost_and_its_largest_batch(write_jo
     gpu = {"device": "cuda", "device_name": "RTX 4090", "cuda": "12.8", "cudnn": "91002", "max_batch": 96}
     samples = [(1, usage(700, 80)), (2, usage(500, 90))]
     results = results_of(finish(run, samples=samples, result={"loss": "NaN", "size": 3.0}, **gpu))
-    assert {name: each.value for name, each in results.items()} == {
+    assert {name: result.value for name, result in results.items()} == {
         **{"speed": 100, "memory": 700, "host_memory": 10, "cpu_use": 150, "gpu_use": 85},
         **{"max_batch": 96, "cost": 0.25, "eval/loss": None, "eval/size": 3},
     }
@@ -194,6 +194,6 @@ def test_an_extended_run_is_recorded_again_and_results_outlive_their_run(write_j
     results_of(run)
     results_of(finish(run))
     actions.delete(run.experiment)
-    assert [(each.case.name, each.case.get_absolute_url()) for each in Result.objects.all()] == [
+    assert [(result.case.name, result.case.get_absolute_url()) for result in Result.objects.all()] == [
         (run.label, "")
     ] * 2

@@ -44,8 +44,8 @@ def test_a_project_as_finder_zips_it(tmp_path):
 
     assert run.state == "FINISHED", run.message
     assert run.result == {"accuracy": 1}
-    assert [each.samples for each in run.rounds.all()] == [2 * 10 * 4] * 2
-    assert [each.name for each in actions.snapshot(zipped).outline.parameters] == ["width", "path"]
+    assert [merged.samples for merged in run.rounds.all()] == [2 * 10 * 4] * 2
+    assert [parameter.name for parameter in actions.snapshot(zipped).outline.parameters] == ["width", "path"]
 
 
 def test_a_batch_that_is_a_dataclass_is_moved_to_the_device():

@@ -74,7 +74,7 @@ def test_reading_and_changing_experiments(train, quiet_server, write_job, tmp_pa
         with pytest.raises(NotFinished, match="KILLED"):
             both.stop().wait()
         assert both.runs[1].resume(rounds=50).state == "PENDING" and both.refresh().runs[0].state == "KILLED"
-        assert [each.id for each in client.experiments()] == [both.id, done.id]
+        assert [experiment.id for experiment in client.experiments()] == [both.id, done.id]
         both.stop().delete()
         with pytest.raises(NotFound):
             both.refresh()

@@ -154,11 +154,11 @@ def test_every_command_says_where_it_runs_and_which_files_it_names():
     commands = {
         name: load_command_class(get_commands()[name], name) for group in COMMANDS.values() for name in group
     }
-    local = {name for name, each in commands.items() if not each.needs}
+    local = {name for name, command in commands.items() if not command.needs}
     assert local == {"init", "server", "serve", "scheduler", "standin", "import_sqlite"}
     for name in commands.keys() - local:
         options = commands[name].create_parser("roundhouse", name)._actions
-        paths = {each.dest for each in options if each.metavar in ("FILE", "DIR", "PATH")}
+        paths = {option.dest for option in options if option.metavar in ("FILE", "DIR", "PATH")}
         assert paths <= {*commands[name].reads, *commands[name].writes}, name
 
 

@@ -65,7 +65,9 @@ def test_install_submit_leave_upgrade_come_back_and_download(vm, command, spawn,
     assert "no-key-in-tests" not in (top / "environment").read_text() and top.stat().st_mode & 0o077 == 0
     assert not list(top.glob("python/lib/*/site-packages/torch*"))
     [serving] = psutil.Process(int((top / "keeper").read_text())).children()
-    assert [each.laddr.ip for each in serving.net_connections() if each.status == "LISTEN"] == ["127.0.0.1"]
+    assert [
+        connection.laddr.ip for connection in serving.net_connections() if connection.status == "LISTEN"
+    ] == ["127.0.0.1"]
 
     (slow := tmp_path / "slow").touch()
     job = write_job(WAITS.format(flag=str(slow)))
@@ -88,7 +90,7 @@ def test_install_submit_leave_upgrade_come_back_and_download(vm, command, spawn,
         assert (vm.home / "crontab").read_text() == f"@daily backup\n@reboot {top / 'roundhouse'} start\n"
         slow.unlink()
         rounds = experiment.wait(PATIENCE).document["runs"][0]["rounds"]
-        assert [each["number"] for each in rounds] == list(range(300))
+        assert [merged["number"] for merged in rounds] == list(range(300))
         assert safetensors.torch.load_file(experiment.download(tmp_path / "model"))["0.weight"].shape == (
             8,
             4,

@@ -32,7 +32,7 @@ def at(seconds):
 
 def test_shares_speed_and_the_slowest_node():
     found = spending(train=5, transfer=2, wait=1.5, merge=0.5, recover=1)
-    assert {each.key: each.share for each in found.shares} == pytest.approx(
+    assert {share.key: share.share for share in found.shares} == pytest.approx(
         {"train": 0.5, "transfer": 0.2, "wait": 0.15, "merge": 0.05, "recover": 0.1}
     )
     assert found.samples_per_second == pytest.approx(10)

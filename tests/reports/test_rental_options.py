@@ -16,7 +16,7 @@ WANTED = {"nodes": 4, "rounds": 100, "local_steps": 400, "compress": "int8", "ov
 def options_for(measured=MEASURED, **given):
     wanted = Settings(**WANTED | given, gpu_type="3090")
     options = rental_options(measured, wanted, find_offers(wanted, at_least=1)[0])
-    return {(each.gpu_name, each.nodes, each.gpus): each for each in options}
+    return {(option.gpu_name, option.nodes, option.gpus): option for option in options}
 
 
 def test_each_option_trains_on_the_same_samples_and_is_priced_by_hand(vast):
@@ -27,8 +27,8 @@ def test_each_option_trains_on_the_same_samples_and_is_priced_by_hand(vast):
         options
     )
     assert not any(name == "RTX 3060" for name, *_ in options)  # The job does not fit it.
-    assert {each.settings["steps"] * each.nodes * each.gpus for each in options.values()} == {160_000}
-    assert {key[0] for key, each in options.items() if each.is_measured} == {"RTX 3090"}
+    assert {option.settings["steps"] * option.nodes * option.gpus for option in options.values()} == {160_000}
+    assert {key[0] for key, option in options.items() if option.is_measured} == {"RTX 3090"}
 
     # The start, the steps at 44 / 97 of their time, and the last update's way back.
     alone = options["RTX 4090", 1, 1]

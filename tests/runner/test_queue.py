@@ -37,7 +37,7 @@ def seats(run):
 def test_no_slot_or_gpu_is_given_out_twice_between_a_scheduler_and_a_train(submit):
     add_node("a", slots=3, gpus=2)
     add_node("b", slots=1, gpus=1)
-    scheduler, headless = (Coordinator.for_this_process(takes_queue=each) for each in (True, False))
+    scheduler, headless = (Coordinator.for_this_process(takes_queue=flag) for flag in (True, False))
     queued, own, small = submit(gpus=1), submit(headless, gpus=1), submit(nodes=1, gpus=0)
 
     assert claims.claim_next(scheduler).run_id == queued.pk
@@ -121,7 +121,7 @@ def test_a_scheduler_on_another_host_is_gone_once_its_lease_runs_out(submit):
 def test_a_scheduler_foresees_the_runs_of_one_that_has_fallen_silent(submit, settings):
     add_node("a", slots=2)
     remote = Coordinator.objects.create(host="elsewhere", pid=1, process_start="1", takes_queue=True)
-    heir, train = (Coordinator.for_this_process(takes_queue=each) for each in (True, False))
+    heir, train = (Coordinator.for_this_process(takes_queue=flag) for flag in (True, False))
     submit()
     claims.claim_next(remote)
     settings.ROUNDHOUSE_LEASE_SECONDS = 3000

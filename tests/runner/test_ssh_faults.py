@@ -123,13 +123,13 @@ def test_another_coordinator_takes_a_worker_over_and_a_stop_reaches_one_that_is_
 
     train_and_die()
     train_and_die()
-    [pid] = {each["pid"] for each in journal(tmp_path)}
-    assert is_alive(pid) and [each.number for each in run.rounds.all()] == list(range(run.rounds.count()))
+    [pid] = {entry["pid"] for entry in journal(tmp_path)}
+    assert is_alive(pid) and [merged.number for merged in run.rounds.all()] == list(range(run.rounds.count()))
     actions.stop(JobRun.named(run.label))
     until(lambda: not is_alive(pid))
 
     before = journal(tmp_path)
-    assert [each["moments"] for each in before] == list(range(1, len(before) + 1))
+    assert [entry["moments"] for entry in before] == list(range(1, len(before) + 1))
     run = resume(run, rounds=JobRun.find(run.label).rounds_saved + 1)
     assert journal(tmp_path)[len(before)]["moments"] > len(before) - 1
     assert run.state == "FINISHED" and "has the state that it kept" in warnings(run)[-1]

@@ -67,7 +67,7 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
     text, page = told(run), staff.get(f"/runs/{run}/")
 
     assert "Steps: 8 " in text and f"run SCRIPT --init-from {run.experiment_id}" in text
-    assert [each for each in ("samples/s", "resume", "unfinished", "eval-every") if each in text] == []
+    assert [word for word in ("samples/s", "resume", "unfinished", "eval-every") if word in text] == []
     assert newest_round(run) == 1 and "samples/s" not in page.text and 'id="resume"' not in page.text
     listed = {name: value for group in page.context["settings"].values() for name, value in group}
     assert listed["args"] == "--flag" and not listed.keys() & {"rounds", "lr", "batch-size"}

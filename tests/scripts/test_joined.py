@@ -53,7 +53,7 @@ def test_two_workers_equal_averaging_by_hand_and_the_code_after_finish_has_the_m
     exec(textwrap.dedent(MODEL), own := {})
     torch.manual_seed(3)
     models = [first := own["network"](), copy.deepcopy(first)]
-    optimizers = [torch.optim.Adam(each.parameters()) for each in models]
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models]
     for step in range(10):
         for rank, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):
             inputs, targets = own["batch"](rank, step)
@@ -63,7 +63,8 @@ def test_two_workers_equal_averaging_by_hand_and_the_code_after_finish_has_the_m
             optimizer.step()
         if step in (3, 7, 9):
             mean = {
-                name: (each + models[1].state_dict()[name]) / 2 for name, each in first.state_dict().items()
+                name: (tensor + models[1].state_dict()[name]) / 2
+                for name, tensor in first.state_dict().items()
             }
             for model in models:
                 model.load_state_dict(mean)
@@ -73,9 +74,9 @@ def test_two_workers_equal_averaging_by_hand_and_the_code_after_finish_has_the_m
         torch.testing.assert_close(
             load_file(run.files_folder / f"{name}.safetensors"), exported(run), rtol=0, atol=0
         )
-    assert ([each.steps for each in run.rounds.all()], str(run.extent)) == ([8, 8, 4], "10/10 steps")
-    assert run.result == {"score": 0.25, "rank": 0} and all(each.loss > 0 for each in run.rounds.all())
-    assert {"flushed-0", "flushed-1"} < {each.name for each in run.files_folder.iterdir()}
+    assert ([merged.steps for merged in run.rounds.all()], str(run.extent)) == ([8, 8, 4], "10/10 steps")
+    assert run.result == {"score": 0.25, "rank": 0} and all(merged.loss > 0 for merged in run.rounds.all())
+    assert {"flushed-0", "flushed-1"} < {path.name for path in run.files_folder.iterdir()}
     assert (run.files_folder / "samples/story/10.txt").read_text() == "<b>"
     picture = Image.open(run.files_folder / "samples/picture/10.png")
     assert [picture.getpixel((x, 0)) for x in (0, 1)] == [(0, 51, 0), (255, 0, 255)]
@@ -86,7 +87,7 @@ def test_one_worker_with_two_models_equals_the_script_run_alone(script, tmp_path
     gan = """
         torch.manual_seed(7)
         generator, critic = network(), nn.Sequential(nn.Dropout(), nn.Linear(4, 1))
-        g_opt, c_opt = (torch.optim.SGD(each.parameters(), 0.01, 0.9) for each in (generator, critic))
+        g_opt, c_opt = (torch.optim.SGD(model.parameters(), 0.01, 0.9) for model in (generator, critic))
         run = roundhouse.join(c_opt, g_opt, generator=generator, critic=critic)
         while run.step < 32:
             c_opt.zero_grad()
@@ -124,11 +125,11 @@ EPOCHS = """
 def assert_one_history(scratch):
     """Whoever took a step, and however often, had the same data and rate. Returns the entries."""
     entries = journal(scratch)
-    steps = {(each["rank"], each["step"]): each for each in entries}
-    assert all(steps[each["rank"], each["step"]] == each for each in entries)
-    assert all((each["lr"], each["epoch"]) == (1 + each["step"], each["step"] // 10) for each in entries)
+    steps = {(entry["rank"], entry["step"]): entry for entry in entries}
+    assert all(steps[entry["rank"], entry["step"]] == entry for entry in entries)
+    assert all((entry["lr"], entry["epoch"]) == (1 + entry["step"], entry["step"] // 10) for entry in entries)
     orders = [
-        [row for (_, at), each in sorted(steps.items()) if at // 10 == n for row in each["rows"]]
+        [row for (_, at), entries in sorted(steps.items()) if at // 10 == n for row in entries["rows"]]
         for n in range(6)
     ]
     assert all(len(set(order)) == len(order) for order in orders)
@@ -146,10 +147,10 @@ def test_a_killed_worker_goes_on_at_the_runs_step_with_its_rate_and_data(script,
     run = script(MODEL, dying, EPOCHS, nodes=2, min_nodes=2, local_steps=8, overlap=overlap)
 
     assert (run.state, run.message, len(errors(run)), run.steps_done) == ("FINISHED", "", 1, 60)
-    theirs = [each["step"] for each in assert_one_history(tmp_path) if each["rank"]]
+    theirs = [entry["step"] for entry in assert_one_history(tmp_path) if entry["rank"]]
     assert theirs == [*range(13), *range(8, 60)]
     assert exported(run)["0"].unique().tolist() == [1.5 * sum(range(1, 61))]
-    assert sum(each.samples for each in run.rounds.all()) == 240
+    assert sum(merged.samples for merged in run.rounds.all()) == 240
 
 
 def test_a_resume_continues_the_schedule_and_the_data(script, tmp_path, monkeypatch):
@@ -167,12 +168,12 @@ def test_a_resume_continues_the_schedule_and_the_data(script, tmp_path, monkeypa
     (tmp_path / "go").touch()
     run = resume(run)
 
-    assert [each["step"] for each in assert_one_history(tmp_path) if each["rank"]] == [
+    assert [entry["step"] for entry in assert_one_history(tmp_path) if entry["rank"]] == [
         *range(26),
         *range(24, 60),
     ]
     assert exported(run)["0"].unique().tolist() == [1.5 * sum(range(1, 61))]
-    assert [each.samples for each in run.rounds.all()] == [32] * 7 + [16]
+    assert [merged.samples for merged in run.rounds.all()] == [32] * 7 + [16]
 
 
 def test_the_processes_of_a_worker_get_torchruns_variables_and_train_with_ddp(script, tmp_path):
@@ -196,10 +197,10 @@ def test_the_processes_of_a_worker_get_torchruns_variables_and_train_with_ddp(sc
 
     entries = journal(tmp_path)
     assert run.state == "FINISHED", run.message
-    assert {(each["rank"], each["local"], each["size"]) for each in entries} == {
+    assert {(entry["rank"], entry["local"], entry["size"]) for entry in entries} == {
         (n, str(n % 2), 4) for n in range(4)
     }
-    assert sorted(each["row"] for each in entries) == list(range(16))
+    assert sorted(entry["row"] for entry in entries) == list(range(16))
     assert exported(run) == {"weight": sum(range(16)) / 4}
 
 

@@ -103,9 +103,9 @@ def test_after_a_long_outage_the_first_link_to_be_back_does_not_end_the_wait_for
         with script.started(COUNTING, **SETTINGS) as run:
             until(lambda: are_held(tmp_path))
             cut_0(), cut_1()
-            until(lambda: all(each._detached_for for each in sessions.values()))
+            until(lambda: all(session._detached_for for session in sessions.values()))
             mend_0()
-            until(lambda: any(each._missed_for for each in sessions.values()))
+            until(lambda: any(session._missed_for for session in sessions.values()))
             mend_1()
             (tmp_path / "go").touch()
 

@@ -57,7 +57,7 @@ if __name__ == "__main__":
         assert json.loads((run.files_folder / "seen.json").read_text()) == [
             argv, 42, "read", "Own", ["src", "words.txt"], False
         ]  # fmt: skip
-        assert (run.params, [each.name for each in run.files_folder.iterdir()]) == (
+        assert (run.params, [path.name for path in run.files_folder.iterdir()]) == (
             {"lr": value},
             ["seen.json"],
         )

@@ -29,11 +29,11 @@ SETTINGS = {"nodes": 2, "min_nodes": 2, "local_steps": 2}
 def batches_of(scratch, steps, lr):
     """For each step and rank, the rows of its batches. A step that was taken again had the same ones."""
     entries = journal(scratch)
-    assert [each["lr"] for each in entries] == pytest.approx([lr(each["step"]) for each in entries])
+    assert [entry["lr"] for entry in entries] == pytest.approx([lr(entry["step"]) for entry in entries])
     taken = [[[], []] for _ in range(steps)]
-    for each in entries:
-        if each["rows"] not in (own := taken[each["step"]][each["rank"]]):
-            own.append(each["rows"])
+    for entry in entries:
+        if entry["rows"] not in (own := taken[entry["step"]][entry["rank"]]):
+            own.append(entry["rows"])
     for first in range(0, steps, 3):  # an epoch of 24 rows, in steps of two batches of two
         rows = [row for step in taken[first : first + 3] for own in step for batch in own for row in batch]
         assert sorted(rows) == list(range(24))
@@ -48,7 +48,7 @@ def averaged_by_hand(model, taken, loss_of, lr):
             (sum(loss_of(own, rows) for rows in own_batches) / len(own_batches)).backward()
             torch.optim.SGD(own.parameters(), lr(step)).step()
         if step % 2 or step + 1 == len(taken):
-            for ours, theirs in zip(*(each.parameters() for each in models), strict=True):
+            for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
                 ours.data = (ours.data + theirs.data) / 2
                 theirs.data = ours.data.clone()
     return model
@@ -118,8 +118,8 @@ def test_a_hugging_face_trainer_with_peft(script, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
     assert run.result == {"loss": pytest.approx(loss_of(expected, list(range(8))).item(), 1e-4)}
     assert all("lora" in name for name in exported(run)) and run.account["bytes"]["first weights"] < 2000
-    assert [each.name for each in (run.files_folder / "out").iterdir()] == ["checkpoint-9"]
-    assert [each.samples for each in run.rounds.all()] == [16] * 4 + [8]
+    assert [path.name for path in (run.files_folder / "out").iterdir()] == ["checkpoint-9"]
+    assert [merged.samples for merged in run.rounds.all()] == [16] * 4 + [8]
     assert 3 < run.rounds.first().loss < 4  # about ln 32
     assert_curves_by_step(run, lr)
 

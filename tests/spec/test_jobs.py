@@ -64,7 +64,7 @@ def test_parameters_types_and_defaults_come_from_the_syntax_tree(pack, tmp_path,
 
     compile(zipfile.ZipFile(tmp_path / "bundle").read("main.py"), "main.py", "exec")
     assert outline.settings == {"batch_size": 8, "seed": 3, "local_steps": 7}
-    assert [(each.name, each.type, each.default) for each in outline.parameters] == [
+    assert [(parameter.name, parameter.type, parameter.default) for parameter in outline.parameters] == [
         ("width", "int", 64),
         ("dropout", "float", 0),
         ("name", "str", "x"),
@@ -79,7 +79,7 @@ def test_parameters_types_and_defaults_come_from_the_syntax_tree(pack, tmp_path,
 
 
 def test_given_settings_win_over_the_header_and_that_over_signatures(outline):
-    plain, given = (make_plan(outline, each).settings for each in ({}, {"Local-Steps": "9", "seed": 0}))
+    plain, given = (make_plan(outline, options).settings for options in ({}, {"Local-Steps": "9", "seed": 0}))
 
     assert (plain.local_steps, plain.seed, plain.batch_size, plain.lr, plain.compress) == (
         7,

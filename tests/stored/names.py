@@ -30,7 +30,7 @@ DOCUMENTED = [
 VARIABLE = re.compile(r'"((?:ROUNDHOUSE|VAST|RAY|DATABASE|REDIS|XDG)_[A-Z_]+)"')
 JSON_COMMANDS = ["status", "status 1"]
 JSON_ROUTES = ["experiments", "experiments/1", "nodes", "train/v2/runs"]
-JSON_ROUTES += [f"runs/1.2/{each}" for each in ("events", "metrics", "output")]
+JSON_ROUTES += [f"runs/1.2/{part}" for part in ("events", "metrics", "output")]
 
 
 def commands():
@@ -52,7 +52,7 @@ def _flags(subject: str, parser: ArgumentParser):
             for verb, inner in action.choices.items():
                 yield from _flags(f"{subject} {verb}", inner)
         elif action.choices:
-            yield subject, [f"{flag}={each}" for flag in action.option_strings for each in action.choices]
+            yield subject, [f"{flag}={choice}" for flag in action.option_strings for choice in action.choices]
 
 
 def environment():
@@ -86,10 +86,14 @@ def routes():
     paths = [view[1] for view in extract_views_from_urlpatterns(get_resolver().url_patterns)]
     yield "pages", ["/" + re.sub("<.*?>", "*", path) for path in paths if not re.match("admin/|api/", path)]
     yield "admin", [model._meta.label for model in admin.site._registry]
-    yield "websockets", [str(each.pattern) for each in websocket_urlpatterns]
+    yield "websockets", [str(route.pattern) for route in websocket_urlpatterns]
     for path, methods in api.get_openapi_schema()["paths"].items():
         for method, described in methods.items():
-            query = [each["name"] for each in described.get("parameters", []) if each["in"] == "query"]
+            query = [
+                parameter["name"]
+                for parameter in described.get("parameters", [])
+                if parameter["in"] == "query"
+            ]
             yield f"{method.upper()} {re.sub('{.*?}', '*', path)}", query
 
 
@@ -125,13 +129,13 @@ def json_keys(token: str):
 
 def _keys(subject: str, value):
     if isinstance(value, list):
-        for each in value:
-            yield from _keys(subject, each)
+        for inner in value:
+            yield from _keys(subject, inner)
     elif isinstance(value, dict):
         yield subject.strip(), list(value)
-        for key, each in value.items():
+        for key, inner in value.items():
             if key != "settings":  # These are the YAML keys, and test_stored.py compares their values.
-                yield from _keys(f"{subject}.{key}", each)
+                yield from _keys(f"{subject}.{key}", inner)
 
 
 def read(text: str) -> dict[str, set[str]]:

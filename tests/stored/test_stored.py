@@ -51,8 +51,8 @@ def test_a_run_resumes_as_if_it_had_never_stopped(stored):
     said = Folder(stored / "home").run("resume", "1.2", "--rounds", 6, "--output", model, "--json")
 
     run = json.loads(said)["runs"][1]
-    assert [each["number"] for each in run["rounds"]] == list(range(6))
-    assert run["account"]["bytes"]["updates"] == sum(each["pulled_bytes"] for each in run["rounds"])
+    assert [merged["number"] for merged in run["rounds"]] == list(range(6))
+    assert run["account"]["bytes"]["updates"] == sum(merged["pulled_bytes"] for merged in run["rounds"])
     torch.testing.assert_close(load_file(model), load_file(stored / "after-6-rounds.safetensors"))
 
 

@@ -25,7 +25,8 @@ def start_schedulers(spawn):
     def start(count, lease=20):
         env = {"ROUNDHOUSE_LEASE_SECONDS": str(lease)}
         started = {
-            each.pid: each for each in [spawn("scheduler", env=env, stderr=None) for _ in range(count)]
+            scheduler.pid: scheduler
+            for scheduler in [spawn("scheduler", env=env, stderr=None) for _ in range(count)]
         }
         until(lambda: Coordinator.objects.filter(pid__in=started).count() == count)
         return started

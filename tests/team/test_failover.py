@@ -144,7 +144,7 @@ def test_nothing_is_scheduled_rented_or_told_twice_around_a_frozen_scheduler(
         assert scheduler.wait(PATIENCE) == 0
 
     assert (current(run).state, Experiment.objects.count()) == ("FINISHED", 2)
-    assert [each.number for each in run.rounds.all()] == [0, 1, 2, 3]
+    assert [merged.number for merged in run.rounds.all()] == [0, 1, 2, 3]
     assert (len(sent(vast, "create")), vast.instances) == (1, [])
     assert vast.spent() <= current(run).cost_usd <= 1.5 * vast.spent()
     assert [call["event"] for call in hook.calls] == ["experiment.ended"]

@@ -95,7 +95,7 @@ def race(work):
             return work()
 
     with ThreadPoolExecutor(RIVALS) as pool:
-        return [each.result() for each in [apart(pool, rival) for _ in range(RIVALS)]]
+        return [future.result() for future in [apart(pool, rival) for _ in range(RIVALS)]]
 
 
 def claim_all():

@@ -45,4 +45,4 @@ def test_a_run_and_all_records_survive_a_restore_a_move_and_another_restore(post
 
     assert records() == before
     [run] = json.loads(manage("resume", 1, "--rounds=3", "--json"))["runs"]
-    assert [each["number"] for each in run["rounds"]] == [0, 1, 2]
+    assert [merged["number"] for merged in run["rounds"]] == [0, 1, 2]

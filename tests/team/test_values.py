@@ -29,11 +29,11 @@ def test_long_text_and_large_numbers_are_kept(db):
 def test_no_field_has_a_narrow_column():
     """A new field is one of scheduler_app.models.fields, or a 64-bit integer."""
     fields = [
-        each for model in apps.get_app_config("scheduler_app").get_models() for each in model._meta.fields
+        field for model in apps.get_app_config("scheduler_app").get_models() for field in model._meta.fields
     ]
     narrow = ("varchar", "jsonb", "smallint", "integer")
     assert [
-        each for each in fields if not each.is_relation and each.db_type(connection).startswith(narrow)
+        field for field in fields if not field.is_relation and field.db_type(connection).startswith(narrow)
     ] == []
 
 

@@ -251,12 +251,12 @@ def test_a_worker_with_two_gpus_has_a_sampled_process_on_each(
 
     assert {entry["visible"] for entry in journal(tmp_path)} == {"0,1"}
     pids = {entry["rank"]: entry["pid"] for entry in journal(tmp_path)}
-    assert {each["local_rank"]: each["pid"] for each in described} == pids
-    assert [(each["gpu_ids"], each["gpus"][0]["uuid"]) for each in described] == [
+    assert {entry["local_rank"]: entry["pid"] for entry in described} == pids
+    assert [(entry["gpu_ids"], entry["gpus"][0]["uuid"]) for entry in described] == [
         ([0], "GPU-aaaa"),
         ([1], "GPU-bbbb"),
     ]
-    assert usage["rss"] == sum(each["rss"] for each in usage["processes"])
+    assert usage["rss"] == sum(process["rss"] for process in usage["processes"])
 
 
 def test_a_systemd_units_memory_limit_is_seen(tmp_path, monkeypatch):

@@ -27,14 +27,14 @@ def offer(speed, price):
 
 
 def worth(machines):
-    return min(each.speed for each in machines) / sum(each.all_in for each in machines)
+    return min(machine.speed for machine in machines) / sum(machine.all_in for machine in machines)
 
 
 def test_the_choice_is_the_best_of_all_combinations():
     draw = random.Random(0).uniform
     for held in [0, 1] * 20:
         offers, beside = ([offer(draw(10, 99), draw(0.1, 1)) for _ in range(count)] for count in (8, held))
-        best = max(worth([*each, *beside]) for each in itertools.combinations(offers, 3))
+        best = max(worth([*trio, *beside]) for trio in itertools.combinations(offers, 3))
         assert worth(choose(offers, Settings(), 3, beside=beside) + beside) == pytest.approx(best)
 
 
@@ -61,13 +61,13 @@ def test_without_a_gpu_type_the_memory_of_an_earlier_run_is_asked_for(vast, subm
 async def test_a_sweep_of_gpu_types_is_priced_by_its_dearest_and_keeps_no_machine_of_another(vast, submit):
     coordinator = await db(submit, sweep={"gpu-type": [3060, "T4"]})
     runs = await db(lambda: [run.spec for run in JobRun.objects.all()])
-    assert [each.gpus for each in (await db(renting.search, *runs))[1].chosen] == ["Tesla T4"]
+    assert [offer.gpus for offer in (await db(renting.search, *runs))[1].chosen] == ["Tesla T4"]
     async with reconciling():
         for _ in runs:
             async with await db(Attempt, coordinator) as run:
                 await run.place()
     await reconcile_until(nothing_open)
-    assert [each.offer["gpu_name"] for each in vast.history] == ["RTX 3060", "Tesla T4"]
+    assert [instance.offer["gpu_name"] for instance in vast.history] == ["RTX 3060", "Tesla T4"]
 
 
 def test_paths_that_only_this_machine_has_are_warned_of(vast, write_job, tmp_path, admin_user):

@@ -28,7 +28,7 @@ async def test_ranks_are_rented_side_by_side_past_429s_and_share_a_machines_gpus
         assert placed[0].node == placed[1].node != placed[2].node
         assert placed[0].seat != placed[1].seat
         assert await db(Node.objects.filter(backend="vast").count) == len(ours(vast)) == 2
-        assert all(each.direct.connections for each in ours(vast))
+        assert all(instance.direct.connections for instance in ours(vast))
         await run.noted("2 machines with 2 × RTX 3060")
     assert not await db(Node.objects.exists)
 
@@ -50,8 +50,12 @@ async def test_a_stumble_on_the_way_costs_no_restart(vast, attempt, fault, creat
     async with attempt(fault, interruptible=True) as run:
         await run.place()
         asked = sent(vast, "create")
-        assert len({each.path for each in asked}) == len({each.given["label"] for each in asked}) == creates
-        assert len(asked) == creates and all(each.given["price"] for each in asked)
+        assert (
+            len({request.path for request in asked})
+            == len({request.given["label"] for request in asked})
+            == creates
+        )
+        assert len(asked) == creates and all(request.given["price"] for request in asked)
         await eventually(lambda: len(ours(vast)) == 1)
 
 
@@ -193,8 +197,8 @@ async def test_a_set_reuses_its_machines_and_releases_those_left_over(vast, subm
     )
     coordinator = await db(submit, sweep={"nodes": [2, 1]})
     async with await db(Attempt, coordinator) as first:
-        used = {each.node for each in await asyncio.gather(first.place(0), first.place(1))}
-    latest = max(each.checked_in_at for each in await rentals())
+        used = {placed.node for placed in await asyncio.gather(first.place(0), first.place(1))}
+    latest = max(rental.checked_in_at for rental in await rentals())
     await reconcile_until(lambda: Rental.objects.wanted().filter(fed_at__gt=latest).count() == 2)
 
     async with reconciling(), await db(Attempt, coordinator) as second:

@@ -27,9 +27,9 @@ USUAL = Work(steps=100, train_seconds=10, transfer_seconds=1, bytes=1000)
 )
 def test_who_counts_as_far_slower(work, score, blocks, lag):
     lags = lasting_lags(
-        [{0: USUAL, 1: USUAL, 2: each} for each in work], {0: 90, 1: 90, 2: score}, blocks=blocks
+        [{0: USUAL, 1: USUAL, 2: third} for third in work], {0: 90, 1: 90, 2: score}, blocks=blocks
     )
-    assert {position: each.overall for position, each in lags.items()} == ({2: lag} if lag else {})
+    assert {position: lag.overall for position, lag in lags.items()} == ({2: lag} if lag else {})
 
 
 def test_a_slow_machine_goes_only_if_that_pays_back_and_only_once(vast, submit):

@@ -33,7 +33,7 @@ def test_rent_three_lose_one_replace_it_and_leave_nothing(vast, spawn, write_job
 
     assert train.returncode == 0, said
     [run] = json.loads(printed)["runs"]
-    assert min(each["survivors"] for each in run["rounds"]) < run["rounds"][-1]["survivors"] == 3
+    assert min(merged["survivors"] for merged in run["rounds"]) < run["rounds"][-1]["survivors"] == 3
     assert re.search(
         r"Renting 3 machines.* an hour.*must stay on.*Rented.*was outbid.*Rented", said, re.DOTALL
     )
@@ -87,7 +87,9 @@ def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn
     assert figures["measured"]["data_bytes"] == 10**7 and "Sending data:" in said
     assert figures["worst"]["data_seconds"] == 3 * figures["measured"]["data_seconds"] > 0
     assert "The budget is too low" in said and "The same samples on other machines" in said
-    [pair] = [each for each in figures["options"] if (each["gpu_name"], each["nodes"]) == ("RTX 5090", 2)]
+    [pair] = [
+        option for option in figures["options"] if (option["gpu_name"], option["nodes"]) == ("RTX 5090", 2)
+    ]
     assert "--backend vast" in pair["command"] and "--rounds" not in pair["command"]
     assert re.search(r"--gpu-type RTX_5090 .*--nodes 2 .*--steps \d+", pair["command"])
 
@@ -112,7 +114,7 @@ def test_a_machine_whose_gpu_fails_and_one_that_is_slow_are_replaced_and_avoided
     failed, slow = Rental.objects.filter(blamed=True)
     assert "its GPU failed" in failed.reason and "uncorrectable ECC" in failed.reason
     assert slow.instance_id == vast.history[2].id and "far slower than its like: its steps" in slow.reason
-    assert len({each.offer["machine_id"] for each in vast.history}) == 4 and not vast.instances
+    assert len({instance.offer["machine_id"] for instance in vast.history}) == 4 and not vast.instances
 
 
 def test_a_live_run_grows_and_shrinks_and_gives_up_only_the_machine_that_it_lost(vast, write_job):
@@ -128,7 +130,7 @@ def test_a_live_run_grows_and_shrinks_and_gives_up_only_the_machine_that_it_lost
 
         first, second = Rental.objects.all()
         assert (first.phase, second.reason) == ("READY", "the run has fewer workers now")
-        assert [each.id for each in vast.instances] == [first.instance_id] and not second.blamed
+        assert [instance.id for instance in vast.instances] == [first.instance_id] and not second.blamed
         actions.stop(runs)
 
     assert (len(vast.history), vast.instances, run.workers.count(), errors(run)) == (2, [], 2, [])

@@ -19,11 +19,15 @@ def test_a_public_https_address_is_allowed_and_gets_secure_cookies(spawn):
     link = next(line.strip() for line in process.stdout if "/accounts/link/" in line)
     assert link.startswith("https://train.example.org/")
     (port,) = (
-        each.laddr.port for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"
+        connection.laddr.port
+        for connection in psutil.Process(process.pid).net_connections()
+        if connection.status == "LISTEN"
     )
 
     proxied = {"Host": "train.example.org", "X-Forwarded-Proto": "https"}
     url = link.replace("https://train.example.org", f"http://127.0.0.1:{port}")
     reply = httpx.get(url, headers=proxied, timeout=PATIENCE, trust_env=False)
-    session = next(each for each in reply.headers.get_list("Set-Cookie") if each.startswith("sessionid"))
+    session = next(
+        cookie for cookie in reply.headers.get_list("Set-Cookie") if cookie.startswith("sessionid")
+    )
     assert "Secure" in session and "HttpOnly" in session

@@ -146,7 +146,7 @@ def test_the_list_is_filtered_and_paged_in_a_constant_number_of_queries(
     made = [str(queue(write_job(), project=["even", "odd"][number % 2])) for number in range(15)]
 
     def ids(**query):
-        return [each["id"] for each in api.get("/api/experiments", query).json()["experiments"]]
+        return [experiment["id"] for experiment in api.get("/api/experiments", query).json()["experiments"]]
 
     assert [ids(per_page=10, page=page) for page in (1, 2, 3)] == [made[:4:-1], made[4::-1], []]
     assert ids(project="odd") == made[1::2][::-1]

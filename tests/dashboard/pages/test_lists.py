@@ -31,11 +31,13 @@ def test_five_thousand_runs_are_paged_in_as_few_queries_as_three_and_no_history_
     large = store(*[{}] * 2500)
     shared = {"project": large.project, "job": large.job, "name": "job", "settings": large.settings}
     singles = Experiment.objects.bulk_create(Experiment(**shared) for _ in range(2500))
-    JobRun.objects.bulk_create(JobRun(experiment=each, number=1, settings=each.settings) for each in singles)
+    JobRun.objects.bulk_create(
+        JobRun(experiment=single, number=1, settings=single.settings) for single in singles
+    )
     store({}, {})
     many = [queries(staff, url) for url in urls]
     assert list(map(len, many)) == few
-    assert not any('"scheduler_app_metric"' in sql for each in many for sql in each)
+    assert not any('"scheduler_app_metric"' in sql for queries in many for sql in queries)
     assert len(listed(staff.get("/?page=2"))) == 25
     assert listed(staff.get(f"/experiments/{large}/?page=50"))[-1] == f"{large}.2500"
     assert len(staff.get(f"/experiments/{large}/?csv=1").getvalue().decode().splitlines()) == 2501

@@ -51,7 +51,7 @@ def test_a_resume_hides_superseded_rounds_and_the_hour_in_between():
     add_round_events(run, 1, at=3614, seconds=2)
     figure = timeline_figure(run, 8)
     assert (traces(figure)["rounds"]["base"], traces(figure)["rounds"]["x"]) == ([0, 14], [1, 2])
-    assert [(each["text"], each["x"]) for each in figure["layout"]["annotations"]] == [
+    assert [(annotation["text"], annotation["x"]) for annotation in figure["layout"]["annotations"]] == [
         ("paused for 1h 00m", 2)
     ]
     alone = timeline_figure(run, 1)

@@ -81,12 +81,12 @@ async def test_a_create_that_arrives_late_does_not_make_the_next_too_soon(vast, 
     really_send, delays = Client._send, [0, 0, 0, 0, 0, vast.pace * 3]
     monkeypatch.setattr(Client, "_send", send)
     await create(7001), await create(7002)
-    assert [each.status for each in vast.requests] == [200, 200]
+    assert [request.status for request in vast.requests] == [200, 200]
 
 
 async def test_searches_keep_within_ten_a_minute(vast):
     await asyncio.gather(*(vast_client().search({"limit": 1}) for _ in range(12)))
-    assert [each.status for each in vast.requests] == [200] * 12
+    assert [request.status for request in vast.requests] == [200] * 12
 
 
 async def test_a_listing_is_whole_or_an_error_and_holds_no_secret(vast):

@@ -40,7 +40,7 @@ def test_a_family_finds_its_members_and_no_other_gpu(vast):
         "V100, t4": {"Tesla V100", "Tesla T4"},
         "A6000, RTX 6000 Ada": {"RTX A6000", "RTX 6000Ada"},
     }.items():
-        assert {each.gpu_name for each in search(gpu_type=written)} == names
+        assert {offer.gpu_name for offer in search(gpu_type=written)} == names
 
 
 def test_offers_are_ranked_by_speed_for_the_dollar_even_past_the_services_cut(vast, monkeypatch):
@@ -48,14 +48,14 @@ def test_offers_are_ranked_by_speed_for_the_dollar_even_past_the_services_cut(va
     found = search(nodes=1)
     assert (found[0].gpu_name, found[0].speed) == ("RTX 4090", 97)
     assert found[0].speed_per_dollar == pytest.approx(97 / (0.28 * 1.03 + 32 * 0.15 / 720 + 0.04 + 0.005))
-    assert found == sorted(found, key=lambda each: -each.speed / each.all_in)
+    assert found == sorted(found, key=lambda offer: -offer.speed / offer.all_in)
     assert search(nodes=1, gpus=0)[0].gpu_name == "RTX 3060"
 
 
 def test_an_offer_without_a_score_is_guessed_from_its_like_or_its_tflops(vast):
     def guessed(**given):
         return [
-            each.speed for each in search(nodes=1, gpu_type="A100 SXM4", **given) if each.speed_is_guessed
+            offer.speed for offer in search(nodes=1, gpu_type="A100 SXM4", **given) if offer.speed_is_guessed
         ]
 
     assert (guessed(), guessed(min_bandwidth=950)) == ([120], [19.5])
@@ -80,7 +80,7 @@ def test_every_filter_holds_even_if_the_service_ignores_it(vast, monkeypatch, se
     found = search(
         nodes=1, gpu_memory=24, max_price=0.31, country="us, pl", min_bandwidth=500, min_reliability=0.99
     )
-    assert [each.id for each in found] == [7034, 7020, 7024]
+    assert [offer.id for offer in found] == [7034, 7020, 7024]
 
 
 def test_offers_are_ranked_with_their_disk_and_traffic(vast):
@@ -94,7 +94,7 @@ def test_offers_are_ranked_with_their_disk_and_traffic(vast):
 def test_a_bid_has_a_margin_and_stays_within_max_price(vast):
     found = search(gpu_type="RTX_4090", interruptible=True, max_price=0.185)
     least = {row.id: row.min_bid for _, rows in offers._cache.values() for row in rows}
-    assert all(least[each.id] <= each.bid and each.hourly <= 0.185 for each in found)
+    assert all(least[offer.id] <= offer.bid and offer.hourly <= 0.185 for offer in found)
     assert found[0].bid == pytest.approx(least[found[0].id] * 1.1, abs=1e-4)
 
 

@@ -47,7 +47,7 @@ def vastai(vast, tmp_path):
 
 def as_numbers(value):
     if isinstance(value, dict):
-        return {key: as_numbers(each) for key, each in value.items()}
+        return {key: as_numbers(inner) for key, inner in value.items()}
     try:
         return float(value)
     except (TypeError, ValueError):
