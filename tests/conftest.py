@@ -3,12 +3,15 @@ import os
 import textwrap
 
 import pytest
+from django.core.management.color import no_style
+from django.db import connection
+from django.test import TransactionTestCase
 
 from scheduler_app import actions
 from tests.services import Postgres, Redis
 from tests.serving import Server
 from tests.support import need, start_command
-from tests.warm.commands import lending_options
+from tests.warm import pythons
 
 pytest_plugins = ["tests.full_disk", "tests.sshd", "tests.vast"]
 
@@ -38,6 +41,25 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_configure():
+    pythons.warm_local_workers()
+    TransactionTestCase._fixture_teardown = empty_the_tables
+
+
+def empty_the_tables(_):
+    """Django would also empty two tables that no test changes, and spend most of its time refilling them."""
+    tables = set(connection.introspection.django_table_names()) - {"auth_permission", "django_content_type"}
+    connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), sorted(tables)))
+
+
+@pytest.fixture(autouse=True)
+def start_cold_if_marked(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("cold"):
+            patch.setenv(pythons.COLD, "1")
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -95,13 +117,11 @@ def train(transactional_db, write_job):
 
 
 @pytest.fixture
-def spawn(transactional_db, request):
+def spawn(transactional_db):
     """Starts `manage.py` commands, and ends those that outlive the test."""
     processes = []
 
     def start(*arguments, **options):
-        if not (request.node.get_closest_marker("cold") or "within" in options):
-            options |= lending_options(arguments[0], options.get("env") or {})
         processes.append(start_command(*arguments, **options))
         return processes[-1]
 

@@ -9,6 +9,7 @@ from tests import services
 
 os.environ["ROUNDHOUSE_HOME"] = tempfile.mkdtemp(prefix="roundhouse-test-")
 atexit.register(shutil.rmtree, os.environ["ROUNDHOUSE_HOME"], ignore_errors=True)
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's idle threads spin on the cores that other tests need
 # Nothing can listen on port 0, and a key in the environment hides the user's key file.
 os.environ |= {"VAST_URL": "http://127.0.0.1:0", "VAST_API_KEY": "no-key-in-tests"}
 for name in ("RAY_ADDRESS", "ROUNDHOUSE_SERVER", "ROUNDHOUSE_TOKEN"):  # the user's own cluster and server

@@ -12,6 +12,7 @@ from scheduler_app.backends.ssh.line import SshLine
 from scheduler_app.backends.ssh.listing import Entry
 from scheduler_app.backends.ssh.loopback import LoopbackSshd
 from tests.support import need
+from tests.warm.pythons import warm_login
 
 NOISY_LOGIN = r"""
 echo 'Welcome to Ubuntu! 3 updates can be applied.'
@@ -39,6 +40,7 @@ def start_sshd(tmp_path, ssh_folder):
 
         def start(*, noisy=False, **options):
             options = {"login": NOISY_LOGIN if noisy else ""} | options
+            options["login"] += warm_login()
             return servers.enter_context(LoopbackSshd(tmp_path / f"sshd-{next(numbers)}", **options))
 
         yield start

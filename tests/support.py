@@ -11,9 +11,12 @@ import psutil
 import pytest
 
 from tests.services import find
+from tests.warm import pythons
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 120
+HANDED_OVER = {"stdin", "stdout", "stderr", "text", "cwd"}  # the options that a warm Python follows
+READ_AT_THE_START = {"PYTHONHASHSEED", "PYTHONIOENCODING", "PYTHONPROFILEIMPORTTIME", "LANG", "LC_ALL", "TZ"}
 
 
 def need(program):
@@ -52,22 +55,29 @@ def files_holding(text):
     return [Path(line) for line in found.stdout.splitlines()]
 
 
-def start_command(*arguments, env=None, within=(), through=(), **options):
-    """Starts `manage.py` on this test's data folder and database.
+def start_python(*arguments, env=None, within=(), **options):
+    """On this test's data folder and database. `within` goes before Python in the command line."""
+    env, arguments = env or {}, list(map(str, arguments))
+    concerns_the_start = within or options.keys() - HANDED_OVER or env.keys() & READ_AT_THE_START
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options
+    options["env"] = os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"} | env
+    if pythons.is_warm() and not concerns_the_start:
+        return pythons.popen(arguments, **options)
+    return subprocess.Popen([*within, sys.executable, *arguments], **options)
 
-    `within` goes before Python in the command line, and `through` after it.
-    """
-    return subprocess.Popen(
-        [*within, sys.executable, *through, ROOT / "manage.py", *map(str, arguments)],
-        env=os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"} | (env or {}),
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options,
-    )
 
-
-def run_command(*arguments, **options):
-    with start_command(*arguments, **options) as process:
+def run_python(*arguments, **options):
+    with start_python(*arguments, **options) as process:
         try:
             stdout, stderr = process.communicate(timeout=PATIENCE)
         finally:
             process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def start_command(*arguments, **options):
+    return start_python(ROOT / "manage.py", *arguments, **options)
+
+
+def run_command(*arguments, **options):
+    return run_python(ROOT / "manage.py", *arguments, **options)

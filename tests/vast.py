@@ -7,9 +7,10 @@ import pytest
 
 from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.vast import offers
-from scheduler_app.backends.cloud.vast.standin import StandIn
+from scheduler_app.backends.cloud.vast.standin import StandIn, instance
 from scheduler_app.models import Worker
 from tests.support import PATIENCE, need, until
+from tests.warm.pythons import warm_login
 
 PACE = 0.04
 # `gpus=0` spares each machine the seconds that importing torch for the GPU check takes.
@@ -22,6 +23,7 @@ def start_vast(tmp_path, ssh_folder, settings, monkeypatch):
     need("sshd")
     monkeypatch.setattr(offers, "_cache", {})
     monkeypatch.setattr(offers, "_quota_ends", {})
+    monkeypatch.setattr(instance, "LOGIN", instance.LOGIN + warm_login())
     with ExitStack() as running:
 
         def start(**options):

@@ -26,6 +26,7 @@ def write_wheel(folder):
             wheel.writestr(f"tiny_helper-1.0.dist-info/{name}", text)
 
 
+@pytest.mark.cold
 def test_the_same_bytes_as_local_by_config_name_jump_host_agent_and_noisy_shell(
     train, start_sshd, ssh_folder, agent
 ):

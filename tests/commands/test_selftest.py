@@ -73,6 +73,7 @@ def test_nothing_tried_is_not_ok_and_bad_input_is_refused(selftest, command):
     assert not Experiment.objects.exists()
 
 
+@pytest.mark.cold
 def test_on_vast_one_machine_serves_every_check_and_is_confirmed_gone(selftest, vast):
     done = selftest("cpu/int8", "gpu/bf16", "gpu/group", "merge", "--backend", "vast", "--budget", 1)
 

@@ -1,10 +1,7 @@
 """Against the real TensorBoard."""
 
 import math
-import os
 import signal
-import subprocess
-import sys
 
 import httpx
 import psutil
@@ -17,7 +14,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.models import Board, Event
 from scheduler_app.reports.exports import tensorboard_file
 from tests.dashboard.people import person, queue, with_session, with_token
-from tests.support import PATIENCE, ROOT, is_alive, run_command, until
+from tests.support import PATIENCE, is_alive, run_command, run_python, until
 
 
 @pytest.fixture
@@ -88,8 +85,7 @@ boards.start(boards.Experiment.find("{run.experiment}"))
 print(boards.Board.objects.get().pid, flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
-    env = os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"}
-    done = subprocess.run([sys.executable, "-c", server], cwd=ROOT, env=env, capture_output=True, text=True)
+    done = run_python("-c", server)
     assert done.returncode == -signal.SIGKILL, done.stderr
     until(lambda: not is_alive(int(done.stdout)))
     assert not Board.objects.exists()

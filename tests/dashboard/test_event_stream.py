@@ -121,6 +121,7 @@ def test_a_headless_run_is_live_and_a_reconnect_misses_nothing(follow, spawn, wr
     assert "FINISHED" in events[-1]["line"]
 
 
+@pytest.mark.cold
 def test_a_client_that_stops_reading_costs_little_memory_and_loses_nothing(server, follow):
     run = store_run()
     link = socket.create_connection(("127.0.0.1", server.port))

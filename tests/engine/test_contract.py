@@ -300,6 +300,7 @@ def test_a_plain_variable_reaches_the_job_and_is_not_masked(train):
     assert printed(run) == "a long value\n"
 
 
+@pytest.mark.cold
 def test_settings_may_be_larger_than_an_environment_variable(train):
     code = "def evaluate(text=''): return {'length': len(text)}"
     run = train(code, nodes=1, rounds=1, params={"text": "x" * 200_000}, env=["STARTS=afresh"])

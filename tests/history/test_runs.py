@@ -1,7 +1,6 @@
 import json
 import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +12,7 @@ from scheduler_app.history.wording import changed_before
 from scheduler_app.models import Case, JobRun, Result, State
 from tests.dashboard.people import queue
 from tests.history.logs import finish, stored_run
-from tests.support import ROOT, need, run_command, until
+from tests.support import need, run_command, run_python, until
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -97,10 +96,9 @@ main()
 """
 
 
-def test_results_are_recorded_once_after_a_coordinator_is_killed_at_the_finish(write_job, spawn, monkeypatch):
-    monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "dashboard.settings")
-    command = [sys.executable, "-c", KILLED_AT_THE_FINISH, "train", write_job(), "--nodes=1", "--rounds=2"]
-    assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
+def test_results_are_recorded_once_after_a_coordinator_is_killed_at_the_finish(write_job, spawn):
+    killed = run_python("-c", KILLED_AT_THE_FINISH, "train", write_job(), "--nodes=1", "--rounds=2")
+    assert killed.returncode == -signal.SIGKILL
     assert JobRun.objects.get().state == State.FINISHED and not Case.objects.exists()
     spawn("scheduler")
     until(Case.objects.exists)

@@ -16,7 +16,7 @@ from scheduler_app.engine import clock
 from scheduler_app.engine.storage import checkpoint_files, checkpoints
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Coordinator, JobRun
-from tests.support import PATIENCE, ROOT, is_alive, until
+from tests.support import PATIENCE, is_alive, run_python, until
 from tests.training import errors, exported_bytes, in_background, journal, resume, source, tools, warnings
 
 # Dropout, buffers, outer momentum and the data cursor must all be restored for the bytes to agree.
@@ -72,14 +72,7 @@ def assert_as_if_undisturbed(run, train):
 @pytest.mark.parametrize("moment", ["writing", "committing", "committed"])
 def test_killed_around_a_checkpoint_it_resumes_to_the_same_bytes(train, write_job, tmp_path, moment):
     job = write_job(source(tools(tmp_path), MODEL, SLOW_UNTIL_GO), name="crashing.py")
-    crashed = subprocess.run(
-        [sys.executable, "-m", "tests.runner.crashing", moment, "train", job, *FLAGS],
-        env=os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"},
-        cwd=ROOT,
-        capture_output=True,
-        timeout=PATIENCE,
-        check=False,
-    )
+    crashed = run_python("-m", "tests.runner.crashing", moment, "train", job, *FLAGS)
     assert crashed.returncode == -signal.SIGKILL, crashed.stderr
 
     actions.release_abandoned()

@@ -8,7 +8,6 @@ from scheduler_app import actions
 from scheduler_app.models import Coordinator
 from scheduler_app.runner.headless import run_to_end
 from tests.training import source, tools
-from tests.warm.scripts import keep_torch
 
 
 class Scripts:
@@ -44,7 +43,5 @@ class Scripts:
 
 
 @pytest.fixture
-def script(transactional_db, tmp_path, request, monkeypatch):
-    if not request.node.get_closest_marker("cold"):
-        keep_torch(monkeypatch)
+def script(transactional_db, tmp_path):
     return Scripts(tmp_path)

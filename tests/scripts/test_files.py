@@ -289,6 +289,7 @@ def test_a_new_coordinator_attaches_to_scripts_that_have_their_final_weights(orp
     assert load_file(run.files_folder / "final.safetensors")["weight"].equal(exported(run)["weight"])
 
 
+@pytest.mark.cold
 def test_a_script_that_is_mended_in_its_training_is_replaced_only_once_its_files_are_in(orphan, tmp_path):
     training = """
         train(4)

@@ -1,15 +1,13 @@
 """A script that is killed, or stopped and resumed, ends as if it had not been."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from scheduler_app import actions
 from scheduler_app.models import JobRun
-from tests.support import ROOT, until
+from tests.support import ROOT, run_python, until
 from tests.training import exported, journal, resume, warnings
 
 KILLING = """
@@ -87,7 +85,7 @@ def test_worker_0_is_killed_three_times_and_the_files_rates_and_decisions_are_an
 ):
     calm = script(KILLING, BY_EPOCHS, nodes=2, local_steps=4)
     run = script(KILLING, BY_EPOCHS, nodes=2, local_steps=4, args=["disturbed"])
-    subprocess.run([sys.executable, script.path], cwd=tmp_path, env={"PYTHONPATH": ROOT}, check=True)
+    run_python(script.path, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}, stderr=None).check_returncode()
 
     assert (run.state, run.message, str(run.extent)) == ("FINISHED", "", "72/72 steps")
     assert run.workers.filter(rank=0).count() == 4

@@ -4,9 +4,6 @@ Each weight has a constant gradient of its own, so a step that is lost, repeated
 """
 
 import importlib.util
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +11,7 @@ import torch
 from tests.runner.test_ssh_faults import cut, proxy
 from tests.scripts.conftest import script  # noqa: F401
 from tests.sshd import add_node
-from tests.support import ROOT, until
+from tests.support import ROOT, run_python, until
 from tests.training import errors, exported, in_background, printed, resume, source, tools, warnings
 
 SIMULATED = {"PYTHONPATH": str(ROOT / "tests" / "simulated_gpu"), "CUDA_VISIBLE_DEVICES": "0,1"}
@@ -95,7 +92,7 @@ def test_the_simulated_gpu_refuses_what_cuda_gets_wrong():
         side.synchronize()
         assert on_host.sum() == on_gpu.sum() == 4
     """
-    subprocess.run([sys.executable, "-c", source(code)], env=os.environ | SIMULATED, check=True)
+    run_python("-c", source(code), env=SIMULATED, stderr=None).check_returncode()
 
 
 def test_overlapped_compressed_updates_survive_cut_links(transactional_db, sshd, write_job, tmp_path):

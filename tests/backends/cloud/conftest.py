@@ -63,7 +63,7 @@ async def reconciling():
     async def repeat():
         while True:
             await reconcile()
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.2)  # a scheduler pauses for a second
 
     task = asyncio.create_task(repeat())
     try:

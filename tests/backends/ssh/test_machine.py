@@ -20,6 +20,8 @@ from tests.support import need, until
 
 ECHO = "import os\nwhile data := os.read(0, 1 << 16): open(1, 'wb', closefd=False).write(data)"
 
+pytestmark = pytest.mark.cold
+
 
 class Pins(dict):
     async def pinned(self, name):
