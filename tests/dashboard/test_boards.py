@@ -1,10 +1,7 @@
 """Against the real TensorBoard."""
 
 import math
-import os
 import signal
-import subprocess
-import sys
 
 import httpx
 import psutil
@@ -17,7 +14,7 @@ from scheduler_app.engine.events import Kind
 from scheduler_app.models import Board, Event
 from scheduler_app.reports.exports import tensorboard_file
 from tests.dashboard.people import person, queue, with_session, with_token
-from tests.support import PATIENCE, ROOT, is_alive, run_command, until
+from tests.support import PATIENCE, is_alive, run_command, run_python, until
 
 
 @pytest.fixture
@@ -44,7 +41,9 @@ def curve(url, run):
 
 
 def stored_curve(folder):
-    return [(each.step, each.value) for each in EventAccumulator(str(folder)).Reload().Scalars("train/loss")]
+    return [
+        (scalar.step, scalar.value) for scalar in EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+    ]
 
 
 def test_a_helper_follows_a_run_through_a_rewind_until_it_is_stopped(run):
@@ -58,7 +57,9 @@ def test_a_helper_follows_a_run_through_a_rewind_until_it_is_stopped(run):
 
     until(lambda: curve(board.url, run) == {0: 3, 1: 2, 2: 1})
     listening = [
-        each.laddr for each in psutil.Process(board.pid).net_connections() if each.status == "LISTEN"
+        connection.laddr
+        for connection in psutil.Process(board.pid).net_connections()
+        if connection.status == "LISTEN"
     ]
     assert [address.ip for address in listening] == ["127.0.0.1"]
     assert not curve(f"http://127.0.0.1:{listening[0].port}/", run)
@@ -84,8 +85,7 @@ boards.start(boards.Experiment.find("{run.experiment}"))
 print(boards.Board.objects.get().pid, flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
-    env = os.environ | {"DJANGO_SETTINGS_MODULE": "dashboard.settings"}
-    done = subprocess.run([sys.executable, "-c", server], cwd=ROOT, env=env, capture_output=True, text=True)
+    done = run_python("-c", server)
     assert done.returncode == -signal.SIGKILL, done.stderr
     until(lambda: not is_alive(int(done.stdout)))
     assert not Board.objects.exists()
