@@ -35,7 +35,7 @@ def check_all(first, stop):
     for case, count in sorted(seen.items()):
         print(f"{count:>9,} {case}")
     print(f"{stop - first:,} schedules, of which {failed:,} failed.")
-    return failed
+    return failed or seen["steps lost with their worker"] > 0.01 * (stop - first)
 
 
 if __name__ == "__main__":

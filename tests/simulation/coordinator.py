@@ -85,6 +85,8 @@ class Coordinator:
     def _perform(self, command):
         sessions = self.sessions
         match command:
+            case commands.Send(rank, m.Collected() as answer):
+                sessions[rank].down.write(answer.frame())
             case commands.Send(rank, message):
                 self.world.referee.note_sending(self.run, message)
                 sessions[rank].state.send(message)
@@ -141,11 +143,11 @@ class Coordinator:
             return
         node = world.nodes.get(session.rank)
         is_there = node and not node.is_over
-        if is_there and node.is_past_training and attaches:
-            world.seen.add("attached past training")
+        if is_there and not node.is_training and attaches:
+            world.seen.add("attached outside training")
             session.connect(node)
-            node.attach_past_training(session.up)
-        elif is_there and not node.is_past_training and takes_over:
+            node.attach(session.up)
+        elif is_there and node.is_training and takes_over:
             world.seen.add("taken over")
             session.connect(node)
             node.rejoin(session.up)
@@ -176,8 +178,8 @@ class Coordinator:
         if world.checkpoints:
             newest = world.checkpoints[0]
             self.script_state = newest["state"]
-            world.referee.go_back_to(newest["rows"])
             self._load(newest["tensors"], newest["weights"], newest["progress"])
+            world.referee.go_back_to(newest["rows"], self.merger, newest["progress"].steps)
             self.tell(events.ModelLoaded(newest["progress"], self.merger.versions.fragments))
         self.has_engine = True
         for session in self.sessions.values():
@@ -186,8 +188,9 @@ class Coordinator:
 
     def _fetch_model(self, session):
         def read(reply, data):
+            assert not self.run.progress.steps, "the simulated programs have no checkpoints of their own"
             self._load(session.state.ready.tensors, data, Progress())
-            self.world.referee.go_back_to([0] * self.merger.versions.fragments)
+            self.world.referee.go_back_to([0] * self.merger.versions.fragments, self.merger, 0)
             self._offer()
             self.tell(events.ModelLoaded(Progress(), self.merger.versions.fragments))
 
@@ -218,7 +221,7 @@ class Coordinator:
     def _lock_weights(self, command, contributors):
         """A merge may have had to wait for a checkpoint."""
         self._change_weights()
-        self.merger.versions.begin_merge(command.interval)
+        self.merger.begin_merge(command.interval)
         self.agenda.after(self.world.pick((0.001, 0.01, 0.2)), self, self._end_merge, command, contributors)
 
     def _end_merge(self, command, contributors):
@@ -235,8 +238,12 @@ class Coordinator:
     def _reshape(self):
         self.world.seen.add("reshaped")
         self._change_weights()
-        self._load(self.changed_tensors, self.merger.reshaped_bytes(self.changed_tensors), self.run.progress)
-        self.world.referee.follow_reshaping(self.merger.versions.fragments)
+        steps = self.run.ledger.step
+        self.world.referee.check_steps(self.merger.steps_in_model(), steps, "when the model changes")
+        self._load(
+            self.changed_tensors, self.merger.reshaped_bytes(self.changed_tensors, steps), self.run.progress
+        )
+        self.world.referee.follow_reshaping(self.merger)
         self._is_between_rounds = True
         self._offer()
         for session in self.live:

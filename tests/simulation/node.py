@@ -5,13 +5,14 @@ Its training loop yields the seconds for which it is busy, or None to wait for a
 
 import math
 from collections import deque
+from dataclasses import replace
 
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel, CutShort
 from scheduler_app.worker.sync.job_protocol import Countdown, JobProtocol, News
 from scheduler_app.worker.sync.protocol import WAIT, SendUpdate
-from scheduler_app.worker.sync.receiver import Receiver
+from scheduler_app.worker.sync.receiver import Delivery, Receiver
 from scheduler_app.worker.sync.script_protocol import ScriptProtocol
 
 ROWS_PER_STEP = 2  # of a script
@@ -83,15 +84,14 @@ class Node:
         return self.protocol.weights
 
     @property
-    def is_past_training(self):
-        return False
+    def is_training(self):
+        return True
 
     def ready(self, weights, dataset_size):
         return m.Ready([1], {}, list(weights.tensors), dataset_size, True, False)
 
     def start(self, wire):
         self.channel.wire = wire
-        self.channel.send(self.protocol.ready)
         self._go_on()
 
     def rejoin(self, wire):
@@ -125,10 +125,13 @@ class Node:
 
     def _read_message(self):
         try:
-            return self._receiver.take(self.channel.receive(), self.channel, self.weights)
+            return self.take_message(self.channel.receive())
         except CutShort as cut:
             self.world.seen.add("data cut short")
-            return self._receiver.take(cut.message, self.channel, self.weights)
+            return self.take_message(cut.message)
+
+    def take_message(self, message):
+        return self._receiver.take(message, self.channel, self.weights)
 
     def _go_on(self):
         self._is_busy = True
@@ -183,7 +186,7 @@ class Node:
 
     def take_step(self, step):
         yield self.step_seconds
-        self.weights.add(math.nan if self.diverges else 1)
+        self.weights.add(math.nan if self.diverges else 1, self.rank)
         self.has_diverged |= self.diverges
         self.diverges = False
         if step == self.plan.changes_at:
@@ -204,6 +207,7 @@ class JobNode(Node):
         return JobProtocol(weights, self.ready(weights, 1000))
 
     def loop(self):
+        self.channel.send(self.protocol.ready)
         countdown, lease = Countdown(), deque()
         while True:
             start = yield from self.see_through(self.protocol.next_interval())
@@ -250,20 +254,67 @@ class ScriptNode(Node):
         self.final_step = None
         self.keeper = None
         self.unreported_steps = 0
-        return ScriptProtocol(weights, self.ready(weights, None), self.rank)
+        self.is_ready = False
+        self.collectives = []  # that it has made
+        self.answer = None
+        brings_weights = self.plan.restarts == "from its top"
+        ready = replace(self.ready(weights, None), restarts=self.plan.restarts, brings_weights=brings_weights)
+        return ScriptProtocol(weights, ready, self.rank)
 
     @property
     def is_past_training(self):
         return self.final_step is not None or any(isinstance(news.message, m.Final) for news in self._inbox)
 
-    def attach_past_training(self, wire):
-        """The supervisor tells the script's story."""
+    @property
+    def is_training(self):
+        return self.is_ready and not self.is_past_training
+
+    # What its supervisor does, with worker/node/story.py.
+
+    def attach(self, wire):
         self.channel.wire = wire
+        self.channel.drop_partial_frame()
         self.last_update = None
-        for message in (m.PastTraining(), self.protocol.ready, *[m.Exited(0)] * self.has_ended):
+        story = self.collectives[-2:]
+        if self.is_past_training:
+            story += [m.PastTraining(), self.protocol.ready, *[m.Exited(0)] * self.has_ended]
+        for message in story:
             self.channel.send(message)
 
+    def rejoin(self, wire):
+        self.next_coordinator = wire
+        for collective in self.collectives[-2:]:
+            wire.write(collective.frame())
+        super().rejoin(wire)
+
+    def take_message(self, message):
+        if not isinstance(message, m.Collected):
+            return super().take_message(message)
+        if message.number == self.collectives[-1].number:
+            self.answer = message
+        return None, [Delivery(m.Ping(0))]
+
+    def make_collective(self, number):
+        self.answer = None
+        self.collectives.append(m.Collective(0, number, f"{self.rank} {self.step}"))
+        (self.channel.wire or self.next_coordinator).write(self.collectives[-1].frame())
+
+    # Its loop.
+
+    def barrier(self):
+        self.make_collective(len(self.collectives))
+        waiting = self.protocol.serve_until(lambda: bool(self.answer), self.step, self.take_figures)
+        yield from self.see_through(waiting)
+        self.world.referee.check_collective(self, self.answer)
+
     def loop(self):
+        for number in range(2 if self.plan.has_world else 0):
+            self.make_collective(number)
+            while not self.answer:
+                yield None
+                self._inbox.clear()
+        self.is_ready = True
+        self.channel.send(self.protocol.ready)
         restore = yield from self.see_through(self.protocol.await_restore())
         self.step = restore.step
         state = self.protocol.restored_state
@@ -279,6 +330,8 @@ class ScriptNode(Node):
                 yield from self.keep_state(self.step)
             if self.step in self.plan.looks[self.rank]:
                 yield from self.look()
+            if self.step in self.plan.barriers:
+                yield from self.barrier()
         yield from self.end()
 
     def keep_pace(self):
@@ -310,7 +363,7 @@ class ScriptNode(Node):
             yield from self.keep_state(self.step)
 
     def keep_state(self, step):
-        if self.keeper == self.rank:
+        if self.keeper == self.rank and self.plan.restarts != "from its top":
             yield from self.see_through(self.protocol.meet(step, self.take_figures))
             self.protocol.take_keeper()
             state = b"%d" % step
@@ -318,6 +371,8 @@ class ScriptNode(Node):
         self.keeper = None
 
     def end(self):
+        if self.plan.has_world:
+            self.make_collective(m.LEAVING)
         if self.final_step is None:
             yield from self.see_through(self.protocol.finish(self.step))
             yield from self.keep_pace()

@@ -1,4 +1,8 @@
-"""A model of one number for each fragment, as a worker holds it and as the coordinator merges it."""
+"""A model of one number for each fragment, as a worker holds it and as the coordinator merges it.
+
+The numbers are complex. A step adds 1 to the real part, which so counts steps, and the worker's rank to the
+imaginary part, which so shows whose steps they were.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -8,22 +12,26 @@ from scheduler_app.protocol.checksum import CHECKSUM_BYTES, with_checksum
 from scheduler_app.protocol.messages import Base, TensorInfo
 from scheduler_app.worker.sync.weights import Encoded
 
-START = 16.0  # not 0, or a base that was never loaded would pass for a good one
-NUMBER = 8  # bytes
+START = 16 + 0j  # not 0, or a base that was never loaded would pass for a good one
+NUMBER = 16  # bytes
 
 
 def packed(numbers):
-    return struct.pack(f"{len(numbers)}d", *numbers)
+    return b"".join(struct.pack("2d", number.real, number.imag) for number in numbers)
 
 
 def unpacked(data):
-    return list(struct.unpack(f"{len(data) // NUMBER}d", data))
+    return [complex(*parts) for parts in struct.iter_unpack("2d", data)]
 
 
 def read_numbers(source, count):
     data = bytearray(count * NUMBER)
     source.receive_into(memoryview(data))
     return unpacked(data)
+
+
+def digest_of(number):
+    return repr(number + 0)
 
 
 def described(fragments, name="weight"):
@@ -54,11 +62,14 @@ class NumberWeights:
 
     # For the simulated loop.
 
-    def add(self, change):
-        self.model = [weight + change for weight in self.model]
+    def add(self, steps, rank):
+        self.model = [weight + steps * complex(1, rank) for weight in self.model]
 
     def steps_in_model(self):
-        return [weight - START for weight in self.model]
+        return [(weight - START).real for weight in self.model]
+
+    def ranks_in_model(self):
+        return [weight.imag for weight in self.model]
 
     def first_weights(self):
         return packed(self.model)
@@ -94,7 +105,7 @@ class NumberWeights:
                 self.spoils_next_base = False
                 base += 1
         part.was_merged |= message.merged_yours
-        if message.digest and message.digest != repr(base):
+        if message.digest and message.digest != digest_of(base):
             return False
         if self.fragments > 1:
             is_answer = part.was_merged and part.sent is not None
@@ -171,13 +182,27 @@ class NumberMerger:
         self.versions = Versions(len(self.weights), is_lossy=is_lossy, is_untrained=is_untrained)
         self._updates = {}  # by rank and fragment
         self._steps = {}
+        self._changing = []
 
     def steps_in_model(self):
-        return [weight - START for weight in self.weights]
+        return [(weight - START).real for weight in self.weights]
 
-    def reshaped_bytes(self, tensors):
-        mean = sum(self.weights) / len(self.weights)
-        return packed([mean] * tensors[0].shape[0])
+    def ranks_in_model(self):
+        return [weight.imag for weight in self.weights]
+
+    def trained_in(self, rank, fragment):
+        """The steps in that worker's update, and the sum of their ranks."""
+        change = -self._updates[rank, fragment]
+        return change.real, change.imag
+
+    def begin_merge(self, interval):
+        """Whatever is sent of those fragments from now on would be half merged."""
+        self.versions.begin_merge(interval)
+        self._changing = interval.fragments
+
+    def reshaped_bytes(self, tensors, steps):
+        ranks = sum(self.ranks_in_model()) / len(self.weights)
+        return packed([START + complex(steps, ranks)] * tensors[0].shape[0])
 
     def update_size(self, fragments, buffers):
         return NUMBER * len(fragments)
@@ -198,12 +223,14 @@ class NumberMerger:
             self._steps[fragment] = self.weights[fragment] - self.base[fragment]
             self.base[fragment] += self._steps[fragment]
         self.versions.end_merge(order.interval)
+        self._changing = []
 
     def push(self, fragment, held, *, is_first, merged_yours):
+        assert fragment not in self._changing, "a base is sent in the middle of its merge"
         versions = self.versions
         form = versions.form_for(fragment, held, is_first=is_first)
         data = [] if form == "own" else [packed([(self._steps if form == "step" else self.base)[fragment]])]
-        digest = repr(self.base[fragment]) if versions.is_lossy or form == "own" else ""
+        digest = digest_of(self.base[fragment]) if versions.is_lossy or form == "own" else ""
         return Push(Base(fragment, form, [], digest, versions.intervals[fragment], merged_yours), data)
 
     def exact_bytes(self):
@@ -212,6 +239,8 @@ class NumberMerger:
 
 class Numbers:
     """Makes both ends' models."""
+
+    tells_ranks_apart = True
 
     def weights(self, plan):
         return NumberWeights(described(plan.fragments), plan.is_lossy)

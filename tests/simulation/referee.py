@@ -44,17 +44,25 @@ class Referee:
         self.looks_of_worker_0 = set()
         self._steps_before = []  # in each fragment, before the merge under way
         self._round_steps = 0
+        self._ranks_before = []
+        self._ranks_at = {}  # in the merged model, by step
+        self._may_lack_rows = False
 
     @property
     def trained_rows(self):
         return reduce(int.__and__, self.rows)
 
-    def go_back_to(self, rows):
+    def go_back_to(self, rows, merger, step):
         self.rows = list(rows)
         self.merged_through = -1
+        self._note_ranks(merger, step)
 
-    def follow_reshaping(self, fragments):
-        self.rows = [self.trained_rows] * fragments
+    def follow_reshaping(self, merger):
+        self.rows = [self.trained_rows] * merger.versions.fragments
+
+    def _note_ranks(self, merger, step):
+        if self.world.arithmetic.tells_ranks_apart:
+            self._ranks_at[step] = sum(merger.ranks_in_model()) / merger.versions.fragments
 
     def check_steps(self, weights, step, when):
         """`weights` are counted in steps."""
@@ -73,8 +81,25 @@ class Referee:
     def check_look(self, node, when):
         if node.rank == 0:
             self.looks_of_worker_0.add(node.step)
-        if not node.has_diverged:
-            self.check_steps(node.weights.steps_in_model(), node.step, f"for worker {node.rank} {when}")
+        if node.has_diverged:
+            return
+        self.check_steps(node.weights.steps_in_model(), node.step, f"for worker {node.rank} {when}")
+        if self.world.arithmetic.tells_ranks_apart:
+            ranks = sum(node.weights.ranks_in_model()) / node.weights.fragments
+            assert abs(ranks - self._ranks_at[node.step]) < self.tolerance, f"a model is not the merge {when}"
+
+    def check_collective(self, node, answer):
+        """It has the part of each worker that is there, from the same step."""
+        self.world.seen.add("collective")
+        for rank, part in enumerate(answer.parts):
+            if part is None:
+                has_left = self.plan.totals[rank] < node.step or "lost" in self.world.seen
+                assert has_left, "a collective was answered without a rank that is there"
+                self.world.seen.add("stood in")
+            else:
+                assert part == ("" if rank == node.rank else f"{rank} {node.step}"), (
+                    "collectives are mixed up"
+                )
 
     def note_loss(self, session, failure):
         world = self.world
@@ -100,8 +125,8 @@ class Referee:
         run, interval = coordinator.run, merge.interval
         assert interval.number > self.merged_through, "a merge is out of order"
         self.merged_through = interval.number
-        # A script's worker may rightly have no steps in a meeting.
-        assert len(contributors) >= run.policy.min_nodes or self.plan.is_script, "a merge lacks its quorum"
+        if not self.plan.is_script:  # a script's worker may rightly have no steps in a meeting
+            assert len(contributors) >= run.policy.min_nodes, "a merge lacks its quorum"
         for session in contributors:
             rows = session.rows_by_interval.pop(interval.number, None)
             assert rows is not None and not session.is_over, "no finite update was made for this merge"
@@ -115,6 +140,11 @@ class Referee:
             self._check_leases(coordinator, interval)
         self._steps_before = coordinator.merger.steps_in_model()
         self._round_steps = run.schedule.local_steps
+        if self.world.arithmetic.tells_ranks_apart:
+            self._ranks_before = coordinator.merger.ranks_in_model()
+        # A new coordinator learns the size of a batch only from the next step's figures.
+        if any(not run.workers[session.rank].work.tallied.steps for session in contributors):
+            self._may_lack_rows |= "taken over" in self.world.seen
 
     def _check_leases(self, coordinator, interval):
         run, leases = coordinator.run, coordinator.data
@@ -138,6 +168,31 @@ class Referee:
             assert steps > owed - self.tolerance, f"a step was dropped: {steps} for {owed}"
         if not coordinator.run.policy.length.round_seconds:
             self._check_momentum(coordinator, merge)
+        if self.world.arithmetic.tells_ranks_apart:
+            self._check_whose_steps(coordinator.merger, merge)
+        if len(merge.interval.fragments) == len(ledger.behind):
+            self._note_ranks(coordinator.merger, ledger.step)
+
+    def _check_whose_steps(self, merger, merge):
+        """An update holds only its own worker's steps, and all steps in a merge weigh the same."""
+        for fragment, blend in merge.blends.items():
+            trained = {rank: merger.trained_in(rank, fragment) for rank in merge.weights}
+            if not (
+                self.plan.is_script and "taken over" in self.world.seen
+            ):  # it then has the lost merges too
+                for rank, (steps, ranks) in trained.items():
+                    assert abs(ranks - rank * steps) < self.tolerance, (
+                        "an update holds another worker's steps"
+                    )
+            if blend.factors:
+                mean_rank = sum(ranks for _, ranks in trained.values()) / sum(
+                    steps for steps, _ in trained.values()
+                )
+                steps = merger.steps_in_model()[fragment] - self._steps_before[fragment]
+                ranks = merger.ranks_in_model()[fragment] - self._ranks_before[fragment]
+                assert abs(ranks - mean_rank * steps) < self.tolerance, (
+                    "a worker's steps are left out of a merge"
+                )
 
     def _check_momentum(self, coordinator, merge):
         steps_after = coordinator.merger.steps_in_model()
@@ -153,6 +208,7 @@ class Referee:
         behind = progress.behind if len(progress.behind) == len(weights) else [0] * len(weights)
         for steps, owed in zip(weights, behind, strict=True):
             assert steps > progress.steps - owed - self.tolerance, "a checkpoint is ahead of its weights"
+            assert steps < progress.steps + self.tolerance, "a checkpoint is behind its weights"
 
     def check_failure(self, failure):
         is_explained = failure.reason in ("nodes_lost", "diverged") and self.world.seen & {"lost", "diverge"}
@@ -179,8 +235,7 @@ class Referee:
         if len(set(totals)) == 1:
             missed = progress.missed_steps * ROWS_PER_STEP
             rows = ROWS_PER_STEP * sum(totals)
-            # A new coordinator learns the size of a batch only from the next step's figures.
-            may_be_fewer = "taken over" in self.world.seen and progress.samples + missed < rows
+            may_be_fewer = self._may_lack_rows and progress.samples + missed < rows
             assert progress.samples + missed == rows or may_be_fewer, (
                 f"{progress.samples} rows trained and {missed} missed, of {rows}"
             )

@@ -188,6 +188,8 @@ class Session:
             if not notice.matches:
                 self.world.seen.add("base sent again")
             self.tell(*self.state.take_receipt(notice).events)
+        elif isinstance(notice, m.Collective):
+            self.tell(events.CollectiveArrived(self.rank, notice))
         elif isinstance(notice, m.PastTraining):
             self.state.note_past_training()
         elif self.is_ready:  # it has exited, and its files take a moment

@@ -33,6 +33,9 @@ class Plan:
     new_fragments: int
     totals: list[int]  # of each script's loop
     looks: list[list[int]]  # the steps at which each saves its model
+    has_world: bool  # of ranks, which make collectives
+    barriers: list[int]  # the steps after which all make one
+    restarts: str
 
 
 class Simulation:
@@ -65,7 +68,11 @@ class Simulation:
         fragments = pick((1, 1, 2, 3))
         total = draw(0, 10)
         common_looks = [draw(1, 10)]
+        has_world = is_script and nodes > 1 and pick((False, True))
         plan = Plan(
+            has_world=has_world,
+            barriers=[*common_looks, draw(1, 10)] if has_world else [],
+            restarts=pick(("in place", "from a restore point", "from its top")) if has_world else "in place",
             is_script=is_script,
             fragments=fragments,
             is_lossy=pick((False, True)),

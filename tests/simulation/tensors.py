@@ -12,8 +12,8 @@ from scheduler_app.protocol.layout import SMALLEST_FRAGMENT, Layout, TensorSpec
 from scheduler_app.protocol.tensors import HOST, bytes_of
 from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.sync.replica import Replica
-from tests.simulation.numbers import START
 
+START = 16.0
 MOST_FRAGMENTS = 3
 
 
@@ -32,8 +32,8 @@ class SimulatedReplica:
     def __getattr__(self, name):
         return getattr(self.replica, name)
 
-    def add(self, change):
-        self.model.weight.data += change
+    def add(self, steps, rank):
+        self.model.weight.data += steps
 
     def steps_in_model(self):
         return extremes(self.model.weight.data)
@@ -59,11 +59,16 @@ class SimulatedMerger(Merger):
     def steps_in_model(self):
         return [float(self.weights[fragment.flat].mean()) - START for fragment in self.layout.fragments]
 
-    def reshaped_bytes(self, tensors):
-        return bytes(bytes_of(self.weights))
+    def begin_merge(self, interval):
+        self.versions.begin_merge(interval)
+
+    def reshaped_bytes(self, tensors, steps):
+        return bytes(bytes_of(torch.full_like(self.weights, START + steps)))
 
 
 class Tensors:
+    tells_ranks_apart = False
+
     def __init__(self, folder):
         self.folder = folder
 

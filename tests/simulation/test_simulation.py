@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from scheduler_app.engine.core import data_plans, evaluations, ledger, roster, state
+from scheduler_app.engine.core import collectives, data_plans, evaluations, ledger, roster, state
 from scheduler_app.engine.sessions import deadlines
 from scheduler_app.engine.sessions.state import SessionState
+from scheduler_app.merging.versions import Versions
 from scheduler_app.worker.sync import protocol, script_protocol
 from tests.simulation.numbers import NumberWeights
 from tests.simulation.simulation import Simulation
@@ -17,7 +18,7 @@ SCHEDULES = 10_000
 AT_A_TIME = 1000
 FAULTS = ("kill", "cut midway", "outage", "stall", "stop", "crash", "diverge", "steer", "reshaped")
 OF_JOBS = ("hurried", "passed over", "replayed", "evaluated in training", "base sent again", "stale update")
-OF_SCRIPTS = ("looked", "ahead", "latecomer", "started over", "missed")
+OF_SCRIPTS = ("looked", "ahead", "latecomer", "started over", "missed", "collective", "stood in")
 RETURNS = ("reattached", "taken over")
 
 
@@ -103,6 +104,25 @@ def sends_all_although_it_is_ahead(patch):
     patch.setattr(script_protocol.ScriptProtocol, "send_update", send_update, raising=False)
 
 
+def never_applies_a_merge(patch):
+    patch.setattr(NumberWeights, "apply_merges", lambda self: None)
+
+
+def merges_only_one_workers_update(patch):
+    def pay(self, fragment, efforts, round_steps, honest=ledger.Ledger.pay):
+        return honest(self, fragment, dict(list(efforts.items())[:1]), round_steps)
+
+    patch.setattr(ledger.Ledger, "pay", pay)
+
+
+def sends_a_base_during_its_merge(patch):
+    patch.setattr(Versions, "begin_merge", lambda self, interval: None)
+
+
+def waits_for_a_rank_that_is_gone(patch):
+    patch.setattr(collectives.Collectives, "forget", lambda self, rank: None)
+
+
 def waits_for_the_merge_of_a_void_update(patch):
     patch.setattr(NumberWeights, "forget_update", lambda self, fragment: None)
 
@@ -147,6 +167,10 @@ def forgets_to_evaluate_again(patch):
         (saves_progress_during_a_merge, "a checkpoint is ahead of its weights"),
         (gives_every_fragment_a_rounds_momentum, "more momentum than"),
         (sends_all_although_it_is_ahead, "a step counts twice"),
+        (never_applies_a_merge, "not the merge"),
+        (merges_only_one_workers_update, "left out of a merge|a step was dropped"),
+        (sends_a_base_during_its_merge, "in the middle of its merge"),
+        (waits_for_a_rank_that_is_gone, "will never come|mixed up"),
         (waits_for_the_merge_of_a_void_update, "will never come"),
         (keeps_a_lost_workers_rows, "rows are lost"),
         (counts_no_missed_rows, "rows trained and 0 missed"),

@@ -5,8 +5,9 @@ never looked into. A worker's collectives are numbered, so it has a *place*, and
 every worker has reached or passed it. A worker that has passed it, or is gone, is answered for by the others'
 machines.
 
-The first collective opens the world. Nobody can come in after that, since a program makes its collectives in
-order from its start. A worker that tries is a *newcomer*, and waits until all start over.
+The first collective is a roll call, and the second opens the world. Nobody can come in after that, since a
+program makes its collectives in order from its start. A worker that tries is a *newcomer*, and waits until
+all start over.
 
 A new coordinator is told each worker's last two again, since an answer may have reached only some of them.
 """
@@ -43,7 +44,7 @@ class Collectives:
         return rank in self._waiting
 
     def has_member(self, rank: int) -> bool:
-        return self.is_open and rank not in self._gone
+        return self.is_open and rank not in self._gone and self.run.workers[rank].phase is not Phase.GIVEN_UP
 
     def take(self, rank: int, collective: Collective) -> None:
         if rank in self._gone:
@@ -80,7 +81,7 @@ class Collectives:
     def _answer(self, place: Place, expected: list[int]) -> None:
         asking = [rank for rank, asked in self._waiting.items() if asked == place]
         parts = [self._sent.get(rank, {}).get(place) for rank in self.run.workers]
-        is_too_late = place == FIRST and any(parts[rank] is None for rank in expected)
+        is_too_late = place == FIRST and any(max(self._sent[rank]) > FIRST for rank in expected)
         for rank in asking:
             del self._waiting[rank]
             if is_too_late:  # it has started anew, and an earlier coordinator has left the others training

@@ -127,12 +127,14 @@ class InStep(Pacing):
 
     def _see_to_newcomers(self) -> None:
         run, keeping = self.run, self.keeping
-        if not (self.world.newcomers and self._is_worth_restarting()):
-            keeping.is_awaited = False
-        elif self._restarts == "from its top" or self._advice:
+        if 0 in self.world.newcomers:  # a new coordinator has found only the others
+            self._start_over(lender=None)
+        elif run.is_all_planned or (run.has_started and (self._restarts == "from its top" or self._advice)):
             for rank in list(self.world.newcomers):
                 self.world.forget(rank)
                 self.endings.do_without(run.workers[rank])
+        elif not (self.world.newcomers and self._is_worth_restarting()):
+            keeping.is_awaited = False
         elif self._restarts == "from its files":
             self._start_over(lender=None)
         elif keeping.is_possible and not keeping.is_awaited:
@@ -152,7 +154,7 @@ class InStep(Pacing):
         self.keeping.can_be_asked = ready.restarts in ("in place", "from a restore point")
         if ready.brings_weights and ready.step is None and not self.run.has_started:
             self.run.needs_weights = self.run.policy.resumes
-        if ready.waits_for_all or self.world.is_open:
+        if ready.waits_for_all:
             self._waits_for_all = True
         if ready.step is not None:
             self._waits_for_all = True
@@ -170,11 +172,14 @@ class InStep(Pacing):
 
     def may_start(self) -> bool:
         workers = self.run.workers
+        if self.world.is_open:
+            return all(
+                worker.phase not in ABSENT
+                for worker in workers.values()
+                if self.world.has_member(worker.rank)
+            )
         needed = workers.values() if self._waits_for_all else [workers[0]]
-        return all(
-            worker.phase not in ABSENT or worker.failure or worker.rank in self.world.newcomers
-            for worker in needed
-        )
+        return all(worker.phase not in ABSENT or worker.failure for worker in needed)
 
     def needs_quorum(self) -> bool:
         return not self.run.is_all_planned and self._alone_since is None

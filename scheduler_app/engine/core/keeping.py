@@ -32,7 +32,9 @@ class Keeping:
         workers = self.run.workers
         if workers[0].phase is not Phase.GIVEN_UP:
             return 0
-        return next((rank for rank, worker in workers.items() if worker.phase not in ABSENT), None)
+        return next(
+            (rank for rank, worker in workers.items() if worker.phase not in (*ABSENT, Phase.IDLE)), None
+        )
 
     @property
     def is_possible(self) -> bool:

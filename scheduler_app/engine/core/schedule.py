@@ -140,7 +140,9 @@ class Schedule:
         self._fragment = 0
         self._is_all_merged = True
         whole = replace(in_place_of, fragments=list(range(self.fragments)), ends_round=True, is_last=is_last)
-        return self.renumbered(replace(whole, steps=step - whole.step, voids_from=in_place_of.number))
+        # It may replace another meeting, of which the workers have not heard yet.
+        first_void = in_place_of.number if in_place_of.voids_from is None else in_place_of.voids_from
+        return self.renumbered(replace(whole, steps=step - whole.step, voids_from=first_void))
 
     def evaluation_is_due(self) -> bool:
         length = self.length

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -67,6 +68,9 @@ class RankFolder:
             is_apart = self.output != self.job
             names = [name for name in archive.namelist() if is_apart or name not in staying]
             archive.extractall(self.job, names)
+            for name in names:
+                if archive.getinfo(name).external_attr >> 16 & stat.S_IXUSR:
+                    (self.job / name).chmod(0o755)
         ledger = Ledger(self.setup.start, self.work)
         outputs = Outputs(self.output, self.path / "copy", self.setup, ledger)
         ledger.given = {name: entry for name, entry in outputs.find().items() if name not in staying}

@@ -98,10 +98,6 @@ class OwnLoopRun(ScriptRun):
             if not self.has_finished:
                 self._finish(can_restart_here=can_restart_here)
 
-    def end_with_the_script(self) -> None:
-        with self.as_ours():
-            super().end_with_the_script()
-
     def before_step(self) -> None:
         course = self.course
         if self.has_finished:
@@ -119,9 +115,7 @@ class OwnLoopRun(ScriptRun):
     def count_step(self, lr: Any = 0.0) -> None:
         with self.as_ours():
             self.course.after_step()
-            super().count_step(lr)
-            if self.looks:
-                self.looks.note_weights()
+        super().count_step(lr)
 
     def _note_first_step(self) -> None:
         self.stretcher.watch(visible_schedulers(self.script.stack), made_after_join=True)
@@ -156,12 +150,6 @@ class OwnLoopRun(ScriptRun):
 
     def _keep_state_soon(self) -> None:
         self.course.seek_safe_point()
-
-    def _keep_state(self) -> None:
-        with self.as_ours():
-            super()._keep_state()
-            if self.looks:
-                self.looks.note_weights()
 
     def _describe(self) -> dict[str, Any]:
         return self.memory.describe() | {

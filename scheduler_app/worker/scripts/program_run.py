@@ -31,12 +31,6 @@ class ProgramRun(ScriptRun):
             if self.looks:
                 self.looks.before_step()
 
-    def count_step(self, lr: Any = 0.0) -> None:
-        with self.as_ours():
-            super().count_step(lr)
-            if self.looks:
-                self.looks.note_weights()
-
     def show_merge(self, may_save: bool) -> None:
         super().show_merge(may_save)
         if may_save and self._step != self.first_step:

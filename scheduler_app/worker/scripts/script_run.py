@@ -100,13 +100,13 @@ class ScriptRun(LiveRun):
         return self.sync.final_step is not None
 
     def finish(self) -> None:
-        if not self.has_finished:
-            self._finish(can_restart_here=True)
+        self.end_with_the_script()
 
     def end_with_the_script(self) -> None:
         """Nothing follows, so there is no state to keep."""
         if not self.has_finished:
-            self._finish(can_restart_here=False)
+            with self.as_ours():
+                self._finish(can_restart_here=False)
 
     def send_last_values(self) -> None:
         """What it logged just before an error is what its user looks for.
@@ -156,11 +156,14 @@ class ScriptRun(LiveRun):
 
     def count_step(self, lr: Any = 0.0) -> None:
         self._step += 1
-        if not self.has_finished:
+        if self.has_finished:
+            return
+        with self.as_ours():
             self.sync.tally.lr = lr
             self.sync.after_step(self._step)
             if self.sync.keeper is not None:
                 self._keep_state_soon()
+            self._note_weights()
 
     def _make_leader(self, state: ModelState) -> Leader[ScriptProtocol] | None:
         pids = self.group.all_gather(os.getpid())
@@ -210,6 +213,10 @@ class ScriptRun(LiveRun):
         """What we do to the model is no look of the script's."""
         return self.looks.ignored() if self.looks else nullcontext()
 
+    def _note_weights(self) -> None:
+        if self.looks:
+            self.looks.note_weights()
+
     def show_merge(self, may_save: bool) -> None:
         if self.has_finished or self._step == self.first_step:
             return
@@ -228,8 +235,8 @@ class ScriptRun(LiveRun):
             return False
         with self.as_ours():
             self.sync.serve_until(has_answer, self._step)
-            if self.looks and self.sync.leader and self.sync.leader.replica.has_changed:
-                self.looks.note_weights()
+            if self.sync.leader and self.sync.leader.replica.has_changed:
+                self._note_weights()
         return True
 
     # Restore points.
@@ -239,6 +246,11 @@ class ScriptRun(LiveRun):
         raise NotImplementedError
 
     def _keep_state(self) -> None:
+        with self.as_ours():
+            self._write_state()
+            self._note_weights()
+
+    def _write_state(self) -> None:
         step = self._step if self.sync.final_step is None else self.sync.final_step
         if sends := self.sync.keeper == self.setup.rank:
             self.sync.meet(step)

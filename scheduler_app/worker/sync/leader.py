@@ -155,13 +155,13 @@ class Leader(Generic[Protocol]):
             self.keep_state()
             os._exit(0)
         receipt, deliveries = self._receiver.take(message, self.channel, self.replica)
-        if receipt:
-            logger.debug("has taken %s: %s", message, receipt)
-            self.channel.send(receipt)
         for delivery in deliveries:
             self._inbox.put(delivery)
             if delivery.voids_base:
                 self._has_voided_base.acquire()
+        if receipt:  # only now, since it may have to wait for an update that is on its way up
+            logger.debug("has taken %s: %s", message, receipt)
+            self.channel.send(receipt)
 
     def _send(self) -> None:
         while True:

@@ -93,7 +93,8 @@ class ScriptProtocol(WorkerProtocol):
         """After each step, and after each update. It waits only if there is nothing to train on."""
         self._step = step
         is_due = yield from self._await_due(step)
-        self.weights.apply_merges()
+        if self._final_step is None:  # a base that was late would be added to the final weights
+            self.weights.apply_merges()
         return Turn(is_due, self.take_keeper(), self._final_step)
 
     def take_keeper(self) -> int | None:
@@ -153,7 +154,8 @@ class ScriptProtocol(WorkerProtocol):
 
         It is hurried if the others' loops have taken more steps.
         """
-        while not has_answer():
+        # No step may be taken between an update and the next Train, whose base may replace the weights.
+        while not (has_answer() and (self.current or self._final_step is not None)):
             if self._final_step is not None or not (self.current or self.coming):
                 yield WAIT
             elif not self.current:
@@ -219,3 +221,4 @@ class ScriptProtocol(WorkerProtocol):
             self.weights.load(values)
         self._final_step = self._merged_step = self._exact_step = step
         self.final_weights = values
+        self.drop_trains()

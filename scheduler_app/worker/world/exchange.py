@@ -40,6 +40,7 @@ class Exchange:
             self._world = worlds.tell()
             worlds.write(b".")
         self._number = -1
+        self.swap(b"")  # the roll call
 
     def leave(self) -> None:
         """The others wait for this machine no more, until it opens another world."""

@@ -186,7 +186,7 @@ class Callback:
             self.run.look(may_save=True)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.run.end_training()
+        self.run.finish()
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" in logs and not self.run.has_finished:

@@ -52,7 +52,7 @@ def adapt(framework: ModuleType, script: ScriptProcess) -> None:
                     callback for callback in trainer.callbacks if callback not in (first, last)
                 ]
         if last.run:
-            last.run.end_training()
+            last.run.finish()
             last.run.send_model_if_replaced()
         return result
 
@@ -102,7 +102,7 @@ class First:
 
     def on_train_end(self, *_: Any) -> None:
         if self.last.run:
-            self.last.run.end_training()
+            self.last.run.finish()
 
 
 class Last:

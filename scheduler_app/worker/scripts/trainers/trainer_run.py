@@ -49,10 +49,7 @@ class TrainerRun(ProgramRun):
         """
         if self.sync.keeper is not None and not self.has_finished:
             self.place = place
-            with self.as_ours():
-                self._keep_state()
-                if self.looks:
-                    self.looks.note_weights()
+            self._keep_state()
 
     def put_back(self, node: Any, target: Any = None) -> Any:
         """Part of `restored`: in place where `target` allows that."""
@@ -71,10 +68,6 @@ class TrainerRun(ProgramRun):
             self.put_back(generators, global_generators())
         elif generators:
             self.seed_by_rank()
-
-    def end_training(self) -> None:
-        with self.as_ours():
-            self.end_with_the_script()
 
     def send_model_if_replaced(self) -> None:
         """By its best checkpoint or by an average. That is then the run's model."""
