@@ -275,7 +275,7 @@ class ScriptNode(Node):
         self.channel.wire = wire
         self.channel.drop_partial_frame()
         self.last_update = None
-        story = self.collectives[-2:]
+        story = self.collectives[:-3:-1]
         if self.is_past_training:
             story += [m.PastTraining(), self.protocol.ready, *[m.Exited(0)] * self.has_ended]
         for message in story:
@@ -283,7 +283,7 @@ class ScriptNode(Node):
 
     def rejoin(self, wire):
         self.next_coordinator = wire
-        for collective in self.collectives[-2:]:
+        for collective in self.collectives[:-3:-1]:
             wire.write(collective.frame())
         super().rejoin(wire)
 

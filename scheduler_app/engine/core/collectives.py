@@ -9,7 +9,7 @@ The first collective is a roll call, and the second opens the world. Nobody can 
 program makes its collectives in order from its start. A worker that tries is a *newcomer*, and waits until
 all start over.
 
-A new coordinator is told each worker's last two again, since an answer may have reached only some of them.
+A new coordinator is told each worker's last two again, the newer first, since an answer may have reached only some of them.
 """
 
 import math
@@ -51,13 +51,13 @@ class Collectives:
             self.newcomers.add(rank)
             return
         place = Place(collective.world, collective.number)
-        last = list(self._sent.get(rank, {}).items())[-1:]
-        self._sent[rank] = dict([*last, (place, collective.data)])
+        sent = self._sent.get(rank, {}) | {place: collective.data}
+        self._sent[rank] = dict(sorted(sent.items())[-2:])
         if place > FIRST:
             self.is_open = True
         if collective.number == LEAVING:
             self._waiting.pop(rank, None)
-        else:
+        elif place == max(sent):
             self._waiting[rank] = place
 
     def forget(self, rank: int) -> None:

@@ -127,7 +127,9 @@ class InStep(Pacing):
 
     def _see_to_newcomers(self) -> None:
         run, keeping = self.run, self.keeping
-        if 0 in self.world.newcomers:  # a new coordinator has found only the others
+        is_known = run.has_model or not run.policy.resumes
+        has_nothing_to_lose = is_known and not (self._has_merged or self.has_attached)
+        if 0 in self.world.newcomers or (self.world.newcomers and has_nothing_to_lose):
             self._start_over(lender=None)
         elif run.is_all_planned or (run.has_started and (self._restarts == "from its top" or self._advice)):
             for rank in list(self.world.newcomers):

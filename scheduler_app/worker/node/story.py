@@ -47,10 +47,13 @@ class Story:
         kind = next((kind for kind in KINDS if m.is_a(kind, body)), None)
         if kind is None or (kind is m.Result and self.is_training):  # a checkpoint has those
             return False
-        earlier = self._told.get(kind, []) if kind in (m.Result, m.Collective) else []
-        if kind is m.Collective:  # another worker may still wait for the one before
-            earlier = earlier[-1:]
-        self._told[kind] = [*earlier, bytes(body).decode()]
+        message, earlier = bytes(body).decode(), self._told.get(kind, [])
+        if kind is m.Result:
+            self._told[kind] = [*earlier, message]
+        elif kind is m.Collective:  # another worker may still wait for the one before
+            self._told[kind] = [message, *earlier[:1]]
+        else:
+            self._told[kind] = [message]
         return True
 
     def note_incoming(self, kind: int, body: bytearray) -> None:
