@@ -29,8 +29,8 @@ def import_quickly(*modules: str) -> None:
 
 def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
     """Calls `then` with the module right after its import, which may never come."""
-    if name in sys.modules:  # a sitecustomize has imported it
-        then(sys.modules[name])
+    if name in sys.modules:
+        _when_complete(sys.modules[name], then)
         return
 
     class Finder:
@@ -57,6 +57,24 @@ def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
             return spec
 
     sys.meta_path.insert(0, Finder())
+
+
+def _when_complete(module: ModuleType, then: Callable[[ModuleType], object]) -> None:
+    """A framework that is the first to import torch is itself only half imported when we hear of that."""
+    spec: Any = getattr(module, "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        then(module)
+        return
+
+    class WatchedSpec(type(spec)):  # type: ignore[misc]
+        """Its loader is running already. The only sign of the end is that importlib clears this flag."""
+
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and spec.name in sys.modules:  # a failed import has left them
+                then(module)
+
+    spec.__class__ = WatchedSpec
 
 
 @contextmanager

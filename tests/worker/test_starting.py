@@ -3,6 +3,7 @@
 import gc
 import importlib
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -42,3 +43,21 @@ def test_an_awaited_import_pauses_the_collector_and_leaves_it_as_it_was(
     del sys.modules["large_library"]
 
     assert (seen, gc.isenabled()) == ([False], set_by_script is gc.enable)
+
+
+@pytest.mark.parametrize(("last_line", "expected"), [("is_whole = True", [True, True]), ("1 / 0", [])])
+def test_a_module_that_is_half_imported_is_awaited_to_its_end(tmp_path, monkeypatch, last_line, expected):
+    seen = []
+
+    def watch():
+        when_imported("framework", lambda module: seen.append(module.is_whole))
+
+    monkeypatch.setattr(sys, "watch", watch, raising=False)
+    (tmp_path / "framework.py").write_text(f"import sys\nsys.watch()\nsys.watch()\n{last_line}")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    with suppress(ZeroDivisionError):
+        importlib.import_module("framework")
+    sys.modules.pop("framework", None)
+
+    assert seen == expected
