@@ -9,7 +9,8 @@ The first collective is a roll call, and the second opens the world. Nobody can 
 program makes its collectives in order from its start. A worker that tries is a *newcomer*, and waits until
 all start over.
 
-A new coordinator is told each worker's last two again, the newer first, since an answer may have reached only some of them.
+A new coordinator is told each worker's last two again, the newer first, since an answer may have reached only
+some of them.
 """
 
 import math
