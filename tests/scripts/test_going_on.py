@@ -267,10 +267,18 @@ def test_a_loop_over_its_own_epochs_is_told_the_line_and_goes_on_once_it_has_it(
     dying = """
         def disturb():
             kill_once("worker 1", run.rank == 1 and run.step == 12)
-            kill_once("worker 0", run.rank == 0 and run.step == 45)
+            if run.rank == 0 and run.step == 45:
+                wait_for("saved")
+                kill_once("worker 0")
     """
     line = "Write `for epoch in run.epochs(2)`"
-    run = script(KILLING, dying, SHARES, nodes=2, local_steps=10, args=["disturbed"])
+
+    def can_go_on_at_step_40():
+        return any(kept["steps"] == 40 and kept.get("state") for kept in JobRun.find(run.label).checkpoints)
+
+    with script.started(KILLING, dying, SHARES, nodes=2, local_steps=10, args=["disturbed"]) as run:
+        until(can_go_on_at_step_40)  # from an earlier checkpoint, worker 1's rows would be trained after all
+        (tmp_path / "saved").touch()
 
     assert (run.state, run.workers.count(), run.steps_done) == ("FAILED", 2, 40)
     assert line in run.message and "resume --job" in run.message
