@@ -45,6 +45,7 @@ class DdpWatch:
         self._is_watching = False
         self._has_started_forward = False
         self._has_loaded_weights = False
+        self._is_in_backward = False
         self._depth = 0  # of optimizers that step through others
         self._last_batch: Any = None  # until the first step
         # Since the last step.
@@ -151,9 +152,15 @@ class DdpWatch:
     def _backward(self, backward: Callable[..., None], loss: Tensor, *arguments: Any, **options: Any) -> None:
         unscaled, self._unscaled = self._unscaled, None
         is_wanted = self._is_in_charge and not (self.run and self.run.has_finished)
+        # A default device or a subclass of Tensor has torch call this a second time, from within.
+        is_wanted = is_wanted and not self._is_in_backward
         if is_wanted and loss.numel() == 1 and not cuda_graphs.is_capturing():
             self._losses = [*self._losses[-1000:], (loss if unscaled is None else unscaled).detach()]
-        backward(loss, *arguments, **options)
+        was_in_backward, self._is_in_backward = self._is_in_backward, True
+        try:
+            backward(loss, *arguments, **options)
+        finally:
+            self._is_in_backward = was_in_backward
 
     def _before_step(self, *_: object) -> None:
         assert self.run
