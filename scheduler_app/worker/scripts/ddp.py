@@ -178,10 +178,8 @@ class DdpWatch:
         if self._depth or self.run.has_finished:
             return
         self.run.sync.tally.count(self._samples)
-        if self._losses:
-            self.run.log_ahead(
-                {"loss": self._losses[0] if len(self._losses) == 1 else sum(self._losses) / len(self._losses)}
-            )
+        if self._losses:  # a program that accumulates has divided each by their number
+            self.run.log_ahead({"loss": sum(self._losses[1:], self._losses[0])})
         self._samples = 0
         self._losses = []
         self.run.count_step(optimizer.param_groups[0].get("lr", 0.0))
