@@ -22,7 +22,7 @@ NAMES = [
     "rounds",
     "quality",
 ]
-NAMES += ["import_logs", "data", "join"]
+NAMES += ["import_logs", "data", "join", "programs"]
 
 parser = parser_for(__doc__)
 parser.add_argument("--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds")

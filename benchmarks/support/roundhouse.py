@@ -35,8 +35,9 @@ class Bench:
         self.env = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
         self.env |= {"HOME": str(folder), "ROUNDHOUSE_HOME": str(folder / "data")}
 
-    def spawn(self, *command: object, **env: str) -> "Process":
-        process = Process(list(map(str, command)), self.env | env, self.folder / f"{next(self.numbers)}.log")
+    def spawn(self, *command: object, descriptors: Sequence[int] = (), **env: str) -> "Process":
+        log = self.folder / f"{next(self.numbers)}.log"
+        process = Process(list(map(str, command)), self.env | env, log, descriptors)
         self.cleanup.callback(process.kill)
         return process
 
@@ -95,10 +96,17 @@ def open_bench(**env: str) -> Iterator[Bench]:
 
 
 class Process:
-    def __init__(self, command: list[str], env: dict[str, str], log: Path) -> None:
+    def __init__(
+        self, command: list[str], env: dict[str, str], log: Path, descriptors: Sequence[int]
+    ) -> None:
         self.command, self.log, self.began = command, log, time.time()
         with log.open("wb") as file:
-            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            streams: dict[str, Any] = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": file,
+                "stderr": file,
+                "pass_fds": descriptors,
+            }
             # Linux shares cores out by session. Our workers have one each, so a peer's must too.
             self.popen = subprocess.Popen(command, env=env, cwd=ROOT, start_new_session=True, **streams)
 

@@ -15,6 +15,7 @@ from scheduler_app.backends.cloud.budget import check_not_spent
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
 from scheduler_app.engine.events import Kind
+from scheduler_app.engine.storage.restore_points import is_tied_to_its_nodes
 from scheduler_app.errors import Advice, BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Node, Reason, State
 from scheduler_app.models.locks import lock, lock_key
@@ -24,7 +25,7 @@ from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
 
 CHANGEABLE_ON_RESUME = ("rounds", "steps", "nodes", "lr", "params", "budget", "max_price")
-FIXED_FOR_A_SCRIPT = ("rounds", "steps", "nodes")
+FIXED_FOR_A_SCRIPT = ("rounds", "steps")
 STOPPED = "Stopped on request."
 MAX_CRASHES = 3
 
@@ -242,7 +243,9 @@ def _script_has_ended(run: JobRun) -> BadInput:
 
 
 def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
-    if run.is_script and (name := next((name for name in FIXED_FOR_A_SCRIPT if name in changes), None)):
+    may_change_nodes = run.state in ENDED and not is_tied_to_its_nodes(run.checkpoints)
+    fixed = FIXED_FOR_A_SCRIPT if may_change_nodes else (*FIXED_FOR_A_SCRIPT, "nodes")
+    if run.is_script and (name := next((name for name in fixed if name in changes), None)):
         cause = "which has planned its own length and data"
         raise BadInput(
             f"{name} cannot change for a script, {cause}. Run it anew with --init-from {run}.", name

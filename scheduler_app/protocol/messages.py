@@ -38,7 +38,8 @@ A script sends Started at once, and Ready when it joins, if it ever does. It is 
     Final + data              ->
                               <-  Exited
 
-A program with a world of ranks also sends Collective, at any time, and waits for Collected.
+A program with a world of ranks also sends Collective, at any time, and waits for Collected. It sends WantFile
+for what another machine has written, and gets it in SharedParts.
 
 Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
 even between the data frames of another message. The worker ends when its stream does, unless
@@ -64,6 +65,7 @@ VERSION = 3
 MAX_NAME = 1000
 MAX_PIECES_AHEAD = 32
 LEAVING = 2**40 - 1  # as the number of a Collective: the worker makes no more in that world
+SHARED_FOLDER = "shared"  # in a rank's folder
 ANSWERS_PIPE = "collected"  # in a rank's folder
 COLLECTIVE_CHARACTERS = 12 << 20  # in one Collected
 MAX_CURVE_POINTS = 20_000  # in one message
@@ -369,6 +371,18 @@ class Collected(ToWorker):
 
 
 @dataclass(frozen=True)
+class SharedPart(ToWorker):
+    """Answers WantFile. It too may come between the data frames of another message."""
+
+    name: str
+    ticket: str
+    modified: int
+    offset: int
+    data: str | None  # base64. None if the file cannot be had
+    is_last: bool
+
+
+@dataclass(frozen=True)
 class SendFiles(ToWorker):
     skip: list[str]  # those of a lower rank
     # "finished" leaves out what is still being written. "last" pauses the job for good, and marks those.
@@ -576,12 +590,22 @@ class Collective(FromWorker):
     data: Annotated[str, Checked(max_length=COLLECTIVE_CHARACTERS)]  # base64
 
 
+@dataclass(frozen=True)
+class WantFile(FromWorker):
+    name: Name
+    worker: Count  # that has written it
+    modified: Annotated[int, Checked(ge=0, lt=2**63)]  # then, or later
+    ticket: Name
+
+
 def collective_part_bytes(nodes: int) -> int:
     """So many from each machine fit into one Collected."""
     return COLLECTIVE_CHARACTERS // nodes * 3 // 4 - 8
 
 
-ScriptNotice = Collective | Started | PastTraining | Planned | FirstStep | CannotGoOn | Order | Result
+ScriptNotice = (
+    Collective | WantFile | Started | PastTraining | Planned | FirstStep | CannotGoOn | Order | Result
+)
 Notice = (
     Alive
     | Progressing

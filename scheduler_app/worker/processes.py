@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 CLONE_FILES = 0x400
 CLONE_PARENT = 0x8000
@@ -29,6 +30,12 @@ def adopt_orphans() -> None:
     """Keeps even a daemonized grandchild among this process's descendants."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def wake_when_orphaned() -> None:
+    """A parent that is killed while it has this process paused would leave it so for ever."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
 
 
 def kill_descendants() -> None:

@@ -398,7 +398,10 @@ class InStep(Pacing):
         # Once the model is complete, nothing is gained by running the same faulty ending again.
         is_faulty_ending = failure.signature and is_complete and was_here
         # Under torchrun one rank's exception ends them all, and nothing here could take the rank's place.
-        is_beyond_repair = failure.signature and was_here and self._restarts == "from its top"
+        has_never_trained = was_in_world and not (run.furthest_step or run.policy.resumes)
+        is_beyond_repair = failure.signature and (
+            has_never_trained or (was_here and self._restarts == "from its top")
+        )
         if is_faulty_ending or is_beyond_repair or failure.signature == CANNOT_GO_ON:
             raise RunFailed("job_error", str(failure))
         self.take_back(worker)

@@ -160,7 +160,7 @@ class RunState:
     def _load(self, progress: Progress, fragments: int) -> None:
         run = self.run
         run.progress = progress.for_world(run.policy.nodes * run.policy.processes)
-        if run.progress.cursors != progress.cursors and not progress.dealt:
+        if run.progress.cursors != progress.cursors and not (progress.dealt or run.policy.length.is_open):
             run.command(commands.Note(RESPLIT))
         self.data.load(progress)
         run.schedule = Schedule(run.policy.length, progress, fragments)

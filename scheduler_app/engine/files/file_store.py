@@ -88,13 +88,13 @@ class FileStore:
     def names_of(self, ranks: set[int]) -> set[str]:
         return {name for name, origin in self.index.origins.items() if origin.rank in ranks}
 
-    def listing(self, rank: int) -> dict[str, dict[str, int | str]]:
-        """What a start of `rank` gets back: its own files, and on rank 0 all."""
+    def listing(self, rank: int, *, is_whole: bool = False) -> dict[str, dict[str, int | str]]:
+        """What a start of `rank` gets back: its own files, and on rank 0 or if `is_whole` all."""
         own = self.names_of({rank})
         return {
             name: vars(entry) | {"digest": "" if entry.link else self._digest(name, entry)}
             for name, entry in entries(self.folder)
-            if rank == 0 or name in own
+            if rank == 0 or is_whole or name in own
         }
 
     def keep(self, delivery: Delivery, rank: int, taken: set[str]) -> None:

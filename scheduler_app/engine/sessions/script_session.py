@@ -11,13 +11,14 @@ from scheduler_app.engine.core.commands import Sendable
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.in_step import InStep
 from scheduler_app.engine.sessions.data_feed import RunData
+from scheduler_app.engine.sessions.lending import lend
 from scheduler_app.engine.sessions.script_state import ScriptSessionState
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
 from scheduler_app.engine.sessions.state import Order, ReadOwnWeights, ReadState
 from scheduler_app.engine.storage.restore_points import KeptState
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS
+from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS, MAX_PROCESSES
 
 FILES_SECONDS = 3.0
 EXIT_SECONDS = 10.0  # that a script which has raised gets for its exit handlers
@@ -49,6 +50,7 @@ class ScriptSession(WorkerSession):
         self._has_exited = asyncio.Event()
         self._has_started = False
         self._is_ending = False
+        self._lending: set[str] = set()  # tickets
         if rank == 0:
             self.files.on_fetched = self._note_files
 
@@ -125,6 +127,8 @@ class ScriptSession(WorkerSession):
             case m.Collective():
                 self.note_progress()
                 self.tell(events.CollectiveArrived(self.rank, notice))
+            case m.WantFile():
+                self._lend(notice)
             case m.Planned():
                 self._take_plan(notice.steps)
             case m.FirstStep():
@@ -190,6 +194,18 @@ class ScriptSession(WorkerSession):
             )
 
     # Files, and the script's end.
+
+    def _lend(self, request: m.WantFile) -> None:
+        """It asks again and again until the file is there."""
+
+        async def lend_once() -> None:
+            await lend(self, request)
+            self._lending.remove(request.ticket)
+
+        self.note_progress()
+        if request.ticket not in self._lending and len(self._lending) < MAX_PROCESSES:
+            self._lending.add(request.ticket)
+            self.tasks.start(lend_once())
 
     async def _keep_collecting(self) -> None:
         took = 0.0

@@ -98,7 +98,9 @@ class WorkerFiles:
             await self.fetch("last")
             request = await self._requests.get()
         async with self.run_files.collecting:
-            listing = await asyncio.to_thread(self.store.listing, self.rank)
+            # A program that resumes may read its checkpoint before it opens the world.
+            is_whole = self.attempt.assignment.settings.resumes
+            listing = await asyncio.to_thread(self.store.listing, self.rank, is_whole=is_whole)
         text = json.dumps(listing).encode()
         self.outbox.put(m.File(len(text)), [text])
         request = await self._requests.get()

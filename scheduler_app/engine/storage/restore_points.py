@@ -36,7 +36,7 @@ class KeptState:
             pointer["state_name"],
             pointer["state_sizes"],
             pointer["state_crc32"],
-            place_of([pointer]) or [],
+            pointer.get("state_place", []),
         )
 
     @property
@@ -98,6 +98,16 @@ def place_of(pointers: list[dict[str, Any]]) -> list[int] | None:
     if not (pointers and pointers[0]["rounds"]):
         return None
     return pointers[0].get("state_place") or [pointers[0].get("steps", 0)]
+
+
+def is_tied_to_its_nodes(pointers: list[dict[str, Any]]) -> bool:
+    """A loop that has joined by itself has planned its epochs by their number.
+
+    A program plans anew at each start.
+    """
+    for pointer in from_last_restore_point(pointers)[:1]:
+        return bool(pointer["rounds"]) and not pointer.get("state_place")
+    return False
 
 
 def _chunks(file: IO[bytes], size: int) -> Iterator[bytes]:

@@ -66,6 +66,7 @@ def _fork(printed: int, closing: list[int]) -> Trainer:
         for descriptor in (*closing, ours, printed):
             os.close(descriptor)
         processes.adopt_orphans()
+        processes.wake_when_orphaned()
         _start(Channel(theirs, theirs))
     except EOFError:
         pass

@@ -33,6 +33,7 @@ from scheduler_app.protocol.frames import Bytes
 from scheduler_app.worker import folders, processes
 from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.node import relay
+from scheduler_app.worker.node.borrowed import take_part
 from scheduler_app.worker.node.datasets import Datasets
 from scheduler_app.worker.node.environment import BuildFailed, python_for
 from scheduler_app.worker.node.outputs import Write
@@ -331,6 +332,8 @@ class Supervisor:
                 self.files_were_fetched.set()
             elif isinstance(message, m.Collected):
                 self.collected.put(body)
+            elif isinstance(message, m.SharedPart):
+                take_part(message, self.folder.path / m.SHARED_FOLDER, self.folder.job)
             elif isinstance(message, m.Ping):
                 self.coordinator.confirm(message.received)
             else:

@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.contract import CANNOT_GO_ON
 from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.course import Course, Passes
 from scheduler_app.worker.scripts.memory import visible_schedulers
@@ -135,7 +134,7 @@ class OwnLoopRun(ScriptRun):
 
     def _refuse_to_go_on(self, advice: str) -> None:
         where = f"The run is at step {self._step:,}, and keeps its checkpoint."
-        self.script.refuse(f"{where} {advice} Then `resume --job` goes on.", CANNOT_GO_ON)
+        self.script.refuse(f"{where} {advice} Then `resume --job` goes on.")
 
     def _refuse_late_step(self) -> None:
         if self.course.epochs is not None and self.setup.training["nodes"] > 1:

@@ -26,6 +26,7 @@ class ProgramRun(ScriptRun):
         with self.as_ours():
             if self._has_saved and self.setup.rank == 0:  # by now it has written its file
                 self.sync.keeper = 0
+                self.place = [self._step]
                 self._keep_state()
             self._has_saved = False
             if self.looks:

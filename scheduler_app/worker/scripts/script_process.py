@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, Protocol
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.contract import ONE_MACHINE
+from scheduler_app.protocol.contract import CANNOT_GO_ON, ONE_MACHINE
 from scheduler_app.worker.channel import Channel
-from scheduler_app.worker.errors import JobError, describe
+from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.scripts.outputs import Outputs
 from scheduler_app.worker.scripts.stack import Stack
 
@@ -107,9 +107,10 @@ class ScriptProcess:
     def warn(self, text: str) -> None:
         self.channel.send(m.Warn(text))
 
-    def refuse(self, text: str, signature: str = "") -> NoReturn:
-        """The coordinator hears of it even if the script catches every exception."""
-        error = JobError(text)
-        report = describe(error, self.workspace.folder)
-        self.channel.send(m.Error(report.text, signature or report.signature))
-        raise error
+    def refuse(self, text: str) -> NoReturn:
+        """Ends the run, even if the script catches every exception.
+
+        Another try would meet the same mistake.
+        """
+        self.channel.send(m.Error(text, CANNOT_GO_ON))
+        raise JobError(text)

@@ -265,7 +265,7 @@ class ScriptRun(LiveRun):
             size, moments = self.states.sizes(name)
             if self.has_finished and moments > LARGEST_LENT_MOMENTS:
                 moments = 0
-            message = m.Kept(step, (size, moments), time.monotonic() - began, self.place or [step])
+            message = m.Kept(step, (size, moments), time.monotonic() - began, self.place)
             leader.send(message, self.states.contents(name, parts=2 if moments else 1))
 
     def _moments(self) -> list[Any] | None:

@@ -23,6 +23,7 @@ from scheduler_app.worker.model.group import FOREVER, Group, SideGroup
 from scheduler_app.worker.patching import around
 from scheduler_app.worker.world.exchange import Exchange
 from scheduler_app.worker.world.process_group import Ranks, WorldGroup
+from scheduler_app.worker.world.shared_files import SharedFiles
 from scheduler_app.worker.world.siblings import STARTED_AS
 
 BACKEND = "roundhouse"
@@ -64,6 +65,7 @@ class World:
         self._ranks: Ranks | None = None
         self._machine_group: Any = None
         self._openings = count()
+        self._files = SharedFiles(process.channel, process.setup.rank, process.workspace)
 
     def install(self) -> None:
         for name, wrapper in (("init_process_group", self._open), ("destroy_process_group", self._close)):
@@ -108,7 +110,7 @@ class World:
             init(BACKEND, **ours)
             _rename_backend(dist.group.WORLD, backend)
             self._machine_group = None
-            self._ranks.gather("init_process_group", b"")
+            self._ranks.meet("init_process_group")
         else:
             theirs = {name: asked[name] for name in ("pg_options", "device_id") if name in asked}
             init(backend, **ours, **theirs if backend != "gloo" else {})
@@ -122,7 +124,9 @@ class World:
             folder = Path(process.workspace.rendezvous).parent
             self.exchange = self.exchange or Exchange(process.channel, process.setup, folder)
             self.exchange.open()
-        return Ranks(machine, self.exchange, process.refuse, lambda seconds: self.on_wait(seconds))
+        return Ranks(
+            machine, self.exchange, self._files, process.refuse, lambda seconds: self.on_wait(seconds)
+        )
 
     def _close(self, destroy: Callable[..., None], group: Any = None) -> None:
         is_world = group is None or group is dist.group.WORLD

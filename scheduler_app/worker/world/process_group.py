@@ -29,6 +29,7 @@ from scheduler_app.protocol.contract import LARGEST_COLLECTIVE, ONE_MACHINE
 from scheduler_app.protocol.tensors import HOST, bytes_of
 from scheduler_app.worker.model.group import Group
 from scheduler_app.worker.world.exchange import Exchange
+from scheduler_app.worker.world.shared_files import SharedFiles
 
 REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
@@ -49,12 +50,15 @@ class Ranks:
         self,
         machine: Group,
         exchange: Exchange | None,
+        files: SharedFiles,
         refuse: Callable[[str], NoReturn],
         note_wait: Callable[[float], None],
     ) -> None:
         """Only the machine's first process has an exchange."""
         self.machine = machine
         self.exchange = exchange
+        self.files = files
+        self._has_met = False
         self.refuse = refuse
         self.note_wait = note_wait
         self._lock = threading.RLock()  # autograd's threads make collectives too
@@ -78,6 +82,20 @@ class Ranks:
         for worker, packed in enumerate(machines):
             everyones += [None] * len(ours) if packed is None else self._unpacked(name, worker, packed)
         return everyones
+
+    def meet(self, name: str, data: bytes = b"") -> list[bytes | None]:
+        """Like `gather`, for a collective after which the program may count on the others' files."""
+        self.machine.all_gather(None)  # all processes here have written theirs
+        changes = self.files.changes() if self.machine.leads else b""
+        everyones = self.gather(name, changes + b"\n" + data)
+        parts = [None if given is None else given.partition(b"\n") for given in everyones]
+        news = {}
+        if self.machine.leads:
+            by_machine = [part and part[0] for part in parts[:: self.machine.size]]
+            news = self.files.sort_out(by_machine, is_first=not self._has_met)
+        self.files.learn(self.machine.broadcast(news))
+        self._has_met = True
+        return [part and part[2] for part in parts]
 
     def _unpacked(self, name: str, worker: int, packed: bytes) -> list[bytes]:
         head, _, body = packed.partition(b"\n")
@@ -107,7 +125,7 @@ class WorldGroup(dist.ProcessGroup):
         return "roundhouse"
 
     def barrier(self, opts: Any = None) -> Any:
-        self._gather("barrier", b"")
+        self._members().meet("barrier")
         return _done([])
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
@@ -122,7 +140,9 @@ class WorldGroup(dist.ProcessGroup):
     def broadcast_objects(self, objects: list[Any], source: int) -> None:
         """In one exchange, where torch would make two."""
         is_source = self.rank() == source
-        data = self._gather("broadcast_object_list", pickle.dumps(objects) if is_source else b"")[source]
+        data = self._members().meet("broadcast_object_list", pickle.dumps(objects) if is_source else b"")[
+            source
+        ]
         if data is not None and not is_source:
             objects[:] = pickle.loads(data)
 
@@ -187,12 +207,15 @@ class WorldGroup(dist.ProcessGroup):
     recv = recv_anysource = alltoall = alltoall_base = all_to_all_single = send
 
     def _gather(self, name: str, data: bytes) -> list[bytes | None]:
+        return self._members().gather(name, data)
+
+    def _members(self) -> Ranks:
         if not self._ranks:
             self._refuse(
                 "A process group must hold all ranks, or only ranks of one machine. This one spans some "
                 f"machines, as tensor or pipeline parallelism would. {ONE_MACHINE}"
             )
-        return self._ranks.gather(name, data)
+        return self._ranks
 
     def _everyones(self, name: str, tensor: Tensor) -> list[Tensor]:
         return [self._like(tensor, data) for data in _filled(self._gather(name, _bytes(tensor)))]

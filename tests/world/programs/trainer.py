@@ -46,5 +46,5 @@ save(
     model,
     loss=trainer.evaluate()["eval_loss"],
     steps=counting.steps,
-    best=trainer.state.best_model_checkpoint,
+    best=trainer.state.best_global_step,
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -39,24 +38,8 @@ def take_to_world(kind: type, script: ScriptProcess, *, any_ddp: str) -> None:
         if name in ("auto", "dp") or name.startswith("single") or has_own_launcher:
             options["strategy"] = any_ddp
         init(thing, *arguments, **options | {"devices": script.setup.processes, "num_nodes": nodes})
-        if script.setup.rank and script.workspace.index == 0:
-            _save_on_this_machine_too(thing.strategy)
 
     around(kind, "__init__", make)
-
-
-def _save_on_this_machine_too(strategy: Any) -> None:
-    """Every rank reads a checkpoint back, as for `ckpt_path="best"`, and the machines share no disk."""
-
-    class AsIfFirst:
-        is_global_zero = True
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(strategy, name)
-
-    for name in ("save_checkpoint", "remove_checkpoint"):
-        if method := getattr(type(strategy), name, None):
-            setattr(strategy, name, partial(method, AsIfFirst()))
 
 
 def _count(devices: Any, script: ScriptProcess) -> int:

@@ -49,8 +49,6 @@ def adapt(framework: ModuleType, script: ScriptProcess) -> None:
         trainer.add_callback(callback)
         if script.setup.training["nodes"] > 1 and not script.setup.merges_each_step:
             trainer.args.average_tokens_across_devices = False  # or each step would wait for a round trip
-        if script.setup.training["nodes"] > 1 and trainer.args.load_best_model_at_end:  # each will read it
-            trainer.args.save_on_each_node = True
         call = inspect.signature(original).bind(trainer, *arguments, **options)
         with tempfile.TemporaryDirectory() as folder, script.in_trainer():
             if script.setup.place:
