@@ -88,6 +88,7 @@ class ScriptSession(WorkerSession):
     def send_final(self, step: int) -> None:
         self.attempt.account.carried("final weights", self.state.send_final(step))
         self.attempt.account.set_cause("evaluate", True)
+        self.attempt.account.enter(self.rank, "idle")  # after a save at its last step, a Train is still open
 
     async def perform(self, order: Order) -> None:
         if isinstance(order, ReadState):
