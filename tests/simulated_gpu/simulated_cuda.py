@@ -82,6 +82,9 @@ class Stream:
         self.issued = self.done = 0  # copies
         self.waited_for = {}  # how many of each other stream's
 
+    def is_capturing(self):
+        return this_thread.graph is not None
+
     def wait_stream(self, other):
         self.waited_for[other] = other.issued
 
@@ -217,10 +220,17 @@ def move(tensor, place, dtype=None, non_blocking=False, copy=False, **options):
     return moved
 
 
+def parse_to(*args, **options):
+    """torch asks the real accelerator what a bare number means."""
+    if args and isinstance(args[0], int):
+        args = (as_device(args[0]), *args[1:])
+    return torch._C._nn._parse_to(*args, **options)
+
+
 def to(tensor, *args, copy=False, **options):
     if args and isinstance(args[0], Tensor):
         return move(tensor, place_of(args[0]), args[0].dtype, copy=copy)
-    device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **options)
+    device, dtype, non_blocking, memory_format = parse_to(*args, **options)
     if device is not None and device.type == "meta":
         return tensor.to(device, dtype)
     place = place_of(tensor) if device is None else place_named(device)
@@ -230,6 +240,10 @@ def to(tensor, *args, copy=False, **options):
 
 def cuda(tensor, device=None, non_blocking=False):
     return move(tensor, place_named(device or 0), non_blocking=non_blocking)
+
+
+def deepcopy(tensor, memo):
+    return put(tensor.__deepcopy__(memo), place_of(tensor))
 
 
 def copy_(target, source, non_blocking=False):
@@ -298,10 +312,12 @@ REPLACED = {
     Tensor.device.__get__: device_of,
     Tensor.is_cuda.__get__: lambda tensor: place_of(tensor) is not None,
     Tensor.is_cpu.__get__: lambda tensor: tensor.is_cpu and place_of(tensor) is None,
+    torch._C._nn._parse_to: parse_to,
     Tensor.to: to,
     Tensor.cpu: lambda tensor, **_: move(tensor, None),
     Tensor.cuda: cuda,
     Tensor.copy_: copy_,
+    Tensor.__deepcopy__: deepcopy,
     Tensor.__setitem__: setitem,
     Tensor.numpy: reading(Tensor.numpy, needs_host=True),
     Tensor.__array__: reading(Tensor.__array__, needs_host=True),
@@ -318,7 +334,7 @@ class Functions(TorchFunctionMode):
         if function in REPLACED:
             return REPLACED[function](*args, **options)
         pins, device = options.pop("pin_memory", False), options.get("device")
-        if device is None or function is torch._C._nn._parse_to or as_device(device).type == "meta":
+        if device is None or as_device(device).type == "meta":
             result = call_in_place(function, args, options)
         else:
             result = call_on(device, function, args, options)
@@ -327,9 +343,31 @@ class Functions(TorchFunctionMode):
         return result
 
 
-def enter_modes():
-    Kernels().__enter__()
-    Functions().__enter__()
+@contextlib.contextmanager
+def implying(place):
+    before, this_thread.implied_place = this_thread.implied_place, place
+    try:
+        yield
+    finally:
+        this_thread.implied_place = before
+
+
+def place_buckets():
+    """DDP's C++ would make them on the weights' real device."""
+    kind = torch.distributed.Reducer
+    init, rebuild = kind.__init__, kind._rebuild_buckets
+    places = {}
+
+    def init_in_place(reducer, weights, *args, **options):
+        places[id(reducer)] = place_of(weights[0])
+        with implying(places[id(reducer)]):
+            init(reducer, weights, *args, **options)
+
+    def rebuild_in_place(reducer):
+        with implying(places[id(reducer)]):
+            return rebuild(reducer)
+
+    kind.__init__, kind._rebuild_buckets = init_in_place, rebuild_in_place
 
 
 def install():
@@ -355,11 +393,21 @@ def install():
     torch.cuda.synchronize = lambda device=None: current_stream(device).synchronize()
     Tensor.record_stream = record_stream  # Its argument is parsed before any mode is asked.
 
+    place_buckets()
+    torch.accelerator.current_stream = current_stream
+    torch.accelerator.is_available = lambda: True
+    torch.accelerator.device_count = lambda: GPUS
+    torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
+    torch.accelerator.set_device_index = lambda index: None
+    torch.accelerator.current_device_index = lambda: 0
+
     start_thread = threading.Thread._bootstrap_inner
 
     def start_thread_in_modes(thread):
-        enter_modes()
-        start_thread(thread)
+        # A thread that ends in a mode needs the GIL once more, which aborts a Python that is exiting.
+        with Kernels(), Functions():
+            start_thread(thread)
 
     threading.Thread._bootstrap_inner = start_thread_in_modes
-    enter_modes()
+    Kernels().__enter__()
+    Functions().__enter__()
