@@ -80,7 +80,8 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
     assert seconds_left(run) is None
     JobRun.objects.update(state=State.KILLED)
     controls = staff.get(f"/runs/{run}/").context["controls"]
-    assert controls["can_resume"] and controls["resume_fields"] == []
+    offered = [field["name"] for field in controls["resume_fields"]]
+    assert controls["can_resume"] and offered == ["nodes"]  # with no restore point, it starts from its top
 
     alone = script('open("result.txt", "w").write("1")')
     assert f"export {alone.experiment_id} --files DIR" in told(alone)

@@ -6,6 +6,7 @@ averaging by hand does, on the batches that each step was seen to get.
 
 import copy
 import textwrap
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests.training import errors, exported, journal
 
 DYING = """
     import torch
-    RANK = sys.modules["roundhouse"]._join.args[0].rank  # only for the journal
+    RANK = int(os.environ["RANK"])  # only for the journal
 
     def seen(step, rows, lr):
         if RANK and step == 5 and once():
@@ -40,14 +41,21 @@ def batches_of(scratch, steps, lr):
     return taken
 
 
-def averaged_by_hand(model, taken, loss_of, lr):
+def steps_of_merges(run):
+    """A round has two steps of eight rows, unless an evaluation ends it early."""
+    steps = list(accumulate(merged.samples // 8 for merged in run.rounds.all()))
+    assert {3, 6, 9} <= set(steps) and max(after - before for before, after in pairwise([0, *steps])) == 2
+    return steps
+
+
+def averaged_by_hand(model, taken, merges, loss_of, lr):
     models = [model, copy.deepcopy(model)]
     for step, batches in enumerate(taken):
         for own, own_batches in zip(models, batches, strict=True):
             own.zero_grad()
             (sum(loss_of(own, rows) for rows in own_batches) / len(own_batches)).backward()
             torch.optim.SGD(own.parameters(), lr(step)).step()
-        if step % 2 or step + 1 == len(taken):
+        if step + 1 in merges:
             for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
                 ours.data = (ours.data + theirs.data) / 2
                 theirs.data = ours.data.clone()
@@ -113,13 +121,15 @@ def test_a_hugging_face_trainer_with_peft(script, tmp_path):
 
     exec(textwrap.dedent(GPT), own := {})
     assert (run.state, len(errors(run)), str(run.extent)) == ("FINISHED", 1, "9/9 steps")
-    expected = averaged_by_hand(own["adapted"](), batches_of(tmp_path, 9, lr), loss_of, lr)
+    expected = averaged_by_hand(
+        own["adapted"](), batches_of(tmp_path, 9, lr), steps_of_merges(run), loss_of, lr
+    )
     loaded = PeftModel.from_pretrained(own["backbone"](), run.files_folder / "final")
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
     assert run.result == {"loss": pytest.approx(loss_of(expected, list(range(8))).item(), 1e-4)}
     assert all("lora" in name for name in exported(run)) and run.account["bytes"]["first weights"] < 2000
     assert [path.name for path in (run.files_folder / "out").iterdir()] == ["checkpoint-9"]
-    assert [merged.samples for merged in run.rounds.all()] == [16] * 4 + [8]
+    assert sum(merged.samples for merged in run.rounds.all()) == 3 * 24
     assert 3 < run.rounds.first().loss < 4  # about ln 32
     assert_curves_by_step(run, lr)
 
@@ -163,7 +173,7 @@ def test_a_lightning_trainer(script, tmp_path):
 
     assert (run.state, len(errors(run)), str(run.extent)) == ("FINISHED", 1, "9/9 steps")
     start = torch.nn.ParameterList([torch.zeros(24)])
-    [expected] = averaged_by_hand(start, batches_of(tmp_path, 9, lr), loss_of, lr)
+    [expected] = averaged_by_hand(start, batches_of(tmp_path, 9, lr), steps_of_merges(run), loss_of, lr)
     for saved in (exported(run), load_file(run.files_folder / "final.safetensors")):
         torch.testing.assert_close(saved["weight"], expected.data)
     assert run.result == {"total": pytest.approx(expected.sum().item())}

@@ -123,6 +123,8 @@ class Referee:
 
     def check_merge(self, coordinator, merge, contributors):
         run, interval = coordinator.run, merge.interval
+        if run.workers[0].phase is Phase.GIVEN_UP:
+            self.world.seen.add("trained without worker 0")
         assert interval.number > self.merged_through, "a merge is out of order"
         self.merged_through = interval.number
         if not self.plan.is_script:  # a script's worker may rightly have no steps in a meeting
@@ -231,7 +233,9 @@ class Referee:
         totals = self.plan.totals
         if self.world.nodes[0].has_ended:
             assert totals[0] <= progress.steps <= max(totals), "the length is wrong"
-            assert self.looks_of_worker_0 >= {step for step in self.plan.looks[0] if step <= totals[0]}
+            looks = {step for step in self.plan.looks[0] if step <= totals[0]}
+            may_lack_looks = "trained without worker 0" in self.world.seen
+            assert self.looks_of_worker_0 >= looks or may_lack_looks, "worker 0 has missed a save"
         if len(set(totals)) == 1:
             missed = progress.missed_steps * ROWS_PER_STEP
             rows = ROWS_PER_STEP * sum(totals)

@@ -55,7 +55,7 @@ class Programs:
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         variables = {"SCRATCH": str(scratch), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         subprocess.run(
-            [*command, f"--nproc-per-node={ranks}", name],
+            [*command, f"--nproc-per-node={ranks}", str(Path(__file__).with_name("to_its_end.py")), name],
             cwd=scratch / "code",
             env=os.environ | variables,
             check=True,

@@ -76,8 +76,15 @@ class Collectives:
             if place == FIRST and not self.is_open:
                 self._give_up_on_the_absent()
             expected = [worker.rank for worker in self.run.remaining if worker.rank not in self._gone]
-            if all(rank in self._sent and max(self._sent[rank]) >= place for rank in expected):
+            if all(self._has_reached(rank, place) for rank in expected):
                 self._answer(place, expected)
+
+    def _has_reached(self, rank: int, place: Place) -> bool:
+        sent = self._sent.get(rank)
+        if not sent:
+            return False
+        awaits_older = len(sent) == 1 and FIRST not in sent
+        return max(sent) >= place and not awaits_older
 
     def _answer(self, place: Place, expected: list[int]) -> None:
         asking = [rank for rank, asked in self._waiting.items() if asked == place]

@@ -129,7 +129,7 @@ class InStep(Pacing):
         run, keeping = self.run, self.keeping
         is_known = run.has_model or not run.policy.resumes
         has_nothing_to_lose = is_known and not (self._has_merged or self.has_attached)
-        if 0 in self.world.newcomers or (self.world.newcomers and has_nothing_to_lose):
+        if 0 in self.world.newcomers or (self.world.newcomers and has_nothing_to_lose) or self._is_split():
             self._start_over(lender=None)
         elif run.is_all_planned or (run.has_started and (self._restarts == "from its top" or self._advice)):
             for rank in list(self.world.newcomers):
@@ -143,6 +143,11 @@ class InStep(Pacing):
             keeping.is_awaited = True
             run.command(commands.Send(keeping.keeper or 0, Keep()))
 
+    def _is_split(self) -> bool:
+        """An earlier coordinator has started only part of the world, which cannot train without the rest."""
+        waiting = {worker.rank for worker in self.run.workers_in(Phase.IDLE)} - self._taken_over.keys()
+        return bool(self._taken_over) and any(self.world.has_member(rank) for rank in waiting)
+
     def _is_worth_restarting(self) -> bool:
         run = self.run
         return bool(run.workers_in(Phase.TRAINING)) and not (
@@ -154,14 +159,15 @@ class InStep(Pacing):
     def _take_ready(self, ready: events.WorkerReady) -> None:
         self._restarts = ready.restarts
         self.keeping.can_be_asked = ready.restarts in ("in place", "from a restore point")
-        if ready.brings_weights and ready.step is None and not self.run.has_started:
-            self.run.needs_weights = self.run.policy.resumes
         if ready.waits_for_all:
             self._waits_for_all = True
         if ready.step is not None:
             self._waits_for_all = True
             self._taken_over[ready.rank] = ready.step
             self.keeping.is_at_restore_point = False
+        if ready.brings_weights and not self.run.has_started:
+            # A worker that trains already has started from the checkpoint.
+            self.run.needs_weights = self.run.policy.resumes and not self._taken_over
 
     def _attach_past_training(self, worker: Worker) -> None:
         run = self.run

@@ -12,6 +12,7 @@ data.
 from __future__ import annotations
 
 import inspect
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch.distributed
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from scheduler_app.protocol.messages import Error
@@ -56,6 +58,8 @@ def adapt(framework: ModuleType, script: ScriptProcess) -> None:
                 call.arguments["resume_from_checkpoint"] = folder
             result = original(*call.args, **call.kwargs)
         callback.run.send_model_if_replaced()
+        if script.setup.training["nodes"] > 1 and trainer.args.save_total_limit:
+            _remove_rotated_checkpoints(trainer.args)
         return result
 
     if framework.__name__.endswith("training_args"):
@@ -72,6 +76,16 @@ def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
     if trainer.args.world_size != script.world_size:
         return f"it sees {trainer.args.world_size} processes, and the run has {script.world_size}"
     return None
+
+
+def _remove_rotated_checkpoints(args: Any) -> None:
+    """Each rank puts a file into a checkpoint, and rank 0 can remove only those on its own machine."""
+    here = {folder.name for folder in Path(args.output_dir).glob("checkpoint-*")}
+    of_rank_0 = [here]
+    torch.distributed.broadcast_object_list(of_rank_0)
+    if args.local_process_index == 0:
+        for name in here - of_rank_0[0]:
+            shutil.rmtree(Path(args.output_dir, name), ignore_errors=True)
 
 
 class Callback:

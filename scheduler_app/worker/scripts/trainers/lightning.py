@@ -138,6 +138,7 @@ class Last:
             return
         is_validated = loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
         if not (is_validated or loop._num_ready_batches_reached() or loop._is_training_done):
+            self.run.look(may_save=False)  # on every worker, so that none runs past this step
             self.run.keep_state_if_asked([trainer.global_step])
 
     def note(
