@@ -54,7 +54,12 @@ class Channel:
     def close_in_forks(self) -> None:
         """A data loader's process must not keep the channel open once the trainer is dead."""
         nowhere = os.open(os.devnull, os.O_RDWR)
-        os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, self.reads, inheritable=False))
+
+        def close() -> None:
+            os.dup2(nowhere, self.reads, inheritable=False)
+            self._writing = threading.Lock()  # the thread that may hold it is not in the fork
+
+        os.register_at_fork(after_in_child=close)
 
     def confirm(self, received: int) -> None:
         """Takes how much the other side has read."""
