@@ -21,6 +21,7 @@ from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.model.group import FOREVER, Group, SideGroup
 from scheduler_app.worker.patching import around
+from scheduler_app.worker.world import spawning
 from scheduler_app.worker.world.exchange import Exchange
 from scheduler_app.worker.world.process_group import Ranks, WorldGroup
 from scheduler_app.worker.world.shared_files import SharedFiles
@@ -45,6 +46,8 @@ class Process(Protocol):
     workspace: Workspace
     rank: int
     world_size: int
+
+    def warn(self, text: str) -> None: ...
 
     def refuse(self, text: str) -> NoReturn: ...
 
@@ -71,6 +74,7 @@ class World:
         for name, wrapper in (("init_process_group", self._open), ("destroy_process_group", self._close)):
             _around_c10d(name, wrapper)
         around(DistributedDataParallel, "__init__", self._wrap)
+        spawning.watch(self.process.warn)
         if not self.spans_machines:
             return
         _around_c10d("new_group", self._new_group)
@@ -90,11 +94,7 @@ class World:
     def _open(self, init: Callable[..., None], *arguments: Any, **options: Any) -> None:
         process = self.process
         asked = inspect.signature(init).bind(*arguments, **options).arguments
-        is_ours = asked.get("rank", -1) in (-1, process.rank) and asked.get("world_size", -1) in (
-            -1,
-            process.world_size,
-        )
-        if not is_ours or dist.is_initialized():  # the program has started processes of its own
+        if dist.is_initialized() or not self._is_asked_for(asked):
             init(*arguments, **options)
             return
         process.start_siblings()
@@ -115,6 +115,17 @@ class World:
             theirs = {name: asked[name] for name in ("pg_options", "device_id") if name in asked}
             init(backend, **ours, **theirs if backend != "gloo" else {})
         self.is_open = self.was_opened = True
+
+    def _is_asked_for(self, asked: dict[str, Any]) -> bool:
+        """Not by processes that the program has started and numbered itself."""
+
+        def number(name: str, ours: int) -> int:
+            given = int(asked.get(name, -1))
+            return int(os.environ.get(name.upper(), ours)) if given == -1 else given
+
+        ours = {"rank": self.process.rank, "world_size": self.process.world_size}
+        is_numbered_alike = all(number(name, value) == value for name, value in ours.items())
+        return is_numbered_alike and not spawning.is_one_of_several()
 
     def _connect(self, rendezvous: str) -> Ranks:
         process = self.process
