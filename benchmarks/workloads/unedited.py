@@ -19,7 +19,7 @@ began: list[float] = []
 class Model(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(VALUES))
+        self.weight = torch.nn.Parameter(torch.randn(VALUES))
 
     def forward(self, labels: torch.Tensor, **_: object) -> dict[str, torch.Tensor]:
         began.append(time.time())
