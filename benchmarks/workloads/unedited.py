@@ -45,7 +45,6 @@ def with_trainer() -> None:
         max_steps=STEPS,
         per_device_train_batch_size=1,
         optim="sgd",
-        save_strategy="no",
         disable_tqdm=True,
     )
     Trainer(Model(), arguments, train_dataset=ROWS).train()
@@ -67,9 +66,7 @@ def with_lightning() -> None:
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.SGD(self.parameters(), 0.01)
 
-    trainer = lightning.Trainer(
-        max_steps=STEPS, enable_progress_bar=False, enable_checkpointing=False, logger=False
-    )
+    trainer = lightning.Trainer(max_steps=STEPS, enable_progress_bar=False)
     trainer.fit(Module(), DataLoader(ROWS))  # type: ignore[arg-type]
 
 

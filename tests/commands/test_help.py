@@ -4,7 +4,7 @@ import pytest
 from django.core.management import get_commands
 
 from scheduler_app.management.overview import COMMANDS
-from scheduler_app.spec.scripts import INAPPLICABLE
+from scheduler_app.spec.scripts import INAPPLICABLE, SCRIPTS_ONLY
 from scheduler_app.spec.settings import Settings
 from tests.support import ROOT, run_command
 
@@ -15,7 +15,9 @@ FLAGS = [name.replace("_", "-").replace("params", "param") for name in Settings.
 def test_every_setting_that_applies_has_a_flag_under_its_group(command, verb):
     text = command(verb, "--help").out
     for name, flag in zip(Settings.model_fields, FLAGS, strict=True):
-        if name == "args" or (verb == "run" and name in INAPPLICABLE):  # the first go after --
+        if name == "args" or name in (
+            INAPPLICABLE if verb == "run" else SCRIPTS_ONLY
+        ):  # the first go after --
             assert not re.search(rf"^ +--{flag}[ ,]", text, re.M), flag
             continue
         section = text.partition(f"\n{Settings.group_of(name)}:\n")[2].partition("\n\n")[0]

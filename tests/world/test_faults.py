@@ -64,7 +64,8 @@ def test_a_trainer_goes_on_until_the_replacement_is_ready_and_loses_no_step_nor_
 
 @pytest.mark.parametrize("name", ["trainer.py", "lit.py"])
 def test_a_trainer_is_resumed_with_fewer_nodes_and_trains_on_each_row_once(programs, name):
-    failed, ours = programs.run([name], "adam", "kill 0 at 17", "kill 1 at 17", local_steps=2, max_restarts=0)
+    settings = {"local_steps": 2, "keep_every": 1, "max_restarts": 0}  # each round ends in a restore point
+    failed, ours = programs.run([name], "adam", "kill 0 at 17", "kill 1 at 17", **settings)
     before = journal(ours.scratch)
     run = resume(failed, nodes=1)
 
@@ -141,6 +142,19 @@ def test_ranks_whose_loops_differ_wait_for_neither_a_merge_nor_each_other(script
     start = float(printed(run).split("moved ")[1].split()[0])
     assert run.state == "FINISHED"
     assert exported(run)["weight"].item() == pytest.approx(start + 9, abs=1e-3)
+
+
+def test_a_program_that_dies_as_it_exits_is_not_trained_again(script):
+    dying = """
+        import atexit
+        atexit.register(os.kill, os.getpid(), signal.SIGKILL)
+        print("trains")
+        step()
+    """
+    run = script(WRAPPED, dying, nodes=1)
+
+    assert (run.state, run.reason, printed(run).count("trains")) == ("FAILED", "nodes_lost", 1)
+    assert "`export` has the model" in run.message and run.steps_done == 1
 
 
 def test_curves_come_from_backward_and_from_tensorboard(script):

@@ -61,7 +61,7 @@ def test_a_loop_of_a_frameworks(programs, name):
 def test_a_trainer_that_stops_early_and_goes_back_to_its_best_although_it_loses_a_worker(programs, name):
     theirs = programs.under_torchrun(name, 2)
 
-    run, ours = programs.run([name], "kill 1 at 17", min_nodes=2, **EXACT)
+    run, ours = programs.run([name], "kill 1 at 17", min_nodes=2, keep_every=1, **EXACT)
 
     assert (run.state, len(errors(run))) == ("FINISHED", 1)
     assert any(text.startswith("All workers start again from step 1") for text in warnings(run))

@@ -50,6 +50,7 @@ MACHINE_FAILURES = (*LINK_FAILURES, "unfit")
 SAY_RESUMES = (
     "The program could only start from its top. If it goes on from a checkpoint of its own, set resumes."
 )
+NOT_AGAIN = "Training was over, and `export` has the model. A resume would train it all again."
 STOOD_IN = "In collectives, another rank stood in for each that was lost."
 
 
@@ -422,6 +423,8 @@ class InStep(Pacing):
         elif self._can_do_without(worker):
             self.endings.do_without(worker)
             run.command(commands.Note(f"Worker {worker.rank} is not replaced. {SAY_RESUMES}"))
+        elif is_complete and was_here and self._restarts == "from its top":
+            raise RunFailed("nodes_lost", f"Worker {worker.rank} was lost: {failure.headline}. {NOT_AGAIN}")
         else:
             plan_restart(run, worker, failure, after_sleep=after_sleep)
             run.policy = replace(run.policy, min_nodes=self._quorum())

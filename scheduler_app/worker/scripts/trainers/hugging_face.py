@@ -197,7 +197,7 @@ class Callback:
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         needs_merge = self.script.setup.training["nodes"] > 1 or args.load_best_model_at_end
         if needs_merge and (control.should_evaluate or control.should_save or control.should_training_stop):
-            self.run.look(may_save=True)
+            self.run.look(may_save=control.should_save)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.run.finish()

@@ -69,6 +69,12 @@ def _obstacle(trainer: Any, script: ScriptProcess) -> str | None:
     return None
 
 
+def _have_it_overwrite_later_saves(callback: Any) -> None:
+    """Those from past the restore point. It would take them for another run's, and add -v1 to its names."""
+    if hasattr(callback, "best_k_models"):
+        callback.file_exists = lambda path, trainer: path in callback.best_k_models
+
+
 class First:
     def __init__(self, last: Last) -> None:
         self.last = last
@@ -121,6 +127,8 @@ class Last:
         )
         if run.step:
             self._restore(run)
+            for callback in trainer.checkpoint_callbacks:
+                _have_it_overwrite_later_saves(callback)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if not self.run or self.run.has_finished:
