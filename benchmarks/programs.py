@@ -91,7 +91,7 @@ def measure(report: Report, options: Namespace) -> None:
         (folder := bench.folder / "program").mkdir()
         program = Path(shutil.copy(WORKLOADS / "unedited.py", folder))
         for style, name in STYLES.items():
-            theirs = alone(bench, program, style, SMALL, steps // 3).step_seconds
+            theirs = alone(bench, program, style, SMALL, min(steps, 100)).step_seconds
             step = ours(bench, program, style, SMALL, steps).step_seconds
             report.add(f"{name}, 2 MB: a step alone", 1000 * theirs, "ms")
             report.add(f"{name}, 2 MB: our speed against that", 100 * theirs / step, "%", at_least(95))
@@ -107,5 +107,5 @@ def measure(report: Report, options: Namespace) -> None:
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--steps", type=int, default=300, help="Of each of our runs (300)")
+    parser.add_argument("--steps", type=int, default=600, help="Of each of our runs (600)")
     main("programs", measure, parser)

@@ -424,6 +424,7 @@ class Workspace(ToWorker):
     rendezvous: str
     leash: str  # a named pipe, for a script's witness (worker/processes.py)
     kept_state: str  # where the optimizers' state is, or is to be
+    began: int = 0  # in nanoseconds; a file that is newer was written by this start
     project: str = ""  # where a command's project is installed
     is_taken: bool = False  # another process of the command has joined the run
 

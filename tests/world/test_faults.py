@@ -34,7 +34,7 @@ def test_the_others_go_on_to_the_end_and_collectives_answer_for_the_lost_rank(pr
     assert (run.state, len(errors(run)), run.workers.count()) == ("FINISHED", 1, 2)
     assert run.message == (
         "40 rows were missed, from the share of workers that were lost or late. "
-        "In collectives, another rank stood in for each that was lost."
+        "In collectives, another rank stood in for each that was lost or had ended."
     )
     assert max(step for rank, step in ours.steps if rank == 0) == 35
     torch.testing.assert_close(exported(run), ours.weights, rtol=0, atol=0)
@@ -50,6 +50,16 @@ def test_a_program_that_resumes_starts_again_on_all_from_its_own_checkpoint(prog
     assert "All workers start again from step 12." in warnings(run)
     assert ours.steps == undisturbed.steps
     torch.testing.assert_close(ours.weights, undisturbed.weights)
+
+
+def test_a_command_that_resumes_keeps_the_save_before_a_kill_and_may_have_nothing_left_to_do(programs):
+    run, ours = programs.run(["python", "resuming.py"], "kill 0 at 3", local_steps=2, resumes=True)
+
+    starts = [entry["step"] for entry in journal(ours.scratch) if entry["rank"] == 1 and not entry["rows"]]
+    assert (run.state, run.message, starts) == ("FINISHED", "", [0, 2])
+
+    run, _ = programs.run(["resuming.py", "0"], resumes=True)
+    assert (run.state, run.message) == ("FINISHED", "")
 
 
 def test_a_trainer_goes_on_until_the_replacement_is_ready_and_loses_no_step_nor_its_optimizer(programs):
@@ -107,6 +117,8 @@ def test_collectives_of_every_kind_and_size_and_the_files_of_other_machines(scri
         things = [None, None] if rank else None
         dist.gather_object({"rank": rank}, things, dst=1, group=dist.new_group([0, 1]))
         assert things == ([{"rank": 0}, {"rank": 1}] if rank else None)
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+        assert dist.get_world_size(mesh.get_group()) == 2
         alone = [dist.new_group([one]) for one in range(2)][rank]
         dist.all_reduce(part, group=alone)
         assert part == [3, 30][rank]
@@ -127,6 +139,16 @@ def test_collectives_of_every_kind_and_size_and_the_files_of_other_machines(scri
     assert (run.state, errors(run), run.steps_done) == ("FINISHED", [], 3)
 
 
+def test_files_that_ranks_replace_move_or_link_and_a_later_step_reads(programs):
+    shell = "python sharing.py && python -c 'import torch; print(torch.load(\"v1/w.pt\"))' && cat only-0.txt"
+
+    run, ours = programs.run(["sh", "-c", shell])
+
+    assert (run.state, errors(run), printed(run).count("the weights")) == ("FINISHED", [], 2)
+    assert warnings(run) == ["After the training, the command ended with status 1. Worker 0's counts."]
+    assert (ours.files / "stale-1.txt").read_text() == "new 1"
+
+
 def test_ranks_whose_loops_differ_wait_for_neither_a_merge_nor_each_other(script):
     uneven = """
         start = model.module.weight.item()
@@ -135,13 +157,15 @@ def test_ranks_whose_loops_differ_wait_for_neither_a_merge_nor_each_other(script
         dist.barrier()
         if rank == 0:
             print("moved", round(start, 3))
+            torch.save(model.module.state_dict(), "model.pt")
             dist.barrier()  # which the other never comes to
     """
     run = script(WRAPPED, uneven, **AVERAGED)
 
     start = float(printed(run).split("moved ")[1].split()[0])
-    assert run.state == "FINISHED"
+    assert run.state == "FINISHED" and "stood in for each that was lost or had ended" in run.message
     assert exported(run)["weight"].item() == pytest.approx(start + 9, abs=1e-3)
+    assert torch.load(run.files_folder / "model.pt")["weight"].item() >= start + 7.99
 
 
 def test_a_program_that_dies_as_it_exits_is_not_trained_again(script):
@@ -193,6 +217,20 @@ def test_curves_come_from_backward_and_from_tensorboard(script):
         (
             "step(); torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()",
             "an optimizer now steps on another",
+        ),
+        (
+            "step(); head = type(model)(torch.nn.Linear(1, 1)); "
+            "torch.optim.SGD([*model.parameters(), *head.parameters()]).step()",
+            "Wrap every model in DDP before then",
+        ),
+        (
+            "del optimizer\nfor _ in range(3): model(torch.ones(1)).backward(); model.module.weight.data "
+            "-= 1",
+            "trained without an optimizer",
+        ),
+        (
+            "os.wait() if os.fork() else torch.optim.SGD([torch.zeros(1)]).step()",
+            "An optimizer took a step before the script joined",
         ),
         (
             "import subprocess; subprocess.run([sys.executable, '-c', "

@@ -99,7 +99,8 @@ class Collectives:
                 others = [*parts[:rank], "", *parts[rank + 1 :]]
                 self.run.command(Send(rank, Collected(place.world, place.number, others)))
         self.is_open = True
-        self.has_answered_for_others |= None in parts and bool(self._gone)
+        has_left = any(parts[rank] is None and max(self._sent[rank]).number == LEAVING for rank in expected)
+        self.has_answered_for_others |= has_left or (None in parts and bool(self._gone))
 
     def _give_up_on_the_absent(self) -> None:
         """A machine that has failed is waited for as long as the run's start would wait for it."""

@@ -27,7 +27,7 @@ from scheduler_app.engine.core import commands, events
 from scheduler_app.engine.core.collectives import Collectives
 from scheduler_app.engine.core.data_plans import Shares
 from scheduler_app.engine.core.failures import LINK_FAILURES, WorkerFailure
-from scheduler_app.engine.core.keeping import Keeping
+from scheduler_app.engine.core.keeping import TRAINERS_GAP, Keeping
 from scheduler_app.engine.core.ledger import Effort
 from scheduler_app.engine.core.pacing import Pacing
 from scheduler_app.engine.core.restarts import (
@@ -50,8 +50,9 @@ MACHINE_FAILURES = (*LINK_FAILURES, "unfit")
 SAY_RESUMES = (
     "The program could only start from its top. If it goes on from a checkpoint of its own, set resumes."
 )
+NEVER_JOINED = f"The script ended without joining the run. {HOW_TO_JOIN}"
 NOT_AGAIN = "Training was over, and `export` has the model. A resume would train it all again."
-STOOD_IN = "In collectives, another rank stood in for each that was lost."
+STOOD_IN = "In collectives, another rank stood in for each that was lost or had ended."
 
 
 class InStep(Pacing):
@@ -66,6 +67,7 @@ class InStep(Pacing):
         self.has_attached = False  # to worker 0's script, as an earlier coordinator left it
         self._is_at_whole_merge = True  # the last one had every fragment
         self._has_merged = False
+        self._ended_untrained: set[int] = set()
         self._waits_for_all = False
         self._taken_over: dict[int, int] = {}  # the steps of those workers, until their meeting is merged
         self._alone_since: float | None = None  # the only worker runs its script, and has not joined
@@ -158,8 +160,10 @@ class InStep(Pacing):
     # Starting.
 
     def _take_ready(self, ready: events.WorkerReady) -> None:
+        self._check_the_untrained()
         self._restarts = ready.restarts
         self.keeping.can_be_asked = ready.restarts in ("in place", "from a restore point")
+        self.keeping.least_gap = TRAINERS_GAP if ready.restarts == "from a restore point" else 0.0
         if ready.waits_for_all:
             self._waits_for_all = True
         if ready.step is not None:
@@ -386,8 +390,19 @@ class InStep(Pacing):
             self.drop(worker, WorkerFailure("job_error", "It left before run.finish().", 0, "left early"))
         elif self.run.policy.nodes == 1:
             self.run.command(commands.Finish(""))
+        elif self.world.is_open:  # it only evaluates, or has found its own checkpoint to be the last
+            self._ended_untrained.add(worker.rank)
+            self._check_the_untrained()
         else:
-            raise RunFailed("job_error", f"The script ended without joining the run. {HOW_TO_JOIN}")
+            raise RunFailed("job_error", NEVER_JOINED)
+
+    def _check_the_untrained(self) -> None:
+        """Either all train, or none."""
+        run = self.run
+        if self._ended_untrained and run.live:
+            raise RunFailed("job_error", NEVER_JOINED)
+        if self._ended_untrained >= {worker.rank for worker in run.remaining}:
+            run.command(commands.Finish(""))
 
     # Losing workers.
 

@@ -12,6 +12,7 @@ from scheduler_app.engine.core.situation import Situation
 # For a restore point that costs 200 s, and a loss a day, this share is Young's optimum.
 KEEPING_SHARE = 0.03
 KEEPING_CREDIT = 10.0  # seconds of the past whose share may be spent at once
+TRAINERS_GAP = 50.0  # seconds. A trainer may lose a minute, and more restore points would only slow it
 
 
 class Keeping:
@@ -20,6 +21,7 @@ class Keeping:
         self.is_at_restore_point = True
         self.can_be_asked = True  # False for a program whose state we cannot keep
         self.is_awaited = False  # by a newcomer to the world
+        self.least_gap = 0.0  # seconds from one to the next, unless that is awaited
         self.restore_points = 0  # that have been taken
         self.seconds = 0.0  # that the last one cost
         self._levelling_seconds = 0.0  # the part of that which its merge took
@@ -70,6 +72,8 @@ class Keeping:
         self.restore_points += 1
         self.seconds = self._levelling_seconds + seconds
         self._pay(seconds)
+        if self.least_gap:
+            self._next_at = max(self._next_at, self.run.now + self.least_gap)
 
     def _pay(self, seconds: float) -> None:
         self._next_at = max(self._next_at, self.run.now - KEEPING_CREDIT) + seconds / KEEPING_SHARE

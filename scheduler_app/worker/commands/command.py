@@ -39,6 +39,12 @@ def run_command(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoR
         channel.send(m.Error(f"{words[0]} cannot be started: {error.strerror}. {advice}", "command"))
         status = 1
     host.wait_for_last_words()
+    if status > 0 and setup.rank and host.is_past_training and not host.has_guest_failed:
+        # What follows the training may need files that only worker 0 has, and that one runs it too.
+        channel.send(
+            m.Warn(f"After the training, the command ended with status {status}. Worker 0's counts.")
+        )
+        status = 0
     end_like(status)
 
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import atexit
 import os
-import socket
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel, send_logs
-from scheduler_app.worker.commands.host import ADDRESS, short_address
+from scheduler_app.worker.commands.host import ADDRESS, connect
 from scheduler_app.worker.errors import describe
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.patching import around
@@ -27,14 +25,8 @@ from scheduler_app.worker.world import siblings
 
 def attach(environment: dict[str, str], folder: str) -> None:
     """`environment` and `folder` are those that the process was started with."""
-    connection = socket.socket(socket.AF_UNIX)
-    with short_address(Path(environment[ADDRESS])) as name:
-        connection.connect(name)
-    descriptor = connection.detach()
-    channel = Channel(descriptor, descriptor)
+    channel, setup, workspace = connect(environment[ADDRESS])
     channel.close_in_forks()
-    setup = channel.expect(m.Setup)
-    workspace = channel.expect(m.Workspace)
     if setup.logs:
         send_logs(channel)
     if siblings.STARTED_AS in environment:
@@ -54,7 +46,6 @@ class Guest(ScriptProcess):
         super().__init__(channel, setup, workspace)
         self.environment = environment
         self.folder = folder
-        self._pid = os.getpid()
         self._has_failed = False
         # A script's copies are started by the supervisor.
         self._has_siblings = siblings.STARTED_AS in environment or not setup.is_command
@@ -119,6 +110,6 @@ class Guest(ScriptProcess):
         leave(status)
 
     def _end(self) -> None:
-        if os.getpid() == self._pid and not self._has_failed:
+        if not (self.is_a_fork or self._has_failed):
             self.end()
             self._wait_for_siblings()

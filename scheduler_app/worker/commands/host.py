@@ -28,6 +28,8 @@ class Host:
         self.has_joined_itself = has_joined_itself
         self.has_guest_joined = False
         self.is_guest_training = False
+        self.is_past_training = False
+        self.has_guest_failed = False
         self._listeners: list[threading.Thread] = []
 
     def open(self) -> None:
@@ -65,6 +67,7 @@ class Host:
                 if kind == frames.MESSAGE and m.is_a(m.Ready, body) and not self.has_guest_joined:
                     has_joined = self.has_guest_joined = self.is_guest_training = True
                     threading.Thread(target=self._pass_down, args=[connection, guest], daemon=True).start()
+                self.has_guest_failed |= kind == frames.MESSAGE and m.is_a(m.Error, body)
                 self.channel.forward(kind, body)
         if has_joined:
             self.is_guest_training = False
@@ -75,9 +78,20 @@ class Host:
         """It holds the connection, whose descriptor must not become another file's."""
         with connection, suppress(EOFError):
             while True:
-                frame = self.channel.read_frame()
+                kind, body = self.channel.read_frame()
+                self.is_past_training |= kind == frames.MESSAGE and m.is_a(m.Final, body)
                 with suppress(OSError):
-                    guest.forward(*frame)
+                    guest.forward(kind, body)
+
+
+def connect(address: str) -> tuple[Channel, m.Setup, m.Workspace]:
+    """A guest's end."""
+    connection = socket.socket(socket.AF_UNIX)
+    with short_address(Path(address)) as name:
+        connection.connect(name)
+    descriptor = connection.detach()
+    channel = Channel(descriptor, descriptor)
+    return channel, channel.expect(m.Setup), channel.expect(m.Workspace)
 
 
 @contextmanager

@@ -24,7 +24,6 @@ from scheduler_app.worker.scripts.script_process import ScriptProcess
 def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoReturn:
     """Ends as Python does, so that exit handlers run and trackers flush."""
     script = ScriptProcess(channel, setup, workspace)
-    pid = os.getpid()
     host = Host(channel, setup, workspace, has_joined_itself=lambda: script.run is not None)
     host.open()
     script.has_child_joined = lambda: host.has_guest_joined
@@ -32,7 +31,7 @@ def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoRe
     prepare(script)
     script.outputs.watch()
     if workspace.index == 0:
-        channel.send(m.Started([pid], environment_of(setup)))
+        channel.send(m.Started([script.pid], environment_of(setup)))
     threading.Thread(
         target=keep_reporting_activity, args=[channel, lambda: not host.is_guest_training], daemon=True
     ).start()
@@ -40,13 +39,13 @@ def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoRe
         try:
             _run_as_main(Path(workspace.folder), setup.entry, setup.args or [])
         except SystemExit as exit:
-            if exit.code or os.getpid() != pid:
+            if exit.code or script.is_a_fork:
                 raise
-        if os.getpid() == pid:
+        if not script.is_a_fork:
             host.wait_for_last_words()
             script.end()
     except BaseException as error:
-        if os.getpid() != pid:  # a child that it forked
+        if script.is_a_fork:
             raise
         if script.run:
             script.run.send_last_values()

@@ -12,6 +12,7 @@ import posixpath
 import shutil
 import sys
 import time
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES
 from scheduler_app.protocol.files import Entry, by_worth, entries, entry_at, is_weights, stays_inside
 from scheduler_app.worker import processes
+from scheduler_app.worker.node.borrowed import remote_files
 from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.saves import Look, Saves, is_database, is_log, superseded
 
@@ -45,6 +47,7 @@ class Outputs:
     def __init__(self, folder: Path, scratch: Path, setup: m.Setup, ledger: Ledger) -> None:
         self.folder = folder.resolve()
         self.scratch = scratch
+        self.shared = scratch.with_name(m.SHARED_FOLDER)
         self.ledger = ledger
         self.most_bytes = setup.most_file_bytes
         self.is_script = setup.args is not None
@@ -65,7 +68,9 @@ class Outputs:
         if request.which == "last":
             self._pause_between_saves()
         look = self._look()
-        self.ledger.given |= {name: look.found[name] for name in look.changed.intersection(request.skip)}
+        for name in look.changed.intersection(request.skip):
+            self.ledger.given[name] = look.found[name]
+            self.ledger.kept.pop(name, None)
         changed = self._sendable(write, look.changed - set(request.skip), look.found)
         fitting = self._fitting(look.found)
         wanted = changed & fitting
@@ -114,7 +119,7 @@ class Outputs:
             else:
                 self.ledger.set_aside[name] = entry
         for name in set(shipment.gone) - refused:
-            del self.ledger.kept[name]
+            self.ledger.kept.pop(name, None)
 
     def note_end(self, *, was_killed: bool) -> None:
         """Call it while the job's processes, or their witness, still have their files open."""
@@ -132,7 +137,8 @@ class Outputs:
             look = self._look()
             if saves := [name for name in look.changed if not is_log(name)]:
                 newest = max(saves, key=lambda name: look.found[name].modified)
-                self.ledger.cut_short = {newest: look.found[newest]}
+                if not zipfile.is_zipfile(self.folder / newest):  # as torch.save's is, once it is whole
+                    self.ledger.cut_short = {newest: look.found[newest]}
             self.ledger.ended_at = look.time
 
     def must_stay(self) -> bool:
@@ -152,6 +158,10 @@ class Outputs:
     def _look(self) -> Look:
         ledger = self.ledger
         found = self.find()
+        for name, remote in remote_files(self.shared).items():  # they come and go here as they are needed
+            if name not in found or found[name].modified == remote.modified:
+                found.pop(name, None)
+                ledger.kept.pop(name, None)
         changed = {
             name
             for name, entry in found.items()

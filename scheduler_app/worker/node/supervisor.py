@@ -201,6 +201,7 @@ class Supervisor:
             output_dir=str(folder.output),
             starting_weights=setup.starting_weights and str(self._cached(setup.starting_weights)),
             rendezvous=str(folder.path / "group"),
+            began=time.time_ns(),
             leash="",
             kept_state=str(self.kept_state),
         )

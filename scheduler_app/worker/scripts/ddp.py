@@ -12,12 +12,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _DDPJoinHook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -34,6 +35,9 @@ from scheduler_app.worker.scripts.script_run import innermost, unwrapped
 
 LOADED_IN_MID_RUN = "Weights were loaded while the run goes on, and are merged as if they had been trained."
 SECOND_MODEL = "A run trains one model, and an optimizer now steps on another."
+OUTSIDE = "An optimizer steps on weights that the run did not have at its first step, and cannot merge."
+BY_HAND = "The model is trained without an optimizer of torch.optim, whose steps set the merges."
+UNEVEN = "The processes of one worker have taken different numbers of steps under DDP's join()."
 
 
 class DdpWatch:
@@ -48,6 +52,7 @@ class DdpWatch:
         self._is_in_backward = False
         self._depth = 0  # of optimizers that step through others
         self._last_batch: Any = None  # until the first step
+        self._last_weight: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()  # of each wrapper
         # Since the last step.
         self._samples = 0
         self._losses: list[Tensor] = []
@@ -73,7 +78,12 @@ class DdpWatch:
             around(torch.amp.GradScaler, "scale", self._scale)
             around(torch.amp.GradScaler, "step", self._scaled_step)
             around(nn.Module, "load_state_dict", self._load_state_dict)
+            around(_DDPJoinHook, "main_hook", self._refuse_uneven_steps)
             boards.watch(lambda: self.run)
+
+    def _refuse_uneven_steps(self, *_: Any) -> NoReturn:
+        """The others of its machine would wait for it at their next step."""
+        self.script.refuse(f"{UNEVEN} Give them as many batches each, or set procs to 1.")
 
     def _model(self) -> nn.Module | None:
         """Several are named by their number."""
@@ -98,13 +108,12 @@ class DdpWatch:
         self._optimizers[optimizer] = True
         script = self.script
         model = self._model()
-        if not self.run and model and not script.was_trained_before():
+        if not self.run and model and not (script.was_trained_before() or script.is_a_fork):
             self._join(model, optimizer)
-        if (
-            self.run
-            and not self.run.has_finished
-            and _holds_any(self.run.memory.state.tensors().values(), optimizer)
-        ):
+        merged = self.run.memory.state.tensors().values() if self.run and not self.run.has_finished else ()
+        if _holds_any(merged, optimizer):
+            if script.setup.training["nodes"] > 1 and _trained_by(optimizer) - set(map(id, merged)):
+                script.refuse(f"{OUTSIDE} Wrap every model in DDP before then, or leave nodes at 1.")
             cuda_graphs.before_step(optimizer, self._before_step)
             cuda_graphs.after_step(optimizer, self._after_step)
         elif script.setup.training["nodes"] > 1 and (self.run or script.was_trained_before()):
@@ -130,6 +139,8 @@ class DdpWatch:
         if not self._has_started_forward:
             self._has_started_forward = True
             self._load_starting_weights()
+        if not self._optimizers and self.script.setup.training["nodes"] > 1:
+            self._check_for_steps_by_hand(wrapper)
         if (
             torch.is_grad_enabled()
             and wrapper.training
@@ -138,6 +149,16 @@ class DdpWatch:
             batch = arguments or options
             self._samples += sample_count(batch) or 0
             self._last_batch = None if self.run else batch
+
+    def _check_for_steps_by_hand(self, wrapper: nn.Module) -> None:
+        """By the weights' values, since a change through `.data` leaves no other trace."""
+        if not self._losses:
+            return
+        weights = [weight.detach() for weight in wrapper.parameters() if weight.requires_grad]
+        before = self._last_weight.get(wrapper)
+        if before is not None and not torch.equal(before, weights[-1]):
+            self.script.refuse(f"{BY_HAND} Make the update an Optimizer's step, or leave nodes at 1.")
+        self._last_weight[wrapper] = weights[-1].clone()
 
     def _load_starting_weights(self) -> None:
         """Not over the checkpoint of its own that a restarted program has loaded."""
@@ -207,6 +228,11 @@ class DdpWatch:
 def _shares_weights(module: nn.Module, model: nn.Module) -> bool:
     trained = {id(weight) for weight in model.parameters() if weight.requires_grad}
     return any(id(weight) in trained for weight in module.parameters())
+
+
+def _trained_by(optimizer: Optimizer) -> set[int]:
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return {id(weight) for weight in weights if weight.requires_grad}
 
 
 def _holds_any(tensors: Any, optimizer: Optimizer) -> bool:

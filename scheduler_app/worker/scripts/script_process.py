@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Protocol
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import CANNOT_GO_ON, ONE_MACHINE
 from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.commands.host import ADDRESS, connect
 from scheduler_app.worker.errors import JobError
 from scheduler_app.worker.scripts.outputs import Outputs
 from scheduler_app.worker.scripts.stack import Stack
@@ -42,6 +43,7 @@ class ScriptProcess:
         self.channel = channel
         self.setup = setup
         self.workspace = workspace
+        self.pid = os.getpid()
         self.rank = setup.rank * setup.processes + workspace.index
         self.world_size = setup.training["nodes"] * setup.processes
         self.stack = Stack(workspace.folder)
@@ -58,6 +60,11 @@ class ScriptProcess:
     @property
     def has_opened_world(self) -> bool:
         return bool(self.world and self.world.was_opened)
+
+    @property
+    def is_a_fork(self) -> bool:
+        """Its channel is then closed."""
+        return os.getpid() != self.pid
 
     def was_trained_before(self) -> bool:
         """By this process, or by another of the command's."""
@@ -112,5 +119,6 @@ class ScriptProcess:
 
         Another try would meet the same mistake.
         """
-        self.channel.send(m.Error(text, CANNOT_GO_ON))
+        channel = connect(os.environ[ADDRESS])[0] if self.is_a_fork else self.channel
+        channel.send(m.Error(text, CANNOT_GO_ON))
         raise JobError(text)

@@ -126,7 +126,7 @@ class ScriptProtocol(WorkerProtocol):
 
     def meet(self, step: int, take_figures: Callable[[], Figures]) -> Waiting[None]:
         """Until the model holds the merge at `step`."""
-        while self._merged_step != step:
+        while self._merged_step != (step := self._or_later(step)):
             if not self._was_taken_over:  # or else a meeting is coming anyway
                 yield m.Looking(step)
             while self.current and self.current.end > step:
@@ -134,8 +134,13 @@ class ScriptProtocol(WorkerProtocol):
             while (yield from self._await_due(step)):
                 yield from self.answer(take_figures())
 
+    def _or_later(self, step: int) -> int:
+        """Workers with longer loops may have taken the run past it."""
+        return max(step, self._answered.end) if self._was_outrun and self._answered else step
+
     def fetch_exact(self, step: int, take_figures: Callable[[], Figures]) -> Waiting[None]:
         """After `meet`. A compressed base is a little off the weights that `export` gives."""
+        step = self._or_later(step)
         while self.weights.is_lossy and self._exact_step != step:
             yield m.WantExact()
             while self._exact is None and self._merged_step == step:

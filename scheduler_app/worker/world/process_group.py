@@ -58,7 +58,6 @@ class Ranks:
         self.machine = machine
         self.exchange = exchange
         self.files = files
-        self._has_met = False
         self.refuse = refuse
         self.note_wait = note_wait
         self._lock = threading.RLock()  # autograd's threads make collectives too
@@ -92,9 +91,8 @@ class Ranks:
         news = {}
         if self.machine.leads:
             by_machine = [part and part[0] for part in parts[:: self.machine.size]]
-            news = self.files.sort_out(by_machine, is_first=not self._has_met)
+            news = self.files.sort_out(by_machine)
         self.files.learn(self.machine.broadcast(news))
-        self._has_met = True
         return [part and part[2] for part in parts]
 
     def _unpacked(self, name: str, worker: int, packed: bytes) -> list[bytes]:
@@ -123,6 +121,11 @@ class WorldGroup(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return "roundhouse"
+
+    @property
+    def group_name(self) -> Any:
+        """torch keeps that in a group's backends, and this one has none."""
+        return dist.distributed_c10d._world.pg_names[self]
 
     def barrier(self, opts: Any = None) -> Any:
         self._members().meet("barrier")
