@@ -6,9 +6,9 @@ from typing import cast
 
 from scheduler_app.engine.core.schedule import Length
 from scheduler_app.engine.core.situation import Policy, Situation, Timeouts
+from scheduler_app.engine.files.file_store import most_file_bytes
 from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.engine.storage.restore_points import from_last_restore_point, place_of
-from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_SCRIPT_BYTES
 from scheduler_app.protocol.messages import Data, Setup, Training
 from scheduler_app.spec.scripts import filled
 from scheduler_app.spec.settings import Settings
@@ -21,10 +21,6 @@ def most_fragments(settings: Settings) -> int:
     if settings.overlap != "on":
         return 1
     return FRAGMENTS if settings.round_seconds else min(FRAGMENTS, settings.local_steps or FRAGMENTS)
-
-
-def most_file_bytes(settings: Settings) -> int:
-    return MAX_SCRIPT_BYTES if settings.is_script else MAX_OUTPUT_DIR_BYTES
 
 
 def reads_in_place(settings: Settings) -> bool:

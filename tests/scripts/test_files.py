@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 
 from scheduler_app import actions
 from scheduler_app.backends.cloud.budget import headroom
-from scheduler_app.engine import policy
-from scheduler_app.engine.files import delivery
+from scheduler_app.engine.files import delivery, file_store
 from scheduler_app.engine.sessions import script_session, worker_files
 from scheduler_app.models import Experiment, JobRun
 from tests.commands.conftest import command  # noqa: F401
@@ -157,7 +156,7 @@ def test_a_failure_on_several_nodes_brings_every_rank_s_files_and_the_lower_rank
 def test_past_the_limit_the_model_comes_back_and_the_run_fails_until_the_rest_is_seen_to(
     script, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(policy, "MAX_SCRIPT_BYTES", 10)
+    monkeypatch.setattr(file_store, "MAX_SCRIPT_BYTES", 10)
     run = script(
         "note(); Path('model.pt').write_text('model'); Path('images.raw').write_text('newer images')"
     )

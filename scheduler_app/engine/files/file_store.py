@@ -17,7 +17,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from scheduler_app.engine.files.delivery import NO_ROOM, Arrival, Delivery
-from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES
+from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_BYTES, MAX_OUTPUT_DIR_FILES, MAX_SCRIPT_BYTES
 from scheduler_app.protocol.files import (
     Entry,
     by_worth,
@@ -29,8 +29,13 @@ from scheduler_app.protocol.files import (
     write_link,
 )
 from scheduler_app.protocol.frames import CHUNK
+from scheduler_app.spec.settings import Settings
 
 UNFINISHED = "unfinished"
+
+
+def most_file_bytes(settings: Settings) -> int:
+    return MAX_SCRIPT_BYTES if settings.is_script else MAX_OUTPUT_DIR_BYTES
 
 
 class Origin(BaseModel):

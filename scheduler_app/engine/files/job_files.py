@@ -11,9 +11,8 @@ import asyncio
 from typing import Literal
 
 from scheduler_app.engine.files.delivery import Delivery
-from scheduler_app.engine.files.file_store import FileStore
+from scheduler_app.engine.files.file_store import FileStore, most_file_bytes
 from scheduler_app.engine.files.masking import Masker
-from scheduler_app.engine.policy import most_file_bytes
 from scheduler_app.engine.ports import Assignment
 from scheduler_app.engine.records.timeline import Timeline
 from scheduler_app.errors import RunFailed

@@ -13,8 +13,8 @@ from typing import Any
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel, send_logs
-from scheduler_app.worker.commands.host import ADDRESS, connect
 from scheduler_app.worker.errors import describe
+from scheduler_app.worker.host_socket import ADDRESS, connect
 from scheduler_app.worker.imports import when_imported
 from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.activity import keep_reporting_activity

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +14,7 @@ from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.commands.shims import STARTUP
-
-ADDRESS = "ROUNDHOUSE_HOST"
+from scheduler_app.worker.host_socket import ADDRESS, short_address
 
 
 class Host:
@@ -82,25 +81,3 @@ class Host:
                 self.is_past_training |= kind == frames.MESSAGE and m.is_a(m.Final, body)
                 with suppress(OSError):
                     guest.forward(kind, body)
-
-
-def connect(address: str) -> tuple[Channel, m.Setup, m.Workspace]:
-    """A guest's end."""
-    connection = socket.socket(socket.AF_UNIX)
-    with short_address(Path(address)) as name:
-        connection.connect(name)
-    descriptor = connection.detach()
-    channel = Channel(descriptor, descriptor)
-    return channel, channel.expect(m.Setup), channel.expect(m.Workspace)
-
-
-@contextmanager
-def short_address(address: Path) -> Iterator[str]:
-    """A socket's address may be only about 100 bytes long, so it is given from within its folder."""
-    before = os.open(".", os.O_RDONLY)
-    os.chdir(address.parent)
-    try:
-        yield address.name
-    finally:
-        os.chdir(before)
-        os.close(before)

@@ -23,9 +23,9 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES
 from scheduler_app.protocol.files import Entry, by_worth, entries, entry_at, is_weights, stays_inside
 from scheduler_app.worker import processes
-from scheduler_app.worker.node.borrowed import remote_files
 from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.saves import Look, Saves, is_database, is_log, superseded
+from scheduler_app.worker.remote_files import remote_files
 
 SAVE_SECONDS = 10.0  # that a stop waits for a save that is being written
 SMALL = 16 << 20  # bytes

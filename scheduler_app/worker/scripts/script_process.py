@@ -14,8 +14,8 @@ from typing import Any, NoReturn, Protocol
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import CANNOT_GO_ON, ONE_MACHINE
 from scheduler_app.worker.channel import Channel
-from scheduler_app.worker.commands.host import ADDRESS, connect
 from scheduler_app.worker.errors import JobError
+from scheduler_app.worker.host_socket import ADDRESS, connect
 from scheduler_app.worker.scripts.outputs import Outputs
 from scheduler_app.worker.scripts.stack import Stack
 

@@ -27,8 +27,8 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.files import Entry, entries, entry_at, stays_inside
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.imports import when_imported
-from scheduler_app.worker.node.borrowed import Remote, list_remote_files, remote_files
 from scheduler_app.worker.patching import around
+from scheduler_app.worker.remote_files import Remote, list_remote_files, remote_files
 
 ASK_AGAIN_SECONDS = 10.0  # a new coordinator has not heard the request
 LOOK_SECONDS = 0.02
