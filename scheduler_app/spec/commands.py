@@ -31,13 +31,22 @@ def words_of(command: Any) -> list[str]:
         raise BadInput(str(error).replace("args", "command", 1), "command") from None
     if not words or not words[0].strip() or words[0].startswith("-"):
         raise BadInput(f"A command begins with its program, {EXAMPLE}.", "command")
-    _check_program(words[0])
-    operators = [word for word in words if OPERATOR.fullmatch(word)]
     if isinstance(command, str):
-        operators += UNQUOTED_OPERATOR.findall(SHELL_PIECE.sub("_", command))
-    if operators:
-        raise _needs_shell(operators[0])
+        _check_unquoted(SHELL_PIECE.sub("_", command.strip()))
+    _check_program(words[0])
+    if operator := next(filter(OPERATOR.fullmatch, words), None):
+        raise _needs_shell(operator)
     return words
+
+
+def _check_unquoted(text: str) -> None:
+    if operator := UNQUOTED_OPERATOR.search(text):
+        raise _needs_shell(operator[0])
+    if "\xa0" in text:
+        raise BadInput("The command has a no-break space, as pasted text may. Type a plain one.", "command")
+    if re.search(r"\n\s*[^\s-]", text):
+        advice = "If it is one, end each line with a backslash. Put several in a .sh file."
+        raise BadInput(f"The command's lines look like several commands. {advice}", "command")
 
 
 def _check_program(program: str) -> None:

@@ -15,7 +15,7 @@ FLAGS = [name.replace("_", "-").replace("params", "param") for name in Settings.
 def test_every_setting_that_applies_has_a_flag_under_its_group(command, verb):
     text = command(verb, "--help").out
     for name, flag in zip(Settings.model_fields, FLAGS, strict=True):
-        if name == "args" or (verb == "run" and name in INAPPLICABLE):  # the first go after --
+        if name in {"train": ("args", "resumes"), "run": ("args", *INAPPLICABLE)}[verb]:  # args go after --
             assert not re.search(rf"^ +--{flag}[ ,]", text, re.M), flag
             continue
         section = text.partition(f"\n{Settings.group_of(name)}:\n")[2].partition("\n\n")[0]

@@ -13,8 +13,10 @@ import roundhouse
 from dashboard.accounts.models import Token
 from scheduler_app import actions
 from scheduler_app.history.schedules import fire_due
-from scheduler_app.models import Experiment, JobRun, Schedule
+from scheduler_app.models import Coordinator, Experiment, JobRun, Schedule
 from scheduler_app.reports.run.settings import settings_of
+from scheduler_app.runner.claims import claim_next
+from scheduler_app.runner.execution import Execution
 from tests.dashboard.people import person, with_session, with_token
 from tests.folders import write_files
 
@@ -45,6 +47,12 @@ def test_a_command_is_swept_shown_and_found(command, project):
     assert ("command", "python -m pkg.train --lr 2") in settings_of(run)["Code"]
     assert "project" in command("status", "--all", "--search", "pkg.train").out
     assert "Command" in command("status", run.label).out
+
+
+def test_the_engine_gets_no_entry_and_all_the_words(command, project):
+    command("run", "--detach", "--param", "lr=1", "--", *WORDS)
+    assignment, _ = Execution(claim_next(Coordinator.for_this_process(takes_queue=True)))._prepare()
+    assert (assignment.entry, assignment.settings.args) == ("", WORDS)
 
 
 def test_a_shell_script_takes_the_current_folder(command, project):

@@ -25,6 +25,7 @@ KEY_HEADING = "-----BEGIN PRIVATE KEY-----"
             "python -m pkg.train \\\n --name 'a b' $HOME",
             ["python", "-m", "pkg.train", "--name", "a b", "$HOME"],
         ),
+        ("python a.py\n  --lr 1 \\\n  b=2\n", ["python", "a.py", "--lr", "1", "b=2"]),
         ("sh -c 'a | b > c && d'", ["sh", "-c", "a | b > c && d"]),
         (
             ["./a b.sh", 3, "A=1", "<pad>", ">=2", "--sep=|"],
@@ -46,6 +47,8 @@ def test_words_are_kept_as_they_are(command, words):
         ("python a.py; python b.py", "sh -c"),
         ("python a.py|tee log", "sh -c"),
         ("cd src", "sh -c"),
+        ("python a.py\npython b.py", "several commands"),
+        ("python a.py --lr\xa01", "no-break space"),
         ("TOKEN=hunter2 python a.py", "--env TOKEN=VALUE"),
         (["python a.py"], "each word on its own"),
         ("train.py --lr 1", "Write python train.py"),
