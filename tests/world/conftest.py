@@ -27,7 +27,8 @@ class Outcome:
     @property
     def names(self):
         found = {path.relative_to(self.files) for path in self.files.rglob("*") if path.is_file()}
-        return sorted(str(name) for name in found if name.suffix not in (".py", ".pyc"))
+        given = {path.relative_to(PROGRAMS) for path in PROGRAMS.iterdir()}
+        return sorted(str(name) for name in found - given if name.suffix != ".pyc")
 
     @property
     def weights(self):

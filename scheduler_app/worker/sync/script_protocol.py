@@ -126,7 +126,8 @@ class ScriptProtocol(WorkerProtocol):
 
     def meet(self, step: int, take_figures: Callable[[], Figures]) -> Waiting[None]:
         """Until the model holds the merge at `step`."""
-        while self._merged_step != (step := self._or_later(step)):
+        own_step = step
+        while self._merged_step != (step := self._or_later(own_step)):
             if not self._was_taken_over:  # or else a meeting is coming anyway
                 yield m.Looking(step)
             while self.current and self.current.end > step:
@@ -136,7 +137,9 @@ class ScriptProtocol(WorkerProtocol):
 
     def _or_later(self, step: int) -> int:
         """Workers with longer loops may have taken the run past it."""
-        return max(step, self._answered.end) if self._was_outrun and self._answered else step
+        if self._was_outrun and self._answered and self._final_step is None:
+            return max(step, self._answered.end)
+        return step
 
     def fetch_exact(self, step: int, take_figures: Callable[[], Figures]) -> Waiting[None]:
         """After `meet`. A compressed base is a little off the weights that `export` gives."""
