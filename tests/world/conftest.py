@@ -32,7 +32,7 @@ class Outcome:
 
     @property
     def weights(self):
-        return torch.load(self.files / "model.pt")
+        return torch.load(self.files / "model.pt", map_location="cpu")
 
     @property
     def metrics(self):
@@ -55,6 +55,7 @@ class Programs:
         scratch = self.new_scratch(flags)
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         variables = {"SCRATCH": str(scratch), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        variables["CUDA_VISIBLE_DEVICES"] = ""
         subprocess.run(
             [*command, f"--nproc-per-node={ranks}", str(Path(__file__).with_name("to_its_end.py")), name],
             cwd=scratch / "code",
@@ -63,7 +64,7 @@ class Programs:
         )
         return Outcome(scratch / "code", scratch)
 
-    def run(self, words, *flags, **settings):
+    def run(self, words, *flags, variables=(), **settings):
         """`words` are a script's name and its arguments, or a command.
 
         `flags` are files that common.py obeys.
@@ -74,7 +75,7 @@ class Programs:
             job, args = actions.snapshot(code / words[0], words[1:]), words[1:]
         else:
             job, args = actions.snapshot(code, words, entry=COMMAND), words
-        given = {"args": args, "nodes": 2, "cpus": 0.1, "env": [f"SCRATCH={scratch}"]} | settings
+        given = {"args": args, "nodes": 2, "cpus": 0.1, "env": [f"SCRATCH={scratch}", *variables]} | settings
         coordinator = Coordinator.for_this_process(takes_queue=False)
         run = actions.submit(job, given, coordinator=coordinator).runs.get()
         run_to_end(coordinator)

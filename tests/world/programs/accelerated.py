@@ -1,9 +1,9 @@
 import torch
 from accelerate import Accelerator
-from common import ROWS, errors, make_model, make_optimizer, note, save
+from common import ON_GPU, ROWS, errors, make_model, make_optimizer, note, save
 from torch.utils.data import DataLoader
 
-accelerator = Accelerator(cpu=True)
+accelerator = Accelerator(cpu=not ON_GPU)
 model = make_model()
 optimizer = make_optimizer(model)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, total_iters=ROWS)

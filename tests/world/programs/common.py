@@ -10,6 +10,8 @@ import torch
 
 RANK = int(os.environ.get("RANK", 0))
 SCRATCH = Path(os.environ["SCRATCH"])
+ON_GPU = (SCRATCH / "gpu").exists()
+DEVICE = "cuda" if ON_GPU else "cpu"
 ROWS = 48
 INPUTS = torch.randn(ROWS, 4, generator=torch.Generator().manual_seed(1))
 TARGETS = INPUTS @ torch.tensor([1.0, -2.0, 0.5, 3.0])
@@ -22,7 +24,8 @@ def make_model():
 
 
 def errors(model, rows):
-    return (model(INPUTS[rows]).squeeze(1) - TARGETS[rows]).square()
+    assert all(weight.is_cuda == ON_GPU for weight in model.parameters())
+    return (model(INPUTS.to(DEVICE)[rows]).squeeze(1) - TARGETS.to(DEVICE)[rows]).square()
 
 
 def note(step, rows, optimizer):

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from common import RANK, ROWS, errors, make_model, make_optimizer, note, save
+from common import DEVICE, ON_GPU, RANK, ROWS, errors, make_model, make_optimizer, note, save
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-dist.init_process_group("gloo")
-model = DistributedDataParallel(make_model())
+dist.init_process_group("nccl" if ON_GPU else "gloo")
+model = DistributedDataParallel(make_model().to(DEVICE))
 optimizer = make_optimizer(model)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 loader = DataLoader(range(ROWS), 2, sampler=DistributedSampler(range(ROWS)))

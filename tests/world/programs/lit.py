@@ -2,7 +2,7 @@ import os
 
 import lightning
 import torch
-from common import ROWS, errors, make_model, make_optimizer, note, save
+from common import DEVICE, ROWS, errors, make_model, make_optimizer, note, save
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
@@ -28,6 +28,7 @@ class Module(lightning.LightningModule):
 best = ModelCheckpoint("out", monitor="loss", mode="max")  # so that the first epoch's is the best
 trainer = lightning.Trainer(
     max_epochs=5,
+    accelerator=DEVICE,
     strategy="ddp",
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     callbacks=[best, EarlyStopping("loss", patience=2, mode="max")],

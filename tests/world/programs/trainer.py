@@ -1,5 +1,5 @@
 import torch
-from common import ROWS, errors, make_model, make_optimizer, note, save
+from common import ON_GPU, ROWS, errors, make_model, make_optimizer, note, save
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 
@@ -33,7 +33,7 @@ arguments = TrainingArguments(
     load_best_model_at_end=True,
     metric_for_best_model="loss",
     greater_is_better=True,  # so that the first epoch's is the best
-    use_cpu=True,
+    use_cpu=not ON_GPU,
     disable_tqdm=True,
 )
 model, counting = Model(), Counting()
