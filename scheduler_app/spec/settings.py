@@ -75,6 +75,7 @@ Dollars = Annotated[float, Field(gt=0), BeforeValidator(_bare_amount)]
 Memory = Annotated[Positive, _sizes(1024)]
 Gigabytes = Annotated[float, _sizes(1000)]
 Seconds = Annotated[Positive, _in_units(s=1, sec=1, m=60, min=60, h=3600)]
+Minutes = Annotated[float, _in_units(s=1 / 60, sec=1 / 60, m=1, min=1, h=60)]
 AnyCase = BeforeValidator(_any_case)
 Share = Annotated[float, _in_units(**{"%": 0.01})]
 
@@ -144,8 +145,10 @@ class JobSettings(Group):
     )
     env: list[Verbatim] = setting([], "A variable for the job: NAME=VALUE, or a secret's NAME alone")
     args: list[Verbatim] | None = setting(None, "A script's arguments; {NAME} is filled from param or sweep")
+    include: list[str] = setting([], "A hidden or ignored file, folder or pattern that goes along too")
+    setup: str | None = setting(None, "A shell command that prepares each machine's environment, once")
 
-    _labels_storable = field_validator("project", "name")(_storable)
+    _labels_storable = field_validator("project", "name", "setup")(_storable)
     _data_as_entries = field_validator("data", mode="before")(as_data_entries)
     _data_checked = field_validator("data")(checked_data)
     _env_as_entries = field_validator("env", mode="before")(as_entries)
@@ -241,6 +244,9 @@ class MethodSettings(Group):
     compress: Annotated[Literal["auto", "none", "int8", "int4"], AnyCase] = setting(
         "auto", "How weights travel; auto is none on this machine and int8 elsewhere"
     )
+    merge_on: Annotated[Literal["auto", "coordinator", "node"], AnyCase] = setting(
+        "auto", "Where updates are merged; auto takes a rented machine if that is faster"
+    )
     round_seconds: Seconds | None = setting(None, "Train by the clock instead of local steps")
     precision: Annotated[Literal["fp32", "bf16"], AnyCase] = setting("fp32", "bf16 trains under autocast")
     loader_workers: int = setting(0, "Processes that load each worker's data", ge=0, le=256)
@@ -274,6 +280,7 @@ class RentingSettings(Group):
     image: str = setting(DEFAULT_IMAGE, "Docker image", pattern=r"^\S{1,255}$")
     disk: Gigabytes = setting(32.0, "GB of disk on each machine", ge=8)
     traffic: Gigabytes = setting(10.0, "Expected GB an hour each way, for ranking offers", ge=0)
+    keep_machines: Minutes = setting(0.0, "Minutes that the machines wait for your next run", ge=0, le=1440)
     orphan_timeout: Seconds = setting(
         900.0,
         "Seconds without a coordinator after which a remote worker ends, and a rental destroys itself",
