@@ -1,4 +1,4 @@
-"""Trains many trials side by side, as overlapped rounds do: fragments in turn, quantized, and a little late."""
+"""Trains trials side by side, in overlapped rounds: fragments in turn, quantized, and a little late."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,12 +57,16 @@ class Replicas:
 
     def named(self, rows: Tensor) -> Weights:
         parts = rows[:, : self.count].split([shape.numel() for shape in self.shapes.values()], 1)
-        return {name: part.unflatten(1, self.shapes[name]) for name, part in zip(self.shapes, parts, strict=True)}
+        return {
+            name: part.unflatten(1, self.shapes[name]) for name, part in zip(self.shapes, parts, strict=True)
+        }
 
     def step(self) -> None:
         """Trials with one seed get the same batches."""
         drawn = self.model.draw(SEEDS * self.workers * BATCH)
-        batches = (part.unflatten(0, (SEEDS, self.workers, BATCH))[self.seeds].flatten(0, 1) for part in drawn)
+        batches = (
+            part.unflatten(0, (SEEDS, self.workers, BATCH))[self.seeds].flatten(0, 1) for part in drawn
+        )
         rows = self.weights.flatten(0, 1).detach().requires_grad_()
         losses, statistics = torch.vmap(self.model.loss)(self.named(rows), *batches)
         gradients = torch.autograd.grad(losses.sum(), rows)[0].view_as(self.weights)

@@ -1,5 +1,6 @@
 """Reaching the machines that have a Node, and the fleet of the backends `local` and `inventory`."""
 
+import asyncio
 import logging
 import math
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from scheduler_app.engine.ports import Placement
 from scheduler_app.errors import BadInput, LoginRefused, MachineUnfit, NodeError
 from scheduler_app.models import JobRun, LastSeat, Node, Seat
 from scheduler_app.models.locks import lock
-from scheduler_app.protocol.messages import storable
+from scheduler_app.protocol.messages import Address, storable
 
 if TYPE_CHECKING:
     from scheduler_app.backends.ssh.machine import SshMachine
@@ -64,10 +65,10 @@ class SeatedFleet:
             await db(_note_problem, node, "")
         name = f"{settings.ROUNDHOUSE_INSTALLATION}-{node.pk}-{seat.slot}"
         threads = allotment.threads(self.wanted, cores=node.facts.get("cpus", 1), workers=self._sharing(node))
-        connect = (
-            None if node.backend == Node.Backend.LOCAL else partial(start_worker, self.machines[node.pk])
-        )
-        return Placement(stream, node.name, name, seat.gpus, threads, connect)
+        if node.backend == Node.Backend.LOCAL:
+            return Placement(stream, node.name, name, seat.gpus, threads)
+        connect = partial(start_worker, self.machines[node.pk])
+        return Placement(stream, node.name, name, seat.gpus, threads, connect, partial(address_of, node))
 
     async def resize(self, nodes: int) -> None:
         def free_seats() -> None:
@@ -148,6 +149,15 @@ def ssh_machine(node: Node, line: SshLine) -> "SshMachine":
         home=node.folder,
         link_timeout=settings.ROUNDHOUSE_LINK_TIMEOUT,
     )
+
+
+async def address_of(node: Node) -> Address:
+    """As this machine reaches it, but for any jump host. Its host key is pinned by then."""
+    from scheduler_app.backends.ssh.route import resolve
+
+    hop = (await asyncio.to_thread(resolve, SshLine.parse(node.ssh)))[-1]
+    host_key = await PinnedKeys(node).pinned(hop.pin_name)
+    return Address(host=hop.host, port=hop.port, user=hop.user, host_key=host_key or "")
 
 
 async def check(node: Node) -> NodeError | BadInput | None:

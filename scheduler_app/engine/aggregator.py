@@ -5,15 +5,21 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core import commands, events
+from scheduler_app.engine.core.progress import Progress
 from scheduler_app.engine.core.restarts import DIVERGED
+from scheduler_app.engine.depots.choosing import Chooser
+from scheduler_app.engine.depots.depot import Depot
+from scheduler_app.engine.depots.model_on_node import ModelOnNode
 from scheduler_app.engine.description import difference, lack_of_memory
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.policy import most_fragments
 from scheduler_app.engine.reshaping import reshaped
+from scheduler_app.engine.sessions.post import NotToBeHad
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
 from scheduler_app.engine.sessions.weights import exports_frozen, receive_first_weights
 from scheduler_app.engine.shared_model import SharedModel
@@ -35,10 +41,14 @@ class Aggregator:
         self.settings = attempt.assignment.settings
         self.recorder = attempt.recorder
         self.timeline = attempt.timeline
-        self.model = attempt.model = SharedModel(attempt.assignment, attempt.recorder)
+        attempt.model = SharedModel(attempt.assignment, attempt.recorder)
         self._last_weights: dict[int, int] = {}  # of the updates in the last merge
         self._reshapings = 0
         self._staged_model: str | None = None
+
+    @property
+    def model(self) -> SharedModel:
+        return self.attempt.model
 
     # Loading.
 
@@ -63,8 +73,46 @@ class Aggregator:
         await self._load(layout, restored.snapshot, restored.pointers)
         self.attempt.tell(events.ModelLoaded(progress, len(layout.fragments)))
 
+    async def place_merger(self) -> None:
+        attempt, at_home = self.attempt, self.model
+        if (live := self.sessions.live) and not attempt.run.is_all_planned:
+            tensors = at_home.merger.tensors if at_home.is_loaded else live[0].state.ready.tensors
+            layout = Layout(tensors, most_fragments(self.settings))
+            chooser = Chooser(attempt, self.sessions, layout)
+            choice = await chooser.choose(must_be_faster=self.settings.merge_on == "auto")
+            if choice.text:
+                self.timeline.note(choice.text, warning=choice.is_warning)
+            if at_home.is_loaded:
+                await at_home.checkpoints.save()
+            if choice.depot:
+                await self._move_to(choice.depot, layout)
+        attempt.tell(events.MergerPlaced())
+
+    async def _move_to(self, depot: Depot, layout: Layout) -> None:
+        at_home = self.model
+        model = self.attempt.model = ModelOnNode(self.attempt, self.sessions, depot, layout)
+        self.sessions.merging_elsewhere = model
+        model.node.route_all()
+        if at_home.is_loaded:
+            model.go_on_from(at_home)
+        if at_home.is_loaded and not self.attempt.run.needs_weights:
+            self.timeline.note(f"Sending the checkpoint to {depot.node}.", warning=False)
+            await model.send_to_depot()
+
+    async def _fetch_model_to_node(self, model: ModelOnNode, session: WorkerSession, layout: Layout) -> None:
+        progress = (
+            self.attempt.run.progress.model_copy(update={"behind": ()}) if model.is_loaded else Progress()
+        )
+        with suppress(NotToBeHad):  # the state hears of its loss, and asks another
+            await model.fetch_from(session.post, layout, progress)
+            self._compare_first_workers(layout)
+            self.attempt.tell(events.ModelLoaded(progress, len(layout.fragments)))
+
     def fetch_model(self, session: WorkerSession) -> None:
         layout = Layout(session.state.ready.tensors, most_fragments(self.settings))
+        if isinstance(self.model, ModelOnNode):
+            self.attempt.tasks.start(self._fetch_model_to_node(self.model, session, layout))
+            return
 
         async def read(reply: m.Weights) -> None:
             snapshot, frozen = await receive_first_weights(session.link, reply, layout, self.settings)
@@ -108,7 +156,9 @@ class Aggregator:
         old = self.model.merger.layout
         layout = Layout(self.model.changed_tensors, most_fragments(self.settings))
         sessions = {self.sessions[rank]: self._last_weights.get(rank, 1) for rank in command.ranks}
-        if snapshot := await reshaped(self.model.merger, layout, sessions, self.attempt.run.progress):
+        if snapshot := await reshaped(
+            old, await self.model.tensors(), layout, sessions, self.attempt.run.progress
+        ):
             await self.model.reshape(layout, snapshot, self.attempt.run)
             self._report_reshaping(old, layout)
         for session in self.sessions.live:
@@ -140,7 +190,7 @@ class Aggregator:
             began = time.time()
             await merger.merge(command)
             self.timeline.merged(time.time() - began)
-            if not math.isfinite(sum(merger.weight_squares) + sum(merger.delta_squares)):
+            if not math.isfinite(sum(merger.outcome.weight_squares) + sum(merger.outcome.delta_squares)):
                 raise RunFailed("diverged", DIVERGED)
             if interval.ends_round:
                 self._end_round(command)
@@ -150,14 +200,15 @@ class Aggregator:
         attempt.tell(events.Merged())
 
     def _end_round(self, merge: commands.Merge) -> None:
-        merger, progress = self.model.merger, self.attempt.run.progress
+        outcome, progress = self.model.merger.outcome, self.attempt.run.progress
         self.model.checkpoints.offer(progress, ends_round=True)
-        self.timeline.close_round(merge, progress.samples, merger.weight_squares, merger.delta_squares)
+        self.timeline.close_round(merge, progress.samples, outcome.weight_squares, outcome.delta_squares)
         self._warn_of_oddities(merge)
         self.record_account()
 
     def _warn_of_oddities(self, merge: commands.Merge) -> None:
-        for name in self.model.merger.disputed_buffers:
+        merger = self.model.merger
+        for name in (merger.layout.buffers[index].name for index in merger.outcome.disputed_buffers):
             self.timeline.warn(f"Workers disagree on the buffer {name}. The one with most samples wins.")
         changes = {
             rank: change for rank, change in self.model.changes_per_step.items() if rank in merge.weights

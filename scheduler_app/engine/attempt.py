@@ -45,6 +45,7 @@ class Attempt:
         self.tasks = Tasks[str]()
         self.has_engine = asyncio.Event()  # torch is loaded, and the checkpoint too if there is one
         self.replied = asyncio.Event()  # a worker has answered a request, or has been lost
+        self.is_handing_over = False  # its workers, to the next driver of this attempt
         self._state = state
         self._perform = perform
         self._timer: asyncio.TimerHandle | None = None

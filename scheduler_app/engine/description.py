@@ -36,11 +36,15 @@ def check_description(tensors: list[TensorInfo], settings: Settings) -> None:
         raise WorkerFailure("too_large", shortage, signature="too large")
 
 
-def lack_of_memory(specs: list[TensorSpec], settings: Settings) -> str | None:
+def memory_needed(specs: list[TensorSpec], settings: Settings) -> int:
     size = sum(
         4 * spec.count if spec.role == TRAINABLE else spec.nbytes for spec in specs if spec.role != FROZEN
     )
-    needed, (available, _) = models_held(settings) * size, memory()
+    return models_held(settings) * size
+
+
+def lack_of_memory(specs: list[TensorSpec], settings: Settings) -> str | None:
+    needed, (available, _) = memory_needed(specs, settings), memory()
     if needed <= available:
         return None
     return (

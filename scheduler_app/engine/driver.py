@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core import commands, events
+from scheduler_app.engine.core.failures import MergerLost
 from scheduler_app.engine.core.roster import Phase
 from scheduler_app.engine.core.state import RunState
 from scheduler_app.engine.files.masking import SHORTEST_SECRET, is_maskable
@@ -55,8 +56,13 @@ class Driver:
         try:
             try:
                 message = await self.tasks.decided(before_cancelling=self.before_stopping)
+            except MergerLost:
+                attempt.is_handing_over = True
+                raise
             finally:
                 await uninterrupted(self._end_tasks())
+            if attempt.has_engine.is_set():
+                attempt.model.check_is_home()
             attempt.files.check_none_are_left()
             await self.data.check_at_the_end()
             ending = "FINISHED"
@@ -68,6 +74,18 @@ class Driver:
                 session.record.worker.ended(ending, exit_code=0 if ending == "FINISHED" else None)
             if attempt.has_engine.is_set():
                 await uninterrupted(attempt.model.close())
+
+    def assignment_after(self, loss: MergerLost) -> Assignment:
+        """After this one has ended. Nodes get another try only if they have brought the run further."""
+        attempt, before = self.attempt, self.attempt.assignment
+        pointers = attempt.model.checkpoints.pointers if attempt.has_model else before.checkpoints
+        rounds, rounds_before = (some[0]["rounds"] if some else 0 for some in (pointers, before.checkpoints))
+        has_failed = not (loss.may_use_node and rounds > rounds_before)
+        step = pointers[0].get("steps", 0) if pointers else 0
+        where = "The coordinator merges from here on" if has_failed else "The run goes on"
+        attempt.timeline.note(f"{loss} {where}, with its checkpoint of step {step:,}.", warning=True)
+        totals = attempt.account.totals()
+        return replace(before, checkpoints=pointers, account=totals, has_failed_on_nodes=has_failed)
 
     def perform(self, command: commands.Command) -> None:
         attempt = self.attempt
@@ -90,6 +108,8 @@ class Driver:
                 self.tasks.start(self._retire(command.ranks))
             case commands.DropWorker():
                 self.sessions[command.rank].drop(command.failure)
+            case commands.PlaceMerger():
+                self.tasks.start(self.aggregator.place_merger())
             case commands.FetchModel():
                 self.aggregator.fetch_model(self.sessions[command.rank])
             case commands.StartEvaluation():
@@ -199,8 +219,11 @@ class Driver:
 
     async def _end_tasks(self) -> None:
         """The sessions are still alive, but the state takes no more events."""
+        attempt = self.attempt
         try:
-            if not self.attempt.assignment.goes_on():  # or else the next attempt takes the workers over
+            if attempt.has_engine.is_set():
+                await attempt.model.come_home()
+            if not (attempt.assignment.goes_on() or attempt.is_handing_over):  # the workers are taken over
                 # They take turns by rank, but those that are silent are all given up at the same time.
                 await asyncio.gather(
                     *(self.sessions[rank].files.fetch_last() for rank in sorted(self.sessions))

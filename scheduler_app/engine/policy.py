@@ -52,6 +52,7 @@ def policy_of(assignment: Assignment) -> Policy:
         patience=settings.patience,
         resumes=bool(assignment.checkpoints),
         keep_every=settings.keep_every,
+        may_merge_on_node=settings.may_merge_on_node and not assignment.has_failed_on_nodes,
     )
 
 

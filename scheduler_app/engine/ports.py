@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from scheduler_app.engine.events import Kind, RoundRecord
 from scheduler_app.engine.machines import Environment, Usage
+from scheduler_app.protocol.messages import Address
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings
 
@@ -42,6 +43,7 @@ class Assignment:
     node_wait: float
     goes_on: Callable[[], bool]  # if it is cancelled: whether another attempt will want its workers
     account: dict[str, Any]  # of the earlier attempts
+    has_failed_on_nodes: bool = False  # merging has, so the coordinator does it
 
 
 class Stream(Protocol):
@@ -83,6 +85,7 @@ class Placement:
     threads: int | None  # for each process; None takes every core
     # Starts the program there again. With it, `stream` is Detachable and the worker outlives its link.
     connect: Callable[[], Awaitable[Any]] | None = None
+    find_address: Callable[[], Awaitable[Address]] | None = None  # at which other nodes may reach it by SSH
 
 
 class Placer(Protocol):

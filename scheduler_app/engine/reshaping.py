@@ -14,17 +14,16 @@ from scheduler_app.engine.core.progress import Progress
 from scheduler_app.engine.sessions.session import WorkerSession
 from scheduler_app.engine.sessions.weights import receive_into
 from scheduler_app.engine.storage.checkpoint_files import Snapshot
-from scheduler_app.merging.merger import Merger
+from scheduler_app.merging.merger import Tensors
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import FROZEN, Layout, TensorSpec, as_real
 
 
 async def reshaped(
-    model: Merger, layout: Layout, sessions: dict[WorkerSession, int], progress: Progress
+    old: Layout, model: Tensors, layout: Layout, sessions: dict[WorkerSession, int], progress: Progress
 ) -> Snapshot | None:
     """`sessions` have their weights in the mean. None if no worker could give what is lacking."""
-    old = model.layout
     held = {_key(spec): tensor for spec, tensor in zip(old.trainable, old.split(model.weights), strict=True)}
     held |= {_key(spec): buffer for spec, buffer in zip(old.buffers, model.buffers, strict=True)}
     lacking = [spec for spec in layout.specs if spec.role != FROZEN and _key(spec) not in held]

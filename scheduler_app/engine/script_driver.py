@@ -60,6 +60,8 @@ class ScriptDriver(Driver):
                 self.aggregator.keep_result(command)
             case commands.SendRestore():
                 self._scripts[command.rank].send_restore(command.step)
+            case commands.ReleaseWorker() if self._ends_beside_merger(command.rank):
+                pass
             case commands.ReleaseWorker():
                 if command.rank in self.sessions:
                     self.sessions[command.rank].retire()
@@ -115,7 +117,13 @@ class ScriptDriver(Driver):
     async def _send_final(self, session: ScriptSession, step: int) -> None:
         """The checkpoint first: a coordinator that attaches to the script later has no other model."""
         await uninterrupted(self.attempt.model.checkpoints.save())
+        self.attempt.model.check_is_home()
         session.send_final(step)
+
+    def _ends_beside_merger(self, rank: int) -> bool:
+        """Then its machine is kept, since the others still fetch their final weights from it."""
+        session = self._scripts.get(rank)
+        return bool(session and session.is_done and self.attempt.model.is_merged_on(session.post.node))
 
     async def _release(self, rank: int) -> None:
         if session := self.sessions.get(rank):

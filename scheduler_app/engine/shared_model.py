@@ -9,7 +9,7 @@ from scheduler_app.engine.description import check_description, difference
 from scheduler_app.engine.ports import Assignment, Recorder
 from scheduler_app.engine.storage.checkpoint_files import Snapshot
 from scheduler_app.engine.storage.checkpoints import Checkpoints, Pointer
-from scheduler_app.merging.merger import Merger
+from scheduler_app.merging.merger import AnyMerger, Merger, Tensors
 from scheduler_app.merging.orders import Method
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import Layout
@@ -17,7 +17,7 @@ from scheduler_app.protocol.messages import TensorInfo
 
 
 class SharedModel:
-    merger: Merger
+    merger: AnyMerger
     checkpoints: Checkpoints
 
     def __init__(self, assignment: Assignment, recorder: Recorder) -> None:
@@ -28,22 +28,45 @@ class SharedModel:
         self.changed_tensors: list[TensorInfo] = []  # as a worker has last described them
         self.changes_per_step: dict[int, float] = {}  # by rank, in this round
 
+    @property
+    def method(self) -> Method:
+        return Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
+
+    @property
+    def merger_at_home(self) -> Merger:
+        assert isinstance(self.merger, Merger)
+        return self.merger
+
+    async def tensors(self) -> Tensors:
+        return self.merger_at_home
+
     async def load(self, layout: Layout, snapshot: Snapshot, pointers: list[Pointer]) -> None:
         self.merger = await self._merger_for(layout, snapshot)
         self.checkpoints = Checkpoints(self.assignment, self.merger, pointers, self.recorder)
         self.is_loaded = True
 
     async def reshape(self, layout: Layout, snapshot: Snapshot, run: Situation) -> None:
-        old = self.merger
+        old = self.merger_at_home
         async with self.checkpoints.changing_weights():
             self.merger = await self._merger_for(layout, snapshot)
             self.checkpoints.model = self.merger
             self.checkpoints.offer(run.progress, ends_round=True)
         old.close()
 
+    # Where a node merges, these three have work to do (depots/model_on_node.py).
+
+    async def come_home(self) -> None:
+        """Called as the run ends, while its workers are still there."""
+
+    def check_is_home(self) -> None:
+        """Raises MergerLost unless the weights are here as they are now."""
+
+    def is_merged_on(self, node: str) -> bool:
+        return False
+
     async def close(self) -> None:
         if self.is_loaded:
-            self.merger.close()
+            self.merger_at_home.close()
             await self.checkpoints.save()
 
     def check(self, rank: int, tensors: list[TensorInfo]) -> None:
@@ -60,7 +83,7 @@ class SharedModel:
         self.changed_tensors = tensors
 
     async def _merger_for(self, layout: Layout, snapshot: Snapshot) -> Merger:
-        method = Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
+        method = self.method
         is_untrained = not snapshot.progress.rounds
         folder = self.assignment.folder
         return await asyncio.to_thread(Merger, layout, snapshot, method, folder, is_untrained=is_untrained)

@@ -86,6 +86,21 @@ class Tasks(Generic[Result]):
             self.finish(task.result())
 
 
+class Changes:
+    """For waiting on a condition, where whoever may have made it true says so."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def note(self) -> None:
+        self._event.set()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._event.clear()
+            await self._event.wait()
+
+
 async def alongside(main: Coroutine[Any, Any, Result], *helpers: Coroutine[Any, Any, None]) -> Result:
     """Runs `helpers` for as long as `main` takes. The first error ends them all."""
     tasks = Tasks[Result]()

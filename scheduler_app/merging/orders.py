@@ -1,6 +1,10 @@
 """What a merge is told. It needs no torch, so that the coordinator's decisions can name it."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from scheduler_app.protocol.messages import Interval
 
@@ -23,6 +27,13 @@ class Blend:
     factors: dict[int, float]  # of each update, by rank
     share_of_round: float  # that the merge stands for; the outer momentum moves by as much
     is_plain: bool = False  # the outer optimizer has had its say on these steps already
+    shares: dict[int, float] = field(default_factory=dict)  # of each update in the mean, which add up to 1
+
+    def among(self, names: Mapping[int, int]) -> Blend:
+        shares = {names[rank]: share for rank, share in self.shares.items() if rank in names}
+        left = sum(shares.values()) if len(shares) < len(self.shares) else 1
+        factors = {names[rank]: factor / left for rank, factor in self.factors.items() if rank in names}
+        return replace(self, factors=factors, shares={name: share / left for name, share in shares.items()})
 
 
 @dataclass(frozen=True)
@@ -30,3 +41,26 @@ class MergeOrder:
     interval: Interval
     weights: dict[int, int]  # of each update that counts, by rank and in that order
     blends: dict[int, Blend]  # by fragment
+
+    def among(self, names: Mapping[int, int]) -> MergeOrder | None:
+        """With only those ranks' updates, under those names. None if steps would be lost."""
+        weights = {names[rank]: weight for rank, weight in self.weights.items() if rank in names}
+        blends = {fragment: blend.among(names) for fragment, blend in self.blends.items()}
+        has_all_steps = all(
+            blends[fragment].factors for fragment, blend in self.blends.items() if blend.factors
+        )
+        return MergeOrder(self.interval, weights, blends) if has_all_steps and any(weights.values()) else None
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> MergeOrder:
+        def numbered(values: dict[str, Any]) -> dict[int, Any]:
+            return {int(key): value for key, value in values.items()}
+
+        blends = {
+            fragment: Blend(**blend | {name: numbered(blend[name]) for name in ("factors", "shares")})
+            for fragment, blend in numbered(fields["blends"]).items()
+        }
+        return cls(Interval(**fields["interval"]), numbered(fields["weights"]), blends)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scheduler_app.protocol.frames import Bytes
@@ -10,12 +11,27 @@ from scheduler_app.protocol.messages import Base, BaseForm, Interval
 NONE_HELD = -1
 
 
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """Data that lies in a depot, in place of its bytes.
+
+    It is removed there once nothing refers to it here.
+    """
+
+    depot: int | None
+    name: str
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
 @dataclass(frozen=True)
 class Push:
     """A Base for one worker."""
 
     message: Base
-    data: list[Bytes]
+    data: Sequence[Bytes | Parcel]
     copy: object = None  # keeps the fragment's copy in the cache while it is sent
 
 
@@ -28,6 +44,12 @@ class Versions:
         self.newest = [0] * fragments  # counts the merges of each in this attempt
         self.intervals = [-1] * fragments  # the last that merged each
         self.merging: list[int] = []  # fragments that are being changed
+        self.is_away = False  # until another Merger has taken over, there is nothing to send
+        self._without_step: set[int] = set()  # fragments that this Merger has only had whole
+
+    def note_new_merger(self) -> None:
+        self.is_away = False
+        self._without_step = set(range(self.fragments))
 
     def begin_merge(self, interval: Interval) -> None:
         self.merging = interval.fragments
@@ -37,11 +59,12 @@ class Versions:
         if interval.is_last:  # nobody trains from it
             return
         for fragment in interval.fragments:
+            self._without_step.discard(fragment)
             self.newest[fragment] += 1
             self.intervals[fragment] = interval.number
 
     def is_next(self, fragment: int, held: int) -> bool:
-        return held != NONE_HELD and held + 1 == self.newest[fragment]
+        return held != NONE_HELD and held + 1 == self.newest[fragment] and fragment not in self._without_step
 
     def form_for(self, fragment: int, held: int, *, is_first: bool) -> BaseForm:
         """The one with the fewest bytes."""

@@ -41,6 +41,9 @@ A script sends Started at once, and Ready when it joins, if it ever does. It is 
 A program with a world of ranks also sends Collective, at any time, and waits for Collected. It sends WantFile
 for what another machine has written, and gets it in SharedParts.
 
+Where a node merges, the supervisor is given a Route. A Posted then follows each Update, Kept and first
+Weights in place of the data, and a Fetch stands for each message that has weights (worker/node/courier.py).
+
 Hurry and Reset cut training short. Ping and Alive are heartbeats, and every `Notice` may come at any time,
 even between the data frames of another message. The worker ends when its stream does, unless
 it is a remote one whose link was cut. Then a new stream begins with Attach, which is answered by Attached, or
@@ -53,10 +56,10 @@ annotations (engine/sessions/link.py) before it looks at it. Any change here rai
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Annotated, Any, Literal, TypedDict
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES, MAX_PROCESSES
 from scheduler_app.protocol.frames import HEADER, MESSAGE, Bytes, parse_message
@@ -78,7 +81,7 @@ DATA_CHANGED = (
 class Checked:
     """An annotation that pydantic enforces on the coordinator. A node has no pydantic, and ignores it."""
 
-    def __init__(self, clean: Callable[[str], str] | None = None, **limits: float) -> None:
+    def __init__(self, clean: Callable[[str], str] | None = None, **limits: float | str) -> None:
         self.clean, self.limits = clean, limits
 
     def __get_pydantic_core_schema__(self, source: type, schema_of: Callable[[type], Any]) -> Any:
@@ -101,7 +104,8 @@ Amount = Annotated[float, Checked(ge=0, lt=2**53, allow_inf_nan=False)]
 MetricName = Annotated[str, Checked(lambda name: storable(name[:200]))]
 Metrics = dict[MetricName, float]
 Restarts = Literal["in place", "from a restore point", "from its files", "from its top"]
-BaseForm = Literal["whole", "step", "own"]
+BaseForm = Literal["whole", "step", "own", "lost"]
+ParcelName = Annotated[str, Checked(pattern=r"^[a-z0-9-]{1,80}$")]
 Range = tuple[int, int]  # positions in the endless stream of shuffled epochs, end excluded
 Cursor = tuple[Count, Count]  # where a process stands in its own iterable: the epoch, and batches into it
 
@@ -110,29 +114,36 @@ _as_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode
 
 
 class Message:
+    def as_fields(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, **vars(self)}
+
     def frame(self) -> bytes:
-        fields = {"type": type(self).__name__, **vars(self)}
-        body = _as_json(fields).encode()
+        body = _as_json(self.as_fields()).encode()
         return HEADER.pack(MESSAGE, len(body)) + body
 
 
 class ToWorker(Message):
     """Its fields are plain JSON, so that a worker needs no library to read it."""
 
+    kinds: ClassVar[dict[str, type[ToWorker]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.kinds[cls.__name__] = cls
+
 
 class FromWorker(Message):
-    pass
+    kinds: ClassVar[dict[str, type[FromWorker]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.kinds[cls.__name__] = cls
 
 
 def read_trusted(body: bytes | bytearray) -> ToWorker:
-    fields = parse_message(body)
-    name = fields.pop("type")
-    return _kinds_to_worker()[name](**fields)
+    return message_of(parse_message(body))
 
 
-@cache
-def _kinds_to_worker() -> dict[str, type[ToWorker]]:
-    return {kind.__name__: kind for kind in ToWorker.__subclasses__()}
+def message_of(fields: dict[str, Any]) -> ToWorker:
+    return ToWorker.kinds[fields.pop("type")](**fields)
 
 
 def is_a(kind: type[Message], body: Bytes) -> bool:
@@ -254,6 +265,11 @@ class SendWeights(ToWorker):
 
 
 @dataclass(frozen=True)
+class SendBase(ToWorker):
+    """Answered by Weights, with the base and its buffers as they are at this place in the stream."""
+
+
+@dataclass(frozen=True)
 class SendTensors(ToWorker):
     """Answered by Weights, with these in their own types, or with none if the worker's differ."""
 
@@ -273,6 +289,7 @@ class Base(ToWorker):
 
     The data is the fragment in fp32 if `whole`, its encoded change since the version before if `step`, and
     nothing if `own`: the worker then takes what make_model gave it. The listed buffers follow.
+    One that was `lost` with its depot has no data at all, and is answered as one that does not match.
     """
 
     fragment: int
@@ -281,6 +298,9 @@ class Base(ToWorker):
     digest: str  # of the result, where it could differ
     interval: int  # the last one that merged this fragment, or -1
     merged_yours: bool  # whether the worker's last update of this fragment is in it
+
+    def as_lost(self) -> Base:
+        return replace(self, form="lost", buffers=[])
 
 
 @dataclass(frozen=True)
@@ -394,6 +414,68 @@ class FilesKept(ToWorker):
     refused: list[str]  # of the names that were sent, removed or spare
 
 
+# For the supervisor's courier. All but Fetch may come between the data frames of another message.
+
+
+class Address(TypedDict):
+    host: str
+    port: int
+    user: str
+    host_key: str
+
+
+class Door(TypedDict):
+    number: int  # of its depot
+    seat: str
+    address: Address | None  # None on the depot's own machine
+    key: str  # the private one that opens it
+
+
+@dataclass(frozen=True)
+class Route(ToWorker):
+    door: Door | None  # None until there is another depot
+    keeps: int  # bytes of its last updates
+    patience: float  # seconds of failures after which it says CutOff
+
+
+@dataclass(frozen=True)
+class Fetch(ToWorker):
+    """Answered by Fetched."""
+
+    message: dict[str, Any]
+    depot: int
+    parcel: str  # the data of that message
+    size: int
+
+
+@dataclass(frozen=True)
+class Repost(ToWorker):
+    """The depot that had this update is gone. Answered by Discarded, if the worker lacks it too."""
+
+    parcel: str
+
+
+@dataclass(frozen=True)
+class TryDoor(ToWorker):
+    """Put so many bytes there, and get them back. Answered by TriedDoor or CutOff."""
+
+    door: Door
+    size: int
+
+
+@dataclass(frozen=True)
+class CloseDoors(ToWorker):
+    """The coordinator merges."""
+
+
+@dataclass(frozen=True)
+class Echo(ToWorker):
+    text: str
+
+
+ForCourier = Route | Repost | TryDoor | CloseDoors | Echo
+
+
 # From a supervisor to its trainers, before it passes the coordinator's messages on.
 
 
@@ -479,6 +561,34 @@ class Sample(FromWorker):
 class Synced(FromWorker):
     fragment: Count
     matches: bool  # False if the result does not have the digest
+    was_lost: bool = False  # so the base is as it was
+
+
+@dataclass(frozen=True)
+class Fetched(FromWorker):
+    parcel: ParcelName
+    has_come: bool  # False if its depot was lost first
+
+
+@dataclass(frozen=True)
+class Discarded(FromWorker):
+    parcel: ParcelName
+
+
+@dataclass(frozen=True)
+class CutOff(FromWorker):
+    depot: Count
+    problem: Paragraph
+
+
+@dataclass(frozen=True)
+class TriedDoor(FromWorker):
+    depot: Count
+
+
+@dataclass(frozen=True)
+class Echoed(FromWorker):
+    text: str
 
 
 @dataclass(frozen=True)
@@ -607,6 +717,7 @@ def collective_part_bytes(nodes: int) -> int:
 ScriptNotice = (
     Collective | WantFile | Started | PastTraining | Planned | FirstStep | CannotGoOn | Order | Result
 )
+CourierNotice = Fetched | Discarded | CutOff | TriedDoor | Echoed
 Notice = (
     Alive
     | Progressing
@@ -625,6 +736,7 @@ Notice = (
     | NeedFiles
     | NeedData
     | ScriptNotice
+    | CourierNotice
 )
 
 
@@ -667,6 +779,7 @@ class Ready(FromWorker):
     restarts: Restarts = "in place"
     brings_weights: bool = False  # its model is the start, even if the run has a checkpoint
     was_outrun: bool = False  # that script's loop is over, and its model may hold merges of later steps
+    python: Name = field(default_factory=lambda: sys.executable)  # with which its node could merge
 
 
 @dataclass(frozen=True)
@@ -681,6 +794,15 @@ class Weights(FromWorker):
     """The data is the trainable weights in fp32, the buffers, and the frozen weights if asked for."""
 
     size: Size
+    is_start: bool = False  # a Merger is to start from them
+
+
+@dataclass(frozen=True)
+class Posted(FromWorker):
+    """In place of the data of the message before."""
+
+    parcel: Annotated[ParcelName, Checked(pattern=r"^in-[a-f0-9]{24}$")]
+    depot: Count | None  # to which it is on its way
 
 
 @dataclass(frozen=True)

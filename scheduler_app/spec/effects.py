@@ -24,6 +24,8 @@ def without_effect(outline: Outline, settings: Settings) -> dict[str, str]:
         reasons |= dict.fromkeys(("strategy", "outer_lr", "outer_momentum"), reason)
     if settings.backend != "vast":
         reasons |= dict.fromkeys(RENTING, f"the backend {settings.backend} rents nothing")
+    if settings.backend in ("local", "ray") and settings.merge_on == "node":
+        reasons["merge_on"] = "only machines that are reached by SSH can merge"
     if settings.backend == "inventory":
         del reasons["orphan_timeout"]
     return reasons

@@ -342,6 +342,13 @@ class Settings(
             raise BadInput("round-timeout must be longer than round-seconds. Raise it.", "round_timeout")
 
     @property
+    def may_merge_on_node(self) -> bool:
+        """That lets one machine log in to another, so the user's own are not taken unasked."""
+        if self.merge_on == "auto":
+            return self.backend == "vast" and self.nodes > 1
+        return self.merge_on == "node" and self.backend in ("inventory", "vast")
+
+    @property
     def gpus_per_machine(self) -> int:
         return max(self.gpu_count, self.gpus or 1)
 

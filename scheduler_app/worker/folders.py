@@ -15,7 +15,7 @@ from scheduler_app.protocol.data_store import copies
 KEPT_SECONDS = 30 * 86400
 TIDY_SECONDS = 3600
 # "files" and "output" are what earlier releases have left on nodes.
-CACHES = ("cache", "downloads", "environments", "files", "output", "programs", "work")
+CACHES = ("cache", "depots", "downloads", "environments", "files", "output", "programs", "work")
 _in_use: set[Path] = set()
 
 

@@ -262,6 +262,7 @@ class RentedFleet:
             gpus,
             threads,
             partial(start_worker, machine),
+            partial(inventory.address_of, node),
         )
 
     async def _check_gpus(self, rental: Rental, node: Node, gpus: list[str], *, has_trained: bool) -> None:

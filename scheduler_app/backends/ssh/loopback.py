@@ -20,6 +20,13 @@ from scheduler_app.errors import RoundhouseError
 
 START_SECONDS = 60.0
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+# ForceCommand overrules the command that authorized_keys names for a key, so this puts that back.
+COMMAND_OF_KEY = r"""
+read -r _ _ key <"$SSH_USER_AUTH"
+[ -f .ssh/authorized_keys ] && while IFS= read -r line; do
+  case $line in *command=\"*"$key"*) line=${line#*command=\"}; SSH_ORIGINAL_COMMAND=${line%\" ssh-*};; esac
+done <.ssh/authorized_keys
+"""
 
 
 def find_sshd() -> str:
@@ -76,7 +83,7 @@ class LoopbackSshd:
         self.home.mkdir(parents=True)
         write_key(self.host_key)
         self.authorized_keys.write_text(write_key(self.key) + "\n")
-        (folder / "login").write_text(f'cd\n{login}\neval "$SSH_ORIGINAL_COMMAND"\n')
+        (folder / "login").write_text(f'cd\n{login}{COMMAND_OF_KEY}eval "$SSH_ORIGINAL_COMMAND"\n')
 
     def __enter__(self) -> Self:
         self.start()
@@ -134,7 +141,8 @@ class LoopbackSshd:
             *self._config,
             *(f"ListenAddress 127.0.0.1:{port}" for port in self.ports),
             f'HostKey "{self.host_key}"',
-            f'AuthorizedKeysFile "{self.authorized_keys}"',
+            f'AuthorizedKeysFile "{self.authorized_keys}" "{self.home}/.ssh/authorized_keys"',
+            "ExposeAuthInfo yes",
             "SetEnv " + " ".join(f'"{name}={value}"' for name, value in self.env.items()),
             f"ForceCommand exec /bin/sh {shlex.quote(str(self.folder / 'login'))}",
             f"AllowUsers {self.user}",

@@ -31,6 +31,11 @@ class DropWorker:
 
 
 @dataclass(frozen=True)
+class PlaceMerger:
+    """Chooses where to merge. Answered by MergerPlaced."""
+
+
+@dataclass(frozen=True)
 class FetchModel:
     """Answered by ModelLoaded, or by the worker's loss."""
 
@@ -136,6 +141,7 @@ Command = (
     StartWorker
     | RetireWorkers
     | DropWorker
+    | PlaceMerger
     | FetchModel
     | Send
     | OpenRound

@@ -31,6 +31,11 @@ class WorkerLost:
 
 
 @dataclass(frozen=True)
+class MergerPlaced:
+    pass
+
+
+@dataclass(frozen=True)
 class ModelLoaded:
     progress: Progress
     fragments: int
@@ -110,10 +115,12 @@ class CollectiveArrived:
 
 @dataclass(frozen=True)
 class StateKept:
-    """A script's state at this step is here."""
+    """A script's state at this step has been taken."""
 
     step: int
     seconds: float  # that it cost
+    is_at_hand: bool = True  # or else it is still on its way home, and no latecomer can start from it
+    least_gap: float = 0.0  # seconds, before which another could not come home
 
 
 @dataclass(frozen=True)
@@ -175,6 +182,7 @@ Event = (
     | TimePassed
     | WorkerReady
     | WorkerLost
+    | MergerPlaced
     | ModelLoaded
     | UpdateBegan
     | UpdateArrived

@@ -1,4 +1,4 @@
-"""Why a worker is gone."""
+"""Why a worker is gone, or the node that merged."""
 
 from scheduler_app.errors import RoundhouseError
 
@@ -18,3 +18,11 @@ class WorkerFailure(RoundhouseError):
         latest = str(self).rpartition("\nTraceback (most recent call last):")[2]
         lines = [line for line in latest.splitlines() if line and not line.startswith((" ", "Traceback"))]
         return (lines or [self.reason])[0][:500]
+
+
+class MergerLost(RoundhouseError):
+    """The node that merged cannot be used or replaced, so the run goes on from its checkpoint."""
+
+    def __init__(self, cause: str, *, may_use_node: bool = True) -> None:
+        super().__init__(cause)
+        self.may_use_node = may_use_node

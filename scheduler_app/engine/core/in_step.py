@@ -95,7 +95,7 @@ class InStep(Pacing):
             case events.CollectiveArrived():
                 self.world.take(event.rank, event.collective)
             case events.StateKept():
-                self.keeping.note_state(event.seconds)
+                self.keeping.note_state(event)
                 if self.keeping.is_awaited and self._is_worth_restarting():
                     self._start_over(lender=None)
             case events.WorkerFinishing():

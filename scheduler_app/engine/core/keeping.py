@@ -6,6 +6,7 @@ paid for with a wait before the next, so that together they get a fixed share of
 
 import math
 
+from scheduler_app.engine.core.events import StateKept
 from scheduler_app.engine.core.roster import ABSENT, OpenInterval, Phase
 from scheduler_app.engine.core.situation import Situation
 
@@ -67,13 +68,13 @@ class Keeping:
         self._levelling_since = None
         self._pay(self._levelling_seconds)
 
-    def note_state(self, seconds: float) -> None:
-        self.is_at_restore_point = True
+    def note_state(self, kept: StateKept) -> None:
+        self.is_at_restore_point = kept.is_at_hand
         self.restore_points += 1
-        self.seconds = self._levelling_seconds + seconds
-        self._pay(seconds)
-        if self.least_gap:
-            self._next_at = max(self._next_at, self.run.now + self.least_gap)
+        self.seconds = self._levelling_seconds + kept.seconds
+        self._pay(kept.seconds)
+        if gap := max(self.least_gap, kept.least_gap):
+            self._next_at = max(self._next_at, self.run.now + gap)
 
     def _pay(self, seconds: float) -> None:
         self._next_at = max(self._next_at, self.run.now - KEEPING_CREDIT) + seconds / KEEPING_SHARE

@@ -66,8 +66,9 @@ class Ledger:
         paid = min(self.behind[fragment], LONGEST_STRETCH * longest)
         self.behind[fragment] -= paid
         samples = sum(effort.samples for effort in useful.values())
-        factors = {rank: effort.samples / samples * (paid / effort.steps) for rank, effort in useful.items()}
-        return Blend(factors if paid else {}, min(1.0, paid / round_steps))
+        shares = {rank: effort.samples / samples for rank, effort in useful.items() if paid}
+        factors = {rank: share * (paid / useful[rank].steps) for rank, share in shares.items()}
+        return Blend(factors, min(1.0, paid / round_steps), shares=shares)
 
     def replays(self) -> Iterator[Replay]:
         """From the step of the oldest fragment to the run's."""

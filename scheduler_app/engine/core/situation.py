@@ -30,6 +30,7 @@ class Policy:
     patience: int | None = None
     resumes: bool = False
     keep_every: int | None = None
+    may_merge_on_node: bool = False
 
 
 @dataclass(frozen=True)

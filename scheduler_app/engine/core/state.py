@@ -54,6 +54,8 @@ class RunState:
         self._steering: events.Steered | None = None  # until the round has ended
         self._shortage = ""
         self._is_reshaping = False
+        self._has_merger = not run.policy.may_merge_on_node
+        self._is_placing_merger = False
         self._round_ranks: set[int] = set()
         self._sent_at: dict[int, float] = {}  # when the last worker began to send each recent interval
 
@@ -92,6 +94,8 @@ class RunState:
                 worker = run.workers[event.rank]
                 if worker.phase not in (Phase.WAITING, Phase.GIVEN_UP):
                     self.pacing.lose(worker, event.failure, after_sleep=event.after_sleep)
+            case events.MergerPlaced():
+                self._has_merger = True
             case events.ModelLoaded():
                 self._load(event.progress, event.fragments)
             case events.Steered():
@@ -115,7 +119,9 @@ class RunState:
         if not run.has_started:
             return
         self._show_shortage()
-        if not run.has_model or run.needs_weights:
+        if not self._has_merger:
+            self._place_merger()
+        elif not run.has_model or run.needs_weights:
             self._fetch_model()
         elif run.is_merging:
             return
@@ -149,6 +155,11 @@ class RunState:
             )
         run.command(commands.ShowRunning())
         run.has_started = True
+
+    def _place_merger(self) -> None:
+        if self.run.live and not self._is_placing_merger:
+            self._is_placing_merger = True
+            self.run.command(commands.PlaceMerger())
 
     def _fetch_model(self) -> None:
         run = self.run

@@ -18,6 +18,7 @@ Payload = Literal[
     "final weights",
     "evaluation",
     "state",
+    "checkpoints",
     "code",
     "data",
     "files",

@@ -13,7 +13,6 @@ from scheduler_app.protocol import frames
 from scheduler_app.protocol.frames import Bytes, ProtocolError
 from scheduler_app.protocol.messages import FilePart, FromWorker, Notice, ToWorker, storable
 
-KINDS = {kind.__name__: kind for kind in FromWorker.__subclasses__()}
 Model = TypeVar("Model")
 _adapter_for = cache(TypeAdapter)
 
@@ -28,9 +27,9 @@ def validated(kind: type[Model], fields: dict[str, Any]) -> Model:
 
 def read_untrusted(body: bytes) -> FromWorker:
     fields = frames.parse_message(body)
-    if fields["type"] not in KINDS:
+    if fields["type"] not in FromWorker.kinds:
         raise ProtocolError("a message of an unknown type")
-    return validated(KINDS[fields["type"]], fields)
+    return validated(FromWorker.kinds[fields["type"]], fields)
 
 
 class Link:

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from scheduler_app.merging.versions import NONE_HELD, Push, Versions
+from scheduler_app.merging.versions import NONE_HELD, Parcel, Push, Versions
 from scheduler_app.protocol.frames import Bytes, ProtocolError
 from scheduler_app.protocol.messages import Base, Synced, TensorInfo, ToWorker
+
+NO_BASE = -2  # in place of an interval, of which -1 stands for the first weights
 
 
 class Model(Protocol):
@@ -27,13 +29,13 @@ class Model(Protocol):
 
     def push(self, fragment: int, held: int, *, is_first: bool, merged_yours: bool) -> Push: ...
 
-    def exact_bytes(self) -> Sequence[Bytes]: ...
+    def exact_bytes(self) -> Sequence[Bytes | Parcel]: ...
 
 
 @dataclass(frozen=True)
 class Outgoing:
     message: ToWorker
-    data: Iterable[Bytes] = ()
+    data: Iterable[Bytes | Parcel] = ()
     needs: tuple[int, ...] = ()  # the versions that the worker must have been sent first
     push: Push | None = None
 
@@ -43,6 +45,7 @@ class Sent:
     message: Base
     size: int
     at: float
+    was_fetched: bool  # from a depot
 
 
 class Outbox:
@@ -52,6 +55,7 @@ class Outbox:
         self._queue: deque[Outgoing] = deque()
         self._model: Model | None = None  # once the worker trains
         self._held: list[int] = []  # the version of each fragment that it was last sent
+        self.confirmed_intervals: list[int] = []  # the last that is in each, by the worker's receipts
         self._needed: tuple[int, ...] = ()  # by its newest Train
         self._unconfirmed: deque[Sent] = deque()
         self._void_receipts = 0  # for bases of a model that has been described anew since
@@ -60,8 +64,12 @@ class Outbox:
         self._never_sent: set[int] = set()
         self._merged_theirs: set[int] = set()
 
-    def put(self, message: ToWorker, data: Iterable[Bytes] = ()) -> None:
+    def put(self, message: ToWorker, data: Iterable[Bytes | Parcel] = ()) -> None:
         self._queue.append(Outgoing(message, data))
+        self._wake()
+
+    def put_first(self, message: ToWorker) -> None:
+        self._queue.appendleft(Outgoing(message))
         self._wake()
 
     def put_after_base(self, message: ToWorker, model: Model) -> None:
@@ -82,6 +90,7 @@ class Outbox:
         if self._model is None:
             self._model = model
             self._held = [NONE_HELD] * model.versions.fragments
+            self.confirmed_intervals = [NO_BASE] * model.versions.fragments
             self._never_sent = set(range(model.versions.fragments))
             self._wake()
 
@@ -90,6 +99,7 @@ class Outbox:
         self._queue = deque(queued for queued in self._queue if not queued.needs)
         self._model = None
         self._held = []
+        self.confirmed_intervals = []
         self._needed = ()
         self._confirmed = set()
         self._merged_theirs = set()
@@ -110,7 +120,8 @@ class Outbox:
         else:
             return None
         if push := outgoing.push:
-            self._unconfirmed.append(Sent(push.message, sum(map(len, push.data)), now))
+            is_fetched = any(isinstance(part, Parcel) for part in push.data)
+            self._unconfirmed.append(Sent(push.message, sum(map(len, push.data)), now, is_fetched))
         return outgoing
 
     def confirm(self, receipt: Synced) -> Sent:
@@ -121,10 +132,13 @@ class Outbox:
             self._void_receipts -= 1
         elif receipt.matches:
             self._confirmed.add(receipt.fragment)
-        elif sent.message.form == "whole":
+            self.confirmed_intervals[receipt.fragment] = sent.message.interval
+        elif sent.message.form == "whole" and not (receipt.was_lost and sent.was_fetched):
             raise ProtocolError("the wrong hash for weights that it was given whole")
         else:
             self._held[receipt.fragment] = NONE_HELD
+            if not receipt.was_lost:
+                self.confirmed_intervals[receipt.fragment] = NO_BASE
             self._wake()
         return sent
 
@@ -135,7 +149,7 @@ class Outbox:
 
     def _old_fragments(self) -> list[int]:
         """Those that one step brings up to date come first, so that a joiner does not fall behind again."""
-        if not self._model:
+        if not self._model or self._model.versions.is_away:
             return []
         versions, held = self._model.versions, self._held
         # Without overlap the base goes with the next round, which may never come.

@@ -10,6 +10,7 @@ from scheduler_app.engine.sessions.link import Link
 from scheduler_app.errors import NodeError
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.backlog import Backlog
+from scheduler_app.protocol.depot_messages import OpenDepot
 
 RETRY_SECONDS = 0.25
 DISMISS_SECONDS = 60.0  # for a worker to save its optimizer's state
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 class ReconnectingStream:
     def __init__(
-        self, first: Detachable, connect: Connect, setup: m.Setup, on_return: Callable[[], None]
+        self, first: Detachable, connect: Connect, setup: m.Setup | OpenDepot, on_return: Callable[[], None]
     ) -> None:
         self._stream = first
         self._connect = connect

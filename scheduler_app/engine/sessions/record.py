@@ -110,15 +110,15 @@ class SessionRecord:
         """It had none to answer."""
         self._do(Kind.TRAIN if self._overlaps else Kind.PUSH, train.round)
 
-    def base_confirmed(self, receipt: Receipt, *, matches: bool) -> None:
+    def base_confirmed(self, receipt: Receipt, notice: m.Synced) -> None:
         base, size = receipt.sent.message, receipt.sent.size
         train = self.state.oldest_train
         round = train.round if train else self.attempt.run.progress.rounds
         self.timeline.add(Kind.PUSH, self.rank, round, receipt.sent.at, size)
         self.account.carried("first weights" if receipt.is_of_first_weights else "merges", size)
         self.account_for_trains()
-        if not matches:
-            if base.form == "step":
+        if not notice.matches:
+            if base.form == "step" and not notice.was_lost:
                 self.timeline.warn(
                     f"Worker {self.rank} held other weights than the rest, and got them whole."
                 )

@@ -10,8 +10,10 @@ from scheduler_app.engine.core import events
 from scheduler_app.engine.core.commands import Sendable
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.in_step import InStep
+from scheduler_app.engine.core.roster import Phase
 from scheduler_app.engine.sessions.data_feed import RunData
 from scheduler_app.engine.sessions.lending import lend
+from scheduler_app.engine.sessions.post import Posting
 from scheduler_app.engine.sessions.script_state import ScriptSessionState
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
 from scheduler_app.engine.sessions.state import Order, ReadOwnWeights, ReadState
@@ -90,13 +92,15 @@ class ScriptSession(WorkerSession):
         self.attempt.account.set_cause("evaluate", True)
         self.attempt.account.enter(self.rank, "idle")  # after a save at its last step, a Train is still open
 
-    async def perform(self, order: Order) -> None:
-        if isinstance(order, ReadState):
+    async def perform(self, order: Order, posting: Posting | None) -> None:
+        if isinstance(order, ReadState) and posting:
+            await self._take_posted_state(order.message, posting)
+        elif isinstance(order, ReadState):
             await self._read_state(order.message)
         elif isinstance(order, ReadOwnWeights):
             await self._read_own_weights(order.message)
         else:
-            await super().perform(order)
+            await super().perform(order, posting)
 
     async def _read_own_weights(self, reply: m.Weights) -> None:
         from scheduler_app.engine.sessions.weights import receive_first_weights  # it needs torch
@@ -118,6 +122,17 @@ class ScriptSession(WorkerSession):
         checkpoints.offer_state(kept, attempt.run.progress, awaits_files=self.rank == 0)
         self.tell(events.StateKept(message.step, message.seconds + time.monotonic() - began))
         attempt.replied.set()
+
+    async def _take_posted_state(self, message: m.Kept, posting: Posting) -> None:
+        """It comes home in the background, unless a latecomer waits for it."""
+        elsewhere, began = self.peers.merging_elsewhere, time.monotonic()
+        assert elsewhere
+        name = f"{self.state_prefix}-{message.step}"
+        at_once = bool(self.attempt.run.workers_in(Phase.IDLE))
+        is_at_hand = await elsewhere.take_state(posting, message, name, at_once=at_once)
+        seconds = message.seconds + time.monotonic() - began
+        self.tell(events.StateKept(message.step, seconds, is_at_hand, elsewhere.seconds_between_checkpoints))
+        self.attempt.replied.set()
 
     def take_notice(self, notice: m.Notice) -> None:
         match notice:

@@ -23,6 +23,7 @@ from scheduler_app.engine.sessions.data_feed import Feed, RunData
 from scheduler_app.engine.sessions.deadlines import Deadlines
 from scheduler_app.engine.sessions.link import Link
 from scheduler_app.engine.sessions.outbox import Outbox
+from scheduler_app.engine.sessions.post import MergingElsewhere, NotToBeHad, Post, Posting
 from scheduler_app.engine.sessions.reconnecting import ReconnectingStream
 from scheduler_app.engine.sessions.record import SessionRecord
 from scheduler_app.engine.sessions.state import (
@@ -37,18 +38,22 @@ from scheduler_app.engine.sessions.state import (
 from scheduler_app.engine.sessions.worker_files import WorkerFiles
 from scheduler_app.engine.tasks import Tasks, uninterrupted
 from scheduler_app.errors import MachineUnfit, NodeError
+from scheduler_app.merging.versions import Parcel
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.checksum import CHECKSUM_BYTES
 from scheduler_app.protocol.contract import GPU_FAULT
-from scheduler_app.protocol.frames import ProtocolError
+from scheduler_app.protocol.frames import Bytes, ProtocolError
 
 PING_SECONDS = 0.5
 WATCH_SECONDS = 0.1
+MOST_UNHANDLED = 64  # messages
 logger = logging.getLogger(__name__)
 
 
 class Sessions(dict[int, "WorkerSession"]):
     """Each rank's latest."""
+
+    merging_elsewhere: MergingElsewhere | None = None
 
     @property
     def live(self) -> list["WorkerSession"]:
@@ -70,12 +75,14 @@ class WorkerSession:
         self.deadlines = Deadlines(timeouts_of(attempt.assignment), self.clock.now())
         self.files = WorkerFiles(rank, attempt, self.outbox, self.deadlines)
         self.tasks = Tasks[None]()
+        self.post = Post(rank, self.outbox, lambda message: self.tasks.start(self._send_again(message)))
         self.placement: Placement | None = None
         self.has_ended = asyncio.Event()
         self.takes_over = False  # a worker that a lost link may have left on its node
         self.may_be_left = False  # the same, of this one
         self._feed = Feed(rank, data)
         self._stream: ReconnectingStream | None = None
+        self._unhandled: asyncio.Queue[tuple[m.FromWorker, Posting | None]] = asyncio.Queue()
         self._is_linked = False
         self._is_ready = False
         self._was_dropped = False
@@ -147,6 +154,7 @@ class WorkerSession:
 
     def count_bytes(self) -> None:
         total = self.link.bytes_read + self.link.bytes_written if self._is_linked else 0
+        total += self.post.bytes_carried
         self.attempt.account.carried("messages", total - self._bytes_counted)
         self._bytes_counted = total
 
@@ -164,6 +172,7 @@ class WorkerSession:
 
     async def _begin(self, setup_for: Callable[[Placement], m.Setup]) -> None:
         placement = self.placement = await self._place()
+        self.post.node = placement.node
         setup = setup_for(placement)
         if placement.connect:
             first = cast(Detachable, placement.stream)
@@ -174,7 +183,9 @@ class WorkerSession:
         self.files.use(self.link, placement.node)
         for work in (
             self._listen(placement),
+            self._keep_handling(),
             self._keep_sending(),
+            self.post.keep_sending(self.link),
             self._feed.keep_reading(),
             self._feed.keep_sending(self.link),
             self.files.serve_its_start(),
@@ -211,6 +222,8 @@ class WorkerSession:
         self._is_ready = True
         self.note_progress()
         self.files.note_ready(writes_files=ready.writes_files)
+        if elsewhere := self.peers.merging_elsewhere:
+            elsewhere.route(self.post)
         self.tell(*self.state.announce())
 
     async def _send_what_it_needs(self) -> m.Ready:
@@ -236,10 +249,18 @@ class WorkerSession:
     async def _keep_sending(self) -> NoReturn:
         while True:
             if outgoing := self.outbox.next(time.time()):
-                await self.link.send(outgoing.message, outgoing.data)
+                match outgoing.data:
+                    case [Parcel() as parcel]:
+                        await self.link.send(self.post.fetch_for(outgoing.message, parcel))
+                    case data:
+                        await self.link.send(outgoing.message, cast(Iterable[Bytes], data))
             else:
                 self._has_mail.clear()
                 await self._has_mail.wait()
+
+    async def _send_again(self, message: m.ToWorker) -> None:
+        assert self.peers.merging_elsewhere
+        self.outbox.put(message, await self.peers.merging_elsewhere.exact_bytes_again())
 
     async def _listen(self, placement: Placement) -> None:
         try:
@@ -251,7 +272,10 @@ class WorkerSession:
                     await self.link.discard()
                 if isinstance(message, m.Update):
                     message = replace(message, metrics=self.record.masked_names(message.metrics))
-                await self._perform_all(self.state.take(message))
+                if self.post.is_routed:
+                    await self._handle_later(message)
+                else:
+                    await self._handle(message, None)
         except ProtocolError as error:
             raise WorkerFailure("protocol", f"sent {error}") from None
         except EOFError:
@@ -260,19 +284,42 @@ class WorkerSession:
         finally:
             self.files.give_up()
 
-    async def _perform_all(self, outcomes: Iterable[Event | Order]) -> None:
-        for outcome in outcomes:
+    async def _handle_later(self, message: m.FromWorker) -> None:
+        """While the depot waits for an update, the link must still be read: the worker may be in trouble."""
+        posting = await self.post.receive(message, self.link)
+        if posting and isinstance(message, m.Weights):  # the updates before it may be waiting for it
+            self.post.take_start(posting)
+            return
+        if self._unhandled.qsize() > MOST_UNHANDLED:
+            raise ProtocolError("far more than it was asked for")
+        self._unhandled.put_nowait((message, posting))
+        if isinstance(message, m.Weights):  # its data follows here
+            await self._unhandled.join()
+
+    async def _keep_handling(self) -> None:
+        try:
+            while True:
+                await self._handle(*await self._unhandled.get())
+                self._unhandled.task_done()
+        except ProtocolError as error:
+            raise WorkerFailure("protocol", f"sent {error}") from None
+        except (EOFError, NotToBeHad):
+            raise WorkerFailure("disconnected", "its data did not come") from None
+
+    async def _handle(self, message: m.FromWorker, posting: Posting | None) -> None:
+        for outcome in self.state.take(message):
             if isinstance(outcome, Order):
-                await self.perform(outcome)
+                await self.perform(outcome, posting)
             else:
                 self.tell(outcome)
 
-    async def perform(self, order: Order) -> None:
+    async def perform(self, order: Order, posting: Posting | None) -> None:
+        """`posting` stands for the data of the order's message, if that went to a depot."""
         match order:
             case ReadUpdate():
-                await self._read_update(order)
+                await self._read_update(order, posting)
             case SkipUpdate():
-                async for _ in self.link.data(order.update.size + CHECKSUM_BYTES):
+                async for _ in self.link.data(0 if posting else order.update.size + CHECKSUM_BYTES):
                     pass
                 self.record.update_skipped(order)
             case ReadReply():
@@ -282,12 +329,15 @@ class WorkerSession:
             case CountExact():
                 self.attempt.account.carried("evaluation", order.size)
 
-    async def _read_update(self, read: ReadUpdate) -> None:
+    async def _read_update(self, read: ReadUpdate, posting: Posting | None) -> None:
         update, train, model = read.update, read.train, self.attempt.model
         self.record.update_began(read)
         began = time.time()
-        data = self.link.data(update.size + CHECKSUM_BYTES)
-        norm = await model.merger.take_update(self.rank, data, train.fragments, update.buffers)
+        if posting and (elsewhere := self.peers.merging_elsewhere):
+            norm = await elsewhere.take_update(posting, train.fragments, update.buffers)
+        else:
+            data = self.link.data(update.size + CHECKSUM_BYTES)
+            norm = await model.merger_at_home.take_update(self.rank, data, train.fragments, update.buffers)
         verdict = self.state.judge(read, norm)
         self.record.update_arrived(read, began, verdict.rejection)
         self.note_progress()
@@ -313,7 +363,7 @@ class WorkerSession:
                 self.note_progress()
             case m.Synced():
                 receipt = self.state.take_receipt(notice)
-                self.record.base_confirmed(receipt, matches=notice.matches)
+                self.record.base_confirmed(receipt, notice)
                 self.tell(*receipt.events)
             case m.Curves() if self._is_ready:
                 self.attempt.recorder.curves(self.rank, self.record.masked_names(notice.points))
@@ -322,6 +372,12 @@ class WorkerSession:
                 self._feed.take(notice)
             case m.FilesSent() | m.FilesLeft() | m.NeedFiles():
                 self.files.take(notice)
+            case m.Fetched() | m.Discarded() | m.TriedDoor() | m.Echoed():
+                self.post.take_notice(notice)
+            case m.CutOff():
+                self.post.take_notice(notice)
+                if elsewhere := self.peers.merging_elsewhere:
+                    elsewhere.note_cut_off(self.rank, notice)
             # These do not raise, since the listener must go on for the worker's last files.
             case m.Error() if notice.signature == GPU_FAULT:
                 self.tasks.fail(WorkerFailure(GPU_FAULT, self.record.masked(notice.text), 1))
@@ -358,7 +414,8 @@ class WorkerSession:
             if link.bytes_read > bytes_before or not link.is_listening:
                 deadlines.heard_at = now
             # Its own word of progress waits behind its data.
-            if link.data_read > data_before or not link.is_listening or not self.is_timed():
+            is_held_up = not link.is_listening or not self._unhandled.empty()
+            if link.data_read > data_before or is_held_up or not self.is_timed():
                 deadlines.progress_at = now
             if self._stream:
                 self._watch_link(self._stream, now)
@@ -392,6 +449,7 @@ class WorkerSession:
     # Ending.
 
     async def _end(self) -> None:
+        self.post.end()
         if not (self.tasks.were_cancelled or self.may_be_left):
             await self.files.fetch_last()
         self.files.give_up()
@@ -404,7 +462,8 @@ class WorkerSession:
     async def _let_go(self, stream: Stream) -> None:
         if self._stream:
             is_interrupted = self.attempt.tasks.were_cancelled
-            if self.may_be_left or (is_interrupted and self.attempt.assignment.goes_on()):
+            is_wanted = self.attempt.is_handing_over or (is_interrupted and self.attempt.assignment.goes_on())
+            if self.may_be_left or is_wanted:
                 self._stream.cut()
             elif is_interrupted and self._is_ready:
                 await self._stream.dismiss()

@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -29,7 +29,7 @@ from scheduler_app.engine.storage.checkpoint_files import Snapshot
 from scheduler_app.engine.storage.restore_points import DamagedState, KeptState, is_restore_point
 from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.errors import RunFailed
-from scheduler_app.merging.merger import Merger
+from scheduler_app.merging.merger import AnyMerger, Merger
 from scheduler_app.protocol.layout import Layout
 
 KEPT = 2
@@ -38,7 +38,8 @@ INTERVAL = 3.0
 AT_RISK_SECONDS = 5.0
 logger = logging.getLogger(__name__)
 
-# "rounds", "steps", the PATHS within the run's folder, and for a restore point the other fields of KeptState.
+# "rounds", "steps", "at", the PATHS within the run's folder, and for a restore point the other fields of
+# KeptState.
 Pointer = dict[str, Any]
 
 
@@ -73,7 +74,7 @@ class Checkpoints:
     """Its methods raise OSError if the disk fails."""
 
     def __init__(
-        self, assignment: Assignment, model: Merger, pointers: list[Pointer], recorder: Recorder
+        self, assignment: Assignment, model: AnyMerger, pointers: list[Pointer], recorder: Recorder
     ) -> None:
         self.folder = assignment.folder
         self.attempt = assignment.attempt
@@ -84,6 +85,7 @@ class Checkpoints:
         self.frozen: dict[str, Tensor] = {}  # saved once, with the first checkpoint
         self.best: str | None = None  # from `stage_model`, for the next checkpoint to point to
         self._weights = asyncio.Lock()
+        self._pointing = asyncio.Lock()
         self._is_between_rounds = True
         self._offered: Progress | None = None
         self._has_offer = asyncio.Event()
@@ -108,7 +110,7 @@ class Checkpoints:
             self._has_offer.set()
 
     def offer_state(self, state: KeptState, progress: Progress, *, awaits_files: bool) -> None:
-        self._drop_state()
+        self.drop_state()
         self.state = state
         if awaits_files:
             self._awaiting_files[state.path] = time.monotonic()
@@ -117,8 +119,7 @@ class Checkpoints:
     async def note_files(self, until: float) -> None:
         """All that the script had written by then has come back. A restart does not write that again."""
         self._awaiting_files = {path: at for path, at in self._awaiting_files.items() if at > until}
-        async with self._weights:
-            await self._committed()
+        async with self._pointing:
             pointers = self._with_files(self.pointers)
             if pointers != self.pointers:
                 await self.recorder.commit_checkpoints(pointers)
@@ -132,7 +133,7 @@ class Checkpoints:
             for pointer in pointers
         ]
 
-    def _drop_state(self) -> None:
+    def drop_state(self) -> None:
         if self.state and self.state.path in self._staged and self.state is not self._state_being_saved:
             (self.folder / self.state.path).unlink()
             self._staged.discard(self.state.path)
@@ -152,7 +153,7 @@ class Checkpoints:
                 await self._begin_save()
             self._offered = None
             self._is_between_rounds = False
-            self._drop_state()
+            self.drop_state()
             yield
 
     def _must_save_offer(self) -> bool:
@@ -166,8 +167,8 @@ class Checkpoints:
         """Writes the model that is being evaluated, in case it turns out to be the best."""
         async with self._weights:
             name = self.new_name("best")
-            weights = self.model.weights if exact else self.model.base
-            snapshot = Snapshot(progress, weights, self.model.buffers)
+            model = cast(Merger, self.model)
+            snapshot = Snapshot(progress, model.weights if exact else model.base, model.buffers)
             await asyncio.to_thread(files.save_snapshot, self.folder / name, self.model.layout, snapshot)
         return name
 
@@ -178,8 +179,11 @@ class Checkpoints:
         else:
             unwanted = staged
         if unwanted:
-            (self.folder / unwanted).unlink()  # first, or pruning may get there before us
-            self._staged.discard(unwanted)
+            self._discard(unwanted)
+
+    def _discard(self, staged: str) -> None:
+        (self.folder / staged).unlink()  # first, or pruning may get there before us
+        self._staged.discard(staged)
 
     async def keep_saving(self) -> None:
         while True:
@@ -202,7 +206,7 @@ class Checkpoints:
 
     async def _begin_save(self) -> None:
         progress = self._offered
-        model = self.model
+        model = cast(Merger, self.model)
         if progress is None or (self._committing and not self._committing.done()):
             return
         self._offered = None
@@ -222,19 +226,23 @@ class Checkpoints:
             self.frozen = {}
         snapshot = Snapshot(progress, model.weights, model.buffers, model.momentum)
         await asyncio.to_thread(files.save_snapshot, self.folder / news["file"], model.layout, snapshot)
-        self._committing = asyncio.create_task(self._commit(news, progress, state), name="checkpoint")
+        self._committing = asyncio.create_task(
+            self._commit(news, progress, state, time.time()), name="checkpoint"
+        )
 
-    async def _commit(self, news: Pointer, progress: Progress, state: KeptState | None) -> None:
+    async def _commit(self, news: Pointer, progress: Progress, state: KeptState | None, at: float) -> None:
+        """`at` is when the weights were so."""
         for name in news.values():
             await asyncio.to_thread(files.flush, self.folder / name)
         older = self.pointers[0] if self.pointers else {"best": None, "frozen": None}
         newest = {"best": older["best"], "frozen": older["frozen"], "state": None} | news
         if state:
             newest |= state.fields
-        newest |= {"rounds": progress.rounds, "steps": progress.steps}
-        pointers = self._worth_keeping(self._with_files([newest, *self.pointers]))
-        await self.recorder.commit_checkpoints(pointers)
-        self.pointers = pointers
+        newest |= {"rounds": progress.rounds, "steps": progress.steps, "at": at}
+        async with self._pointing:
+            pointers = self._worth_keeping(self._with_files([newest, *self.pointers]))
+            await self.recorder.commit_checkpoints(pointers)
+            self.pointers = pointers
         self._save_seconds = time.monotonic() - self._began_at
         self._staged.difference_update(news.values())
         logger.debug("%s: saved %d rounds in %.3f s", self.folder.name, progress.rounds, self._save_seconds)

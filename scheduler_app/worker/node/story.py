@@ -56,10 +56,10 @@ class Story:
             self._told[kind] = [message]
         return True
 
-    def note_incoming(self, kind: int, body: bytearray) -> None:
+    def note_incoming(self, kind: int, body: Bytes) -> None:
         """Takes each frame for the trainer. Training is over once the final weights have arrived whole."""
         if kind == frames.MESSAGE and m.is_a(m.Final, body):
-            self._final_bytes_due = frames.parse_message(body)["size"]
+            self._final_bytes_due = frames.parse_message(bytes(body))["size"]
         elif kind == frames.DATA and self._final_bytes_due:
             self._final_bytes_due -= len(body)
         if self._final_bytes_due == 0 and not self.has(m.PastTraining):

@@ -27,6 +27,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from scheduler_app.protocol import depot_messages as d
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import Bytes
@@ -34,7 +35,9 @@ from scheduler_app.worker import folders, processes
 from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.node import relay
 from scheduler_app.worker.node.borrowed import take_part
+from scheduler_app.worker.node.courier import Courier
 from scheduler_app.worker.node.datasets import Datasets
+from scheduler_app.worker.node.depot import enter_depot, open_depot
 from scheduler_app.worker.node.environment import BuildFailed, python_for
 from scheduler_app.worker.node.outputs import Write
 from scheduler_app.worker.node.project import install_project
@@ -82,6 +85,10 @@ def _serve(request: m.ToWorker, coordinator: Channel, home: Path) -> None:
         if not request.keeps_files:
             for folder in (home / "work").glob(name_of(request.seats, request.run, "*")):
                 shutil.rmtree(folder, ignore_errors=True)
+    elif isinstance(request, d.OpenDepot):
+        open_depot(request, coordinator, home)
+    elif isinstance(request, d.EnterDepot):
+        enter_depot(request, coordinator, home)
     elif not isinstance(request, m.Setup):
         coordinator.send(m.Facts(machine_facts()))
     elif request.version != m.VERSION:
@@ -107,6 +114,7 @@ class Supervisor:
         self.files_were_fetched = threading.Event()
         self.collected: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
         self.folder = RankFolder(home, setup, coordinator.send, self.inbox.get)
+        self.courier = Courier(coordinator, home, self.folder.path, self._in_background)
         self.seat = home / "seats" / setup.seat
         self.kept_state = home / "work" / f"{self.folder.path.name}.optimizer"
         self.is_script = setup.args is not None
@@ -295,6 +303,7 @@ class Supervisor:
                 if not self._may_go_on_for(request):
                     return False
                 self.setup = request
+                self.courier.reset()
                 is_training = not self.is_script or self.story.is_training
                 told = self.story.before_ready if is_training else self.story.messages
                 link.start_anew(connection, size, list(map(framed, told)), awaits_ready=is_training)
@@ -335,6 +344,8 @@ class Supervisor:
                 self.collected.put(body)
             elif isinstance(message, m.SharedPart):
                 take_part(message, self.folder.path / m.SHARED_FOLDER, self.folder.job)
+            elif isinstance(message, m.ForCourier):
+                self.courier.obey(message)
             elif isinstance(message, m.Ping):
                 self.coordinator.confirm(message.received)
             else:
@@ -356,9 +367,14 @@ class Supervisor:
 
     def _pass_down(self) -> None:
         while True:
-            frame = self.inbox.get()
+            kind, body = self.inbox.get()
             with suppress(OSError):  # _pass_up reports the trainer's end
-                self.trainers[0].channel.forward(*frame)
+                if kind == frames.MESSAGE and m.is_a(m.Fetch, body):
+                    for fetched in self.courier.unpack(body):
+                        self.story.note_incoming(*fetched)
+                        self.trainers[0].channel.forward(*fetched)
+                else:
+                    self.trainers[0].channel.forward(kind, body)
 
     def _pass_up(self) -> None:
         """The first end of a job's process is the worker's. A script's processes may each end well."""
@@ -414,6 +430,8 @@ class Supervisor:
                 self._pass_frame(*frame)
 
     def _pass_frame(self, kind: int, body: Bytes) -> None:
+        if self.courier.take(kind, body):
+            return
         is_message = kind == frames.MESSAGE
         if is_message and m.is_a(m.Ready, body):
             self.is_ready = True

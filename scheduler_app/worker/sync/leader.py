@@ -115,7 +115,7 @@ class Leader(Generic[Protocol]):
                 self._evaluate(delivery.values)
             case m.SendWeights():
                 size, data = self.replica.everything(frozen=message.frozen)
-                self.channel.send(m.Weights(size), data)
+                self.channel.send(m.Weights(size, is_start=True), data)
             case m.SendTensors():
                 size, data = self.replica.as_they_are(list(map(TensorSpec.from_json, message.tensors)))
                 self.send(m.Weights(size), data)
@@ -154,6 +154,10 @@ class Leader(Generic[Protocol]):
         if isinstance(message, m.KeepState):
             self.keep_state()
             os._exit(0)
+        if isinstance(message, m.SendBase):
+            data = self.replica.base_bytes()
+            self.send(m.Weights(sum(map(len, data)), is_start=True), data)
+            return
         receipt, deliveries = self._receiver.take(message, self.channel, self.replica)
         for delivery in deliveries:
             self._inbox.put(delivery)

@@ -36,7 +36,7 @@ class Receiver:
         match message:
             case m.Base():
                 matches = weights.receive_base(source, message)
-                receipt = m.Synced(message.fragment, matches)
+                receipt = m.Synced(message.fragment, matches, was_lost=message.form == "lost")
                 if not matches:
                     self._spoiled.add(message.fragment)
                     return receipt, []

@@ -138,9 +138,11 @@ class Replica:
 
     def receive_base(self, source: Source, message: Base) -> bool:
         part = self.parts[message.fragment]
+        part.was_merged |= message.merged_yours
+        if message.form == "lost":
+            return False
         base = self._read_base(source, part, message.form)
         buffers = {index: _received(source, self.layout.buffers[index].empty()) for index in message.buffers}
-        part.was_merged |= message.merged_yours
         if message.digest and digest_of(base) != message.digest:
             return False
 
@@ -181,6 +183,10 @@ class Replica:
 
     def base_values(self) -> Values:
         return Values([part.base for part in self.parts], list(self._base_buffers))
+
+    def base_bytes(self) -> list[memoryview]:
+        values = self.base_values()
+        return [bytes_of(tensor) for tensor in (*values.fragments, *values.buffers)]
 
     # For the thread that trains.
 

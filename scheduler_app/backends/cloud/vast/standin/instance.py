@@ -218,7 +218,8 @@ class Instance:
     def _first_boot(self) -> LoopbackSshd:
         self.image = Image(self._folder / "image", self.offer, self.faults)
         env = self.image.login_variables | {"ROUNDHOUSE_NET_DEV": str(self._folder / "net-dev")}
-        self.sshd = LoopbackSshd(self._folder, login=LOGIN, env=env)
+        only_checked_keys = f'AuthorizedKeysFile "{self._folder}/authorized-keys"'  # see `_read_keys`
+        self.sshd = LoopbackSshd(self._folder, login=LOGIN, env=env, config=[only_checked_keys])
         self._pulled = IMAGE_BYTES
         self.authorized_keys.parent.mkdir(mode=0o700)
         self.authorized_keys.write_text("".join(f"{key}\n" for key in self._early_keys))
