@@ -10,16 +10,9 @@ from scheduler_app.engine.core.progress import Progress
 from scheduler_app.engine.core.state import RunState
 from scheduler_app.engine.storage.restore_points import from_last_restore_point
 from scheduler_app.protocol import messages as m
+from tests.simulation.depot import LOOK_SECONDS, Depots
 from tests.simulation.node import JobNode, ScriptNode
 from tests.simulation.session import Session
-
-
-def at_once(coroutine):
-    try:
-        coroutine.send(None)
-    except StopIteration:
-        return
-    raise AssertionError("it has to wait")
 
 
 class Coordinator:
@@ -36,6 +29,7 @@ class Coordinator:
         self.sessions = {}
         self.with_mail = {}  # sessions, in order
         self.merger = None
+        self.depots = Depots(self)
         self.changed_tensors = None
         self.offered = None  # a checkpoint, which a crash would lose
         self.script_state = None  # at the present weights
@@ -57,7 +51,7 @@ class Coordinator:
             if not session.is_over:
                 session.end(leaves_node=leaves_nodes)
         if not leaves_nodes:
-            if self._merge_under_way:  # it is never interrupted
+            if self._merge_under_way and not self.depots.place.is_lost:  # it is never interrupted
                 self._change_weights()
                 self._end_merge(*self._merge_under_way)
             self.save()
@@ -103,6 +97,8 @@ class Coordinator:
                     sessions[rank].end()
             case commands.ReleaseWorker(rank) if rank in sessions:
                 sessions[rank].end()
+            case commands.PlaceMerger():
+                self.agenda.after(self.world.pick((0.01, 1)), self, self.tell, events.MergerPlaced())
             case commands.FetchModel(rank):
                 self._fetch_model(sessions[rank])
             case commands.Reshape():
@@ -201,6 +197,7 @@ class Coordinator:
         self.merger = self.world.arithmetic.merger(
             self.world.plan, tensors, data, is_untrained=not progress.rounds
         )
+        self.depots.follow_new_merger()
 
     def _send_restore(self, session, step):
         state = None if session.state.goes_on else self.script_state
@@ -216,6 +213,7 @@ class Coordinator:
         contributors = [self.sessions[rank] for rank in command.weights]
         self.world.referee.check_merge(self, command, contributors)
         self._merge_under_way = (command, contributors)
+        self._entry = self.depots.entry_for(command)
         self.agenda.after(self.world.pick((0, 0, 0.3)), self, self._lock_weights, command, contributors)
 
     def _lock_weights(self, command, contributors):
@@ -225,9 +223,15 @@ class Coordinator:
         self.agenda.after(self.world.pick((0.001, 0.01, 0.2)), self, self._end_merge, command, contributors)
 
     def _end_merge(self, command, contributors):
+        if self.depots.place.is_lost:
+            self.agenda.after(LOOK_SECONDS, self, self._end_merge, command, contributors)
+            return
         self._merge_under_way = None
-        at_once(self.merger.merge(command))
-        self.world.referee.check_merged(self, command)
+        if not (order := self.depots.merge(self._entry)):
+            if not self.is_over:
+                self.world.go_on_from_checkpoint()
+            return
+        self.world.referee.check_merged(self, order)
         if command.interval.ends_round:
             self._is_between_rounds = True
             self._offer()
@@ -236,6 +240,9 @@ class Coordinator:
         self.tell(events.Merged())
 
     def _reshape(self):
+        if self.depots.place.is_lost:
+            self.agenda.after(LOOK_SECONDS, self, self._reshape)
+            return
         self.world.seen.add("reshaped")
         self._change_weights()
         steps = self.run.ledger.step

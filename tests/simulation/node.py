@@ -72,8 +72,10 @@ class Node:
         self.last_update = None
         self.channel = MemoryChannel()
         self.protocol = self.make_protocol(world.arithmetic.weights(self.plan))
+        self.packings = deque()  # where each Base on its way was packed, and its size
         self._receiver = Receiver()
         self._inbox = deque()
+        self._is_of_this_coordinator = True  # the next message is
         self._is_base_void = False
         self._is_busy = False
         self._next_wire = None  # until it has said that it is ready again
@@ -98,6 +100,8 @@ class Node:
         """What worker/node/relay.py does for a new session."""
         self.channel.wire = None
         self._next_wire = wire
+        self._is_of_this_coordinator = False
+        self.packings.clear()
         self.channel.drop_partial_frame()
         self.take_bytes(m.Rejoin().frame())
 
@@ -131,7 +135,24 @@ class Node:
             return self.take_message(cut.message)
 
     def take_message(self, message):
+        if isinstance(message, m.SendBase):
+            data = self.weights.base_bytes()
+            self.channel.send(m.Weights(sum(map(len, data)), is_start=True), data)
+            return None, []
+        if isinstance(message, m.Base) and self._is_of_this_coordinator:
+            return self._take_base(message)
+        self._is_of_this_coordinator |= isinstance(message, m.Rejoin)
         return self._receiver.take(message, self.channel, self.weights)
+
+    def _take_base(self, message):
+        """As worker/node/courier.py passes it on."""
+        place, size = self.packings[0]
+        if place.is_lost and size:
+            self.channel.receive_into(memoryview(bytearray(size)))
+            message = message.as_lost()
+        taken = self._receiver.take(message, self.channel, self.weights)
+        self.packings.popleft()
+        return taken
 
     def _go_on(self):
         self._is_busy = True

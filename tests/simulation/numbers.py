@@ -95,6 +95,9 @@ class NumberWeights:
 
     def receive_base(self, source, message):
         part = self.parts[message.fragment]
+        part.was_merged |= message.merged_yours
+        if message.form == "lost":
+            return False
         if message.form == "own":
             base = self.model[message.fragment]
         else:
@@ -104,7 +107,6 @@ class NumberWeights:
             if self.spoils_next_base:
                 self.spoils_next_base = False
                 base += 1
-        part.was_merged |= message.merged_yours
         if message.digest and message.digest != digest_of(base):
             return False
         if self.fragments > 1:
@@ -121,6 +123,9 @@ class NumberWeights:
 
     def base_values(self):
         return [part.base for part in self.parts]
+
+    def base_bytes(self):
+        return [packed(self.base_values())]
 
     def load_base(self):
         self.model = [part.base + part.held_back for part in self.parts]

@@ -56,9 +56,19 @@ class Referee:
         self.rows = list(rows)
         self.merged_through = -1
         self._note_ranks(merger, step)
+        self._steps_in_merger = merger.steps_in_model()
 
     def follow_reshaping(self, merger):
+        self._steps_in_merger = merger.steps_in_model()
         self.rows = [self.trained_rows] * merger.versions.fragments
+
+    def follow_takeover(self, coordinator):
+        """A merge that was made again may lack a lost worker, so workers may have seen either."""
+        merger = coordinator.merger
+        for steps, steps_before in zip(merger.steps_in_model(), self._steps_in_merger, strict=True):
+            assert abs(steps - steps_before) < self.tolerance, "a new Merger has other steps than the lost one"
+        if self.world.arithmetic.tells_ranks_apart:
+            self._ranks_before = merger.ranks_in_model()
 
     def _note_ranks(self, merger, step):
         if self.world.arithmetic.tells_ranks_apart:
@@ -84,7 +94,7 @@ class Referee:
         if node.has_diverged:
             return
         self.check_steps(node.weights.steps_in_model(), node.step, f"for worker {node.rank} {when}")
-        if self.world.arithmetic.tells_ranks_apart:
+        if self.world.arithmetic.tells_ranks_apart and "merged without the lost" not in self.world.seen:
             ranks = sum(node.weights.ranks_in_model()) / node.weights.fragments
             assert abs(ranks - self._ranks_at[node.step]) < self.tolerance, f"a model is not the merge {when}"
 
@@ -164,6 +174,7 @@ class Referee:
     def check_merged(self, coordinator, merge):
         """What a fragment lacks must be what the ledger still owes it."""
         ledger = coordinator.run.ledger
+        self._steps_in_merger = coordinator.merger.steps_in_model()
         for steps, behind in zip(coordinator.merger.steps_in_model(), ledger.behind, strict=True):
             owed = ledger.step - behind
             assert steps < owed + self.tolerance, f"a step counts twice: {steps} for {owed}"

@@ -14,6 +14,7 @@ from scheduler_app.engine.sessions.state import SessionState
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.checksum import CHECKSUM_BYTES
+from tests.simulation.depot import chunks
 from tests.simulation.wire import Wire
 
 TIMEOUTS = Timeouts(link=20, setup=600, stall=30, round=None, orphan=600)
@@ -119,6 +120,8 @@ class Session:
             if not outgoing:
                 return
             data = [part for frame in frames.data_frames(outgoing.data) for part in frame]
+            if outgoing.push:
+                self.node.packings.append((self.coordinator.depots.place, sum(map(len, outgoing.data))))
             self.down.write(b"".join([outgoing.message.frame(), *data]))
             if data and len(self.down.delays) > 1:
                 self._is_sending = True
@@ -157,7 +160,11 @@ class Session:
         if self._has_exited:
             self.take_notice(m.Exited(0))
         while True:
-            for outcome in self.state.take(await self.link.receive()):
+            message = await self.link.receive()
+            if isinstance(message, m.Weights) and message.is_start:
+                self.coordinator.depots.take_over(self, await self._read_all(message.size))
+                continue
+            for outcome in self.state.take(message):
                 if isinstance(outcome, orders.Order):
                     await self._perform(outcome)
                 else:
@@ -167,8 +174,10 @@ class Session:
         coordinator = self.coordinator
         match order:
             case orders.ReadUpdate(update, train):
-                data = self.link.data(update.size + CHECKSUM_BYTES)
-                norm = await coordinator.merger.take_update(self.rank, data, train.fragments, update.buffers)
+                data = await self._read_all(update.size + CHECKSUM_BYTES)
+                parts = train.fragments, update.buffers
+                norm = await coordinator.merger.take_update(self.rank, chunks(data), *parts)
+                coordinator.depots.note_update(self, data, *parts)
                 verdict = self.state.judge(order, norm)
                 self.world.referee.note_update(self, train, verdict.event.finite)
                 self.tell(verdict.event)
@@ -185,7 +194,9 @@ class Session:
 
     def take_notice(self, notice):
         if isinstance(notice, m.Synced):
-            if not notice.matches:
+            if notice.was_lost:
+                self.world.seen.add("base lost")
+            elif not notice.matches:
                 self.world.seen.add("base sent again")
             self.tell(*self.state.take_receipt(notice).events)
         elif isinstance(notice, m.Collective):

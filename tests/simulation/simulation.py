@@ -21,6 +21,8 @@ MOST_WORKERS = 3
 MOST_ACTIONS = 20_000
 FAULT_CHANCE = 0.03  # after each action, until the schedule's faults are used up
 FAULTS = ("kill", "kill", "cut", "cut", "outage", "stall", "stop", "crash", "diverge", "spoil", "repeat")
+FAULTS_OF_NODES = ("lose_depot", "lose_depot", "lose_merging_machine", "lose_merging_machine", "split")
+ON_NODE_EVERY = 4  # seeds
 STOP_SECONDS = 5.0
 
 
@@ -53,6 +55,9 @@ class Simulation:
         self.plan, self.policy = self._draw()
         self.referee = Referee(self)
         self.faults = [self.pick((*FAULTS, "steer")) for _ in range(self.random.randint(0, 3))]
+        if seed % ON_NODE_EVERY == 0:
+            self.policy = replace(self.policy, may_merge_on_node=True)
+            self.faults[1:] += (self.pick(FAULTS_OF_NODES) for _ in range(2))
 
     def pick(self, choices):
         return choices[int(self.random.random() * len(choices))]
@@ -198,6 +203,31 @@ class Simulation:
 
     def crash(self):
         self.seen.add("crash")
+        self.go_on_from_checkpoint()
+
+    def lose_depot(self):
+        coordinator = self.coordinator
+        if self.policy.may_merge_on_node and coordinator.merger and not coordinator.depots.place.is_lost:
+            self.seen.add("depot lost")
+            coordinator.depots.lose()
+
+    def lose_merging_machine(self):
+        """Its worker's loss may be noticed later than its depot's."""
+        if session := self._victim("kill"):
+            session.node.is_over = True
+            session.up.cut()
+            self.agenda.after(self.pick((0, 1, 3)), session, session.lose, WorkerFailure("died", "killed"))
+            self.lose_depot()
+
+    def split(self):
+        """A worker cannot reach the depot, whose last checkpoint still comes home."""
+        if self.policy.may_merge_on_node:
+            self.seen.add("split")
+            self.policy = replace(self.policy, may_merge_on_node=False)
+            self.coordinator.save()
+            self.go_on_from_checkpoint()
+
+    def go_on_from_checkpoint(self):
         self.coordinator.end(leaves_nodes=True)
         self._resume(takes_over=True)
 

@@ -20,6 +20,7 @@ FAULTS = ("kill", "cut midway", "outage", "stall", "stop", "crash", "diverge", "
 OF_JOBS = ("hurried", "passed over", "replayed", "evaluated in training", "base sent again", "stale update")
 OF_SCRIPTS = ("looked", "ahead", "latecomer", "started over", "missed", "collective", "stood in")
 RETURNS = ("reattached", "taken over")
+OF_NODES = ("split", "base lost", "merging taken over", "merged again", "merged without the lost")
 
 
 def cases_seen(seeds, arithmetic=None):
@@ -39,6 +40,7 @@ def test_every_step_counts_once_and_the_run_ends_in_every_schedule(first):
     seen = cases_seen(range(first, first + AT_A_TIME))
 
     assert all(seen[case] >= 10 for case in (*FAULTS, *OF_JOBS, *OF_SCRIPTS, *RETURNS)), seen
+    assert all(seen[case] for case in OF_NODES), seen
     assert seen["finished"] > 0.9 * AT_A_TIME
     assert seen["steps lost with their worker"] < 0.01 * AT_A_TIME
 

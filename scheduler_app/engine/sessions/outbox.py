@@ -45,7 +45,6 @@ class Sent:
     message: Base
     size: int
     at: float
-    was_fetched: bool  # from a depot
 
 
 class Outbox:
@@ -120,8 +119,7 @@ class Outbox:
         else:
             return None
         if push := outgoing.push:
-            is_fetched = any(isinstance(part, Parcel) for part in push.data)
-            self._unconfirmed.append(Sent(push.message, sum(map(len, push.data)), now, is_fetched))
+            self._unconfirmed.append(Sent(push.message, sum(map(len, push.data)), now))
         return outgoing
 
     def confirm(self, receipt: Synced) -> Sent:
@@ -133,7 +131,7 @@ class Outbox:
         elif receipt.matches:
             self._confirmed.add(receipt.fragment)
             self.confirmed_intervals[receipt.fragment] = sent.message.interval
-        elif sent.message.form == "whole" and not (receipt.was_lost and sent.was_fetched):
+        elif sent.message.form == "whole" and not receipt.was_lost:
             raise ProtocolError("the wrong hash for weights that it was given whole")
         else:
             self._held[receipt.fragment] = NONE_HELD
