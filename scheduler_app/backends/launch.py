@@ -9,8 +9,10 @@ import os
 import secrets
 import zipfile
 import zlib
-from functools import cache
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
 from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import scheduler_app
 from scheduler_app.backends.machine import Machine
@@ -30,17 +32,37 @@ PROGRAM = (
     "scheduler_app/protocol/*.py",
     "scheduler_app/worker/**/*.py",
 )
+SUPERVISOR = "scheduler_app.worker.node.supervisor"
+LANE = "scheduler_app.worker.node.hub"
 MAX_LOGIN_NOISE = 1 << 20
 START_SECONDS = 120
 logger = logging.getLogger(__name__)
 
 
-async def start_worker(machine: Machine) -> Stream:
-    """A stream on which the worker program waits for its first frame."""
-    program, marker = _program(), secrets.token_hex(8)
-    stream = await machine.run_python(
-        _one_line("loader.py"), machine.home, hashlib.sha256(program).hexdigest(), marker
-    )
+@runtime_checkable
+class Striping(Protocol):
+    """A machine that can give a stream more lanes, as protocol/stripes.py describes."""
+
+    def striped(self, main: Any, start_lane: Callable[[Any], Awaitable[Any]]) -> Stream: ...
+
+
+async def start_worker(machine: Machine, module: str = SUPERVISOR) -> Stream:
+    """A stream on which the `main` of that module of the worker program waits for its first frame."""
+    hub = f"lanes-{secrets.token_hex(8)}"
+    stream = await _load(machine, module, hub, machine.run_python)
+    logger.debug("%s: the worker program has started.", machine.name)
+    if isinstance(machine, Striping):
+        return machine.striped(stream, partial(_load, machine, LANE, hub))
+    return stream
+
+
+async def _load(
+    machine: Machine, module: str, hub: str, run_python: Callable[..., Awaitable[Stream]]
+) -> Stream:
+    program = _program()
+    digest = hashlib.sha256(program).hexdigest()
+    marker = secrets.token_hex(8)
+    stream = await run_python(_one_line("loader.py"), machine.home, digest, marker, module, hub)
     try:
         async with asyncio.timeout(START_SECONDS):
             if await _skip_past(stream, marker.encode()) == b"-":
@@ -51,7 +73,6 @@ async def start_worker(machine: Machine) -> Stream:
     except BaseException:
         await stream.close()
         raise
-    logger.debug("%s: the worker program has started.", machine.name)
     return stream
 
 

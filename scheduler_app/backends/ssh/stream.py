@@ -1,6 +1,7 @@
-"""A remote process, on a connection of its own."""
+"""A remote process, on one SSH channel."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,8 +12,25 @@ STDERR_KEPT = 4000
 CLOSE_SECONDS = 3.0
 
 
+class TimedProcess(asyncssh.SSHClientProcess[bytes]):
+    """It is made once its channel is open, and has started one request later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._asked_at = time.monotonic()
+        self.round_trip = 0.0
+
+    def session_started(self) -> None:
+        self.round_trip = time.monotonic() - self._asked_at
+        super().session_started()
+
+
 class SshStream:
-    def __init__(self, process: asyncssh.SSHClientProcess[bytes], hang_up: Callable[[], None]) -> None:
+    def __init__(
+        self, connection: asyncssh.SSHClientConnection, process: TimedProcess, hang_up: Callable[[], None]
+    ) -> None:
+        self.connection = connection
+        self.round_trip = process.round_trip
         self._process = process
         self._hang_up = hang_up
         self._stderr = b""
@@ -56,6 +74,13 @@ class SshStream:
             self._note_drop(error)
             raise ConnectionError(self._dropped) from None
 
+    def end_input(self) -> None:
+        with suppress(OSError, asyncssh.Error):
+            self._process.stdin.write_eof()
+
+    async def wait_closed(self) -> None:
+        await self._process.wait_closed()
+
     async def close(self) -> str:
         self._closing = self._closing or asyncio.create_task(self._close(), name="ssh-close")
         return await asyncio.shield(self._closing)
@@ -64,8 +89,8 @@ class SshStream:
         process = self._process
         ended = self._ended or process.returncode is not None
         try:
+            self.end_input()
             with suppress(OSError, asyncssh.Error):
-                process.stdin.write_eof()
                 async with asyncio.timeout(CLOSE_SECONDS):
                     await asyncio.shield(self._draining)
                     await process.wait_closed()

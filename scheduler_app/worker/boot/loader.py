@@ -1,9 +1,11 @@
 """The few lines that `python -c` runs on a node: they fetch the worker program unless it is cached.
 
-Arguments: the node's folder, the program's hash, and a marker that sets our bytes off from a login's.
+Arguments: the node's folder, the program's hash, a marker that sets our bytes off from a login's, the module
+to run, and the name of the socket at which the stream's lanes would meet.
 """
 
 import hashlib
+import importlib
 import os
 import sys
 import zipfile
@@ -21,10 +23,6 @@ def load(home: Path, digest: str, marker: str) -> None:
         write(archive, read(size), marker)
     unpack(archive, marker)
     sys.path[:] = [str(folder)] + [path for path in sys.path if path]
-
-    from scheduler_app.worker.node.supervisor import main
-
-    main(str(home))
 
 
 def unpack(archive: Path, marker: str) -> None:
@@ -54,4 +52,7 @@ def read(size: int) -> bytes:
 if __name__ == "__main__":
     if sys.hexversion < 0x030A0000:
         sys.exit(sys.executable + " is older than Python 3.10. Name a newer one with --python.")
-    load(Path(sys.argv[1]).expanduser().absolute(), sys.argv[2], sys.argv[3])
+    folder, digest, marker, module, hub = sys.argv[1:]
+    home = Path(folder).expanduser().absolute()
+    load(home, digest, marker)
+    importlib.import_module(module).main(str(home), hub)

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import json
 import os
 import select
 import socket
@@ -32,6 +33,7 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.backlog import Backlog
 from scheduler_app.protocol.frames import Bytes
 from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.node.junction import Junction, Position, position_of
 
 MOST_UNSENT = 64 << 20  # while nobody is attached; past that the job waits to print
 ANSWER_SECONDS = 10.0
@@ -58,7 +60,8 @@ def hand_over(name: str, request: m.ToWorker, stream: Channel) -> bool:
             connection.settimeout(ANSWER_SECONDS)
             connection.connect(name)
             socket.send_fds(connection, [b"\0"], [stream.reads, stream.writes])
-            connection.sendall(request.frame())
+            position = json.dumps(vars(position_of(stream))).encode()
+            connection.sendall(request.frame() + frames.HEADER.pack(frames.DATA, len(position)) + position)
             if connection.recv(1) != TAKEN:
                 return False
         except OSError:
@@ -88,10 +91,11 @@ def work_of(setup: m.Setup) -> str:
 
 
 class Connection:
-    """One SSH channel's two descriptors. They are closed once no thread uses them."""
+    """One SSH channel's two descriptors, or its lanes'. They are closed once no thread uses them."""
 
     def __init__(self, reads: int, writes: int, relay: socket.socket | None = None) -> None:
         self.reads, self.writes, self.relay = reads, writes, relay
+        self.junction = Junction(reads, writes)
         os.set_blocking(writes, False)
         # A larger pipe from sshd saves a sixth of the link's CPU time.
         with suppress(OSError, AttributeError):
@@ -105,9 +109,7 @@ class Connection:
 
     def was_cut(self) -> bool:
         """Asked at the end of its input. A coordinator that ends the worker still listens."""
-        watch = select.poll()
-        watch.register(self.writes, 0)
-        return bool(watch.poll(1000 * HANG_UP_SECONDS))
+        return self.junction.is_hung_up(HANG_UP_SECONDS)
 
 
 class LastingChannel(Channel):
@@ -117,6 +119,7 @@ class LastingChannel(Channel):
         super().__init__(first.reads, first.writes)
         self.received = first.received
         self._connection: Connection | None = Connection(first.reads, first.writes)
+        self._connection.junction.position = position_of(first)
         self._changed = threading.Condition()
         self._backlog = Backlog()  # of whole frames
         self._unsent: deque[memoryview] = deque()
@@ -198,6 +201,7 @@ class LastingChannel(Channel):
                 except OSError:
                     self._connection = None
                     continue
+                connection.junction.note_written(count)
                 self._unsent[0] = self._unsent[0][count:]
                 if not self._unsent[0]:
                     self._unsent.popleft()
@@ -219,11 +223,13 @@ class LastingChannel(Channel):
                 if connection is not self._connection:
                     continue
                 try:
-                    count = os.readv(connection.reads, [target])
+                    count = connection.junction.read_into(target)
                 except BlockingIOError:
                     continue
                 except OSError:
                     count = 0
+                if count is None:
+                    continue
                 self.received += count
             if count:
                 target, heard_at = target[count:], time.monotonic()
@@ -261,7 +267,10 @@ def _take(relay: socket.socket, answer: Callable[[m.ToWorker, int, Connection], 
     with suppress(OSError, EOFError, ValueError, TypeError, KeyError):
         reads, writes = socket.recv_fds(relay, 1, 2)[1]
         connection = Connection(reads, writes, relay)
-        _, body = Channel(relay.fileno(), -1).read_frame()
+        sender = Channel(relay.fileno(), -1)
+        _, body = sender.read_frame()
+        _, position = sender.read_frame()
+        connection.junction.position = Position(**json.loads(position))
         is_taken = answer(m.read_trusted(body), frames.HEADER.size + len(body), connection)
         if not is_taken:
             os.set_blocking(writes, True)  # its sender shares that flag, and goes on using it
