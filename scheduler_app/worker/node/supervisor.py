@@ -36,6 +36,7 @@ from scheduler_app.worker.node import relay
 from scheduler_app.worker.node.borrowed import take_part
 from scheduler_app.worker.node.datasets import Datasets
 from scheduler_app.worker.node.environment import BuildFailed, python_for
+from scheduler_app.worker.node.junction import StripedChannel
 from scheduler_app.worker.node.outputs import Write
 from scheduler_app.worker.node.project import install_project
 from scheduler_app.worker.node.rank_folder import RankFolder, name_of
@@ -49,22 +50,22 @@ SAVING_SECONDS = 50
 logger = logging.getLogger(__name__)
 
 
-def main(home: str) -> NoReturn:
+def main(home: str, hub: str) -> NoReturn:
     with suppress(OSError):
         os.setsid()
-    coordinator = _take_over_standard_streams()
+    coordinator = _take_over_standard_streams(hub)
     coordinator.patience = FIRST_FRAME_SECONDS
     with suppress(EOFError):
         _serve(coordinator.receive(), coordinator, Path(home))
     os._exit(0)
 
 
-def _take_over_standard_streams() -> Channel:
+def _take_over_standard_streams(hub: str) -> Channel:
     """They lead to the coordinator. From now on nothing else can read from them, or print into them."""
     for descriptor in (0, 1):
         with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as stream:
             stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * frames.CHUNK)
-    coordinator = Channel(os.dup(0), os.dup(1))
+    coordinator = StripedChannel(os.dup(0), os.dup(1), hub)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     return coordinator
