@@ -66,9 +66,12 @@ class Channel:
 
     def read_frame(self) -> tuple[int, bytearray]:
         kind, length = self._read_header()
-        body = bytearray(length)
-        self._fill(memoryview(body))
-        return kind, body
+        return kind, self.read(length)
+
+    def read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._fill(memoryview(data))
+        return data
 
     def forward(self, kind: int, body: Bytes) -> None:
         self.write(frames.HEADER.pack(kind, len(body)), body)
@@ -87,17 +90,14 @@ class Channel:
             if not self._data_left:
                 kind, length = self._read_header()
                 if kind == frames.MESSAGE:
-                    self._fill(memoryview(body := bytearray(length)))
-                    raise CutShort(read_trusted(body))
+                    raise CutShort(read_trusted(self.read(length)))
                 self._data_left = length
             count = min(len(target), self._data_left)
             self._fill(target[:count])
             target, self._data_left = target[count:], self._data_left - count
 
     def _read_header(self) -> tuple[int, int]:
-        header = bytearray(frames.HEADER.size)
-        self._fill(memoryview(header))
-        return frames.parse_header(header)
+        return frames.parse_header(self.read(frames.HEADER.size))
 
     def _fill(self, target: memoryview) -> None:
         while target:

@@ -20,7 +20,7 @@ CAUSES = {
     "stalled": {"stall"},
     "disconnected": {"cut", "outage"},
     "not_finite": {"diverge"},
-    "stale": {"crash", "cut", "outage"},
+    "stale": {"crash", "cut", "outage", "split", "depot lost"},
 }
 
 

@@ -154,7 +154,7 @@ class Depot:
         async def chunks() -> AsyncIterator[bytes]:
             skipped, to_skip = divmod(start, door.CHUNK)
             wanted = door.chunks_of(parcel.name, parcel.size)[skipped:]
-            requests = (([f"get {name}\n".encode()], door.SIZE_BYTES + size) for name, size in wanted)
+            requests = (([door.request(f"get {name}")], door.SIZE_BYTES + size) for name, size in wanted)
             async for answer in self._through_door(requests):
                 yield answer[door.SIZE_BYTES + to_skip :]
                 to_skip = 0
@@ -168,7 +168,7 @@ class Depot:
         parcel = self.new_parcel(size, door.INCOMING)
         chunks = zip(door.chunks_of(parcel.name, size), door.in_chunks(parts), strict=True)
         requests = (
-            ([f"put {name} {size}\n".encode(), data], len(door.DONE)) for (name, size), data in chunks
+            ([door.request(f"put {name} {size}"), data], len(door.DONE)) for (name, size), data in chunks
         )
 
         async def carry() -> None:

@@ -5,7 +5,7 @@
 A parcel is a row of chunks, NAME.0, NAME.1 and so on, so that several connections can carry it at once.
 Names are secrets, and nothing lists them. After GREETING, which sets our bytes off from a login's:
 
-    put NAME.N SIZE, a newline, the bytes   ->  DONE
+    put NAME.N SIZE, and then the bytes  ->  DONE
     get NAME.N, a newline                   ->  the size in 4 bytes, and the bytes. It waits until they are
     there
 
@@ -19,19 +19,19 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from io import BufferedReader, BufferedWriter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 CHUNK = 2 << 20  # what one SSH channel has under way at most
 GREETING = b"roundhouse door 1\n"
 DONE = b"+"
+REQUEST_BYTES = 128  # filled up with spaces
 SIZE_BYTES = 4
 POLL_SECONDS = 0.002
 LONGEST_POLL = 0.05
 INCOMING = "in-"  # begins every name that may be put. The depot's own begin otherwise
-PUT = re.compile(rb"put (in-[a-z\d-]{1,80}\.\d{1,9}) (\d{1,7})\n")
-GET = re.compile(rb"get ([a-z\d-]{1,90}\.\d{1,9})\n")
+PUT = re.compile(rb"put (in-[a-z\d-]{1,80}\.\d{1,9}) (\d{1,7})")
+GET = re.compile(rb"get ([a-z\d-]{1,90}\.\d{1,9})")
 
 
 def chunks_of(parcel: str, size: int) -> list[tuple[str, int]]:
@@ -66,23 +66,26 @@ def write_chunk(path: Path, data: bytes | bytearray | memoryview) -> None:
     draft.replace(path)
 
 
-def serve(folder: Path, requests: BufferedReader, answers: BufferedWriter) -> None:
-    answers.write(GREETING)
-    answers.flush()
-    while line := requests.readline(200):
-        if (put := PUT.fullmatch(line)) and int(put[2]) <= CHUNK:
-            data = requests.read(int(put[2]))
+def request(text: str) -> bytes:
+    return text.ljust(REQUEST_BYTES).encode()
+
+
+def serve(folder: Path, read: Callable[[int], bytes | bytearray], write: Callable[[bytes], object]) -> None:
+    """`read` gives fewer bytes only at the end."""
+    write(GREETING)
+    while True:
+        asked = bytes(read(REQUEST_BYTES)).rstrip(b" ")
+        if (put := PUT.fullmatch(asked)) and int(put[2]) <= CHUNK:
+            data = read(int(put[2]))
             if len(data) < int(put[2]):
                 return
             write_chunk(folder / put[1].decode(), data)
-            answers.write(DONE)
-        elif get := GET.fullmatch(line):
+            write(DONE)
+        elif get := GET.fullmatch(asked):
             data = _awaited(folder / get[1].decode())
-            answers.write(len(data).to_bytes(SIZE_BYTES, "little"))
-            answers.write(data)
+            write(len(data).to_bytes(SIZE_BYTES, "little") + data)
         else:
             return
-        answers.flush()
 
 
 def _awaited(path: Path) -> bytes:
@@ -93,9 +96,13 @@ def _awaited(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def _answer(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
 if __name__ == "__main__":
     try:
-        with open(0, "rb") as requests, open(1, "wb") as answers:
-            serve(Path(sys.argv[1]), requests, answers)
+        serve(Path(sys.argv[1]), sys.stdin.buffer.read, _answer)
     except OSError as error:
         sys.exit(f"The depot's folder failed: {error.strerror}")

@@ -70,12 +70,12 @@ class Lane:
             raise ConnectionError("its door did not open")
 
     def put(self, name: str, data: Bytes) -> None:
-        self._ask(f"put {name} {len(data)}\n".encode(), data)
+        self._ask(door.request(f"put {name} {len(data)}"), data)
         if self._answers.read(1) != door.DONE:
             raise ConnectionError("it hung up")
 
     def get(self, name: str, size: int) -> bytes:
-        self._ask(f"get {name}\n".encode())
+        self._ask(door.request(f"get {name}"))
         is_announced = self._answers.read(door.SIZE_BYTES) == size.to_bytes(door.SIZE_BYTES, "little")
         data = self._answers.read(size) if is_announced else b""
         if len(data) != size:

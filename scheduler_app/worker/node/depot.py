@@ -49,8 +49,8 @@ def open_depot(opening: d.OpenDepot, stream: Channel, home: Path) -> None:
 
 
 def enter_depot(entering: d.EnterDepot, stream: Channel, home: Path) -> None:
-    with suppress(OSError), open(stream.reads, "rb") as requests, open(stream.writes, "wb") as answers:  # noqa: PTH123
-        door.serve(depot_folder(home, entering.seat), requests, answers)
+    with suppress(OSError):
+        door.serve(depot_folder(home, entering.seat), stream.read, stream.write)
 
 
 def started() -> NoReturn:
