@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.support.link import Line
 from benchmarks.support.report import Report, at_most, main, parser_for
-from benchmarks.support.roundhouse import Bench, free_port, open_bench
+from benchmarks.support.roundhouse import ENDLESS, Bench, free_port, open_bench
 from benchmarks.support.timing import wait_for
 
 WORKERS, LINE, STEPS_BETWEEN_EVALUATIONS = 4, Line(35, 35, 0.04), 96
@@ -40,11 +40,12 @@ def flower(bench: Bench, python: Path, seconds: float, steps: int) -> Curve:
     (folder := bench.folder / f"flower-{steps}").mkdir()
     peer = [python, "-m", "benchmarks.peers.flower_gpt"]
     env = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+    env["SCHEDULE"] = json.dumps({"steps": 0, "ballast": 0, "step_seconds": 0.03})
     port = free_port()
     [near] = bench.shape(
         Line(LINE.down_mbit, LINE.up_mbit, LINE.round_trip), [port]
     )  # here the workers connect
-    server = bench.spawn(*peer, "server", f"127.0.0.1:{port}", WORKERS, folder, **env)
+    server = bench.spawn(*peer, "server", f"127.0.0.1:{port}", WORKERS, folder, ENDLESS, **env)
     clients = [
         bench.spawn(*peer, "client", f"127.0.0.1:{near}", rank, steps, **env) for rank in range(WORKERS)
     ]

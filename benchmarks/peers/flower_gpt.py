@@ -1,9 +1,13 @@
-"""Flower's FedAvg on workloads/paced_gpt.py, unencrypted. The server only saves each round's weights.
+"""Flower's FedAvg on workloads/ballasted_gpt.py, unencrypted. The server only saves each round's weights.
 
-flower_gpt server ADDRESS WORKERS FOLDER | client ADDRESS RANK STEPS | score FOLDER
+flower_gpt server ADDRESS WORKERS FOLDER ROUNDS | client ADDRESS RANK STEPS | score FOLDER
+
+SCHEDULE has JSON with `ballast`, `step_seconds`, and the `steps` that the rate is planned for, or 0 for a
+constant one.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -18,20 +22,22 @@ from flwr.server.strategy import FedAvg
 from benchmarks.support.workloads import CHAR_GPT
 
 sys.path.insert(0, str(CHAR_GPT.parent))
-from benchmarks.workloads import paced_gpt as job
+from benchmarks.workloads import ballasted_gpt as job
 
 CONTEXT, BATCH, LR = 32, 8, 3e-3
+SCHEDULE = json.loads(os.environ["SCHEDULE"])
 
 
 class Client(NumPyClient):
     def __init__(self, rank: int, steps: int) -> None:
         torch.manual_seed(0)
         self.model, self.windows, self.steps = (
-            job.make_model(context=CONTEXT),
+            job.make_model(SCHEDULE["ballast"], CONTEXT),
             job.make_data(CONTEXT).tensors[0],
             steps,
         )
         self.optimizer = job.make_optimizer(self.model, LR)
+        self.taken = 0
         torch.manual_seed(1 + rank)
 
     def load(self, arrays: list[Any]) -> None:
@@ -44,17 +50,20 @@ class Client(NumPyClient):
     def fit(self, parameters: list[Any], config: dict[str, Any]) -> tuple[list[Any], int, dict[str, Any]]:
         self.load(parameters)
         for _ in range(self.steps):
+            if SCHEDULE["steps"]:
+                self.optimizer.param_groups[0]["lr"] = LR * job.lr_scale(self.taken / SCHEDULE["steps"])
+            self.taken += 1
             self.optimizer.zero_grad()
             job.compute_loss(
                 self.model, [self.windows[torch.randint(len(self.windows), (BATCH,))]]
             ).backward()
             job.before_step(self.model)
             self.optimizer.step()
-            job.after_step()
+            job.after_step(SCHEDULE["step_seconds"])
         return self.get_parameters(config), self.steps, {}
 
 
-def serve(address: str, workers: int, folder: Path) -> None:
+def serve(address: str, workers: int, folder: Path, rounds: int) -> None:
     def save(number: int, arrays: list[Any], config: dict[str, Any]) -> None:
         if number:
             numpy.savez(folder / "partial.npz", *arrays)
@@ -72,7 +81,7 @@ def serve(address: str, workers: int, folder: Path) -> None:
 
     options = {"min_fit_clients": workers, "min_available_clients": workers, "fraction_evaluate": 0}
     strategy = AllThere(evaluate_fn=save, on_fit_config_fn=begin, accept_failures=False, **options)
-    start_server(server_address=address, config=ServerConfig(num_rounds=10**9), strategy=strategy)
+    start_server(server_address=address, config=ServerConfig(num_rounds=rounds), strategy=strategy)
 
 
 def score(folder: Path) -> None:
@@ -88,8 +97,8 @@ def score(folder: Path) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     match sys.argv[1:]:
-        case ["server", address, workers, folder]:
-            serve(address, int(workers), Path(folder))
+        case ["server", address, workers, folder, rounds]:
+            serve(address, int(workers), Path(folder), int(rounds))
         case ["client", address, rank, steps]:
             start_client(
                 server_address=address, client=Client(int(rank), int(steps)).to_client(), insecure=True

@@ -32,6 +32,7 @@ class Bench:
     def __init__(self, folder: Path, cleanup: ExitStack) -> None:
         self.folder, self.cleanup = folder, cleanup
         self.numbers = itertools.count()
+        self.reached_at: dict[LoopbackSshd, int] = {}  # each machine's port in the inventory
         self.env = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
         self.env |= {"HOME": str(folder), "ROUNDHOUSE_HOME": str(folder / "data")}
 
@@ -60,12 +61,14 @@ class Bench:
         shutil.copytree(ROOT / "jobs", self.folder / "jobs", dirs_exist_ok=True)
         return Path(shutil.copy(WORKLOADS / workload, self.folder / "jobs"))
 
-    def add_machines(self, count: int, behind: Line | None = None) -> list[LoopbackSshd]:
+    def add_machines(self, count: int, behind: Line | None = None, login: str = "") -> list[LoopbackSshd]:
         """Puts that many OpenSSH servers in the inventory, with room for one worker each."""
-        servers = [self.cleanup.enter_context(LoopbackSshd(self.folder / f"sshd-{n}")) for n in range(count)]
+        folders = [self.folder / f"sshd-{number}" for number in range(count)]
+        servers = [self.cleanup.enter_context(LoopbackSshd(folder, login=login)) for folder in folders]
         listing = self.folder / "machines.txt"
         ports = [server.port for server in servers]
-        reached = zip(servers, self.shape(behind, ports) if behind else ports, strict=True)
+        self.reached_at = dict(zip(servers, self.shape(behind, ports) if behind else ports, strict=True))
+        reached = self.reached_at.items()
         listing.write_text(
             "".join(f"{server.line.replace(f'-p {server.port}', f'-p {port}')}\n" for server, port in reached)
         )

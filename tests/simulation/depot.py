@@ -50,7 +50,9 @@ class Depots:
 
     def note_update(self, session, data, fragments, buffers):
         place = None if self.place.is_lost else self.place
-        self._journal.note_update(session.rank, fragments, KeptUpdate(session, data, fragments, buffers, place))
+        self._journal.note_update(
+            session.rank, fragments, KeptUpdate(session, data, fragments, buffers, place)
+        )
 
     def entry_for(self, order):
         return self._journal.entry_for(order)

@@ -66,7 +66,9 @@ class Referee:
         """A merge that was made again may lack a lost worker, so workers may have seen either."""
         merger = coordinator.merger
         for steps, steps_before in zip(merger.steps_in_model(), self._steps_in_merger, strict=True):
-            assert abs(steps - steps_before) < self.tolerance, "a new Merger has other steps than the lost one"
+            assert abs(steps - steps_before) < self.tolerance, (
+                "a new Merger has other steps than the lost one"
+            )
         if self.world.arithmetic.tells_ranks_apart:
             self._ranks_before = merger.ranks_in_model()
 
