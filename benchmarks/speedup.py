@@ -53,7 +53,7 @@ class OneWorker:
         self.losses = losses  # by the length of its schedule
 
     def speed_up(self, outcome: Outcome) -> float:
-        """Between two lengths, and past the last, the loss is taken to fall with the logarithm of the steps."""
+        """Between two lengths, and beyond them, the loss falls with the logarithm of the steps."""
         spans = list(pairwise(sorted(self.losses.items())))
         (fewer, higher), (more, lower) = next(
             (span for span in spans if span[1][1] <= outcome.loss), spans[-1]
