@@ -22,6 +22,7 @@ from scheduler_app.reports.run.clock import attempts_of
 from scheduler_app.reports.run.files import folder_of, listing
 from scheduler_app.reports.run.headline_metric import in_shown_order
 from scheduler_app.reports.run.results import best_model_text, model_caveat, model_round, result_text
+from scheduler_app.reports.run.safekeeping import safekeeping_facts
 from scheduler_app.reports.run.samples import sample_series
 from scheduler_app.reports.run.settings import settings_of
 from scheduler_app.reports.run.tiles import tiles
@@ -60,6 +61,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "board_url": Board.url_of(run.experiment),
         "is_live": run.state in LIVE,
         "result": result_text(run, most=400),
+        "safekeeping": safekeeping_facts(run),
         "model_round": model_round(run),
         "model_caveat": model_caveat(run) if run.ended else "",
         "best_model": best_model_text(run) if run.settings["best"] else "",

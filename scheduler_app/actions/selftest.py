@@ -66,10 +66,22 @@ def _check_machines(wanted: Settings) -> None:
         renting.search(wanted)
 
 
+def _check_nodes_may_meet(wanted: Settings) -> None:
+    if wanted.backend not in (Node.Backend.INVENTORY, RENTING_BACKEND):
+        raise BadInput("It needs two machines that are reached by SSH.")
+    if wanted.merge_on != "node":
+        rents = wanted.backend == RENTING_BACKEND
+        effect = "rents a second machine" if rents else "lets one machine log in to another"
+        raise BadInput(f"It needs --merge-on node, as it {effect}.")
+
+
 def _settings_for(case: Case, chosen: Mapping[str, Any], wanted: Settings) -> dict[str, Any]:
     """Raises BadInput with the reason why the case cannot run there."""
-    given = case.given(chosen)
     rents = wanted.backend == RENTING_BACKEND
+    if case.is_between_nodes:
+        _check_nodes_may_meet(wanted)
+        case = case.with_workers(wanted.gpus_per_machine + 1) if rents else case
+    given = case.given(chosen)
     gpus = given["gpus"]
     if wanted.gpus is not None and gpus > wanted.gpus:
         raise BadInput(f"It needs --gpus {gpus} or more.")
@@ -83,7 +95,8 @@ def _settings_for(case: Case, chosen: Mapping[str, Any], wanted: Settings) -> di
         given["gpus"] = None  # Apple's GPU is not counted, and a worker takes it unasked.
     given |= {"gpu_count": wanted.gpus_per_machine, "max_restarts": RENTAL_RESTARTS} if rents else {}
     settings = Settings.parse(given)
-    if rents and (machines_for(settings) > 1 or gpus > wanted.gpus_per_machine):
+    needs_more = machines_for(settings) > 1 or gpus > wanted.gpus_per_machine
+    if rents and needs_more and not case.is_between_nodes:
         raise BadInput("It needs --gpu-count 2, as only one machine is rented.")
     if rents and settings.precision != wanted.precision:
         renting.search(settings)

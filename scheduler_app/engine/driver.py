@@ -6,13 +6,15 @@ This module does not import torch, so workers start up while the coordinator is 
 import asyncio
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core import commands, events
 from scheduler_app.engine.core.failures import MergerLost
 from scheduler_app.engine.core.roster import Phase
 from scheduler_app.engine.core.state import RunState
+from scheduler_app.engine.depots.data_sources import DataSources
+from scheduler_app.engine.depots.hosts import Hosts
 from scheduler_app.engine.files.masking import SHORTEST_SECRET, is_maskable
 from scheduler_app.engine.policy import policy_of, setup_for
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
@@ -24,6 +26,7 @@ from scheduler_app.worker.imports import import_quickly
 
 if TYPE_CHECKING:
     from scheduler_app.engine.aggregator import Aggregator
+    from scheduler_app.engine.depots.model_on_node import ModelOnNode
 
 
 async def load_engine() -> None:
@@ -36,8 +39,9 @@ class Driver:
     def __init__(self, assignment: Assignment, placer: Placer, recorder: Recorder, state: RunState) -> None:
         self.attempt = Attempt(assignment, placer, recorder, state, self.perform)
         self.tasks = self.attempt.tasks
-        self.data = RunData(self.attempt)
         self.sessions = Sessions()
+        self.hosts = Hosts(self.attempt, self.sessions)
+        self.data = RunData(self.attempt, DataSources(self.hosts))
         self._first_lr = assignment.settings.lr
 
     async def run(self) -> str:
@@ -234,4 +238,6 @@ class Driver:
     def _record_account(self) -> None:
         for session in self.sessions.values():
             session.count_bytes()
-        self.attempt.recorder.account(self.attempt.account.totals(), self.attempt.run.progress.steps)
+        on_node = cast("ModelOnNode | None", self.sessions.merging_elsewhere)
+        totals = self.attempt.account.totals() | {"merged_on": on_node.node.depot.node if on_node else ""}
+        self.attempt.recorder.account(totals, self.attempt.run.progress.steps)

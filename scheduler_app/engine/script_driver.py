@@ -10,6 +10,7 @@ from scheduler_app.engine.core.data_plans import Shares
 from scheduler_app.engine.core.in_step import InStep, started_over
 from scheduler_app.engine.core.situation import Situation
 from scheduler_app.engine.core.state import RunState
+from scheduler_app.engine.depots.handovers import Handovers
 from scheduler_app.engine.driver import Driver
 from scheduler_app.engine.policy import policy_of
 from scheduler_app.engine.ports import Assignment, Placer, Recorder
@@ -31,6 +32,7 @@ class ScriptDriver(Driver):
         shares = Shares(run)
         self.pacing = InStep(run, shares)
         super().__init__(assignment, placer, recorder, RunState(run, self.pacing, shares))
+        self.handovers = Handovers(self.hosts)
         self.has_started_over = False
         self._scripts: dict[int, ScriptSession] = {}  # the same as `sessions`
         self._state_prefix = secrets.token_hex(
@@ -75,6 +77,7 @@ class ScriptDriver(Driver):
 
     def make_session(self, rank: int) -> ScriptSession:
         session = ScriptSession(rank, self.attempt, self.sessions, self.data, self.pacing, self._state_prefix)
+        session.handovers = self.handovers
         self._scripts[rank] = session
         return session
 

@@ -4,20 +4,28 @@
                               <-  Answer        with Opened
     Load, Take, Merge, Capture ->               each has an id
                               <-  Answer        with that id, and the class that the order names
-    Pack, Forget              ->
+    Pack, Offer, Forget       ->
 
 Ping and Alive are its heartbeats, and its stream outlives a cut as a worker's does.
+
+The last few are for a worker's supervisor, and send it to a depot for what would cross the home line again:
+
+    DataElsewhere             ->                in place of the File that answers NeedData
+                              <-  DataLeft      after each piece, and if it gives up
+    an Errand                 ->                at any time
+                              <-  ErrandDone
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from scheduler_app.protocol.messages import (
     VERSION,
     Checked,
     Count,
+    Door,
     FromWorker,
     Name,
     Paragraph,
@@ -33,7 +41,7 @@ class OpenDepot(ToWorker):
     run: str
     attempt: int
     seat: str
-    python: str  # one that has torch
+    python: str  # one that has torch, or "" if it will not merge
     lasts: float  # seconds that it outlives its link
     is_likely: bool  # to be chosen, so it loads torch at once
     version: int = VERSION
@@ -98,6 +106,14 @@ class Pack(ToWorker):
 
 
 @dataclass(frozen=True)
+class Offer(ToWorker):
+    """Makes each piece of that data a chunk of the parcel, as soon as the node has it."""
+
+    parcel: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class Forget(ToWorker):
     parcels: list[str]
     senders: list[int]
@@ -136,3 +152,64 @@ class Outcome:
     delta_squares: list[float]  # and of its last change
     changed_buffers: list[Count]
     disputed_buffers: list[Count]
+
+
+# For a worker's supervisor.
+
+
+class Place(TypedDict):
+    """Of a parcel."""
+
+    door: Door
+    parcel: str
+    patience: float  # seconds that a chunk may take
+
+
+class Deposited(TypedDict):
+    place: Place
+    size: int
+    digest: str  # of the coordinator's own copy, since a depot is not believed
+
+
+@dataclass(frozen=True)
+class DataElsewhere(ToWorker):
+    place: Place
+
+
+@dataclass(frozen=True)
+class Errand(ToWorker):
+    ticket: int
+
+
+@dataclass(frozen=True)
+class PutPart(Errand):
+    """What the worker has given to that collective."""
+
+    place: Place
+    world: int
+    number: int
+
+
+@dataclass(frozen=True)
+class GetParts(Errand):
+    """Stands for a Collected."""
+
+    world: int
+    number: int
+    parts: list[Deposited | str | None]
+
+
+@dataclass(frozen=True)
+class PutFile(Errand):
+    place: Place
+    name: str
+
+
+@dataclass(frozen=True)
+class GetFile(Errand):
+    """Stands for the SharedParts that answer a WantFile."""
+
+    content: Deposited
+    name: str
+    receipt: str  # the ticket of that WantFile
+    modified: int

@@ -587,6 +587,12 @@ class TriedDoor(FromWorker):
 
 
 @dataclass(frozen=True)
+class ErrandDone(FromWorker):
+    ticket: Count
+    problem: Paragraph  # "" if it went well
+
+
+@dataclass(frozen=True)
 class Echoed(FromWorker):
     text: str
 
@@ -693,6 +699,15 @@ class NeedData(FromWorker):
 
 
 @dataclass(frozen=True)
+class DataLeft(FromWorker):
+    """From a node that has all of it, or is getting it from another."""
+
+    digest: Name
+    left: Size
+    problem: Paragraph = ""  # why it has given that one up
+
+
+@dataclass(frozen=True)
 class Collective(FromWorker):
     """A machine's part in a collective of the program's, or some of that."""
 
@@ -717,7 +732,7 @@ def collective_part_bytes(nodes: int) -> int:
 ScriptNotice = (
     Collective | WantFile | Started | PastTraining | Planned | FirstStep | CannotGoOn | Order | Result
 )
-CourierNotice = Fetched | Discarded | CutOff | TriedDoor | Echoed
+CourierNotice = Fetched | Discarded | CutOff | TriedDoor | Echoed | ErrandDone
 Notice = (
     Alive
     | Progressing
@@ -735,6 +750,7 @@ Notice = (
     | FilesLeft
     | NeedFiles
     | NeedData
+    | DataLeft
     | ScriptNotice
     | CourierNotice
 )

@@ -1,7 +1,7 @@
 """The checks of `selftest` that train. Each is one run of jobs/checks/selftest.py."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scheduler_app.errors import BadInput, suggestion
@@ -36,9 +36,16 @@ class Case:
     def needs_gpu(self) -> bool:
         return self.name.startswith("gpu/")
 
+    @property
+    def is_between_nodes(self) -> bool:
+        return self.settings.get("merge_on") == "node"
+
+    def with_workers(self, count: int) -> "Case":
+        return replace(self, settings=self.settings | {"nodes": count, "min_nodes": count})
+
     def given(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """Its run's settings, on the machines that the user has `chosen`."""
-        given = PLAIN | dict(chosen) | self.settings
+        given = PLAIN | dict(chosen) | {"merge_on": "auto"} | self.settings
         shape = {"workers": given["nodes"], "processes": given.get("procs", 1)}
         params = given.get("params", {}) | shape | {"merges": ROUNDS, "round_steps": LOCAL_STEPS}
         return given | {"gpus": shape["processes"] * self.needs_gpu, "params": params}
@@ -63,6 +70,8 @@ CASES = [
     ),
     Case("merge", {"nodes": 2, "min_nodes": 2}),
     Case("link", {"params": LARGE}),
+    # The last, so that a second machine is rented only for so long.
+    Case("between-nodes", {"merge_on": "node", "params": LARGE}).with_workers(2),
 ]
 
 

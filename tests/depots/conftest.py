@@ -53,7 +53,8 @@ class Machines:
             homes = [server.home for server in self.servers.values()]
             keys = [path for home in homes for path in home.glob(".cache/**/door-*")]
             lines = [path for home in homes for path in home.glob(".ssh/*") if path.read_text()]
-            return self.depots() + keys + lines
+            folders = [path for home in homes for path in home.glob(".cache/roundhouse/depots/*/")]
+            return folders + keys + lines
 
         until(lambda: not left())
 

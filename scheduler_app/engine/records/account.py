@@ -21,6 +21,7 @@ Payload = Literal[
     "checkpoints",
     "code",
     "data",
+    "data between nodes",
     "files",
     "messages",
 ]

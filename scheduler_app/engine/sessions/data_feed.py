@@ -1,11 +1,14 @@
-"""Sends nodes the pieces of a run's `data` that they ask for, and watches it for changes."""
+"""Sends nodes the pieces of a run's `data` that they ask for, or names a machine that has them.
+
+It also watches the data for changes.
+"""
 
 import asyncio
 import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core.failures import WorkerFailure
@@ -14,6 +17,7 @@ from scheduler_app.engine.policy import reads_in_place
 from scheduler_app.engine.ports import DataSource
 from scheduler_app.engine.sessions.link import Link
 from scheduler_app.errors import RunFailed
+from scheduler_app.protocol import depot_messages as d
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.data_store import Copy
 from scheduler_app.protocol.frames import ProtocolError
@@ -23,6 +27,22 @@ from scheduler_app.units import size
 
 CHECK_SECONDS = 10.0
 SHOW_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Origin:
+    node: str
+    place: d.Place
+
+
+class Sources(Protocol):
+    """What a feed needs of engine/depots/data_sources.py."""
+
+    async def find(self, rank: int, request: m.NeedData) -> Origin | None: ...
+
+    def note_whole(self, rank: int, digest: str) -> None: ...
+
+    def note_failure(self, rank: int, source: DataSource, problem: str) -> None: ...
 
 
 class Served:
@@ -51,8 +71,9 @@ class Served:
 
 
 class RunData:
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, sources: Sources) -> None:
         self.attempt = attempt
+        self.sources = sources
         assignment = attempt.assignment
         self._is_in_place = reads_in_place(assignment.settings)
         self._watched = [Served(source, assignment.data_store) for source in assignment.data]
@@ -122,6 +143,7 @@ class Transfer:
     source: DataSource
     left: int
     began: float
+    origin: Origin | None  # None for the coordinator
     sent: int = 0
 
     @property
@@ -138,22 +160,45 @@ class Feed:
         self.attempt = data.attempt
         self.transfer: Transfer | None = None
         self._requests: asyncio.Queue[m.NeedData] = asyncio.Queue()
-        self._read: asyncio.Queue[tuple[m.NeedData, bytes]] = asyncio.Queue(1)
+        self._read: asyncio.Queue[tuple[m.NeedData, bytes | Origin]] = asyncio.Queue(1)
         self._asked: set[tuple[str, int | None]] = set()
 
-    def take(self, request: m.NeedData) -> None:
-        key = (request.digest, request.piece)
-        is_flood = self._requests.qsize() > m.MAX_PIECES_AHEAD
-        if request.digest not in self.data.served or key in self._asked or is_flood:
+    def take(self, notice: m.NeedData | m.DataLeft) -> None:
+        if notice.digest not in self.data.served:
+            raise ProtocolError("a request for data that it should not need")
+        if isinstance(notice, m.DataLeft):
+            self._take_report(notice)
+            return
+        key = (notice.digest, notice.piece)
+        if key in self._asked or self._requests.qsize() > m.MAX_PIECES_AHEAD:
             raise ProtocolError("a request for data that it should not need")
         self._asked.add(key)
-        self._requests.put_nowait(request)
+        self._requests.put_nowait(notice)
+
+    def _take_report(self, report: m.DataLeft) -> None:
+        if not (report.left or report.problem):
+            self.data.sources.note_whole(self.rank, report.digest)
+        transfer = self.transfer
+        if not (transfer and transfer.origin and transfer.source.digest == report.digest):
+            return
+        arrived = max(0, transfer.left - report.left)
+        self.attempt.account.carried("messages", arrived)
+        self.attempt.account.carried("data between nodes", arrived)
+        if report.problem:
+            self.data.sources.note_failure(self.rank, transfer.source, report.problem)
+            self.transfer = None
+        else:
+            self._advance(transfer, arrived)
 
     async def keep_reading(self) -> NoReturn:
         """The next piece is read while the last one is sent."""
         while True:
             request = await self._requests.get()
             served = self.data.served[request.digest]
+            if origin := await self.data.sources.find(self.rank, request):
+                self._asked.remove((request.digest, request.piece))
+                await self._read.put((request, origin))
+                continue
             try:
                 if not served.change:
                     await self._read.put((request, await asyncio.to_thread(served.read, request.piece)))
@@ -168,39 +213,56 @@ class Feed:
         self.data.feeds.add(self)
         try:
             while True:
-                request, content = await self._read.get()
-                source = self.data.served[request.digest].source
-                if request.piece is not None and request.left and not self.transfer:
-                    self.transfer = Transfer(source, min(request.left, source.size), time.monotonic())
-                    self._announce(self.transfer)
-                await link.send(m.File(len(content)), [content])
-                self.attempt.account.carried("data", len(content))
-                if transfer := self.transfer:
-                    transfer.sent += len(content)
-                    transfer.left -= len(content)
-                    if transfer.left <= 0:
-                        self._end(transfer)
-                    self.data.show(at_once=not self.transfer)
+                request, answer = await self._read.get()
+                if isinstance(answer, Origin):
+                    self._begin(request, answer)
+                    await link.send(d.DataElsewhere(answer.place))
+                    continue
+                self._begin(request, None)
+                await link.send(m.File(len(answer)), [answer])
+                self.attempt.account.carried("data", len(answer))
+                if self.transfer:
+                    self._advance(self.transfer, len(answer))
         finally:
             self.data.feeds.remove(self)
             if self.transfer:
                 self.data.show(at_once=True)
+
+    def _begin(self, request: m.NeedData, origin: Origin | None) -> None:
+        """Unless it is under way."""
+        is_under_way = self.transfer and (not origin or self.transfer.origin == origin)
+        if request.piece is None or not request.left or is_under_way:
+            return
+        source = self.data.served[request.digest].source
+        self.transfer = Transfer(source, min(request.left, source.size), time.monotonic(), origin)
+        self._announce(self.transfer)
+
+    def _advance(self, transfer: Transfer, sent: int) -> None:
+        transfer.sent += sent
+        transfer.left -= sent
+        if transfer.left <= 0:
+            self._end(transfer)
+        self.data.show(at_once=not self.transfer)
 
     def _announce(self, transfer: Transfer) -> None:
         source, whole = transfer.source, size(transfer.source.size)
         amount = (
             whole if transfer.left == source.size else f"the {size(transfer.left)} of {whole} that it lacks"
         )
-        self.attempt.timeline.note(f"Sending {source.name} to worker {self.rank}: {amount}.", warning=False)
+        self.attempt.timeline.note(f"Sending {self._way_of(transfer)}: {amount}.", warning=False)
         self.data.show(at_once=True)
 
     def _end(self, transfer: Transfer) -> None:
         self.transfer = None
         rate = size(transfer.sent / max(transfer.seconds, 1e-3))
+        text = f"Sent {self._way_of(transfer)}, at {rate}/s."
+        if transfer.origin:  # it says nothing of the coordinator's link
+            self.attempt.timeline.note(text, warning=False)
+            return
         self.attempt.recorder.event(
-            Kind.NOTE,
-            text=f"Sent {transfer.source.name} to worker {self.rank}, at {rate}/s.",
-            warning=False,
-            data_bytes=transfer.sent,
-            seconds=transfer.seconds,
+            Kind.NOTE, text=text, warning=False, data_bytes=transfer.sent, seconds=transfer.seconds
         )
+
+    def _way_of(self, transfer: Transfer) -> str:
+        origin = f" from {transfer.origin.node}" if transfer.origin else ""
+        return f"{transfer.source.name}{origin} to worker {self.rank}"

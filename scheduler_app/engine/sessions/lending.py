@@ -4,6 +4,7 @@ import asyncio
 import base64
 import time
 from pathlib import Path
+from typing import Protocol
 
 from scheduler_app.engine.sessions.session import WorkerSession
 from scheduler_app.protocol import messages as m
@@ -14,10 +15,20 @@ LOOK_SECONDS = 0.25
 PATIENCE = 30.0  # seconds between fetches that do not bring it, after which it is taken to be missing
 
 
-async def lend(session: WorkerSession, request: m.WantFile) -> None:
+class HandingOver(Protocol):
+    """What a script's session needs of engine/depots/handovers.py."""
+
+    async def answer(self, session: WorkerSession, answer: m.Collected) -> None: ...
+
+    async def pass_file(self, session: WorkerSession, request: m.WantFile, path: Path) -> bool: ...
+
+
+async def lend(session: WorkerSession, request: m.WantFile, handovers: HandingOver) -> None:
     path = await _fetched(session, request) if stays_inside(request.name) else None
     if not path:
         await session.link.send(m.SharedPart(request.name, request.ticket, 0, 0, None, is_last=True))
+        return
+    if await handovers.pass_file(session, request, path):
         return
     with path.open("rb") as file:  # it may be replaced meanwhile
         is_last = False

@@ -14,10 +14,12 @@ from scheduler_app.errors import RoundhouseError
 from scheduler_app.merging.versions import Parcel
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.checksum import CHECKSUM_BYTES
+from scheduler_app.protocol.depot_messages import Errand
 from scheduler_app.protocol.frames import Bytes, ProtocolError
 
 Result = TypeVar("Result")
 _senders = count()
+_tickets = count()
 
 
 class NotToBeHad(RoundhouseError):
@@ -66,6 +68,7 @@ class Post:
         self._fetching: deque[tuple[m.ToWorker, Parcel]] = deque()
         self._reposting: dict[str, bool] = {}  # whether each may still come
         self._trials: dict[int, str | None] = {}  # by depot: the problem, "" for none, None until it is known
+        self._errands: dict[int, str | None] = {}  # the same, by ticket
         self._has_echoed = False
         self._start: tuple[int, asyncio.Future[Parcel]] | None = None  # its size, and what waits for it
 
@@ -101,6 +104,16 @@ class Post:
         self.send(m.TryDoor(door, size))
         await self.changes.until(lambda: self._trials[door["number"]] is not None or self.is_over)
         return self._trials.pop(door["number"]) or ""
+
+    async def run_errand(self, make: Callable[[int], Errand]) -> str:
+        """`make` is given the ticket. Returns why it failed, or "". Raises NotToBeHad."""
+        ticket = next(_tickets)
+        self._errands[ticket] = None
+        self.send(make(ticket))
+        await self.changes.until(lambda: self._errands[ticket] is not None or self.is_over)
+        if (problem := self._errands.pop(ticket)) is None:
+            raise NotToBeHad
+        return problem
 
     async def ask_for_start(self, request: m.SendWeights | m.SendBase, size: int) -> Posting:
         """Raises NotToBeHad."""
@@ -160,6 +173,8 @@ class Post:
                 self._trials[notice.depot] = notice.problem or "no answer"
             case m.TriedDoor() if notice.depot in self._trials:
                 self._trials[notice.depot] = ""
+            case m.ErrandDone() if notice.ticket in self._errands:
+                self._errands[notice.ticket] = notice.problem
             case m.Echoed():
                 self._has_echoed = True
         self.changes.note()

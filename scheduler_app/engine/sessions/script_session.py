@@ -12,7 +12,7 @@ from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.in_step import InStep
 from scheduler_app.engine.core.roster import Phase
 from scheduler_app.engine.sessions.data_feed import RunData
-from scheduler_app.engine.sessions.lending import lend
+from scheduler_app.engine.sessions.lending import HandingOver, lend
 from scheduler_app.engine.sessions.post import Posting
 from scheduler_app.engine.sessions.script_state import ScriptSessionState
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
@@ -38,6 +38,7 @@ RECENT_ORDERS = 16
 
 class ScriptSession(WorkerSession):
     state: ScriptSessionState
+    handovers: HandingOver
 
     def __init__(
         self, rank: int, attempt: Attempt, peers: Sessions, data: RunData, pacing: InStep, state_prefix: str
@@ -66,7 +67,7 @@ class ScriptSession(WorkerSession):
 
     def send(self, message: Sendable) -> None:
         if isinstance(message, m.Collected):  # it must not wait behind weights
-            self.tasks.start(self.link.send(message))
+            self.tasks.start(self.handovers.answer(self, message))
         else:
             super().send(message)
 
@@ -215,7 +216,7 @@ class ScriptSession(WorkerSession):
         """It asks again and again until the file is there."""
 
         async def lend_once() -> None:
-            await lend(self, request)
+            await lend(self, request, self.handovers)
             self._lending.remove(request.ticket)
 
         self.note_progress()

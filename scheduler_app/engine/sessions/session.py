@@ -367,12 +367,12 @@ class WorkerSession:
                 self.tell(*receipt.events)
             case m.Curves() if self._is_ready:
                 self.attempt.recorder.curves(self.rank, self.record.masked_names(notice.points))
-            case m.NeedData() if not self._is_ready:
+            case m.NeedData() | m.DataLeft() if not self._is_ready:
                 self.note_progress()
                 self._feed.take(notice)
             case m.FilesSent() | m.FilesLeft() | m.NeedFiles():
                 self.files.take(notice)
-            case m.Fetched() | m.Discarded() | m.TriedDoor() | m.Echoed():
+            case m.Fetched() | m.Discarded() | m.TriedDoor() | m.Echoed() | m.ErrandDone():
                 self.post.take_notice(notice)
             case m.CutOff():
                 self.post.take_notice(notice)

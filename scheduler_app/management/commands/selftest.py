@@ -27,7 +27,7 @@ STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 class Command(TrainingCommand):
     help = "Train a tiny job by every path that a backend's machines can take, and compare with a reference."
-    usage = "[CHECK ...] [--backend B] [--gpus N] [renting settings] [--json]"
+    usage = "[CHECK ...] [--backend B] [--gpus N] [--merge-on node] [renting settings] [--json]"
     needs = Needs.STAFF
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -35,7 +35,7 @@ class Command(TrainingCommand):
             "checks", metavar="CHECK", nargs="*", help="Only these, such as gpu, compile or cpu/int8"
         )
         parser.add_argument("--json", action="store_true", help="Print one JSON document")
-        add_setting_flags(parser, ["backend", "cpus", "gpus", *RENTING])
+        add_setting_flags(parser, ["backend", "cpus", "gpus", "merge_on", *RENTING])
         parser.set_defaults(detach=False, check=False, output=None)
 
     def handle(self, checks: list[str], **options: Any) -> None:

@@ -25,6 +25,7 @@ LABELS = {
     "recover": "recovering",
 }
 SCRIPT_LABELS = LABELS | {"evaluate": "ending"}  # all that it does after its last step
+PAYLOAD_LABELS = {"checkpoints": "checkpoints sent home"}  # by the node that merges
 Spent = Mapping[str, float]  # seconds of one worker on average, by the keys of LABELS
 
 
@@ -77,7 +78,7 @@ def breakdown(run: JobRun) -> Breakdown | None:
     has_job_error = run.reason == Reason.JOB_ERROR
     return Breakdown(
         shares=shares_of(spent, SCRIPT_LABELS if run.is_script else LABELS),
-        bytes={name: carried[name] for name in most_first if carried[name]},
+        bytes={PAYLOAD_LABELS.get(name, name): carried[name] for name in most_first if carried[name]},
         samples_per_second=sums["samples"] / (sums["time"] or math.inf),
         seconds_left=seconds_left(run),
         slowest=slowest,

@@ -15,6 +15,7 @@ from scheduler_app.models.runs import Extent
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
 from scheduler_app.reports.money.costs import assumed_usd, experiment_cost
 from scheduler_app.reports.run.results import RUNS_PER_QUERY, logged_results, result_rounds, result_text
+from scheduler_app.reports.run.safekeeping import safekeeping_facts
 from scheduler_app.reports.run.settings import arguments_of
 from scheduler_app.reports.tables.listing import (
     EVERY_ROW,
@@ -145,6 +146,7 @@ def run_heading(run: JobRun) -> dict[str, Cell]:
         "Started": value_cell(run.started_at, moment),
         "Finished": value_cell(run.ended_at, moment),
         f"{run.extent.unit.capitalize()}s": cells["PROGRESS"],
+        **{title: text_cell(fact) for title, fact in safekeeping_facts(run).items()},
         **({"Attempts": value_cell(run.attempt, str)} if run.attempt > 1 else {}),
         **({"Cost": cells["COST"]} if run.cost_usd else {}),
         **_arguments_field(run),

@@ -14,6 +14,7 @@ from scheduler_app.models import Experiment, JobRun, Rental, State, Worker
 from scheduler_app.models.rentals import Phase
 from scheduler_app.reports.formats import one_line
 from scheduler_app.reports.money.projection import BYTES_PER_VALUE, measure
+from scheduler_app.reports.run.safekeeping import merging_node
 from scheduler_app.spec.selftest import Case
 
 REHEARSAL = "The stand-in's machines have no GPU."
@@ -54,6 +55,8 @@ def judge(case: Case, run: JobRun) -> Check:
         return Check(case.name, "failed", f"Run {run}: {run.message}")
     if case.needs_gpu and _is_rehearsal(run.experiment):
         return Check(case.name, "skipped", REHEARSAL)
+    if case.is_between_nodes and len({worker.node_name for worker in run.workers.all()}) < 2:
+        return Check(case.name, "skipped", "Its workers were on one machine.")
     if fault := _path_not_taken(case, run):
         return Check(case.name, "failed", f"Run {run} {fault}.")
     error = float(run.result.get("error", "NaN"))
@@ -75,6 +78,8 @@ def _path_not_taken(case: Case, run: JobRun) -> str | None:
         return f"computed in {signs['train/bits']:g} bits, not in {spec.precision}"
     if bool(signs["train/compiled"]) != spec.compile:
         return "was not compiled" if spec.compile else "was compiled unasked"
+    if case.is_between_nodes and not merging_node(run):
+        return "was merged by the coordinator, and not by a node. Its log says why"
     values = 2 * run.params["features"] * run.params["hidden"]
     sent = last.pulled_bytes / values / spec.nodes
     # An overlapped run's last round also sends every fragment once more.

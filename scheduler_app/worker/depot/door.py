@@ -6,8 +6,9 @@ A parcel is a row of chunks, NAME.0, NAME.1 and so on, so that several connectio
 Names are secrets, and nothing lists them. After GREETING, which sets our bytes off from a login's:
 
     put NAME.N SIZE, and then the bytes  ->  DONE
-    get NAME.N, a newline                   ->  the size in 4 bytes, and the bytes. It waits until they are
-    there
+    get NAME.N                           ->  the size in 4 bytes, and the bytes, once they are there
+
+A run's `data` is not copied into the folder. Its chunks only say where the bytes lie, and nobody can put one.
 
 The other end is a stranger, and anything else ends the program. It needs only the standard library, so that
 it starts at once.
@@ -15,6 +16,7 @@ it starts at once.
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
@@ -30,6 +32,7 @@ SIZE_BYTES = 4
 POLL_SECONDS = 0.002
 LONGEST_POLL = 0.05
 INCOMING = "in-"  # begins every name that may be put. The depot's own begin otherwise
+OFFERED = "data-"  # begins the name of a parcel whose chunks are lists of a path, an offset and a length
 PUT = re.compile(rb"put (in-[a-z\d-]{1,80}\.\d{1,9}) (\d{1,7})")
 GET = re.compile(rb"get ([a-z\d-]{1,90}\.\d{1,9})")
 
@@ -82,7 +85,10 @@ def serve(folder: Path, read: Callable[[int], bytes | bytearray], write: Callabl
             write_chunk(folder / put[1].decode(), data)
             write(DONE)
         elif get := GET.fullmatch(asked):
-            data = _awaited(folder / get[1].decode())
+            name = get[1].decode()
+            data = _awaited(folder / name)
+            if name.startswith(OFFERED):
+                data = b"".join(_read_span(*span) for span in json.loads(data))
             write(len(data).to_bytes(SIZE_BYTES, "little") + data)
         else:
             return
@@ -94,6 +100,11 @@ def _awaited(path: Path) -> bytes:
     while not path.exists() and path.parent.exists():
         time.sleep(next_pause(time.monotonic() - began))
     return path.read_bytes()
+
+
+def _read_span(path: str, offset: int, length: int) -> bytes:
+    with Path(path).open("rb", buffering=0) as file:
+        return os.pread(file.fileno(), length, offset)
 
 
 def _answer(data: bytes) -> None:

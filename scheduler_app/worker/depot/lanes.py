@@ -99,7 +99,7 @@ class Lane:
 
 
 class Lanes:
-    """`put` and `get` try until they succeed, or raise Closed."""
+    """`put`, `get` and `carry` try until they succeed. They raise Closed, or what `complain` does."""
 
     def __init__(self, way: Door, home: Path, folder: Path, complain: Callable[[str, float], None]) -> None:
         """`complain` is told why a chunk cannot pass, and for how many seconds. `folder` is for the key."""
@@ -124,30 +124,22 @@ class Lanes:
             partial(Lane.put, name=name, data=view[index * door.CHUNK :][:size])
             for index, (name, size) in enumerate(door.chunks_of(parcel, len(view)))
         ]
-        list((map if can_wait or len(puts) == 1 else self._up.map)(self._carry, puts))
+        list((map if can_wait or len(puts) == 1 else self._up.map)(self.carry, puts))
 
     def get(self, parcel: str, size: int) -> list[bytes]:
         gets = [partial(Lane.get, name=name, size=size) for name, size in door.chunks_of(parcel, size)]
-        return list((map if len(gets) == 1 else self._down.map)(self._carry, gets))
+        return list((map if len(gets) == 1 else self._down.map)(self.carry, gets))
 
     def close(self) -> None:
         with self._lock:
             self._is_closed.set()
             for lane in self._all:
                 lane.cut()
-            for lane in self._idle:
-                lane.close()
+            while self._idle:
+                self._idle.pop().close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _ssh(self, address: Address, key: str) -> list[str]:
-        (self._folder / "known").write_text(f"depot {address['host_key']}\n")
-        (self._folder / "key").touch(0o600)
-        (self._folder / "key").write_text(key)
-        options = [f"-o{option}" for option in OPTIONS]
-        login = ["-i", "key", "-p", str(address["port"]), "-l", address["user"], "--", address["host"]]
-        return ["ssh", "-F", "/dev/null", "-T", "-e", "none", *options, *login, "door"]
-
-    def _carry(self, work: Callable[[Lane], Result]) -> Result:
+    def carry(self, work: Callable[[Lane], Result]) -> Result:
         failing_since = None
         while True:
             lane = None
@@ -166,6 +158,14 @@ class Lanes:
                 raise Closed
             failing_since = failing_since or time.monotonic()
             self._complain(problem, time.monotonic() - failing_since)
+
+    def _ssh(self, address: Address, key: str) -> list[str]:
+        (self._folder / "known").write_text(f"depot {address['host_key']}\n")
+        (self._folder / "key").touch(0o600)
+        (self._folder / "key").write_text(key)
+        options = [f"-o{option}" for option in OPTIONS]
+        login = ["-i", "key", "-p", str(address["port"]), "-l", address["user"], "--", address["host"]]
+        return ["ssh", "-F", "/dev/null", "-T", "-e", "none", *options, *login, "door"]
 
     def _take(self) -> tuple[Lane, bool]:
         with self._lock:

@@ -19,6 +19,10 @@ def take_part(part: m.SharedPart, folder: Path, project: Path) -> None:
     if not part.is_last:
         return
     if part.data is not None:
-        os.utime(draft, ns=(part.modified, part.modified))
-        draft.replace(project / part.name)
+        put_in_place(draft, project / part.name, part.modified)
     (folder / part.ticket).touch()
+
+
+def put_in_place(draft: Path, target: Path, modified: int) -> None:
+    os.utime(draft, ns=(modified, modified))
+    draft.replace(target)

@@ -2,6 +2,9 @@
 
 The node asks for each piece that it lacks, a few ahead of those that it has written. So neither side holds
 more than those few in memory, and a broken link loses no more than them.
+
+In place of a piece, the coordinator may name another machine that has the data or is getting it. The node
+then takes all that it can from there, and asks again for whatever is left.
 """
 
 from __future__ import annotations
@@ -11,16 +14,18 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO
 
+from scheduler_app.protocol import depot_messages as d
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies, try_lock
 from scheduler_app.protocol.manifest import PIECE, walk
+from scheduler_app.worker.depot.visit import Failed, Visit
 from scheduler_app.worker.folders import in_use
 from scheduler_app.worker.node.environment import BuildFailed
-from scheduler_app.worker.node.receiving import NextFrame, receive_file
+from scheduler_app.worker.node.receiving import NextFrame, announced_data, receive_file
 
 AHEAD = 4 * PIECE
 SPARE_BYTES = 256 << 20  # left free for the job's own files
@@ -34,6 +39,7 @@ class Datasets:
         send: Callable[[m.FromWorker], None],
         next_frame: NextFrame,
     ) -> None:
+        self.home = home
         self.store = home / "data"
         self.send = send
         self.next_frame = next_frame
@@ -51,7 +57,8 @@ class Datasets:
                 lacking = {digest: self._lacking(copy) for digest, copy in wanted.items()}
                 self._make_room(sum(wanted[digest].manifest.room_for(lacking[digest]) for digest in wanted))
                 for digest, copy in wanted.items():
-                    self._complete(copy, lacking[digest], names[digest])
+                    self._complete(copy, lacking[digest], names[digest], folder.parent)
+                    self.send(m.DataLeft(digest, 0))
         for source in data:
             content = Path(source["path"]) if source["path"] else wanted[source["digest"]].content
             _link(content, folder, source["name"])
@@ -97,11 +104,18 @@ class Datasets:
             f"{self.store}, and {at_most / 1e9:,.2f} GB can be had. Make room there, or rent a larger disk."
         )
 
-    def _complete(self, copy: Copy, lacking: list[int], name: str) -> None:
+    def _complete(self, copy: Copy, lacking: list[int], name: str, scratch: Path) -> None:
         if copy.is_sealed:
             return
         for _ in borrow(copy, lacking):
             self._still_working()
+        while place := self._get_from_coordinator(copy, name):
+            self._get_from_node(copy, place, scratch)
+        copy.seal()
+
+    def _get_from_coordinator(self, copy: Copy, name: str) -> d.Place | None:
+        """Returns where the rest is to be had, if there is any."""
+        place = None
         pieces = copy.manifest.pieces
         unasked = deque(copy.lacking())
         asked: deque[int] = deque()
@@ -116,11 +130,32 @@ class Datasets:
                 ahead += pieces[index].size
             index = asked.popleft()
             ahead -= pieces[index].size
+            _, answer = self.next_frame()
+            if isinstance(elsewhere := m.read_trusted(answer), d.DataElsewhere):
+                place = elsewhere.place
+                unasked.clear()
+                continue
             try:
-                copy.write(index, self._receive())
+                copy.write(index, b"".join(announced_data(answer, self.next_frame)))
             except WrongPiece:
                 raise BuildFailed(m.DATA_CHANGED.format(name=name), job_at_fault=True) from None
-        copy.seal()
+        return place
+
+    def _get_from_node(self, copy: Copy, place: d.Place, scratch: Path) -> None:
+        digest = copy.folder.name
+        sizes = {index: copy.manifest.pieces[index].size for index in copy.lacking()}
+        left = sum(sizes.values())
+        try:
+            with closing(Visit(place["door"], place["patience"], self.home, scratch)) as visit:
+                chunks = ((f"{place['parcel']}.{index}", size) for index, size in sizes.items())
+                for index, content in zip(sizes, visit.get(chunks), strict=True):
+                    copy.write(index, content)
+                    if left := left - len(content):
+                        self.send(m.DataLeft(digest, left))
+        except WrongPiece:
+            self.send(m.DataLeft(digest, left, "it gave wrong bytes"))
+        except Failed as failure:
+            self.send(m.DataLeft(digest, left, str(failure)))
 
     def _receive(self) -> bytes:
         return b"".join(receive_file(self.next_frame))

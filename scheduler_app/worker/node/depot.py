@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from scheduler_app.protocol import depot_messages as d
 from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
+from scheduler_app.protocol.data_store import Copy
 from scheduler_app.worker import folders, processes
 from scheduler_app.worker.channel import Channel
 from scheduler_app.worker.depot import door
@@ -40,11 +41,11 @@ START = "import sys; sys.path[0] = sys.argv[1]; from scheduler_app.worker.node i
 
 
 def open_depot(opening: d.OpenDepot, stream: Channel, home: Path) -> None:
-    """In the Python that has torch. Returns when that has ended."""
+    """In a process of its own, whose Python may need torch. Returns when that has ended."""
     program = Path(__file__).parents[3]
     message = opening.frame()[frames.HEADER.size :].decode()
     arguments = [program, home, stream.reads, stream.writes, stream.received, message]
-    command = [opening.python, "-c", START, *map(str, arguments)]
+    command = [opening.python or sys.executable, "-c", START, *map(str, arguments)]
     subprocess.run(command, pass_fds=[stream.reads, stream.writes], start_new_session=True, check=False)
 
 
@@ -161,10 +162,18 @@ class Depot:
                     self._begin(self._reply(order, self.merging.capture(order)), self._packing, order.parcel)
                 case d.Pack():
                     self._begin(self.merging.pack(order), self._packing, order.parcel)
+                case d.Offer():
+                    self._in_background(partial(self._keep_offering, order))
                 case d.Forget():
                     await self._forget(order)
                 case d.Request():
                     self.coordinator.send(d.Answer(order.id, {}))
+
+    def _keep_offering(self, order: d.Offer) -> None:
+        copy = Copy(self.home / "data", order.digest)
+        with copy.use():
+            self.shelf.offer(order.parcel, copy)
+            threading.Event().wait()
 
     async def _packed(self) -> None:
         await asyncio.gather(*self._packing)

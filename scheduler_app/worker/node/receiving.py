@@ -11,6 +11,10 @@ NextFrame = Callable[[], tuple[int, bytearray]]
 
 def receive_file(next_frame: NextFrame) -> Iterator[bytearray]:
     _, announcement = next_frame()
+    yield from announced_data(announcement, next_frame)
+
+
+def announced_data(announcement: bytearray, next_frame: NextFrame) -> Iterator[bytearray]:
     left = frames.parse_message(announcement)["size"]
     while left:
         _, chunk = next_frame()

@@ -39,6 +39,7 @@ from scheduler_app.worker.node.courier import Courier
 from scheduler_app.worker.node.datasets import Datasets
 from scheduler_app.worker.node.depot import enter_depot, open_depot
 from scheduler_app.worker.node.environment import BuildFailed, python_for
+from scheduler_app.worker.node.errands import Errands
 from scheduler_app.worker.node.junction import StripedChannel
 from scheduler_app.worker.node.outputs import Write
 from scheduler_app.worker.node.project import install_project
@@ -120,6 +121,7 @@ class Supervisor:
         self.kept_state = home / "work" / f"{self.folder.path.name}.optimizer"
         self.is_script = setup.args is not None
         self.story = Story()
+        self.errands = Errands(home, self.folder, self.story, self.collected.put)
         self.telling = threading.Lock()  # so that a new coordinator hears each message of the story once
         self.leaving = threading.Lock()  # taken once, and never given back
         self.seated = False
@@ -345,6 +347,8 @@ class Supervisor:
                 self.collected.put(body)
             elif isinstance(message, m.SharedPart):
                 take_part(message, self.folder.path / m.SHARED_FOLDER, self.folder.job)
+            elif isinstance(message, d.Errand):
+                self.errands.begin(message, self.coordinator.writer())
             elif isinstance(message, m.ForCourier):
                 self.courier.obey(message)
             elif isinstance(message, m.Ping):
