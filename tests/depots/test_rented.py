@@ -7,6 +7,9 @@ from scheduler_app.backends.cloud.budget import headroom
 from scheduler_app.models import Experiment, JobRun, Rental
 from scheduler_app.reports.run.breakdown import breakdown
 from scheduler_app.reports.tables import run_heading
+from scheduler_app.reports.text.selftest_checks import checks_of
+from scheduler_app.spec.selftest import cases_named
+from tests.commands.conftest import command  # noqa: F401
 from tests.commands.test_selftest import selftest  # noqa: F401
 from tests.depots.home_line import HomeLine
 from tests.depots.test_merging import SLOPES, assert_took, said
@@ -63,11 +66,6 @@ def test_the_selftest_rents_a_second_machine_for_the_way_between_nodes_if_asked(
     assert (done.status, done.states["between-nodes"]) == (0, "passed"), done.details
     assert (len(vast.history), vast.instances) == (2, [])
 
-
-def test_the_selftest_fails_where_nodes_cannot_reach_each_other(selftest, machines):  # noqa: F811
-    machines.add(2)
-    machines.split()
-
-    done = selftest("between-nodes", "--backend", "inventory", "--merge-on", "node")
-
-    assert done.status == 1 and "merged by the coordinator" in done.details["between-nodes"]
+    JobRun.objects.update(account={"merged_on": ""})
+    check, *_ = checks_of(cases_named(["between-nodes"]), Experiment.objects.get(), {})
+    assert check.state == "failed" and "merged by the coordinator" in check.detail
