@@ -5,7 +5,7 @@ from common import DEVICE, ROWS, errors, make_model, make_optimizer, note, save
 from lightning.fabric import Fabric
 from torch.utils.data import DataLoader
 
-fabric = Fabric(DEVICE, strategy="ddp", devices=int(os.environ["LOCAL_WORLD_SIZE"]))
+fabric = Fabric(accelerator=DEVICE, strategy="ddp", devices=int(os.environ["LOCAL_WORLD_SIZE"]))
 fabric.launch()
 plain = make_model()
 model, optimizer = fabric.setup(plain, make_optimizer(plain))
