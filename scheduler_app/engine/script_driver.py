@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from scheduler_app.engine.core import commands, events
 from scheduler_app.engine.core.data_plans import Shares
-from scheduler_app.engine.core.in_step import InStep, started_over
+from scheduler_app.engine.core.in_step import InStep
+from scheduler_app.engine.core.replacements import started_over
 from scheduler_app.engine.core.situation import Situation
 from scheduler_app.engine.core.state import RunState
 from scheduler_app.engine.driver import Driver

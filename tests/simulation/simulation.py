@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from scheduler_app.engine.core import events
 from scheduler_app.engine.core.failures import WorkerFailure
-from scheduler_app.engine.core.in_step import started_over
+from scheduler_app.engine.core.replacements import started_over
 from scheduler_app.engine.core.schedule import Length
 from scheduler_app.engine.core.situation import Policy, Situation
 from scheduler_app.engine.storage.restore_points import from_last_restore_point

@@ -8,14 +8,8 @@ A *meeting* is an interval that merges every fragment at a step which a worker n
 save or evaluate the model, or because its loop is over. It replaces the intervals that were planned past that
 step. Workers that are behind train up to it, and those that are ahead send that much of what they have.
 
-A *restore point* is such a merge together with the script's state at that step, which the first worker sends.
-A script starts only at one. So a lost worker's replacement waits for the next, and the others go on without
-its rows. Worker 0 cannot be done without, since it writes the files and makes the decisions. If the run is
-past its last restore point when that one is lost, or too few are left, all start over from there.
-
-A program that has opened a world of ranks (collectives.py) can take in no latecomer. So once a replacement is
-ready, all start over together: from a fresh restore point, or from the program's own files. A program that
-can do neither goes on without the lost worker, and starts from its top only if too few are left.
+A *restore point* is such a merge together with the script's state at that step (keeping.py). A script starts
+only at one. replacements.py says what follows from that for a worker that is lost.
 
 A new coordinator that finds the scripts still training takes them over as they are. It gives them its
 checkpoint as their base and calls a meeting, whose updates hold all that they have trained since.
@@ -26,32 +20,20 @@ from dataclasses import replace
 from scheduler_app.engine.core import commands, events
 from scheduler_app.engine.core.collectives import Collectives
 from scheduler_app.engine.core.data_plans import Shares
-from scheduler_app.engine.core.failures import LINK_FAILURES, WorkerFailure
+from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.keeping import TRAINERS_GAP, Keeping
 from scheduler_app.engine.core.ledger import Effort
 from scheduler_app.engine.core.pacing import Pacing
-from scheduler_app.engine.core.restarts import (
-    TRIES_OF_A_FAULT,
-    check_enough_remain,
-    check_viable,
-    plan_restart,
-)
-from scheduler_app.engine.core.roster import ABSENT, OpenInterval, Phase, Worker
+from scheduler_app.engine.core.replacements import Replacements, Scripts, quorum
+from scheduler_app.engine.core.roster import ABSENT, AT_WORK, OpenInterval, Phase, Worker
 from scheduler_app.engine.core.script_endings import ScriptEndings
-from scheduler_app.engine.core.situation import Policy, Situation
+from scheduler_app.engine.core.situation import Situation
 from scheduler_app.errors import RunFailed
 from scheduler_app.merging.orders import Blend
-from scheduler_app.protocol.contract import CANNOT_GO_ON, HOW_TO_JOIN
-from scheduler_app.protocol.messages import Hurry, Keep, Restarts, Train, Update
+from scheduler_app.protocol.contract import HOW_TO_JOIN
+from scheduler_app.protocol.messages import Hurry, Keep, Train, Update
 
-LONG_LIFE = 600.0  # seconds after which a script that never joins is forgiven its earlier failures
-AT_WORK = (Phase.TRAINING, Phase.FINISHING)
-MACHINE_FAILURES = (*LINK_FAILURES, "unfit")
-SAY_RESUMES = (
-    "The program could only start from its top. If it goes on from a checkpoint of its own, set resumes."
-)
 NEVER_JOINED = f"The script ended without joining the run. {HOW_TO_JOIN}"
-NOT_AGAIN = "Training was over, and `export` has the model. A resume would train it all again."
 STOOD_IN = "In collectives, another rank stood in for each that was lost or had ended."
 
 
@@ -63,19 +45,17 @@ class InStep(Pacing):
         self.keeping = Keeping(run)
         self.endings = ScriptEndings(run)
         self.world = Collectives(run)
-        self._restarts: Restarts = "in place"
-        self.has_attached = False  # to worker 0's script, as an earlier coordinator left it
+        self.scripts = Scripts()
+        self.replacements = Replacements(
+            run, self.scripts, self.keeping, self.endings, self.world, self.take_back
+        )
         self._is_at_whole_merge = True  # the last one had every fragment
-        self._has_merged = False
         self._ended_untrained: set[int] = set()
         self._waits_for_all = False
-        self._taken_over: dict[int, int] = {}  # the steps of those workers, until their meeting is merged
-        self._alone_since: float | None = None  # the only worker runs its script, and has not joined
-        self._advice = ""  # for a loop that cannot go on after a restart
 
     def can_take_over(self, step: int) -> bool:
         """A script that an earlier coordinator has left at that step."""
-        is_in_time = self.has_attached and not (self.run.open or self._has_merged)
+        is_in_time = self.scripts.has_attached and not (self.run.open or self.scripts.has_merged)
         return is_in_time and step >= self.run.ledger.step
 
     def expects_state(self, rank: int, step: int) -> bool:
@@ -96,8 +76,7 @@ class InStep(Pacing):
                 self.world.take(event.rank, event.collective)
             case events.StateKept():
                 self.keeping.note_state(event.seconds)
-                if self.keeping.is_awaited and self._is_worth_restarting():
-                    self._start_over(lender=None)
+                self.replacements.note_restore_point()
             case events.WorkerFinishing():
                 self.endings.end_loop(run.workers[event.rank], event.step)
             case events.ScriptEnded():
@@ -105,74 +84,44 @@ class InStep(Pacing):
             case events.StateWanted() if self.keeping.is_possible:
                 run.command(commands.Send(self.keeping.keeper or 0, Keep()))
             case events.ScriptStarted() if run.policy.nodes == 1:
-                self._alone_since = run.now
+                self.scripts.alone_since = run.now
                 if not run.has_started:
                     run.has_started = True
                     run.command(commands.ShowRunning())
             case events.ScriptPastTraining() if run.has_model:
                 self._attach_past_training(run.workers[event.rank])
             case events.ScriptAttached():
-                self.has_attached = True
-                self.keeping.is_at_restore_point = (
-                    False  # the checkpoint is the newest, with or without state
-                )
+                self.scripts.has_attached = True
+                # The checkpoint is the newest, with or without a state.
+                self.keeping.is_at_restore_point = False
             case events.NoCheckpoint():
                 run.policy = replace(run.policy, resumes=False)
             case events.LoopCannotGoOn():
-                self._advice = event.advice
+                self.scripts.advice = event.advice
             case events.ResultLogged():
                 result = run.progress.result | event.result
                 run.progress = run.progress.with_result(result, max(1, run.progress.rounds), 0, None)
                 run.command(commands.KeepResult(event.rank, event.result))
         if not run.is_starting_over:
             self.world.answer()
-            self._see_to_newcomers()
-
-    def _see_to_newcomers(self) -> None:
-        run, keeping = self.run, self.keeping
-        is_known = run.has_model or not run.policy.resumes
-        has_nothing_to_lose = is_known and not (self._has_merged or self.has_attached)
-        if 0 in self.world.newcomers or (self.world.newcomers and has_nothing_to_lose) or self._is_split():
-            self._start_over(lender=None)
-        elif run.is_all_planned or (run.has_started and (self._restarts == "from its top" or self._advice)):
-            for rank in list(self.world.newcomers):
-                self.world.forget(rank)
-                self.endings.do_without(run.workers[rank])
-        elif not (self.world.newcomers and self._is_worth_restarting()):
-            keeping.is_awaited = False
-        elif self._restarts == "from its files":
-            self._start_over(lender=None)
-        elif keeping.is_possible and not keeping.is_awaited:
-            keeping.is_awaited = True
-            run.command(commands.Send(keeping.keeper or 0, Keep()))
-
-    def _is_split(self) -> bool:
-        """An earlier coordinator has started only part of the world, which cannot train without the rest."""
-        waiting = {worker.rank for worker in self.run.workers_in(Phase.IDLE)} - self._taken_over.keys()
-        return bool(self._taken_over) and any(self.world.has_member(rank) for rank in waiting)
-
-    def _is_worth_restarting(self) -> bool:
-        run = self.run
-        return bool(run.workers_in(Phase.TRAINING)) and not (
-            run.is_all_planned or run.workers_in(Phase.FINISHING)
-        )
+            self.replacements.see_to_newcomers()
 
     # Starting.
 
     def _take_ready(self, ready: events.WorkerReady) -> None:
         self._check_the_untrained()
-        self._restarts = ready.restarts
+        self.scripts.restarts = ready.restarts
         self.keeping.can_be_asked = ready.restarts in ("in place", "from a restore point")
         self.keeping.least_gap = TRAINERS_GAP if ready.restarts == "from a restore point" else 0.0
         if ready.waits_for_all:
             self._waits_for_all = True
         if ready.step is not None:
             self._waits_for_all = True
-            self._taken_over[ready.rank] = ready.step
+            self.scripts.taken_over[ready.rank] = ready.step
             self.keeping.is_at_restore_point = False
         if ready.brings_weights and not self.run.has_started:
             # A worker that trains already has started from the checkpoint.
-            self.run.needs_weights = self.run.policy.resumes and not self._taken_over
+            self.run.needs_weights = self.run.policy.resumes and not self.scripts.taken_over
 
     def _attach_past_training(self, worker: Worker) -> None:
         run = self.run
@@ -195,7 +144,7 @@ class InStep(Pacing):
         return all(worker.phase not in ABSENT or worker.failure for worker in needed)
 
     def needs_quorum(self) -> bool:
-        return not self.run.is_all_planned and self._alone_since is None
+        return not self.run.is_all_planned and self.scripts.alone_since is None
 
     # Dealing.
 
@@ -206,11 +155,11 @@ class InStep(Pacing):
         return True
 
     def may_deal(self) -> bool:
-        return len(self.run.live) >= self._quorum()
+        return len(self.run.live) >= quorum(self.run)
 
     def plan(self) -> None:
         run = self.run
-        if self._taken_over and not run.open:
+        if self.scripts.taken_over and not run.open:
             self._take_over()
         while run.schedule.may_plan(len(run.open)):
             if run.open and len(run.open[-1].interval.fragments) > 1:
@@ -226,19 +175,21 @@ class InStep(Pacing):
         if (
             self.endings.is_attached_past_training
         ):  # the checkpoint is final, and only these have yet to get it
-            for rank in self._taken_over:
+            for rank in self.scripts.taken_over:
                 run.workers[rank].phase = Phase.FINISHING
                 run.command(commands.SendRestore(rank, run.ledger.step))
-            self._taken_over = {}
+            self.scripts.taken_over = {}
             return
-        if len(self._taken_over) < run.policy.min_nodes:
-            self._start_over(None)
+        if len(self.scripts.taken_over) < run.policy.min_nodes:
+            self.replacements.start_over(lender=None)
             return
         first = run.schedule.next_interval()
-        meeting = run.schedule.meeting(max(self._taken_over.values()), in_place_of=first, is_last=False)
+        meeting = run.schedule.meeting(
+            max(self.scripts.taken_over.values()), in_place_of=first, is_last=False
+        )
         keeper = self.keeping.keeper if self.keeping.can_be_asked else None
         run.open.append(OpenInterval(replace(meeting, keeper=keeper)))
-        for rank in self._taken_over:
+        for rank in self.scripts.taken_over:
             worker = run.workers[rank]
             worker.phase = Phase.TRAINING
             # Its weights also have the steps that a fragment of the checkpoint lacks.
@@ -276,7 +227,7 @@ class InStep(Pacing):
         run = self.run
         step = self.endings.last_step
         self.plan()
-        if step <= run.ledger.step and self._is_at_whole_merge and not self._taken_over:
+        if step <= run.ledger.step and self._is_at_whole_merge and not self.scripts.taken_over:
             run.open.clear()
             run.schedule.is_over = True
         else:
@@ -331,7 +282,7 @@ class InStep(Pacing):
     def may_merge(self, head: OpenInterval) -> bool:
         at_work = self.run.workers_in(*AT_WORK)
         have_all_sent = all(worker.rank in head.weights for worker in at_work)
-        return have_all_sent and len(at_work) >= self._quorum() and not self._awaits_worker_0()
+        return have_all_sent and len(at_work) >= quorum(self.run) and not self._awaits_worker_0()
 
     def count_steps(self, head: OpenInterval) -> dict[int, Blend]:
         run = self.run
@@ -347,19 +298,16 @@ class InStep(Pacing):
             blend = run.ledger.pay(
                 fragment, head.claim_efforts(fragment, run.workers), run.schedule.local_steps
             )
-            blends[fragment] = replace(blend, is_plain=True) if self._taken_over else blend
+            blends[fragment] = replace(blend, is_plain=True) if self.scripts.taken_over else blend
         return blends
 
     def after_merge(self, head: OpenInterval) -> None:
         run = self.run
         self.keeping.note_merge(head)
-        self._taken_over = {}
-        self._has_merged = True
+        self.scripts.taken_over = {}
+        self.scripts.has_merged = True
         self._is_at_whole_merge = len(head.interval.fragments) == len(run.ledger.behind)
-        if self._advice:  # nobody can come in any more
-            for worker in run.remaining:
-                if worker.phase not in AT_WORK:
-                    self.endings.do_without(worker)
+        self.replacements.note_merge()
 
     def start_from_new_model(self, worker: Worker) -> None:
         """Its loop goes on from where it is."""
@@ -368,12 +316,11 @@ class InStep(Pacing):
         work.dealt_through = -1
         work.merged = dict.fromkeys(range(self.run.schedule.fragments), work.effort)
 
-    def _quorum(self) -> int:
-        """For the last intervals one worker will do."""
-        return 1 if self.run.is_all_planned else self.run.policy.min_nodes
-
     def _awaits_worker_0(self) -> bool:
         return self.run.workers[0].phase in (Phase.WAITING, Phase.STARTING, Phase.IDLE)
+
+    def lose(self, worker: Worker, failure: WorkerFailure, *, after_sleep: bool = False) -> None:
+        self.replacements.lose(worker, failure, after_sleep=after_sleep)
 
     # Ending.
 
@@ -403,109 +350,3 @@ class InStep(Pacing):
             raise RunFailed("job_error", NEVER_JOINED)
         if self._ended_untrained >= {worker.rank for worker in run.remaining}:
             run.command(commands.Finish(""))
-
-    # Losing workers.
-
-    def lose(self, worker: Worker, failure: WorkerFailure, *, after_sleep: bool = False) -> None:
-        run = self.run
-        if self._alone_since is not None and run.now - self._alone_since > LONG_LIFE:
-            worker.failures = 0
-        self._alone_since = None
-        if worker.phase is Phase.ENDED:
-            return
-        was_in_world = self.world.has_member(worker.rank)
-        self.world.forget(worker.rank)
-        was_here = worker.phase not in ABSENT
-        is_complete = run.is_all_planned and not run.open
-        # Once the model is complete, nothing is gained by running the same faulty ending again.
-        is_faulty_ending = failure.signature and is_complete and was_here
-        # Under torchrun one rank's exception ends them all, and nothing here could take the rank's place.
-        has_never_trained = was_in_world and not (run.furthest_step or run.policy.resumes)
-        is_beyond_repair = failure.signature and (
-            has_never_trained or (was_here and self._restarts == "from its top")
-        )
-        if is_faulty_ending or is_beyond_repair or failure.signature == CANNOT_GO_ON:
-            raise RunFailed("job_error", str(failure))
-        self.take_back(worker)
-        self._taken_over.pop(worker.rank, None)
-        if worker.rank == 0 and was_here and failure.reason in MACHINE_FAILURES and run.ledger.step:
-            self.keeping.is_at_restore_point = False  # its last files have not come back
-
-        if is_complete and worker.rank:
-            self.endings.do_without(worker)
-        elif self._advice and run.ledger.step:
-            self._lose_for_good(worker, failure, needed=1 if is_complete else run.policy.min_nodes)
-        elif self._can_do_without(worker):
-            self.endings.do_without(worker)
-            run.command(commands.Note(f"Worker {worker.rank} is not replaced. {SAY_RESUMES}"))
-        elif is_complete and was_here and self._restarts == "from its top":
-            raise RunFailed("nodes_lost", f"Worker {worker.rank} was lost: {failure.headline}. {NOT_AGAIN}")
-        else:
-            plan_restart(run, worker, failure, after_sleep=after_sleep)
-            run.policy = replace(run.policy, min_nodes=self._quorum())
-            check_viable(run)
-            self._replace(worker, failure, was_in_world=was_in_world)
-
-    def _can_do_without(self, worker: Worker) -> bool:
-        """Rather than start the program from its top."""
-        run = self.run
-        others = [
-            other for other in run.workers_in(*AT_WORK, Phase.ENDING, Phase.ENDED) if other is not worker
-        ]
-        return self._restarts == "from its top" and run.ledger.step > 0 and len(others) >= self._quorum()
-
-    def _lose_for_good(self, worker: Worker, failure: WorkerFailure, *, needed: int) -> None:
-        self.endings.do_without(worker)
-        if len(self.run.remaining) >= needed:
-            self.run.command(commands.Note(f"Worker {worker.rank} is not replaced. {self._advice}"))
-        elif failure.signature:
-            raise RunFailed("job_error", str(failure))
-        else:
-            raise RunFailed(
-                "job_error",
-                f"Worker {worker.rank} was lost: {failure.headline}. {self._advice} The run keeps its "
-                "checkpoint, and `resume --job` goes on with the mended script.",
-            )
-
-    def _replace(self, worker: Worker, failure: WorkerFailure, *, was_in_world: bool) -> None:
-        """Has all start over, unless the others can go on until its replacement comes in."""
-        run = self.run
-        if worker.rank == 0 and failure.signature and worker.repeats >= TRIES_OF_A_FAULT:
-            raise RunFailed("job_error", str(failure))
-        if worker.phase is Phase.GIVEN_UP:
-            run.command(commands.ReleaseWorker(worker.rank))
-        is_needed = worker.rank == 0 and worker.phase is not Phase.GIVEN_UP
-        present = run.workers_in(*AT_WORK, Phase.IDLE)
-        if is_needed and present and failure.reason in MACHINE_FAILURES:
-            self._start_over(lender=present[-1].rank)
-            return
-        has_any_ended = bool(run.workers_in(Phase.ENDING, Phase.ENDED))
-        is_short = len(run.workers_in(*AT_WORK)) < self._quorum() and not has_any_ended
-        is_last_merge_open = run.is_all_planned and bool(run.open)
-        # A trainer is told of its restore point as it starts, and a program brings weights of its own.
-        needs_new_start = self.world.is_open or (self._restarts != "in place" and run.has_started)
-        can_come_in = self.keeping.is_at_restore_point and not (is_last_merge_open or needs_new_start)
-        has_nothing_to_lose = was_in_world and not self._has_merged and not self.has_attached
-        if has_nothing_to_lose or (
-            (is_needed or is_short) and not can_come_in and (was_in_world or not self.world.is_open)
-        ):
-            self._start_over(lender=None)
-
-    def _start_over(self, lender: int | None) -> None:
-        self.run.is_starting_over = True
-        self.run.command(commands.StartOver(lender))
-
-
-def started_over(run: Situation, policy: Policy, lender: int | None) -> Situation:
-    """What follows a StartOver. It remembers the failures, or one could repeat for ever."""
-    successor = Situation(policy)
-    successor.furthest_step = run.furthest_step
-    traded = {0: lender, lender: 0} if lender else {}
-    for rank, worker in run.workers.items():
-        heir = successor.workers[traded.get(rank, rank)]
-        heir.failure, heir.failures, heir.repeats = worker.failure, worker.failures, worker.repeats
-        # One that was released only because the training was over is needed again.
-        if worker.phase is Phase.GIVEN_UP and worker.failure and worker.failures >= policy.max_restarts:
-            heir.phase = Phase.GIVEN_UP
-    check_enough_remain(successor)
-    return successor

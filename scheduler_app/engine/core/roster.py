@@ -25,6 +25,7 @@ class Phase(Enum):
 
 ABSENT = (Phase.WAITING, Phase.STARTING, Phase.GIVEN_UP)
 UNTRAINED = (Phase.IDLE, Phase.JOINING)
+AT_WORK = (Phase.TRAINING, Phase.FINISHING)  # a script's worker that merges wait for
 
 
 @dataclass(frozen=True)

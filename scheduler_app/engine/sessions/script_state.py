@@ -118,7 +118,7 @@ class ScriptSessionState(SessionState):
         return super().announce()
 
     def _can_be_taken_over(self) -> bool:
-        if self._is_past_training and self.pacing.has_attached:
+        if self._is_past_training and self.pacing.scripts.has_attached:
             return True
         step = self.ready.step
         if step is None or self.ready.was_outrun:
