@@ -88,7 +88,8 @@ class ScriptDriver(Driver):
             return
 
         def is_known() -> bool:
-            return (0 in self._scripts and self._scripts[0].is_known) or self.pacing.keeping.keeper != 0
+            first = self._scripts.get(0)
+            return self.pacing.keeping.keeper != 0 or bool(first and first.settles_the_start)
 
         await attempt.until(is_known)
         if 0 in self._scripts and self._scripts[0].state.goes_on:

@@ -32,6 +32,7 @@ class Coordinator:
         self.pacing = (InStep if world.plan.is_script else Hurrying)(run, self.data)
         self.state = RunState(run, self.pacing, self.data)
         self.is_over = False
+        self.has_torch = False
         self.has_engine = False
         self.sessions = {}
         self.with_mail = {}  # sessions, in order
@@ -49,7 +50,7 @@ class Coordinator:
 
     def begin(self):
         self.tell(events.TimePassed())
-        self.agenda.after(0.1, self, self.load_when_possible)
+        self.agenda.after(0.1, self, self._import_torch)
 
     def end(self, *, leaves_nodes):
         self.is_over = True
@@ -74,7 +75,10 @@ class Coordinator:
             self._wake_at = self.run.wake_at
             self.agenda.at(self._wake_at, self, self._wake)
 
-    def send_mail(self):
+    def catch_up(self):
+        """After each action, as the driver's tasks do that wait for a condition."""
+        if self.has_torch and not self.has_engine:
+            self._load_when_possible()
         while self.with_mail:
             self.with_mail.popitem()[0].send_mail()
 
@@ -160,14 +164,16 @@ class Coordinator:
             session.connect(node)
             node.start(session.up)
 
-    def load_when_possible(self):
+    def _import_torch(self):
+        self.has_torch = True
+
+    def _load_when_possible(self):
         """A script's checkpoint depends on whether worker 0 is still there."""
         world = self.world
-        if self.has_engine:
-            return
         if world.plan.is_script and world.checkpoints:
             first = self.sessions.get(0)
-            if not (self.pacing.keeping.keeper != 0 or (first and first.state.has_said_ready)):
+            is_settled = first and first.state.settles_the_start(is_over=first.is_over)
+            if self.pacing.keeping.keeper == 0 and not is_settled:
                 return
             if first and first.state.goes_on:
                 self.tell(events.ScriptAttached())

@@ -149,7 +149,6 @@ class Session:
 
     async def _listen(self):
         self.state.ready = await self.link.receive()
-        self.coordinator.load_when_possible()
         while not self.coordinator.has_engine:
             await starve()
         self.is_ready = True

@@ -102,7 +102,7 @@ class Simulation:
                     getattr(self, self.faults.pop())()
                 if self.is_over:
                     return self
-                self.coordinator.send_mail()
+                self.coordinator.catch_up()
         except RunFailed as failure:
             self.referee.check_failure(failure)
             self.ending = failure.reason

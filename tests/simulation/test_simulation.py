@@ -43,6 +43,13 @@ def test_every_step_counts_once_and_the_run_ends_in_every_schedule(first):
     assert seen["steps lost with their worker"] < 0.01 * AT_A_TIME
 
 
+def test_a_resumed_script_goes_on_although_worker_0_is_given_up_as_it_starts():
+    simulation = Simulation(106155).run()
+
+    assert simulation.coordinator.run.workers[0].phase is roster.Phase.GIVEN_UP
+    assert simulation.ending == "finished"
+
+
 def test_the_same_holds_with_the_real_tensors_and_compression(tmp_path):
     seen = cases_seen(range(400), Tensors(tmp_path))
 

@@ -58,9 +58,8 @@ class ScriptSession(WorkerSession):
         return ScriptSessionState(self.rank, self.pacing, self.outbox, lambda: self.attempt.model.merger)
 
     @property
-    def is_known(self) -> bool:
-        """Whether its state's `goes_on` can be told yet."""
-        return self.state.has_said_ready or self.tasks.are_over
+    def settles_the_start(self) -> bool:
+        return self.state.settles_the_start(is_over=self.tasks.are_over)
 
     def send(self, message: Sendable) -> None:
         if isinstance(message, m.Collected):  # it must not wait behind weights

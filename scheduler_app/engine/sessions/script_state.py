@@ -37,6 +37,16 @@ class ScriptSessionState(SessionState):
         """Its script was joined to an earlier coordinator, and has not started again."""
         return self._is_past_training or (self.has_said_ready and self.ready.step is not None)
 
+    def settles_the_start(self, *, is_over: bool) -> bool:
+        """Whether worker 0 has shown which checkpoint the run goes on from: the newest if it `goes_on`.
+
+        A script that has raised is tried again first. Loading a restore point drops the later records, and a
+        resume with a mistyped argument must not cost those.
+        """
+        failure = self.run.workers[0].failure
+        has_raised = bool(failure and failure.signature)
+        return self.has_said_ready or (is_over and not has_raised)
+
     def note_past_training(self) -> None:
         self._is_past_training = True
         self.has_final = True
