@@ -116,6 +116,7 @@ def setup_for(
         traced_round=min(1, settings.rounds - 1),
         link_timeout=assignment.link_timeout,
         resumes=settings.resumes,
+        trial_steps=(settings.steps or 0) if settings.is_script else 0,
         merges_each_step=settings.local_steps == 1,
         place=place_of(from_last_restore_point(assignment.checkpoints)),
         logs=logging.getLogger("scheduler_app.worker").isEnabledFor(logging.DEBUG),

@@ -230,6 +230,7 @@ class Setup(ToWorker):
     resumes: bool  # the program goes on from its own checkpoint
     merges_each_step: bool
     place: list[int] | None  # of the restore point that a script starts at, as Kept gave it
+    trial_steps: int = 0  # that a script's dry run takes
     version: int = VERSION
 
     @property
@@ -539,6 +540,16 @@ class Started(FromWorker):
 @dataclass(frozen=True)
 class Planned(FromWorker):
     steps: Count
+    by_epochs: bool = False  # more workers would each take fewer
+
+
+@dataclass(frozen=True)
+class LoneSteps(FromWorker):
+    """The steps of a dry run have been taken, by a script that has not joined."""
+
+    step_seconds: Amount
+    parameters: Size
+    peak_memory: Size
 
 
 @dataclass(frozen=True)
@@ -624,6 +635,7 @@ Notice = (
     | FilesLeft
     | NeedFiles
     | NeedData
+    | LoneSteps
     | ScriptNotice
 )
 

@@ -6,7 +6,7 @@ until the operating system has the bytes. Flushing them and committing the point
 
 The newest two are kept, and those that `keep-every` asks for. No merge passes one of those unsaved. A script
 can go on only from a checkpoint that has its state, a *restore point*, so the newest two of those are kept
-too.
+too, and those that it had finished with before it was extended.
 """
 
 import asyncio
@@ -245,16 +245,17 @@ class Checkpoints:
 
     def _worth_keeping(self, pointers: list[Pointer]) -> list[Pointer]:
         """Of pointers that are ordered from the newest."""
-        with_state = [pointer for pointer in pointers if pointer.get("state")]
+        at_the_end = [pointer for pointer in pointers if pointer.get("state_only_extends")]
+        with_state = [pointer for pointer in pointers if pointer.get("state") and pointer not in at_the_end]
         waiting = [pointer for pointer in with_state if pointer["awaits_files"]]
         ready = [pointer for pointer in with_state if not pointer["awaits_files"]]
         # Of those that wait for their files, the oldest will be the first to be of use.
-        restore_points = [*waiting[:1], *waiting[-1:], *ready[:KEPT]]
+        restore_points = [*waiting[:1], *waiting[-1:], *ready[:KEPT], *at_the_end[:1]]
         kept = pointers[:KEPT]
         for newer, pointer in itertools.pairwise(pointers[KEPT - 1 :]):
             # A round is saved again after its evaluation, and then the newer will do.
             is_asked_for = self._is_kept(pointer["rounds"]) and pointer["rounds"] != newer["rounds"]
-            if is_asked_for or pointer in restore_points:
+            if is_asked_for or pointer in restore_points or pointer.get("finished"):
                 kept.append(pointer)
         return kept
 
