@@ -1,5 +1,6 @@
 """The buttons of a run or a set: stop, resume, delete and TensorBoard."""
 
+import shlex
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from dashboard.views.offers import shown_hourly
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, FIXED_FOR_A_SCRIPT, check_whole
+from scheduler_app.actions.extending import can_be_extended
 from scheduler_app.actions.renting import PriceNotShown
 from scheduler_app.actions.steering import CHANGEABLE_WHILE_LIVE
 from scheduler_app.backends.cloud.budget import advised_total
@@ -49,7 +51,13 @@ def controls(
         "budget": _higher_budget(runs, settings["budget"]),
     }
     is_script = settings["args"] is not None
-    fixed = (*FIXED_FOR_A_SCRIPT, "lr") if is_script else (unused,)
+    fixed = (*FIXED_FOR_A_SCRIPT, "lr") if is_script else (unused, "args")
+    can_go_on = counts["ended"]
+    if is_script:
+        settings["args"] = shlex.join(settings["args"])
+        suggested["args"] = None if "\n" in settings["args"] else settings["args"]  # a field would drop that
+        finished = runs.filter(state=State.FINISHED).first()
+        can_go_on = counts["cut_short"] or (finished and can_be_extended(finished))
     fields = [
         {
             "name": name,
@@ -67,7 +75,7 @@ def controls(
         "label": label,
         "can_submit": rules.can_submit(request.user),
         "can_change": rules.can_change(request.user, experiment),
-        "can_resume": counts["cut_short" if is_script else "ended"] and not experiment.dry_run_of,
+        "can_resume": can_go_on and not experiment.dry_run_of,
         "is_script": is_script,
         "can_delete": page == "experiment" or not experiment.is_set,
         "whole_set": page == "experiment" and experiment.is_set,

@@ -1,5 +1,6 @@
 """Stopping, resuming and deleting runs, and taking them from owners that are gone."""
 
+import shlex
 import shutil
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +9,13 @@ from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.db.models import QuerySet
 
-from scheduler_app.actions import going_back, renting, secrets, store
+from scheduler_app.actions import extending, going_back, renting, secrets, store
 from scheduler_app.actions.submission import first_message
 from scheduler_app.backends import seating
 from scheduler_app.backends.cloud.budget import check_not_spent
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
 from scheduler_app.engine.events import Kind
-from scheduler_app.engine.storage.restore_points import is_tied_to_its_nodes
 from scheduler_app.errors import Advice, BadInput
 from scheduler_app.models import ENDED, LIVE, Coordinator, Experiment, Job, JobRun, Node, Reason, State
 from scheduler_app.models.locks import lock, lock_key
@@ -24,7 +24,7 @@ from scheduler_app.spec.plan import SWEEPABLE, make_plan
 from scheduler_app.spec.settings import Settings, with_plain_names
 from scheduler_app.units import counted
 
-CHANGEABLE_ON_RESUME = ("rounds", "steps", "nodes", "lr", "params", "budget", "max_price")
+CHANGEABLE_ON_RESUME = ("rounds", "steps", "nodes", "lr", "params", "args", "budget", "max_price")
 FIXED_FOR_A_SCRIPT = ("rounds", "steps")
 STOPPED = "Stopped on request."
 MAX_CRASHES = 3
@@ -71,6 +71,9 @@ def resume(
         raise BadInput(f"Only one run at a time goes back to a round. Name it, such as {runs[0]}.", "round")
     if fixed := sorted(changes.keys() - CHANGEABLE_ON_RESUME):
         raise BadInput(f"A resume cannot change {fixed[0]}. Start a new run with init-from.", fixed[0])
+    if (first := runs.first()) and first.experiment.dry_run_of:
+        advice = Advice("Start it again without --dry-run", "Press Run again")
+        raise BadInput(f"Run {first} is a dry run, which cannot be continued. {advice}.", advice=advice)
     release_abandoned()
     if shown_hourly is not None or coordinator or renting.has_key():
         _check_renting(runs, changes, round, job, coordinator, shown_hourly)
@@ -86,9 +89,9 @@ def resume(
             run.mended_job = job or run.mended_job
             settings = changed_settings(run, shared | changes)
             params = run.params
-            if job or changes.keys() & {"lr", "params"}:
+            if job or changes.keys() & {"lr", "params", "args"}:
                 settings, params = _replanned(run, settings, changes)
-            if refusal := _why_not_resume(run, settings, coordinator):
+            if refusal := _why_not_resume(run, settings, coordinator, job):
                 refusals.append(refusal)
                 continue
             check_not_spent(experiment, settings)
@@ -98,6 +101,8 @@ def resume(
             if round is not None:
                 going_back.announce(run, round)
             _announce_mending(run, settings, job)
+            if run.is_script:
+                extending.prepare(run, settings)
             run.params = params
             run.settings = settings.model_dump()
             run.queued = coordinator is None
@@ -126,7 +131,7 @@ def _check_renting(
     for run in runs.filter(settings__backend=RENTING_BACKEND).select_related("experiment"):
         going_back.as_it_was(run, round)
         settings = changed_settings(run, {"budget": run.experiment.settings["budget"]} | changes)
-        if not _why_not_resume(run, settings, coordinator):
+        if not _why_not_resume(run, settings, coordinator, job):
             going_on[run] = settings
     if going_on:
         renting.check_change(going_on, shown_hourly, job=job)
@@ -206,17 +211,16 @@ def hand_back(run: JobRun, why: str) -> None:
         run.let_go(State.FAILED, f"{why} Resume it to go on.", Reason.INTERRUPTED)
 
 
-def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | None) -> BadInput | None:
-    if run.experiment.dry_run_of:
-        advice = Advice("Start the job again with `train`", "Press Run again")
-        return BadInput(f"Run {run} is a dry run, which cannot be continued. {advice}.", advice=advice)
+def _why_not_resume(
+    run: JobRun, settings: Settings, coordinator: Coordinator | None, job: Job | None
+) -> BadInput | None:
     if run.owner and not run.owner.lease_expired:
         return BadInput(f"Run {run} is {run.state} in {run.owner}. Stop it first.")
     if run.state == State.PENDING and not run.owner and not coordinator:
         return BadInput(f"Run {run} is already waiting in the queue.")
     finished = run.state == State.FINISHED
     if run.is_script:
-        return _script_has_ended(run) if finished else None
+        return extending.why_not_extend(run, settings, is_mended=bool(job)) if finished else None
     _, planned, unit = run.extent
     total = settings.steps or settings.rounds
     done = planned if finished and not run.spec.patience else _saved(run)
@@ -235,25 +239,19 @@ def _why_not_resume(run: JobRun, settings: Settings, coordinator: Coordinator | 
     return None
 
 
-def _script_has_ended(run: JobRun) -> BadInput:
-    if not run.rounds_done:
-        return BadInput(f"The script of run {run} has ended. Run it anew.")
-    advice = Advice(f"run it again with --init-from {run}", f"press Run again and set init-from to {run}")
-    return BadInput(f"The script of run {run} has ended. To train on, {advice}.", advice=advice)
-
-
 def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
-    may_change_nodes = run.state in ENDED and not is_tied_to_its_nodes(run.checkpoints)
-    fixed = FIXED_FOR_A_SCRIPT if may_change_nodes else (*FIXED_FOR_A_SCRIPT, "nodes")
-    if run.is_script and (name := next((name for name in fixed if name in changes), None)):
-        cause = "which has planned its own length and data"
-        raise BadInput(
-            f"{name} cannot change for a script, {cause}. Run it anew with --init-from {run}.", name
-        )
+    if run.is_script and (name := min(changes.keys() & FIXED_FOR_A_SCRIPT, default=None)):
+        advice = Advice(f"as in `resume {run} -- --epochs 20`", "in args")
+        text = f"{name} cannot change for a script, which plans its own length. Give it that, {advice}."
+        raise BadInput(text, name, advice=advice)
+    if "args" in changes and not run.is_script:
+        raise BadInput("Only a script takes args. Give a job's values with param.", "args")
     own, other = ("steps", "rounds") if run.extent.unit == "step" else ("rounds", "steps")
     if other in changes:
         raise BadInput(f"Run {run} is counted in {own}. Give its new total with --{own}.", other)
     settings = Settings.parse(run.settings | changes | {"min_nodes": 1})
+    if run.is_script and settings.nodes != run.spec.nodes:
+        extending.check_nodes_may_change(run)
     if settings.nodes < (least := run.spec.min_nodes):
         raise BadInput(
             f"Run {run} needs {least} workers (min-nodes). For fewer, train anew with --init-from {run}.",
@@ -281,6 +279,7 @@ def _replanned(
 def _announce_mending(run: JobRun, settings: Settings, job: Job | None) -> None:
     before, after = (spec.params | {"lr": spec.lr} for spec in (run.spec, settings))
     changes = {name: value for name, value in after.items() if before.get(name) != value}
+    changes |= {"args": shlex.join(settings.args or [])} if settings.args != run.spec.args else {}
     changes |= {"code": str(job)} if job else {}
     if changes:
         listed = ", ".join(f"{name} {value}" for name, value in changes.items())

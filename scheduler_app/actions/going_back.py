@@ -23,9 +23,9 @@ def round_from(given: Any) -> int | None:
 
 
 def checkpoints_of(run: JobRun, round: int) -> list[dict[str, Any]]:
-    """Those that end with `round`, newest first."""
+    """Those that end with `round`, newest first. The one that a script had finished with comes before."""
     if found := [pointer for pointer in run.checkpoints if pointer["rounds"] == round + 1]:
-        return found
+        return sorted(found, key=lambda pointer: not _is_a_trainers_result(pointer))
     nearest = sorted(sorted(run.kept_rounds, key=lambda kept_round: abs(kept_round - round))[:MOST_NAMED])
     some = "The nearest are" if len(nearest) < len(run.kept_rounds) else "It has"
     has = f" {some} those of rounds {', '.join(map(str, nearest))}." if nearest else ""
@@ -33,11 +33,16 @@ def checkpoints_of(run: JobRun, round: int) -> list[dict[str, Any]]:
     raise BadInput(f"Run {run} has no checkpoint of round {round}.{has}{advice}", "round")
 
 
+def _is_a_trainers_result(pointer: dict[str, Any]) -> bool:
+    """Its best weights, say, which it has loaded at its end."""
+    return bool(pointer.get("finished")) and not pointer["state"]
+
+
 def as_it_was(run: JobRun, round: int | None) -> JobRun:
     """Changes `run`, without saving it, as if it had been stopped after `round`."""
     if round is None:
         return run
-    pointer = checkpoints_of(run, round)[0]
+    pointer = min(checkpoints_of(run, round), key=run.checkpoints.index)
     if not (run.folder / pointer["file"]).exists():
         raise BadInput(f"The checkpoint of round {round} is gone from {run.folder}. Choose another.", "round")
     if run.state == State.FINISHED and pointer["rounds"] < run.rounds_saved:

@@ -20,6 +20,7 @@ from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.errors import RoundhouseError
 
 SAFE_POINT_SECONDS = 5.0  # that a stop waits for the script's loop to come round
+NO_FURTHER_STEP = "The script took no further step. To train on, give it a higher total of epochs or steps."
 
 
 class StartingOver(RoundhouseError):
@@ -69,8 +70,17 @@ class ScriptDriver(Driver):
                 self.tasks.fail(StartingOver(command.lender))
             case commands.SendFinal():
                 self.tasks.start(self._send_final(self._scripts[command.rank], command.step))
+            case commands.Finish() if self._has_not_trained_on():
+                super().perform(commands.Finish(f"{NO_FURTHER_STEP} {command.message}".strip()))
             case _:
                 super().perform(command)
+
+    def _has_not_trained_on(self) -> bool:
+        """Although it was extended."""
+        ends = [
+            pointer["steps"] for pointer in self.attempt.assignment.checkpoints if pointer.get("finished")
+        ]
+        return self.attempt.run.has_model and self.attempt.run.ledger.step in ends
 
     def make_session(self, rank: int) -> ScriptSession:
         session = ScriptSession(rank, self.attempt, self.sessions, self.data, self.pacing, self._state_prefix)

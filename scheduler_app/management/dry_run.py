@@ -1,4 +1,4 @@
-"""The report that ends `train --dry-run`."""
+"""The report that ends `train --dry-run` and `run --dry-run`."""
 
 import shlex
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.management.terminal.tables import field_lines, table_lines
 from scheduler_app.models import JobRun
+from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.reports.formats import duration, one_line, percent, size
 from scheduler_app.reports.money.projection import (
     Measured,
@@ -28,13 +29,16 @@ from scheduler_app.reports.money.projection import (
     saved_by_downloading,
 )
 from scheduler_app.reports.money.rental_options import (
+    WORKERS,
     Option,
+    Scaling,
     best_within,
     can_scale,
     one_machine_is_better,
     rental_options,
     scaled,
 )
+from scheduler_app.reports.money.script_trial import STEPS_IF_UNKNOWN, Trial, trial_of
 from scheduler_app.reports.run.breakdown import LABELS
 from scheduler_app.reports.tables import Cell, Column, Row, Table
 from scheduler_app.reports.tables.table import text_cell
@@ -43,6 +47,15 @@ from scheduler_app.spec.stored import from_stored
 from scheduler_app.units import counted
 
 IN_OTHER_COLUMNS = ("gpu_type", "gpu_memory", "nodes")
+NO_LENGTH = (
+    "The run's length: the script does not tell it. Workers share its epochs, so on twice as many each takes "
+    "half the steps, unless it counts steps itself."
+)
+NO_LENGTH_ALONE = "The run's length: a script that does not join cannot tell it."
+NOT_REACHED = (
+    "What comes after the first steps: its evaluations, saves and ending were not run. They are in no "
+    "figure, and may need more memory."
+)
 
 
 def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +66,61 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     stands_for = run.experiment.dry_run_of
     wanted = Settings.model_validate(from_stored(stands_for["settings"]))
     runs = stands_for["runs"]
-    measured = measure(run)
+    if not run.is_script:
+        return _report(run, measure(run), wanted, None, screen, partial(_command, source, flags))
+    trial = trial_of(run)
+    figures: dict[str, Any] = {"measured": None, "runs": runs}
+    if trial.measured:
+        command = partial(_command, source, flags, of_script=True)
+        figures = _report(run, trial.measured, trial.as_a_job(wanted), trial, screen, command)
+    unknown = _not_learnt(trial, wanted)
+    if unknown:
+        screen.show([[], [("What the dry run could not learn", "bold")]])
+    for text in unknown:
+        screen.say(text)
+    return figures | {"steps_on_one_worker": trial.steps, "by_epochs": trial.by_epochs, "unknown": unknown}
+
+
+def _not_learnt(trial: Trial, wanted: Settings) -> list[str]:
+    if not trial.measured and trial.has_ended:
+        texts = ["The time of a step: the script ran to its end before one was timed."]
+    elif not trial.measured:
+        texts = [
+            "Its time and cost: the script was cut off before a torch.optim optimizer had taken enough "
+            "steps. If it only starts slowly, raise stall-timeout."
+        ]
+    else:
+        texts = [] if trial.steps else [NO_LENGTH if trial.has_joined else NO_LENGTH_ALONE]
+        texts += [] if trial.has_ended else [NOT_REACHED]
+    if wanted.nodes > 1 and not trial.has_joined and (trial.measured or trial.has_ended):
+        texts.append(
+            f"How it does on {wanted.nodes} workers: it did not join the run, and would fail there. "
+            f"{HOW_TO_JOIN}"
+        )
+    return texts
+
+
+def _plan_of(wanted: Settings, trial: Trial | None) -> str:
+    workers = counted(wanted.nodes, "worker")
+    if not wanted.steps:
+        return f"{counted(wanted.rounds, 'round')} on {workers}"
+    plan = f"{counted(wanted.steps, 'step')} on {workers}"
+    if trial and not trial.steps:
+        return f"{plan}, as the run's length is not known"
+    if trial and trial.by_epochs and wanted.nodes > 1:
+        return f"{plan}, which share the epochs of {counted(trial.steps or 0, 'step')}"
+    return plan
+
+
+def _report(
+    run: JobRun,
+    measured: Measured,
+    wanted: Settings,
+    trial: Trial | None,
+    screen: Screen,
+    command: Callable[[Option], str],
+) -> dict[str, Any]:
+    runs = run.experiment.dry_run_of["runs"]
     tried = _tried(run, wanted)
     machines = _machines(run, wanted, tried, screen)
     # The run may rent another GPU than the one that was tried.
@@ -76,6 +143,13 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
         "Time": ", ".join(f"{span('spent', partial(_share, key))} {LABELS[key]}" for key in best.spent),
         "Whole run": span("seconds", duration),
     }
+    if trial and not trial.has_joined:  # no weights travel
+        del found["Bytes per round"]
+        expected = {"Whole run": expected["Whole run"]}
+    if trial and not trial.steps:
+        del expected["Whole run"]
+        expected["Start"] = f"{duration(there.start_seconds)}, once"
+        expected[f"Each {wanted.steps:,} steps"] = span("spent", lambda spent: duration(sum(spent.values())))
     if measured.data_seconds:
         found["Data"] = (
             f"{size(measured.data_bytes)}, which takes {duration(measured.data_seconds)} to a node"
@@ -88,16 +162,18 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     if machines:
         expected["Machines"] = _describe(machines, tried)
         expected["Cost"] = span("cost_usd", lambda cost: f"${dollars(cost)}")
-    length = counted(wanted.steps, "step") if wanted.steps else counted(wanted.rounds, "round")
-    plan = f"{length} on {counted(wanted.nodes, 'worker')}"
+    if machines and trial and not trial.steps:
+        expected["Cost"] += f" with the start, and {_cost_of_more(there, wanted, machines)}"
+    plan = _plan_of(wanted, trial)
     for title, fields in (("Measured", found), (f"Projected for {plan}", expected)):
         screen.show([[], [(title, "bold")], *field_lines({key: Cell(text) for key, text in fields.items()})])
     if wanted.nodes > 1 and duration(best.seconds) != duration(worst.seconds):
         screen.say("The higher figures hold if the coordinator's link is the limit.", "dim")
     changes, seconds = recommend(there, wanted) or ({}, worst.seconds)
+    if trial:
+        changes.pop("steps", None)
     if changes:
-        advice = shlex.join(as_flags(changes))
-        advice += " in place of rounds and local-steps" * ("steps" in changes)
+        advice = _advice_on(changes, is_script=wanted.is_script)
         screen.say(f"With {advice}, the same training would take at most {duration(seconds)}.", "yellow")
     if saved := saved_by_downloading(measured, worst, machines):
         money = (
@@ -113,24 +189,55 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     if wanted.budget and (least := (best.cost_usd or 0) * runs) > wanted.budget:
         screen.say(f"The budget is too low: it would take about ${dollars(least)}.", "yellow")
     figures: dict[str, Any] = {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst)}
-    options = _options(run, measured, wanted, tried, screen) if tried and machines else []
+    scaling = _scaling_of(trial)
+    options = _options(run, measured, wanted, tried, screen, scaling) if tried and machines else []
     if options:
-        figures |= _report_options(
-            options, (wanted.budget or 0) / runs, screen, partial(_command, source, flags)
-        )
+        figures |= _report_options(options, (wanted.budget or 0) / runs, screen, command, _title_for(trial))
     return figures | {"recommended": changes, "runs": runs, "download_saves_seconds": saved}
 
 
-def _options(run: JobRun, measured: Measured, wanted: Settings, tried: Offer, screen: Screen) -> list[Option]:
+def _cost_of_more(measured: Measured, wanted: Settings, machines: list[Offer]) -> str:
+    twice = wanted.model_copy(update={"steps": 2 * (wanted.steps or 0)})
+    costs = [project(measured, length, machines, one_link=True).cost_usd or 0 for length in (twice, wanted)]
+    return f"up to ${dollars(costs[0] - costs[1])} for each further {wanted.steps:,}"
+
+
+def _advice_on(changes: dict[str, Any], *, is_script: bool) -> str:
+    flags = shlex.join(as_flags(changes))
+    if "local_steps" not in changes:
+        return flags
+    return f"{flags} and no local-steps" if is_script else f"{flags} in place of rounds and local-steps"
+
+
+def _title_for(trial: Trial | None) -> str:
+    if trial and not trial.steps:
+        return f"Only the samples of those {STEPS_IF_UNKNOWN:,} steps, on other machines"
+    if trial and not trial.by_epochs:
+        return "The same steps for each worker on other machines, so more workers see more samples"
+    return "The same samples on other machines"
+
+
+def _scaling_of(trial: Trial | None) -> Scaling:
+    """A script may lack the lines that several GPUs in one worker need, so that is not advised."""
+    if not trial:
+        return Scaling()
+    return Scaling(WORKERS if trial.has_joined else (1,), (), trial.shares_steps)
+
+
+def _options(
+    run: JobRun, measured: Measured, wanted: Settings, tried: Offer, screen: Screen, scaling: Scaling
+) -> list[Option]:
     try:
-        return rental_options(measured, wanted, tried, torch_needs(run.job.outline.dependencies, wanted))
+        return rental_options(
+            measured, wanted, tried, torch_needs(run.job.outline.dependencies, wanted), scaling
+        )
     except BadInput as error:
         screen.say(f"Other machines cannot be compared. {error}", "yellow")
         return []
 
 
 def _report_options(
-    options: list[Option], budget: float, screen: Screen, command: Callable[[Option], str]
+    options: list[Option], budget: float, screen: Screen, command: Callable[[Option], str], title: str
 ) -> dict[str, Any]:
     """`budget` is that of one run."""
     best = dict(zip(("cheapest", "fastest"), best_within(options, budget) or (), strict=False))
@@ -152,7 +259,7 @@ def _report_options(
         return Row([text_cell(text) if text else Cell("") for text in texts])
 
     table = Table(columns, list(map(row, options)))
-    screen.show([[], [("The same samples on other machines", "bold")], *table_lines(table, screen.width)])
+    screen.show([[], [(title, "bold")], *table_lines(table, screen.width)])
     screen.say(
         "Each counts boot, setup, data and traffic as measured, and one shared link to the coordinator. "
         "A scaled speed comes from vast.ai's score, and holds only if the job keeps its GPU busy. "
@@ -175,13 +282,21 @@ def _report_options(
     return {"options": documents} | {name: documents[options.index(option)] for name, option in best.items()}
 
 
-def _command(source: Path, flags: dict[str, Any], option: Option) -> str:
+def _command(source: Path, flags: dict[str, Any], option: Option, *, of_script: bool = False) -> str:
     replaced = {*option.settings, *(["rounds"] if "steps" in option.settings else [])}
     kept = {name: value for name, value in flags.items() if name not in replaced}
     kept["sweep"] = {
         name: values for name, values in flags.get("sweep", {}).items() if plain_name(name) not in replaced
     }
-    return typed(shlex.join(["train", str(source), *as_flags(kept | option.settings)]))
+    command, args = kept.pop("command", None), kept.pop("args", None)
+    words = [
+        "run" if of_script else "train",
+        *([] if command else [str(source)]),
+        *as_flags(kept | option.settings),
+    ]
+    if theirs := command or args:
+        words += ["--", *theirs]
+    return typed(shlex.join(words))
 
 
 def _share(key: str, spent: dict[str, float]) -> str:

@@ -60,7 +60,7 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
         import torch, roundhouse
         model = torch.nn.Linear(1, 1)
         run = roundhouse.join(model, optimizer := torch.optim.SGD(model.parameters()))
-        for _ in range(run.step, 8):
+        for _ in range(run.step, sum([8])):
             optimizer.step()
     """
     run = script(loop, local_steps=4, args=["--flag"])
@@ -68,7 +68,8 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
 
     assert "Steps: 8 " in text and f"run SCRIPT --init-from {run.experiment_id}" in text
     assert [word for word in ("samples/s", "resume", "unfinished", "eval-every") if word in text] == []
-    assert newest_round(run) == 1 and "samples/s" not in page.text and 'id="resume"' not in page.text
+    assert newest_round(run) == 1 and "samples/s" not in page.text
+    assert 'id="resume"' not in page.text
     listed = {name: value for group in page.context["settings"].values() for name, value in group}
     assert listed["args"] == "--flag" and not listed.keys() & {"rounds", "lr", "batch-size"}
     compared = (
@@ -81,8 +82,8 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
     JobRun.objects.update(state=State.KILLED)
     controls = staff.get(f"/runs/{run}/").context["controls"]
     offered = [field["name"] for field in controls["resume_fields"]]
-    assert controls["can_resume"] and offered == ["nodes"]  # with no restore point, it starts from its top
+    assert controls["can_resume"] and offered == ["nodes", "args"]
 
     alone = script('open("result.txt", "w").write("1")')
     assert f"export {alone.experiment_id} --files DIR" in told(alone)
-    assert "Final |W|" not in staff.get(f"/runs/{alone}/").text
+    assert not any(text in staff.get(f"/runs/{alone}/").text for text in ("Final |W|", 'id="resume"'))

@@ -103,7 +103,7 @@ def test_one_worker_with_two_models_equals_the_script_run_alone(script, tmp_path
     subprocess.run([sys.executable, script.path], cwd=tmp_path, env={"PYTHONPATH": ROOT}, check=True)
 
     torch.testing.assert_close(exported(run), load_file(tmp_path / "both.safetensors"), rtol=1e-4, atol=1e-5)
-    assert (str(run.extent), run.rounds.first().loss) == ("32 steps", None)
+    assert (str(run.extent), run.rounds.first().loss) == ("32/32 steps", None)
 
 
 EPOCHS = """

@@ -59,7 +59,7 @@ class Run:
         repeat_instead_of_cycling(self.stack.modules())
         if self.saved:
             self.course.step = self.course.first_step = self.saved["step"]
-            self.memory.take_up(self.saved, is_own=True)
+            self.memory.take_up(self.saved, is_own=True, is_changed=False)
             self.course.take_up(self.saved["course"])
             self.stretcher.counts = self.saved["stretched"]
         optimizer.register_step_post_hook(self.count_step)

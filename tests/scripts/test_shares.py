@@ -73,11 +73,15 @@ LOADERS = {
 
 
 class Worker:
-    def __init__(self, rank, make_loader, place=None):
+    def __init__(self, rank, make_loader, place=None, world_size=2):
         self.rank, self.place, self.salt, self.step = rank, place or Place(0), 0, 0
         setup, channel = SimpleNamespace(training={"seed": 0}), SimpleNamespace(send=lambda message: None)
-        script = SimpleNamespace(rank=rank, world_size=2, setup=setup, channel=channel, wound=set())
+        script = SimpleNamespace(rank=rank, world_size=world_size, setup=setup, channel=channel, wound=set())
         self.shard = Shard(make_loader(rank), self, script)
+
+    @property
+    def passed(self):
+        return self.place.passed
 
     def begin(self):
         return self.place.begin(self.step)
@@ -103,6 +107,23 @@ def test_shares_are_equal_cover_each_row_once_and_are_found_again_after_a_restar
         assert len(first) == len(second) and sorted(first + second) == list(range(ROWS))
     assert sorted(epochs[0][1]) != sorted(epochs[1][1])
     assert restarted.epoch() == epochs[2][1][12:]
+
+
+@pytest.mark.parametrize("make_loader", [LOADERS["plain"], LOADERS["stream"]])
+@pytest.mark.parametrize(("before", "now"), [(1, 3), (3, 2), (2, 1)])
+def test_a_pass_goes_on_at_its_next_batch_with_another_number_of_workers(make_loader, before, now):
+    def batches(rank, world_size, place):
+        return [tuple(map(int, batch)) for batch in Worker(rank, make_loader, place, world_size).shard]
+
+    order = batches(0, 1, Place(0))
+    rest = []
+    for rank in range(now):
+        place = Place(0, began_at=0, resume_at=1)
+        place.share_out(before, now)
+        rest += batches(rank, now, place)
+
+    filling = -len(order[before:]) % now
+    assert sorted(rest) == sorted(order[before:] + order[before % now :][:filling])
 
 
 def test_a_sampler_whose_order_cannot_be_made_the_same_fails_the_run(script):

@@ -2,7 +2,7 @@
 
 So its workers keep in step: none is passed over, and every step weighs the same. An interval ends at a step
 of the loop, and intervals open until no worker trains any more (script_endings.py). A script that never joins
-stays STARTING until it ends, and the run with it.
+stays STARTING until it ends, and the run with it. Only a dry run has a length, at which it is cut off.
 
 A *meeting* is an interval that merges every fragment at a step which a worker names: because it is about to
 save or evaluate the model, or because its loop is over. It replaces the intervals that were planned past that
@@ -150,6 +150,9 @@ class InStep(Pacing):
 
     def prepare(self) -> bool:
         run = self.run
+        if (trial_steps := run.policy.length.steps) and run.ledger.step >= trial_steps:
+            run.command(commands.Finish(""))
+            return False
         if self.endings.are_all_finishing and not run.schedule.is_over and not self._awaits_worker_0():
             self._end_training()
         return True

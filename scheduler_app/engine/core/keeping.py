@@ -1,4 +1,4 @@
-"""When a script's restore points are taken, and by which worker. in_step.py says what they are for.
+"""When a script's restore points are taken, and by which worker. replacements.py says what they are for.
 
 Taking one stalls every worker for a merge of all fragments, and one worker while it stores its state. Each is
 paid for with a wait before the next, so that together they get a fixed share of the time.
@@ -48,7 +48,8 @@ class Keeping:
 
     def keeper_if_due(self, round: int) -> int | None:
         run = self.run
-        if not self.can_be_asked:
+        is_dry_run = bool(run.policy.length.steps)
+        if is_dry_run or not self.can_be_asked:
             return None
         is_awaited = self.is_awaited or bool(run.workers_in(Phase.IDLE))
         is_kept_round = run.policy.keep_every and (round + 1) % run.policy.keep_every == 0

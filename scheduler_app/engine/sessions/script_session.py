@@ -13,6 +13,7 @@ from scheduler_app.engine.core.in_step import InStep
 from scheduler_app.engine.sessions.data_feed import RunData
 from scheduler_app.engine.sessions.lending import lend
 from scheduler_app.engine.sessions.script_state import ScriptSessionState
+from scheduler_app.engine.sessions.script_trial import Trial
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
 from scheduler_app.engine.sessions.state import Order, ReadOwnWeights, ReadState
 from scheduler_app.engine.storage.restore_points import KeptState
@@ -51,6 +52,7 @@ class ScriptSession(WorkerSession):
         self._has_started = False
         self._is_ending = False
         self._lending: set[str] = set()  # tickets
+        self.trial = Trial(attempt, self.state) if attempt.assignment.settings.steps else None
         if rank == 0:
             self.files.on_fetched = self._note_files
 
@@ -103,6 +105,7 @@ class ScriptSession(WorkerSession):
         attempt, layout = self.attempt, self.attempt.model.merger.layout
         snapshot, _ = await receive_first_weights(self.link, reply, layout, attempt.assignment.settings)
         attempt.account.carried("final weights", reply.size)
+        await attempt.model.checkpoints.save()  # the last merge and its state, for an extension
         await attempt.model.reshape(layout, replace(snapshot, progress=attempt.run.progress), attempt.run)
         await attempt.model.checkpoints.save()
 
@@ -113,6 +116,8 @@ class ScriptSession(WorkerSession):
         path = checkpoints.new_name("state", "bin")
         name = f"{self.state_prefix}-{message.step}"
         kept = await KeptState.receive(checkpoints.folder, path, name, message, self.link.data(size))
+        if self.state.has_final and self.state.ready.restarts != "in place":
+            kept = replace(kept, only_extends=True)
         attempt.account.carried("state", size)
         checkpoints.offer_state(kept, attempt.run.progress, awaits_files=self.rank == 0)
         self.tell(events.StateKept(message.step, message.seconds + time.monotonic() - began))
@@ -131,6 +136,10 @@ class ScriptSession(WorkerSession):
                 self._lend(notice)
             case m.Planned():
                 self._take_plan(notice.steps)
+                if self.trial:
+                    self.trial.note_plan(notice)
+            case m.LoneSteps() if self.trial:
+                self.trial.end_with(notice)
             case m.FirstStep():
                 self.fingerprints = set(notice.fingerprints)
                 if any(self.fingerprints & other.fingerprints for other in self._others()):
@@ -177,6 +186,8 @@ class ScriptSession(WorkerSession):
         self.tell(events.ScriptStarted(self.rank))
         if self.rank == 0:
             self.tasks.start(self._keep_collecting())
+        if self.trial:
+            self.tasks.start(self.trial.end_if_it_takes_no_steps())
 
     def _take_order(self, order: m.Order) -> None:
         self.orders = dict([*self.orders.items(), (order.name, order.digest)][-RECENT_ORDERS:])

@@ -1,6 +1,9 @@
 """A script's state beside a checkpoint.
 
 To the coordinator it is only bytes, which a worker made and reads.
+
+The state at the end of a training is what an *extension* goes on from. A trainer's or a program's serves
+nothing else: after a fault, it would train on where it had stopped early.
 """
 
 import asyncio
@@ -26,6 +29,7 @@ class KeptState:
     sizes: list[int]  # of all but the optimizers' moments, and of those
     crc32: int
     place: list[int]  # what its script must know before it joins
+    only_extends: bool = False
 
     @classmethod
     def of(cls, pointer: dict[str, Any]) -> "KeptState | None":
@@ -37,6 +41,7 @@ class KeptState:
             pointer["state_sizes"],
             pointer["state_crc32"],
             pointer.get("state_place", []),
+            pointer.get("state_only_extends", False),
         )
 
     @property
@@ -47,6 +52,7 @@ class KeptState:
             "state_sizes": self.sizes,
             "state_crc32": self.crc32,
             "state_place": self.place,
+            "state_only_extends": self.only_extends,
         }
 
     @classmethod
@@ -86,11 +92,35 @@ def is_restore_point(pointer: dict[str, Any]) -> bool:
     """
     if "state" not in pointer or not pointer["rounds"]:
         return True
-    return pointer["state"] is not None and not pointer["awaits_files"]
+    return _has_whole_state(pointer) and not pointer.get("state_only_extends")
+
+
+def _has_whole_state(pointer: dict[str, Any]) -> bool:
+    return bool(pointer.get("state")) and not pointer["awaits_files"]
 
 
 def from_last_restore_point(pointers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return list(dropwhile(lambda pointer: not is_restore_point(pointer), pointers))
+    """One that the script had finished with stays behind that, for `export`."""
+    rest = list(dropwhile(lambda pointer: not is_restore_point(pointer), pointers))
+    later = pointers[: len(pointers) - len(rest)]
+    return [*rest[:1], *(pointer for pointer in later if pointer.get("finished")), *rest[1:]]
+
+
+def for_extension(pointers: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+    """A finished script's, ready to go on from its end. None if it has kept no state there.
+
+    The final model and that state are marked as "finished", and are never pruned. They are two checkpoints
+    where a trainer has ended by loading its best weights.
+    """
+    at_the_end = [pointer for pointer in pointers if pointer.get("steps") == pointers[0].get("steps")]
+    start = next(filter(_has_whole_state, at_the_end), None)
+    if not (start and start.get("state_place")):
+        return None
+    final, *earlier = (
+        pointer | {"finished": True, "state_only_extends": False} if pointer is start else pointer
+        for pointer in pointers
+    )
+    return [final | {"finished": True}, *earlier]
 
 
 def place_of(pointers: list[dict[str, Any]]) -> list[int] | None:
@@ -101,10 +131,7 @@ def place_of(pointers: list[dict[str, Any]]) -> list[int] | None:
 
 
 def is_tied_to_its_nodes(pointers: list[dict[str, Any]]) -> bool:
-    """A loop that has joined by itself has planned its epochs by their number.
-
-    A program plans anew at each start.
-    """
+    """A script that has told no place could not find its own among another number of workers."""
     for pointer in from_last_restore_point(pointers)[:1]:
         return bool(pointer["rounds"]) and not pointer.get("state_place")
     return False

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 from scheduler_app import actions
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME
 from scheduler_app.management.flags import add_setting_flags, given_settings
+from scheduler_app.management.script_words import laid_over, split_at_dashes
 from scheduler_app.management.training import TrainingCommand
 from scheduler_app.models import Job, JobRun
 from scheduler_app.spec.archive import MAX_BYTES
 from scheduler_app.spec.bundle import Label
 from scheduler_app.spec.data import located
 from scheduler_app.spec.project import whole_entry
+from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.sources import packed
 
 if TYPE_CHECKING:
@@ -23,7 +25,10 @@ if TYPE_CHECKING:
 class Command(TrainingCommand):
     help = "Continue from the last checkpoint, or extend a finished run. Length and budget are new totals."
 
+    usage = "ID [changes] [--job PATH] [--round N] [--output FILE] [--json] [--detach] [--check] [-- ARGS]"
+    unknown_flag_hint = "A script's own flags go after --."
     reads = ("job",)
+    script_args: list[str] = []
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
@@ -40,7 +45,22 @@ class Command(TrainingCommand):
         )
         for flag in ("--packed", "--label"):  # how that comes from a laptop
             parser.add_argument(flag, help=SUPPRESS)
-        add_setting_flags(parser, CHANGEABLE_ON_RESUME, defaults=None)
+        parser.add_argument(
+            "--args",
+            dest="all_args",
+            metavar="TEXT",
+            help="Replace all of a script's arguments. Options after -- replace only their namesakes",
+        )
+        add_setting_flags(parser, [name for name in CHANGEABLE_ON_RESUME if name != "args"], defaults=None)
+
+    def parse(self, argv: list[str]) -> dict[str, Any]:
+        ours, self.script_args = split_at_dashes(argv)
+        return super().parse(ours)
+
+    def _args(self, before: list[str] | None, options: dict[str, Any]) -> list[str] | None:
+        if options["all_args"] is not None:
+            before = Settings.parse({"args": options["all_args"]}).args
+        return laid_over(before or [], self.script_args) if self.script_args else before
 
     @contextmanager
     def prepare(self, connection: "Connection", options: dict[str, Any]) -> Iterator[list[str]]:
@@ -52,7 +72,8 @@ class Command(TrainingCommand):
                 entry = whole_entry(document["job"]["entry"])
                 data = located(settings["data"], Path())
                 target = Path(scratch, "job.zip")
-                label = Label.of(packed(options["job"], settings["args"], target, data, entry=entry))
+                args = self._args(settings["args"], options)
+                label = Label.of(packed(options["job"], args, target, data, entry=entry))
                 options["job"], added = (
                     target,
                     [*added, f"--packed={target}", f"--label={label.model_dump_json()}"],
@@ -66,7 +87,8 @@ class Command(TrainingCommand):
         elif not self.caller.is_remote:
             entry = whole_entry(run.job.entry)
             data = located(run.spec.data, Path())
-            with actions.tentative_snapshot(options["job"], run.spec.args, data=data, entry=entry) as job:
+            args = self._args(run.spec.args, options)
+            with actions.tentative_snapshot(options["job"], args, data=data, entry=entry) as job:
                 yield job
         else:
             label = Label.model_validate_json(options["label"])
@@ -82,6 +104,8 @@ class Command(TrainingCommand):
             follower = self.follower(JobRun.named(id))
             follower.skip_the_past()
             changes = given_settings(options) | {"round": options["round"]}
+            if self.script_args or options["all_args"] is not None:
+                changes["args"] = self._args(follower.runs[0].spec.args, options)
             with self._mended(follower.runs[0], options) as job:
                 actions.resume(follower.runs, changes, job=job, coordinator=coordinator)
             if not job:

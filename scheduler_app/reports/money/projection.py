@@ -61,26 +61,34 @@ class DataFigures(NamedTuple):
     sent_bytes: int  # to the node of the dry run
     seconds: float  # that those took
 
+    @property
+    def seconds_for_all(self) -> float:
+        return self.seconds * self.needed_bytes / self.sent_bytes if self.sent_bytes else 0.0
+
 
 def measure(run: JobRun) -> Measured:
     """Of a dry run that has finished."""
     from scheduler_app.engine.storage.checkpoint_files import read_layout  # imports torch
 
     layout = read_layout(run.folder / run.checkpoints[0]["file"])
-    first, *warm = run.rounds.all()
+    rounds = list(run.rounds.filter(steps__gt=0))
+    first = rounds[0]
+    warm = rounds[1:] or rounds  # a script may end within its first
+    numbers = [round.number for round in warm]
     worker = run.workers.latest("pk")
     rental = rental_of(run)
-    evaluation = run.events.filter(kind=Kind.EVALUATE).last()
+    # A script's is not timed.
+    evaluation = None if run.is_script else run.events.filter(kind=Kind.EVALUATE).last()
     pushes, pulls = (
-        run.events.filter(kind=kind, round__gt=0).aggregate(all=Sum("duration", default=0.0))["all"]
+        run.events.filter(kind=kind, round__in=numbers).aggregate(all=Sum("duration", default=0.0))["all"]
         for kind in (Kind.PUSH, Kind.PULL)
     )
     # Steps are timed by the worker. Seen from here, over a link with bursts, they may take no time.
     training = fmean(
-        event.data["seconds"] for event in run.events.filter(kind=Kind.TRAIN, round__gt=0, error="")
+        event.data["seconds"] for event in run.events.filter(kind=Kind.TRAIN, round__in=numbers, error="")
     )
     busy = fmean(round.train_seconds + round.transfer_seconds for round in warm)
-    data = _data_figures(run, since=worker.started_at.timestamp())
+    data = data_figures(run, since=worker.started_at.timestamp())
     return Measured(
         parameters=layout.count,
         model_bytes=4 * layout.count,
@@ -96,11 +104,11 @@ def measure(run: JobRun) -> Measured:
         push_share=pushes / (pushes + pulls or 1),
         setup_bytes=max(0, rental.bytes_down - sum(round.pushed_bytes for round in warm)) if rental else 0,
         data_bytes=data.needed_bytes,
-        data_seconds=data.seconds * data.needed_bytes / data.sent_bytes if data.sent_bytes else 0,
+        data_seconds=data.seconds_for_all,
     )
 
 
-def _data_figures(run: JobRun, since: float) -> DataFigures:
+def data_figures(run: JobRun, since: float) -> DataFigures:
     sizes = {entry["digest"]: entry["size"] for entry in run.experiment.data if not reads_in_place(run.spec)}
     notes = run.events.filter(kind=Kind.NOTE, time__gte=since).values_list("data", flat=True)
     sent = [note for note in notes if "data_bytes" in note]

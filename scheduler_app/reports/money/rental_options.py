@@ -6,6 +6,7 @@ measured, whatever bandwidth a host lists: distance limits an SSH channel, and t
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from scheduler_app.backends.cloud.budget import Quote
@@ -36,8 +37,21 @@ class Option:
     settings: dict[str, Any]  # None removes one
 
 
+@dataclass(frozen=True)
+class Scaling:
+    """How the training takes to more GPUs."""
+
+    workers: tuple[int, ...] = WORKERS
+    gpus_in_one_machine: tuple[int, ...] = GPUS_IN_ONE_MACHINE
+    shares_steps: bool = True  # or else each worker takes as many, however many there are
+
+
 def rental_options(
-    measured: Measured, wanted: Settings, tried: Offer, torch: TorchNeeds = ANY_TORCH
+    measured: Measured,
+    wanted: Settings,
+    tried: Offer,
+    torch: TorchNeeds = ANY_TORCH,
+    scaling: Scaling = Scaling(),
 ) -> list[Option]:
     """Raises BadInput if the offers cannot be had."""
     needed = min(gpu_memory_for(measured.peak_memory_bytes), math.floor(tried.gpu_memory * 1.024))
@@ -48,13 +62,16 @@ def rental_options(
     best_buys = list(dict.fromkeys(offer.gpu_name for offer in market))[:BEST_BUYS]
     names = list(dict.fromkeys([tried.gpu_name, *best_buys, *fastest]))
 
+    option = partial(_option, measured, wanted, tried, shares_steps=scaling.shares_steps)
     options: list[Option | None] = []
     for name in names if tried.speed else names[:1]:
         offers = _offers(base, [name], torch)
-        options += [_option(measured, wanted, tried, offers, nodes, wanted.gpus or 1) for nodes in WORKERS]
-    for gpus in (count for count in GPUS_IN_ONE_MACHINE if count > (wanted.gpus or 1) and tried.speed):
+        options += [option(offers, nodes, wanted.gpus or 1) for nodes in scaling.workers]
+    for gpus in (
+        count for count in scaling.gpus_in_one_machine if count > (wanted.gpus or 1) and tried.speed
+    ):
         if offers := _offers(base.model_copy(update={"gpus": gpus}), names, torch):
-            options.append(_option(measured, wanted, tried, offers, 1, gpus))
+            options.append(option(offers, 1, gpus))
             break
     return list(filter(None, options))
 
@@ -87,7 +104,14 @@ def _offers(base: Settings, names: list[str], torch: TorchNeeds) -> list[Offer]:
 
 
 def _option(
-    measured: Measured, wanted: Settings, tried: Offer, offers: list[Offer], nodes: int, gpus: int
+    measured: Measured,
+    wanted: Settings,
+    tried: Offer,
+    offers: list[Offer],
+    nodes: int,
+    gpus: int,
+    *,
+    shares_steps: bool,
 ) -> Option | None:
     shape: dict[str, Any] = {"nodes": nodes}
     shape |= {"gpus": gpus, "procs": None} if gpus != (wanted.gpus or 1) else {}
@@ -98,10 +122,12 @@ def _option(
         return None
     name = machines[0].gpu_name
     there = scaled(measured, tried, machines, added_gpus="gpus" in shape)
-    changes = shape | _same_samples(measured, wanted, there, nodes * gpus)
+    changes = shape | (_same_samples(measured, wanted, there, nodes * gpus) if shares_steps else {})
     changes, projected = _with_best_method(there, wanted, changes, machines)
     assert projected.cost_usd is not None
     held_back = Quote(wanted.model_copy(update=changes), machines).held_back
+    if wanted.is_script:  # it works its steps out by itself
+        changes.pop("steps", None)
     return Option(
         gpu_name=name,
         nodes=nodes,

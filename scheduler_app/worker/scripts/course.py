@@ -35,6 +35,7 @@ class Course:
         self.step = self.first_step = 0
         self.epochs: range | None = None
         self.epochs_done = 0
+        self.was_left_early = False  # and its other epochs count as done
         self.loops: list[Loop] = []  # around the last step
         self.advice = ""  # if they cannot go on after a restart
         self.has_read_a_share = False  # to its end with no step, as a validation does
@@ -60,6 +61,16 @@ class Course:
     @property
     def step_limit(self) -> float:
         return min((loop.step_limit for loop in self.loops), default=math.inf)
+
+    @property
+    def is_ended_by_its_data(self) -> bool:
+        """Then more workers each take fewer steps."""
+        return self.step_limit == math.inf
+
+    @property
+    def last_step(self) -> int | None:
+        """Of a loop that counts steps."""
+        return self.loops[0].last_step if self.loops else None
 
     # Saving and restoring.
 
@@ -165,7 +176,8 @@ class Course:
         self._go_on()
         self._wants_safe_point = False
         if self.epochs is not None:
-            self.epochs_done = len(self.epochs)
+            self.was_left_early |= self.epochs_done < len(self.epochs)
+            self.epochs_done = max(self.epochs_done, len(self.epochs))
             return not self.advice
         if not self.loops:
             return False
@@ -235,6 +247,10 @@ class Passes:
         self.length: int | None = None  # of the share
         self.batches_per_step = 1
         self._last_batch_at: int | None = None  # the step
+
+    @property
+    def passed(self) -> int:
+        return self.place.passed
 
     def begin(self) -> Cursor:
         self.began_at = self.course.step

@@ -16,6 +16,7 @@ from scheduler_app.worker.model import cuda_graphs
 from scheduler_app.worker.patching import around
 from scheduler_app.worker.scripts.ddp import LOADED_IN_MID_RUN, DdpWatch
 from scheduler_app.worker.scripts.first_step import send_fingerprints
+from scheduler_app.worker.scripts.lone_steps import LoneStepWatch
 from scheduler_app.worker.scripts.own_loop import OwnLoopRun
 from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import innermost, unwrapped
@@ -28,6 +29,8 @@ TRAINER_PACKAGES = ("transformers", "lightning", "pytorch_lightning")
 def prepare_torch(script: ScriptProcess) -> None:
     cuda_graphs.watch()
     watch = DdpWatch(script)
+    if script.setup.trial_steps:
+        LoneStepWatch(script)
     if not torch.distributed.is_available():
         return
     waits = Waits()

@@ -66,9 +66,9 @@ class KeptStates:
     def sizes(self, name: str) -> list[int]:
         return [(self.folder / name / part).stat().st_size for part in PARTS]
 
-    def contents(self, name: str, parts: int) -> Iterator[bytes]:
+    def contents(self, name: str) -> Iterator[bytes]:
         """The files are opened at once, so that they may be removed while they are sent."""
-        return _chunks([(self.folder / name / part).open("rb") for part in PARTS[:parts]])
+        return _chunks([(self.folder / name / part).open("rb") for part in PARTS])
 
 
 def _load(source: Path | IO[bytes]) -> Any:

@@ -31,6 +31,7 @@ LoopNode = ast.For | ast.While
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COUNTERS = {"range", "trange", "islice", "count"}  # beside a shard in a header, these would begin at 0 again
 ARITHMETIC = (ast.Name, ast.Attribute, ast.Constant, ast.BinOp, ast.Subscript, ast.operator, ast.expr_context)
+HARMLESS_CALLS = ("int", "len", "min", "max", "round", "ceil")
 
 
 class Kind(Enum):
@@ -52,6 +53,7 @@ class Loop:
     counts_by_itself: bool  # as `while epoch < 10` does, which would be tested again in mid-epoch
     may_break: bool
     step_limit: float  # at which it ends: infinite if only its data ends it, and 1 if that is not known
+    last_step: int | None  # of one that counts from `run.step`, if its header tells
 
     @property
     def text(self) -> str:
@@ -110,6 +112,7 @@ class LoopReader:
             kind = Kind.COUNTED if is_by_step else Kind.OWN
         exits = [branch.test for branch in ast.walk(node) if isinstance(branch, ast.If) and _leaves(branch)]
         counts_by_itself = isinstance(source, ast.Compare) and not is_by_step
+        is_counted_by_step = is_by_step and kind is Kind.COUNTED
         changes = _changed_in(node)
         limits = [_limit(test, changes | from_step | {"step"}, frame) for test in exits]
         return Loop(
@@ -122,7 +125,8 @@ class LoopReader:
             unpacked=_unpacked_in(node),
             counts_by_itself=counts_by_itself,
             may_break=_leaves(node),
-            step_limit=1 if is_by_step and kind is Kind.COUNTED else min(limits, default=math.inf),
+            step_limit=1 if is_counted_by_step else min(limits, default=math.inf),
+            last_step=_last_step(source, changes | from_step, frame) if is_counted_by_step else None,
         )
 
     def _depends_on_step(self, node: ast.AST, file: str, from_step: set[str]) -> bool:
@@ -280,6 +284,26 @@ def _length(source: ast.AST, frame: FrameType) -> int | None:
     return None if None in bounds else len(range(*bounds))
 
 
+def _last_step(source: ast.AST, counters: frozenset[str], frame: FrameType) -> int | None:
+    """Of `range(run.step, total)`, also within a progress bar, and of `while step < total`."""
+    if isinstance(source, ast.Compare):
+        limit = _limit(source, counters | {"step"}, frame)
+        is_below = len(source.ops) == 1 and isinstance(source.ops[0], ast.Lt | ast.LtE)
+        return int(limit) + isinstance(source.ops[0], ast.LtE) if is_below and 1 < limit < math.inf else None
+    for part in ast.walk(source):
+        if (
+            isinstance(part, ast.Call)
+            and _last_name(part.func) in ("range", "trange")
+            and len(part.args) == 2
+        ):
+            start, stop = part.args
+            end = _value(stop, frame, may_call=HARMLESS_CALLS)
+            if not isinstance(end, int):
+                return None
+            return end - 1 if isinstance(start, ast.BinOp) else end  # as in range(run.step + 1, total + 1)
+    return None
+
+
 def _limit(test: ast.AST, counters: frozenset[str], frame: FrameType) -> float:
     """Of an exit such as `if step >= max_steps`. A limit of -1 or None is turned off."""
     limits = []
@@ -292,9 +316,15 @@ def _limit(test: ast.AST, counters: frozenset[str], frame: FrameType) -> float:
     return min((limit for limit in limits if isinstance(limit, int | float) and limit > 0), default=math.inf)
 
 
-def _value(source: ast.expr, frame: FrameType, unknown: Any = None) -> Any:
-    """It is worked out again only if it calls nothing."""
-    if not all(isinstance(part, ARITHMETIC) for part in ast.walk(source)):
+def _value(source: ast.expr, frame: FrameType, unknown: Any = None, may_call: tuple[str, ...] = ()) -> Any:
+    """It is worked out again only if it calls nothing else."""
+
+    def is_harmless(part: ast.AST) -> bool:
+        return (
+            _last_name(part.func) in may_call if isinstance(part, ast.Call) else isinstance(part, ARITHMETIC)
+        )
+
+    if not all(map(is_harmless, ast.walk(source))):
         return unknown
     try:
         return eval(compile(ast.Expression(source), "header", "eval"), frame.f_globals, frame.f_locals)

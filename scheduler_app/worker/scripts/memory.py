@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.scripts.generators import global_generators
 from scheduler_app.worker.scripts.loops import Loop
+from scheduler_app.worker.scripts.rates import can_be_wound, hides_its_plan, steps_of
 from scheduler_app.worker.scripts.stack import Stack, without_scope
 from scheduler_app.worker.scripts.values import (
     Describer,
@@ -59,6 +59,7 @@ class Memory:
         self._baselines: dict[str, Node | None] = {}
         # A user who resumes with another rate or schedule wants that, and not the old one back.
         self._plan = repr(self._rates())
+        self._has_same_plan = True
 
     def keep(self, name: str, thing: Any) -> None:
         self.kept[name] = thing
@@ -101,6 +102,7 @@ class Memory:
         return {
             "plan": self._plan,
             "rates": self._rates(),
+            "schedules": {name: steps_of(scheduler) for name, scheduler in self._windable().items()},
             "groups": self.groups(),
             "kept": kept,
             "variables": {name: packed(node) for name, node in changed if node},
@@ -132,6 +134,17 @@ class Memory:
         modules = self.state.model.named_modules()
         return self.stack.variables() | {f"<model>.{name}:": vars(module) for name, module in modules}
 
+    def _windable(self) -> dict[str, Any]:
+        """Those from before `join` by their number, and those that were made later by their variable."""
+        named = {str(number): scheduler for number, scheduler in enumerate(self.schedulers)}
+        for name, value in self.stack.variables().items():
+            if issubclass(type(value), SCHEDULERS) and not any(value is known for known in named.values()):
+                named[name] = value
+        named = {name: getattr(scheduler, "scheduler", scheduler) for name, scheduler in named.items()}
+        return {
+            name: scheduler for name, scheduler in named.items() if can_be_wound(scheduler, named.values())
+        }
+
     def _rates(self) -> Packed:
         groups = [[_settings_of(group) for group in optimizer.param_groups] for optimizer in self.optimizers]
         return packed(Describer([], self.optimizers, self.stack.is_own).wholly([groups, self.schedulers]))
@@ -149,7 +162,7 @@ class Memory:
 
     # Putting back.
 
-    def take_up(self, saved: dict[str, Any], *, is_own: bool) -> None:
+    def take_up(self, saved: dict[str, Any], *, is_own: bool, is_changed: bool) -> None:
         self._saved = saved
         self._is_own = is_own
         tensors = self.state.tensors()
@@ -158,9 +171,33 @@ class Memory:
             for names in groups[len(optimizer.param_groups) :]:  # the loop added these, and is past that now
                 if all(name in tensors and id(tensors[name]) not in held for name in names):
                     optimizer.add_param_group({"params": [tensors[name] for name in names]})
-        if saved["plan"] != self._plan:
-            self._wind_schedulers(saved["rates"])
+        self._has_same_plan = saved["plan"] == self._plan and not (is_changed and self._may_hide_a_plan())
         self._put_back_rates()
+
+    def _may_hide_a_plan(self) -> bool:
+        """Whether a scheduler may have another length, although all looked the same at `join`."""
+        if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self.schedulers):
+            return False  # the rates that it has set could not be worked out again
+        is_one_made_later = not all(map(str.isdigit, self._saved.get("schedules", {})))
+        return is_one_made_later or any(map(hides_its_plan, self._windable().values()))
+
+    def unwound(self) -> list[tuple[Any, int]]:
+        """Schedulers of another plan take over nothing but how far the saved ones had come."""
+        if self._has_same_plan or not self._saved:
+            return []
+        steps = self._saved.get("schedules") or _steps_in(self._saved["rates"])
+        return [(scheduler, steps[name]) for name, scheduler in self._windable().items() if name in steps]
+
+    def has_counter_at(self, step: int) -> bool:
+        """Whether one of the variables that were put back seems to count the steps."""
+
+        def counts(node: Packed) -> bool:
+            kind, content = node
+            if kind in ("object", "dict"):
+                return any(map(counts, content.values()))
+            return kind == "scalar" and type(content) is int and content in (step, step + 1)
+
+        return any(map(counts, self._saved.get("variables", {}).values()))
 
     def take_up_moments(self, saved: list[Any], groups: list[list[list[str]]]) -> bool:
         """False if the optimizers start afresh, since mended code has others."""
@@ -185,17 +222,19 @@ class Memory:
             if name in saved["kept"]:
                 self._put_back_kept(saved["kept"][name], thing)
         current = self._variables()
-        values = {
-            name: self._restorer.put_back(node, current.get(name))
+        variables = {
+            name: node
             for name, node in saved["variables"].items()
+            if self._has_same_plan or not _is_by_plan(current.get(name))
         }
+        values = {name: self._restorer.put_back(node, current.get(name)) for name, node in variables.items()}
         self.stack.assign(
             {name: value for name, value in values.items() if value is not None or name in current}
         )
         self._restorer.put_back(saved["random"], global_generators())
         if self._is_own and saved["device random"] is not None and self.device.type == "cuda":
             torch.cuda.set_rng_state(saved["device random"], self.device)
-        stateful = (name for name, (kind, _) in saved["variables"].items() if kind == "state")
+        stateful = (name for name, (kind, _) in variables.items() if kind == "state")
         return [without_scope(name) for name in stateful if name in current and values[name] is None]
 
     def _put_back_kept(self, saved: Packed, thing: Any) -> None:
@@ -206,22 +245,28 @@ class Memory:
         self._restorer.put_back(saved, thing)
 
     def _put_back_rates(self) -> None:
-        if self._saved["plan"] == self._plan:
+        if self._has_same_plan:
             groups = [list(optimizer.param_groups) for optimizer in self.optimizers]
             self._restorer.put_back(self._saved["rates"], [groups, list(self.schedulers)])
-
-    def _wind_schedulers(self, saved_rates: Packed) -> None:
-        """Schedulers of another plan take over nothing but how far the saved ones had come."""
-        _, (_groups, schedulers) = saved_rates  # as `_rates` packs them
-        _, states = schedulers
-        for scheduler, (kind, state) in zip(self.schedulers, states, strict=False):
-            if kind == "state" and "last_epoch" in state and not isinstance(scheduler, ReduceLROnPlateau):
-                _, last_epoch = state["last_epoch"]
-                wind_on([scheduler], last_epoch - scheduler.last_epoch)
 
     @property
     def _restorer(self) -> Restorer:
         return Restorer(self.device, lambda: copy.deepcopy(self.state.model), self.stack.is_own, self._is_own)
+
+
+def _is_by_plan(value: Any) -> bool:
+    return issubclass(type(value), LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+
+
+def _steps_in(saved_rates: Packed) -> dict[str, int]:
+    """Of each scheduler, for a state that has no "schedules"."""
+    _, (_groups, schedulers) = saved_rates  # as `_rates` packs them
+    _, states = schedulers
+    steps = {}
+    for number, (kind, state) in enumerate(states):
+        if kind == "state" and "last_epoch" in state:
+            _, steps[str(number)] = state["last_epoch"]
+    return steps
 
 
 def visible_schedulers(stack: Stack) -> list[Any]:

@@ -12,6 +12,8 @@ from scheduler_app.protocol import messages as m
 from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.course import Course, Passes
 from scheduler_app.worker.scripts.memory import visible_schedulers
+from scheduler_app.worker.scripts.places import Place
+from scheduler_app.worker.scripts.rates import wind_to
 from scheduler_app.worker.scripts.schedules import Stretcher
 from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import ScriptRun
@@ -19,6 +21,23 @@ from scheduler_app.worker.scripts.shard import Shard, repeat_instead_of_cycling
 from scheduler_app.worker.scripts.values import has_state
 
 FINDS_ITS_PLACE = re.compile(r"\.epochs\(|\.step\b(?!\s*\()")
+CALLS_FINISH = re.compile(r"(?<!wandb)\.finish\(")
+SPLITS_BY_ITSELF = (
+    "The number of workers has changed, and the loop takes its batches from no run.shard. If it finds them "
+    "by the step and the rank, some rows are trained again or skipped."
+)
+OTHER_BATCHES = (
+    "The loader's length has changed in mid-epoch. It goes on at the same batch's number, so in this epoch "
+    "some rows are trained again or skipped."
+)
+RATE_WOULD_JUMP = (
+    "The script sets its rate by hand and counts its steps, of which its epochs now take another number. So "
+    "the rate would jump, where a scheduler of torch.optim would not."
+)
+TOTAL_HAS_MOVED = (
+    "The loop's total of steps depends on the number of workers, so it would train too much or too little "
+    "from here, where a loop over run.epochs would not."
+)
 EVALUATES_A_SHARE = (
     "A shard is read with no step, so the script seems to evaluate only its worker's share, and the lowest "
     "rank's result counts. Give run.shard only the training data."
@@ -44,6 +63,11 @@ class OwnLoopRun(ScriptRun):
         self._outputs: dict[str, Any] | None = None  # from before the restart, until the first step
         self._given_schedulers = list(schedulers)
         self._advice_given = ""
+        self._rates_seen: set[float] = set()  # two at most
+        self._has_had_other_world = False
+        self._first_shard: Shard | None = None
+        self._earlier_last_step: int | None = None  # if only the number of workers has changed since
+        self._needs_new_seed = False  # since the generators of its state are another worker's
         seen = [
             scheduler
             for scheduler in visible_schedulers(script.stack)
@@ -54,6 +78,7 @@ class OwnLoopRun(ScriptRun):
         self.stretcher.watch(self.memory.schedulers, made_after_join=False)
         repeat_instead_of_cycling(script.stack.modules())
         self.watch_looks(script.stack.site)
+        self._calls_finish = any(map(CALLS_FINISH.search, script.stack.sources()))
 
     @property
     def step(self) -> int:
@@ -63,9 +88,22 @@ class OwnLoopRun(ScriptRun):
     def shard(self, loader: Any) -> Any:
         passes = Passes(self.course, lambda samples: self.sync.tally.count(samples))
         shard = Shard(loader, passes, self.script)
+        if self._first_shard is None:
+            self._first_shard = shard
         passes.stretch, passes.length = shard.measure()
         self.course.skip_spent_pass(passes)
+        self._check_place(passes.place, shard, len(loader) if passes.length else None)
         return shard
+
+    def _check_place(self, place: Place, shard: Shard, length: int | None) -> None:
+        """Says so if a pass cannot go on exactly where it was. `length` is the whole loader's."""
+        has_other_length = None not in (length, place.length) and length != place.length
+        place.length = length if shard.is_split_by_us else None
+        if not shard.is_split_by_us:  # a sampler's shares cannot begin in the middle of a turn
+            self.tell_of_repeats(place.passed)
+            place.passed = 0
+        elif has_other_length and place.resume_at and self.is_changed:
+            self.script.warn(OTHER_BATCHES)
 
     def epochs(self, *bounds: int) -> Epochs:
         if self.course.epochs is not None:
@@ -114,16 +152,75 @@ class OwnLoopRun(ScriptRun):
     def count_step(self, lr: Any = 0.0) -> None:
         with self.as_ours():
             self.course.after_step()
+        if len(self._rates_seen) < 2 and isinstance(lr, float):
+            self._rates_seen.add(lr)
         super().count_step(lr)
+        if self._step == self.course.last_step and not (self.has_finished or self._calls_finish):
+            self._keep_last_state()
+
+    def _keep_last_state(self) -> None:
+        """For an extension. When the script ends it is too late: it has left its loop by then."""
+        if self.setup.rank == 0:
+            self.sync.keeper = 0
+            with self.as_ours():
+                self._keep_state_soon()
 
     def _note_first_step(self) -> None:
         self.stretcher.watch(visible_schedulers(self.script.stack), made_after_join=True)
+        if self._has_other_world:
+            self._follow_other_world()
         self.memory.note_first_step(self.course.loops)
         self.script.outputs.note_first_step()
         self._outputs = None
+        self._tell_plan()
+
+    def _tell_plan(self) -> None:
         steps = self.stretcher.planned_steps()
         if steps and steps <= self.course.step_limit:
-            self.plan(steps)
+            if self._has_had_other_world:
+                steps += self._step - self.stretcher.steps_to_its_place()
+            self.plan(steps, by_epochs=True)
+        elif steps := self.stretcher.given_steps or self.course.last_step:
+            share = self._first_shard.told_length if self._first_shard is not None else 0
+            self.plan(steps, by_epochs=bool(share) and steps % share == 0)  # as in `epochs * len(loader)`
+
+    # Going on with another number of workers.
+
+    @property
+    def _has_other_world(self) -> bool:
+        return self.earlier_world_size != self.world_size
+
+    def _share_out_anew(self, state: dict[str, Any]) -> None:
+        for place in self.course.places.all.values():
+            place.share_out(self.earlier_world_size, self.world_size)
+        if state["orders"] | {"world size": self.world_size} == self._orders:
+            self._earlier_last_step = state["last step"]
+
+    def _follow_other_world(self) -> None:
+        """Only now, just before the first step, is it known how the loop takes its data."""
+        course = self.course
+        sets_rate_by_hand = len(self._rates_seen) > 1 and not self.stretcher.has_schedulers
+        if sets_rate_by_hand and course.is_ended_by_its_data and self._counts_its_steps():
+            self._refuse_other_world(RATE_WOULD_JUMP)
+        if self._earlier_last_step not in (None, course.last_step):
+            self._refuse_other_world(TOTAL_HAS_MOVED)
+        with self.stretcher.unstretched():
+            for scheduler, steps in self.memory.unwound():
+                wind_to(scheduler, self.stretcher.in_this_world(scheduler, steps))
+        if self.rank == 0 and not course.places.all and course.epochs is None:
+            self.script.warn(SPLITS_BY_ITSELF)
+
+    def _refuse_other_world(self, why: str) -> None:
+        nodes = self.earlier_world_size // self.setup.processes
+        self.script.refuse(f"{why} The run keeps its checkpoint: resume with --nodes {nodes}.")
+
+    def _finish(self, *, can_restart_here: bool) -> None:
+        if self._step == self.first_step < (self._earlier_last_step or 0):
+            self._refuse_other_world(TOTAL_HAS_MOVED)
+        super()._finish(can_restart_here=can_restart_here)
+
+    def _counts_its_steps(self) -> bool:
+        return bool(self.course.reader.step_lines) or self.memory.has_counter_at(self._step)
 
     def _give_advice(self, advice: str) -> None:
         self._advice_given = advice
@@ -151,7 +248,14 @@ class OwnLoopRun(ScriptRun):
         self.course.seek_safe_point()
 
     def _describe(self) -> dict[str, Any]:
+        is_in_its_loop = not (self.course.advice or self.course.was_left_early)
+        self.place = [self._step] if is_in_its_loop else []  # without one it is neither extended nor reshared
         return self.memory.describe() | {
+            "orders": self._orders,
+            "has had other world": self._has_had_other_world,
+            "rates seen": list(self._rates_seen),
+            "last step": self.course.last_step,
+            "paces": self.stretcher.paces,
             "course": self.course.describe(),
             "stretched": self.stretcher.counts,
             "outputs": self.script.outputs.describe(),
@@ -160,17 +264,33 @@ class OwnLoopRun(ScriptRun):
         }
 
     def _put_back(self, state: dict[str, Any] | None, *, is_own: bool) -> None:
-        self.seed_by_rank()
+        # On its way to the loop it draws what it drew the first time, which may be its data.
+        self.seed_by_rank(0 if state and "course" in state else self._step)
         if state and "course" in state:
+            self._needs_new_seed = not is_own
             if state["advice"] and state["code"] == self.setup.bundle:
                 self._refuse_to_go_on(state["advice"])
-            self.memory.take_up(state, is_own=is_own)
+            self.memory.take_up(state, is_own=is_own, is_changed=self.is_changed)
             self.course.take_up(state["course"])
-            self.stretcher.counts = state["stretched"]
+            self._rates_seen = set(state.get("rates seen", ()))
+            self._has_had_other_world = state.get("has had other world") or self._has_other_world
+            self.stretcher.paces = state.get("paces", {})
+            if self._has_other_world:
+                self._share_out_anew(state)
+            else:
+                self.stretcher.counts = state["stretched"]
+            self._wind_new_schedulers()
             self._outputs = state["outputs"] if is_own else None
         elif self._step:  # a checkpoint from before format 3
             self._wind_schedulers()
             self.course.take_up_cursor(self.cursor)
+
+    def _wind_new_schedulers(self) -> None:
+        if self._has_other_world:  # it waits for the first step
+            return
+        with self.stretcher.unstretched():
+            for scheduler, steps in self.memory.unwound():
+                wind_to(scheduler, steps)
 
     def _wind_schedulers(self) -> None:
         """Those that were given to join are taken to count steps, and the others epochs."""
@@ -183,6 +303,10 @@ class OwnLoopRun(ScriptRun):
         self.is_putting_back = True
         with self.as_ours():
             unmade = self.memory.put_back()
+            self._wind_new_schedulers()
+        if self._needs_new_seed:
+            self._needs_new_seed = False
+            self.seed_by_rank(self._step)
         if unmade:
             self._refuse_to_go_on(
                 f"`{unmade[0]}` is made within the loop, so a restart has nothing to put its state into. "

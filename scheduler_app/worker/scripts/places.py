@@ -18,6 +18,8 @@ class Place:
     began_at: int | None = None  # the step
     is_open: bool = False
     resume_at: int | None = None  # the batches taken before a restart, until the first step after it
+    length: int | None = None  # of the whole loader
+    passed: int = 0  # batches of the whole pass that lie before its first turn, after a change of `nodes`
 
     def begin(self, step: int) -> Cursor:
         """A pass that took no step, such as a look at one batch, is not counted."""
@@ -25,9 +27,16 @@ class Place:
             if self.began_at is not None and self.began_at < step:
                 self.number += 1
             self.began_at = step
+            self.passed = 0
         self.taken = self.resume_at or 0
         self.is_open = True
         return self.number, self.taken
+
+    def share_out(self, before: int, now: int) -> None:
+        """The pass that is under way has had turns of `before` batches, and goes on with turns of `now`."""
+        if self.resume_at is not None:
+            self.taken, self.passed = divmod(self.passed + self.resume_at * before, now)
+            self.resume_at = self.taken
 
 
 class Places:

@@ -32,6 +32,16 @@ class ProgramRun(ScriptRun):
             if self.looks:
                 self.looks.before_step()
 
+    def end_with_the_script(self) -> None:
+        """One that resumes may be extended, and then counts on from this step."""
+        self._end_at([self._step], can_be_extended=self.script.setup.resumes)
+
+    def _end_at(self, place: list[int], *, can_be_extended: bool) -> None:
+        if not self.has_finished:
+            self.place = place
+            with self.as_ours():
+                self._finish(can_restart_here=can_be_extended)
+
     def show_merge(self, may_save: bool) -> None:
         super().show_merge(may_save)
         if may_save and self._step != self.first_step:

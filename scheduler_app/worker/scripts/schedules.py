@@ -9,7 +9,8 @@ length is compared with the loop's, if both are known. A scheduler that steps be
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from scheduler_app.worker.jobs.optimizers import wind_on
@@ -26,6 +27,8 @@ class Stretcher:
         self.course = course
         self.given_steps = steps
         self.counts: dict[str, list[int]] = {}  # by the scheduler's number: the script's calls, and our own
+        # For each that steps with the batches, those of the whole loader that one of its steps stands for.
+        self.paces: dict[str, float] = {}
         self._schedulers: list[Any] = []
         self._made_after_join: set[int] = set()
         self._patched: set[type] = set()
@@ -41,6 +44,10 @@ class Stretcher:
             if type(scheduler) not in self._patched:  # the class, since the object's attributes are its state
                 self._patched.add(type(scheduler))
                 around(type(scheduler), "step", self._step)
+
+    @property
+    def has_schedulers(self) -> bool:
+        return bool(self._schedulers)
 
     def planned_steps(self) -> int | None:
         """How many the loop will take, if the data says so."""
@@ -58,14 +65,41 @@ class Stretcher:
             epochs = outermost.length
         return epochs and epochs * max(1, feeder.length // feeder.batches_per_step)
 
+    def steps_to_its_place(self) -> int:
+        """Those that this number of workers would have taken."""
+        feeder = self.course.feeder
+        assert feeder and feeder.length
+        in_an_epoch = max(1, feeder.length // feeder.batches_per_step)
+        return self.course.epochs_done * in_an_epoch + feeder.place.taken // feeder.batches_per_step - 1
+
+    def in_this_world(self, scheduler: Any, steps: int) -> int:
+        """Where a schedule that had taken `steps` stands, now that the number of workers has changed."""
+        feeder = self.course.feeder
+        for number, known in enumerate(self._schedulers):
+            is_by_batches = _innermost(known) is scheduler and str(number) in self.paces
+            if not (is_by_batches and feeder and self.course.is_ended_by_its_data):
+                continue
+            pace = feeder.stretch / self._stretch_of(number, feeder.stretch)
+            return round(steps * self.paces[str(number)] / pace)
+        return steps
+
+    @contextmanager
+    def unstretched(self) -> Iterator[None]:
+        was_stepping, self._is_stepping = self._is_stepping, True
+        try:
+            yield
+        finally:
+            self._is_stepping = was_stepping
+
     def _step(self, step: Callable[..., Any], scheduler: Any, *arguments: Any, **options: Any) -> Any:
         number = next((number for number, known in enumerate(self._schedulers) if known is scheduler), None)
         feeder = self.course.feeder
         if number is None or self._is_stepping:  # or it is a part of one that is stepping
             return step(scheduler, *arguments, **options)
-        self._is_stepping = True
-        try:
+        with self.unstretched():
             stretch = self._stretch_of(number, feeder.stretch) if feeder else 1
+            if feeder:
+                self.paces[str(number)] = feeder.stretch / stretch
             if arguments or options or stretch == 1:
                 return step(scheduler, *arguments, **options)
             calls, taken = self.counts.get(str(number), [0, 0])
@@ -76,8 +110,6 @@ class Stretcher:
             left = inner.total_steps - inner.last_epoch if hasattr(inner, "total_steps") else due
             wind_on([scheduler], min(due - taken, left))
             return None
-        finally:
-            self._is_stepping = False
 
     def _stretch_of(self, number: int, stretch: float) -> float:
         """The steps of this schedule for each of the script's, where those of the data are `stretch`."""

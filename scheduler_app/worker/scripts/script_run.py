@@ -17,7 +17,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_app.protocol import messages as m
-from scheduler_app.protocol.contract import LARGEST_LENT_MOMENTS
 from scheduler_app.worker.jobs.job import derive_seed, seed_everything
 from scheduler_app.worker.metrics.devices import environment_of
 from scheduler_app.worker.model import cuda_graphs
@@ -68,6 +67,9 @@ class ScriptRun(LiveRun):
         self.looks: Looks | None = None
         self._handover = Handover(Path(workspace.rendezvous), state, group)
         self.place: list[int] = []  # what a restarted script must know before it joins
+        self._orders = {"code": setup.bundle, "args": setup.args, "world size": script.world_size}
+        self.is_changed = False  # since the restore point, so that it may have planned anew
+        self.earlier_world_size = script.world_size  # at the restore point
         self._load_starting_weights(state)
         if setup.gpus and device.type == "cpu":
             script.warn(
@@ -118,14 +120,22 @@ class ScriptRun(LiveRun):
                 self.sync.curves.send()
                 self.sync.leader.drain()
 
-    def plan(self, steps: int | None) -> None:
+    def plan(self, steps: int | None, *, by_epochs: bool = False) -> None:
         if steps and self.group.leads:
-            self.channel.send(m.Planned(steps))
+            self.channel.send(m.Planned(steps, by_epochs))
 
-    def seed_by_rank(self) -> None:
-        """From the script's own seed. A lone worker's first start draws what the script would alone."""
-        if self.world_size > 1 or self._step:
-            seed_everything(derive_seed(torch.initial_seed(), self.rank, self._step))
+    def tell_of_repeats(self, batches: int) -> None:
+        """For a place in the data that the new number of workers cannot meet exactly."""
+        if batches and self.rank == 0:
+            self.script.warn(
+                "The data is shared out anew in mid-epoch. So that all workers take as many steps, up to "
+                f"{batches:,} of that epoch's batches are trained again."
+            )
+
+    def seed_by_rank(self, step: int) -> None:
+        """From the script's own seed. At step 0 a lone worker draws what the script would alone."""
+        if self.world_size > 1 or step:
+            seed_everything(derive_seed(torch.initial_seed(), self.rank, step))
 
     def log(self, *, eval: bool = False, **values: Any) -> None:
         super().log(eval=eval, **values)
@@ -189,7 +199,8 @@ class ScriptRun(LiveRun):
 
     def _finish(self, *, can_restart_here: bool) -> None:
         self.sync.finish(self._step)
-        if can_restart_here and self.setup.rank == 0:  # only its ending is ever run again
+        is_kept_already = self.sync.final_step == self.first_step > 0
+        if can_restart_here and self.setup.rank == 0 and not is_kept_already:  # the others can use its state
             self.sync.keeper = 0
             self._keep_state()
         if self.sync.leader:
@@ -263,16 +274,14 @@ class ScriptRun(LiveRun):
         self.states.write(name, Saved(self._describe(), self._moments()))
         if sends and leader:
             size, moments = self.states.sizes(name)
-            if self.has_finished and moments > LARGEST_LENT_MOMENTS:
-                moments = 0
             message = m.Kept(step, (size, moments), time.monotonic() - began, self.place)
-            leader.send(message, self.states.contents(name, parts=2 if moments else 1))
+            leader.send(message, self.states.contents(name))
 
     def _moments(self) -> list[Any] | None:
         return self.memory.moments()
 
     def _describe(self) -> dict[str, Any]:
-        return {"groups": self.memory.groups()}
+        return {"groups": self.memory.groups(), "orders": self._orders}
 
     def _take_up(self, name: str) -> None:
         leader = self.sync.leader
@@ -284,6 +293,10 @@ class ScriptRun(LiveRun):
             saved = Saved.from_bytes(parts)
         elif name:
             saved = self.states.read(name)
+        if saved:
+            earlier = saved.state.get("orders", self._orders)
+            self.is_changed = earlier != self._orders
+            self.earlier_world_size = earlier["world size"]
         self._put_back(saved.state if saved else None, is_own=not parts or self.rank == 0)
         if saved and saved.moments is not None:
             self._has_kept_state = self.memory.take_up_moments(saved.moments, saved.state["groups"])

@@ -33,6 +33,10 @@ class Guide(Protocol):
 
     salt: int
 
+    @property
+    def passed(self) -> int:
+        """Batches of the whole pass that are done, beyond its turns."""
+
     def begin(self) -> Cursor:
         """The number of the pass, and how many of its batches are done."""
 
@@ -60,6 +64,7 @@ class Shard:
             parts = _parts_made_by(sampler)
             self._size = max(1, self._size // parts)
             self._rank = self._rank // parts % self._size
+        self.told_length = 0  # once the script has asked for it
         self._pass_number = 0
         self._batches_done = 0  # when the pass began, which is more than none only after a restart
         self._own_loader = _with_indices(loader, self._share_of_indices)
@@ -70,11 +75,20 @@ class Shard:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
+        self.told_length = self._length()
+        return self.told_length
+
+    def _length(self) -> int:
         return math.ceil(len(self._loader) / self._size)
+
+    @property
+    def is_split_by_us(self) -> bool:
+        """Or else a sampler has done some of that."""
+        return self._size == self._script.world_size
 
     def measure(self) -> Measure:
         try:
-            length = len(self)
+            length = self._length()
             stretch = len(self._loader) / length if length else 1.0
         except TypeError:
             return Measure(float(self._size), None)
@@ -95,7 +109,7 @@ class Shard:
             batches = iter(self._own_loader)
         try:
             for turn, batch in enumerate(batches, skipped):
-                index_in_pass = turn * self._size + position
+                index_in_pass = self._guide.passed + turn * self._size + position
                 self._guide.take(size_in(self._loader, index_in_pass, batch) or 0)
                 yield batch
             is_spent = True
@@ -112,7 +126,7 @@ class Shard:
         self._wind(sampler, number)
         order = self._order(sampler, number, self._size * TURNS_AT_ONCE)
         first = list(islice(order, self._size * TURNS_AT_ONCE))
-        if self._size == self._script.world_size > 1:  # the coordinator checks that all drew the same order
+        if self.is_split_by_us and self._size > 1:  # the coordinator checks that all drew the same order
             digest = hashlib.sha256(repr(first).encode()).hexdigest()
             self._script.channel.send(Order(f"{self._guide.salt} {number}", digest))
         yield from self._share(chain(first, order), self._position_in(number), skipped)
@@ -150,6 +164,8 @@ class Shard:
             yield from some
 
     def _share(self, order: Iterator[Any], position: int, skipped: int) -> Iterator[Any]:
+        order = islice(order, self._guide.passed, None)
+
         def next_turn() -> list[Any]:
             return list(islice(order, self._size))
 

@@ -12,6 +12,7 @@ data.
 from __future__ import annotations
 
 import inspect
+import math
 import shutil
 import tempfile
 from collections import Counter
@@ -95,15 +96,16 @@ class Callback:
         self.script = script
         self.trainer = trainer
         self.loss: Any = 0
+        # After a change of the number of workers.
+        self._repeated_batches = 0
+        self._has_lost_its_place = False
         around(trainer, "training_step", self._training_step)
 
     # Restarting.
 
     def write_checkpoint(self, framework: ModuleType, folder: Path) -> None:
         args = self.trainer.args
-        step, world_size = (*(self.script.setup.place or ()), args.world_size)[:2]
-        if args.max_steps <= 0:  # its length is in epochs, which take fewer steps in a larger world
-            step = step * world_size // args.world_size
+        step = self._step_in_this_world(*self.script.setup.place or ())
         pace = {name: getattr(args, name) for name in ("logging_steps", "eval_steps", "save_steps")}
         state = framework.TrainerState(global_step=step, train_batch_size=args.train_batch_size, **pace)
         state.save_to_json(str(folder / "trainer_state.json"))
@@ -113,6 +115,32 @@ class Callback:
                 load(checkpoint, *more, **options)
 
         around(self.trainer, "_load_from_checkpoint", load_weights)
+
+    def _place(self) -> list[int]:
+        trainer = self.trainer
+        place = [trainer.state.global_step, trainer.args.world_size]
+        if trainer.args.max_steps <= 0:
+            place.append(self._steps_in_an_epoch(trainer.callback_handler.train_dataloader))
+        return place
+
+    def _step_in_this_world(self, step: int, world_size: int = 0, steps_in_an_epoch: int = 0) -> int:
+        """Of a place. Epochs take fewer steps in a larger world, and each has its last step filled up."""
+        args = self.trainer.args
+        if args.max_steps > 0 or not steps_in_an_epoch:
+            self._has_lost_its_place = True
+            return step
+        epochs, steps = divmod(step, steps_in_an_epoch)
+        in_an_epoch_now = self._steps_in_an_epoch(self.trainer.get_train_dataloader())
+        if world_size == args.world_size:  # its batches may have another size
+            steps, rest = divmod(steps * in_an_epoch_now, steps_in_an_epoch)
+            repeated = world_size if rest else 0
+        else:
+            steps, repeated = divmod(steps * world_size, args.world_size)
+        self._repeated_batches = repeated * args.gradient_accumulation_steps
+        return epochs * in_an_epoch_now + steps
+
+    def _steps_in_an_epoch(self, loader: Any) -> int:
+        return max(1, math.ceil(len(loader) / self.trainer.args.gradient_accumulation_steps))
 
     def _remembered(self) -> dict[str, Any]:
         trainer, describe = self.trainer, self.run.describe
@@ -175,7 +203,10 @@ class Callback:
         trainer = self.trainer
         model = unwrapped(self.script, trainer.model)
         run = self.run = TrainerRun(self.script, model, [trainer.optimizer], self._remembered)
-        run.plan(run.step + state.max_steps - state.global_step)
+        run.plan(run.step + state.max_steps - state.global_step, by_epochs=args.max_steps <= 0)
+        run.tell_of_repeats(self._repeated_batches)
+        if self._has_lost_its_place:
+            run.warn_of_lost_place()
         if self.script.setup.place:
             state.compute_steps(args, state.max_steps)
             self._put_back(state)
@@ -183,7 +214,8 @@ class Callback:
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """All that follows the step before is done, its evaluation and its save too."""
         self.run.put_back_generators()
-        self.run.keep_state_if_asked([state.global_step, args.world_size])
+        if self.run.sync.keeper is not None:
+            self.run.keep_state_if_asked(self._place())
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self.run.before_step()
@@ -200,7 +232,7 @@ class Callback:
             self.run.look(may_save=control.should_save)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.run.finish()
+        self.run.finish_at(self._place())
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" in logs and not self.run.has_finished:

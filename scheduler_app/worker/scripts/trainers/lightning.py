@@ -22,6 +22,7 @@ from torch import Tensor
 from scheduler_app.worker.jobs.data import sample_count
 from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.patching import around
+from scheduler_app.worker.scripts.rates import wind_to
 from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import unwrapped
 from scheduler_app.worker.scripts.trainers.fabric import SHARDING, take_to_world
@@ -75,6 +76,18 @@ def _have_it_overwrite_later_saves(callback: Any) -> None:
         callback.file_exists = lambda path, trainer: path in callback.best_k_models
 
 
+def _reopen(loop: dict[str, Any], batches_in_an_epoch: float) -> None:
+    """At its end Lightning counts the last epoch as done, even if it was cut short, and keeps its batches."""
+    batches = loop["epoch_loop.batch_progress"]
+    if batches["is_last_batch"] or batches["current"]["processed"] >= batches_in_an_epoch:
+        batches["current"] = dict.fromkeys(batches["current"], 0)
+        batches["is_last_batch"] = False
+        return
+    for counts in loop["epoch_progress"].values():
+        counts["processed"] -= 1
+        counts["completed"] -= 1
+
+
 class First:
     def __init__(self, last: Last) -> None:
         self.last = last
@@ -106,9 +119,9 @@ class First:
         if self.last.run and self.last.run.looks and not trainer.sanity_checking:
             self.last.run.look(may_save=False)
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, trainer: Any, _: Any) -> None:
         if self.last.run:
-            self.last.run.finish()
+            self.last.run.finish_at([trainer.global_step])
 
 
 class Last:
@@ -118,6 +131,9 @@ class Last:
         self.run: TrainerRun | None = None
         self.scored: set[str] = set()  # the names that validation and testing log
         self._batches_before = math.inf  # in an epoch, before a restart
+        self._unwound: dict[
+            int, int
+        ] = {}  # how far the schedulers that were planned anew had come, by number
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if self.run:  # a second training, which runs as it is
@@ -134,10 +150,15 @@ class Last:
         if not self.run or self.run.has_finished:
             return
         total = trainer.estimated_stepping_batches
+        by_epochs = total != trainer.max_steps
+        done = self.run.step
+        if done:
+            self._skip_batches(self.run)
+            self._wind_schedulers(by_epochs=by_epochs)
         if 0 < total < math.inf:
-            self.run.plan(int(total))
-        if self.run.step:
-            self._skip_batches()
+            if by_epochs and self.run.earlier_world_size != self.run.world_size:
+                done = self._steps_to_its_place()
+            self.run.plan(int(total) + self.run.step - done, by_epochs=by_epochs)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         """A restart would leave out what is to follow this batch, so the state then waits for the next."""
@@ -175,6 +196,8 @@ class Last:
             state["state"] = {}
         if "current_model_state" not in checkpoint:  # or else those are an average, which is not the run's
             del checkpoint["state_dict"]
+        if self.run.has_finished:
+            _reopen(checkpoint["loops"]["fit_loop"], self.trainer.num_training_batches)
         kept = {name: value for name, value in checkpoint.items() if name not in NOT_KEPT}
         return {"checkpoint": self.run.describe(kept), "batches": self.trainer.num_training_batches}
 
@@ -185,7 +208,10 @@ class Last:
             checkpoint = connector.dump_checkpoint(weights_only=False)
             moments = [state["state"] for state in checkpoint["optimizer_states"]]
             if run.restored:
-                checkpoint |= run.put_back(run.restored["checkpoint"])
+                restored = run.put_back(run.restored["checkpoint"])
+                if run.is_changed:
+                    self._take_new_rates(restored, checkpoint)
+                checkpoint |= restored
                 self._batches_before = run.restored["batches"]
             else:
                 self._go_to_cursor(run, checkpoint)
@@ -195,6 +221,54 @@ class Last:
             connector.restore_datamodule()
             self.trainer.lightning_module.on_load_checkpoint(checkpoint)
             connector.restore_callbacks()
+
+    def _take_new_rates(self, restored: dict[str, Any], fresh: dict[str, Any]) -> None:
+        """Lightning would restore the old length of a schedule too. One that follows a metric has none."""
+        configs = self.trainer.lr_scheduler_configs
+        if len(configs) != len(restored["lr_schedulers"]):
+            return
+        for index, optimizer in enumerate(self.trainer.optimizers):
+            own = [number for number, config in enumerate(configs) if config.scheduler.optimizer is optimizer]
+            saved = [restored["lr_schedulers"][number] for number in own]
+            if any(configs[number].reduce_on_plateau for number in own):
+                continue
+            if any("last_epoch" not in state for state in saved):
+                continue
+            restored["optimizer_states"][index] = fresh["optimizer_states"][index]
+            for number, state in zip(own, saved, strict=True):
+                self._unwound[number] = state["last_epoch"]
+                restored["lr_schedulers"][number] = fresh["lr_schedulers"][number]
+
+    def _wind_schedulers(self, *, by_epochs: bool) -> None:
+        trainer = self.trainer
+        has_other_epochs = self._batches_before not in (math.inf, trainer.num_training_batches)
+        for number, steps in self._unwound.items():
+            config = trainer.lr_scheduler_configs[number]
+            if by_epochs and has_other_epochs and config.interval == "step":
+                steps = self._steps_to_its_place() // config.frequency
+            wind_to(config.scheduler, steps)
+
+    def _steps_to_its_place(self) -> int:
+        """Those that this number of workers would have taken."""
+        trainer = self.trainer
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        in_an_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        in_this_epoch = math.ceil(batches / trainer.accumulate_grad_batches) % in_an_epoch
+        return trainer.current_epoch * in_an_epoch + in_this_epoch
+
+    def _batches_in_this_world(self, run: TrainerRun, done: int) -> int:
+        """An epoch has fewer in a larger world."""
+        if done >= self._batches_before:
+            return self.trainer.num_training_batches
+        if run.earlier_world_size == run.world_size:  # its batches have another size
+            done, rest = divmod(done * self.trainer.num_training_batches, int(self._batches_before))
+            run.tell_of_repeats(1 if rest else 0)
+            return done
+        if done and 1 in (run.earlier_world_size, run.world_size):  # alone, it draws another order
+            run.warn_of_lost_place()
+        done, repeated = divmod(done * run.earlier_world_size, run.world_size)
+        run.tell_of_repeats(repeated)
+        return min(done, self.trainer.num_training_batches - 1)
 
     def _go_to_cursor(self, run: TrainerRun, checkpoint: dict[str, Any]) -> None:
         """A checkpoint from before format 3 has only the step, the epoch and the batch."""
@@ -219,12 +293,14 @@ class Last:
         wound = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         checkpoint |= {name: wound[name] for name in ("optimizer_states", "lr_schedulers")}
 
-    def _skip_batches(self) -> None:
+    def _skip_batches(self, run: TrainerRun) -> None:
         trainer = self.trainer
         fit_loop = trainer.fit_loop
         counts = fit_loop.epoch_loop.batch_progress.current
-        if self._batches_before < math.inf:  # an epoch has fewer batches in a larger world
-            fewer = counts.processed - counts.processed * trainer.num_training_batches // self._batches_before
+        if self._batches_before == math.inf:
+            run.warn_of_lost_place()
+        elif self._batches_before != trainer.num_training_batches:
+            fewer = counts.processed - self._batches_in_this_world(run, counts.processed)
             vars(counts).update({name: count - fewer for name, count in vars(counts).items()})
         loaders = fit_loop._combined_loader.flattened
         if any(hasattr(loader, "state_dict") for loader in loaders):  # it finds its place by itself

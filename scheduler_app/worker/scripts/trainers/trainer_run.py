@@ -14,6 +14,11 @@ from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import ScriptRun
 from scheduler_app.worker.scripts.values import Describer, Restorer, packed
 
+LOST_PLACE = (
+    "With another number of workers, the trainer cannot find its place in the data exactly. So where it "
+    "goes on, some rows are trained again or skipped."
+)
+
 
 def may_join(script: ScriptProcess, obstacle: str | None) -> bool:
     """A trainer that cannot join still runs on one node, as it would alone."""
@@ -51,6 +56,16 @@ class TrainerRun(ProgramRun):
             self.place = place
             self._keep_state()
 
+    def finish_at(self, place: list[int]) -> None:
+        """Its training is over, and may be extended from there."""
+        self._end_at(place, can_be_extended=True)
+
+    end_with_the_script = ScriptRun.end_with_the_script
+
+    def warn_of_lost_place(self) -> None:
+        if self.earlier_world_size != self.world_size and self.rank == 0:
+            self.script.warn(LOST_PLACE)
+
     def put_back(self, node: Any, target: Any = None) -> Any:
         """Part of `restored`: in place where `target` allows that."""
         return Restorer(self.device, lambda: self.model, self.script.stack.is_own, self._is_own).put_back(
@@ -67,7 +82,7 @@ class TrainerRun(ProgramRun):
         if generators and self._is_own:
             self.put_back(generators, global_generators())
         elif generators:
-            self.seed_by_rank()
+            self.seed_by_rank(self._step)
 
     def send_model_if_replaced(self) -> None:
         """By its best checkpoint or by an average. That is then the run's model."""
