@@ -68,10 +68,6 @@ def submit(
     plan = plan_of_checks(job.outline, checks) if checks else plan
     settings = plan.settings
     secrets.check(settings, sent.secrets)
-    if dry_run and settings.is_script:
-        raise BadInput(
-            "A dry run cannot shorten a script. Try it with its own flags for a few steps instead."
-        )
     if coordinator or user:  # of a detached run, only the scheduler that takes it can tell
         secrets.secrets_for(settings, queued=coordinator is None, sent=sent.secrets)
     largest = max((run.settings for run in plan.runs), key=lambda planned: planned.nodes)

@@ -116,6 +116,8 @@ def dry_run_of(plan: Plan) -> Plan:
     }
     few["local_steps"] = min(run.settings.local_steps or DRY_STEPS, DRY_STEPS)
     few |= {"steps": None, "overlap": "off"}  # so that training and transfer can be timed apart
+    if run.settings.is_script:  # no other run of a script has `steps`, at which the engine cuts it off
+        few |= {"local_steps": DRY_STEPS, "steps": DRY_ROUNDS * DRY_STEPS}
     settings = run.settings.model_copy(update=few | {"nodes": 1, "min_nodes": 1})
     return Plan(settings, [PlannedRun(settings, run.params)], plan.warnings)
 

@@ -94,6 +94,22 @@ def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn
     assert re.search(r"--gpu-type RTX_5090 .*--nodes 2 .*--steps \d+", pair["command"])
 
 
+def test_a_scripts_dry_run_prices_its_epochs_on_other_machines(vast, spawn):
+    flags = "--backend vast --gpu-type RTX_4090 --nodes 2 --budget 20 --dry-run --json -- --epochs 10000"
+    run = spawn("run", "plain_loop", *flags.split(), stderr=subprocess.PIPE)
+    printed, said = run.communicate(timeout=PATIENCE)
+
+    assert run.returncode == 0, said
+    print(said)
+    assert (len(vast.history), vast.instances) == (1, [])
+    figures = json.loads(printed)["dry_run"]
+    assert figures["steps_on_one_worker"] == 640_000 and "320,000 steps on 2 workers" in said
+    options = {option["nodes"]: option for option in figures["options"] if option["gpu_name"] == "RTX 4090"}
+    assert options[2]["seconds"] < options[1]["seconds"]
+    assert re.search(r" run plain_loop .*--nodes 1 .*-- --epochs 10000$", options[1]["command"])
+    assert not any("--steps" in option["command"] for option in figures["options"])
+
+
 def test_a_machine_whose_gpu_fails_and_one_that_is_slow_are_replaced_and_avoided(
     vast, write_job, tmp_path, monkeypatch
 ):
