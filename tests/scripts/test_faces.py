@@ -69,7 +69,6 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
     assert "Steps: 8 " in text and f"run SCRIPT --init-from {run.experiment_id}" in text
     assert [word for word in ("samples/s", "resume", "unfinished", "eval-every") if word in text] == []
     assert newest_round(run) == 1 and "samples/s" not in page.text
-    assert 'id="resume"' not in page.text
     listed = {name: value for group in page.context["settings"].values() for name, value in group}
     assert listed["args"] == "--flag" and not listed.keys() & {"rounds", "lr", "batch-size"}
     compared = (

@@ -222,10 +222,11 @@ class Memory:
             if name in saved["kept"]:
                 self._put_back_kept(saved["kept"][name], thing)
         current = self._variables()
+        are_wound = not self._has_same_plan and "schedules" in saved
         variables = {
             name: node
             for name, node in saved["variables"].items()
-            if self._has_same_plan or not _is_by_plan(current.get(name))
+            if not are_wound or not _is_by_plan(current.get(name))
         }
         values = {name: self._restorer.put_back(node, current.get(name)) for name, node in variables.items()}
         self.stack.assign(

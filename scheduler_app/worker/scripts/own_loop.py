@@ -13,7 +13,7 @@ from scheduler_app.worker.jobs.optimizers import wind_on
 from scheduler_app.worker.scripts.course import Course, Passes
 from scheduler_app.worker.scripts.memory import visible_schedulers
 from scheduler_app.worker.scripts.places import Place
-from scheduler_app.worker.scripts.rates import wind_to
+from scheduler_app.worker.scripts.replanning import Replanning
 from scheduler_app.worker.scripts.schedules import Stretcher
 from scheduler_app.worker.scripts.script_process import ScriptProcess
 from scheduler_app.worker.scripts.script_run import ScriptRun
@@ -22,21 +22,9 @@ from scheduler_app.worker.scripts.values import has_state
 
 FINDS_ITS_PLACE = re.compile(r"\.epochs\(|\.step\b(?!\s*\()")
 CALLS_FINISH = re.compile(r"(?<!wandb)\.finish\(")
-SPLITS_BY_ITSELF = (
-    "The number of workers has changed, and the loop takes its batches from no run.shard. If it finds them "
-    "by the step and the rank, some rows are trained again or skipped."
-)
 OTHER_BATCHES = (
     "The loader's length has changed in mid-epoch. It goes on at the same batch's number, so in this epoch "
     "some rows are trained again or skipped."
-)
-RATE_WOULD_JUMP = (
-    "The script sets its rate by hand and counts its steps, of which its epochs now take another number. So "
-    "the rate would jump, where a scheduler of torch.optim would not."
-)
-TOTAL_HAS_MOVED = (
-    "The loop's total of steps depends on the number of workers, so it would train too much or too little "
-    "from here, where a loop over run.epochs would not."
 )
 EVALUATES_A_SHARE = (
     "A shard is read with no step, so the script seems to evaluate only its worker's share, and the lowest "
@@ -59,14 +47,12 @@ class OwnLoopRun(ScriptRun):
     ) -> None:
         self.course = Course(script.stack, self._keep_state, self._put_back_memory)
         self.stretcher = Stretcher(self.course, steps)
+        self.replanning = Replanning(script, self.course, self.stretcher)
         self.is_putting_back = False
         self._outputs: dict[str, Any] | None = None  # from before the restart, until the first step
         self._given_schedulers = list(schedulers)
         self._advice_given = ""
-        self._rates_seen: set[float] = set()  # two at most
-        self._has_had_other_world = False
         self._first_shard: Shard | None = None
-        self._earlier_last_step: int | None = None  # if only the number of workers has changed since
         self._needs_new_seed = False  # since the generators of its state are another worker's
         seen = [
             scheduler
@@ -135,6 +121,10 @@ class OwnLoopRun(ScriptRun):
             if not self.has_finished:
                 self._finish(can_restart_here=can_restart_here)
 
+    def _finish(self, *, can_restart_here: bool) -> None:
+        self.replanning.check_end()
+        super()._finish(can_restart_here=can_restart_here)
+
     def before_step(self) -> None:
         course = self.course
         if self.has_finished:
@@ -152,8 +142,7 @@ class OwnLoopRun(ScriptRun):
     def count_step(self, lr: Any = 0.0) -> None:
         with self.as_ours():
             self.course.after_step()
-        if len(self._rates_seen) < 2 and isinstance(lr, float):
-            self._rates_seen.add(lr)
+        self.replanning.note_rate(lr)
         super().count_step(lr)
         if self._step == self.course.last_step and not (self.has_finished or self._calls_finish):
             self._keep_last_state()
@@ -167,8 +156,7 @@ class OwnLoopRun(ScriptRun):
 
     def _note_first_step(self) -> None:
         self.stretcher.watch(visible_schedulers(self.script.stack), made_after_join=True)
-        if self._has_other_world:
-            self._follow_other_world()
+        self.replanning.before_first_step(self.memory)
         self.memory.note_first_step(self.course.loops)
         self.script.outputs.note_first_step()
         self._outputs = None
@@ -177,50 +165,12 @@ class OwnLoopRun(ScriptRun):
     def _tell_plan(self) -> None:
         steps = self.stretcher.planned_steps()
         if steps and steps <= self.course.step_limit:
-            if self._has_had_other_world:
+            if self.replanning.has_had_other_world:
                 steps += self._step - self.stretcher.steps_to_its_place()
             self.plan(steps, by_epochs=True)
         elif steps := self.stretcher.given_steps or self.course.last_step:
             share = self._first_shard.told_length if self._first_shard is not None else 0
             self.plan(steps, by_epochs=bool(share) and steps % share == 0)  # as in `epochs * len(loader)`
-
-    # Going on with another number of workers.
-
-    @property
-    def _has_other_world(self) -> bool:
-        return self.earlier_world_size != self.world_size
-
-    def _share_out_anew(self, state: dict[str, Any]) -> None:
-        for place in self.course.places.all.values():
-            place.share_out(self.earlier_world_size, self.world_size)
-        if state["orders"] | {"world size": self.world_size} == self._orders:
-            self._earlier_last_step = state["last step"]
-
-    def _follow_other_world(self) -> None:
-        """Only now, just before the first step, is it known how the loop takes its data."""
-        course = self.course
-        sets_rate_by_hand = len(self._rates_seen) > 1 and not self.stretcher.has_schedulers
-        if sets_rate_by_hand and course.is_ended_by_its_data and self._counts_its_steps():
-            self._refuse_other_world(RATE_WOULD_JUMP)
-        if self._earlier_last_step not in (None, course.last_step):
-            self._refuse_other_world(TOTAL_HAS_MOVED)
-        with self.stretcher.unstretched():
-            for scheduler, steps in self.memory.unwound():
-                wind_to(scheduler, self.stretcher.in_this_world(scheduler, steps))
-        if self.rank == 0 and not course.places.all and course.epochs is None:
-            self.script.warn(SPLITS_BY_ITSELF)
-
-    def _refuse_other_world(self, why: str) -> None:
-        nodes = self.earlier_world_size // self.setup.processes
-        self.script.refuse(f"{why} The run keeps its checkpoint: resume with --nodes {nodes}.")
-
-    def _finish(self, *, can_restart_here: bool) -> None:
-        if self._step == self.first_step < (self._earlier_last_step or 0):
-            self._refuse_other_world(TOTAL_HAS_MOVED)
-        super()._finish(can_restart_here=can_restart_here)
-
-    def _counts_its_steps(self) -> bool:
-        return bool(self.course.reader.step_lines) or self.memory.has_counter_at(self._step)
 
     def _give_advice(self, advice: str) -> None:
         self._advice_given = advice
@@ -252,10 +202,7 @@ class OwnLoopRun(ScriptRun):
         self.place = [self._step] if is_in_its_loop else []  # without one it is neither extended nor reshared
         return self.memory.describe() | {
             "orders": self._orders,
-            "has had other world": self._has_had_other_world,
-            "rates seen": list(self._rates_seen),
-            "last step": self.course.last_step,
-            "paces": self.stretcher.paces,
+            "replanning": self.replanning.describe(),
             "course": self.course.describe(),
             "stretched": self.stretcher.counts,
             "outputs": self.script.outputs.describe(),
@@ -272,25 +219,17 @@ class OwnLoopRun(ScriptRun):
                 self._refuse_to_go_on(state["advice"])
             self.memory.take_up(state, is_own=is_own, is_changed=self.is_changed)
             self.course.take_up(state["course"])
-            self._rates_seen = set(state.get("rates seen", ()))
-            self._has_had_other_world = state.get("has had other world") or self._has_other_world
-            self.stretcher.paces = state.get("paces", {})
-            if self._has_other_world:
-                self._share_out_anew(state)
-            else:
-                self.stretcher.counts = state["stretched"]
-            self._wind_new_schedulers()
+            self.stretcher.counts = state["stretched"]
+            if "replanning" in state:
+                is_same = state["orders"] | {"world size": self.world_size} == self._orders
+                self.replanning.take_up(
+                    state["replanning"], self.earlier_world_size, is_same_otherwise=is_same
+                )
+            self.replanning.wind_schedulers(self.memory)
             self._outputs = state["outputs"] if is_own else None
         elif self._step:  # a checkpoint from before format 3
             self._wind_schedulers()
             self.course.take_up_cursor(self.cursor)
-
-    def _wind_new_schedulers(self) -> None:
-        if self._has_other_world:  # it waits for the first step
-            return
-        with self.stretcher.unstretched():
-            for scheduler, steps in self.memory.unwound():
-                wind_to(scheduler, steps)
 
     def _wind_schedulers(self) -> None:
         """Those that were given to join are taken to count steps, and the others epochs."""
@@ -303,7 +242,7 @@ class OwnLoopRun(ScriptRun):
         self.is_putting_back = True
         with self.as_ours():
             unmade = self.memory.put_back()
-            self._wind_new_schedulers()
+            self.replanning.wind_schedulers(self.memory)
         if self._needs_new_seed:
             self._needs_new_seed = False
             self.seed_by_rank(self._step)
