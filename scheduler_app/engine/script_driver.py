@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from scheduler_app.engine.core import commands, events
 from scheduler_app.engine.core.data_plans import Shares
-from scheduler_app.engine.core.in_step import InStep, started_over
+from scheduler_app.engine.core.in_step import InStep
+from scheduler_app.engine.core.replacements import started_over
 from scheduler_app.engine.core.situation import Situation
 from scheduler_app.engine.core.state import RunState
 from scheduler_app.engine.driver import Driver
@@ -19,6 +20,7 @@ from scheduler_app.engine.tasks import uninterrupted
 from scheduler_app.errors import RoundhouseError
 
 SAFE_POINT_SECONDS = 5.0  # that a stop waits for the script's loop to come round
+NO_FURTHER_STEP = "The script took no further step. To train on, give it a higher total of epochs or steps."
 
 
 class StartingOver(RoundhouseError):
@@ -68,8 +70,17 @@ class ScriptDriver(Driver):
                 self.tasks.fail(StartingOver(command.lender))
             case commands.SendFinal():
                 self.tasks.start(self._send_final(self._scripts[command.rank], command.step))
+            case commands.Finish() if self._has_not_trained_on():
+                super().perform(commands.Finish(f"{NO_FURTHER_STEP} {command.message}".strip()))
             case _:
                 super().perform(command)
+
+    def _has_not_trained_on(self) -> bool:
+        """Although it was extended."""
+        ends = [
+            pointer["steps"] for pointer in self.attempt.assignment.checkpoints if pointer.get("finished")
+        ]
+        return self.attempt.run.has_model and self.attempt.run.ledger.step in ends
 
     def make_session(self, rank: int) -> ScriptSession:
         session = ScriptSession(rank, self.attempt, self.sessions, self.data, self.pacing, self._state_prefix)
@@ -87,7 +98,8 @@ class ScriptDriver(Driver):
             return
 
         def is_known() -> bool:
-            return (0 in self._scripts and self._scripts[0].is_known) or self.pacing.keeping.keeper != 0
+            first = self._scripts.get(0)
+            return self.pacing.keeping.keeper != 0 or bool(first and first.settles_the_start)
 
         await attempt.until(is_known)
         if 0 in self._scripts and self._scripts[0].state.goes_on:
