@@ -16,7 +16,7 @@ from scheduler_app.engine.depots.depot import Depot, DepotLost
 from scheduler_app.engine.depots.merging_node import MergingNode
 from scheduler_app.engine.policy import most_fragments
 from scheduler_app.engine.sessions.post import NotToBeHad, Posting
-from scheduler_app.merging.captures import Captured, momentum_type, parts_of, read_into, room_for
+from scheduler_app.merging.captures import Packing
 from scheduler_app.merging.journal import Entry, Journal
 from scheduler_app.merging.merger import AnyMerger, Tensors
 from scheduler_app.merging.orders import MergeOrder, Method
@@ -40,6 +40,7 @@ class NodeMerger(AnyMerger):
     def __init__(self, node: MergingNode, layout: Layout, method: Method, *, is_untrained: bool) -> None:
         super().__init__(layout, method, is_untrained=is_untrained)
         self.node = node
+        self.packing = Packing(layout, self.codec)
         self.merges = 0
         self.at_home: Tensors | None = None  # a copy of the weights as they are now
         self._depot: Depot | None = None  # that has them
@@ -49,7 +50,7 @@ class NodeMerger(AnyMerger):
 
     @property
     def exact_size(self) -> int:
-        return 4 * self.layout.count + self.layout.buffer_bytes(range(len(self.layout.buffers)))
+        return self.packing.size(has_momentum=False)
 
     def retire(self) -> None:
         """Another has its place in the depot."""
@@ -62,9 +63,9 @@ class NodeMerger(AnyMerger):
         start = self.at_home
         assert start
         has_momentum = start.momentum is not None
-        size = self.exact_size + has_momentum * self.layout.count * momentum_type(self.method).itemsize
+        size = self.packing.size(has_momentum=has_momentum)
         try:
-            parcel = await depot.upload(parts_of(start, self.method), size)
+            parcel = await depot.upload(self.packing.parts_of(start), size)
         except NotToBeHad:
             depot.lose("it does not take the weights")
             raise DepotLost from None
@@ -263,11 +264,10 @@ class Capture:
                 raise NotToBeHad
             self._order(depot)
         captured = await depot.read(self._answer, d.Captured)
-        room = room_for(self.layout, self.merger.method, has_momentum=captured.has_momentum)
-        size = sum(tensor.nbytes for tensor in room)
-        await depot.download(Parcel(depot.number, self._parcel.name, size), partial(read_into, room))
-        self.merger.node.attempt.account.carried("checkpoints", size)
-        tensors = await asyncio.to_thread(Captured.of, self.layout, room)
+        packing = self.merger.packing
+        parcel = Parcel(depot.number, self._parcel.name, packing.size(has_momentum=captured.has_momentum))
+        tensors = await depot.download(parcel, partial(packing.read, has_momentum=captured.has_momentum))
+        self.merger.node.attempt.account.carried("checkpoints", parcel.size)
         if not await asyncio.to_thread(_is_finite, tensors):
             depot.lose("it sent weights that are not finite")
             raise DepotLost

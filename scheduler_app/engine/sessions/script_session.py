@@ -15,6 +15,7 @@ from scheduler_app.engine.sessions.data_feed import RunData
 from scheduler_app.engine.sessions.lending import lend
 from scheduler_app.engine.sessions.post import Posting
 from scheduler_app.engine.sessions.script_state import ScriptSessionState
+from scheduler_app.engine.sessions.script_trial import Trial
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
 from scheduler_app.engine.sessions.state import Order, ReadOwnWeights, ReadState
 from scheduler_app.engine.storage.restore_points import KeptState
@@ -53,6 +54,7 @@ class ScriptSession(WorkerSession):
         self._has_started = False
         self._is_ending = False
         self._lending: set[str] = set()  # tickets
+        self.trial = Trial(attempt, self.state) if attempt.assignment.settings.steps else None
         if rank == 0:
             self.files.on_fetched = self._note_files
 
@@ -60,9 +62,8 @@ class ScriptSession(WorkerSession):
         return ScriptSessionState(self.rank, self.pacing, self.outbox, lambda: self.attempt.model.merger)
 
     @property
-    def is_known(self) -> bool:
-        """Whether its state's `goes_on` can be told yet."""
-        return self.state.has_said_ready or self.tasks.are_over
+    def settles_the_start(self) -> bool:
+        return self.state.settles_the_start(is_over=self.tasks.are_over)
 
     def send(self, message: Sendable) -> None:
         if isinstance(message, m.Collected):  # it must not wait behind weights
@@ -108,6 +109,7 @@ class ScriptSession(WorkerSession):
         attempt, layout = self.attempt, self.attempt.model.merger.layout
         snapshot, _ = await receive_first_weights(self.link, reply, layout, attempt.assignment.settings)
         attempt.account.carried("final weights", reply.size)
+        await attempt.model.checkpoints.save()  # the last merge and its state, for an extension
         await attempt.model.reshape(layout, replace(snapshot, progress=attempt.run.progress), attempt.run)
         await attempt.model.checkpoints.save()
 
@@ -118,6 +120,8 @@ class ScriptSession(WorkerSession):
         path = checkpoints.new_name("state", "bin")
         name = f"{self.state_prefix}-{message.step}"
         kept = await KeptState.receive(checkpoints.folder, path, name, message, self.link.data(size))
+        if self.state.has_final and self.state.ready.restarts != "in place":
+            kept = replace(kept, only_extends=True)
         attempt.account.carried("state", size)
         checkpoints.offer_state(kept, attempt.run.progress, awaits_files=self.rank == 0)
         self.tell(events.StateKept(message.step, message.seconds + time.monotonic() - began))
@@ -147,6 +151,10 @@ class ScriptSession(WorkerSession):
                 self._lend(notice)
             case m.Planned():
                 self._take_plan(notice.steps)
+                if self.trial:
+                    self.trial.note_plan(notice)
+            case m.LoneSteps() if self.trial:
+                self.trial.end_with(notice)
             case m.FirstStep():
                 self.fingerprints = set(notice.fingerprints)
                 if any(self.fingerprints & other.fingerprints for other in self._others()):
@@ -193,6 +201,8 @@ class ScriptSession(WorkerSession):
         self.tell(events.ScriptStarted(self.rank))
         if self.rank == 0:
             self.tasks.start(self._keep_collecting())
+        if self.trial:
+            self.tasks.start(self.trial.end_if_it_takes_no_steps())
 
     def _take_order(self, order: m.Order) -> None:
         self.orders = dict([*self.orders.items(), (order.name, order.digest)][-RECENT_ORDERS:])
