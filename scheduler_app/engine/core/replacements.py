@@ -106,6 +106,10 @@ class Replacements:
     def _is_split(self) -> bool:
         """An earlier coordinator has started only part of the world, which cannot train without the rest."""
         waiting = {worker.rank for worker in self.run.workers_in(Phase.IDLE)} - self.scripts.taken_over.keys()
+        members = [worker for worker in self.run.remaining if self.world.has_member(worker.rank)]
+        are_too_few = bool(self.world.newcomers) and len(members) < self.run.policy.min_nodes
+        if are_too_few and not self.run.has_started:
+            return True
         return bool(self.scripts.taken_over) and any(self.world.has_member(rank) for rank in waiting)
 
     def _is_worth_restarting(self) -> bool:
