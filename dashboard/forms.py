@@ -34,6 +34,7 @@ HELP = {
     "Every combination becomes a run.",
     "init_from": "Starting weights: the id of a run, such as 7.2",
     "data": "Uploads, one on each line, as NAME=upload:DIGEST. The train and run commands make them.",
+    "include": "Hidden files that go along, one on each line. Replace the file after you change this.",
     "env": "One on each line. NAME=VALUE is stored and shown. A NAME alone passes a secret of the server's.",
 }
 
@@ -63,6 +64,7 @@ class SubmitForm(forms.Form):
         self.words_field = "command" if outline.is_command else "args"
         self.words_group = {"command": COMMAND, "script": ARGUMENTS, "job": PARAMETERS}[outline.kind]
         self.names = [name for name in settings_for(script=self.is_script) if name not in ("params", "args")]
+        self.packed_with = outline.include
         self.own_sweep = layered(outline.settings)["sweep"]
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
         defaults |= SCRIPT_DEFAULTS if self.is_script else {}
@@ -120,7 +122,7 @@ class SubmitForm(forms.Form):
                 continue
             if parameter:
                 given["params"] |= {parameter.name: text} if text or parameter.type == "str" else {}
-            elif name == "data":
+            elif name in ("data", "include"):
                 given[name] = [line for line in map(str.strip, text.splitlines()) if line]
             elif name == "env":
                 given[name] = _env_entries(text)
@@ -145,6 +147,14 @@ class SubmitForm(forms.Form):
         if len(dict(entries)) < len(entries):
             raise forms.ValidationError("A name is swept on two lines. Put its values on one.")
         return dict(entries)
+
+    def clean_include(self) -> str:
+        """The files were chosen at the upload, so a new pattern would bring nothing."""
+        text: str = self.cleaned_data["include"]
+        for pattern in filter(None, map(str.strip, text.splitlines())):
+            if pattern.replace("\\", "/") not in self.packed_with:
+                raise forms.ValidationError(f"The job was uploaded without {pattern}. Replace the file now.")
+        return text
 
     def clean_env(self) -> str:
         text: str = self.cleaned_data["env"]
@@ -185,11 +195,16 @@ class SubmitForm(forms.Form):
             texts[self.words_field] = shlex.join(_words(settings["args"]))
         texts["sweep"] = "\n".join(_sweep_line(name, values) for name, values in settings["sweep"].items())
         texts["data"] = "\n".join(as_data_entries(settings["data"]))
+        texts["include"] = "\n".join(_patterns(settings["include"]))
         texts["env"] = "\n".join(settings["env"])
         for name, parameter in self.parameters.items():
             value = settings["params"].get(parameter.name, None if parameter.defaults else parameter.default)
             texts[name] = repr(value) if parameter.type == "literal" and value is not None else _text(value)
         return texts
+
+
+def _patterns(include: Any) -> list[str]:
+    return Settings.parse({"include": include}).include
 
 
 def _words(args: Any) -> list[str]:
@@ -221,7 +236,7 @@ def _setting_field(name: str, backends: Sequence[str]) -> forms.Field:
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "lr = 0.1, 0.03, 0.01"})
     elif name == "env":
         widget = forms.Textarea({"rows": 3, "spellcheck": "false", "placeholder": "NCCL_DEBUG=INFO"})
-    elif name == "data":
+    elif name in ("data", "include"):
         widget = forms.Textarea({"rows": 2, "spellcheck": "false"})
     elif choices:
         widget = _select(backends if name == "backend" else choices)

@@ -3,7 +3,7 @@
 import filecmp
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from django.http import HttpRequest
 
 from scheduler_app import actions
 from scheduler_app.disk import noticing_full_disk
+from scheduler_app.errors import BadInput
 from scheduler_app.models import Job
 from scheduler_app.spec.archive import check_limits
 from scheduler_app.spec.bundle import Label
@@ -19,7 +20,12 @@ from scheduler_app.spec.project import COMMAND
 
 @contextmanager
 def uploaded_job(
-    request: HttpRequest, label: Label | None = None, *, is_script: bool = False, entry: str | None = None
+    request: HttpRequest,
+    label: Label | None = None,
+    *,
+    is_script: bool = False,
+    entry: str | None = None,
+    include: Sequence[str] = (),
 ) -> Iterator[Job]:
     """The request's file `job`, which is kept unless the block raises. A `label` makes it a packed bundle.
 
@@ -46,5 +52,17 @@ def uploaded_job(
         if entry == COMMAND and suffix != ".zip" and not label:
             source = path.parent
         args = () if is_script else None
-        with actions.tentative_snapshot(source, args, label, entry=entry, uploaded=True) as job:
+        base = _base_of(label, request)
+        with actions.tentative_snapshot(
+            source, args, label, base=base, include=include, entry=entry, uploaded=True
+        ) as job:
             yield job
+
+
+def _base_of(label: Label | None, request: HttpRequest) -> Job | None:
+    """Only one's own code can be built on."""
+    if not (label and label.base):
+        return None
+    if base := Job.objects.filter(digest=label.base, experiments__owner=request.user.pk).first():
+        return base
+    raise BadInput("The server no longer has the earlier upload of this job. Send all of it.", "base")

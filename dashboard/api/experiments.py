@@ -88,7 +88,8 @@ def submit(request: HttpRequest, response: HttpResponse) -> Any:
     label = bodies.label_from(bodies.text_of(request, "bundle"))
     entry = None if given.get("command") is None else COMMAND
     is_script = entry == COMMAND or given.get("args") is not None
-    with uploaded_job(request, label, is_script=is_script, entry=entry) as job:
+    include = Settings.parse({"include": given.get("include", [])}).include
+    with uploaded_job(request, label, is_script=is_script, entry=entry, include=include) as job:
         rules.check_submit(user, job, given)
         experiment = actions.submit(
             job, given, user=user, dry_run=dry_run == "true", shown_hourly=shown, sent=sent

@@ -26,6 +26,7 @@ from scheduler_app.models import Job
 from scheduler_app.spec.outline import read_outline
 from scheduler_app.spec.project import COMMAND, whole_entry
 from scheduler_app.spec.scripts import outline_of_script
+from scheduler_app.spec.settings import Settings
 
 RECENT_JOBS = 6
 
@@ -101,7 +102,10 @@ def _replace_file(request: HttpRequest, job: Job, earlier: dict[str, Any] | None
     backends = rules.allowed_backends(request.user)
     kept = SubmitForm(job.outline, backends, earlier, request.POST).changes()
     try:
-        with uploaded_job(request, is_script=job.outline.is_script, entry=whole_entry(job.entry)) as new:
+        lines = filter(None, map(str.strip, request.POST.get("include", "").splitlines()))
+        include = Settings.parse({"include": list(lines)}).include
+        entry = whole_entry(job.entry)
+        with uploaded_job(request, is_script=job.outline.is_script, entry=entry, include=include) as new:
             form = SubmitForm(new.outline, backends, earlier, kept=kept)
     except (BadInput, DiskFull) as error:
         form = SubmitForm(job.outline, backends, earlier, kept=kept)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from roundhouse.client.connection import Connection
-from roundhouse.client.errors import Unreachable
+from roundhouse.client.errors import BadInput, Unreachable
+from roundhouse.client.snapshots import Upload
 from roundhouse.client.uploads import uploaded
 from scheduler_app.spec.bundle import Label
 from scheduler_app.spec.plan import make_plan
@@ -33,28 +34,47 @@ def submit(
 ) -> dict[str, Any]:
     """Gives the experiment's document. `values` is where the secrets that `env` names are looked up."""
     with requested(source, flags) as request, ExitStack() as stack:
-        target = Path(stack.enter_context(tempfile.TemporaryDirectory()), "job.zip")
-        bundle = packed(request.path, request.args, target, request.data, entry=request.entry)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        target = scratch / "snapshot.zip"
+        bundle = packed(
+            request.path, request.args, target, request.data, include=request.include, entry=request.entry
+        )
         given = request.settings(bundle.outline)
         settings = make_plan(bundle.outline, given).settings  # Most mistakes show here, before any upload.
         if settings.data:
             given = {**given, "data": uploaded(connection, settings.data, on_task)}
         parts = {
-            "bundle": Label.of(bundle).model_dump_json(),
             "settings": json.dumps(given, default=str),
             "secrets": json.dumps({name: values[name] for name in settings.secret_names if name in values}),
             "dry_run": json.dumps(dry_run),
             "shown_hourly": "" if shown_hourly is None else str(shown_hourly),
         }
-        files = {"job": stack.enter_context(target.open("rb")), **_inputs(settings, stack)}
+        upload = Upload(target, Label.of(bundle), connection.server.url)
+        inputs = _inputs(settings, stack)
         # With the key, a try whose reply was lost and the try after it start one experiment.
         headers = {"Idempotency-Key": key or secrets.token_urlsafe(16)}
+
+        def post(*, whole: bool) -> dict[str, Any]:
+            label = upload.write(scratch / "job.zip", whole=whole)
+            with (scratch / "job.zip").open("rb") as job:
+                data = parts | {"bundle": label.model_dump_json()}
+                return _post(connection, data=data, files={"job": job, **inputs}, headers=headers)
+
         try:
-            return connection.json("POST", "experiments", data=parts, files=files, headers=headers)
-        except Unreachable as error:
-            raise Unreachable(
-                f"{error} The job may have arrived, so see `status` before you retry."
-            ) from None
+            document = post(whole=False)
+        except BadInput as error:
+            if error.field != "base":
+                raise
+            document = post(whole=True)
+        upload.remember(document["job"]["digest"])
+        return document
+
+
+def _post(connection: Connection, **request: Any) -> dict[str, Any]:
+    try:
+        return connection.json("POST", "experiments", **request)
+    except Unreachable as error:
+        raise Unreachable(f"{error} The job may have arrived, so see `status` before you retry.") from None
 
 
 def _inputs(settings: Settings, stack: ExitStack) -> dict[str, IO[bytes]]:

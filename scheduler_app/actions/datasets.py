@@ -20,7 +20,9 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job
 from scheduler_app.models.jobs import data_store
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies
+from scheduler_app.protocol.files import stays_inside
 from scheduler_app.protocol.manifest import Manifest, hash_of
+from scheduler_app.protocol.outside import is_in_the_way, name_for
 from scheduler_app.spec.data import UPLOAD, as_setting, is_inside, is_under, located, split
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.settings import Settings, with_plain_names
@@ -143,14 +145,20 @@ def _manifest_of(folder: Path) -> Manifest:
 
 def _check_clash(job: Job, name: str, manifest: Manifest) -> None:
     """The data takes the place of whatever the job has under its name."""
+    layout = job.outline.layout
+    given = name
+    name = name_for(layout.from_top(given))
+    if not stays_inside(name) or is_under(layout.start, name) or is_in_the_way(name):
+        advice = "Give it a name within the working folder: NAME=PATH."
+        raise BadInput(f"data cannot appear at {given}, so far outside the project. {advice}", "data")
     with zipfile.ZipFile(job.bundle) as bundle:
-        members = bundle.namelist()
+        members = [member.filename for member in bundle.infolist() if not member.is_dir()]
     for member in members:
         is_supplied = member == name if manifest.is_file else member[len(name) + 1 :] in manifest.files
-        hides_it = is_under(member, name) and (not is_supplied or member == job.entry)
+        hides_it = is_under(member, name) and (not is_supplied or member == layout.from_top(job.entry))
         if hides_it or name.startswith(f"{member}/"):
             advice = "Give the data another name: NAME=PATH."
-            raise BadInput(f"data would appear at {name}, and hide the job's {member}. {advice}", "data")
+            raise BadInput(f"data would appear at {given}, and hide the job's {member}. {advice}", "data")
 
 
 def _checked(encoded: bytes) -> Manifest:

@@ -1,6 +1,7 @@
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from django.db.models import QuerySet
@@ -8,9 +9,9 @@ from django.utils import timezone
 
 from scheduler_app.actions import datasets, store
 from scheduler_app.models import Job
-from scheduler_app.spec.bundle import Label, repack
+from scheduler_app.spec.bundle import Bundle, Label
 from scheduler_app.spec.outline import Outline
-from scheduler_app.spec.project import goes_whole, repack_project
+from scheduler_app.spec.repacking import repack
 from scheduler_app.spec.sources import packed
 
 
@@ -20,7 +21,7 @@ def snapshot(source: Path, args: Sequence[str] | None = None, *, entry: str | No
     With `args`, even none, it is a script, and the files that they name go with it.
     With the `entry` COMMAND, it is the folder or zip in which a command runs.
     """
-    return _snapshot(source, args, None, {}, entry=entry)[0]
+    return _snapshot(partial(packed, source, args, entry=entry))[0]
 
 
 @contextmanager
@@ -30,15 +31,22 @@ def tentative_snapshot(
     label: Label | None = None,
     data: Mapping[str, str] = {},
     *,
+    base: Job | None = None,
+    include: Sequence[str] = (),
     entry: str | None = None,
     uploaded: bool = False,
 ) -> Iterator[Job]:
     """A snapshot to submit at once. If that is refused, nothing new stays on the disk.
 
-    With a `label`, `source` is a bundle that was packed elsewhere. The paths of `data` are left out.
+    With a `label`, `source` is a bundle that was packed elsewhere, or what differs in it from `base`.
+    The paths of `data` are left out.
     With an `entry`, it is the whole folder or zip of a command or a shell script.
     """
-    job, is_new = _snapshot(source, args, label, data, entry=entry, uploaded=uploaded)
+    if label:
+        pack = partial(repack, source, label, base=base and base.bundle)
+    else:
+        pack = partial(packed, source, args, data=data, include=include, entry=entry, uploaded=uploaded)
+    job, is_new = _snapshot(pack)
     try:
         yield job
     except Exception:
@@ -54,23 +62,10 @@ def discard_unused() -> None:
     datasets.discard_unused()
 
 
-def _snapshot(
-    source: Path,
-    args: Sequence[str] | None,
-    label: Label | None,
-    data: Mapping[str, str],
-    *,
-    entry: str | None = None,
-    uploaded: bool = False,
-) -> tuple[Job, bool]:
+def _snapshot(pack: Callable[[Path], Bundle]) -> tuple[Job, bool]:
     discard_unused()
     with store.draft() as draft:
-        if not label:
-            bundle = packed(source, args, draft, data, entry=entry, uploaded=uploaded)
-        elif goes_whole(label.entry):
-            bundle = repack_project(source, label, draft)
-        else:
-            bundle = repack(source, label, draft)
+        bundle = pack(draft)
         identity = {name: getattr(bundle, name) for name in ("name", "entry", "commit", "branch")}
         with store.keeping(draft) as digest:
             same = Job.objects.filter(digest=digest, **identity)
@@ -78,7 +73,7 @@ def _snapshot(
             job = next(alike, None) or Job(digest=digest, **identity)
             is_new = job.pk is None
             # A job that an earlier version stored gains what this one can tell of it.
-            job.declared = bundle.outline.model_dump()
+            job.declared = bundle.outline.model_dump(mode="json")
             job.format = Job.FORMAT
             if not is_new and not job.experiments.exists():
                 job.created_at = timezone.now()  # or it might be discarded under the form that opens now
@@ -88,8 +83,10 @@ def _snapshot(
 
 
 def _declares_alike(one: Outline, other: Outline) -> bool:
-    """One file may be both a job and a script, and a script's dependencies are not part of its digest."""
-    return one.is_script == other.is_script and (not one.is_script or one.dependencies == other.dependencies)
+    """One file may be both a job and a script, and how a script is run is not part of its digest."""
+    if one.is_script and other.is_script:
+        return one.dependencies == other.dependencies and one.layout == other.layout
+    return one.is_script == other.is_script
 
 
 def _discard(jobs: QuerySet[Job]) -> None:

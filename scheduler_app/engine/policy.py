@@ -1,7 +1,9 @@
 """What the state and the workers are each told of a run's settings."""
 
 import logging
+import posixpath
 import time
+import zipfile
 from typing import cast
 
 from scheduler_app.engine.core.schedule import Length
@@ -10,6 +12,8 @@ from scheduler_app.engine.files.file_store import most_file_bytes
 from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.engine.storage.restore_points import from_last_restore_point, place_of
 from scheduler_app.protocol.messages import Data, Setup, Training
+from scheduler_app.protocol.outside import name_for
+from scheduler_app.spec.data import is_under
 from scheduler_app.spec.scripts import filled
 from scheduler_app.spec.settings import Settings
 
@@ -93,14 +97,7 @@ def setup_for(
         entry=assignment.entry,
         args=None if settings.args is None else filled(settings.args, settings.params),
         most_file_bytes=most_file_bytes(settings),
-        data=[
-            Data(
-                name=source.name,
-                digest=source.digest,
-                path=str(source.path) if reads_in_place(settings) else "",
-            )
-            for source in assignment.data
-        ],
+        data=_data_of(assignment),
         dependencies=outline.dependencies,
         defaults={
             parameter.name: parameter.default for parameter in outline.parameters if not parameter.required
@@ -118,5 +115,26 @@ def setup_for(
         resumes=settings.resumes,
         merges_each_step=settings.local_steps == 1,
         place=place_of(from_last_restore_point(assignment.checkpoints)),
+        start_folder=outline.layout.start,
+        package=outline.layout.package,
+        python_path=outline.layout.python_path,
         logs=logging.getLogger("scheduler_app.worker").isEnabledFor(logging.DEBUG),
     )
+
+
+def _data_of(assignment: Assignment) -> list[Data]:
+    """`../tokens.bin` also appears as `tokens.bin`, unless something else has that name."""
+    layout = assignment.outline.layout
+    sources = {name_for(layout.from_top(source.name)): source for source in assignment.data}
+    if above := [source for source in assignment.data if source.name.startswith("../")]:
+        with zipfile.ZipFile(assignment.bundle) as bundle:
+            members = bundle.namelist()
+        for source in above:
+            name = layout.from_top(posixpath.basename(source.name))
+            if not any(is_under(other, name) for other in (*members, *sources)):
+                sources[name] = source
+    in_place = reads_in_place(assignment.settings)
+    return [
+        Data(name=name, digest=source.digest, path=str(source.path) if in_place else "")
+        for name, source in sources.items()
+    ]

@@ -13,6 +13,7 @@ PLACEHOLDERS = {
     "params": "NAME=VALUE",
     "sweep": "NAME=A,B",
     "data": "[NAME=]PATH",
+    "include": "PATTERN",
     "env": "NAME[=VALUE]",
     "init_from": "ID|FILE",
     "best": "METRIC:max|min",

@@ -26,8 +26,9 @@ from scheduler_app.management.terminal.tail import Wanted
 from scheduler_app.models import Coordinator, Experiment, JobRun, State
 from scheduler_app.models.connections import skipped_if_cut_off, wait_for_database
 from scheduler_app.reports.exports.json_document import experiment_document
-from scheduler_app.reports.formats import gist
+from scheduler_app.reports.formats import gist, one_line
 from scheduler_app.reports.run.settings import length_of, method_of
+from scheduler_app.spec.contents import summary_of
 from scheduler_app.units import counted
 
 if TYPE_CHECKING:
@@ -118,6 +119,11 @@ class TrainingCommand(RoundhouseCommand):
             length = length_of(spec, experiment.job.outline.kind)
             plan = f"{length} on {counted(spec.nodes, f'{spec.backend} worker')}{method_of(spec)}"
         self.log.show([[(f"Experiment {experiment}", "bold"), (f" ({gist(experiment.name)}): {plan}", "")]])
+        outline = runs[0].job.outline
+        if outline.is_script or outline.contents.left_behind:
+            summary = summary_of(outline.contents, outline.layout)
+            for heading, text in summary.items():
+                self.log.say(f"{heading}: {one_line(text)}", "dim")
 
     def _leave_queued(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:
         waiting = runs.filter(state=State.PENDING).exclude(message="").first()

@@ -28,7 +28,7 @@ class Project(models.Model):
 class Job(models.Model):
     """An immutable snapshot of code."""
 
-    FORMAT = 2  # of the bundle and of `declared`; 1 has no scripts
+    FORMAT = 3  # of the bundle and of `declared`; 2 has no links, empty folders or layout, and 1 no scripts
 
     name = fields.CharField(max_length=255)
     digest = fields.CharField(max_length=64, db_index=True)

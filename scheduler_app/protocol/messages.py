@@ -4,7 +4,9 @@ A worker's life, with the coordinator's messages on the left:
 
     Setup                     ->
                               <-  FilesLeft     if the rank's last start left files, which are fetched first
-                              <-  Need          for each file that the node has not cached
+                              <-  NeedRecords   if the node lacks the job's snapshot; then NeedRanges of it
+    File + data               ->
+                              <-  Need          for starting weights; and NeedLeftBehind
     File + data               ->
                               <-  NeedFiles     for what earlier starts of a script wrote
     File + data               ->
@@ -166,9 +168,19 @@ class Training(TypedDict):
 class Data(TypedDict):
     """One entry of the setting `data`."""
 
-    name: str  # in the working folder
+    name: str  # in the project, as protocol/outside.py writes it
     digest: str  # of its manifest
     path: str  # where the worker reads it in place, or "" if the node needs a copy
+
+
+class LeftBehind(TypedDict):
+    """A file or folder that did not go along."""
+
+    path: str  # from the top of the project
+    holds: list[str] | None  # a folder's names, if they are known
+    is_listed: bool  # whether code that lists the folder around it would want it
+    why: str
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -210,7 +222,7 @@ class Setup(ToWorker):
     gpus: list[str]  # UUIDs
     threads: int | None  # for each process; None takes every core
     bundle: str  # the job's zip, by its SHA-256
-    entry: str  # "" for a command
+    entry: str  # from the start folder; "" for a command
     args: list[str] | None  # of a script, or all of a command's words; None for a job
     most_file_bytes: int
     data: list[Data]
@@ -230,6 +242,10 @@ class Setup(ToWorker):
     resumes: bool  # the program goes on from its own checkpoint
     merges_each_step: bool
     place: list[int] | None  # of the restore point that a script starts at, as Kept gave it
+    # These are folders of the snapshot.
+    start_folder: str = "."
+    package: str | None = None  # Its pyproject.toml is installed.
+    python_path: list[str] = field(default_factory=list)
     version: int = VERSION
 
     @property
@@ -425,7 +441,8 @@ class Workspace(ToWorker):
     leash: str  # a named pipe, for a script's witness (worker/processes.py)
     kept_state: str  # where the optimizers' state is, or is to be
     began: int = 0  # in nanoseconds; a file that is newer was written by this start
-    project: str = ""  # where a command's project is installed
+    project: str = ""  # where the project's package is installed
+    watching: str = ""  # the path of the Brief for commands/watching.py
     is_taken: bool = False  # another process of the command has joined the run
 
 
@@ -641,6 +658,23 @@ class Attached(FromWorker):
 @dataclass(frozen=True)
 class Need(FromWorker):
     digest: Name
+
+
+@dataclass(frozen=True)
+class NeedRecords(FromWorker):
+    """Of the snapshot. The File is JSON. It is compressed with zlib, as are those of the next two."""
+
+
+@dataclass(frozen=True)
+class NeedRanges(FromWorker):
+    """Their bytes come end to end, in as many Files as it takes."""
+
+    ranges: list[tuple[Size, Size]]  # offsets and sizes
+
+
+@dataclass(frozen=True)
+class NeedLeftBehind(FromWorker):
+    """It is no part of Setup, since it may change while a worker lasts."""
 
 
 @dataclass(frozen=True)

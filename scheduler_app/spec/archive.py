@@ -1,49 +1,60 @@
 """Unpacks a user's zip as Finder, Explorer or `zip` made it, within the limits of a job."""
 
 import io
-import stat
 import unicodedata
 import zipfile
 import zlib
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from scheduler_app.errors import BadInput
+from scheduler_app.protocol.snapshot import extract
 
 MAX_BYTES = 2 << 30
-MAX_FILES = 20_000
+MAX_FILES = 100_000
 MAX_DEPTH = 100
-MAX_LISTING_BYTES = 16 << 20
+MAX_LISTING_BYTES = 32 << 20
 CLUTTER = {"__pycache__", "__MACOSX", "node_modules", "Thumbs.db", "desktop.ini"}
 NAMED_IN_UTF8 = 1 << 11
 
 
-def check_limits(files: int, size: int) -> None:
+def check_limits(files: int, size: int, largest: Callable[[], str] = str) -> None:
     if files > MAX_FILES or size > MAX_BYTES:
         limit = f"{MAX_FILES:,} files" if files > MAX_FILES else "2 GiB"
-        raise BadInput(
-            f"The job is over the limit of {limit}. Name large data with --data.",
-            "job",
-        )
+        advice = "Name large data with --data, and have git ignore what is not needed."
+        raise BadInput(f"The job is over the limit of {limit}.{largest()} {advice}", "job")
 
 
 def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in CLUTTER
 
 
-def unzip(source: Path, folder: Path) -> Path:
+def unzip(source: Path, folder: Path, but: Container[str] = ()) -> Path:
     """Unpacks the zip, and returns the first folder that holds more than just another folder."""
+    with _opened(source) as archive:
+        members = [member for member in _members(archive, source.name) if member.filename not in but]
+        extract(archive, members, lambda name: (folder, name))
+    inner = folder
+    while len(top := [path for path in inner.iterdir() if is_visible(path.name)]) == 1:
+        if top[0].is_symlink() or not top[0].is_dir():
+            break
+        inner = top[0]
+    return inner
+
+
+def names_in(source: Path) -> list[str]:
+    with _opened(source) as archive:
+        return [member.filename for member in _members(archive, source.name)]
+
+
+@contextmanager
+def _opened(source: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with _Bounded(source) as file, zipfile.ZipFile(file) as archive:
-            for member in _members(archive, source.name):
-                path = Path(archive.extract(member, folder))
-                if member.external_attr >> 16 & stat.S_IXUSR:
-                    path.chmod(0o755)
+            yield archive
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError, ValueError) as error:
         raise BadInput(f"{source.name} cannot be unpacked ({error}). Zip it anew.", "job") from None
-    while len(top := [path for path in folder.iterdir() if is_visible(path.name)]) == 1 and top[0].is_dir():
-        folder = top[0]
-    return folder
 
 
 class _Bounded(io.FileIO):
@@ -69,7 +80,7 @@ def _members(archive: zipfile.ZipFile, name: str) -> list[zipfile.ZipInfo]:
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # zipfile unpacks the others into memory whole, whatever size they declare.
             raise BadInput(f"{name} is not compressed with Deflate. Zip it anew with that method.", "job")
-        if path.parts and not member.is_dir() and CLUTTER.union([".git"]).isdisjoint(path.parts):
+        if path.parts and CLUTTER.union([".git"]).isdisjoint(path.parts):
             members.append(member)
     check_limits(len(members), sum(member.file_size for member in members))
     return members

@@ -41,7 +41,7 @@ def checked_data(entries: list[str]) -> list[str]:
             raise ValueError("it takes a file or folder. Download a URL in prepare(), or in the script")
         if name is None and UPLOAD.fullmatch(path):
             raise ValueError("an upload needs a name. Write NAME=upload:DIGEST")
-        if name is not None and not is_inside(name):
+        if name is not None and not is_near(name):
             raise ValueError("NAME is a path within the working folder, such as tokens.bin or data/train")
     return list(dict.fromkeys(entries))
 
@@ -49,11 +49,14 @@ def checked_data(entries: list[str]) -> list[str]:
 def split(entry: str) -> tuple[str | None, str]:
     """A path with = in it, as Parquet's partitions have, is written from ./ or /."""
     name, equals, path = entry.partition("=")
-    return (
-        (name.strip(), path.strip())
-        if equals and not entry.startswith(("./", "../", "/", "~"))
-        else (None, entry)
-    )
+    is_located = path.startswith(("/", "upload:"))  # as `as_setting` writes it
+    is_path = entry.startswith(("./", "/", "~")) or (entry.startswith("../") and not is_located)
+    return (name.strip(), path.strip()) if equals and not is_path else (None, entry)
+
+
+def is_near(name: str) -> bool:
+    """Inside the working folder, or after some steps up from it."""
+    return is_inside(re.sub(r"^(\.\./)+", "", name))
 
 
 def is_inside(name: str) -> bool:
@@ -79,6 +82,8 @@ def located(entries: Iterable[str], base: Path, folder: Path | None = None) -> d
                 raise BadInput(f"data cannot be {given}, the working folder itself. {advice}", "data")
             names = (own, os.path.expanduser(given), Path(path).name)  # noqa: PTH111
             name = next((other for other in names if is_inside(other)), "")
+            if own == os.path.normpath(given) and is_near(own):  # The code will look for it by that path.
+                name = own
             if not name or "=" in name:
                 raise BadInput(f"data needs a plain name for {given}. Write NAME={given}.", "data")
         name = str(PurePosixPath(name))

@@ -19,7 +19,6 @@ STANDARD_KEYS = ("dependencies", "requires_python", "tool")
 @dataclass(frozen=True)
 class Header:
     dependencies: list[str] = field(default_factory=list)
-    include: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     has_dependencies: bool = False  # even an empty list of them
 
@@ -65,17 +64,15 @@ def _block(entry: str, source: str) -> dict[int, str]:
 def _header(table: dict[str, Any]) -> Header:
     table = with_plain_names(table)
     if stray := next((key for key in table if key not in STANDARD_KEYS), None):
-        advice = "Give `dependencies` first, then `[tool.roundhouse]` with settings and include below it."
+        advice = "Give `dependencies` first, then `[tool.roundhouse]` with settings below it."
         raise BadInput(f"{stray} means nothing here. {advice}", stray)
     own = _table(_table(table, "tool"), "roundhouse")
     if "dependencies" in own:
         raise BadInput("Move dependencies above [tool.roundhouse].", "dependencies")
-    include = [glob.replace("\\", "/") for glob in _texts(own, "include")]
-    own.pop("include", None)
     Settings.parse(own, partial=True)
     try:
         dependencies = [str(Requirement(line)) for line in _texts(table, "dependencies")]
-        return Header(dependencies, include, own, "dependencies" in table)
+        return Header(dependencies, own, "dependencies" in table)
     except InvalidRequirement as error:
         raise BadInput(f'Write each dependency like "peft>=0.10". {error}', "dependencies") from None
 

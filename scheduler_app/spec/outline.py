@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from scheduler_app.errors import Advice, BadInput, LineError, suggestion
 from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arguments
+from scheduler_app.spec.contents import Contents, Layout
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.parameters import SCALARS, Parameter, as_json
 from scheduler_app.spec.settings import Settings
@@ -46,7 +47,9 @@ class Outline(BaseModel):
     functions: list[str] = []
     parameters: list[Parameter] = []
     dependencies: list[str] = []
-    include: list[str] = []
+    include: list[str] = []  # the patterns that it was packed with
+    layout: Layout = Layout()
+    contents: Contents = Contents()
     # These are the job's own defaults, where its header wins over its signatures.
     settings: dict[str, Any] = {}
     unused_settings: dict[str, str] = {}  # Each has the reason why it is unused.
@@ -90,7 +93,6 @@ def _outline(entry: str, read: ReadFile) -> Outline:
         functions=list(definitions),
         parameters=parameters,
         dependencies=header.dependencies,
-        include=header.include,
         settings=signature_defaults | header.settings,
         unused_settings={name: why for name, why in unused.items() if name in Settings.model_fields},
         overruled={

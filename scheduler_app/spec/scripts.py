@@ -1,27 +1,21 @@
 """What sets a script apart from a job: its arguments, its dependencies, and the settings that it lacks."""
 
 import ast
-import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
-
-from scheduler_app.errors import BadInput, LineError
+from scheduler_app.errors import BadInput
 from scheduler_app.spec.effects import chosen
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.outline import UNSTORABLE, Outline, names_adam
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.settings import Settings, plain_name
-from scheduler_app.spec.source import MAX_BYTES, parse, read_source, text_of
-from scheduler_app.text import decode
+from scheduler_app.spec.source import parse, read_source, text_of
 
 # ${NAME} is Hydra's, and {{NAME}} stands for the text {NAME}.
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
-REQUIREMENTS = "requirements.txt"
-OWN_PROJECT = re.compile(r"((-e|--editable)[ =]*)?\./?")
 SCRIPTS_ONLY = ("args", "resumes")
 SCRIPT_DEFAULTS = {"nodes": 1, "local_steps": None}
 _OWN_LOOP = "it has its own loop. Pass its own flag after --"
@@ -70,63 +64,16 @@ def filled(args: list[str], params: Mapping[str, Any]) -> list[str]:
     return [PLACEHOLDER.sub(lambda found: str(params.get(found[1], found[1])), arg) for arg in args]
 
 
-def outline_of_script(
-    folder: Path, entry: str, dependencies: list[str] | None = None, within: Path | None = None
-) -> Outline:
-    """`dependencies` are those that were read where the script was packed, if that was elsewhere.
-
-    No file outside `within` is read, since a zip may have been uploaded.
-    """
+def outline_of_script(folder: Path, entry: str, listed: Callable[[], list[str]] = list) -> Outline:
+    """`listed` gives the dependencies, unless the header has them."""
     if (source := read_source(folder / entry)) is None:
         raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
     tree = parse(entry, source)
     header = read_header(entry, text_of(entry, source))
-    places = ((folder / entry).with_name(REQUIREMENTS), folder / REQUIREMENTS)
-    listed = None if header.has_dependencies else next(filter(Path.is_file, places), None)
-    if dependencies is None:
-        dependencies = read_requirements(listed, within) if listed else header.dependencies
     return Outline(
         is_script=True,
         uses_adam=names_adam(tree),
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
-        dependencies=dependencies,
-        include=header.include,
+        dependencies=header.dependencies if header.has_dependencies else listed(),
         settings=header.settings,
     )
-
-
-def read_requirements(
-    path: Path, within: Path | None, outer: tuple[Path, ...] = (), own: Callable[[], list[str]] | None = None
-) -> list[str]:
-    """Follows -r. pip's other options would make a node install from wherever the file says.
-
-    Where the project itself gets installed, `own` gives the dependencies that a line `-e .` stands for.
-    """
-    if path.stat().st_size > MAX_BYTES:
-        raise BadInput(f"{path.name} is over the limit of 1 MiB. List only what the script needs.", "job")
-    found = []
-    line = ""
-    for number, part in enumerate(decode(path.read_bytes(), path.name).splitlines(), start=1):
-        line += re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", part).strip()
-        if line.endswith("\\"):
-            line = f"{line[:-1]} "
-            continue
-        other = re.fullmatch(r"(?:-r|--requirement)[ =]*(.+)", line)
-        named = path.parent / other[1] if other else None
-        if named and within and not Path(os.path.normpath(named)).is_relative_to(within):
-            raise LineError(path.name, number, "-r names a file outside the zip. Put it inside.", "job")
-        if named and named.is_file() and named.resolve() not in outer:
-            found += read_requirements(named, within, (*outer, path.resolve()), own)
-        elif own and OWN_PROJECT.fullmatch(line):
-            found += own()
-        elif line.strip():
-            try:
-                found.append(str(Requirement(line)))
-            except InvalidRequirement:
-                instead = "" if own else ", or list the dependencies in the script's header instead"
-                advice = f"Write lines like peft>=0.10{instead}."
-                raise LineError(
-                    path.name, number, f"a node cannot install `{line:.80}`. {advice}", "job"
-                ) from None
-        line = ""
-    return found

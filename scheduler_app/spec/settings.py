@@ -4,6 +4,7 @@ Each group is a model with its own checks and derived values. `Settings` inherit
 stays flat for users, and it checks only what spans two groups. stored.py has the form in the database.
 """
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Container, Mapping
@@ -153,6 +154,15 @@ class JobSettings(Group):
     _data_checked = field_validator("data")(checked_data)
     _env_as_entries = field_validator("env", mode="before")(as_entries)
     _env_checked = field_validator("env")(checked)
+
+    @field_validator("include", mode="before")
+    @classmethod
+    def _as_patterns(cls, given: Any) -> Any:
+        patterns = [given] if isinstance(given, str | os.PathLike) else given
+        if not isinstance(patterns, list | tuple):
+            return given
+        paths = [os.fspath(pattern) if isinstance(pattern, os.PathLike) else pattern for pattern in patterns]
+        return [path.replace("\\", "/") if isinstance(path, str) else path for path in as_json(paths)]
 
     @field_validator("args", mode="before")
     @classmethod

@@ -3,7 +3,6 @@ laptop prepares a submission for a server exactly as it does for itself."""
 
 import os
 import stat
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,12 +13,15 @@ from safetensors import SafetensorError, safe_open
 
 from scheduler_app.bundled import BASE_DIR
 from scheduler_app.errors import BadInput
-from scheduler_app.spec.bundle import Bundle, own_or_example, pack, pack_script, python_path, working_folder
+from scheduler_app.protocol.messages import storable
+from scheduler_app.spec.bundle import Bundle, Wishes, own_or_example, pack, python_path
 from scheduler_app.spec.commands import words_of
 from scheduler_app.spec.data import as_setting, located, with_header
+from scheduler_app.spec.ignoring import git
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.plan import layered
-from scheduler_app.spec.project import COMMAND, goes_whole, pack_project
+from scheduler_app.spec.project import COMMAND, goes_whole, working_folder
+from scheduler_app.spec.script_bundle import pack_script
 from scheduler_app.spec.scripts import with_placeholders
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.yaml_file import ExperimentFile, is_yaml
@@ -44,14 +46,22 @@ class Request:
     @property
     def data(self) -> dict[str, str]:
         """The paths of `data` by name, without the header's. Flags replace the file's name by name."""
-        layers = [(self.file.data(), self.file.path.parent)] if self.file else []
+        layers = [(self.file.listed("data"), self.file.path.parent)] if self.file else []
         layers.append((self.flags.get("data", []), Path()))
         found = (located(Settings.parse({"data": given}).data, base, self._folder) for given, base in layers)
         return {name: path for layer in found for name, path in layer.items()}
 
+    @property
+    def include(self) -> list[str]:
+        """The file's patterns and the flags', without the header's. They add up."""
+        layers = [self.file.listed("include") if self.file else [], self.flags.get("include", [])]
+        return [pattern for given in layers for pattern in Settings.parse({"include": given}).include]
+
     def settings(self, outline: Outline) -> Mapping[str, Any]:
         data = with_header(outline.settings, self._folder, self.data)
         flags = {**self.flags, "data": as_setting(data)} if data else self.flags
+        if outline.include:
+            flags = {**flags, "include": outline.include}
         if not self.file:
             return flags
         outline = outline if self.args is None else with_placeholders(outline, list(self.args))
@@ -100,6 +110,7 @@ def packed(
     target: Path,
     data: Mapping[str, str] = {},
     *,
+    include: Sequence[str] = (),
     entry: str | None = None,
     uploaded: bool = False,
 ) -> Bundle:
@@ -108,7 +119,7 @@ def packed(
     With an `entry`, which is COMMAND or the path of a shell script, it is a folder or zip that goes whole.
     What was `uploaded` gets no modules from this machine's PYTHONPATH, which are not its sender's.
     """
-    search = [] if uploaded else python_path()
+    wishes = Wishes(data, include, search=[] if uploaded else python_path())
     known, kind = (examples(), "job") if args is None else (script_examples(), "script")
     source = own_or_example(source, str(source), known) if entry is None else source
     if not os.path.exists(source):  # noqa: PTH110  (Path raises on a name that is too long)
@@ -119,14 +130,9 @@ def packed(
         )
     try:
         if args is None:
-            bundle = pack(source, target, data, search)
-        elif entry != COMMAND and source.is_file() and goes_whole(source.name):
-            top = working_folder(source, is_script=True)
-            bundle = pack_project(top, source.relative_to(top).as_posix(), target, data)
-        elif entry == COMMAND or (entry and source.suffix.lower() != ".py"):
-            bundle = pack_project(source, entry, target, data)
+            bundle = pack(source, target, wishes)
         else:
-            bundle = pack_script(source, args, target, data, search)
+            bundle = pack_script(source, args, target, wishes, entry=entry, uploaded=uploaded)
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename or source}: {error.strerror}.", "job") from None
     folder = source if source.is_dir() else source.parent
@@ -157,8 +163,4 @@ def check_weights(path: Path, name: str) -> None:
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    try:
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=5, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.decode(errors="replace").strip()
+    return storable(git(folder, *arguments) or "").strip()

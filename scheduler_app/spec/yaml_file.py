@@ -60,8 +60,9 @@ class ExperimentFile:
         given = self._setting("args", self.entries["args"]) if "args" in self.entries else []
         return Settings.parse({"args": given}).args if self.kind == "script" else None
 
-    def data(self) -> Any:
-        return self._setting("data", self.entries["data"]) if "data" in self.entries else []
+    def listed(self, name: str) -> Any:
+        """A setting that is needed before the job is packed."""
+        return self._setting(name, self.entries[name]) if name in self.entries else []
 
     def job(self, examples: Mapping[str, Path]) -> Path:
         """Finds the job beside this file, or else among the examples."""
@@ -129,7 +130,7 @@ class ExperimentFile:
 
     def _setting(self, name: str, item: Item) -> Any:
         field = Settings.model_fields.get(name)
-        if name in ("env", "data"):
+        if name in ("env", "data", "include"):
             return item.data(as_text=True) or []
         if name in ("args", "command"):
             words = item.data(as_text=True) or []

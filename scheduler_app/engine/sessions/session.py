@@ -25,6 +25,7 @@ from scheduler_app.engine.sessions.link import Link
 from scheduler_app.engine.sessions.outbox import Outbox
 from scheduler_app.engine.sessions.reconnecting import ReconnectingStream
 from scheduler_app.engine.sessions.record import SessionRecord
+from scheduler_app.engine.sessions.snapshot_feed import Request, SnapshotFeed
 from scheduler_app.engine.sessions.state import (
     CountExact,
     NoteChange,
@@ -215,17 +216,24 @@ class WorkerSession:
 
     async def _send_what_it_needs(self) -> m.Ready:
         assignment = self.attempt.assignment
-        files = {path.name: path for path in (assignment.bundle, assignment.starting_weights) if path}
+        snapshot = SnapshotFeed(assignment)
+        weights = assignment.starting_weights
         while True:
             reply = await self.link.receive()
             if isinstance(reply, m.Ready):
                 return reply
-            if not (isinstance(reply, m.Need) and reply.digest in files):
+            if isinstance(reply, Request):
+                async for answer in snapshot.answers(reply):
+                    await self.link.send(m.File(len(answer)), [answer])
+                    self.record.code_bytes += len(answer)
+                    self.note_progress()
+            elif isinstance(reply, m.Need) and weights and reply.digest == weights.name:
+                size = weights.stat().st_size
+                self.record.code_bytes += size
+                self.outbox.put(m.File(size), self.files.contents(weights))
+                weights = None
+            else:
                 raise ProtocolError(f"{type(reply).__name__} before it was ready")
-            path = files.pop(reply.digest)
-            size = path.stat().st_size
-            self.record.code_bytes += size
-            self.outbox.put(m.File(size), self.files.contents(path))
 
     def note_start(self, placement: Placement, pids: list[int], environment: dict[str, Any]) -> None:
         self.record.code_bytes += self.files.bytes_put_back

@@ -94,8 +94,7 @@ class Command(TrainingCommand):
 
 
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
-    with (
-        requested(source, flags) as request,
-        actions.tentative_snapshot(request.path, request.args, data=request.data, entry=request.entry) as job,
-    ):
-        return actions.submit(job, request.settings(job.outline), **how)
+    with requested(source, flags) as request:
+        packing: dict[str, Any] = {"data": request.data, "include": request.include, "entry": request.entry}
+        with actions.tentative_snapshot(request.path, request.args, **packing) as job:
+            return actions.submit(job, request.settings(job.outline), **how)

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.commands.entering import enter_project
 from scheduler_app.worker.commands.host import Host
 from scheduler_app.worker.commands.script import environment_of
 from scheduler_app.worker.commands.shims import write_shims
@@ -19,13 +20,12 @@ from scheduler_app.worker.world.siblings import end_like
 
 
 def run_command(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoReturn:
-    os.chdir(workspace.folder)
+    enter_project(setup, workspace)
     host = Host(channel, setup, workspace, has_joined_itself=lambda: False)
     host.open()
     shims = Path(workspace.rendezvous).with_name("shims")
     write_shims(shims, Path(workspace.project))
     os.environ["PATH"] = os.pathsep.join([str(shims), os.environ["PATH"]])
-    os.environ["ROUNDHOUSE_PROJECT"] = workspace.project
     channel.send(m.Started([os.getpid()], environment_of(setup)))
     # A guest that trains reports for itself, and its threads would make a hung one seem busy from here.
     threading.Thread(

@@ -13,7 +13,9 @@ from typing import Any, NoReturn
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.channel import Channel
+from scheduler_app.worker.commands.entering import enter_project
 from scheduler_app.worker.commands.host import Host
+from scheduler_app.worker.commands.watching import watch
 from scheduler_app.worker.errors import describe
 from scheduler_app.worker.resources import cpu_name, cpus, installed_version, machine_facts
 from scheduler_app.worker.scripts.activity import keep_reporting_activity
@@ -23,6 +25,7 @@ from scheduler_app.worker.scripts.script_process import ScriptProcess
 
 def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoReturn:
     """Ends as Python does, so that exit handlers run and trackers flush."""
+    searched = enter_project(setup, workspace)
     script = ScriptProcess(channel, setup, workspace)
     host = Host(channel, setup, workspace, has_joined_itself=lambda: script.run is not None)
     host.open()
@@ -30,6 +33,7 @@ def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoRe
     seed_alike(script)
     prepare(script)
     script.outputs.watch()
+    watch()
     if workspace.index == 0:
         channel.send(m.Started([script.pid], environment_of(setup)))
     threading.Thread(
@@ -37,7 +41,7 @@ def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoRe
     ).start()
     try:
         try:
-            _run_as_main(Path(workspace.folder), setup.entry, setup.args or [])
+            _run_as_main(Path(workspace.folder, setup.start_folder), setup.entry, setup.args or [], searched)
         except SystemExit as exit:
             if exit.code or script.is_a_fork:
                 raise
@@ -65,10 +69,10 @@ def environment_of(setup: m.Setup) -> dict[str, Any]:
     }
 
 
-def _run_as_main(folder: Path, entry: str, args: list[str]) -> None:
+def _run_as_main(folder: Path, entry: str, args: list[str], searched: list[str]) -> None:
     """runpy would put our own __main__ back afterwards, before the script's threads and handlers are done."""
-    path = folder / entry
-    os.chdir(folder)
+    path = Path(os.path.normpath(folder / entry))
+    sys.path[1:1] = searched  # after the worker's own program, or a project's Roundhouse would be found
     sys.path.insert(0, str(path.parent))
     sys.argv = [entry, *args]
     loader = SourceFileLoader("__main__", str(path))

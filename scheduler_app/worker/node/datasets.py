@@ -18,6 +18,7 @@ from typing import IO
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies, try_lock
 from scheduler_app.protocol.manifest import PIECE, walk
+from scheduler_app.protocol.outside import place_of
 from scheduler_app.worker.folders import in_use
 from scheduler_app.worker.node.environment import BuildFailed
 from scheduler_app.worker.node.receiving import NextFrame, receive_file
@@ -54,7 +55,7 @@ class Datasets:
                     self._complete(copy, lacking[digest], names[digest])
         for source in data:
             content = Path(source["path"]) if source["path"] else wanted[source["digest"]].content
-            _link(content, folder, source["name"])
+            _link(content, *place_of(folder, source["name"]))
 
     @contextmanager
     def _turn(self, digests: list[str]) -> Iterator[None]:

@@ -22,6 +22,7 @@ from scheduler_app.protocol import frames
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.contract import MAX_OUTPUT_DIR_FILES
 from scheduler_app.protocol.files import Entry, by_worth, entries, entry_at, is_weights, stays_inside
+from scheduler_app.protocol.outside import OUTSIDE, entries_around, path_for, place_of
 from scheduler_app.worker import processes
 from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.saves import Look, Saves, is_database, is_log, superseded
@@ -44,7 +45,11 @@ class Shipment:
 
 
 class Outputs:
-    def __init__(self, folder: Path, scratch: Path, setup: m.Setup, ledger: Ledger) -> None:
+    def __init__(
+        self, folder: Path, scratch: Path, setup: m.Setup, ledger: Ledger, *, is_nested: bool = False
+    ) -> None:
+        """`is_nested` says that the folders around `folder` are the script's too (protocol/outside.py)."""
+        self.is_nested = is_nested
         self.folder = folder.resolve()
         self.scratch = scratch
         self.shared = scratch.with_name(m.SHARED_FOLDER)
@@ -57,9 +62,14 @@ class Outputs:
         self._open_since: dict[str, float] = {}
         self._refused: dict[str, Entry] = {}
         self._has_delivered_all = False
+        self._has_told_of_outside = False
 
     def find(self) -> dict[str, Entry]:
-        return {name: self._portable(name, entry) for name, entry in entries(self.folder, self.left_out)}
+        found = (entries_around if self.is_nested else entries)(self.folder, self.left_out)
+        return {name: self._portable(name, entry) for name, entry in found}
+
+    def path_of(self, name: str) -> Path:
+        return Path(*place_of(self.folder, name)) if self.is_nested else self.folder / name
 
     def send(self, write: Write, request: m.SendFiles) -> None:
         """Sends the "finished" files while the job runs, the "last" if it is cut off, or "all" at its end."""
@@ -82,6 +92,7 @@ class Outputs:
             unfinished = set() if is_final else self._unfinished(look)
             wanted -= self._set_aside(look, unfinished)
 
+        self._tell_of_outside(write, wanted)
         shipment = Shipment(is_complete=is_final)
         for save in _by_folder({name: look.found[name] for name in wanted}):
             for name, source in self._sources(write, save, is_moving=is_running):
@@ -137,7 +148,7 @@ class Outputs:
             look = self._look()
             if saves := [name for name in look.changed if not is_log(name)]:
                 newest = max(saves, key=lambda name: look.found[name].modified)
-                if not zipfile.is_zipfile(self.folder / newest):  # as torch.save's is, once it is whole
+                if not zipfile.is_zipfile(self.path_of(newest)):  # as torch.save's is, once it is whole
                     self.ledger.cut_short = {newest: look.found[newest]}
             self.ledger.ended_at = look.time
 
@@ -172,7 +183,7 @@ class Outputs:
             name
             for name in changed
             if not is_log(name)
-            and (f"{self.folder}/{name}" in written or ledger.cut_short.get(name) == found[name])
+            and (str(self.path_of(name)) in written or ledger.cut_short.get(name) == found[name])
         }
         now = ledger.ended_at or time.time()
         self._note_lasting({name for name in busy if _may_be_a_log(name, found[name])}, now)
@@ -189,9 +200,9 @@ class Outputs:
         """A link into the folder becomes a relative one, and a link to a file elsewhere that file."""
         if not entry.link or stays_inside(name, entry.link):
             return entry
-        path = self.folder / name
+        path = self.path_of(name)
         target = Path(os.path.realpath(path))
-        if target.is_relative_to(self.folder):
+        if target.is_relative_to(self.folder) and path.is_relative_to(self.folder):
             return replace(entry, link=os.path.relpath(target, path.parent))
         return entry_at(target) or entry
 
@@ -258,11 +269,17 @@ class Outputs:
 
     # Sending.
 
+    def _tell_of_outside(self, write: Write, names: set[str]) -> None:
+        name = min((name for name in names if name.startswith(OUTSIDE)), default=None)
+        if name and self.is_nested and not self._has_told_of_outside:
+            self._has_told_of_outside = True
+            write(m.Note(f"{path_for(name)} is outside the project, so it comes back as {name}.").frame())
+
     def _sources(
         self, write: Write, save: dict[str, Entry], *, is_moving: bool
     ) -> Iterator[tuple[str, Path]]:
         """The link may be slower than the script's next save, so a folder's files are all copied first."""
-        sources = {name: self.folder / name for name in save}
+        sources = {name: self.path_of(name) for name in save}
         try:
             for number, (name, entry) in enumerate(save.items()):
                 if not is_moving or is_log(name) or entry.link:
@@ -282,8 +299,8 @@ class Outputs:
         """False if it has changed meanwhile. It is then sent later."""
         try:
             self.scratch.mkdir(exist_ok=True)
-            shutil.copyfile(self.folder / name, copy)
-            return Entry.of((self.folder / name).stat()) == entry
+            shutil.copyfile(self.path_of(name), copy)
+            return Entry.of(self.path_of(name).stat()) == entry
         except FileNotFoundError:
             return False
         except OSError as error:

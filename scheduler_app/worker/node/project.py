@@ -1,4 +1,4 @@
-"""Installs the project that came with a command, so that its package and its console scripts are found."""
+"""Installs the project of a script or a command, so that its package and its console scripts are found."""
 
 from __future__ import annotations
 

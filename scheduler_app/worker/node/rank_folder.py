@@ -6,19 +6,22 @@ script would expect: the job's own files, those that the coordinator has, and th
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import shutil
-import stat
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.files import Entry, entries, make_way, stamp, stamp_folders, write_link
+from scheduler_app.protocol.outside import LEVELS, NEST, OUTSIDE, entries_around, place_of
+from scheduler_app.protocol.snapshot import extract
+from scheduler_app.worker.commands.watching import Brief
+from scheduler_app.worker.node.downloads import write_hashed
 from scheduler_app.worker.node.environment import BuildFailed
 from scheduler_app.worker.node.file_ledger import Ledger
 from scheduler_app.worker.node.outputs import Outputs
@@ -39,7 +42,8 @@ class RankFolder:
         self.send = send
         self.next_frame = next_frame
         self.path = home / "work" / name_of(setup.seat, setup.run, setup.rank)
-        self.job = self.path / "job"
+        self.nest = self.path / NEST
+        self.job = self.nest.joinpath(*[NEST] * LEVELS)
         self.output = self.path / "output" if setup.args is None else self.job
         self.work = work_of(replace(setup, seat="", gpus=[], threads=None))  # on whichever seat
         self.outputs: Outputs | None = None
@@ -47,7 +51,7 @@ class RankFolder:
 
     def find_earlier_outputs(self) -> Outputs | None:
         if ledger := Ledger.load(self._ledger_path):
-            outputs = Outputs(self.output, self.path / "copy", self.setup, ledger)
+            outputs = self._outputs_by(ledger)
             outputs.note_unseen_end()
             self.outputs = outputs
         return self.outputs
@@ -66,13 +70,10 @@ class RankFolder:
         # A copy of its own, so that nothing that a job writes can change another run's code.
         with zipfile.ZipFile(bundle) as archive:
             is_apart = self.output != self.job
-            names = [name for name in archive.namelist() if is_apart or name not in staying]
-            archive.extractall(self.job, names)
-            for name in names:
-                if archive.getinfo(name).external_attr >> 16 & stat.S_IXUSR:
-                    (self.job / name).chmod(0o755)
+            members = [member for member in archive.infolist() if is_apart or member.filename not in staying]
+            extract(archive, members, partial(place_of, self.job))
         ledger = Ledger(self.setup.start, self.work)
-        outputs = Outputs(self.output, self.path / "copy", self.setup, ledger)
+        outputs = self._outputs_by(ledger)
         ledger.given = {name: entry for name, entry in outputs.find().items() if name not in staying}
         self.outputs = outputs
         try:
@@ -82,8 +83,20 @@ class RankFolder:
             back = {name for name in listed.keys() & found.keys() if found[name] != ledger.given.get(name)}
             ledger.kept = {name: listed[name] if name in left else found[name] for name in back}
             self.save()
-        stamp_folders(self.output, found)
+        stamp_folders(self.output, {name: found[name] for name in found if not name.startswith(OUTSIDE)})
         return outputs
+
+    def brief(self, cache_dir: Path, left_behind: list[m.LeftBehind]) -> Brief:
+        parts = (part for word in self.setup.args or [] for part in word.split("="))
+        return Brief(
+            top=str(self.job.resolve()),
+            start=str((self.job / self.setup.start_folder).resolve()),
+            nest=str(self.nest.resolve()),
+            cache=str(cache_dir.resolve()),
+            pipe=str(self.path / "alarms"),
+            named=[os.path.realpath(part) for part in parts if part.startswith("/")],
+            left_behind=left_behind,
+        )
 
     def save(self) -> None:
         if self.outputs:
@@ -96,21 +109,26 @@ class RankFolder:
         elif self.outputs or not self._ledger_path.exists():
             shutil.rmtree(self.path, ignore_errors=True)
 
+    def _outputs_by(self, ledger: Ledger) -> Outputs:
+        return Outputs(self.output, self.path / "copy", self.setup, ledger, is_nested=self.output == self.job)
+
     def _empty(self, staying: set[str]) -> None:
-        for path in set(self.path.iterdir()) - {self.output, self.path / "lock", self._ledger_path}:
+        is_nested = self.output == self.job
+        written_in = self.nest if is_nested else self.output
+        for path in set(self.path.iterdir()) - {written_in, self.path / "lock", self._ledger_path}:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink()
-        for name, _ in list(entries(self.output)):
+        for name, _ in list(entries_around(self.output) if is_nested else entries(self.output)):
             if name not in staying:
-                (self.output / name).unlink()
-        for folder, _, _ in os.walk(self.output, topdown=False):
+                (Path(*place_of(self.output, name)) if is_nested else self.output / name).unlink()
+        for folder, _, _ in os.walk(written_in, topdown=False):
             if Path(folder).name == "__pycache__":
                 shutil.rmtree(folder)
             with suppress(OSError):  # it is not empty
                 Path(folder).rmdir()
-        self.output.mkdir(exist_ok=True)
+        self.output.mkdir(parents=True, exist_ok=True)
 
     def _ask_for_list(self) -> tuple[dict[str, Entry], dict[str, str]]:
         if self.setup.args is None:
@@ -126,21 +144,12 @@ class RankFolder:
             self.send(m.NeedFiles([name for name, entry in files.items() if not entry.link]))
         for name, entry in files.items():
             if entry.link:
-                write_link(self.output, name, entry)
+                write_link(*place_of(self.output, name), entry)
                 continue
             draft = self.path / "arriving"
-            if self.download(draft) != digests[name]:
+            if write_hashed(draft, receive_file(self.next_frame)) != digests[name]:
                 raise BuildFailed(
                     f"{name} is damaged in the coordinator's data folder. Mend or remove it, and resume."
                 )
             stamp(draft, entry)
-            draft.replace(make_way(self.output, name))
-
-    def download(self, target: Path) -> str:
-        """Takes the next File, and returns its SHA-256."""
-        received = hashlib.sha256()
-        with target.open("wb") as file:
-            for chunk in receive_file(self.next_frame):
-                received.update(chunk)
-                file.write(chunk)
-        return received.hexdigest()
+            draft.replace(make_way(*place_of(self.output, name)))

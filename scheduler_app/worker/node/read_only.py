@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_app.protocol.messages import Data
+from scheduler_app.protocol.outside import place_of
 
 WRITING = os.O_WRONLY | os.O_RDWR
 # For each event, the places of a path that it changes and of the folder that this is relative to.
@@ -34,7 +35,7 @@ ADVICE = "`data` is read-only. Write elsewhere, such as in cache_dir, and map ar
 def protect(data: list[Data], folder: Path) -> None:
     if not data:
         return
-    places = [folder.resolve() / source["name"] for source in data]
+    places = [Path(*place_of(folder.resolve(), source["name"])) for source in data]
     roots = tuple({f"{path}/" for path in (*places, *(place.resolve() for place in places))})
     roots += tuple(f"{Path(source['path']).resolve()}/" for source in data if source["path"])
 

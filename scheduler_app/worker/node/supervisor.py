@@ -33,8 +33,10 @@ from scheduler_app.protocol.frames import Bytes
 from scheduler_app.worker import folders, processes
 from scheduler_app.worker.channel import Channel, send_logs
 from scheduler_app.worker.node import relay
+from scheduler_app.worker.node.alarms import Alarms
 from scheduler_app.worker.node.borrowed import take_part
 from scheduler_app.worker.node.datasets import Datasets
+from scheduler_app.worker.node.downloads import Downloads
 from scheduler_app.worker.node.environment import BuildFailed, python_for
 from scheduler_app.worker.node.outputs import Write
 from scheduler_app.worker.node.project import install_project
@@ -116,6 +118,7 @@ class Supervisor:
         self.seated = False
         self.is_ready = False
         self.was_paused = False  # for its last files to be fetched
+        self.alarms: Alarms | None = None
         self.asker: relay.Connection | None = None
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         processes.adopt_orphans()
@@ -190,7 +193,10 @@ class Supervisor:
         cache_dir = self.home / "cache" / setup.cache_name
         cache_dir.mkdir(parents=True, exist_ok=True)
         folders.in_use(cache_dir, Path(__file__).parents[3])
-        folder.renew(self._cached(setup.bundle))
+        downloads = Downloads(self.home, self.coordinator.send, self.inbox.get)
+        folder.renew(downloads.snapshot(setup.bundle))
+        if self.is_script:
+            self.alarms = Alarms(folder.path, folder.brief(cache_dir, downloads.left_behind()))
         self.was_paused = False  # that was to fetch the last start's files
         processes.continue_descendants()
         Datasets(self.home, self.coordinator.send, self.inbox.get).provide(setup.data, folder.job)
@@ -199,11 +205,12 @@ class Supervisor:
             folder=str(folder.job),
             cache_dir=str(cache_dir),
             output_dir=str(folder.output),
-            starting_weights=setup.starting_weights and str(self._cached(setup.starting_weights)),
+            starting_weights=setup.starting_weights and str(downloads.weights(setup.starting_weights)),
             rendezvous=str(folder.path / "group"),
             began=time.time_ns(),
             leash="",
             kept_state=str(self.kept_state),
+            watching=str(self.alarms.brief_path) if self.alarms else "",
         )
         python = python_for(
             setup.dependencies,
@@ -213,28 +220,12 @@ class Supervisor:
             for_gpu=bool(setup.gpus),
         )
         project = folder.path / "project"
-        if setup.is_command:
+        if setup.package:
+            package = folder.job / setup.package
             install_project(
-                python, folder.job, project, show=lambda text: self.coordinator.send(m.Printed(text))
+                python, package, project, show=lambda text: self.coordinator.send(m.Printed(text))
             )
         return launches_for(setup, python), replace(workspace, project=str(project))
-
-    def _cached(self, digest: str) -> Path:
-        path = self.home / "downloads" / digest
-        with processes.locked(path):
-            if not path.exists():
-                download = path.with_suffix(".part")
-                self._download(digest, download)
-                download.rename(path)
-            folders.in_use(path)
-        return path
-
-    def _download(self, digest: str, target: Path) -> None:
-        self.coordinator.send(m.Need(digest))
-        if self.folder.download(target) != digest:
-            raise BuildFailed(
-                "The job's files are damaged in the coordinator's data folder. Submit it again."
-            )
 
     def _watch_over(self, trainer: Trainer) -> str:
         """Returns the leash for the script's witness, which is held until the script's end has been noted."""
@@ -398,8 +389,13 @@ class Supervisor:
 
     def _pass_frames_until_an_end(self, trainers: list[Trainer]) -> Trainer:
         sources = [self.output, *(trainer.channel.reads for trainer in trainers)]
+        if self.alarms:
+            sources.append(self.alarms.pipe)
         while True:
             readable, _, _ = select.select(sources, [], [])
+            if self.alarms and self.alarms.pipe in readable:
+                for warning in self.alarms.news():
+                    self._pass_frame(frames.MESSAGE, body_of(warning))
             # Output goes first: it was printed before the message that waits beside it.
             if self.output in readable and not self._pass_output():
                 sources.remove(self.output)

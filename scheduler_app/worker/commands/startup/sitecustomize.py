@@ -1,4 +1,4 @@
-"""Python imports this at its start. It does next to nothing until the process imports torch."""
+"""Python imports this at its start. It only watches the files, until the process imports torch."""
 
 import importlib
 import os
@@ -23,7 +23,10 @@ def start() -> None:
     # First, or another Roundhouse that the node has installed would be found.
     sys.path.insert(0, str(here.parents[3]))
 
+    from scheduler_app.worker.commands.watching import watch
     from scheduler_app.worker.imports import when_imported
+
+    watch()
 
     # The program may change both before it has its siblings started.
     environment, folder = dict(os.environ), str(Path.cwd())
