@@ -20,9 +20,7 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job
 from scheduler_app.models.jobs import data_store
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies
-from scheduler_app.protocol.files import stays_inside
 from scheduler_app.protocol.manifest import Manifest, hash_of
-from scheduler_app.protocol.outside import is_in_the_way, name_for
 from scheduler_app.spec.data import UPLOAD, as_setting, is_inside, is_under, located, split
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.settings import Settings, with_plain_names
@@ -143,14 +141,10 @@ def _manifest_of(folder: Path) -> Manifest:
     return Copy(folder.parent, folder.name).manifest
 
 
-def _check_clash(job: Job, name: str, manifest: Manifest) -> None:
+def _check_clash(job: Job, given: str, manifest: Manifest) -> None:
     """The data takes the place of whatever the job has under its name."""
     layout = job.outline.layout
-    given = name
-    name = name_for(layout.from_top(given))
-    if not stays_inside(name) or is_under(layout.start, name) or is_in_the_way(name):
-        advice = "Give it a name within the working folder: NAME=PATH."
-        raise BadInput(f"data cannot appear at {given}, so far outside the project. {advice}", "data")
+    name = layout.place_of_data(given)
     with zipfile.ZipFile(job.bundle) as bundle:
         members = [member.filename for member in bundle.infolist() if not member.is_dir()]
     for member in members:

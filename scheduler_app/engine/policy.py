@@ -12,7 +12,6 @@ from scheduler_app.engine.files.file_store import most_file_bytes
 from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.engine.storage.restore_points import from_last_restore_point, place_of
 from scheduler_app.protocol.messages import Data, Setup, Training
-from scheduler_app.protocol.outside import name_for
 from scheduler_app.spec.data import is_under
 from scheduler_app.spec.scripts import filled
 from scheduler_app.spec.settings import Settings
@@ -125,7 +124,7 @@ def setup_for(
 def _data_of(assignment: Assignment) -> list[Data]:
     """`../tokens.bin` also appears as `tokens.bin`, unless something else has that name."""
     layout = assignment.outline.layout
-    sources = {name_for(layout.from_top(source.name)): source for source in assignment.data}
+    sources = {layout.place_of_data(source.name): source for source in assignment.data}
     if above := [source for source in assignment.data if source.name.startswith("../")]:
         with zipfile.ZipFile(assignment.bundle) as bundle:
             members = bundle.namelist()

@@ -120,10 +120,8 @@ class TrainingCommand(RoundhouseCommand):
             plan = f"{length} on {counted(spec.nodes, f'{spec.backend} worker')}{method_of(spec)}"
         self.log.show([[(f"Experiment {experiment}", "bold"), (f" ({gist(experiment.name)}): {plan}", "")]])
         outline = runs[0].job.outline
-        if outline.is_script or outline.contents.left_behind:
-            summary = summary_of(outline.contents, outline.layout)
-            for heading, text in summary.items():
-                self.log.say(f"{heading}: {one_line(text)}", "dim")
+        for heading, text in summary_of(outline.contents, outline.layout).items():
+            self.log.say(f"{heading}: {one_line(text)}", "dim")
 
     def _leave_queued(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:
         waiting = runs.filter(state=State.PENDING).exclude(message="").first()

@@ -12,9 +12,9 @@ from scheduler_app.errors import BadInput
 from scheduler_app.protocol.snapshot import extract
 
 MAX_BYTES = 2 << 30
-MAX_FILES = 100_000
+MAX_FILES = 50_000
 MAX_DEPTH = 100
-MAX_LISTING_BYTES = 32 << 20
+MAX_LISTING_BYTES = 16 << 20
 CLUTTER = {"__pycache__", "__MACOSX", "node_modules", "Thumbs.db", "desktop.ini"}
 NAMED_IN_UTF8 = 1 << 11
 

@@ -128,7 +128,8 @@ def _write_job(main: Path, target: Path, wishes: Wishes, *, takes_folder: bool) 
     selection.add_included(include)
     contents = selection.finish()
     write_bundle(selection.files, selection.links, selection.folders, target)
-    return outline.model_copy(update={"include": include, "contents": contents})
+    worth_telling = contents if contents.left_behind else Contents()
+    return outline.model_copy(update={"include": include, "contents": worth_telling})
 
 
 def outline_of_job(folder: Path, entry: str) -> Outline:

@@ -10,9 +10,11 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from scheduler_app.protocol.files import stays_inside
 from scheduler_app.protocol.messages import storable
+from scheduler_app.protocol.outside import is_in_the_way, name_for
+from scheduler_app.spec.data import is_under
 from scheduler_app.units import counted, size
 
-MAX_LEFT_BEHIND = 1000
+MAX_LEFT_BEHIND = 500
 MAX_HELD_NAMES = 100
 NAMES_SHOWN = 4
 
@@ -56,6 +58,12 @@ class Layout(BaseModel):
     def from_top(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self.start, path))
 
+    def place_of_data(self, name: str) -> str:
+        """Its name in the snapshot. Data that is too far above to keep its path gets only its own name."""
+        place = name_for(self.from_top(name))
+        is_possible = stays_inside(place) and not is_in_the_way(place) and not is_under(self.start, place)
+        return place if is_possible else self.from_top(posixpath.basename(name))
+
     def from_start(self, path: str) -> str:
         anchor = "/top" * 10  # Either may begin with a few steps up.
         return posixpath.relpath(f"{anchor}/{path}", f"{anchor}/{self.start}")
@@ -81,7 +89,7 @@ def fix_for(left: LeftBehind, layout: Layout) -> str:
 
 
 def summary_of(contents: Contents, layout: Layout) -> dict[str, str]:
-    """By heading. It is empty for a snapshot from before this was recorded."""
+    """By heading. It is empty for a job that went whole, and for a snapshot of an earlier format."""
     if not contents.files:
         return {}
     going = f"{counted(contents.files, 'file')}, {size(contents.size)}"

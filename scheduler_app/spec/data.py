@@ -98,7 +98,13 @@ def located(entries: Iterable[str], base: Path, folder: Path | None = None) -> d
 
 def with_header(header: Mapping[str, Any], folder: Path, given: Mapping[str, str]) -> dict[str, str]:
     """A job's header names paths from its own folder. What is `given` replaces them name by name."""
-    return located(as_data_entries(header.get("data", [])), folder, folder) | dict(given)
+    return laid_over(located(as_data_entries(header.get("data", [])), folder, folder), given)
+
+
+def laid_over(earlier: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str]:
+    """`../tokens.bin` also appears as `tokens.bin`, so it replaces that too."""
+    replaced = {PurePosixPath(name).name for name in later if name.startswith("../")}
+    return {name: place for name, place in earlier.items() if name not in replaced} | dict(later)
 
 
 def is_under(path: str, folder: str) -> bool:

@@ -35,6 +35,8 @@ KEY_SEARCH_BYTES = 32 << 10
 # Nobody misses these, so they are not worth a word.
 UNMISSED = re.compile(r"\.git(hub|ignore|keep|attributes|modules)?|\.DS_Store|\.\w+_(cache|checkpoints)")
 LARGEST_SHOWN = 3
+MAX_NAMED_FILES = 20_000  # in a folder that goes because it is named
+DESCRIBED_FOLDERS = 20
 
 
 class Left(NamedTuple):
@@ -163,7 +165,10 @@ class Selection:
                 merged[name] = left
         reasons = list(Reason)
         names = sorted(merged, key=lambda name: (reasons.index(merged[name].why), name.count("/"), name))
-        return [_described(name, merged[name]) for name in names[:MAX_LEFT_BEHIND]]
+        described = [_described(name, merged[name]) for name in names[:MAX_LEFT_BEHIND]]
+        for folder in [entry for entry in described if entry.holds][DESCRIBED_FOLDERS:]:
+            folder.holds = None  # The list must stay small, since it is stored and sent with each try.
+        return described
 
     def _add_asked_for(self, path: Path) -> None:
         if self._is_behind_link(self.name_of(path)):
@@ -270,7 +275,7 @@ def _is_within(path: Path, most_bytes: int) -> bool:
     files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
     for count, file in enumerate(files):
         most_bytes -= file.lstat().st_size
-        if most_bytes < 0 or count > archive.MAX_FILES // 5:
+        if most_bytes < 0 or count > MAX_NAMED_FILES:
             return False
     return True
 

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +17,7 @@ from scheduler_app.errors import BadInput
 from scheduler_app.protocol.messages import storable
 from scheduler_app.spec.bundle import Bundle, Wishes, own_or_example, pack, python_path
 from scheduler_app.spec.commands import words_of
-from scheduler_app.spec.data import as_setting, located, with_header
+from scheduler_app.spec.data import as_setting, laid_over, located, with_header
 from scheduler_app.spec.ignoring import git
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.plan import layered
@@ -49,7 +50,7 @@ class Request:
         layers = [(self.file.listed("data"), self.file.path.parent)] if self.file else []
         layers.append((self.flags.get("data", []), Path()))
         found = (located(Settings.parse({"data": given}).data, base, self._folder) for given, base in layers)
-        return {name: path for layer in found for name, path in layer.items()}
+        return reduce(laid_over, found)
 
     @property
     def include(self) -> list[str]:

@@ -24,7 +24,7 @@ from tests.dashboard.pages.conftest import staff  # noqa: F401
 from tests.dashboard.pages.test_submit import untouched
 from tests.dashboard.people import person
 from tests.folders import write_files
-from tests.remote.conftest import quiet_server  # noqa: F401
+from tests.remote.conftest import quiet_server, shared_server  # noqa: F401
 
 SCRIPT = """
 import glob, os, pathlib, tempfile
@@ -124,7 +124,7 @@ def test_any_python_of_a_command_is_told_and_a_second_try_sends_little(project, 
     assert (first.state, second.state) == (State.FINISHED, State.FINISHED)
     missed, lost = warnings_of(second)
     assert "../weights, which stayed behind" in missed and "model.pt, which is outside the project" in lost
-    sent = [run.events.get(kind=Kind.DEPLOY).data["bytes"] for run in (first, second)]
+    sent = [run.events.get(kind=Kind.DEPLOY).bytes for run in (first, second)]
     assert sent[0] > 3 << 20 and sent[1] < 10_000
 
 
@@ -164,8 +164,10 @@ def test_a_server_is_sent_only_what_changed(project, quiet_server, monkeypatch):
 
     monkeypatch.setattr(api, "uploaded_job", measured)
 
+    tokens = {name: Token.issue(person(name, "staff"), "test") for name in ("ann", "bob")}
+
     def send(name):
-        with roundhouse.Client(quiet_server.url, Token.issue(person(name, "staff"), "test")) as client:
+        with roundhouse.Client(quiet_server.url, tokens[name]) as client:
             client.submit("train.py", args=[], include="../.env")
         return hashlib.sha256(Experiment.objects.latest("pk").job.bundle.read_bytes()).hexdigest()
 

@@ -97,7 +97,7 @@ def sparse(name, target=""):
 
 def folder_of_many_files(folder):
     (folder / "some").mkdir()
-    for number in range(150):
+    for number in range(230):
         (folder / "some" / str(number)).touch()
         (folder / f"link-{number}").symlink_to("some")
     return folder
@@ -122,7 +122,7 @@ def swept(low, high, step, name="lr"):
 ALIASES = ["a0: &a0 [x]", *(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12))]
 CASES = {
     "folder of 2 GiB": (sparse("data"), "limit of 2 GiB"),
-    "folder of many files": (folder_of_many_files, "limit of 20,000 files"),
+    "folder of many files": (folder_of_many_files, "limit of 50,000 files"),
     "huge main file": (sparse("job.py"), "limit of 1 MiB for a job's main file"),
     "huge modules": (
         zipped(
@@ -135,8 +135,8 @@ CASES = {
     "many headers": (written("job.py", "# /// script\n" * 50_000 + JOB), "line 2: a second header"),
     "zip of 2 GiB": (zip_that_declares((2 << 30) + 1, ""), "limit of 2 GiB"),
     "zip that lies": (zip_that_declares(10, bytes(1 << 20)), "cannot be unpacked"),
-    "zip of many files": (zipped(dict.fromkeys(map(str, range(20_000)), ""), 0), "limit of 20,000 files"),
-    "zip of a million files": (zip_of_a_million_members, "limit of 20,000 files"),
+    "zip of many files": (zipped(dict.fromkeys(map(str, range(50_000)), ""), 0), "limit of 50,000 files"),
+    "zip of a million files": (zip_of_a_million_members, "limit of 50,000 files"),
     "zip by bzip2": (zipped({}, zipfile.ZIP_BZIP2), "not compressed with Deflate"),
     "zip that climbs": (zipped({"a/../../escape": ""}), "outside its folder"),
     "zip that climbs on Windows": (zipped({"..\\escape": ""}), "outside its folder"),

@@ -12,8 +12,8 @@ import pytest
 from scheduler_app.errors import BadInput
 from scheduler_app.spec import archive, script_bundle
 from scheduler_app.spec.bundle import Bundle, Label
-from scheduler_app.spec.contents import Reason, summary_of
-from scheduler_app.spec.data import as_setting, located
+from scheduler_app.spec.contents import Layout, Reason, summary_of
+from scheduler_app.spec.data import as_setting, laid_over, located
 from scheduler_app.spec.project import COMMAND
 from scheduler_app.spec.repacking import repack
 from scheduler_app.spec.sources import packed, requested
@@ -226,6 +226,10 @@ def test_a_zips_links_stay_inside(pack, tmp_path):
 def test_data_above_the_working_folder_keeps_its_path():
     places = located(["../data"], Path("/project/code"), Path("/project/code"))
     assert places == {"../data": "/project/data"} == located(as_setting(places), Path())
+    assert laid_over({"data": "/header's", "other": "/other"}, places) == places | {"other": "/other"}
+    names = ["../data", "../../data", "../../../../data", "../../job"]
+    in_snapshot = ["data", "_outside/data", "code/data", "code/job"]
+    assert list(map(Layout(start="code").place_of_data, names)) == in_snapshot
 
 
 @pytest.mark.parametrize("source", [None, "train.py"])

@@ -202,7 +202,7 @@ class Watcher:
 
     def _is_temporary(self, path: str) -> bool:
         own = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
-        return path.startswith((*TEMPORARY, f"{own}/")) and not _is_under(path, self.rank_folder)
+        return f"{path}/".startswith((*TEMPORARY, f"{own}/")) and not _is_under(path, self.rank_folder)
 
     def _is_machines(self, path: str) -> bool:
         """A cache, or a part of the system. The rank's folder may itself lie in either."""
