@@ -93,7 +93,7 @@ def test_the_manuals_files_are_read_as_it_says(command, tmp_path):  # noqa: F811
     assert Experiment.objects.get().runs.count() == 12
 
     header = read_header("job.py", blocks("docs/jobs.md", "python")[0])
-    assert header.dependencies and header.include and header.settings
+    assert header.dependencies and header.settings.keys() > {"include"}
 
     [table] = blocks("docs/machines.md", "csv")
     listing = read_listing(table.encode(), "lab.csv")

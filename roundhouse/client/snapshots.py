@@ -49,7 +49,7 @@ class Upload:
 
 def _version(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> str:
     with archive.open(member) as file:
-        return f"{member.external_attr} {hashlib.file_digest(file, 'sha256').hexdigest()}"  # type: ignore[arg-type]
+        return f"{member.external_attr} {hashlib.file_digest(file, 'sha256').hexdigest()}"  # type: ignore[call-overload]
 
 
 def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, upload: zipfile.ZipFile) -> None:

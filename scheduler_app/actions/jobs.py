@@ -43,7 +43,7 @@ def tentative_snapshot(
     With an `entry`, it is the whole folder or zip of a command or a shell script.
     """
     if label:
-        pack = partial(repack, source, label, base=base and base.bundle)
+        pack = partial(repack, source, label, base=base.bundle if base else None)
     else:
         pack = partial(packed, source, args, data=data, include=include, entry=entry, uploaded=uploaded)
     job, is_new = _snapshot(pack)

@@ -166,8 +166,8 @@ class Selection:
         reasons = list(Reason)
         names = sorted(merged, key=lambda name: (reasons.index(merged[name].why), name.count("/"), name))
         described = [_described(name, merged[name]) for name in names[:MAX_LEFT_BEHIND]]
-        for folder in [entry for entry in described if entry.holds][DESCRIBED_FOLDERS:]:
-            folder.holds = None  # The list must stay small, since it is stored and sent with each try.
+        for entry in [entry for entry in described if entry.holds][DESCRIBED_FOLDERS:]:
+            entry.holds = None  # The list must stay small, since it is stored and sent with each try.
         return described
 
     def _add_asked_for(self, path: Path) -> None:

@@ -55,7 +55,7 @@ class Request:
     @property
     def include(self) -> list[str]:
         """The file's patterns and the flags', without the header's. They add up."""
-        layers = [self.file.listed("include") if self.file else [], self.flags.get("include", [])]
+        layers: list[Any] = [self.file.listed("include") if self.file else [], self.flags.get("include", [])]
         return [pattern for given in layers for pattern in Settings.parse({"include": given}).include]
 
     def settings(self, outline: Outline) -> Mapping[str, Any]:

@@ -164,7 +164,9 @@ def test_past_the_limit_the_model_comes_back_and_the_run_fails_until_the_rest_is
     [folder] = left_on_this_machine(run)
     assert (run.state, texts(run.files_folder)) == ("FAILED", {"model.pt": "model"})
     assert "1 file of worker 0 did not come back" in run.message and str(folder / "job") in run.message
-    (folder / "job/images.raw").unlink()
+    [left] = folder.rglob("images.raw")
+    assert f"{left.parent} on " in run.message
+    left.unlink()
     assert (resume(run).state, len(journal(tmp_path)), left_on_this_machine(run)) == ("FINISHED", 1, [])
 
 

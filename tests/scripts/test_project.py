@@ -13,7 +13,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 
 import roundhouse
 from dashboard.accounts.models import Token
-from dashboard.api import experiments as api
+from roundhouse.client import submission
 from scheduler_app import actions
 from scheduler_app.engine.events import Kind
 from scheduler_app.management.commands.train import submit
@@ -156,14 +156,13 @@ for name in ("ours", ".triton", "hf_cache", "site-packages", "scratch", "torch",
 def test_a_server_is_sent_only_what_changed(project, quiet_server, monkeypatch):  # noqa: F811
     (project / "large.bin").write_bytes(os.urandom(1 << 20))
     sizes = []
-    uploaded_job = api.uploaded_job
+    post = submission._post
 
-    def measured(request, *arguments, **options):
-        sizes.append(request.FILES["job"].size)
-        return uploaded_job(request, *arguments, **options)
+    def measured(connection, **request):
+        sizes.append(os.fstat(request["files"]["job"].fileno()).st_size)
+        return post(connection, **request)
 
-    monkeypatch.setattr(api, "uploaded_job", measured)
-
+    monkeypatch.setattr(submission, "_post", measured)
     tokens = {name: Token.issue(person(name, "staff"), "test") for name in ("ann", "bob")}
 
     def send(name):

@@ -66,7 +66,7 @@ class Downloads:
     def _earlier(self) -> dict[str, Stretch]:
         """The records of the snapshots that were used last, by their identities."""
         snapshots = filter(zipfile.is_zipfile, self.folder.glob("[0-9a-f]" * 64))
-        known = {}
+        known: dict[str, Stretch] = {}
         for path in sorted(snapshots, key=lambda path: path.stat().st_mtime)[-EARLIER_SNAPSHOTS:]:
             with suppress(zipfile.BadZipFile):
                 known |= {
