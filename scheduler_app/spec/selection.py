@@ -205,8 +205,9 @@ class Selection:
     def _leave(self, name: str, path: str, why: Reason) -> None:
         if name in self.files or name in self.folders or name in self.links:
             return
-        if why in (Reason.IGNORED, Reason.UNNAMED) and _names_in(path) == []:
-            self.folders.add(name)  # It is empty, and the script may expect to save there.
+        held = _names_in(path) if why in (Reason.IGNORED, Reason.UNNAMED) else None
+        if held is not None and all(self._is_data(f"{path}/{inner}") for inner in held):
+            self.folders.add(name)  # Nothing in it stays, and the script may expect to save there.
         else:
             self._left[name] = Left(why, path)
 

@@ -48,6 +48,7 @@ except ImportError:
     pass
 
 os.path.exists("../saves/never.txt"), os.path.exists("never.txt"), glob.glob("../*.txt")
+os.path.exists("../corpus/never.txt")
 os.makedirs("../logs/today", exist_ok=True)
 tempfile.TemporaryFile().close()
 if open("../../beside/starts.txt").read() == "x":

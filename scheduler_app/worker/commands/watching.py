@@ -139,11 +139,13 @@ class Watcher:
         if given.endswith(".pyc") or _is_incidental():
             return
         path = os.path.realpath(given)
+        # Only data is linked in from outside.
+        is_in_data = path != os.path.abspath(given) and _is_under(os.path.abspath(given), self.brief["nest"])
         if place := self._left_around(path):
             # Where all the rest of the folder stayed, any search of a library's would match.
             if place != self.brief["top"] or self._is_users_call():
                 self._tell_of_left(place, f"looked for {self._shown(path)}")
-        elif not _is_under(path, self.brief["top"]) and self._may_be_at_home(path):
+        elif not _is_under(path, self.brief["top"]) and not is_in_data and self._may_be_at_home(path):
             shown = self._shown(path)
             entry = shown if _is_under(path, self.brief["nest"]) else f"NAME={shown} and read it as NAME"
             text = f"The code looked for {shown}, which is outside the project and not on this machine."
