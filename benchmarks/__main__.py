@@ -22,7 +22,7 @@ NAMES = [
     "rounds",
     "quality",
 ]
-NAMES += ["import_logs", "data", "join", "programs"]
+NAMES += ["import_logs", "data", "join", "programs", "second_try"]
 
 parser = parser_for(__doc__)
 parser.add_argument("--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds")

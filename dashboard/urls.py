@@ -47,6 +47,7 @@ experiment_patterns = [
     path("resume/", control.resume, name="experiment-resume"),
     path("set/", control.steer, name="experiment-steer"),
     path("delete/", control.delete, name="experiment-delete"),
+    path("release/", release.end_wait, name="experiment-release"),
     path("schedule/", schedules.schedule_page, name="schedule"),
     path("schedule/remove/", schedules.unschedule, name="unschedule"),
     path("tensorboard/start/", control.switch_board, {"on": True}, name="start-board"),

@@ -9,7 +9,7 @@ from dashboard.accounts.views import signed_in_user
 from dashboard.api import schemas
 from dashboard.api.schemas import or_refusal
 from scheduler_app import __version__
-from scheduler_app.models import Node
+from scheduler_app.models import Node, Rental
 from scheduler_app.reports.exports.ray_train import train_runs
 from scheduler_app.reports.tables import nodes_table
 
@@ -27,6 +27,7 @@ def nodes(request: HttpRequest) -> Any:
     """The machines. How to reach them is only in the admin."""
     states = {row.cells[0].value: row.cells[1].value for row in nodes_table().rows}
     found = Node.objects.filter(name__in=states).annotate(taken=Count("seats")).order_by("name")
+    rentals = {rental.node_id: rental for rental in Rental.objects.open()}
     return {
         "nodes": [
             {
@@ -39,6 +40,8 @@ def nodes(request: HttpRequest) -> Any:
                 "facts": node.known,
                 "problem": node.problem_for(staff=request.user.is_staff),
                 "checked_at": node.checked_at and node.checked_at.timestamp(),
+                "hourly_usd": rentals[node.pk].hourly if node.pk in rentals else None,
+                "waits_until": rentals[node.pk].waits_until if node.pk in rentals else None,
             }
             for node in found
         ]

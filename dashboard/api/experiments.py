@@ -11,11 +11,11 @@ from dashboard.uploads import uploaded_job
 from dashboard.views.release import release_unneeded
 from scheduler_app import actions, consumers
 from scheduler_app.actions.control import CHANGEABLE_ON_RESUME, check_whole
-from scheduler_app.actions.renting import read_price
+from scheduler_app.actions.renting import end_waits, read_price
 from scheduler_app.actions.steering import CHANGEABLE_WHILE_LIVE
 from scheduler_app.actions.submission import Sent
 from scheduler_app.errors import BadInput
-from scheduler_app.models import Experiment, JobRun
+from scheduler_app.models import Experiment, JobRun, Rental
 from scheduler_app.reports.exports.json_document import experiment_document, experiment_heading
 from scheduler_app.reports.tables import Listing, find_experiments
 from scheduler_app.spec.project import COMMAND
@@ -140,6 +140,16 @@ def stop(request: HttpRequest, id: str) -> Any:
     experiment = Experiment.find(id)
     rules.check_change(request.user, experiment)
     actions.stop(JobRun.named(id))
+    release_unneeded()
+    return experiment_document(experiment)
+
+
+@router.post("/{id}/release", response=or_refusal(schemas.Experiment))
+def release(request: HttpRequest, id: str) -> Any:
+    """Destroys the experiment's rented machines that wait for a next run."""
+    experiment = Experiment.find(id)
+    rules.check_change(request.user, experiment)
+    end_waits(Rental.objects.filter(experiment=experiment))
     release_unneeded()
     return experiment_document(experiment)
 

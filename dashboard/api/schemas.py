@@ -75,8 +75,15 @@ class Heading(Reply):
     created_at: float
 
 
+class Wait(Reply):
+    nodes: list[str]
+    hourly_usd: float = Field(description="Of them all")
+    until: float
+
+
 class Experiment(Heading):
     settings: dict[str, Any]
+    waiting: list[Wait] = Field(description="Its rented machines that wait for a next run, and still bill")
     best: Best | None = Field(description="Of a set")
     runs: list[Run]
 
@@ -176,6 +183,8 @@ class Node(Reply):
     facts: Facts | None = Field(description="From the last check that succeeded")
     problem: str = Field(description="Why the last check or start of a worker failed; in full for staff")
     checked_at: float | None
+    hourly_usd: float | None = Field(description="Of a rented machine")
+    waits_until: float | None = Field(description="Of a rented machine that waits for a next run")
 
 
 class Nodes(Reply):

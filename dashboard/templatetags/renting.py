@@ -4,10 +4,11 @@ from typing import Any
 
 from django import template
 
+from dashboard.accounts import rules
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND
 from scheduler_app.models import Coordinator, Experiment, Rental
 from scheduler_app.reports import formats
-from scheduler_app.reports.money import costs
+from scheduler_app.reports.money import costs, waits
 from scheduler_app.reports.tables import Table
 from scheduler_app.reports.tables.renting import rentals_table
 
@@ -15,6 +16,7 @@ SHOWN_RENTALS = 100
 register = template.Library()
 register.filter(formats.usd)
 register.filter(costs.run_cost)
+register.filter(waits.keeping_advice)
 register.simple_tag(costs.experiment_cost)
 
 
@@ -23,6 +25,14 @@ def still_billing(context: Any) -> dict[str, Any]:
     user = context.get("user")
     warnings = costs.still_billing() if user and user.is_authenticated else []
     return {"warnings": warnings, "user": user, "scheduler_is_up": Coordinator.scheduler_is_up}
+
+
+@register.inclusion_tag("renting/waits.html", takes_context=True)
+def waiting_machines(context: Any) -> dict[str, Any]:
+    """Those that the user may release. The tables of rented machines show everyone's."""
+    user = context.get("user")
+    found = waits.waits(Rental.objects.all()) if user and user.is_authenticated else []
+    return {"waits": [wait for wait in found if rules.can_change(user, wait.experiment)]}
 
 
 @register.simple_tag

@@ -7,6 +7,7 @@ from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
 from dashboard.accounts import rules
+from dashboard.accounts.views import signed_in_user
 from dashboard.forms import SubmitForm
 from dashboard.views.common import whole_number
 from scheduler_app.actions import renting
@@ -27,7 +28,8 @@ def offers(request: HttpRequest) -> HttpResponse:
     rules.check_rent(request.user)
     try:
         job, earlier = form_subject(request)
-        found, quote = renting.search(*_planned_runs(request, job, earlier), job=job)
+        kept = renting.kept_for(signed_in_user(request))
+        found, quote = renting.search(*_planned_runs(request, job, earlier), job=job, kept=kept)
     except BadInput as error:
         return render(request, "renting/offers.html", {"problem": error})
     table = offers_table(found[: max(SHOWN, len(quote.chosen))])

@@ -3,13 +3,17 @@
 import secrets
 import threading
 
+from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
 
+from dashboard.accounts import rules
 from dashboard.views.common import explains_refusals
-from scheduler_app.actions import panic
-from scheduler_app.models import Coordinator
+from scheduler_app.actions import panic, renting
+from scheduler_app.models import Coordinator, Experiment, Rental
+from scheduler_app.units import counted
 
 _releases: dict[str, panic.Release] = {}  # that this process has begun, by the key in their page's address
 
@@ -28,6 +32,19 @@ def release_page(request: HttpRequest) -> HttpResponse:
     _releases[key] = release
     threading.Thread(target=release.finish, name="release", daemon=True).start()
     return redirect(f"{request.path}?of={key}")
+
+
+@require_POST
+@explains_refusals
+def end_wait(request: HttpRequest, label: str) -> HttpResponse:
+    experiment = Experiment.find(label)
+    rules.check_change(request.user, experiment)
+    if ended := renting.end_waits(Rental.objects.filter(experiment=experiment)):
+        messages.success(request, f"Releasing {counted(len(ended), 'machine')}.")
+    else:
+        messages.info(request, f"No machine of experiment {experiment} is waiting any more.")
+    release_unneeded()
+    return redirect("nodes")
 
 
 def release_unneeded() -> None:

@@ -8,11 +8,13 @@ carry it are destroyed with nothing written, and the next listing that can be st
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from django.db import Error
 
 from scheduler_app import actions, reserve
-from scheduler_app.actions.renting import find_rental
+from scheduler_app.actions.renting import find_rental, has_key
+from scheduler_app.backends.cloud import waiting
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Instance, Provider, ProviderError
 from scheduler_app.backends.cloud.reconciler import (
     DESTROY_TRIES,
@@ -34,6 +36,7 @@ from scheduler_app.units import counted
 
 PATIENCE_SECONDS = 60.0  # beyond the provider's rate limit. Any reconciler goes on from there.
 LOOK_SECONDS = 2.0
+OVERDUE_SECONDS = 10.0  # for which a command that only looks waits for the provider
 logger = logging.getLogger(__name__)
 
 
@@ -174,6 +177,21 @@ def release_unneeded() -> int:
     if unneeded:
         asyncio.run(reconcile())
     return Rental.objects.filter(pk__in=unneeded, phase=Phase.GONE).count()
+
+
+def release_overdue() -> None:
+    """Sees off the machines whose wait is over, and leaves alone those that a resume could adopt."""
+
+    async def see_off(provider: Provider) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(OVERDUE_SECONDS):
+                await poll_instances(provider)
+                left = await db(lambda: set(Rental.objects.overdue().values_list("pk", flat=True)))
+                await db(Rental.objects.filter(pk__in=left).overdue().release, waiting.OVER)
+                await destroy_released(provider, among=left)
+
+    if has_key():
+        asyncio.run(see_off(get_provider()))
 
 
 def _stop_renting() -> list[str]:

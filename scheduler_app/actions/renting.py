@@ -10,7 +10,10 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from scheduler_app.backends.cloud import job_needs
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from scheduler_app.backends.cloud import job_needs, waiting
 from scheduler_app.backends.cloud.budget import Quote, check_not_spent, clearly_above
 from scheduler_app.backends.cloud.choice import CannotAsk, as_refusal
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, AccountError, ProviderError
@@ -19,6 +22,8 @@ from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import mark_gone
 from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, Experiment, Job, JobRun, Rental
+from scheduler_app.models.locks import lock
+from scheduler_app.models.rentals import BY_HAND, Phase, RentalQuerySet
 from scheduler_app.spec.settings import Settings
 
 # The settings that a search and its quote depend on.
@@ -37,10 +42,25 @@ class PriceNotShown(BadInput):
         self.quote = quote
 
 
-def check_possible(job: Job, runs: Sequence[Settings], shown_hourly: float | None) -> None:
+def kept_for(user: User | None) -> list[Rental]:
+    """The machines that wait for a new experiment of a user's, or else of this machine's command line."""
+    return list(waiting.for_user(get_provider(), user and user.pk))
+
+
+@transaction.atomic
+def end_waits(rentals: RentalQuerySet) -> list[Rental]:
+    """Releases those of them that wait, and never one that a run has just taken. Returns them."""
+    ended = lock(rentals.filter(phase=Phase.WAITING))
+    Rental.objects.filter(pk__in=[rental.pk for rental in ended]).release(BY_HAND)
+    return ended
+
+
+def check_possible(
+    job: Job, runs: Sequence[Settings], shown_hourly: float | None, kept: Sequence[Rental]
+) -> None:
     """Refuses a new experiment that could not rent its machines, or not at the price that was shown."""
     if runs[0].backend == RENTING_BACKEND:
-        _check_quote(search(*runs, job=job)[1], shown_hourly)
+        _check_quote(search(*runs, job=job, kept=kept)[1], shown_hourly)
 
 
 def check_change(

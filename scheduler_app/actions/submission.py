@@ -77,7 +77,8 @@ def submit(
     largest = max((run.settings for run in plan.runs), key=lambda planned: planned.nodes)
     seating.check_possible(largest)
     if coordinator or user:
-        renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly)
+        kept = [] if checks else renting.kept_for(user)
+        renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly, kept)
         _check_cluster(settings)
     warnings = plan.warnings + renting.warnings_for(job, plan.runs[0].settings, is_local_user=user is None)
     data = datasets.record(job, settings, on_task)
@@ -98,6 +99,7 @@ def submit(
             job=job,
             name=name,
             owner=user,
+            submitter=user and user.pk,
             fingerprint=fingerprint,
             settings=plan.settings.model_dump(),
             dry_run_of=stands_for,

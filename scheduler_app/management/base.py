@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -22,6 +22,7 @@ from scheduler_app.units import counted
 
 if TYPE_CHECKING:
     from roundhouse.client.connection import Connection
+    from scheduler_app.models.rentals import RentalQuerySet
 
 NOT_FINISHED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
@@ -167,6 +168,16 @@ class RoundhouseCommand(BaseCommand):
         except DiskFull as error:
             self.aside.say(f"{error} Until then, a run whose coordinator is gone shows as live.", "yellow")
 
+    def confirm_waits_over(self) -> None:
+        """A machine destroys itself at the end of its wait, and only a listing tells us so."""
+        from scheduler_app.models import Rental
+
+        if Rental.objects.overdue().exists():
+            from scheduler_app.actions import panic
+
+            with suppress(DiskFull), noticing_full_disk():
+                panic.release_overdue()
+
     def release_unneeded(self) -> None:
         """Destroys the machines that no run needs, and warns of those that are not confirmed gone."""
         from scheduler_app.actions import panic
@@ -175,11 +186,22 @@ class RoundhouseCommand(BaseCommand):
             self.screen.say(f"Released {counted(released, 'rented machine')}.")
         self.warn_of_billing()
 
+    def own_rentals(self) -> "RentalQuerySet":
+        """Those of the caller's experiments. Staff own them all."""
+        from scheduler_app.models import Rental
+
+        owned = {} if self.caller.is_staff else {"experiment__owner": self.caller.user}
+        return Rental.objects.filter(**owned)
+
     def warn_of_billing(self) -> None:
         from scheduler_app.models.connections import wait_for_database
         from scheduler_app.reports.money.costs import still_billing
+        from scheduler_app.reports.money.waits import waits
 
         wait_for_database()  # A server's main thread has not used its connection since it started.
+        if waiting := waits(self.own_rentals()):
+            advice = f"Still billing; `{typed('nodes release --waiting')}` ends that:"
+            self.aside.say("\n  ".join([advice, *map(str, waiting)]), "yellow")
         if warnings := still_billing():
             advice = f"May still be billing; `{typed('nodes release --all')}` destroys all of ours:"
             self.aside.say("\n  ".join([advice, *warnings]), "bold red")

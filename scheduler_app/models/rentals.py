@@ -9,7 +9,7 @@ from django.db import models
 
 from scheduler_app.models import fields
 from scheduler_app.models.locks import update_all
-from scheduler_app.models.nodes import Node
+from scheduler_app.models.nodes import LastSeat, Node
 from scheduler_app.models.runs import Experiment, JobRun
 from scheduler_app.models.states import LIVE, State
 
@@ -26,6 +26,7 @@ class Phase(models.TextChoices):
     ASKING = "ASKING"  # recorded, and perhaps created
     LOADING = "LOADING"
     READY = "READY"
+    WAITING = "WAITING"  # for its user's next run, until its deadline
     RELEASING = "RELEASING"  # to be destroyed, and billing until the service confirms that it is
     GONE = "GONE"
     STRAY = "STRAY"  # has this installation's label but was not rented here; only reported
@@ -36,6 +37,7 @@ class ReasonCode(models.TextChoices):
 
     ON_CPU = "on_cpu"
     SLOW = "slow"
+    PASSED_ON = "passed_on"  # The instance lives on, under another experiment's record.
 
 
 BY_HAND = "it was released by hand"
@@ -49,6 +51,14 @@ class RentalQuerySet(models.QuerySet["Rental"]):
 
     def wanted(self) -> Self:
         return self.filter(phase__in=WANTED)
+
+    def waiting(self) -> Self:
+        """Those whose wait is not over yet."""
+        return self.filter(phase=Phase.WAITING, deadline__gt=time.time())
+
+    def overdue(self) -> Self:
+        """Those whose wait is over, and that no listing has shown to be gone."""
+        return self.filter(phase=Phase.WAITING, deadline__lte=time.time())
 
     def at(self, position: int) -> Self:
         return self.wanted().filter(berth=position)
@@ -70,7 +80,8 @@ class RentalQuerySet(models.QuerySet["Rental"]):
             experiment__runs__state=State.PENDING, experiment__runs__owner__isnull=False
         )
         in_a_live_set = self.wanted().filter(experiment__state__in=LIVE)
-        return self.open().exclude(pk__in=between_runs).exclude(pk__in=in_a_live_set)
+        unused = self.open().exclude(pk__in=between_runs).exclude(pk__in=in_a_live_set)
+        return unused.exclude(pk__in=self.waiting().filter(experiment__isnull=False))
 
     def release(self, reason: str, *, blamed: bool = False, code: str = "") -> int:
         """Commits the intent to destroy them, which any reconciler then carries out."""
@@ -121,6 +132,7 @@ class Rental(models.Model):
     kept_at = models.FloatField(default=time.time)  # when a coordinator last wanted it
     fed_at = models.FloatField(null=True, blank=True)
     watched = models.BooleanField(default=False)  # its watchdog was alive, and had its key, at that check-in
+    deadline = models.FloatField(null=True, blank=True)  # of a wait; see backends/cloud/waiting.py
     metered_at = models.FloatField(default=time.time)
     destroyed_at = models.FloatField(null=True, blank=True)  # when the service accepted the destroy
 
@@ -150,6 +162,24 @@ class Rental(models.Model):
     @checked_in_at.setter
     def checked_in_at(self, when: float) -> None:
         self.fed_at = when
+
+    @property
+    def waits_until(self) -> float | None:
+        return self.deadline if self.phase == Phase.WAITING else None
+
+    def give_to(self, run: JobRun, position: int) -> None:
+        """The caller's transaction holds its row."""
+        now = time.time()
+        if self.waits_until:
+            self.deadline = max(self.waits_until, now + self.orphan_timeout)
+            has_had_workers = LastSeat.objects.filter(node=self.node).exists()
+            self.phase = Phase.READY if has_had_workers else Phase.LOADING
+        self.run = run
+        self.attempt = run.attempt
+        self.position = position
+        self.answered_at = self.answered_at or now
+        self.kept_at = now
+        self.save()
 
     def charge(self, usd: float) -> None:
         """Adds to its cost and to its run's. The caller's transaction holds its row."""

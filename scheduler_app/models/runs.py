@@ -48,6 +48,8 @@ class Experiment(models.Model):
     job = models.ForeignKey(Job, models.PROTECT, related_name="experiments")
     name = fields.CharField(max_length=255)
     owner = models.ForeignKey(django_settings.AUTH_USER_MODEL, models.SET_NULL, null=True, blank=True)
+    # The owner's id, which outlasts the account. So a deleted user is not taken for the command line.
+    submitter = models.BigIntegerField(null=True, editable=False)
     settings = SettingsField()
     init_digest = fields.CharField(max_length=64, blank=True)
     fingerprint = fields.CharField(max_length=64, blank=True, db_index=True)  # tells a retried submission

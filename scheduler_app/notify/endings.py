@@ -15,6 +15,7 @@ from scheduler_app.notify.channels import channels_set_up
 from scheduler_app.notify.outbox import post
 from scheduler_app.reports.exports.json_document import experiment_heading
 from scheduler_app.reports.formats import duration, gist, one_line, pairs, plain, usd
+from scheduler_app.reports.money.waits import keeping_advice, waits_of
 from scheduler_app.reports.run.clock import total_seconds
 from scheduler_app.reports.run.results import model_caveat, model_round, result_of, result_round, result_text
 from scheduler_app.reports.tables.ranking import Ranking
@@ -88,7 +89,11 @@ def _ended(experiment: Experiment) -> Notice:
     else:
         outcome = _outcome(runs[0])
         lines = _details(runs[0])
-    more = {"counts": dict(counts), "best": best}
+    if waiting := waits_of(experiment):
+        lines += ["", *(f"Still billing: {wait}" for wait in waiting)]
+    elif advice := keeping_advice(runs[0]):
+        lines += ["", advice]
+    more = {"counts": dict(counts), "best": best, "waiting": [wait.document() for wait in waiting]}
     return _notice(experiment, "experiment.ended", f"{experiment} {outcome}", lines, runs, **more)
 
 

@@ -9,7 +9,8 @@ torch_builds.py which GPUs and drivers its torch can use
 choice.py       which offers to rent together
 quoting.py      the one quote, for submitting, changing, resuming and a dry run
 places.py       which rank is on which machine
-renter.py       asks for one
+waiting.py      the machines that wait for their user's next run, and how it takes them
+renter.py       takes one of those, or asks for a new one
 fleet.py        brings a run's machines up and watches them
 login.py        resets a machine's watchdog, over SSH
 fitness.py      checks its GPUs with worker/boot/gpu_check.py, and installs a compiler

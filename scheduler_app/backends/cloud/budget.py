@@ -52,10 +52,11 @@ class Quote:
     chosen: list[Offer]  # to be rented
     held: Sequence[Offer] = ()  # rented already, and kept
     so_far: Spending = NOTHING_SPENT
+    waiting: Sequence[Offer] = ()  # to be taken over from the user's other experiments
 
     @property
     def all_machines(self) -> list[Offer]:
-        return [*self.held, *self.chosen]
+        return [*self.held, *self.waiting, *self.chosen]
 
     @property
     def hourly(self) -> float:
@@ -72,7 +73,7 @@ class Quote:
     @property
     def least_budget(self) -> float:
         """As a total for the whole experiment."""
-        hourly = sum(offer.hourly for offer in self.chosen)
+        hourly = sum(offer.hourly for offer in [*self.waiting, *self.chosen])
         images = sum(offer.image_cost for offer in self.chosen)
         return self.so_far.spent + self.so_far.reserved + _least_budget(self.wanted, hourly, images)
 
@@ -80,6 +81,7 @@ class Quote:
     def machines(self) -> str:
         rented = described(self.chosen) if self.chosen else "no more machines"
         beside = f", beside the {described(self.held)} that it has" if self.held else ""
+        beside += f", beside the {described(self.waiting)} that you kept" if self.waiting else ""
         return f"{rented}{beside}: ${self.hourly:.2f} an hour in all, about ${self.all_in:.2f} with traffic."
 
     def __str__(self) -> str:
@@ -97,7 +99,11 @@ class Quote:
         hours = max(0.0, budget - spent - self.held_back) / self.all_in
         lasts = f"{hours:.1f} hours" if hours >= 1 else f"{math.ceil(hours * 60)} min"
         money = f"The ${budget - spent:.2f} left of ${budget:.2f}" if has_spent else f"${budget:.2f}"
-        return f"{text} {money} lasts about {lasts}, with ${self.held_back:.2f} {held_back}."
+        text = f"{text} {money} lasts about {lasts}, with ${self.held_back:.2f} {held_back}."
+        if minutes := self.wanted.keep_machines:
+            cost = dollars(self.hourly * minutes / 60)
+            text += f" Waiting {minutes:g} min afterwards takes up to ${cost} of it."
+        return text
 
 
 def described(machines: Sequence[Offer]) -> str:
@@ -131,6 +137,12 @@ def _held_back(wanted: Settings, hourly: float) -> float:
 
 def _least_budget(wanted: Settings, hourly: float, images: float) -> float:
     return _held_back(wanted, hourly) + images + hourly * get_provider().clock.real(USEFUL_SECONDS) / 3600
+
+
+def least_to_take(waiting: Rental, wanted: Settings) -> float:
+    """A run that takes a waiting machine answers for the rest of the wait, until its first check-in."""
+    longer = max(0.0, (waiting.deadline or 0) - time.time() - waiting.orphan_timeout)
+    return _least_budget(wanted, waiting.hourly, 0.0) + waiting.hourly * longer / 3600
 
 
 # The meter. The caller of `meter` and `meter_traffic` holds the locks of `lock_with_runs`.
@@ -180,11 +192,20 @@ def silent_seconds(rental: Rental) -> float:
 
 def unconfirmed_usd(rental: Rental) -> float:
     """Its cost during that silence, at its full price. Only a listing adds to `cost_usd`."""
-    billed = min(silent_seconds(rental), (rental.destroyed_at or math.inf) - rental.metered_at)
+    ended = min(rental.destroyed_at or math.inf, rental.deadline or math.inf)
+    billed = min(silent_seconds(rental), ended - rental.metered_at)
     return rental.hourly * max(0.0, billed) / 3600
 
 
 def _seconds_until_watchdog(rental: Rental) -> float:
+    """From the last listing."""
+    if not rental.deadline:
+        return _seconds_until_orphaned(rental)
+    lateness = get_provider().watchdog_delay(rental.orphan_timeout) - rental.orphan_timeout
+    return max(0.0, rental.deadline + lateness - rental.metered_at)
+
+
+def _seconds_until_orphaned(rental: Rental) -> float:
     delay = get_provider().watchdog_delay(rental.orphan_timeout)
     return max(0.0, (rental.checked_in_at or 0) - rental.metered_at) + delay
 
@@ -202,11 +223,16 @@ def spent(experiment_id: int) -> float:
 
 
 def spending(experiment_id: int) -> Spending:
-    """Machines that are being destroyed count only until then. A rental that needs their room waits."""
+    """Machines that are being destroyed count only until then. A rental that needs their room waits.
+
+    A waiting machine counts as one in use, since the experiment's next run ends its wait.
+    """
     rentals = list(Rental.objects.open().filter(experiment_id=experiment_id))
     teardown = _teardown_seconds(len(rentals))
     reserved = sum(
-        rental.hourly * teardown / 3600 if rental.phase == Phase.RELEASING else _to_come(rental, teardown)
+        rental.hourly * teardown / 3600
+        if rental.phase == Phase.RELEASING
+        else _to_come(rental, _seconds_until_orphaned(rental), teardown)
         for rental in rentals
     )
     return Spending(spent(experiment_id), reserved)
@@ -216,11 +242,18 @@ def headroom(experiment_id: int) -> float:
     """What would be left of the budget if this coordinator vanished now."""
     rentals = list(Rental.objects.open().filter(experiment_id=experiment_id))
     teardown = _teardown_seconds(len(rentals))
-    return total(experiment_id) - spent(experiment_id) - sum(_to_come(rental, teardown) for rental in rentals)
+    to_come = sum(_to_come(rental, _seconds_held_back(rental), teardown) for rental in rentals)
+    return total(experiment_id) - spent(experiment_id) - to_come
 
 
-def _to_come(rental: Rental, teardown_seconds: float) -> float:
-    running = rental.hourly * (_seconds_until_watchdog(rental) + teardown_seconds) / 3600
+def _seconds_held_back(rental: Rental) -> float:
+    """A wait that is called off frees its money at once, so that it never ends a run of its set."""
+    is_called_off = rental.deadline and rental.phase == Phase.RELEASING
+    return 0.0 if is_called_off else _seconds_until_watchdog(rental)
+
+
+def _to_come(rental: Rental, running_seconds: float, teardown_seconds: float) -> float:
+    running = rental.hourly * (running_seconds + teardown_seconds) / 3600
     traffic = rental.traffic_hourly * teardown_seconds / 3600
     return running + traffic + (0.0 if rental.listed else IMAGE_GB * rental.down_price)
 

@@ -45,16 +45,18 @@ def best_of(
     *,
     held: Sequence[Offer] = (),
     so_far: Spending = NOTHING_SPENT,
+    waiting: Sequence[Offer] = (),
 ) -> Quote:
-    """What one run would add to the machines `held`."""
+    """What one run would add to the machines `held`, and to those `waiting` that it takes."""
+    beside = [*held, *waiting]
 
     def quote(chosen: list[Offer]) -> Quote:
-        return Quote(wanted, chosen, held, so_far)
+        return Quote(wanted, chosen, held, so_far, waiting)
 
     def can_pay(chosen: list[Offer]) -> bool:
         return quote(chosen).least_budget <= (wanted.budget or math.inf)
 
-    return quote(choose(offers, wanted, machines_for(wanted) - len(held), beside=held, can_pay=can_pay))
+    return quote(choose(offers, wanted, machines_for(wanted) - len(beside), beside=beside, can_pay=can_pay))
 
 
 def choose(

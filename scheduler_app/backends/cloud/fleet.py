@@ -19,7 +19,7 @@ from typing import TypeVar
 from django.conf import settings
 
 from scheduler_app.backends import allotment, inventory
-from scheduler_app.backends.cloud import fitness, job_needs, login
+from scheduler_app.backends.cloud import fitness, job_needs, login, waiting
 from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE
 from scheduler_app.backends.cloud.provider import Provider, ProviderError
 from scheduler_app.backends.cloud.reconciler import POLL_SECONDS, poll_instances
@@ -29,7 +29,7 @@ from scheduler_app.backends.cloud.stragglers import Straggler, find_straggler
 from scheduler_app.backends.launch import start_worker
 from scheduler_app.backends.machine import Machine
 from scheduler_app.backends.tasks import finish_all
-from scheduler_app.database import Lease, db
+from scheduler_app.database import Lease, LeaseLost, db
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.ports import Placement, Recorder
@@ -45,6 +45,7 @@ DIRECT_SECONDS = 30.0  # The direct port may be listed late, and it is much fast
 RETRY_SECONDS = 5.0
 UNUSED_SECONDS = 120.0  # This is longer than a worker waits to be restarted.
 LAST_READING_SECONDS = 3.0
+BEGIN_WAIT_SECONDS = 15.0
 STRAGGLER_SECONDS = 60.0  # between two looks for a slow machine
 WORTH_REPLACING = 1.25  # times the work for a dollar
 
@@ -82,6 +83,7 @@ class RentedFleet:
         self._started_by_proxy: set[int] = set()
         self._reconnected: set[int] = set()
         self._may_compile = self.wanted.compile or job_needs.may_compile(run.job)
+        self._is_dry_run = bool(run.experiment.dry_run_of)
         self._needs_changed = asyncio.Event()
         self._compiler_tried: set[int] = set()
 
@@ -95,7 +97,7 @@ class RentedFleet:
             try:
                 # Ranks that share a machine must not each rent one.
                 async with self._locks[position]:
-                    rental = await db(self.rentals.at, position) or await self.renter.rent(position, status)
+                    rental = await db(self.rentals.at, position) or await self._acquire(position, status)
                     logger.debug("%s: bringing it up for worker %s.", rental, rank)
                     await self._keep_trying(rental, status, self._log_in)
                 return await self._keep_trying(rental, status, partial(self._start, rank, place.slot, status))
@@ -113,8 +115,8 @@ class RentedFleet:
 
     async def release(self, rank: int) -> None:
         self.rentals.places.released.add(rank)
-        # A set's next run is spared renting anew, if this one ends within UNUSED_SECONDS.
-        if not await db(self.rentals.is_awaited):
+        # A next run is spared renting anew, if this one ends before the machine counts as unused.
+        if not (self.wanted.keep_machines or await db(self.rentals.is_awaited)):
             await self._release_unneeded("its work is done")
 
     async def trade(self, rank: int, other: int) -> None:
@@ -129,12 +131,23 @@ class RentedFleet:
         )
 
     async def close(self) -> None:
-        """The machines stay rented. The reconciler keeps them for a next run, or destroys them."""
+        """The machines stay rented. The reconciler sees to those that do not wait for a next run."""
         await db(self.rentals.close)
         await finish_all(machine.close() for ranks in self._machines.values() for machine in ranks.values())
         used = await db(lambda: list(self.rentals.mine().open().select_related("node").ever_reached()))
         await finish_all(map(self._read_last_traffic, used))
         await self._report_lost()
+        if self.wanted.keep_machines and not self.recorder.stop_requested.is_set():
+            with suppress(LeaseLost):
+                await self._leave_waiting()
+
+    async def _acquire(self, position: int, status: Status) -> Rental:
+        rental = await self.renter.rent(position, status)
+        if rental.phase == Phase.READY:  # It has waited since it ran the workers of another run.
+            self._proven.add(rental.pk)
+        if rental.deadline and self._is_dry_run:
+            self._note("The projection will leave out the boot and setup of a new machine.", warning=True)
+        return rental
 
     async def _release_unneeded(self, reason: str) -> None:
         for rental in await db(self.rentals.held):
@@ -149,6 +162,39 @@ class RentedFleet:
         await db(self.rentals.release, rental, reason, blamed=False)
         self._note(f"Releasing {rental}: {reason}.")
         await finish_all(machine.close() for machine in self._machines[rental.pk].values())
+
+    # Waiting for the user's next run.
+
+    async def _leave_waiting(self) -> None:
+        if any(not rental.checked_in_at for rental in await db(self.rentals.held)):
+            with suppress(TimeoutError):  # A typo ends a run on its first machine, as the others come up.
+                async with asyncio.timeout(BEGIN_WAIT_SECONDS):
+                    await poll_instances(self.provider)
+        for rental in await db(self.rentals.held):
+            with suppress(RunFailed):  # The run has its outcome already.
+                await db(self._release_if_useless, rental)
+        await self._report_lost()
+        if not (held := await db(self.rentals.held)):
+            return
+        if ends := await db(waiting.plan, self.rentals):
+            await finish_all(self._begin_wait(rental, ends) for rental in held)
+        else:
+            self._note("The machines do not wait, as too little of the budget is left.", warning=True)
+
+    async def _begin_wait(self, rental: Rental, ends: float) -> None:
+        """A machine waits only if it is known to destroy itself at the end."""
+        listed = self.provider.read_instance(rental.listed)
+        if not (listed and listed.running):
+            self._note(f"{rental} does not wait: until it has booted, it has no watchdog to end a wait.")
+            return
+        is_told = False
+        with suppress(NodeError, TimeoutError):
+            async with asyncio.timeout(BEGIN_WAIT_SECONDS):
+                is_told = await login.begin_wait(self.provider, rental, ends)
+        if is_told:
+            await db(waiting.begin, self.rentals, rental, ends)
+        else:
+            self._note(f"{rental} does not wait, as its watchdog could not be set for that.", warning=True)
 
     # Bringing a machine up.
 
@@ -314,6 +360,8 @@ class RentedFleet:
         listed = self.provider.read_instance(rental.listed)
         release = partial(self.rentals.release, rental)
         costs = f"it costs ${rental.hourly:.3f}/h"
+        is_done = rental.position not in self.rentals.places.needed()
+        patience = max(UNUSED_SECONDS, 60 * self.wanted.keep_machines if is_done else 0)
         if listed and listed.image_is_missing and not self.rentals.image_has_run():
             message = f"The image {self.wanted.image} cannot be pulled ({listed.status_message})."
             raise RunFailed(Reason.JOB_ERROR, f"{message} Check its name.")
@@ -325,7 +373,7 @@ class RentedFleet:
             release(f"{costs}, above max-price", blamed=True)
         elif self.rentals.is_above_shown_price(rental):
             release(f"{costs}, above the price that was shown", blamed=True)
-        elif time.monotonic() - self._used_at.setdefault(rental.position, time.monotonic()) > UNUSED_SECONDS:
+        elif time.monotonic() - self._used_at.setdefault(rental.position, time.monotonic()) > patience:
             release("no worker uses it", blamed=False)
 
     async def _watch_speeds(self) -> None:

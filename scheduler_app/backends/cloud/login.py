@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from django.conf import settings
@@ -10,7 +12,7 @@ from django.db import transaction
 from filelock import FileLock
 
 from scheduler_app.backends.cloud.budget import meter_traffic
-from scheduler_app.backends.cloud.provider import Address, Provider, ProviderError, WatchdogReport
+from scheduler_app.backends.cloud.provider import Address, Provider, ProviderError, RunScript, WatchdogReport
 from scheduler_app.backends.cloud.rentals import lock_with_runs
 from scheduler_app.backends.inventory import ssh_machine
 from scheduler_app.backends.ssh.keys import write_key
@@ -19,6 +21,7 @@ from scheduler_app.backends.ssh.login import HostKeyChanged, KeyRefused
 from scheduler_app.database import db
 from scheduler_app.errors import NodeError
 from scheduler_app.models import Node, Rental
+from scheduler_app.models.rentals import Phase
 
 RESET_SECONDS = 30.0  # between two resets of a watchdog
 logger = logging.getLogger(__name__)
@@ -27,11 +30,32 @@ logger = logging.getLogger(__name__)
 async def check_in(provider: Provider, rental: Rental, *, by_proxy: bool = True) -> None:
     """Proves that our key works, resets the watchdog and charges the traffic. Raises NodeError.
 
-    The address that works becomes the node's. An instance that is not running is left alone.
+    The first one after a wait ends that.
     """
+    if not rental.deadline:
+        await _log_in(provider, rental, provider.reset_watchdog, by_proxy=by_proxy)
+    elif await _log_in(provider, rental, provider.end_wait, by_proxy=by_proxy):
+        same_wait = Rental.objects.filter(pk=rental.pk, deadline=rental.deadline).exclude(phase=Phase.WAITING)
+        await db(same_wait.update, deadline=None)
+
+
+async def begin_wait(provider: Provider, rental: Rental, ends: float) -> bool:
+    """Whether a working watchdog now has the end of the machine's wait. Raises NodeError."""
+    report = await _log_in(provider, rental, partial(provider.begin_wait, ends=ends), by_proxy=True)
+    return bool(report and report.is_alive)
+
+
+async def _log_in(
+    provider: Provider,
+    rental: Rental,
+    tell_watchdog: Callable[[RunScript], Awaitable[WatchdogReport]],
+    *,
+    by_proxy: bool,
+) -> WatchdogReport | None:
+    """The address that works becomes the node's. An instance that is not running is left alone."""
     listed = provider.read_instance(rental.listed)
     if not (rental.node and listed and listed.running):
-        return
+        return None
     last = SshLine.parse(rental.node.ssh) if rental.node.ssh else SshLine("")
     addresses = filter(None, (listed.direct, listed.proxy if by_proxy else None))
     failure = NodeError(f"{provider.name} lists no SSH address for it.")
@@ -40,7 +64,7 @@ async def check_in(provider: Provider, rental: Rental, *, by_proxy: bool = True)
         line = await asyncio.to_thread(_line, address, listed.user, alias)
         began = time.time()
         try:
-            report = await provider.reset_watchdog(ssh_machine(rental.node, line).run_script)
+            report = await tell_watchdog(ssh_machine(rental.node, line).run_script)
         except KeyRefused:
             problem = await attach_key(provider, rental)  # A provider may wipe keys after some hours.
             refusal = f"It refuses the SSH key that {provider.name} was asked to attach. {problem}"
@@ -52,7 +76,7 @@ async def check_in(provider: Provider, rental: Rental, *, by_proxy: bool = True)
         logger.debug("%s: checked in at %s:%s, %s.", rental, *address, report)
         rental.node.ssh = str(line)
         await db(_record, rental.pk, str(line), report, began)
-        return
+        return report
     raise failure
 
 

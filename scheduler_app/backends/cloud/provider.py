@@ -14,6 +14,7 @@ RENTING_BACKEND = "vast"
 IMAGE_GB = 5.0  # This is about the default image, whose download is billed as traffic.
 
 Address = tuple[str, int]
+RunScript = Callable[[str], Awaitable[str]]  # runs a shell script on an instance, and gives its output
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Offer:
     disk_hourly: float
     all_in: float  # an hour, with the expected traffic
     bid: float | None  # None unless it is interruptible
+    cores: float | None = None  # Both are None where the offer does not say.
+    memory: float | None = None  # GiB
 
     @classmethod
     def unknown(cls, id: int, gpu_name: str) -> Self:
@@ -140,6 +143,9 @@ class Provider(Protocol):
     def has_suitable_gpu(self, offer: Offer, wanted: Settings, torch: TorchNeeds) -> bool:
         """Whether its GPUs have the type, memory and precision that a run asks for, and run its torch."""
 
+    def shortfalls(self, offer: Offer, wanted: Settings, torch: TorchNeeds) -> list[str]:
+        """The names of all the settings that it does not meet, but for `disk`."""
+
     async def wait_until_it_can_create(self) -> None:
         """Waits out the rate limit. Unlike `create`, this may be cut short."""
 
@@ -160,8 +166,14 @@ class Provider(Protocol):
     async def destroy(self, instance_id: int) -> None:
         """Succeeds for an instance that is gone already. Only a listing confirms that it worked."""
 
-    async def reset_watchdog(self, run_script: Callable[[str], Awaitable[str]]) -> WatchdogReport:
-        """`run_script` runs a shell script on the instance. Raises NodeError."""
+    async def reset_watchdog(self, run_script: RunScript) -> WatchdogReport:
+        """Raises NodeError, as do the next two."""
+
+    async def begin_wait(self, run_script: RunScript, ends: float) -> WatchdogReport:
+        """Has the watchdog destroy the instance at that time, and neither sooner nor later for any reset."""
+
+    async def end_wait(self, run_script: RunScript) -> WatchdogReport:
+        """A reset that also lifts the end of a wait. It fails if the watchdog has begun to act on that."""
 
     def watchdog_delay(self, orphan_timeout: float) -> float:
         """The most real seconds for which an instance outlives the last reset of its watchdog."""

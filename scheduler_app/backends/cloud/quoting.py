@@ -2,18 +2,28 @@
 
 Submitting, changing, resuming and a dry run all ask `search`. It chooses as the renter will (choice.py), so
 what is shown is what is rented. A quote is for the most that the experiment has at once: its dearest runs, as
-many as run side by side. Each keeps the held machines that suit it, and takes the best offers for the rest.
+many as run side by side. Each keeps the held machines that suit it, takes its user's waiting ones that
+fit, and the best offers for the rest.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from scheduler_app.backends.cloud import job_needs
-from scheduler_app.backends.cloud.budget import NOTHING_SPENT, Quote, machines_for, spending
+from scheduler_app.backends.cloud import job_needs, waiting
+from scheduler_app.backends.cloud.budget import (
+    NOTHING_SPENT,
+    Quote,
+    Spending,
+    least_to_take,
+    machines_for,
+    spending,
+)
 from scheduler_app.backends.cloud.choice import best_of, find_offers
 from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.backends.cloud.registry import get_provider
-from scheduler_app.backends.cloud.rentals import offer_of, suits
-from scheduler_app.backends.cloud.torch_builds import torch_needs
+from scheduler_app.backends.cloud.rentals import offer_of, suits, takeable
+from scheduler_app.backends.cloud.torch_builds import TorchNeeds, torch_needs
 from scheduler_app.models import Experiment, Job, Rental
 from scheduler_app.spec.settings import Settings
 
@@ -23,28 +33,36 @@ class Supply:
     """The machines that runs which ask for the same GPU can have."""
 
     held: list[Offer]
+    waiting: list[Offer]
     offers: list[Offer]
 
 
 def search(
-    *runs: Settings, job: Job | None = None, experiment: Experiment | None = None
+    *runs: Settings, job: Job | None = None, experiment: Experiment | None = None, kept: Sequence[Rental] = ()
 ) -> tuple[list[Offer], Quote]:
     """The offers, with those that would be rented first, and the quote. Raises BadInput.
 
     For an `experiment` that exists, `runs` are all that it has still to train, as they are to be.
+    `kept` are the waiting machines that a new one may take.
     """
     planned = job_needs.with_known_memory(job, runs) if job else runs
-    rentals = list(Rental.objects.wanted().filter(experiment=experiment)) if experiment else []
-    so_far = spending(experiment.pk) if experiment else NOTHING_SPENT
+    rentals: list[Rental] = []
+    so_far = NOTHING_SPENT
+    if experiment:
+        rentals = list((Rental.objects.wanted() | takeable(get_provider())).filter(experiment=experiment))
+        so_far = spending(experiment.pk)
+        kept = list(waiting.for_experiment(get_provider(), experiment).exclude(experiment=experiment))
     largest = {_gpu(run): run for run in sorted(planned, key=machines_for)}
-    supplies = {gpu: _supply(run, job, rentals, len(planned)) for gpu, run in largest.items()}
+    supplies = {gpu: _supply(run, job, rentals, kept, so_far, len(planned)) for gpu, run in largest.items()}
 
     def quote_of(run: Settings, beside: Quote | None = None) -> Quote:
         supply = supplies[_gpu(run)]
         taken = {machine.id for machine in beside.all_machines} if beside else set()
-        held = [machine for machine in supply.held if machine.id not in taken]
+        needed = machines_for(run)
+        held = [machine for machine in supply.held if machine.id not in taken][:needed]
+        waited = [machine for machine in supply.waiting if machine.id not in taken][: needed - len(held)]
         offers = [offer for offer in supply.offers if offer.id not in taken]
-        return best_of(offers, run, held=held[: machines_for(run)], so_far=so_far)
+        return best_of(offers, run, held=held, so_far=so_far, waiting=waited)
 
     one_of_each = {_shape(run): run for run in planned}
     hourly = {shape: quote_of(run).hourly for shape, run in one_of_each.items()}
@@ -52,7 +70,12 @@ def search(
     quote = quote_of(dearest)
     for run in others:
         more = quote_of(run, beside=quote)
-        quote = replace(quote, chosen=quote.chosen + more.chosen, held=[*quote.held, *more.held])
+        quote = replace(
+            quote,
+            chosen=quote.chosen + more.chosen,
+            held=[*quote.held, *more.held],
+            waiting=[*quote.waiting, *more.waiting],
+        )
     on_offer = [offer for supply in supplies.values() for offer in supply.offers]
     return list({offer.id: offer for offer in quote.chosen + on_offer}.values()), quote
 
@@ -66,15 +89,35 @@ def _shape(run: Settings) -> object:
     return _gpu(run), machines_for(run)
 
 
-def _supply(largest: Settings, job: Job | None, rentals: list[Rental], run_count: int) -> Supply:
-    """The provider is not asked if the held machines are enough."""
+def _supply(
+    largest: Settings,
+    job: Job | None,
+    rentals: list[Rental],
+    kept: Sequence[Rental],
+    so_far: Spending,
+    run_count: int,
+) -> Supply:
+    """The provider is not asked if the held and the waiting machines are enough."""
     torch = torch_needs(job.outline.dependencies if job else [], largest)
     held = [_as_offer(rental) for rental in rentals if suits(get_provider(), rental, largest, torch)]
     held.sort(key=lambda machine: -machine.hourly)
-    if len(held) >= machines_for(largest) * min(largest.concurrency, run_count):
-        return Supply(held, [])
-    missing = max(0, machines_for(largest) - len(held))
-    return Supply(held, find_offers(largest, at_least=missing, torch=torch))
+    waited = _would_take(kept, largest, torch, so_far)
+    at_hand = len(held) + len(waited)
+    if at_hand >= machines_for(largest) * min(largest.concurrency, run_count):
+        return Supply(held, waited, [])
+    missing = max(0, machines_for(largest) - at_hand)
+    return Supply(held, waited, find_offers(largest, at_least=missing, torch=torch))
+
+
+def _would_take(kept: Sequence[Rental], wanted: Settings, torch: TorchNeeds, so_far: Spending) -> list[Offer]:
+    left = (wanted.budget or math.inf) - so_far.spent - so_far.reserved
+    taken = []
+    for rental in kept:
+        needed = least_to_take(rental, wanted)
+        if needed <= left and not waiting.misfits(get_provider(), rental, wanted, torch):
+            left -= needed
+            taken.append(_as_offer(rental))
+    return taken
 
 
 def _as_offer(rental: Rental) -> Offer:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from django.db import transaction
 from django.db.models import F
 
-from scheduler_app.backends.cloud import budget
+from scheduler_app.backends.cloud import budget, waiting
 from scheduler_app.backends.cloud.provider import Instance, Provider, ProviderError
 from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import lock_with_runs
@@ -23,7 +23,7 @@ from scheduler_app.database import db
 from scheduler_app.errors import NodeError
 from scheduler_app.models import LIVE, JobRun, Node, Rental, State, clock
 from scheduler_app.models.locks import lock, update_all
-from scheduler_app.models.rentals import Phase, label_prefix
+from scheduler_app.models.rentals import WANTED, Phase, ReasonCode, label_prefix
 
 POLL_SECONDS = 10.0
 QUIET_SECONDS = 300.0  # between listings while nothing is rented
@@ -96,6 +96,7 @@ def _record_listing(
     unmatched = {instance.id: instance for instance in instances}
     by_label = {instance.label: instance for instance in ours}
     here = Rental.objects.filter(service=provider.url, account=account)
+    here = here.exclude(reason_code=ReasonCode.PASSED_ON)
     listed_here = here.filter(label__in=by_label) | here.filter(
         instance_id__in=[instance.id for instance in ours]
     )
@@ -156,6 +157,8 @@ def _note_absent(provider: Provider, rental: Rental, began: float, now: float, *
             return
     if rental.instance_id:
         budget.meter(rental, None, now)
+    if rental.waits_until and rental.waits_until <= now:
+        rental.reason = waiting.OVER
     rental.reason = rental.reason or ("it is gone" if rental.instance_id else "it was never created")
     rental.phase = Phase.GONE
     rental.problem = ""
@@ -224,14 +227,17 @@ def _release_unwanted(provider: Provider) -> list[Rental]:
     """Returns the idle rentals that are kept, and whose watchdogs are due for a reset."""
     from scheduler_app.backends.cloud.login import check_in_interval  # asyncssh is slow to import
 
-    rentals = lock(Rental.objects.wanted().select_related("node"))
+    rentals = lock(Rental.objects.filter(phase__in=(*WANTED, Phase.WAITING)).select_related("node"))
     idle = set(Rental.objects.idle().values_list("pk", flat=True))
     now = time.time()
     due = []
     for rental in rentals:
         row = Rental.objects.filter(pk=rental.pk)
         unkept_seconds = now - rental.kept_at
-        if unkept_seconds > provider.watchdog_delay(rental.orphan_timeout):
+        if rental.phase == Phase.WAITING:
+            if reason := waiting.why_end(provider, rental):
+                row.release(reason)
+        elif unkept_seconds > provider.watchdog_delay(rental.orphan_timeout):
             row.release("it had no coordinator for longer than orphan-timeout")
         elif rental.pk not in idle:
             continue

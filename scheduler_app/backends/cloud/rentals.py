@@ -15,7 +15,8 @@ first, the request follows, and only a complete listing of the account says what
 - If no coordinator is left, the watchdog on each instance destroys it, and the budget holds that wait back.
 
 A run's machines are numbered by position, from 0. A replacement takes the position of the one that it
-replaces. A rental that no live run holds is idle, and the experiment's next run adopts it.
+replaces. A rental that no live run holds is idle, and the experiment's next run adopts it. One that is
+WAITING may go to another experiment too: see waiting.py.
 
 Transactions lock rows in the order of models/locks.py: runs, experiments, rentals, then nodes. Everything
 here runs in the database thread.
@@ -39,11 +40,13 @@ from scheduler_app.database import Lease
 from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, LastSeat, Node, Rental, State, Worker
 from scheduler_app.models.locks import lock
-from scheduler_app.models.rentals import WANTED, Phase, RentalQuerySet
+from scheduler_app.models.rentals import Phase, RentalQuerySet
 from scheduler_app.spec.settings import Settings
 
 TAKEN_SECONDS = 600  # An offer that could not be had is passed over for so long.
 AVOID_SECONDS = 3 * 86400
+LAST_CALL_SECONDS = 10.0  # With less of a machine's wait left, a run might not log in before its end.
+READIEST = (Phase.READY, Phase.WAITING, Phase.LOADING, Phase.ASKING)
 USED_UP = "the budget is used up"
 logger = logging.getLogger(__name__)
 
@@ -130,23 +133,24 @@ class RunRentals:
             return False
         return rental == max(rentals, key=_overcharge) and _overcharge(rental) > budget.PRICE_TOLERANCE
 
+    def would_pass_shown_price(self, more_hourly: float) -> bool:
+        shown = self._shown_hourly()
+        hourly = sum(rental.hourly for rental in self._of_experiment().wanted())
+        return bool(shown and budget.clearly_above(hourly + more_hourly, shown))
+
     def adopt(self) -> list[Rental]:
         """Takes over what an earlier run or attempt of the experiment left. Each rank gets its seat back."""
-        with self._writing() as run:
+        with self.writing() as run:
             last_seats = list(run.last_seats.filter(rank__lt=self.wanted.nodes))
             own_nodes = {seat.node_id for seat in last_seats}
             idle = self._of_experiment().idle().filter(service=self.provider.url)
-            affordable = [rental for rental in idle if suits(self.provider, rental, self.wanted, self.torch)]
-            affordable.sort(key=lambda rental: (-WANTED.index(Phase(rental.phase)), rental.position or 0))
+            free = [*idle, *takeable(self.provider).filter(experiment_id=self.experiment_id)]
+            affordable = [rental for rental in free if suits(self.provider, rental, self.wanted, self.torch)]
+            affordable.sort(key=lambda rental: (READIEST.index(Phase(rental.phase)), rental.position or 0))
             affordable.sort(key=lambda rental: rental.node_id not in own_nodes)
             adopted = affordable[: self.count]  # Its own come first, and then those that are furthest along.
             for position, rental in enumerate(adopted):
-                rental.run = run
-                rental.attempt = run.attempt
-                rental.position = position
-                rental.answered_at = rental.answered_at or time.time()
-                rental.kept_at = time.time()
-                rental.save()
+                rental.give_to(run, position)
                 logger.debug("%s: adopted by run %s, at position %s.", rental, run, position)
             if run.experiment.runs.filter(state__in=LIVE).count() >= self.wanted.concurrency:
                 idle.release("no run needs it any more")
@@ -160,7 +164,7 @@ class RunRentals:
         return adopted
 
     def trade(self, rank: int, other: int) -> None:
-        with self._writing() as run:
+        with self.writing() as run:
             self.places.trade(rank, other)
             run.last_seats.filter(rank__in=(rank, other)).delete()
             for moved in (rank, other):
@@ -168,15 +172,18 @@ class RunRentals:
                 if (rental := self.at(place.position)) and rental.node:
                     LastSeat.note(run, moved, rental.node, place.slot, [])
 
+    def check_needed(self, run: JobRun, position: int) -> None:
+        if run.stop_requested:
+            raise NodeError("The run is being stopped.")
+        # The engine removes them only at the end of its round.
+        if all(rank >= run.settings["nodes"] for rank in self.places.needed().get(position, ())):
+            raise NotNeeded
+
     def intend(self, position: int, quote: budget.Quote, account: str) -> Rental:
         """Records a quote's first machine before it is asked for, if the budget pays for them all."""
         offer = quote.chosen[0]
-        with self._writing(durable=True) as run:
-            if run.stop_requested:
-                raise NodeError("The run is being stopped.")
-            # The engine removes them only at the end of its round.
-            if all(rank >= run.settings["nodes"] for rank in self.places.needed().get(position, ())):
-                raise NotNeeded
+        with self.writing(durable=True) as run:
+            self.check_needed(run, position)
             self._check_price(quote)
             self._check_budget(quote)
             rental = Rental(
@@ -204,12 +211,12 @@ class RunRentals:
         return rental
 
     def mark_ready(self, rental: Rental, rank: int, slot: int) -> None:
-        with self._writing() as run:
+        with self.writing() as run:
             if self.mine().wanted().filter(pk=rental.pk).update(phase=Phase.READY) and rental.node:
                 LastSeat.note(run, rank, rental.node, slot, [])
 
     def release(self, rental: Rental, reason: str, *, blamed: bool, code: str = "") -> None:
-        with self._writing(durable=True):
+        with self.writing(durable=True):
             self.mine().filter(pk=rental.pk).release(reason, blamed=blamed, code=code)
 
     def keep(self) -> None:
@@ -217,9 +224,11 @@ class RunRentals:
 
         They are released once its last files are in. Check-ins end now, so what is held back covers that.
         """
-        with self._writing():
+        with self.writing():
             holds_any = self.mine().wanted().update(kept_at=time.time())
             if not holds_any or budget.headroom(self.experiment_id) > 0:
+                return
+            if self._of_experiment().waiting().release(USED_UP) and budget.headroom(self.experiment_id) > 0:
                 return
             self._of_experiment().idle().release(USED_UP)
             self._is_out_of_budget = True
@@ -238,7 +247,7 @@ class RunRentals:
         return budget.used_up(self.experiment_id, enough)
 
     @contextmanager
-    def _writing(self, *, durable: bool = False) -> Iterator[JobRun]:
+    def writing(self, *, durable: bool = False) -> Iterator[JobRun]:
         """Holding the experiment keeps two runs of a set from each spending the last of its budget."""
         with self.lease.writing(durable=durable) as run:
             lock(Experiment.objects.filter(pk=self.experiment_id))
@@ -261,6 +270,8 @@ class RunRentals:
             return
         if self._of_experiment().filter(phase=Phase.RELEASING).exists():
             raise Unavailable("The budget allows no other machine until the released ones are gone.")
+        if self._of_experiment().wanted().exclude(deadline=None).exists():
+            raise Unavailable("The budget allows no other machine until those that waited have answered.")
         # The quote may be for one machine, but a resume starts with all of them.
         for_all = quote.least_budget * self.count / len(quote.chosen)
         raise self._used_up(budget.total(self.experiment_id) - headroom + for_all)
@@ -271,6 +282,11 @@ class RunRentals:
 
     def _of_experiment(self) -> RentalQuerySet:
         return Rental.objects.filter(experiment_id=self.experiment_id)
+
+
+def takeable(provider: Provider) -> RentalQuerySet:
+    last_call = time.time() + provider.clock.real(LAST_CALL_SECONDS)
+    return Rental.objects.waiting().filter(service=provider.url, deadline__gt=last_call)
 
 
 def suits(provider: Provider, rental: Rental, wanted: Settings, torch: TorchNeeds) -> bool:
@@ -321,12 +337,17 @@ def mark_gone(rentals: RentalQuerySet, reason: str) -> None:
         Node.objects.filter(rental=rental).delete()
 
 
-def lock_with_runs(rentals: RentalQuerySet) -> list[Rental]:
-    """A charge changes the run that pays, and deleting a node its workers. So the runs are locked first."""
+def lock_with_runs(rentals: RentalQuerySet, *, beside: int | None = None) -> list[Rental]:
+    """A charge changes the run that pays, and deleting a node its workers. So the runs are locked first.
+
+    `beside` is the id of one more run, which is locked with them.
+    """
     while True:
         with transaction.atomic():
-            runs = {run.pk for run in lock(JobRun.objects.filter(pk__in=rentals.values("run")))}
-            lock(Experiment.objects.filter(pk__in=rentals.values("experiment")))
+            payers = lock(JobRun.objects.filter(Q(pk__in=rentals.values("run")) | Q(pk=beside)))
+            runs = {run.pk for run in payers}
+            of_runs = Q(pk__in={run.experiment_id for run in payers})
+            lock(Experiment.objects.filter(Q(pk__in=rentals.values("experiment")) | of_runs))
             locked = lock(rentals)
             if all(rental.run_id is None or rental.run_id in runs for rental in locked):
                 return locked

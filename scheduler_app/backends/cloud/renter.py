@@ -1,10 +1,10 @@
-"""Rents one machine at a time for a run: the next best offer, recorded before it is asked for."""
+"""Gets a run one machine at a time: one that waits for it, or else the next best offer."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 
-from scheduler_app.backends.cloud import login
+from scheduler_app.backends.cloud import login, waiting
 from scheduler_app.backends.cloud.budget import STAY_ON, Quote
 from scheduler_app.backends.cloud.choice import choose
 from scheduler_app.backends.cloud.provider import (
@@ -19,6 +19,7 @@ from scheduler_app.backends.cloud.provider import (
     Unanswered,
     Unavailable,
 )
+from scheduler_app.backends.cloud.reconciler import POLL_SECONDS, poll_instances
 from scheduler_app.backends.cloud.rentals import (
     NotNeeded,
     RunRentals,
@@ -46,6 +47,7 @@ class Renter:
         self.provider = rentals.provider
         self._choosing = asyncio.Lock()  # Two positions must not choose the same offer.
         self._has_quoted = False
+        self._passed_over: set[int] = set()  # waiting rentals that the user was told of
 
     @property
     def wanted(self) -> Settings:
@@ -107,6 +109,8 @@ class Renter:
     async def _ask(self, position: int) -> Rental | None:
         """Returns None if the offer could not be had."""
         account = await self.provider.account_id()
+        if taken := await self._take_waiting(position, account):
+            return taken
         await self.provider.wait_until_it_can_create()
         is_start = not self._has_quoted and not await db(self.rentals.held)
         offers, key = await self.best_offers(), await login.public_key()
@@ -121,6 +125,28 @@ class Renter:
         # A create that was cut short would leave it unknown for minutes whether something is billing.
         await uninterrupted(self._create(rental, quote.chosen[0], key))
         return await db(self.rentals.at, position)
+
+    async def _take_waiting(self, position: int, account: str) -> Rental | None:
+        if not await db(lambda: waiting.on_offer(self.rentals).exists()):
+            return None
+        # A listing settles what the wait has cost, and shows the machines that did not survive it.
+        await poll_instances(self.provider, max_age=POLL_SECONDS)
+        if taken := await db(waiting.take, self.rentals, position, account):
+            self.note(f"Taking {taken}, which waited: {taken.description} at ${taken.hourly:.3f}/h.")
+        else:
+            await self._report_misfits()
+        return taken
+
+    async def _report_misfits(self) -> None:
+        for rental in await db(
+            lambda: list(waiting.on_offer(self.rentals).exclude(pk__in=self._passed_over))
+        ):
+            self._passed_over.add(rental.pk)
+            if names := await db(waiting.obstacles, self.rentals, rental):
+                self.note(
+                    f"{rental} waits and bills, but does not fit this run's {' and '.join(names)}.",
+                    warning=True,
+                )
 
     async def _create(self, rental: Rental, offer: Offer, key: str) -> None:
         try:

@@ -84,7 +84,7 @@ def find_straggler(rentals: RunRentals) -> Straggler | None:
     rental, hourly = held[worst], sum(rental.hourly for rental in held.values())
     # All that lag must go before a blocking round is any shorter, so they share that gain.
     wasted = (hourly / len(lags) if blocks else rental.hourly) * (1 - 1 / lags[worst].overall)
-    start = _start_seconds(run, rental)
+    start = _start_seconds(rental)
     left = min(_seconds_left(run, window), 3600 * budget.headroom(run.experiment_id) / (hourly or 1))
     idle_hourly = (
         hourly if wanted.min_nodes > wanted.nodes - wanted.workers_per_machine else 2 * rental.hourly
@@ -164,9 +164,10 @@ def _is_a_replacement(run: JobRun, rental: Rental) -> bool:
     return any(str(released) in earlier for released in too_slow)
 
 
-def _start_seconds(run: JobRun, rental: Rental) -> float:
-    """From asking for it until its first worker was ready, perhaps in an earlier run of the set."""
-    deploys = Event.objects.filter(run__experiment=run.experiment_id, kind=Kind.DEPLOY)
+def _start_seconds(rental: Rental) -> float:
+    """From asking for it until its first worker was ready, perhaps in an earlier run."""
+    served = Rental.objects.filter(instance_id=rental.instance_id).values("experiment")
+    deploys = Event.objects.filter(run__experiment__in=served, kind=Kind.DEPLOY)
     first = deploys.filter(data__node=str(rental)).order_by("time").first()
     return first.time - rental.asked_at if first else math.inf
 

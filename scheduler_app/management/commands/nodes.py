@@ -61,10 +61,17 @@ class Command(RoundhouseCommand):
             help="Stop the renting runs, and destroy all with this installation's label",
         )
         release.add_argument(
+            "--waiting",
+            action="store_true",
+            help="Only those that wait for a next run: yours, or all for staff",
+        )
+        release.add_argument(
             "--forget", action="store_true", help="Only mark it as gone, for an account that is out of reach"
         )
 
     def needs_for(self, options: dict[str, Any]) -> Needs:
+        if options["verb"] == "release" and options["waiting"]:
+            return Needs.VIEWER  # It touches only the caller's own.
         return Needs.VIEWER if options["verb"] in (None, "list") else Needs.STAFF
 
     def handle(self, verb: str | None, **options: Any) -> None:
@@ -89,6 +96,7 @@ class Command(RoundhouseCommand):
             sys.exit(NOT_FINISHED)
 
     def do_list(self, csv: bool = False, **_: Any) -> None:
+        self.confirm_waits_over()
         table = tables.nodes_table(staff=self.caller.is_staff)
         if csv:
             self.screen.write(tables.to_csv(table))
@@ -138,9 +146,14 @@ class Command(RoundhouseCommand):
             inventory.remove(node)
             self.screen.say(f"Removed {node}.")
 
-    def do_release(self, names: list[str], all: bool, forget: bool, **_: Any) -> None:
-        if all == bool(names) or (all and forget):
-            raise BadInput("Name the machines to release, or give --all alone. `nodes list` shows them.")
+    def do_release(self, names: list[str], all: bool, waiting: bool, forget: bool, **_: Any) -> None:
+        if all + waiting + bool(names) != 1 or (forget and not names):
+            raise BadInput(
+                "Name the machines to release, or give only --all or --waiting. `nodes list` shows them."
+            )
+        if waiting:
+            self.end_waits()
+            return
         if forget:
             renting.forget(list(map(renting.find_rental, names)))
             self.screen.say(
@@ -148,7 +161,9 @@ class Command(RoundhouseCommand):
                 "again. Check in vast.ai's console that nothing is left."
             )
             return
+        self.release(names)
 
+    def release(self, names: list[str]) -> None:
         from scheduler_app.actions import panic
 
         self.screen.outlive_reader()  # A pipe into `head` must not end the release.
@@ -159,6 +174,12 @@ class Command(RoundhouseCommand):
             self.warn_of_billing()
         if release.problem:
             raise RoundhouseError(release.problem)
+
+    def end_waits(self) -> None:
+        if ended := renting.end_waits(self.own_rentals()):
+            self.release([str(rental) for rental in ended])
+        else:
+            self.screen.say("No machine of yours is waiting.")
 
     def check_nodes(self, nodes: list[Node]) -> bool:
         """Checks the nodes, and returns whether all of them can be used."""

@@ -30,7 +30,8 @@ class Command(RoundhouseCommand):
         if limit < 1:
             raise BadInput(f"limit cannot be {limit}: it must be 1 or more.")
         wanted = Settings.parse(given_settings(options))
-        offers, quote = renting.search(*[wanted] * min(wanted.concurrency, MAX_RUNS))
+        runs = [wanted] * min(wanted.concurrency, MAX_RUNS)
+        offers, quote = renting.search(*runs, kept=renting.kept_for(self.caller.user))
         if csv:
             self.screen.write(offers_csv(offers[:limit]))
             return

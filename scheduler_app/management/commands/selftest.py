@@ -35,7 +35,8 @@ class Command(TrainingCommand):
             "checks", metavar="CHECK", nargs="*", help="Only these, such as gpu, compile or cpu/int8"
         )
         parser.add_argument("--json", action="store_true", help="Print one JSON document")
-        add_setting_flags(parser, ["backend", "cpus", "gpus", *RENTING])
+        renting = [name for name in RENTING if name != "keep_machines"]  # It checks that its machine goes.
+        add_setting_flags(parser, ["backend", "cpus", "gpus", *renting])
         parser.set_defaults(detach=False, check=False, output=None)
 
     def handle(self, checks: list[str], **options: Any) -> None:

@@ -49,6 +49,7 @@ class Command(RoundhouseCommand):
 
     def handle(self, id: str | None, **options: Any) -> None:
         self.release_abandoned()
+        self.confirm_waits_over()
         self.warn_of_billing()
         self.csv = options["csv"]
         listing = self.listing(options, ended=options["all"] or id is not None)

@@ -89,7 +89,8 @@ class Command(TrainingCommand):
     def quote_set(self, experiment: Experiment) -> None:
         """Prints the whole set's price, since each run's log gives only its own share."""
         with suppress(BadInput):  # The runs will meet the same obstacle, and report it.
-            _, quote = renting.search(*(run.spec for run in experiment.runs.all()), job=experiment.job)
+            runs = [run.spec for run in experiment.runs.all()]
+            _, quote = renting.search(*runs, job=experiment.job, kept=renting.kept_for(experiment.owner))
             self.log.say(one_line(f"The set rents up to {quote}"), "bold")
 
 

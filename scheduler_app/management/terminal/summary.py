@@ -11,6 +11,7 @@ from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Experiment, JobRun, Reason, State
 from scheduler_app.reports.formats import duration, gist, one_line, percent, plain, size, state_text, usd
+from scheduler_app.reports.money.waits import keeping_advice
 from scheduler_app.reports.run.breakdown import breakdown
 from scheduler_app.reports.run.results import model_caveat, result_text
 from scheduler_app.reports.run.tiles import tiles
@@ -77,6 +78,9 @@ def next_lines(runs: QuerySet[JobRun], *, exported: bool) -> Iterator[Line]:
     yield []
     for purpose, command in steps:
         yield [(f"{purpose}:".ljust(room), "dim"), (typed(command), "")]
+    failed = runs.filter(reason=Reason.JOB_ERROR).first()
+    if advice := failed and keeping_advice(failed):
+        yield [(advice.replace("keep-machines", "--keep-machines"), "yellow")]
 
 
 def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:

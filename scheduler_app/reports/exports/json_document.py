@@ -6,6 +6,7 @@ from typing import Any
 
 from scheduler_app.engine.events import strict_json
 from scheduler_app.models import Experiment, JobRun, MetricSummary, Round
+from scheduler_app.reports.money.waits import waits_of
 from scheduler_app.reports.run.results import dating_metric, logged_result, model_round, with_newest_round
 from scheduler_app.reports.tables.listing import STATISTICS
 from scheduler_app.reports.tables.ranking import Ranking
@@ -43,6 +44,7 @@ def experiment_document(experiment: Experiment) -> dict[str, Any]:
         | {
             "job": {name: getattr(job, name) for name in ("name", "entry", "digest", "commit", "branch")},
             "settings": experiment.settings,
+            "waiting": [wait.document() for wait in waits_of(experiment)],
             "best": _best_document(experiment, runs, summaries) if experiment.is_set else None,
             "runs": [_run_document(run, summaries[run.pk]) | {"rounds": rounds[run.pk]} for run in runs],
         }

@@ -58,7 +58,7 @@ def experiment_cost(experiment: Experiment) -> Cost | None:
     rentals = Rental.objects.filter(experiment=experiment)
     spent = rentals.aggregate(usd=Sum("cost_usd", default=0.0))["usd"] + assumed_usd(experiment=experiment)
     silence = max((silent_seconds(rental) for rental in rentals.open()), default=0.0)
-    hourly = _hourly(rentals.wanted())
+    hourly = _hourly(rentals.wanted() | rentals.waiting())
     projected = _projected(experiment, spent)
     return Cost(spent, experiment.settings["budget"], hourly, projected, silence)
 
@@ -115,6 +115,8 @@ def _why_billing(rental: Rental, alive: list[Coordinator]) -> str:
         why = "It has this installation's label but no record here, so it is left alone."
     elif rental.phase == Phase.RELEASING:
         why = f"It is being destroyed, and {get_provider().name} has not confirmed that yet."
+    elif rental.phase == Phase.WAITING:
+        why = f"Its wait is over, and {get_provider().name} has not confirmed that it is gone."
     else:
         why = "No run is using it." if attended else "No coordinator is looking after it."
     if attended and silent_seconds(rental) and not rental.problem and rental.phase != Phase.STRAY:

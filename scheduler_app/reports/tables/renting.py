@@ -1,18 +1,20 @@
 """Offers, and the machines that were rented."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from scheduler_app.backends.cloud.budget import silent_seconds, unconfirmed_usd
 from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.models import Rental, State
 from scheduler_app.models.rentals import Phase
-from scheduler_app.reports.formats import UNKNOWN, duration, symbol
+from scheduler_app.reports.formats import UNKNOWN, duration, moment, symbol
 from scheduler_app.reports.money.costs import cost_text
 from scheduler_app.reports.tables.table import Cell, Column, Row, Table, text_cell, to_csv, value_cell
 
 LIKE = {
     Phase.READY: State.RUNNING,
+    Phase.WAITING: State.PENDING,
     Phase.GONE: State.CREATED,
     Phase.RELEASING: State.KILLED,
     Phase.STRAY: State.FAILED,
@@ -91,6 +93,8 @@ def phase_cell(rental: Rental) -> Cell:
 
 
 def rental_note(rental: Rental) -> str:
+    if rental.waits_until:
+        return f"until {moment(datetime.fromtimestamp(rental.waits_until, UTC))} {rental.problem}".strip()
     if silent_seconds(rental) and not rental.problem and rental.phase != Phase.STRAY:
         return f"unconfirmed by {get_provider().name} for {duration(silent_seconds(rental))}"
     listed = None if rental.phase == Phase.READY else get_provider().read_instance(rental.listed)

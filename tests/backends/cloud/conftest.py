@@ -8,11 +8,12 @@ from scheduler_app.actions.control import hand_back
 from scheduler_app.backends.cloud.fleet import RentedFleet
 from scheduler_app.backends.cloud.reconciler import reconcile
 from scheduler_app.backends.cloud.registry import get_provider
+from scheduler_app.backends.ssh import loopback
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, JobRun, Rental, State
 from scheduler_app.runner.claims import claim_next
 from scheduler_app.runner.recording import DatabaseRecorder
-from tests.support import PATIENCE, eventually
+from tests.support import PATIENCE, eventually, need
 from tests.vast import RENTING
 
 
@@ -91,10 +92,13 @@ async def rentals():
 def submit(transactional_db, write_job):
     """Submits a renting experiment, and returns its coordinator."""
 
-    def run(**settings):
+    def run(user=None, **settings):
         coordinator = Coordinator.for_this_process(takes_queue=False)
         actions.submit(
-            actions.snapshot(write_job()), RENTING | {"nodes": 1} | settings, coordinator=coordinator
+            actions.snapshot(write_job()),
+            RENTING | {"nodes": 1} | settings,
+            coordinator=coordinator,
+            user=user,
         )
         return coordinator
 
@@ -118,3 +122,22 @@ def attempt(vast, submit):
         assert all(vast.faults.fired[fault] for fault in faults)
 
     return start
+
+
+@pytest.fixture
+def pass_time(tmp_path, monkeypatch):
+    """Moves the clock of the stand-in's instances, whose `sleep` is short."""
+    tools, now = tmp_path / "tools", [0]
+    tools.mkdir()
+    for name, script in {"date": f"cat {tools}/now", "sleep": f"exec {need('sleep')} 0.1"}.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+    monkeypatch.setattr(loopback, "SYSTEM_PATH", f"{tools}:{loopback.SYSTEM_PATH}")
+
+    def advance(seconds):
+        now[0] += seconds
+        (tools / "next").write_text(str(now[0]))
+        (tools / "next").replace(tools / "now")
+
+    advance(0)
+    return advance

@@ -11,13 +11,12 @@ from scheduler_app.actions.renting import forget
 from scheduler_app.backends.cloud.reconciler import poll_instances, reconcile
 from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.vast.standin import Fault
-from scheduler_app.backends.ssh import loopback
 from scheduler_app.database import db
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental
 from scheduler_app.models.rentals import Phase, new_label
 from scheduler_app.reports.money.costs import still_billing
 from tests.backends.cloud.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
-from tests.support import eventually, need, run_command, until
+from tests.support import eventually, run_command, until
 from tests.vast import Hold, sent, vast_client
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -118,25 +117,6 @@ async def test_a_queued_run_without_an_owner_keeps_its_machine_only_until_orphan
     await db(Rental.objects.update, kept_at=(await rentals())[0].kept_at - 1000)
     await reconcile_until(nothing_open)
     assert "longer than orphan-timeout" in (await rentals())[0].reason and not vast.instances
-
-
-@pytest.fixture
-def pass_time(tmp_path, monkeypatch):
-    """Moves the clock of the stand-in's instances, whose `sleep` is short."""
-    tools, now = tmp_path / "tools", [0]
-    tools.mkdir()
-    for name, script in {"date": f"cat {tools}/now", "sleep": f"exec {need('sleep')} 0.1"}.items():
-        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tools / name).chmod(0o755)
-    monkeypatch.setattr(loopback, "SYSTEM_PATH", f"{tools}:{loopback.SYSTEM_PATH}")
-
-    def advance(seconds):
-        now[0] += seconds
-        (tools / "next").write_text(str(now[0]))
-        (tools / "next").replace(tools / "now")
-
-    advance(0)
-    return advance
 
 
 async def test_the_watchdog_waits_while_it_is_reset_then_fires_and_a_woken_coordinator_rents_again(

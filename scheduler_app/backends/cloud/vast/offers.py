@@ -99,6 +99,8 @@ def price(offer: OfferRow, wanted: Settings, others: Sequence[OfferRow] = ()) ->
         disk_hourly=disk,
         all_in=hourly + traffic + IMAGE_GB * offer.inet_down_cost / RANKING_HOURS,
         bid=bid,
+        cores=offer.cpu_cores_effective,
+        memory=offer.cpu_ram and offer.cpu_ram / 1024,
     )
 
 
@@ -157,19 +159,22 @@ def _megabytes(gigabytes: float) -> float:
 
 def _failed(offer: OfferRow, wanted: Settings, torch: TorchNeeds) -> list[str]:
     """The settings that it does not meet."""
-    priced = price(offer, wanted)
+    lacks_disk = offer.disk_space < wanted.disk
+    return shortfalls(price(offer, wanted), wanted, torch) + ["disk"] * lacks_disk
+
+
+def shortfalls(offer: Offer, wanted: Settings, torch: TorchNeeds) -> list[str]:
     met = {
-        "gpu_count": offer.num_gpus == wanted.gpus_per_machine,
-        "max_price": priced.hourly <= (wanted.max_price or math.inf) + 1e-9,
+        "gpu_count": offer.gpu_count == wanted.gpus_per_machine,
+        "max_price": offer.hourly <= (wanted.max_price or math.inf) + 1e-9,
         "country": not wanted.country or offer.country in wanted.country.split(","),
         "min_reliability": offer.reliability >= wanted.min_reliability,
-        "min_bandwidth": min(offer.inet_up, offer.inet_down) >= wanted.min_bandwidth,
-        "min_cuda": offer.cuda_max_good >= wanted.min_cuda,
-        "disk": offer.disk_space >= wanted.disk,
-        "cpus": (offer.cpu_cores_effective or math.inf) >= (wanted.cpus or 0) * wanted.workers_per_machine,
-        "mem": (offer.cpu_ram or math.inf) >= (wanted.mem or 0) * 1024 * wanted.workers_per_machine,
+        "min_bandwidth": min(offer.up_speed, offer.down_speed) >= wanted.min_bandwidth,
+        "min_cuda": offer.cuda >= wanted.min_cuda,
+        "cpus": (offer.cores or math.inf) >= (wanted.cpus or 0) * wanted.workers_per_machine,
+        "mem": (offer.memory or math.inf) >= (wanted.mem or 0) * wanted.workers_per_machine,
     }
-    return [name for name, holds in met.items() if not holds] + gpu_shortfalls(priced, wanted, torch)
+    return [name for name, holds in met.items() if not holds] + gpu_shortfalls(offer, wanted, torch)
 
 
 def gpu_shortfalls(offer: Offer, wanted: Settings, torch: TorchNeeds) -> list[str]:

@@ -1,8 +1,9 @@
-from collections.abc import Awaitable, Callable, Container
+import time
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from scheduler_app.backends.cloud.provider import Clock, Instance, NoCredit, Offer, WatchdogReport
+from scheduler_app.backends.cloud.provider import Clock, Instance, NoCredit, Offer, RunScript, WatchdogReport
 from scheduler_app.backends.cloud.torch_builds import TorchNeeds
 from scheduler_app.backends.cloud.vast import offers, watchdog
 from scheduler_app.backends.cloud.vast.client import GAPS, NO_CREDIT, Client, account_key
@@ -49,6 +50,9 @@ class Vast:
     def has_suitable_gpu(self, offer: Offer, wanted: Settings, torch: TorchNeeds) -> bool:
         return not offers.gpu_shortfalls(offer, wanted, torch)
 
+    def shortfalls(self, offer: Offer, wanted: Settings, torch: TorchNeeds) -> list[str]:
+        return offers.shortfalls(offer, wanted, torch)
+
     async def wait_until_it_can_create(self) -> None:
         await self.client.wait_for_turn("create")
 
@@ -70,8 +74,14 @@ class Vast:
     async def destroy(self, instance_id: int) -> None:
         await self.client.destroy(instance_id)
 
-    async def reset_watchdog(self, run_script: Callable[[str], Awaitable[str]]) -> WatchdogReport:
+    async def reset_watchdog(self, run_script: RunScript) -> WatchdogReport:
         return watchdog.read_report(await run_script(watchdog.RESET))
+
+    async def begin_wait(self, run_script: RunScript, ends: float) -> WatchdogReport:
+        return watchdog.read_report(await run_script(watchdog.begin_wait(ends - time.time())))
+
+    async def end_wait(self, run_script: RunScript) -> WatchdogReport:
+        return watchdog.read_report(await run_script(watchdog.END_WAIT + watchdog.RESET))
 
     def watchdog_delay(self, orphan_timeout: float) -> float:
         return watchdog.delay(orphan_timeout)

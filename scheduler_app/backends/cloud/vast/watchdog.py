@@ -3,6 +3,10 @@
 A reset touches a file, which the loop removes. The files' names stay as they are, because a coordinator may
 adopt an instance that an earlier release started.
 
+While the instance waits for a next run, another file holds the end of that wait, by the instance's own clock,
+and only that counts. The loop renames the file when the time has come, and a run that takes the instance
+removes it. Only one of the two can succeed, so a run never gets an instance that is about to be destroyed.
+
 The same script prepares the instance for logins. It passes on the image's variables, which sshd would drop,
 and keeps our key in a file that sshd accepts: some hosts leave it with a wrong owner or mode, or wipe it.
 """
@@ -20,6 +24,15 @@ touch ~/.roundhouse-fed || exit
 [ -n "$(find ~/.roundhouse-watching -mmin -3 2>/dev/null)" ] && echo {WATCHED}
 echo {MARKER}
 cat "${{ROUNDHOUSE_NET_DEV:-/proc/net/dev}}"
+"""
+BEGIN_WAIT = """
+echo $(($(date +%s) + @SECONDS@)) >~/.roundhouse-waits.new || exit
+mv ~/.roundhouse-waits.new ~/.roundhouse-waits || exit
+"""
+# The reset comes first, and the loop looks for it last. So it never finds neither the wait nor the reset.
+END_WAIT = """
+touch ~/.roundhouse-fed && rm -f ~/.roundhouse-waits || exit
+if [ -e ~/.roundhouse-waited ]; then echo its wait is over; exit; fi
 """
 
 # It sets ROUNDHOUSE_ETC_ENVIRONMENT too, as the real file is the user's own.
@@ -53,8 +66,14 @@ u.urlopen(u.Request(sys.argv[1], None, {"Authorization": sys.argv[2]}, method="D
     authorize
     if [ -n "$CONTAINER_ID" ] && [ -n "$CONTAINER_API_KEY" ]; then touch .roundhouse-watching; fi
     sleep @PAUSE@
+    wait_ends=
+    read -r wait_ends 2>/dev/null <.roundhouse-waits
+    now=$(date +%s)
     if rm .roundhouse-fed 2>/dev/null; then reset_at=$(date +%s); fi
-    if [ $(($(date +%s) - reset_at)) -gt @TIMEOUT@ ]; then destroy; fi
+    if [ -n "$wait_ends" ] && [ "$now" -ge "$wait_ends" ]; then mv .roundhouse-waits .roundhouse-waited; fi
+    if [ -e .roundhouse-waited ]; then destroy
+    elif [ -z "$wait_ends" ] && [ $((now - reset_at)) -gt @TIMEOUT@ ]; then destroy
+    fi
   done
 ) </dev/null >.roundhouse-watchdog.log 2>&1 &
 """
@@ -67,6 +86,11 @@ def start_script(url: str, timeout: float, public_key: str) -> str:
     for name, value in values.items():
         script = script.replace(name, str(value))
     return script
+
+
+def begin_wait(seconds: float) -> str:
+    """The instance's clock counts whole seconds, so one is added lest it fire early."""
+    return BEGIN_WAIT.replace("@SECONDS@", str(math.ceil(seconds) + 1)) + RESET
 
 
 def delay(timeout: float) -> float:
