@@ -53,7 +53,7 @@ def plan(rentals: RunRentals) -> float | None:
         ends = now + min(60 * rentals.wanted.keep_machines, affordable)
         for rental in machines:
             if (listed := rentals.provider.read_instance(rental.listed)) and listed.running:
-                rental.deadline = max(ends, now + rental.orphan_timeout)
+                rental.deadline = max(ends, now + rental.orphan_timeout, rental.deadline or 0)
                 rental.save(update_fields=["deadline"])
     return ends
 

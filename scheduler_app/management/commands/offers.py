@@ -31,7 +31,9 @@ class Command(RoundhouseCommand):
             raise BadInput(f"limit cannot be {limit}: it must be 1 or more.")
         wanted = Settings.parse(given_settings(options))
         runs = [wanted] * min(wanted.concurrency, MAX_RUNS)
-        offers, quote = renting.search(*runs, kept=renting.kept_for(self.caller.user))
+        offers, quote = renting.search(*runs)
+        if kept := renting.kept_for(self.caller.user):
+            _, quote = renting.search(*runs, kept=kept)
         if csv:
             self.screen.write(offers_csv(offers[:limit]))
             return

@@ -18,8 +18,11 @@ from scheduler_app.backends.cloud.reconciler import poll_instances, reconcile
 from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.database import db
+from scheduler_app.management.caller import Caller
+from scheduler_app.management.commands import nodes
 from scheduler_app.management.terminal.summary import next_lines
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental, Worker
+from scheduler_app.notify import endings
 from scheduler_app.reports.money.costs import still_billing
 from scheduler_app.spec.settings import Settings
 from tests.backends.cloud.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
@@ -287,6 +290,12 @@ def test_pages_and_the_api_show_a_wait_and_let_only_its_owner_end_it(vast, keep)
     }
     assert {node["waits_until"] for node in api.get("/api/nodes").json()["nodes"]} == {first.deadline}
 
+    assert f"Still billing: 2 machines of experiment {experiment}" in endings._ended(first.experiment).body
+
+    elsewhere = nodes.Command()
+    elsewhere.caller = Caller()
+    elsewhere.caller.user = bob
+    assert "No machine of yours" in said(elsewhere, "release", "--waiting")
     assert stranger.post(f"/experiments/{experiment}/release/").status_code == 403
     assert with_token(bob).post(f"/api/experiments/{experiment}/release").status_code == 403
     Rental.objects.filter(pk=first.pk).update(experiment=None)
