@@ -44,7 +44,7 @@ class PriceNotShown(BadInput):
 
 def kept_for(user: User | None) -> list[Rental]:
     """The machines that wait for a new experiment of a user's, or else of this machine's command line."""
-    return list(waiting.for_user(get_provider(), user and user.pk))
+    return list(waiting.for_user(get_provider(), user.pk if user else None))
 
 
 @transaction.atomic

@@ -99,7 +99,7 @@ def submit(
             job=job,
             name=name,
             owner=user,
-            submitter=user and user.pk,
+            submitter=user.pk if user else None,
             fingerprint=fingerprint,
             settings=plan.settings.model_dump(),
             dry_run_of=stands_for,

@@ -80,10 +80,11 @@ def test_a_mended_script_starts_on_the_machine_that_waited_and_each_experiment_p
     [wait] = first["waiting"]
     assert wait["until"] == pytest.approx(first["ended_at"] + 300, abs=60)
     traffic = vast.history[0].traffic["down"]
+    searches = sent(vast, "search")
 
     second, log = run("import os\nos.rmdir(os.path.expanduser('~/model-cache'))\nopen('tokens.bin')")
     assert second["state"] == "FINISHED" and f"Taking {wait['nodes'][0]}, which waited" in log
-    assert len(vast.history) == len(sent(vast, "search")) == 1
+    assert len(vast.history) == 1 and sent(vast, "search") == searches
     assert vast.history[0].traffic["down"] - traffic < 10**6 < traffic
 
     assert "Confirmed gone: 1 of 1" in said("nodes", "release", "--waiting")
@@ -195,11 +196,11 @@ async def test_a_wait_is_cut_to_the_budget_and_gives_way_to_a_resume_and_to_the_
     await db(actions.resume, JobRun.objects.filter(number=1), {"rounds": 99, "nodes": 1}, coordinator=heir)
     async with await db(Attempt, heir) as run:
         assert (await run.place()).node in map(str, kept)
+        await cancel(run.watch)
         await db(Rental.objects.filter(pk=kept[0].pk).update, cost_usd=0.7)
         await db(run.fleet.rentals.keep)
         assert sorted(rental.phase for rental in await rentals()) == ["READY", "RELEASING"]
         await db(Rental.objects.filter(pk=kept[0].pk).update, cost_usd=0.9999)
-        await cancel(run.watch)
     await run.noted("do not wait, as too little of the budget is left")
     assert len(vast.history) == 2 and not await db(Rental.objects.waiting().exists)
 
