@@ -73,7 +73,8 @@ class Command(TrainingCommand):
                 data = located(settings["data"], Path())
                 target = Path(scratch, "job.zip")
                 args = self._args(settings["args"], options)
-                label = Label.of(packed(options["job"], args, target, data, entry=entry))
+                include = settings["include"]
+                label = Label.of(packed(options["job"], args, target, data, include=include, entry=entry))
                 options["job"], added = (
                     target,
                     [*added, f"--packed={target}", f"--label={label.model_dump_json()}"],
@@ -88,7 +89,10 @@ class Command(TrainingCommand):
             entry = whole_entry(run.job.entry)
             data = located(run.spec.data, Path())
             args = self._args(run.spec.args, options)
-            with actions.tentative_snapshot(options["job"], args, data=data, entry=entry) as job:
+            include = run.spec.include
+            with actions.tentative_snapshot(
+                options["job"], args, data=data, include=include, entry=entry
+            ) as job:
                 yield job
         else:
             label = Label.model_validate_json(options["label"])
