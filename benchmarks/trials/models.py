@@ -13,7 +13,7 @@ from benchmarks.support.workloads import ROOT
 from jobs import char_gpt, mnist
 
 Weights = dict[str, Tensor]
-CONTEXT, WIDTH, HEADS, LAYERS = 32, 64, 4, 2
+LETTERS, CONTEXT, WIDTH, HEADS, LAYERS, RANK = 128, 16, 32, 2, 2, 8
 
 
 class Model(ABC):
@@ -65,10 +65,11 @@ def help_pages() -> Tensor:
 
 class OnText(Model):
     def __init__(self, text: Tensor, device: str) -> None:
+        text = text % LETTERS
         split = len(text) * 9 // 10
         self.windows = text[:split].to(device).long().unfold(0, CONTEXT + 1, 1)
-        self.scored = text[split:].to(device).long().unfold(0, CONTEXT + 1, CONTEXT)[:1024]
-        self.letters = torch.eye(256, device=device)
+        self.scored = text[split:].to(device).long().unfold(0, CONTEXT + 1, CONTEXT)[:2048]
+        self.letters = torch.eye(LETTERS, device=device)
 
     def draw(self, rows: int) -> tuple[Tensor, Tensor]:
         drawn = self.windows[torch.randint(len(self.windows), (rows,), device=self.windows.device)]
@@ -79,14 +80,14 @@ class OnText(Model):
 
 
 class Transformer(OnText):
-    """That of jobs/char_gpt.py."""
+    """That of jobs/char_gpt.py, at a quarter of its size."""
 
     def __init__(self, text: Tensor, device: str) -> None:
         super().__init__(text, device)
         self.future = torch.full((CONTEXT, CONTEXT), -torch.inf, device=device).triu(1)
 
     def first_weights(self) -> Weights:
-        weights = {"tokens": 0.02 * torch.randn(256, WIDTH), "places": 0.02 * torch.randn(CONTEXT, WIDTH)}
+        weights = {"tokens": 0.02 * torch.randn(LETTERS, WIDTH), "places": 0.02 * torch.randn(CONTEXT, WIDTH)}
         sizes = {"in": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
         for layer in range(LAYERS):
             for name, (inputs, outputs) in sizes.items():
@@ -114,7 +115,7 @@ class Transformer(OnText):
 
 
 class Adapted(Transformer):
-    """LoRA of rank 16 on each of a trained transformer's matrices."""
+    """LoRA on each of a trained transformer's matrices."""
 
     def __init__(self, text: Tensor, device: str, trained: Weights) -> None:
         super().__init__(text, device)
@@ -125,7 +126,7 @@ class Adapted(Transformer):
         weights = {}
         for name in self.adapted:
             inputs, outputs = self.trained[name].shape
-            weights |= {f"{name}.a": uniform(inputs, 16), f"{name}.b": torch.zeros(16, outputs)}
+            weights |= {f"{name}.a": uniform(inputs, RANK), f"{name}.b": torch.zeros(RANK, outputs)}
         return weights
 
     def scores(self, weights: Weights, inputs: Tensor, running: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -141,7 +142,7 @@ class Recurrent(OnText):
     def first_weights(self) -> Weights:
         gates = {"from": uniform(WIDTH, 8 * WIDTH), "again": uniform(2 * WIDTH, 8 * WIDTH)}
         gates["bias"] = torch.zeros(8 * WIDTH)
-        return {"tokens": torch.randn(256, WIDTH), **gates, "head": uniform(2 * WIDTH, 256)}
+        return {"tokens": torch.randn(LETTERS, WIDTH), **gates, "head": uniform(2 * WIDTH, LETTERS)}
 
     def scores(self, weights: Weights, inputs: Tensor, running: Tensor | None) -> tuple[Tensor, Tensor]:
         hidden = cell = inputs.new_zeros(len(inputs), 2 * WIDTH)
@@ -160,7 +161,7 @@ class Convolutional(Model):
 
     optimizer = "sgd"
     clips = False
-    channels = (1, 16, 32, 64)
+    channels = (1, 8, 16, 32)
     statistics = 2 * sum(channels[1:])
 
     def __init__(self, device: str) -> None:

@@ -86,7 +86,7 @@ class Replicas:
 
     def losses(self) -> list[float]:
         rows = self.named(self.weights[:, 0])
-        score = torch.vmap(self.model.loss, (0, None, None, 0), chunk_size=8)
+        score = torch.vmap(self.model.loss, (0, None, None, 0), chunk_size=1)
         return score(rows, *self.model.held_out(), self.running.mean(1))[0].tolist()
 
 
