@@ -161,6 +161,10 @@ class Experiment:
         """A live run checkpoints first, and ends a little later: `wait(check=False)` waits for that."""
         return self._change("POST", "/stop")
 
+    def release(self) -> Self:
+        """Destroys its machines that wait."""
+        return self._change("POST", "/release")
+
     def resume(self, **changes: Any) -> Self:
         """Takes the settings of the `resume` command. A length is the new total."""
         return self._change("POST", "/resume", json=changes, repeatable=False)

@@ -141,16 +141,18 @@ def _manifest_of(folder: Path) -> Manifest:
     return Copy(folder.parent, folder.name).manifest
 
 
-def _check_clash(job: Job, name: str, manifest: Manifest) -> None:
+def _check_clash(job: Job, given: str, manifest: Manifest) -> None:
     """The data takes the place of whatever the job has under its name."""
+    layout = job.outline.layout
+    name = layout.place_of_data(given)
     with zipfile.ZipFile(job.bundle) as bundle:
-        members = bundle.namelist()
+        members = [member.filename for member in bundle.infolist() if not member.is_dir()]
     for member in members:
         is_supplied = member == name if manifest.is_file else member[len(name) + 1 :] in manifest.files
-        hides_it = is_under(member, name) and (not is_supplied or member == job.entry)
+        hides_it = is_under(member, name) and (not is_supplied or member == layout.from_top(job.entry))
         if hides_it or name.startswith(f"{member}/"):
             advice = "Give the data another name: NAME=PATH."
-            raise BadInput(f"data would appear at {name}, and hide the job's {member}. {advice}", "data")
+            raise BadInput(f"data would appear at {given}, and hide the job's {member}. {advice}", "data")
 
 
 def _checked(encoded: bytes) -> Manifest:

@@ -68,16 +68,13 @@ def submit(
     plan = plan_of_checks(job.outline, checks) if checks else plan
     settings = plan.settings
     secrets.check(settings, sent.secrets)
-    if dry_run and settings.is_script:
-        raise BadInput(
-            "A dry run cannot shorten a script. Try it with its own flags for a few steps instead."
-        )
     if coordinator or user:  # of a detached run, only the scheduler that takes it can tell
         secrets.secrets_for(settings, queued=coordinator is None, sent=sent.secrets)
     largest = max((run.settings for run in plan.runs), key=lambda planned: planned.nodes)
     seating.check_possible(largest)
     if coordinator or user:
-        renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly)
+        kept = [] if checks else renting.kept_for(user)
+        renting.check_possible(job, [run.settings for run in plan.runs], shown_hourly, kept)
         _check_cluster(settings)
     warnings = plan.warnings + renting.warnings_for(job, plan.runs[0].settings, is_local_user=user is None)
     data = datasets.record(job, settings, on_task)
@@ -98,6 +95,7 @@ def submit(
             job=job,
             name=name,
             owner=user,
+            submitter=user.pk if user else None,
             fingerprint=fingerprint,
             settings=plan.settings.model_dump(),
             dry_run_of=stands_for,

@@ -1,7 +1,7 @@
 """A checkpoint's tensors as one row of bytes, between the coordinator and a node that merges.
 
-The weights come first, in fp32, then the buffers, and then the momentum if there is any. Where updates are
-compressed the momentum is no more exact than they are, so it travels in half the bytes.
+The weights come first, in fp32, then the buffers, and then the momentum if there is any. That is made of
+updates and is soon forgotten, so it is compressed as they are.
 """
 
 from __future__ import annotations
@@ -13,51 +13,59 @@ import torch
 from torch import Tensor
 
 from scheduler_app.merging.merger import Tensors
-from scheduler_app.merging.orders import Method
-from scheduler_app.protocol.layout import PIECE_VALUES, Layout
+from scheduler_app.protocol.codec import Codec
+from scheduler_app.protocol.layout import Layout
 from scheduler_app.protocol.tensors import bytes_of
 
 
 @dataclass(frozen=True)
-class Captured:
+class Copy:
     weights: Tensor
     buffers: list[Tensor]
     momentum: Tensor | None
 
-    @classmethod
-    def of(cls, layout: Layout, room: list[Tensor]) -> Captured:
-        """Once that is filled."""
-        weights, *others = room
-        buffers, momentum = others[: len(layout.buffers)], others[len(layout.buffers) :]
-        return cls(weights, buffers, momentum[0].float() if momentum else None)
+
+@dataclass(frozen=True)
+class Packing:
+    layout: Layout
+    codec: Codec
+
+    def size(self, *, has_momentum: bool) -> int:
+        buffers = self.layout.buffer_bytes(range(len(self.layout.buffers)))
+        return 4 * self.layout.count + buffers + has_momentum * self.codec.total_size(self.layout.pieces)
+
+    def parts_of(self, tensors: Tensors) -> Iterator[memoryview]:
+        yield from map(bytes_of, (tensors.weights, *tensors.buffers))
+        if (momentum := tensors.momentum) is not None:
+            yield from (
+                bytes_of(self.codec.encode(piece, momentum[piece.flat])) for piece in self.layout.pieces
+            )
+
+    async def read(self, chunks: AsyncIterator[bytes], *, has_momentum: bool) -> Copy:
+        filler = Filler(chunks)
+        weights = await filler.fill(torch.empty(self.layout.count))
+        buffers = [await filler.fill(spec.empty()) for spec in self.layout.buffers]
+        if not has_momentum:
+            return Copy(weights, buffers, None)
+        momentum = torch.empty_like(weights)
+        for piece in self.layout.pieces:
+            encoded = await filler.fill(torch.empty(self.codec.size(piece), dtype=torch.uint8))
+            momentum[piece.flat] = self.codec.decode(piece, encoded)
+        return Copy(weights, buffers, momentum)
 
 
-def momentum_type(method: Method) -> torch.dtype:
-    return torch.float32 if method.compress == "none" else torch.bfloat16
+class Filler:
+    """Gives one tensor after another its bytes."""
 
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
 
-def room_for(layout: Layout, method: Method, *, has_momentum: bool) -> list[Tensor]:
-    momentum = [torch.empty(layout.count, dtype=momentum_type(method))] if has_momentum else []
-    return [torch.empty(layout.count), *(spec.empty() for spec in layout.buffers), *momentum]
-
-
-def parts_of(tensors: Tensors, method: Method) -> Iterator[memoryview]:
-    yield from map(bytes_of, (tensors.weights, *tensors.buffers))
-    if tensors.momentum is not None:
-        yield from (
-            bytes_of(piece.to(momentum_type(method))) for piece in tensors.momentum.split(PIECE_VALUES)
-        )
-
-
-async def read_into(tensors: list[Tensor], chunks: AsyncIterator[bytes]) -> None:
-    """`chunks` have just the bytes of those."""
-    targets = (bytes_of(tensor) for tensor in tensors)
-    target = memoryview(b"")
-    async for chunk in chunks:
-        data = memoryview(chunk)
-        while data:
-            while not target:
-                target = next(targets)
-            count = min(len(data), len(target))
-            target[:count] = data[:count]
-            target, data = target[count:], data[count:]
+    async def fill(self, tensor: Tensor) -> Tensor:
+        target = bytes_of(tensor)
+        while target:
+            self._rest = self._rest or memoryview(await anext(self._chunks))
+            count = min(len(self._rest), len(target))
+            target[:count] = self._rest[:count]
+            target, self._rest = target[count:], self._rest[count:]
+        return tensor

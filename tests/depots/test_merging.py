@@ -71,7 +71,7 @@ def test_it_gives_what_the_coordinator_gives_and_leaves_nothing(machines, train)
     assert (run.state, len(said(run, "Sending the checkpoint to"))) == ("FINISHED", 1)
     torch.testing.assert_close(
         exported(run), exported(theirs), rtol=0, atol=2e-3
-    )  # momentum comes home in bf16
+    )  # momentum comes home compressed
 
 
 def test_each_step_counts_once_when_a_depot_and_then_a_merging_machine_is_lost(machines, write_job, tmp_path):

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import aclosing, asynccontextmanager, suppress
 from itertools import count
 from secrets import token_hex
 from typing import Any, NoReturn, TypeVar, cast
@@ -151,16 +151,18 @@ class Depot:
     ) -> Result:
         """Gives `take` its bytes from `start` on."""
 
-        async def chunks() -> AsyncIterator[bytes]:
+        async def chunks() -> AsyncGenerator[bytes]:
             skipped, to_skip = divmod(start, door.CHUNK)
             wanted = door.chunks_of(parcel.name, parcel.size)[skipped:]
             requests = (([door.request(f"get {name}")], door.SIZE_BYTES + size) for name, size in wanted)
-            async for answer in self._through_door(requests):
-                yield answer[door.SIZE_BYTES + to_skip :]
-                to_skip = 0
+            async with aclosing(self._through_door(requests)) as answers:
+                async for answer in answers:
+                    yield answer[door.SIZE_BYTES + to_skip :]
+                    to_skip = 0
 
         async def carry() -> Result:
-            return await take(chunks())
+            async with aclosing(chunks()) as arriving:
+                return await take(arriving)
 
         return await self._while_there(carry())
 
@@ -185,7 +187,7 @@ class Depot:
 
         return await alongside(work, give_up())
 
-    async def _through_door(self, requests: Iterable[tuple[list[bytes], int]]) -> AsyncIterator[bytes]:
+    async def _through_door(self, requests: Iterable[tuple[list[bytes], int]]) -> AsyncGenerator[bytes]:
         """Each request has its bytes and the size of its answer. After a cut it goes on where it was."""
         coming = iter(requests)
         unanswered: deque[tuple[list[bytes], int]] = deque()

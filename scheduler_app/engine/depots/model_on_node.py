@@ -1,7 +1,7 @@
 """The run's model, where a node merges it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -22,12 +22,12 @@ from scheduler_app.engine.shared_model import SharedModel
 from scheduler_app.engine.storage.checkpoint_files import Snapshot
 from scheduler_app.engine.storage.restore_points import KeptState
 from scheduler_app.errors import RunFailed
-from scheduler_app.merging.captures import read_into
+from scheduler_app.merging.captures import Filler
 from scheduler_app.merging.merger import Tensors
 from scheduler_app.merging.versions import Parcel
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.frames import Bytes
-from scheduler_app.protocol.layout import Layout
+from scheduler_app.protocol.layout import Layout, TensorSpec
 
 
 class ModelOnNode(SharedModel):
@@ -65,8 +65,7 @@ class ModelOnNode(SharedModel):
             return posting
 
         async def bring_frozen_home() -> dict[str, Tensor]:
-            tensors = {spec.name: spec.empty() for spec in frozen}
-            await depot.download(parcel, partial(read_into, list(tensors.values())), merger.exact_size)
+            tensors = await depot.download(parcel, partial(_read_frozen, frozen), merger.exact_size)
             self.attempt.account.carried("checkpoints", size - merger.exact_size)
             return tensors
 
@@ -194,3 +193,8 @@ class ModelOnNode(SharedModel):
     @property
     def seconds_between_checkpoints(self) -> float:
         return self.checkpoints.seconds_between
+
+
+async def _read_frozen(specs: list[TensorSpec], chunks: AsyncIterator[bytes]) -> dict[str, Tensor]:
+    filler = Filler(chunks)
+    return {spec.name: await filler.fill(spec.empty()) for spec in specs}

@@ -89,13 +89,13 @@ class Command(TrainingCommand):
     def quote_set(self, experiment: Experiment) -> None:
         """Prints the whole set's price, since each run's log gives only its own share."""
         with suppress(BadInput):  # The runs will meet the same obstacle, and report it.
-            _, quote = renting.search(*(run.spec for run in experiment.runs.all()), job=experiment.job)
+            runs = [run.spec for run in experiment.runs.all()]
+            _, quote = renting.search(*runs, job=experiment.job, kept=renting.kept_for(experiment.owner))
             self.log.say(one_line(f"The set rents up to {quote}"), "bold")
 
 
 def submit(source: Path, flags: dict[str, Any], **how: Any) -> Experiment:
-    with (
-        requested(source, flags) as request,
-        actions.tentative_snapshot(request.path, request.args, data=request.data, entry=request.entry) as job,
-    ):
-        return actions.submit(job, request.settings(job.outline), **how)
+    with requested(source, flags) as request:
+        packing: dict[str, Any] = {"data": request.data, "include": request.include, "entry": request.entry}
+        with actions.tentative_snapshot(request.path, request.args, **packing) as job:
+            return actions.submit(job, request.settings(job.outline), **how)

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 
 from django.db.models import QuerySet
 
+from scheduler_app.actions.extending import can_be_extended
 from scheduler_app.backends.cloud.budget import advised_total
 from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Line, state_style
 from scheduler_app.management.terminal.tables import table_lines
 from scheduler_app.models import Experiment, JobRun, Reason, State
 from scheduler_app.reports.formats import duration, gist, one_line, percent, plain, size, state_text, usd
+from scheduler_app.reports.money.waits import keeping_advice
 from scheduler_app.reports.run.breakdown import breakdown
 from scheduler_app.reports.run.results import model_caveat, result_text
 from scheduler_app.reports.run.tiles import tiles
@@ -77,6 +79,9 @@ def next_lines(runs: QuerySet[JobRun], *, exported: bool) -> Iterator[Line]:
     yield []
     for purpose, command in steps:
         yield [(f"{purpose}:".ljust(room), "dim"), (typed(command), "")]
+    failed = runs.filter(reason=Reason.JOB_ERROR).first()
+    if advice := failed and keeping_advice(failed):
+        yield [(advice.replace("keep-machines", "--keep-machines"), "yellow")]
 
 
 def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
@@ -99,6 +104,8 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
         steps.append(("Get its files", f"export {label} --files DIR"))
     if run.state == State.FINISHED and not run.is_script:
         steps.append(("Train for longer", f"resume {label} --{run.extent.unit}s {run.extent.total * 2}"))
+    elif run.state == State.FINISHED and can_be_extended(run):
+        steps.append(("Train for longer", f"resume {label} -- ARGS"))
     elif run.state == State.FINISHED:
         onward = ("Train on from it", from_its_weights)
         steps.append(onward if run.rounds_done else ("Read its output", f"logs {label}"))

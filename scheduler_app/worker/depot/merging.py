@@ -7,10 +7,11 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from scheduler_app.merging.captures import Captured, parts_of, read_into, room_for
+from scheduler_app.merging.captures import Copy, Packing
 from scheduler_app.merging.merger import Merger, Tensors
 from scheduler_app.merging.orders import MergeOrder, Method
 from scheduler_app.protocol import depot_messages as d
+from scheduler_app.protocol.codec import Codec
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import Layout, TensorSpec
 from scheduler_app.protocol.messages import Base
@@ -26,9 +27,9 @@ class Merging:
     async def load(self, order: d.Load) -> dict[str, Any]:
         layout = Layout(map(TensorSpec.from_json, order.tensors), order.most_fragments)
         method = Method(**order.method)
-        room = room_for(layout, method, has_momentum=order.has_momentum)
-        await read_into(room, self.shelf.read(order.parcel, sum(tensor.nbytes for tensor in room)))
-        start = Captured.of(layout, room)
+        packing = Packing(layout, Codec(method.compress))
+        chunks = self.shelf.read(order.parcel, packing.size(has_momentum=order.has_momentum))
+        start = await packing.read(chunks, has_momentum=order.has_momentum)
         weights = start.weights
         self.merger = Merger(layout, start, method, self.shelf.folder, is_untrained=True)
         squares = [float(weights[part.flat].dot(weights[part.flat])) for part in layout.fragments]
@@ -54,8 +55,10 @@ class Merging:
 
     async def capture(self, order: d.Capture) -> dict[str, Any]:
         merger, began = self.merger, time.monotonic()
-        tensors: Tensors = Captured(merger.base, merger.buffers, None) if order.of_base else merger
-        await asyncio.to_thread(self.shelf.write, order.parcel, parts_of(tensors, merger.method))
+        tensors: Tensors = Copy(merger.base, merger.buffers, None) if order.of_base else merger
+        await asyncio.to_thread(
+            self.shelf.write, order.parcel, Packing(merger.layout, merger.codec).parts_of(tensors)
+        )
         return asdict(d.Captured(tensors.momentum is not None, time.monotonic() - began))
 
     def forget_sender(self, sender: int) -> None:

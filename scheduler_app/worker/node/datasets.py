@@ -22,6 +22,7 @@ from scheduler_app.protocol import depot_messages as d
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies, try_lock
 from scheduler_app.protocol.manifest import PIECE, walk
+from scheduler_app.protocol.outside import place_of
 from scheduler_app.worker.depot.visit import Failed, Visit
 from scheduler_app.worker.folders import in_use
 from scheduler_app.worker.node.environment import BuildFailed
@@ -61,7 +62,7 @@ class Datasets:
                     self.send(m.DataLeft(digest, 0))
         for source in data:
             content = Path(source["path"]) if source["path"] else wanted[source["digest"]].content
-            _link(content, folder, source["name"])
+            _link(content, *place_of(folder, source["name"]))
 
     @contextmanager
     def _turn(self, digests: list[str]) -> Iterator[None]:
