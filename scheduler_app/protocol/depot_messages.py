@@ -157,7 +157,7 @@ class Outcome:
 # For a worker's supervisor.
 
 
-class Place(TypedDict):
+class Location(TypedDict):
     """Of a parcel."""
 
     door: Door
@@ -166,14 +166,14 @@ class Place(TypedDict):
 
 
 class Deposited(TypedDict):
-    place: Place
+    location: Location
     size: int
     digest: str  # of the coordinator's own copy, since a depot is not believed
 
 
 @dataclass(frozen=True)
 class DataElsewhere(ToWorker):
-    place: Place
+    location: Location
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ class Errand(ToWorker):
 class PutPart(Errand):
     """What the worker has given to that collective."""
 
-    place: Place
+    location: Location
     world: int
     number: int
 
@@ -201,7 +201,7 @@ class GetParts(Errand):
 
 @dataclass(frozen=True)
 class PutFile(Errand):
-    place: Place
+    location: Location
     name: str
 
 

@@ -47,7 +47,7 @@ class Node:
         before = len(datasets._locks)
         try:
             data = [m.Data(name="in/here", digest=manifest.digest, path="")]
-            datasets.Datasets(self.home, answer, next_frame).provide(data, work)
+            datasets.Datasets(self.home, answer, next_frame).provide(data, work, self.folder)
         finally:
             while len(datasets._locks) > before and not stays:  # as when its process ends
                 datasets._locks.pop().close()

@@ -1,6 +1,7 @@
 """What a depot's key allows, as a real sshd enforces it, and what it leaves of authorized_keys."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -85,11 +86,14 @@ def test_the_door_reaches_no_file_outside_its_folder(depot):
         assert list(guest.get([("in-a.0", len(spans))])) == [spans]
 
 
-def test_a_wrong_host_key_is_refused_and_so_is_a_key_that_was_revoked(depot, tmp_path):
+def test_a_wrong_host_key_is_refused_and_so_is_a_key_that_was_left_behind_or_revoked(depot, tmp_path):
     with (
         depot.visit(write_key(tmp_path / "other")) as guest,
         pytest.raises(Failed, match="verification failed"),
     ):
+        guest.put("in-a", [b"weights"])
+    os.utime(depot.folder, (0, 0))
+    with depot.visit(depot.host_key) as guest, pytest.raises(Failed, match="has closed"):
         guest.put("in-a", [b"weights"])
     depot.key.revoke()
     with depot.visit(depot.host_key) as guest, pytest.raises(Failed, match="Permission denied"):

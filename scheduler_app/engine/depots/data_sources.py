@@ -101,7 +101,7 @@ class DataSources:
         if not theirs.parcel:
             theirs.parcel = OFFERED + token_hex(12)
             depot.tell(d.Offer(theirs.parcel, digest))
-        return Origin(depot.node, depot.place_of(theirs.parcel, session))
+        return Origin(depot.node, depot.locate(theirs.parcel, session))
 
     def _holding(self, session: WorkerSession, digest: str) -> Holding:
         return self._holdings.setdefault(session, defaultdict(Holding))[digest]

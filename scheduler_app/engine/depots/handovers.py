@@ -43,8 +43,8 @@ class Stored:
     digest: str
 
     def for_worker(self, session: WorkerSession) -> d.Deposited:
-        place = self.depot.place_of(self.parcel.name, session)
-        return d.Deposited(place=place, size=self.parcel.size, digest=self.digest)
+        location = self.depot.locate(self.parcel.name, session)
+        return d.Deposited(location=location, size=self.parcel.size, digest=self.digest)
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Handover:
     """Of one part or file, to all who want it. Its parcel is removed once the last of them is done."""
 
     giver: WorkerSession
-    put: Callable[..., d.Errand]  # takes a ticket and a place
+    put: Callable[..., d.Errand]  # takes a ticket and a location
     measure: Callable[[], Content]
     stored: Stored | None = None
     is_tried: bool = False
@@ -128,7 +128,7 @@ class Handovers:
         except (ValueError, FileNotFoundError):  # it is no base64, or has been removed since
             return None
         stored = Stored(depot, depot.new_parcel(content.size, INCOMING), content.digest)
-        put = partial(handover.put, place=depot.place_of(stored.parcel.name, giver))
+        put = partial(handover.put, location=depot.locate(stored.parcel.name, giver))
         return stored if await self._run(giver, put, stored, handover) else None
 
     async def _run(

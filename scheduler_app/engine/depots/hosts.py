@@ -31,8 +31,8 @@ class SharingDepot(Depot):
         finally:
             await uninterrupted(self.close())
 
-    def place_of(self, parcel: str, session: WorkerSession) -> d.Place:
-        return d.Place(door=self.door_from(session.post.node), parcel=parcel, patience=self.timeouts.link)
+    def locate(self, parcel: str, session: WorkerSession) -> d.Location:
+        return d.Location(door=self.door_from(session.post.node), parcel=parcel, patience=self.timeouts.link)
 
 
 class Hosts:

@@ -32,7 +32,7 @@ SHOW_SECONDS = 0.5
 @dataclass(frozen=True)
 class Origin:
     node: str
-    place: d.Place
+    location: d.Location
 
 
 class Sources(Protocol):
@@ -216,7 +216,7 @@ class Feed:
                 request, answer = await self._read.get()
                 if isinstance(answer, Origin):
                     self._begin(request, answer)
-                    await link.send(d.DataElsewhere(answer.place))
+                    await link.send(d.DataElsewhere(answer.location))
                     continue
                 self._begin(request, None)
                 await link.send(m.File(len(answer)), [answer])

@@ -31,6 +31,7 @@ REQUEST_BYTES = 128  # filled up with spaces
 SIZE_BYTES = 4
 POLL_SECONDS = 0.002
 LONGEST_POLL = 0.05
+ABANDONED_SECONDS = 900  # without the depot's heartbeat, which touches its folder
 INCOMING = "in-"  # begins every name that may be put. The depot's own begin otherwise
 OFFERED = "data-"  # begins the name of a parcel whose chunks are lists of a path, an offset and a length
 PUT = re.compile(rb"put (in-[a-z\d-]{1,80}\.\d{1,9}) (\d{1,7})")
@@ -113,7 +114,11 @@ def _answer(data: bytes) -> None:
 
 
 if __name__ == "__main__":
+    own_folder = Path(sys.argv[1])
     try:
-        serve(Path(sys.argv[1]), sys.stdin.buffer.read, _answer)
+        # A depot that was killed has left its key behind.
+        if time.time() - own_folder.stat().st_mtime > ABANDONED_SECONDS:
+            sys.exit("The depot has closed")
+        serve(own_folder, sys.stdin.buffer.read, _answer)
     except OSError as error:
         sys.exit(f"The depot's folder failed: {error.strerror}")

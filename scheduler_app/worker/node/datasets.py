@@ -45,8 +45,8 @@ class Datasets:
         self.send = send
         self.next_frame = next_frame
 
-    def provide(self, data: list[m.Data], folder: Path) -> None:
-        """Returns once each is whole, and appears in `folder` under its name."""
+    def provide(self, data: list[m.Data], folder: Path, scratch: Path) -> None:
+        """Returns once each is whole, and appears in `folder` under its name. `scratch` is for a key."""
         wanted = {
             source["digest"]: Copy(self.store, source["digest"]) for source in data if not source["path"]
         }
@@ -58,7 +58,7 @@ class Datasets:
                 lacking = {digest: self._lacking(copy) for digest, copy in wanted.items()}
                 self._make_room(sum(wanted[digest].manifest.room_for(lacking[digest]) for digest in wanted))
                 for digest, copy in wanted.items():
-                    self._complete(copy, lacking[digest], names[digest], folder.parent)
+                    self._complete(copy, lacking[digest], names[digest], scratch)
                     self.send(m.DataLeft(digest, 0))
         for source in data:
             content = Path(source["path"]) if source["path"] else wanted[source["digest"]].content
@@ -110,13 +110,13 @@ class Datasets:
             return
         for _ in borrow(copy, lacking):
             self._still_working()
-        while place := self._get_from_coordinator(copy, name):
-            self._get_from_node(copy, place, scratch)
+        while location := self._get_from_coordinator(copy, name):
+            self._get_from_node(copy, location, scratch)
         copy.seal()
 
-    def _get_from_coordinator(self, copy: Copy, name: str) -> d.Place | None:
+    def _get_from_coordinator(self, copy: Copy, name: str) -> d.Location | None:
         """Returns where the rest is to be had, if there is any."""
-        place = None
+        location = None
         pieces = copy.manifest.pieces
         unasked = deque(copy.lacking())
         asked: deque[int] = deque()
@@ -133,22 +133,22 @@ class Datasets:
             ahead -= pieces[index].size
             _, answer = self.next_frame()
             if isinstance(elsewhere := m.read_trusted(answer), d.DataElsewhere):
-                place = elsewhere.place
+                location = elsewhere.location
                 unasked.clear()
                 continue
             try:
                 copy.write(index, b"".join(announced_data(answer, self.next_frame)))
             except WrongPiece:
                 raise BuildFailed(m.DATA_CHANGED.format(name=name), job_at_fault=True) from None
-        return place
+        return location
 
-    def _get_from_node(self, copy: Copy, place: d.Place, scratch: Path) -> None:
+    def _get_from_node(self, copy: Copy, location: d.Location, scratch: Path) -> None:
         digest = copy.folder.name
         sizes = {index: copy.manifest.pieces[index].size for index in copy.lacking()}
         left = sum(sizes.values())
         try:
-            with closing(Visit(place["door"], place["patience"], self.home, scratch)) as visit:
-                chunks = ((f"{place['parcel']}.{index}", size) for index, size in sizes.items())
+            with closing(Visit(location["door"], location["patience"], self.home, scratch)) as visit:
+                chunks = ((f"{location['parcel']}.{index}", size) for index, size in sizes.items())
                 for index, content in zip(sizes, visit.get(chunks), strict=True):
                     copy.write(index, content)
                     if left := left - len(content):

@@ -51,13 +51,13 @@ class Errands:
     def _run(self, errand: d.Errand) -> None:
         match errand:
             case d.PutPart():
-                self._put(errand.place, door.in_chunks([self._own_part(errand)]))
+                self._put(errand.location, door.in_chunks([self._own_part(errand)]))
             case d.GetParts():
                 parts = [self._as_text(part) if isinstance(part, dict) else part for part in errand.parts]
                 self.pass_answer(bytearray(body_of(m.Collected(errand.world, errand.number, parts))))
             case d.PutFile():
                 with (self.folder.job / errand.name).open("rb") as file:
-                    self._put(errand.place, iter(partial(file.read, door.CHUNK), b""))
+                    self._put(errand.location, iter(partial(file.read, door.CHUNK), b""))
             case d.GetFile():
                 self._get_file(errand)
 
@@ -83,24 +83,26 @@ class Errands:
             draft.unlink(missing_ok=True)
         (receipts / errand.receipt).touch()
 
-    def _put(self, place: d.Place, chunks: Iterable[bytes]) -> None:
-        self._visit_to(place).put(place["parcel"], chunks)
+    def _put(self, location: d.Location, chunks: Iterable[bytes]) -> None:
+        self._visit_to(location).put(location["parcel"], chunks)
 
     def _get(self, content: d.Deposited) -> Iterator[bytes]:
         """Raises Failed at its end, if those were not the bytes."""
-        place, digest = content["place"], hashlib.sha256()
-        for chunk in self._visit_to(place).get(door.chunks_of(place["parcel"], content["size"])):
+        location, digest = content["location"], hashlib.sha256()
+        for chunk in self._visit_to(location).get(door.chunks_of(location["parcel"], content["size"])):
             digest.update(chunk)
             yield chunk
         if digest.hexdigest() != content["digest"]:
             raise Failed("it gave wrong bytes")
 
-    def _visit_to(self, place: d.Place) -> Visit:
+    def _visit_to(self, location: d.Location) -> Visit:
         with self._lock:
-            if self._visit and self._visit.door != place["door"]:
+            if self._visit and self._visit.door != location["door"]:
                 self._visit.close()
                 self._visit = None
-            self._visit = self._visit or Visit(place["door"], place["patience"], self.home, self.folder.path)
+            self._visit = self._visit or Visit(
+                location["door"], location["patience"], self.home, self.folder.path
+            )
             return self._visit
 
     def _leave(self) -> None:

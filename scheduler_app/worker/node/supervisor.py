@@ -210,7 +210,9 @@ class Supervisor:
             self.alarms = Alarms(folder.path, folder.brief(cache_dir, downloads.left_behind()))
         self.was_paused = False  # that was to fetch the last start's files
         processes.continue_descendants()
-        Datasets(self.home, self.coordinator.send, self.inbox.get).provide(setup.data, folder.job)
+        Datasets(self.home, self.coordinator.send, self.inbox.get).provide(
+            setup.data, folder.job, folder.path
+        )
         workspace = m.Workspace(
             index=0,
             folder=str(folder.job),
