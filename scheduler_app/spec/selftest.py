@@ -45,7 +45,7 @@ class Case:
 
     def given(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """Its run's settings, on the machines that the user has `chosen`."""
-        given = PLAIN | dict(chosen) | {"merge_on": "auto"} | self.settings
+        given: dict[str, Any] = {**PLAIN, **chosen, "merge_on": "coordinator", **self.settings}
         shape = {"workers": given["nodes"], "processes": given.get("procs", 1)}
         params = given.get("params", {}) | shape | {"merges": ROUNDS, "round_steps": LOCAL_STEPS}
         return given | {"gpus": shape["processes"] * self.needs_gpu, "params": params}
