@@ -1,7 +1,7 @@
 """A dry run on the stand-in's RTX 3090, against real runs of two commands that its table gives for a 4090.
 
-The steps are sleeps that follow vast.ai's score, so this checks the arithmetic, and not the score. The time
-runs from the first worker's start to the run's end, and the cost is the stand-in's own bill.
+The steps are sleeps that follow vast.ai's score, so this checks the arithmetic, and neither the score nor the
+speed-up. The time runs from the first worker's start to the run's end, and the cost is the stand-in's bill.
 """
 
 import json
@@ -42,7 +42,7 @@ def measure(report: Report, options: Namespace) -> None:
             [option] = (
                 option
                 for option in table
-                if (option["gpu_name"], option["nodes"], option["gpus"]) == ("RTX 4090", nodes, 1)
+                if (option["gpu_name"], option["machines"], option["gpus"]) == ("RTX 4090", nodes, 1)
             )
             billed = vast.spent()
             bench.manage(*shlex.split(option["command"])[2:])

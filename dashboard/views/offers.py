@@ -16,7 +16,6 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job, JobRun
 from scheduler_app.reports.tables.renting import offers_table
 from scheduler_app.spec.outline import Outline
-from scheduler_app.spec.plan import make_plan
 from scheduler_app.spec.settings import Settings
 
 SHOWN = 6
@@ -60,6 +59,4 @@ def _planned_runs(request: HttpRequest, job: Job | None, earlier: dict[str, Any]
     form = SubmitForm(outline, rules.allowed_backends(request.user), earlier, request.POST)
     if not form.is_valid():
         raise BadInput(" ".join(str(fault) for faults in form.errors.values() for fault in faults))
-    # The backend `vast` insists on a budget, and the offers are what helps to choose one.
-    plan = make_plan(outline, form.given() | {"backend": "local"}, for_offers=True)
-    return [run.settings for run in plan.runs]
+    return renting.planned_runs(outline, form.given())

@@ -9,6 +9,7 @@ import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -24,6 +25,8 @@ from scheduler_app.errors import BadInput
 from scheduler_app.models import ENDED, Experiment, Job, JobRun, Rental
 from scheduler_app.models.locks import lock
 from scheduler_app.models.rentals import BY_HAND, Phase, RentalQuerySet
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.plan import layered, make_plan
 from scheduler_app.spec.settings import Settings
 
 # The settings that a search and its quote depend on.
@@ -40,6 +43,13 @@ class PriceNotShown(BadInput):
         seen = f"not the ${shown:.2f} that was shown" if shown else "and no price had been shown"
         super().__init__(f"Renting costs ${quote.hourly:.2f} an hour, {seen}.", "shown_hourly")
         self.quote = quote
+
+
+def planned_runs(outline: Outline, given: Mapping[str, Any]) -> list[Settings]:
+    """As submitting to rent would plan them. That insists on a budget, which the offers help to choose."""
+    has_budget = layered(outline.settings, given).get("budget") is not None
+    plan = make_plan(outline, {**given, "backend": RENTING_BACKEND} | ({} if has_budget else {"budget": 1}))
+    return [run.settings.model_copy(update={} if has_budget else {"budget": None}) for run in plan.runs]
 
 
 def kept_for(user: User | None) -> list[Rental]:

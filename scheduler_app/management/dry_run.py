@@ -11,17 +11,20 @@ from scheduler_app.actions import renting
 from scheduler_app.backends.cloud.budget import described, dollars
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
 from scheduler_app.backends.cloud.rentals import offer_of
+from scheduler_app.backends.cloud.speed_up import BASIS
 from scheduler_app.backends.cloud.torch_builds import torch_needs
 from scheduler_app.errors import BadInput
+from scheduler_app.management.dry_run_options import command_for, report_options
 from scheduler_app.management.flags import as_flags
-from scheduler_app.management.overview import typed
 from scheduler_app.management.terminal.screen import Screen
-from scheduler_app.management.terminal.tables import field_lines, table_lines
+from scheduler_app.management.terminal.tables import field_lines
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.contract import HOW_TO_JOIN
 from scheduler_app.reports.formats import duration, one_line, percent, size
 from scheduler_app.reports.money.projection import (
     Measured,
+    Projected,
+    Recommendation,
     measure,
     project,
     recommend,
@@ -29,24 +32,19 @@ from scheduler_app.reports.money.projection import (
     saved_by_downloading,
 )
 from scheduler_app.reports.money.rental_options import (
-    WORKERS,
+    Goal,
     Option,
-    Scaling,
-    best_within,
     can_scale,
-    one_machine_is_better,
     rental_options,
     scaled,
 )
 from scheduler_app.reports.money.script_trial import STEPS_IF_UNKNOWN, Trial, trial_of
 from scheduler_app.reports.run.breakdown import LABELS
-from scheduler_app.reports.tables import Cell, Column, Row, Table
-from scheduler_app.reports.tables.table import text_cell
-from scheduler_app.spec.settings import Settings, plain_name
+from scheduler_app.reports.tables import Cell
+from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.stored import from_stored
 from scheduler_app.units import counted
 
-IN_OTHER_COLUMNS = ("gpu_type", "gpu_memory", "nodes")
 NO_LENGTH = (
     "The run's length: the script does not tell it. Workers share its epochs, so on twice as many each takes "
     "half the steps, unless it counts steps itself."
@@ -67,11 +65,11 @@ def report_dry_run(run: JobRun, screen: Screen, source: Path, flags: dict[str, A
     wanted = Settings.model_validate(from_stored(stands_for["settings"]))
     runs = stands_for["runs"]
     if not run.is_script:
-        return _report(run, measure(run), wanted, None, screen, partial(_command, source, flags))
+        return _report(run, measure(run), wanted, None, screen, partial(command_for, source, flags))
     trial = trial_of(run)
     figures: dict[str, Any] = {"measured": None, "runs": runs}
     if trial.measured:
-        command = partial(_command, source, flags, of_script=True)
+        command = partial(command_for, source, flags, of_script=True)
         figures = _report(run, trial.measured, trial.as_a_job(wanted), trial, screen, command)
     unknown = _not_learnt(trial, wanted)
     if unknown:
@@ -143,6 +141,13 @@ def _report(
         "Time": ", ".join(f"{span('spent', partial(_share, key))} {LABELS[key]}" for key in best.spent),
         "Whole run": span("seconds", duration),
     }
+    if wanted.nodes > 1:
+        places = dict.fromkeys(
+            "a node" if case.merges_on_node else "the coordinator" for case in (best, worst)
+        )
+        expected["Round"] += f", of {span('round_steps', '{:,.0f}'.format)} steps"
+        expected["Merging"] = f"on {' or '.join(places)}"
+        expected["Speed-up"] = f"a step is worth {span('speed_up', '{:.1f}'.format)} of one worker's"
     if trial and not trial.has_joined:  # no weights travel
         del found["Bytes per round"]
         expected = {"Whole run": expected["Whole run"]}
@@ -162,6 +167,7 @@ def _report(
     if machines:
         expected["Machines"] = _describe(machines, tried)
         expected["Cost"] = span("cost_usd", lambda cost: f"${dollars(cost)}")
+        expected["Traffic"] = span("traffic_usd", lambda cost: f"${dollars(cost)}") + " of that"
     if machines and trial and not trial.steps:
         expected["Cost"] += f" with the start, and {_cost_of_more(there, wanted, machines)}"
     plan = _plan_of(wanted, trial)
@@ -169,12 +175,12 @@ def _report(
         screen.show([[], [(title, "bold")], *field_lines({key: Cell(text) for key, text in fields.items()})])
     if wanted.nodes > 1 and duration(best.seconds) != duration(worst.seconds):
         screen.say("The higher figures hold if the coordinator's link is the limit.", "dim")
-    changes, seconds = recommend(there, wanted) or ({}, worst.seconds)
-    if trial:
-        changes.pop("steps", None)
-    if changes:
-        advice = _advice_on(changes, is_script=wanted.is_script)
-        screen.say(f"With {advice}, the same training would take at most {duration(seconds)}.", "yellow")
+    changes: dict[str, Any] = {}
+    if advice := recommend(there, wanted, machines):
+        changes = {name: value for name, value in advice.changes.items() if not (trial and name == "steps")}
+        screen.say(
+            f"With {_advice_on(changes, is_script=wanted.is_script)}, {_gain(advice, worst)}.", "yellow"
+        )
     if saved := saved_by_downloading(measured, worst, machines):
         money = (
             f" and ${dollars(saved / 3600 * sum(machine.hourly for machine in machines))}" if machines else ""
@@ -189,10 +195,12 @@ def _report(
     if wanted.budget and (least := (best.cost_usd or 0) * runs) > wanted.budget:
         screen.say(f"The budget is too low: it would take about ${dollars(least)}.", "yellow")
     figures: dict[str, Any] = {"measured": asdict(measured), "best": asdict(best), "worst": asdict(worst)}
-    scaling = _scaling_of(trial)
-    options = _options(run, measured, wanted, tried, screen, scaling) if tried and machines else []
+    goal = _goal_of(trial, worst)
+    options = _options(run, measured, wanted, tried, screen, goal) if tried and machines else []
     if options:
-        figures |= _report_options(options, (wanted.budget or 0) / runs, screen, command, _title_for(trial))
+        figures |= report_options(options, (wanted.budget or 0) / runs, screen, command, trial)
+    elif wanted.nodes > 1:
+        screen.say(BASIS, "dim")
     return figures | {"recommended": changes, "runs": runs, "download_saves_seconds": saved}
 
 
@@ -209,94 +217,30 @@ def _advice_on(changes: dict[str, Any], *, is_script: bool) -> str:
     return f"{flags} and no local-steps" if is_script else f"{flags} in place of rounds and local-steps"
 
 
-def _title_for(trial: Trial | None) -> str:
-    if trial and not trial.steps:
-        return f"Only the samples of those {STEPS_IF_UNKNOWN:,} steps, on other machines"
-    if trial and not trial.by_epochs:
-        return "The same steps for each worker on other machines, so more workers see more samples"
-    return "The same samples on other machines"
+def _gain(advice: Recommendation, before: Projected) -> str:
+    after = advice.projected
+    text = f"the same steps would take at most {duration(after.seconds)}"
+    if round(after.speed_up, 1) == round(before.speed_up, 1):
+        return text
+    return f"{text}, and each be worth {after.speed_up:.1f} of one worker's in place of {before.speed_up:.1f}"
 
 
-def _scaling_of(trial: Trial | None) -> Scaling:
-    """A script may lack the lines that several GPUs in one worker need, so that is not advised."""
-    if not trial:
-        return Scaling()
-    return Scaling(WORKERS if trial.has_joined else (1,), (), trial.shares_steps)
+def _goal_of(trial: Trial | None, as_asked: Projected) -> Goal:
+    if trial:
+        return Goal(trial.steps or STEPS_IF_UNKNOWN, can_spread=trial.has_joined)
+    return Goal(as_asked.steps * as_asked.speed_up)
 
 
 def _options(
-    run: JobRun, measured: Measured, wanted: Settings, tried: Offer, screen: Screen, scaling: Scaling
+    run: JobRun, measured: Measured, wanted: Settings, tried: Offer, screen: Screen, goal: Goal
 ) -> list[Option]:
     try:
         return rental_options(
-            measured, wanted, tried, torch_needs(run.job.outline.dependencies, wanted), scaling
+            measured, wanted, tried, goal, torch_needs(run.job.outline.dependencies, wanted)
         )
     except BadInput as error:
         screen.say(f"Other machines cannot be compared. {error}", "yellow")
         return []
-
-
-def _report_options(
-    options: list[Option], budget: float, screen: Screen, command: Callable[[Option], str], title: str
-) -> dict[str, Any]:
-    """`budget` is that of one run."""
-    best = dict(zip(("cheapest", "fastest"), best_within(options, budget) or (), strict=False))
-    columns = [Column("GPU"), *(Column(name, numeric=True) for name in ("WORKERS", "TIME", "COST"))]
-    columns += [Column("SPEED"), Column("NOTE"), Column("SETTINGS", wide=True)]
-
-    def row(option: Option) -> Row:
-        marks = ", ".join(name for name in best if best[name] is option)
-        rest = {name: value for name, value in option.settings.items() if name not in IN_OTHER_COLUMNS}
-        texts = [
-            option.gpu_name if option.gpus == 1 else f"{option.gpus} × {option.gpu_name}",
-            str(option.nodes),
-            duration(option.seconds),
-            f"${dollars(option.cost_usd)}",
-            "measured" if option.is_measured else "scaled",
-            "over budget" if option.least_budget > budget else marks,
-            shlex.join(as_flags(rest)),
-        ]
-        return Row([text_cell(text) if text else Cell("") for text in texts])
-
-    table = Table(columns, list(map(row, options)))
-    screen.show([[], [(title, "bold")], *table_lines(table, screen.width)])
-    screen.say(
-        "Each counts boot, setup, data and traffic as measured, and one shared link to the coordinator. "
-        "A scaled speed comes from vast.ai's score, and holds only if the job keeps its GPU busy. "
-        "More workers may need more samples for the same loss. "
-        "The budget must also cover what is held back for teardown.",
-        "dim",
-    )
-    screen.show([[]])
-    if not best:
-        least = min(option.least_budget for option in options)
-        screen.say(f"None fits the budget. The cheapest needs ${dollars(least)} for a run.", "yellow")
-    elif one_machine_is_better(options, budget):
-        screen.say(
-            "One machine is the better buy: several cost more, and finish little or no sooner.", "bold"
-        )
-    for name, option in best.items():
-        screen.say(f"The {name}, {duration(option.seconds)} for ${dollars(option.cost_usd)}:", "bold")
-        screen.write(f"  {one_line(command(option))}\n")
-    documents = [asdict(option) | {"command": command(option)} for option in options]
-    return {"options": documents} | {name: documents[options.index(option)] for name, option in best.items()}
-
-
-def _command(source: Path, flags: dict[str, Any], option: Option, *, of_script: bool = False) -> str:
-    replaced = {*option.settings, *(["rounds"] if "steps" in option.settings else [])}
-    kept = {name: value for name, value in flags.items() if name not in replaced}
-    kept["sweep"] = {
-        name: values for name, values in flags.get("sweep", {}).items() if plain_name(name) not in replaced
-    }
-    command, args = kept.pop("command", None), kept.pop("args", None)
-    words = [
-        "run" if of_script else "train",
-        *([] if command else [str(source)]),
-        *as_flags(kept | option.settings),
-    ]
-    if theirs := command or args:
-        words += ["--", *theirs]
-    return typed(shlex.join(words))
 
 
 def _share(key: str, spent: dict[str, float]) -> str:

@@ -4,10 +4,18 @@ import pytest
 
 from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.history.runs import unrecorded
-from scheduler_app.models import Ending, Experiment, JobRun
+from scheduler_app.models import Ending, Experiment, JobRun, Rental
 from scheduler_app.models.history import Case
-from scheduler_app.reports.money.projection import Measured, measure, project, recommend, saved_by_downloading
+from scheduler_app.reports.money.projection import (
+    Measured,
+    downloaded_bytes,
+    measure,
+    project,
+    recommend,
+    saved_by_downloading,
+)
 from scheduler_app.spec.settings import Settings
+from tests.reports.stored import store
 from tests.training import fresh_model, functions_of
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -101,10 +109,48 @@ def test_overlap_hides_all_but_the_last_exchange_unless_a_direction_is_slower_th
 @pytest.mark.parametrize(
     ("given", "changes"),
     [
-        ({"overlap": "on"}, None),
-        ({"overlap": "off"}, {"overlap": "on"}),
-        ({"overlap": "on", "local_steps": 10}, {"steps": 1000, "local_steps": None}),
+        ({"overlap": "on", "nodes": 1}, None),
+        ({"overlap": "off", "nodes": 1}, {"overlap": "on"}),
+        ({"overlap": "on", "local_steps": 10, "compress": "int4"}, {"steps": 1000, "local_steps": None}),
+        # These rounds hide the link already, but shorter ones train better.
+        ({"overlap": "on"}, {"steps": 10_000, "local_steps": None, "compress": "int4"}),
     ],
 )
 def test_the_fewest_changes_that_help_are_recommended(given, changes):
-    assert (recommend(MEASURED, Settings(**WANTED | given)) or [None])[0] == changes
+    assert (recommend(MEASURED, Settings(**WANTED | given), []) or [None])[0] == changes
+
+
+def test_merging_on_a_node_by_hand():
+    # Of 714 Mbit/s, 500 are reached within a country. The home line has 100 down and 20 up.
+    facts = {"country": "US", "down_speed": 500 / 0.7, "up_speed": 500 / 0.7, "hourly": 0.36}
+    machines = [
+        dataclasses.replace(Offer.unknown(id, ""), **facts, down_price=price, up_price=price)
+        for id, price in enumerate((0.001, 0.01, 0.01, 0.01))
+    ]
+    update = 63 * 10**6
+    measured = Measured(0, 496 * 10**6, "", 0, 0.3, update, update, 30.24, 0.0, 0.0, 0.0, push_share=5 / 6)
+    given = {"backend": "vast", "budget": 9, "nodes": 4, "steps": 12_000, "local_steps": None}
+    wanted = Settings(**given, compress="int4", overlap="on", strategy="diloco")
+
+    on_node, at_home = (
+        project(measured, wanted.model_copy(update={"merge_on": place}), machines, one_link=True)
+        for place in ("auto", "coordinator")
+    )
+
+    assert (on_node.merges_on_node, on_node.round_steps) == (True, 32)
+    assert (at_home.merges_on_node, at_home.round_steps) == (False, 408)
+    assert on_node.speed_up > 1.5 * at_home.speed_up
+    # An hour, the last update, and 992 MB of checkpoint.
+    assert on_node.seconds == pytest.approx(3600 + 3.024 + 79.36)
+    # 23.6 GB each way for each of three, at both ends. A fifth of the home line's hour is 9 GB.
+    assert on_node.traffic_usd == pytest.approx(6 * 23.625 * 0.011 + (9 + 0.992) * 0.001)
+
+
+def test_a_machine_that_waited_is_not_charged_with_what_earlier_runs_downloaded():
+    earlier, tried = store({}), store({})
+    machine = {"instance_id": 5, "fed_at": 1, "phase": "GONE", "reason_code": "passed_on"}
+    for experiment, gigabytes in ((earlier, 40), (tried, 43), (store({}), 90)):
+        run = experiment.runs.get()
+        Rental.objects.create(**machine, experiment=experiment, run=run, bytes_down=gigabytes * 10**9)
+
+    assert downloaded_bytes(tried.runs.get()) == 3 * 10**9

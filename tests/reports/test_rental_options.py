@@ -4,7 +4,12 @@ import pytest
 
 from scheduler_app.backends.cloud.choice import find_offers
 from scheduler_app.reports.money.projection import Measured
-from scheduler_app.reports.money.rental_options import best_within, one_machine_is_better, rental_options
+from scheduler_app.reports.money.rental_options import (
+    Goal,
+    best_within,
+    one_machine_is_better,
+    rental_options,
+)
 from scheduler_app.spec.settings import Settings
 
 pytestmark = pytest.mark.django_db
@@ -13,13 +18,13 @@ MEASURED = Measured(0, 4 * 10**8, "", 20 << 30, 0.5, 10**8, 10**8, 10.0, 0.0, 0.
 WANTED = {"nodes": 4, "rounds": 100, "local_steps": 400, "compress": "int8", "overlap": "on", "budget": 20}
 
 
-def options_for(measured=MEASURED, **given):
+def options_for(measured=MEASURED, steps_alone=160_000, **given):
     wanted = Settings(**WANTED | given, gpu_type="3090")
-    options = rental_options(measured, wanted, find_offers(wanted, at_least=1)[0])
+    options = rental_options(measured, wanted, find_offers(wanted, at_least=1)[0], Goal(steps_alone))
     return {(option.gpu_name, option.nodes, option.gpus): option for option in options}
 
 
-def test_each_option_trains_on_the_same_samples_and_is_priced_by_hand(vast):
+def test_each_option_reaches_the_same_loss_and_is_priced_by_hand(vast):
     options = options_for()
 
     types = ("RTX 3090", "RTX 4090", "RTX 5090")
@@ -27,7 +32,9 @@ def test_each_option_trains_on_the_same_samples_and_is_priced_by_hand(vast):
         options
     )
     assert not any(name == "RTX 3060" for name, *_ in options)  # The job does not fit it.
-    assert {option.settings["steps"] * option.nodes * option.gpus for option in options.values()} == {160_000}
+    for option in options.values():
+        assert option.settings["steps"] * option.speed_up == pytest.approx(160_000, abs=option.speed_up)
+        assert option.speed_up < option.nodes * option.gpus or option.speed_up == 1
     assert {key[0] for key, option in options.items() if option.is_measured} == {"RTX 3090"}
 
     # The start, the steps at 44 / 97 of their time, and the last update's way back.
@@ -53,11 +60,34 @@ def test_a_hosts_bandwidth_can_lengthen_a_measured_transfer_but_never_shorten_it
 
 
 def test_one_machine_is_the_better_buy_for_a_run_that_is_mostly_its_start(vast):
-    options = list(options_for(rounds=1, local_steps=50).values())
+    options = list(options_for(steps_alone=200, rounds=1, local_steps=50).values())
     assert one_machine_is_better(options, 20)
 
     def option(nodes, seconds, cost):
-        return dataclasses.replace(options[0], nodes=nodes, seconds=seconds, cost_usd=cost)
+        return dataclasses.replace(options[0], machines=nodes, seconds=seconds, cost_usd=cost)
 
     # A single machine as fast as the four is no argument if it costs more.
     assert not one_machine_is_better([option(1, 186, 1.6), option(4, 89, 3.1), option(1, 93, 4.3)], 20)
+
+
+def test_long_rounds_make_one_machine_the_better_buy_and_merging_on_a_node_does_not(vast):
+    measured = dataclasses.replace(MEASURED, transfer_seconds=200.0)
+    given = {"backend": "vast", "steps": 100, "local_steps": None, "compress": "int4"}
+    at_home, on_node = (
+        options_for(measured, 20_000, **given, merge_on=place) for place in ("coordinator", "auto")
+    )
+
+    assert one_machine_is_better(list(at_home.values()), 20)
+    assert not one_machine_is_better(list(on_node.values()), 20)
+    alone, four = on_node["RTX 4090", 1, 1], on_node["RTX 4090", 4, 1]
+    assert alone.seconds / 3 < four.seconds < alone.seconds / 1.5 and four.traffic_usd > alone.traffic_usd
+
+
+def test_a_script_gets_several_workers_in_one_machine_and_their_weights_travel_free(vast):
+    given = {"backend": "vast", "args": [], "steps": 100, "local_steps": None}
+    options = options_for(dataclasses.replace(MEASURED, transfer_seconds=50.0), **given).values()
+
+    [together] = [option for option in options if option.machines < option.nodes]
+    [apart] = [option for option in options if (option.gpu_name, option.machines) == (together.gpu_name, 2)]
+    assert (together.settings["nodes"], together.settings["gpu_count"], together.gpus) == (2, 2, 1)
+    assert together.round_steps < apart.round_steps and together.traffic_usd < apart.traffic_usd / 5

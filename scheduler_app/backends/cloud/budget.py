@@ -3,6 +3,9 @@
 A budget must hold even if the coordinator vanishes. So it holds back what every open machine would bill
 until its watchdog destroys it. Whatever is not known, such as when an instance stopped between two listings,
 is counted against us.
+
+A run that merges on a node has its last checkpoint there when the money runs out. So the time and the traffic
+of that *homecoming* are held back too, for each machine, since any of them may be the one that merges.
 """
 
 import math
@@ -12,10 +15,19 @@ from dataclasses import dataclass
 
 from django.db.models import Sum
 
+from scheduler_app.backends.cloud.job_needs import known_model
 from scheduler_app.backends.cloud.provider import IMAGE_GB, Instance, Offer
 from scheduler_app.backends.cloud.registry import get_provider
+from scheduler_app.backends.cloud.traffic import (
+    ASSUMED_MODEL,
+    ASSUMPTION,
+    GB,
+    SLOW_HOME_SPEED,
+    Model,
+    Traffic,
+)
 from scheduler_app.errors import BadInput, RunFailed
-from scheduler_app.models import Experiment, JobRun, Reason, Rental
+from scheduler_app.models import LIVE, Experiment, JobRun, Reason, Rental
 from scheduler_app.models.rentals import Phase
 from scheduler_app.spec.settings import Settings
 from scheduler_app.units import counted
@@ -53,6 +65,11 @@ class Quote:
     held: Sequence[Offer] = ()  # rented already, and kept
     so_far: Spending = NOTHING_SPENT
     waiting: Sequence[Offer] = ()  # to be taken over from the user's other experiments
+    model: Model = ASSUMED_MODEL
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(self.wanted, self.model)
 
     @property
     def all_machines(self) -> list[Offer]:
@@ -64,25 +81,31 @@ class Quote:
 
     @property
     def all_in(self) -> float:
-        return sum(machine.all_in for machine in self.all_machines)
+        """Each run of a set merges by itself."""
+        machines, count = self.all_machines, machines_for(self.wanted)
+        return sum(self.traffic.all_in(machines[at : at + count]) for at in range(0, len(machines), count))
 
     @property
     def held_back(self) -> float:
-        return _held_back(self.wanted, self.hourly)
+        return _held_back(self.wanted, self.hourly) + _homecoming(self.traffic, self.all_machines)
 
     @property
     def least_budget(self) -> float:
         """As a total for the whole experiment."""
-        hourly = sum(offer.hourly for offer in [*self.waiting, *self.chosen])
+        new = [*self.waiting, *self.chosen]
+        hourly = sum(offer.hourly for offer in new)
         images = sum(offer.image_cost for offer in self.chosen)
-        return self.so_far.spent + self.so_far.reserved + _least_budget(self.wanted, hourly, images)
+        needed = _least_budget(self.wanted, hourly, images) + _homecoming(self.traffic, new)
+        return self.so_far.spent + self.so_far.reserved + needed
 
     @property
     def machines(self) -> str:
         rented = described(self.chosen) if self.chosen else "no more machines"
         beside = f", beside the {described(self.held)} that it has" if self.held else ""
         beside += f", beside the {described(self.waiting)} that you kept" if self.waiting else ""
-        return f"{rented}{beside}: ${self.hourly:.2f} an hour in all, about ${self.all_in:.2f} with traffic."
+        text = f"{rented}{beside}: ${self.hourly:.2f} an hour in all, about ${self.all_in:.2f} with traffic."
+        is_assumed = self.traffic.is_between_nodes and not self.model.is_known
+        return f"{text} {ASSUMPTION}" if is_assumed else text
 
     def __str__(self) -> str:
         text, spent = self.machines, self.so_far.spent
@@ -133,6 +156,29 @@ def _held_back(wanted: Settings, hourly: float) -> float:
     """What machines that cost `hourly` in all would still bill if their coordinator vanished."""
     seconds = get_provider().watchdog_delay(wanted.orphan_timeout) + _teardown_seconds(machines_for(wanted))
     return hourly * seconds / 3600
+
+
+def homecoming_seconds(traffic: Traffic) -> float:
+    return get_provider().clock.real(traffic.last_checkpoint_bytes / SLOW_HOME_SPEED)
+
+
+def _homecoming(traffic: Traffic, machines: Sequence[Offer | Rental]) -> float:
+    hours, gigabytes = homecoming_seconds(traffic) / 3600, traffic.last_checkpoint_bytes / GB
+    return sum(machine.hourly * hours + machine.up_price * gigabytes for machine in machines)
+
+
+def traffic_of(run: JobRun) -> Traffic:
+    wanted = run.spec
+    return Traffic(wanted, (wanted.may_merge_on_node and Model.of(run)) or ASSUMED_MODEL)
+
+
+def _homecomings(rentals: list[Rental]) -> float:
+    """Of the runs that are using any of them."""
+    in_use = [rental for rental in rentals if rental.position is not None]
+    runs = JobRun.objects.filter(pk__in={rental.run_id for rental in in_use}, state__in=LIVE)
+    return sum(
+        _homecoming(traffic_of(run), [rental for rental in in_use if rental.run_id == run.pk]) for run in runs
+    )
 
 
 def _least_budget(wanted: Settings, hourly: float, images: float) -> float:
@@ -235,7 +281,7 @@ def spending(experiment_id: int) -> Spending:
         else _to_come(rental, _seconds_until_orphaned(rental), teardown)
         for rental in rentals
     )
-    return Spending(spent(experiment_id), reserved)
+    return Spending(spent(experiment_id), reserved + _homecomings(rentals))
 
 
 def headroom(experiment_id: int) -> float:
@@ -243,7 +289,7 @@ def headroom(experiment_id: int) -> float:
     rentals = list(Rental.objects.open().filter(experiment_id=experiment_id))
     teardown = _teardown_seconds(len(rentals))
     to_come = sum(_to_come(rental, _seconds_held_back(rental), teardown) for rental in rentals)
-    return total(experiment_id) - spent(experiment_id) - to_come
+    return total(experiment_id) - spent(experiment_id) - to_come - _homecomings(rentals)
 
 
 def _seconds_held_back(rental: Rental) -> float:
@@ -267,7 +313,19 @@ def total_to_go_on(experiment_id: int, wanted: Settings) -> float:
     latest = rentals.exclude(instance_id=None).reverse()[:count]
     hourly = max((rental.hourly for rental in latest), default=0.0)
     image = max((IMAGE_GB * rental.down_price for rental in latest), default=0.0)
-    return spent(experiment_id) + teardown + _least_budget(wanted, count * hourly, count * image)
+    needed = _least_budget(wanted, count * hourly, count * image)
+    traffic = Traffic(wanted, known_model(Experiment.objects.get(pk=experiment_id).job, wanted))
+    machines = [Offer(**rental.offer) for rental in latest if rental.offer]
+    return spent(experiment_id) + teardown + needed + _least_for_traffic(traffic, machines)
+
+
+def _least_for_traffic(traffic: Traffic, machines: list[Offer]) -> float:
+    """Or a run whose traffic is dear would be out of budget again at its first reading."""
+    if not traffic.model.is_known:
+        return 0.0
+    hourly = traffic.all_in(machines) - sum(machine.hourly for machine in machines)
+    seconds = get_provider().clock.real(USEFUL_SECONDS) + _teardown_seconds(len(machines))
+    return hourly * seconds / 3600 + _homecoming(traffic, machines)
 
 
 def used_up(experiment_id: int, enough: float) -> RunFailed:

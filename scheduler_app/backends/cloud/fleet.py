@@ -21,6 +21,7 @@ from django.conf import settings
 from scheduler_app.backends import allotment, inventory
 from scheduler_app.backends.cloud import fitness, job_needs, login, waiting
 from scheduler_app.backends.cloud.budget import PRICE_TOLERANCE
+from scheduler_app.backends.cloud.dear_traffic import LOOKS_IN_A_ROW, traffic_warning
 from scheduler_app.backends.cloud.provider import Provider, ProviderError
 from scheduler_app.backends.cloud.reconciler import POLL_SECONDS, poll_instances
 from scheduler_app.backends.cloud.rentals import RunRentals, offer_of
@@ -47,6 +48,7 @@ UNUSED_SECONDS = 120.0  # This is longer than a worker waits to be restarted.
 LAST_READING_SECONDS = 3.0
 BEGIN_WAIT_SECONDS = 15.0
 STRAGGLER_SECONDS = 60.0  # between two looks for a slow machine
+TRAFFIC_SECONDS = 60.0  # between two looks at what the traffic costs
 WORTH_REPLACING = 1.25  # times the work for a dollar
 
 Status = Callable[[str], None]
@@ -86,6 +88,7 @@ class RentedFleet:
         self._is_dry_run = bool(run.experiment.dry_run_of)
         self._needs_changed = asyncio.Event()
         self._compiler_tried: set[int] = set()
+        self._last_check_ins: asyncio.Task[None] | None = None
 
     async def place(self, rank: int, status: Status) -> Placement:
         self.rentals.places.released.discard(rank)
@@ -127,11 +130,18 @@ class RentedFleet:
             self._note(f"Using the experiment's machines: {', '.join(map(str, self._adopted))}.")
         # These are separate tasks, so that neither a slow provider nor a silent machine delays the rest.
         await alongside(
-            self._watch_budget(), self._watch_listings(), self._watch_speeds(), self._watch_check_ins()
+            self._watch_budget(),
+            self._watch_listings(),
+            self._watch_speeds(),
+            self._watch_traffic(),
+            self._watch_check_ins(),
         )
 
     async def close(self) -> None:
         """The machines stay rented. The reconciler sees to those that do not wait for a next run."""
+        if self._last_check_ins:
+            self._last_check_ins.cancel()
+            await asyncio.wait([self._last_check_ins])
         await db(self.rentals.close)
         await finish_all(machine.close() for ranks in self._machines.values() for machine in ranks.values())
         used = await db(lambda: list(self.rentals.mine().open().select_related("node").ever_reached()))
@@ -344,9 +354,40 @@ class RentedFleet:
     # Watching.
 
     async def _watch_budget(self) -> None:
+        try:
+            while True:
+                await db(self.rentals.keep)
+                await asyncio.sleep(min(self.clock.real(5), self._check_in_seconds))
+        except RunFailed:
+            if seconds := await db(self.rentals.homecoming_seconds):
+                self._last_check_ins = asyncio.create_task(self._check_in_for(seconds), name="last-check-ins")
+            raise
+
+    async def _check_in_for(self, seconds: float) -> None:
+        """The watch is over, but no watchdog may destroy a machine while the last checkpoint comes home."""
+
+        async def check_in(rental: Rental) -> None:
+            with suppress(NodeError, TimeoutError):
+                async with asyncio.timeout(self.wanted.orphan_timeout / 2):
+                    await login.check_in(self.provider, rental)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    await asyncio.gather(*map(check_in, await db(self.rentals.keep_for_homecoming)))
+                    await asyncio.sleep(self._check_in_seconds)
+
+    async def _watch_traffic(self) -> None:
+        """It warns once."""
+        dear_looks = 0
+        has_warned = False
         while True:
-            await db(self.rentals.keep)
-            await asyncio.sleep(min(self.clock.real(5), self._check_in_seconds))
+            await self.clock.sleep(TRAFFIC_SECONDS)
+            warning = await db(traffic_warning, self.rentals)
+            dear_looks = dear_looks + 1 if warning else 0
+            if warning and dear_looks == LOOKS_IN_A_ROW and not has_warned:
+                has_warned = True
+                self._note(warning, warning=True)
 
     async def _watch_listings(self) -> None:
         while True:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from scheduler_app.backends.cloud.traffic import ASSUMED_MODEL, Model
 from scheduler_app.errors import BadInput
-from scheduler_app.models import Job, Worker
+from scheduler_app.models import Job, JobRun, Rental, Worker
 from scheduler_app.spec import source
 from scheduler_app.spec.settings import Settings
 
@@ -48,6 +49,17 @@ def with_known_memory(job: Job, runs: Sequence[Settings]) -> list[Settings]:
         else run.model_copy(update={"gpu_memory": needed.get(_workload(run))})
         for run in runs
     ]
+
+
+def known_model(job: Job | None, wanted: Settings) -> Model:
+    """As the same training was last seen on rented machines, if it merges on one of them."""
+    if not (job and wanted.may_merge_on_node):
+        return ASSUMED_MODEL
+    rented = Rental.objects.filter(experiment__job__digest=job.digest).values("experiment")
+    for run in JobRun.objects.filter(experiment__in=rented, rounds_done__gt=0).order_by("-pk")[:200]:
+        if _workload(run.spec) == _workload(wanted) and (model := Model.of(run)):
+            return model
+    return ASSUMED_MODEL
 
 
 def _workload(run: Settings) -> str:

@@ -12,6 +12,7 @@ from scheduler_app.spec.settings import Settings
 
 RENTING_BACKEND = "vast"
 IMAGE_GB = 5.0  # This is about the default image, whose download is billed as traffic.
+RANKING_HOURS = 2.0  # over which that download is spread
 
 Address = tuple[str, int]
 RunScript = Callable[[str], Awaitable[str]]  # runs a shell script on an instance, and gives its output
@@ -59,12 +60,14 @@ class Offer:
     bid: float | None  # None unless it is interruptible
     cores: float | None = None  # Both are None where the offer does not say.
     memory: float | None = None  # GiB
+    host_id: int | None = None  # its owner
+    place: str = ""  # within its country
 
     @classmethod
     def unknown(cls, id: int, gpu_name: str) -> Self:
         """Stands for the offer of a rental that is too old to have kept it."""
         blank: dict[str, Any] = {field.name: 0 for field in fields(cls)}
-        return replace(cls(**blank), id=id, gpu_name=gpu_name, gpu_count=1, country="")
+        return replace(cls(**blank), id=id, gpu_name=gpu_name, gpu_count=1, country="", place="")
 
     @property
     def gpus(self) -> str:
@@ -77,6 +80,13 @@ class Offer:
     @property
     def image_cost(self) -> float:
         return IMAGE_GB * self.down_price
+
+    def all_in_with(self, gigabytes: float) -> float:
+        """Its price for an hour in which it moves so much each way."""
+        return self.hourly + gigabytes * (self.up_price + self.down_price) + self.image_cost / RANKING_HOURS
+
+    def with_traffic(self, gigabytes: float) -> Self:
+        return replace(self, all_in=self.all_in_with(gigabytes))
 
 
 @dataclass(frozen=True)

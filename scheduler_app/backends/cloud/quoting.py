@@ -24,7 +24,10 @@ from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.backends.cloud.registry import get_provider
 from scheduler_app.backends.cloud.rentals import offer_of, suits, takeable
 from scheduler_app.backends.cloud.torch_builds import TorchNeeds, torch_needs
+from scheduler_app.backends.cloud.traffic import Traffic
 from scheduler_app.models import Experiment, Job, Rental
+from scheduler_app.spec.methods import resolved
+from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings
 
 
@@ -45,7 +48,8 @@ def search(
     For an `experiment` that exists, `runs` are all that it has still to train, as they are to be.
     `kept` are the waiting machines that a new one may take.
     """
-    planned = job_needs.with_known_memory(job, runs) if job else runs
+    planned = [resolved(run, job.outline if job else Outline()) for run in runs]
+    planned = job_needs.with_known_memory(job, planned) if job else planned
     rentals: list[Rental] = []
     so_far = NOTHING_SPENT
     if experiment:
@@ -62,7 +66,8 @@ def search(
         held = [machine for machine in supply.held if machine.id not in taken][:needed]
         waited = [machine for machine in supply.waiting if machine.id not in taken][: needed - len(held)]
         offers = [offer for offer in supply.offers if offer.id not in taken]
-        return best_of(offers, run, held=held, so_far=so_far, waiting=waited)
+        model = job_needs.known_model(job, run)
+        return best_of(offers, run, held=held, so_far=so_far, waiting=waited, model=model)
 
     one_of_each = {_shape(run): run for run in planned}
     hourly = {shape: quote_of(run).hourly for shape, run in one_of_each.items()}
@@ -76,7 +81,8 @@ def search(
             held=[*quote.held, *more.held],
             waiting=[*quote.waiting, *more.waiting],
         )
-    on_offer = [offer for supply in supplies.values() for offer in supply.offers]
+    traffic = Traffic(dearest, quote.model)
+    on_offer = [offer for supply in supplies.values() for offer in traffic.ranked(supply.offers)]
     return list({offer.id: offer for offer in quote.chosen + on_offer}.values()), quote
 
 

@@ -36,6 +36,7 @@ from scheduler_app.backends.cloud import budget, job_needs
 from scheduler_app.backends.cloud.places import Place, Places
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, NoOffers, Offer, Provider, Unavailable
 from scheduler_app.backends.cloud.torch_builds import TorchNeeds, torch_needs
+from scheduler_app.backends.cloud.traffic import Model
 from scheduler_app.database import Lease
 from scheduler_app.errors import NodeError, RunFailed
 from scheduler_app.models import ENDED, LIVE, Experiment, JobRun, LastSeat, Node, Rental, State, Worker
@@ -64,6 +65,7 @@ class RunRentals:
         [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
         self.torch = torch_needs(run.job.outline.dependencies, self.wanted)
         self.experiment_id = run.experiment_id
+        self._job = run.job
         self._is_out_of_budget = False
         self._advised_budget: float | None = None
         self.places = Places(self.wanted.nodes, self.wanted.workers_per_machine, {})
@@ -72,6 +74,15 @@ class RunRentals:
     def count(self) -> int:
         """How many machines the run needs now."""
         return len(self.places.needed())
+
+    def model(self) -> Model:
+        return job_needs.known_model(self._job, self.wanted)
+
+    def homecoming_seconds(self) -> float:
+        """What the budget has held back for the last checkpoint, if that is why the run is ending."""
+        if not self._is_out_of_budget:
+            return 0.0
+        return budget.homecoming_seconds(budget.traffic_of(JobRun.objects.get(pk=self.lease.run_id)))
 
     def resize(self, nodes: int) -> None:
         self.wanted = self.wanted.model_copy(update={"nodes": nodes})
@@ -111,10 +122,11 @@ class RunRentals:
         total = budget.total(self.experiment_id)
         so_far = budget.spending(self.experiment_id)
         shown = self._shown_hourly()
+        model = self.model()
         hourly = sum(rental.hourly for rental in self._of_experiment().wanted() if rental != instead_of)
 
         def can_pay(chosen: list[Offer]) -> bool:
-            quote = budget.Quote(self.wanted, chosen, so_far=so_far)
+            quote = budget.Quote(self.wanted, chosen, so_far=so_far, model=model)
             is_too_dear = shown and budget.clearly_above(hourly + quote.hourly, shown)
             return quote.least_budget <= total and not is_too_dear
 
@@ -123,7 +135,9 @@ class RunRentals:
     def describe(self, chosen: list[Offer]) -> str:
         """With the budget as it is now, and what is left of it."""
         wanted = self.wanted.model_copy(update={"budget": budget.total(self.experiment_id)})
-        return str(budget.Quote(wanted, chosen, so_far=budget.spending(self.experiment_id)))
+        return str(
+            budget.Quote(wanted, chosen, so_far=budget.spending(self.experiment_id), model=self.model())
+        )
 
     def is_above_shown_price(self, rental: Rental) -> bool:
         """A host may charge more than it offered. If the total is then too high, the worst of those goes."""
@@ -222,7 +236,7 @@ class RunRentals:
     def keep(self) -> None:
         """Marks its rentals as still wanted or, when the budget says so, ends the run.
 
-        They are released once its last files are in. Check-ins end now, so what is held back covers that.
+        They are released once its last files are in. What is held back covers that, and its last checkpoint.
         """
         with self.writing():
             holds_any = self.mine().wanted().update(kept_at=time.time())
@@ -233,6 +247,10 @@ class RunRentals:
             self._of_experiment().idle().release(USED_UP)
             self._is_out_of_budget = True
         raise self._used_up(budget.total_to_go_on(self.experiment_id, self.wanted))
+
+    def keep_for_homecoming(self) -> list[Rental]:
+        self.mine().wanted().update(kept_at=time.time())
+        return self.held()
 
     def close(self) -> None:
         """Acts on a budget that has run out, now that the attempt is over."""

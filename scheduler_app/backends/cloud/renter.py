@@ -87,10 +87,12 @@ class Renter:
             self.wanted, self.rentals.torch, at_least=1, avoid=avoid, taken=taken
         )
         held = [rental for rental in await db(self.rentals.held) if rental != instead_of]
+        held.sort(key=lambda rental: rental.position or 0)  # The first is likeliest to merge.
         beside = list(filter(None, map(offer_of, held)))
         can_pay = await db(self.rentals.price_check, instead_of=instead_of)
         count = max(1, self.rentals.count - len(held))
-        return choose(offers, self.wanted, count, beside=beside, can_pay=can_pay)
+        model = await db(self.rentals.model)
+        return choose(offers, self.wanted, count, beside=beside, can_pay=can_pay, model=model)
 
     def _why_wait(self, error: ProviderError | RunFailed) -> str:
         """What to tell the user while no machine can be had. Raises RunFailed if waiting is of no use."""
@@ -115,7 +117,8 @@ class Renter:
         is_start = not self._has_quoted and not await db(self.rentals.held)
         offers, key = await self.best_offers(), await login.public_key()
         # The budget must pay for a start as a whole, so that no money goes on a part of what was asked for.
-        quote = Quote(self.wanted, offers[: self.rentals.count if is_start else 1])
+        model = await db(self.rentals.model)
+        quote = Quote(self.wanted, offers[: self.rentals.count if is_start else 1], model=model)
         description = await db(self.rentals.describe, quote.chosen)
         rental = await db(self.rentals.intend, position, quote, account)
         if is_start:

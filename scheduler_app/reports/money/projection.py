@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from django.db.models import Sum
+from django.db.models import Max, Sum
 
+from scheduler_app.backends.cloud.links import Links, fitted_steps, merging_machine
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
-from scheduler_app.engine.core.schedule import EVALUATIONS_BY_DEFAULT, SHORTEST_INTERVAL
+from scheduler_app.backends.cloud.speed_up import speed_up
+from scheduler_app.backends.cloud.traffic import BYTES_PER_VALUE, GB, checkpoint_bytes, checkpoints_a_second
+from scheduler_app.engine.core.schedule import EVALUATIONS_BY_DEFAULT
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.policy import FRAGMENTS, reads_in_place
 from scheduler_app.models import JobRun, Rental
+from scheduler_app.models.rentals import ReasonCode
 from scheduler_app.spec.settings import Settings
 
-GB = 10**9
-BYTES_PER_VALUE = {"none": 4, "int8": 1.008, "int4": 0.508}
 CLEAR_GAIN = 0.1
 LISTED_SPEED_REACHED = 0.5  # by a download, as a guess
 
@@ -40,6 +42,30 @@ class Measured:
     data_bytes: int = 0  # of the setting `data`, where nodes need a copy
     data_seconds: float = 0.0  # to send one node all of that; 0 if the node had it already
 
+    def compressed(self, before: str, after: str) -> "Measured":
+        scale = BYTES_PER_VALUE[after] / BYTES_PER_VALUE[before]
+        return replace(
+            self,
+            transfer_seconds=self.transfer_seconds * scale,
+            pushed_bytes=round(self.pushed_bytes * scale),
+            pulled_bytes=round(self.pulled_bytes * scale),
+        )
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The seconds that a round's weights need between all workers and wherever they are merged."""
+
+    pull: float
+    push: float
+    exact: float  # for the model in fp32, to one worker
+    latency: float = 0.0  # of each merge; a measured time includes it
+    is_on_node: bool = False
+
+    @property
+    def fragment_delay(self) -> float:
+        return self.latency + (self.pull + self.push) / FRAGMENTS
+
 
 @dataclass(frozen=True)
 class Projected:
@@ -48,12 +74,17 @@ class Projected:
     spent: dict[str, float]  # seconds from the first step to the end, as a run's breakdown has them
     seconds: float  # of one run
     cost_usd: float | None  # of one run, where there are prices
-    data_seconds: float = 0.0  # until every node has the data
+    data_seconds: float  # until every node has the data
+    steps: float  # of each worker
+    round_steps: float
+    speed_up: float  # what a step of all workers is worth, in steps of one
+    merges_on_node: bool
+    traffic_usd: float  # the part of the cost that is for weights and checkpoints
 
 
 class Recommendation(NamedTuple):
     changes: dict[str, Any]
-    seconds: float  # that the run would then take
+    projected: Projected
 
 
 class DataFigures(NamedTuple):
@@ -76,7 +107,6 @@ def measure(run: JobRun) -> Measured:
     warm = rounds[1:] or rounds  # a script may end within its first
     numbers = [round.number for round in warm]
     worker = run.workers.latest("pk")
-    rental = rental_of(run)
     # A script's is not timed.
     evaluation = None if run.is_script else run.events.filter(kind=Kind.EVALUATE).last()
     pushes, pulls = (
@@ -102,7 +132,7 @@ def measure(run: JobRun) -> Measured:
         evaluation_seconds=evaluation.data.get("seconds", evaluation.duration) if evaluation else 0.0,
         start_seconds=max(0.0, first.started_at - worker.started_at.timestamp() - data.seconds),
         push_share=pushes / (pushes + pulls or 1),
-        setup_bytes=max(0, rental.bytes_down - sum(round.pushed_bytes for round in warm)) if rental else 0,
+        setup_bytes=max(0, downloaded_bytes(run) - sum(round.pushed_bytes for round in warm)),
         data_bytes=data.needed_bytes,
         data_seconds=data.seconds_for_all,
     )
@@ -124,53 +154,122 @@ def rental_of(run: JobRun) -> Rental | None:
     return Rental.objects.filter(run=run).ever_reached().last()
 
 
+def downloaded_bytes(run: JobRun) -> int:
+    """By the machine of a dry run. The counters of one that waited include its earlier runs."""
+    if not (rental := rental_of(run)):
+        return 0
+    copies = Rental.objects.filter(
+        service=rental.service, instance_id=rental.instance_id, reason_code=ReasonCode.PASSED_ON
+    )
+    earlier = copies.filter(experiment_id__lt=run.experiment_id) | copies.filter(experiment=None)
+    return max(0, rental.bytes_down - int(earlier.aggregate(most=Max("bytes_down", default=0))["most"]))
+
+
 def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_link: bool) -> Projected:
     """With `one_link` the workers share the bandwidth that was measured. Otherwise each has as much."""
-    sharing = wanted.nodes if one_link else 1
-    exchange = measured.transfer_seconds * sharing
+    exchange = _exchange(measured, wanted, machines, one_link=one_link)
     merge = wanted.nodes * measured.merge_seconds
-    fitted = max(exchange + merge, FRAGMENTS * max(SHORTEST_INTERVAL, measured.step_seconds))
-    train = wanted.round_seconds or (wanted.local_steps or 0) * measured.step_seconds or fitted
-    rounds = wanted.steps * measured.step_seconds / train if wanted.steps else wanted.rounds
+    step = measured.step_seconds
+    fitted = fitted_steps(exchange.fragment_delay + merge / FRAGMENTS, step)
+    train = wanted.round_seconds or (wanted.local_steps or fitted) * step
+    rounds = wanted.steps * step / train if wanted.steps else wanted.rounds
     evaluations = math.ceil(rounds / (wanted.eval_every or max(1, round(rounds / EVALUATIONS_BY_DEFAULT))))
-    # An exact evaluation waits for the whole model in fp32, on a link that it has to itself.
-    push = measured.transfer_seconds * measured.push_share
-    exact = measured.evaluation_seconds and push * measured.model_bytes / max(1, measured.pushed_bytes)
-    evaluating = evaluations * (measured.evaluation_seconds + exact)
-    spent = {
-        "train": rounds * train,
-        "evaluate": evaluating,
-        "transfer": rounds * exchange,
-        "merge": rounds * merge,
-    }
-    transfer = exchange
-    round_seconds = train + exchange + merge
+    exact = measured.evaluation_seconds and exchange.exact  # An exact evaluation waits for that.
     if wanted.overlap == "on":  # both directions are in use at once, and only the last exchange blocks
-        transfer = max(0.0, exchange * max(measured.push_share, 1 - measured.push_share) - train)
+        transfer = max(0.0, max(exchange.pull, exchange.push) - train)
         round_seconds = train + transfer
-        evaluating = measured.evaluation_seconds * (1 + (evaluations - 1) / wanted.nodes) + exact
-        last = exchange * (1 - measured.push_share)
-        spent |= {
-            "evaluate": evaluating,
-            "transfer": (rounds - min(1, rounds)) * transfer + last,
+        spent = {
+            "train": rounds * train,
+            "evaluate": measured.evaluation_seconds * (1 + (evaluations - 1) / wanted.nodes) + exact,
+            "transfer": (rounds - min(1, rounds)) * transfer + exchange.pull,
             "merge": merge,
         }
+    else:
+        transfer = exchange.pull + exchange.push + exchange.latency
+        round_seconds = train + transfer + merge
+        spent = {
+            "train": rounds * train,
+            "evaluate": evaluations * (measured.evaluation_seconds + exact),
+            "transfer": rounds * transfer,
+            "merge": rounds * merge,
+        }
+    sent_home = 0.0
+    if exchange.is_on_node:  # The run ends once its last checkpoint is home.
+        size = checkpoint_bytes(measured.model_bytes / 4, wanted)
+        speed = _home_speed(measured)
+        sent_home = size * (1 + rounds * round_seconds * checkpoints_a_second(size, speed, round_seconds))
+        spent["transfer"] += size / speed
     # The node that was tried keeps its copy, unless it was rented.
     copies = len(machines) or wanted.nodes - (wanted.backend != RENTING_BACKEND)
     data_seconds = measured.data_seconds * (copies if one_link else min(1, copies))
     seconds = measured.start_seconds + data_seconds + sum(spent.values())
-    exchanges = rounds * wanted.nodes / max(1, len(machines))
-    down = (exchanges * measured.pushed_bytes + max(measured.setup_bytes, measured.data_bytes)) / GB
-    up = exchanges * measured.pulled_bytes / GB
-    costs = [
-        machine.hourly * seconds / 3600
-        + machine.image_cost
-        + down * machine.down_price
-        + up * machine.up_price
+
+    traffic = _traffic_usd(measured, wanted, machines, rounds, sent_home)
+    setup = max(measured.setup_bytes, measured.data_bytes) / GB
+    rent = sum(
+        machine.hourly * seconds / 3600 + machine.image_cost + setup * machine.down_price
         for machine in machines
-    ]
-    cost = sum(costs) if costs else None
-    return Projected(round_seconds, transfer / round_seconds, spent, seconds, cost, data_seconds)
+    )
+    steps = rounds * train / step
+    return Projected(
+        round_seconds=round_seconds,
+        transfer_share=transfer / round_seconds,
+        spent=spent,
+        seconds=seconds,
+        cost_usd=rent + traffic if machines else None,
+        data_seconds=data_seconds,
+        steps=steps,
+        round_steps=train / step,
+        speed_up=speed_up(wanted.nodes, train / step, steps),
+        merges_on_node=exchange.is_on_node,
+        traffic_usd=traffic,
+    )
+
+
+def _exchange(measured: Measured, wanted: Settings, machines: list[Offer], *, one_link: bool) -> Exchange:
+    """With the coordinator, or with a node where the run would choose one."""
+    push = measured.transfer_seconds * measured.push_share
+    pull = measured.transfer_seconds - push
+    exact = push * measured.model_bytes / max(1, measured.pushed_bytes)
+    sharing = wanted.nodes if one_link else 1
+    at_home = Exchange(pull * sharing, push * sharing, exact)
+    if not (wanted.may_merge_on_node and measured.pulled_bytes):
+        return at_home
+    links = Links.typical(wanted.nodes)
+    if machines:
+        merging = merging_machine(machines, measured.pulled_bytes)
+        links = Links.to(merging, machines, wanted.workers_per_machine)
+    on_node = Exchange(
+        pull=links.pull * measured.pulled_bytes,
+        push=links.push * measured.pushed_bytes,
+        exact=links.push * measured.model_bytes / max(1, wanted.nodes - 1),
+        latency=links.latency,
+        is_on_node=True,
+    )
+    is_faster = on_node.fragment_delay < at_home.fragment_delay
+    return on_node if is_faster or wanted.merge_on == "node" else at_home
+
+
+def _home_speed(measured: Measured) -> float:
+    """Bytes a second, from a machine to the coordinator."""
+    seconds = measured.transfer_seconds * (1 - measured.push_share)
+    return measured.pulled_bytes / seconds if seconds else math.inf
+
+
+def _traffic_usd(
+    measured: Measured, wanted: Settings, machines: list[Offer], rounds: float, sent_home: float
+) -> float:
+    """Only a run that merges on a node has bytes `sent_home`. That machine pays for the others' again."""
+    exchanges = rounds * wanted.nodes / max(1, len(machines))
+    down = exchanges * measured.pushed_bytes / GB
+    up = exchanges * measured.pulled_bytes / GB
+    merging = merging_machine(machines, measured.pulled_bytes) if machines and sent_home else None
+    others = [machine for machine in machines if machine is not merging]
+    usd = sum(down * machine.down_price + up * machine.up_price for machine in others)
+    if merging:
+        usd += len(others) * up * merging.down_price
+        usd += (len(others) * down + sent_home / GB) * merging.up_price
+    return usd
 
 
 def saved_by_downloading(measured: Measured, projected: Projected, machines: list[Offer]) -> float:
@@ -186,21 +285,26 @@ def saved_by_downloading(measured: Measured, projected: Projected, machines: lis
     return saved if saved > max(download, 0.01 * projected.seconds) else 0.0
 
 
-def recommend(measured: Measured, wanted: Settings) -> Recommendation | None:
-    """The fewest changes that make the same training clearly faster on a shared link, with its seconds."""
+def recommend(measured: Measured, wanted: Settings, machines: list[Offer]) -> Recommendation | None:
+    """The fewest changes that reach the same loss clearly sooner on a shared link."""
 
-    def seconds_with(changes: dict[str, Any]) -> float:
-        scale = BYTES_PER_VALUE[changes.get("compress", wanted.compress)] / BYTES_PER_VALUE[wanted.compress]
-        scaled = {name: getattr(measured, name) * scale for name in ("transfer_seconds", "pushed_bytes")}
+    def with_changes(changes: dict[str, Any]) -> Recommendation:
         changed = wanted.model_copy(update=changes)
-        return project(replace(measured, **scaled), changed, [], one_link=True).seconds
+        there = measured.compressed(wanted.compress, changed.compress)
+        return Recommendation(changes, project(there, changed, machines, one_link=True))
 
+    def time_for_a_loss(option: Recommendation) -> float:
+        projected = option.projected
+        training = sum(projected.spent.values())
+        return projected.seconds - training + training * as_asked.speed_up / projected.speed_up
+
+    as_asked = with_changes({}).projected
     overlap = {} if wanted.overlap == "on" else {"overlap": "on"}
     fit = {"steps": wanted.steps or wanted.rounds * (wanted.local_steps or 0), "local_steps": None}
     methods = [{}, overlap] + ([] if wanted.round_seconds or not wanted.local_steps else [overlap | fit])
     codecs: list[dict[str, Any]] = [{}, {"compress": "int8"}, {"compress": "int4"}]
     fewest_first = [method | codec for codec in codecs for method in methods]
-    options = [Recommendation(changes, seconds_with(changes)) for changes in fewest_first]
-    fastest = min(option.seconds for option in options)
-    chosen = next(option for option in options if option.seconds <= (1 + CLEAR_GAIN) * fastest)
+    options = list(map(with_changes, fewest_first))
+    fastest = min(map(time_for_a_loss, options))
+    chosen = next(option for option in options if time_for_a_loss(option) <= (1 + CLEAR_GAIN) * fastest)
     return chosen if chosen.changes else None

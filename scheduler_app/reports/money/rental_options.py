@@ -1,21 +1,25 @@
-"""Ways to rent for the same number of samples, projected from a dry run on one machine.
+"""Ways to rent that reach the same loss, projected from a dry run on one machine.
 
-A step's time on another GPU is scaled by the provider's score. A transfer takes at least as long as was
-measured, whatever bandwidth a host lists: distance limits an SSH channel, and the coordinator has one link.
+That loss is named by the steps that one worker needs for it. Each way takes as many as the measured speed-up
+leaves for its workers and the length of its rounds (backends/cloud/speed_up.py).
+
+A step's time on another GPU is scaled by the provider's score. A transfer to the coordinator takes at least
+as long as was measured, whatever a host lists: distance limits it, and the coordinator has one link.
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-from scheduler_app.backends.cloud.budget import Quote
+from scheduler_app.backends.cloud.budget import Quote, machines_for
 from scheduler_app.backends.cloud.choice import best_of, find_offers
 from scheduler_app.backends.cloud.job_needs import gpu_memory_for
 from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.backends.cloud.registry import get_provider
+from scheduler_app.backends.cloud.speed_up import steps_to_match, synchronous_speed_up
 from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
-from scheduler_app.reports.money.projection import BYTES_PER_VALUE, Measured, Projected, project, recommend
+from scheduler_app.backends.cloud.traffic import Model
+from scheduler_app.reports.money.projection import Measured, project, recommend
 from scheduler_app.spec.settings import Settings
 
 WORKERS = (1, 2, 4, 8)
@@ -30,28 +34,42 @@ class Option:
     gpu_name: str
     nodes: int
     gpus: int  # of each worker
+    machines: int
     is_measured: bool  # or else its step time is scaled
     seconds: float  # from the request for a machine to the end
     cost_usd: float
+    traffic_usd: float  # the part of that for weights and checkpoints
+    steps: int  # of each worker
+    round_steps: int
+    speed_up: float  # what a step is worth, in steps of one worker that is as the one which was tried
     least_budget: float  # the cost, and what is held back
     settings: dict[str, Any]  # None removes one
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """How the training takes to more GPUs."""
+class Goal:
+    """The loss to reach, and whether several GPUs can be used for it."""
 
-    workers: tuple[int, ...] = WORKERS
-    gpus_in_one_machine: tuple[int, ...] = GPUS_IN_ONE_MACHINE
-    shares_steps: bool = True  # or else each worker takes as many, however many there are
+    steps_alone: float  # that one worker needs
+    can_spread: bool = True
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What all options have in common."""
+
+    measured: Measured
+    wanted: Settings
+    tried: Offer
+    goal: Goal
 
 
 def rental_options(
     measured: Measured,
     wanted: Settings,
     tried: Offer,
+    goal: Goal,
     torch: TorchNeeds = ANY_TORCH,
-    scaling: Scaling = Scaling(),
 ) -> list[Option]:
     """Raises BadInput if the offers cannot be had."""
     needed = min(gpu_memory_for(measured.peak_memory_bytes), math.floor(tried.gpu_memory * 1.024))
@@ -62,18 +80,28 @@ def rental_options(
     best_buys = list(dict.fromkeys(offer.gpu_name for offer in market))[:BEST_BUYS]
     names = list(dict.fromkeys([tried.gpu_name, *best_buys, *fastest]))
 
-    option = partial(_option, measured, wanted, tried, shares_steps=scaling.shares_steps)
+    comparison = Comparison(measured, wanted, tried, goal)
     options: list[Option | None] = []
     for name in names if tried.speed else names[:1]:
         offers = _offers(base, [name], torch)
-        options += [option(offers, nodes, wanted.gpus or 1) for nodes in scaling.workers]
-    for gpus in (
-        count for count in scaling.gpus_in_one_machine if count > (wanted.gpus or 1) and tried.speed
-    ):
-        if offers := _offers(base.model_copy(update={"gpus": gpus}), names, torch):
-            options.append(option(offers, 1, gpus))
+        for nodes in WORKERS if goal.can_spread else (1,):
+            options.append(_option(comparison, offers, {"nodes": nodes, "gpu_count": 1}))
+    for count in GPUS_IN_ONE_MACHINE if goal.can_spread and tried.speed else ():
+        shape = _in_one_machine(wanted, count)
+        if shape and (offers := _offers(base.model_copy(update=shape), names, torch)):
+            options.append(_option(comparison, offers, shape))
             break
     return list(filter(None, options))
+
+
+def _in_one_machine(wanted: Settings, gpus: int) -> dict[str, Any] | None:
+    """A script may lack the lines that more GPUs in one worker need, so it gets more workers there."""
+    nodes, left_over = divmod(gpus, wanted.gpus or 1)
+    if gpus <= (wanted.gpus or 1) or (wanted.is_script and left_over):
+        return None
+    if wanted.is_script:
+        return {"nodes": nodes, "gpu_count": gpus}
+    return {"nodes": 1, "gpu_count": 1, "gpus": gpus, "procs": None}
 
 
 def best_within(options: list[Option], budget: float) -> tuple[Option, Option] | None:
@@ -88,7 +116,7 @@ def one_machine_is_better(options: list[Option], budget: float) -> bool:
     within = [option for option in options if option.least_budget <= budget]
     return all(
         any(
-            one.nodes == 1
+            one.machines == 1
             and one.cost_usd <= several.cost_usd
             and CLEARLY_SOONER * one.seconds <= several.seconds
             for one in within
@@ -103,39 +131,47 @@ def _offers(base: Settings, names: list[str], torch: TorchNeeds) -> list[Offer]:
     return [offer for offer in found if offer.gpu_name in names]
 
 
-def _option(
-    measured: Measured,
-    wanted: Settings,
-    tried: Offer,
-    offers: list[Offer],
-    nodes: int,
-    gpus: int,
-    *,
-    shares_steps: bool,
-) -> Option | None:
-    shape: dict[str, Any] = {"nodes": nodes}
-    shape |= {"gpus": gpus, "procs": None} if gpus != (wanted.gpus or 1) else {}
-    shape |= {"gpu_count": 1} if wanted.gpu_count > 1 else {}
-    shape |= {"min_nodes": nodes} if wanted.min_nodes > nodes else {}
-    machines = best_of(offers, wanted.model_copy(update=shape | {"budget": None})).chosen
-    if len(machines) < nodes or not can_scale(tried, machines):
+def _option(comparison: Comparison, offers: list[Offer], shape: dict[str, Any]) -> Option | None:
+    """`shape` has the settings that say how many workers and GPUs there are."""
+    measured, wanted, tried = comparison.measured, comparison.wanted, comparison.tried
+    changes = shape | ({"min_nodes": shape["nodes"]} if wanted.min_nodes > shape["nodes"] else {})
+    if wanted.gpu_count == shape["gpu_count"]:
+        del changes["gpu_count"]
+    shaped = wanted.model_copy(update=changes | {"budget": None})
+    model = Model(measured.model_bytes / 4, measured.step_seconds, tried.speed / tried.gpu_count)
+    machines = best_of(offers, shaped, model=model).chosen
+    if len(machines) < machines_for(shaped) or not can_scale(tried, machines):
         return None
-    name = machines[0].gpu_name
     there = scaled(measured, tried, machines, added_gpus="gpus" in shape)
-    changes = shape | (_same_samples(measured, wanted, there, nodes * gpus) if shares_steps else {})
-    changes, projected = _with_best_method(there, wanted, changes, machines)
+    larger_batch = synchronous_speed_up(shaped.processes) / synchronous_speed_up(wanted.processes)
+    steps_alone = comparison.goal.steps_alone / larger_batch
+
+    changes |= _length(shaped, there, math.ceil(steps_alone / shaped.nodes))
+    changes |= _best_method(there, wanted.model_copy(update=changes), machines)
+    planned = wanted.model_copy(update=changes)
+    there = there.compressed(wanted.compress, planned.compress)
+    round_steps = project(there, planned, machines, one_link=True).round_steps
+    changes |= _length(planned, there, steps_to_match(steps_alone, planned.nodes, round_steps))
+    planned = wanted.model_copy(update=changes)
+    projected = project(there, planned, machines, one_link=True)
+
     assert projected.cost_usd is not None
-    held_back = Quote(wanted.model_copy(update=changes), machines).held_back
     if wanted.is_script:  # it works its steps out by itself
         changes.pop("steps", None)
+    name = machines[0].gpu_name
     return Option(
         gpu_name=name,
-        nodes=nodes,
-        gpus=gpus,
+        nodes=planned.nodes,
+        gpus=planned.gpus or 1,
+        machines=len(machines),
         is_measured=name == tried.gpu_name and "gpus" not in shape,
         seconds=projected.seconds,
         cost_usd=projected.cost_usd,
-        least_budget=projected.cost_usd + held_back,
+        traffic_usd=projected.traffic_usd,
+        steps=round(projected.steps),
+        round_steps=round(round_steps),
+        speed_up=projected.speed_up * larger_batch,
+        least_budget=projected.cost_usd + Quote(planned, machines, model=model).held_back,
         # One name may cover cards of several sizes.
         settings={"gpu_type": name.replace(" ", "_"), "gpu_memory": wanted.gpu_memory} | changes,
     )
@@ -175,31 +211,16 @@ def _slowdown(tried: Offer, machine: Offer) -> float:
     return (tried.speed / tried.gpu_count) / (machine.speed / machine.gpu_count)
 
 
-def _same_samples(measured: Measured, wanted: Settings, there: Measured, processes: int) -> dict[str, Any]:
-    """The length at which that many processes get through the samples of the run that was asked for."""
-    share = wanted.nodes * wanted.processes / processes
-    if wanted.round_seconds:
-        return {"rounds": math.ceil(wanted.rounds * share * there.step_seconds / measured.step_seconds)}
-    steps = wanted.steps or wanted.rounds * (wanted.local_steps or 0)
-    return {"steps": math.ceil(steps * share)} | (
-        {"local_steps": wanted.local_steps} if wanted.local_steps else {}
-    )
+def _length(wanted: Settings, there: Measured, steps: int) -> dict[str, Any]:
+    """The settings with which each worker takes so many steps."""
+    if wanted.round_seconds and not wanted.is_script:
+        return {"rounds": math.ceil(steps * there.step_seconds / wanted.round_seconds)}
+    return {"steps": steps} | ({"local_steps": wanted.local_steps} if wanted.local_steps else {})
 
 
-def _with_best_method(
-    there: Measured, wanted: Settings, changes: dict[str, Any], machines: list[Offer]
-) -> tuple[dict[str, Any], Projected]:
-    advised, _ = recommend(there, wanted.model_copy(update=changes)) or ({}, 0.0)
-    changes = changes | advised
-    scale = BYTES_PER_VALUE[changes.get("compress", wanted.compress)] / BYTES_PER_VALUE[wanted.compress]
-    there = replace(
-        there,
-        transfer_seconds=there.transfer_seconds * scale,
-        pushed_bytes=round(there.pushed_bytes * scale),
-        pulled_bytes=round(there.pulled_bytes * scale),
-    )
-    projected = project(there, wanted.model_copy(update=changes), machines, one_link=True)
-    if "local_steps" in advised:  # No flag can take away the local-steps of a header, so one replaces it.
-        changes["local_steps"] = math.ceil(projected.round_seconds / there.step_seconds)
-        projected = project(there, wanted.model_copy(update=changes), machines, one_link=True)
-    return changes, projected
+def _best_method(there: Measured, wanted: Settings, machines: list[Offer]) -> dict[str, Any]:
+    if not (advice := recommend(there, wanted, machines)):
+        return {}
+    # No flag can take away the local-steps of a header, so one replaces it.
+    fitted = {"local_steps": round(advice.projected.round_steps)}
+    return advice.changes | (fitted if "local_steps" in advice.changes else {})

@@ -5,7 +5,7 @@ from typing import Any
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import JobRun
-from scheduler_app.reports.money.projection import Measured, data_figures, measure, rental_of
+from scheduler_app.reports.money.projection import Measured, data_figures, downloaded_bytes, measure
 from scheduler_app.spec.settings import Settings
 
 STEPS_IF_UNKNOWN = 1000
@@ -51,7 +51,6 @@ def trial_of(run: JobRun) -> Trial:
 
 def _measure_alone(run: JobRun, steps: dict[str, Any], ended_at: float) -> Measured:
     worker = run.workers.latest("pk")
-    rental = rental_of(run)
     started_at = worker.started_at.timestamp()
     data = data_figures(run, since=started_at)
     training = run.settings["steps"] * steps["step_seconds"]
@@ -67,7 +66,7 @@ def _measure_alone(run: JobRun, steps: dict[str, Any], ended_at: float) -> Measu
         merge_seconds=0.0,
         evaluation_seconds=0.0,
         start_seconds=max(0.0, ended_at - started_at - training - data.seconds),
-        setup_bytes=rental.bytes_down if rental else 0,
+        setup_bytes=downloaded_bytes(run),
         data_bytes=data.needed_bytes,
         data_seconds=data.seconds_for_all,
     )

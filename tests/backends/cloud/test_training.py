@@ -86,7 +86,7 @@ def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn
     assert figures["best"]["cost_usd"] > 20
     assert figures["measured"]["data_bytes"] == 10**7 and "Sending data:" in said
     assert figures["worst"]["data_seconds"] == 3 * figures["measured"]["data_seconds"] > 0
-    assert "The budget is too low" in said and "The same samples on other machines" in said
+    assert "The budget is too low" in said and "The same loss on other machines" in said
     [pair] = [
         option for option in figures["options"] if (option["gpu_name"], option["nodes"]) == ("RTX 5090", 2)
     ]
@@ -104,9 +104,14 @@ def test_a_scripts_dry_run_prices_its_epochs_on_other_machines(vast, spawn):
     assert (len(vast.history), vast.instances) == (1, [])
     figures = json.loads(printed)["dry_run"]
     assert figures["steps_on_one_worker"] == 640_000 and "320,000 steps on 2 workers" in said
-    options = {option["nodes"]: option for option in figures["options"] if option["gpu_name"] == "RTX 4090"}
+    options = {
+        option["nodes"]: option
+        for option in figures["options"]
+        if option["gpu_name"] == "RTX 4090" and option["machines"] == option["nodes"]
+    }
     assert options[2]["seconds"] < options[1]["seconds"]
     assert re.search(r" run plain_loop .*--nodes 1 .*-- --epochs 10000$", options[1]["command"])
+    assert options[2]["script_length"].endswith("× its epochs") and not options[1]["script_length"]
     assert not any("--steps" in option["command"] for option in figures["options"])
 
 

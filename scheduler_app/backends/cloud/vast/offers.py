@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from statistics import median
 from typing import Any
 
-from scheduler_app.backends.cloud.provider import IMAGE_GB, NoOffers, Offer, QuotaExceeded
+from scheduler_app.backends.cloud.provider import NoOffers, Offer, QuotaExceeded
 from scheduler_app.backends.cloud.torch_builds import ANY_TORCH, TorchNeeds
 from scheduler_app.backends.cloud.vast.client import NO_QUOTA, Client
 from scheduler_app.backends.cloud.vast.gpu_names import listed_names
@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 CACHE_SECONDS = 60.0
 LIMIT = 256
-RANKING_HOURS = 2.0  # over which the image's download is spread
 BID_MARGIN = 1.1  # the least bid is outbid by the next one
 LEAST_DURATION = 86400
 OLDEST_GPU = 700  # compute capability 7.0, the oldest in the default image's torch
@@ -78,7 +77,6 @@ def price(offer: OfferRow, wanted: Settings, others: Sequence[OfferRow] = ()) ->
         most = (wanted.max_price or math.inf) - disk
         bid = max(least, math.floor(min(least * BID_MARGIN, most) * 1e4) / 1e4)
         hourly = bid + disk
-    traffic = wanted.traffic * (offer.inet_up_cost + offer.inet_down_cost)
     return Offer(
         id=offer.id,
         machine_id=offer.machine_id,
@@ -97,11 +95,13 @@ def price(offer: OfferRow, wanted: Settings, others: Sequence[OfferRow] = ()) ->
         up_price=offer.inet_up_cost,
         hourly=hourly,
         disk_hourly=disk,
-        all_in=hourly + traffic + IMAGE_GB * offer.inet_down_cost / RANKING_HOURS,
+        all_in=hourly,
         bid=bid,
         cores=offer.cpu_cores_effective,
         memory=offer.cpu_ram and offer.cpu_ram / 1024,
-    )
+        host_id=offer.host_id,
+        place=offer.place,
+    ).with_traffic(wanted.traffic)
 
 
 def _guess_speed(offer: OfferRow, others: Sequence[OfferRow]) -> float:

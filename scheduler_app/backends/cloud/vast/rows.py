@@ -56,6 +56,7 @@ class Account(Row):
 class OfferRow(Row):
     id: Size
     machine_id: Size
+    host_id: Annotated[Size | None, Lenient] = None
     gpu_name: Text
     num_gpus: Size
     gpu_ram: Amount  # MB
@@ -79,6 +80,10 @@ class OfferRow(Row):
     @property
     def country(self) -> str:
         return (self.geolocation or "").rpartition(",")[2].strip()
+
+    @property
+    def place(self) -> str:
+        return (self.geolocation or "").rpartition(",")[0].strip()
 
 
 class InstanceRow(Row):
