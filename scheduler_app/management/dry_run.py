@@ -198,7 +198,7 @@ def _report(
     goal = _goal_of(trial, worst)
     options = _options(run, measured, wanted, tried, screen, goal) if tried and machines else []
     if options:
-        figures |= report_options(options, (wanted.budget or 0) / runs, screen, command, trial)
+        figures |= report_options(options, machines, (wanted.budget or 0) / runs, screen, command, trial)
     elif wanted.nodes > 1:
         screen.say(BASIS, "dim")
     return figures | {"recommended": changes, "runs": runs, "download_saves_seconds": saved}

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from scheduler_app.backends.cloud.budget import dollars
+from scheduler_app.backends.cloud.budget import described, dollars
+from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.backends.cloud.speed_up import BASIS
 from scheduler_app.management.flags import as_flags
 from scheduler_app.management.overview import typed
@@ -16,6 +17,7 @@ from scheduler_app.reports.formats import duration, one_line
 from scheduler_app.reports.money.rental_options import (
     Option,
     best_within,
+    one_machine_for,
     one_machine_is_better,
 )
 from scheduler_app.reports.money.script_trial import STEPS_IF_UNKNOWN, Trial
@@ -28,13 +30,16 @@ IN_OTHER_COLUMNS = ("gpu_type", "gpu_memory", "nodes")
 
 def report_options(
     options: list[Option],
+    rented: list[Offer],
     budget: float,
     screen: Screen,
     command: Callable[[Option], str],
     trial: Trial | None,
 ) -> dict[str, Any]:
-    """`budget` is that of one run."""
+    """`rented` are the machines that the run would take as it was asked for. `budget` is that of one run."""
     best = dict(zip(("cheapest", "fastest"), best_within(options, budget) or (), strict=False))
+    if single := _in_place_of(rented, options, budget):
+        best["better buy"] = single
     columns = [
         Column("GPU"),
         *(Column(name, numeric=True) for name in ("WORKERS", "ROUND", "SPEED-UP", "TIME", "COST", "TRAFFIC")),
@@ -76,6 +81,12 @@ def report_options(
         screen.say(
             "One machine is the better buy: several cost more, and finish little or no sooner.", "bold"
         )
+    elif single:
+        screen.say(
+            f"One machine is a better buy than {described(rented)}, which cost more and finish little or no "
+            "sooner.",
+            "bold",
+        )
     for name, option in best.items():
         screen.say(f"The {name}, {duration(option.seconds)} for ${dollars(option.cost_usd)}:", "bold")
         screen.write(f"  {one_line(command(option))}\n")
@@ -85,7 +96,15 @@ def report_options(
         asdict(option) | {"command": command(option), "script_length": _script_length(option, trial)}
         for option in options
     ]
-    return {"options": documents} | {name: documents[options.index(option)] for name, option in best.items()}
+    return {"options": documents} | {
+        name.replace(" ", "_"): documents[options.index(option)] for name, option in best.items()
+    }
+
+
+def _in_place_of(rented: list[Offer], options: list[Option], budget: float) -> Option | None:
+    """One machine that is a better buy than the table's row for those."""
+    asked = [row for row in options if (row.gpu_name, row.machines) == (rented[0].gpu_name, len(rented))]
+    return one_machine_for(asked[0], options, budget) if asked and len(rented) > 1 else None
 
 
 def _machine_of(option: Option) -> str:

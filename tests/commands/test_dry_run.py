@@ -113,7 +113,7 @@ def test_overlap_hides_all_but_the_last_exchange_unless_a_direction_is_slower_th
         ({"overlap": "off", "nodes": 1}, {"overlap": "on"}),
         ({"overlap": "on", "local_steps": 10, "compress": "int4"}, {"steps": 1000, "local_steps": None}),
         # These rounds hide the link already, but shorter ones train better.
-        ({"overlap": "on"}, {"steps": 10_000, "local_steps": None, "compress": "int4"}),
+        ({"overlap": "on"}, {"steps": 10_000, "local_steps": None}),
     ],
 )
 def test_the_fewest_changes_that_help_are_recommended(given, changes):

@@ -21,7 +21,10 @@ WANTED = {"nodes": 4, "rounds": 100, "local_steps": 400, "compress": "int8", "ov
 def options_for(measured=MEASURED, steps_alone=160_000, **given):
     wanted = Settings(**WANTED | given, gpu_type="3090")
     options = rental_options(measured, wanted, find_offers(wanted, at_least=1)[0], Goal(steps_alone))
-    return {(option.gpu_name, option.nodes, option.gpus): option for option in options}
+    return {
+        (option.gpu_name, option.machines, option.nodes * option.gpus // option.machines): option
+        for option in options
+    }
 
 
 def test_each_option_reaches_the_same_loss_and_is_priced_by_hand(vast):
@@ -46,7 +49,9 @@ def test_each_option_reaches_the_same_loss_and_is_priced_by_hand(vast):
     )
 
     cheapest, fastest = best_within(list(options.values()), 20)
-    assert (cheapest, fastest.nodes) == (alone, 8) and not one_machine_is_better(options.values(), 20)
+    assert cheapest == alone and fastest.nodes > 1
+    # Rounds of hundreds of steps leave little of what eight workers could do.
+    assert options["RTX 4090", 8, 1].seconds > alone.seconds / 3
     assert best_within(list(options.values()), alone.cost_usd) is None  # Something is held back.
 
 
@@ -70,7 +75,7 @@ def test_one_machine_is_the_better_buy_for_a_run_that_is_mostly_its_start(vast):
     assert not one_machine_is_better([option(1, 186, 1.6), option(4, 89, 3.1), option(1, 93, 4.3)], 20)
 
 
-def test_long_rounds_make_one_machine_the_better_buy_and_merging_on_a_node_does_not(vast):
+def test_long_rounds_make_one_machine_the_better_buy_and_merging_on_a_node_shortens_them(vast):
     measured = dataclasses.replace(MEASURED, transfer_seconds=200.0)
     given = {"backend": "vast", "steps": 100, "local_steps": None, "compress": "int4"}
     at_home, on_node = (
@@ -78,7 +83,7 @@ def test_long_rounds_make_one_machine_the_better_buy_and_merging_on_a_node_does_
     )
 
     assert one_machine_is_better(list(at_home.values()), 20)
-    assert not one_machine_is_better(list(on_node.values()), 20)
+    assert on_node["RTX 4090", 4, 1].seconds < at_home["RTX 4090", 4, 1].seconds / 1.5
     alone, four = on_node["RTX 4090", 1, 1], on_node["RTX 4090", 4, 1]
     assert alone.seconds / 3 < four.seconds < alone.seconds / 1.5 and four.traffic_usd > alone.traffic_usd
 

@@ -112,17 +112,22 @@ def best_within(options: list[Option], budget: float) -> tuple[Option, Option] |
 
 
 def one_machine_is_better(options: list[Option], budget: float) -> bool:
-    """For each way to use several, a single one costs no more and is nearly as fast."""
+    """Than each way to use several that is within the budget."""
     within = [option for option in options if option.least_budget <= budget]
-    return all(
-        any(
-            one.machines == 1
-            and one.cost_usd <= several.cost_usd
-            and CLEARLY_SOONER * one.seconds <= several.seconds
-            for one in within
-        )
-        for several in within
-    )
+    return all(one_machine_for(several, within, budget) for several in within)
+
+
+def one_machine_for(several: Option, options: list[Option], budget: float) -> Option | None:
+    """The cheapest single machine within the budget that costs no more and is nearly as fast."""
+    rivals = [
+        one
+        for one in options
+        if one.machines == 1
+        and one.least_budget <= budget
+        and one.cost_usd <= several.cost_usd
+        and CLEARLY_SOONER * one.seconds <= several.seconds
+    ]
+    return min(rivals, key=lambda one: one.cost_usd, default=None)
 
 
 def _offers(base: Settings, names: list[str], torch: TorchNeeds) -> list[Offer]:

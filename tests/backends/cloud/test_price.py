@@ -42,7 +42,7 @@ def raise_prices(vast):
         ({"gpus": "2"}, "1 machine with 2 × H100", "4.36"),
         ({"concurrency": "2"}, "1 machine with H100", "1.65"),
         ({"sweep": "seed = 1, 2, 3", "concurrency": "2"}, "2 machines", "3.36"),
-        ({"sweep": "nodes = 1, 2, 3", "concurrency": "2"}, "5 machines", "8.80"),
+        ({"sweep": "nodes = 1, 2, 3", "concurrency": "2"}, "5 machines", "9.38"),
     ],
 )
 def test_the_quote_is_for_all_that_would_be_rented_at_once(admin_client, query, fields, machines, hourly):

@@ -116,6 +116,21 @@ def test_a_dry_runs_headline_is_the_tables_row_for_the_gpu_that_would_be_rented(
     assert "scaled from the RTX 3090" in printed.getvalue()
 
 
+def test_a_dry_run_names_one_machine_that_beats_those_that_were_asked_for(vast, write_job, monkeypatch):
+    wanted = Settings(**GPU | {"nodes": 4}, rounds=2, local_steps=400, overlap="on", compress="int8")
+    experiment = actions.submit(actions.snapshot(write_job()), GPU)
+    experiment.dry_run_of = {"settings": to_stored(wanted.model_dump()), "runs": 1}
+    run = experiment.runs.get()
+    tried = find_offers(wanted, at_least=1)[0]
+    Rental.objects.create(run=run, offer=dataclasses.asdict(tried), fed_at=1, phase="GONE")
+    monkeypatch.setattr(dry_run, "measure", lambda run: MEASURED)
+
+    figures = dry_run.report_dry_run(run, Screen(printed := io.StringIO()), Path("job.py"), {})
+
+    assert figures["better_buy"]["machines"] == 1 and figures["better_buy"]["command"] in printed.getvalue()
+    assert "One machine is" in printed.getvalue() and "measured on a small transformer" in printed.getvalue()
+
+
 @pytest.mark.parametrize(
     ("dependencies", "image", "runs_on"),
     [

@@ -131,5 +131,7 @@ def test_the_command_shows_the_hourly_total_and_rents_nothing(vast):
         "offers", "--gpu-type", "RTX_4090", "--nodes", 3, "--max-price", "$0.40", "--budget", 20
     )
     assert done.returncode == 0, done.stderr
-    assert "3 machines with RTX 4090: $0.91 an hour" in done.stdout and "must stay on" in done.stdout
+    assert "3 machines with RTX 4090: $0.97 an hour" in done.stdout and "must stay on" in done.stdout
+    # These are near each other, and the cheapest three are not.
+    assert [line.split()[-1] for line in done.stdout.splitlines()[1:4]] == ["US", "CA", "US"]
     assert not sent(vast, "create")
