@@ -47,7 +47,7 @@ def report_options(
     columns += [Column("SPEED"), Column("NOTE"), Column("SETTINGS", wide=True)]
 
     def row(option: Option) -> Row:
-        marks = ", ".join(name for name in best if best[name] is option)
+        marks = ", ".join(_marks(option, best))
         rest = {name: value for name, value in option.settings.items() if name not in IN_OTHER_COLUMNS}
         texts = [
             _machine_of(option),
@@ -87,7 +87,8 @@ def report_options(
             "sooner.",
             "bold",
         )
-    for name, option in best.items():
+    for option in (option for option in options if _marks(option, best)):
+        name = " and ".join(_marks(option, best))
         screen.say(f"The {name}, {duration(option.seconds)} for ${dollars(option.cost_usd)}:", "bold")
         screen.write(f"  {one_line(command(option))}\n")
         if length := _script_length(option, trial):
@@ -99,6 +100,10 @@ def report_options(
     return {"options": documents} | {
         name.replace(" ", "_"): documents[options.index(option)] for name, option in best.items()
     }
+
+
+def _marks(option: Option, best: dict[str, Option]) -> list[str]:
+    return [name for name in best if best[name] is option]
 
 
 def _in_place_of(rented: list[Offer], options: list[Option], budget: float) -> Option | None:
