@@ -69,7 +69,7 @@ class SubmitForm(forms.Form):
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
         defaults |= SCRIPT_DEFAULTS if self.is_script else {}
         defaults |= layered(outline.settings)
-        start = defaults | as_asked(dict(earlier), outline) if earlier else defaults
+        start = defaults | as_asked(dict(earlier)) if earlier else defaults
         if self.is_script:  # its parameters follow the arguments that the form now has
             args = start["args"] if kept is None else kept.get(self.words_field, defaults["args"])
             outline = with_placeholders(outline, _words((data or {}).get(self.words_field, args)))

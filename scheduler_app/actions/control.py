@@ -257,7 +257,7 @@ def changed_settings(run: JobRun, changes: dict[str, Any]) -> Settings:
             f"Run {run} needs {least} workers (min-nodes). For fewer, train anew with --init-from {run}.",
             "nodes",
         )
-    return resolved(settings.model_copy(update={"min_nodes": least}), run.job.outline)
+    return resolved(settings.model_copy(update={"min_nodes": least}))
 
 
 def _replanned(

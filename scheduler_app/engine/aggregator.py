@@ -28,6 +28,7 @@ from scheduler_app.engine.storage.checkpoints import Pointer, restore
 from scheduler_app.errors import RunFailed
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.layout import Layout
+from scheduler_app.spec.methods import strategy_for
 
 OUTLIER_FACTOR = 10
 MANY_RESHAPINGS = 20
@@ -188,7 +189,7 @@ class Aggregator:
         attempt.account.set_cause("merge", True)
         async with self.model.checkpoints.changing_weights():
             began = time.time()
-            await merger.merge(command)
+            await merger.merge(command if self._strategy(command) == "diloco" else command.as_plain())
             self.timeline.merged(time.time() - began)
             if not math.isfinite(sum(merger.outcome.weight_squares) + sum(merger.outcome.delta_squares)):
                 raise RunFailed("diverged", DIVERGED)
@@ -198,6 +199,17 @@ class Aggregator:
         for session in self.sessions.values():
             session.outbox.note_merge(interval.fragments, merged_theirs=session in contributors)
         attempt.tell(events.Merged())
+
+    def _strategy(self, merge: commands.Merge) -> str:
+        if self.settings.strategy != "auto":
+            return self.settings.strategy
+        optimizers = self.sessions[min(merge.weights)].state.ready.optimizers
+        strategy = strategy_for(optimizers)
+        named = " and ".join(dict.fromkeys(optimizers))[:200] or "an unknown optimizer"
+        self.timeline.warn(
+            f"The strategy is {strategy}, since the workers train with {named}.", warning=False
+        )
+        return strategy
 
     def _end_round(self, merge: commands.Merge) -> None:
         outcome, progress = self.model.merger.outcome, self.attempt.run.progress

@@ -14,7 +14,7 @@ from scheduler_app.worker.resources import memory
 
 def models_held(settings: Settings) -> int:
     """The coordinator's peak memory in model sizes, with room for what is in flight."""
-    return 2 + (settings.strategy == "diloco") + (settings.compress != "none")
+    return 2 + (settings.strategy != "average") + (settings.compress != "none")
 
 
 def check_description(tensors: list[TensorInfo], settings: Settings) -> None:

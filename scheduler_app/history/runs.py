@@ -27,7 +27,7 @@ MEDIAN_ERROR = 1.86
 
 _BATCH = ("batch_size", "accumulate", "precision")
 _ROUND = ("local_steps", "round_seconds", "strategy", "compress", "overlap")
-_OUTER = ("outer_lr", "outer_momentum", "outer_warmup")
+_OUTER = ("outer_lr", "outer_momentum", "outer_warmup", "outer_rise")
 _SPEED = (*_BATCH, *_ROUND, "loader_workers", "compile", "backend", "cpus", "concurrency")
 AFFECTING = {
     "speed": _SPEED,
@@ -187,7 +187,7 @@ def _settings(run: JobRun, metric: str) -> dict[str, Any]:
     idle |= set(INAPPLICABLE) if spec.is_script else set()
     idle |= {"rounds"} if spec.steps else set()
     idle |= {"overlap"} if spec.overlap == "off" else set()  # so that older runs stay in the series
-    idle |= set() if spec.strategy == "diloco" else set(_OUTER)
+    idle |= set(_OUTER) if spec.strategy == "average" else set()
     idle |= {name for name in ("concurrency", "accumulate") if values[name] == 1}
     chosen = {name: values[name] for name in AFFECTING[metric] if name not in idle}
     own = {parameter.name for parameter in run.job.outline.parameters} | set(spec.params)

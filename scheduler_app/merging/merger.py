@@ -29,11 +29,9 @@ from scheduler_app.protocol.codec import Codec, update_size
 from scheduler_app.protocol.depot_messages import Outcome
 from scheduler_app.protocol.frames import CHUNK, Bytes
 from scheduler_app.protocol.layout import PIECE_VALUES, Layout, TensorSpec
-from scheduler_app.protocol.messages import Base
+from scheduler_app.protocol.messages import Base, Interval
 from scheduler_app.protocol.tensors import bytes_of, digest_of
 
-# Outer momentum overshoots while the model is young, so DiLoCo grows out of plain averaging.
-RISING_ROUNDS = 30
 Result = TypeVar("Result")
 
 # Merging is bound by memory, and more threads would only take cores from local workers.
@@ -168,12 +166,10 @@ class Merger(AnyMerger):
 
     def _merge(self, order: MergeOrder, updates: dict[int, Spool]) -> None:
         interval, outcome = order.interval, self.outcome
-        outer = self._outer_optimizer(interval.round)
         for fragment, blend in order.blends.items():
             if blend.factors:
-                squares = merge_fragment(
-                    self.weights, fragment, updates, blend, None if blend.is_plain else outer
-                )
+                outer = None if blend.is_plain else self._outer_optimizer(interval)
+                squares = merge_fragment(self.weights, fragment, updates, blend, outer)
                 outcome.weight_squares[fragment], outcome.delta_squares[fragment] = squares
             if self.codec.lossy and not interval.is_last:
                 self._advance_base(fragment)
@@ -187,16 +183,13 @@ class Merger(AnyMerger):
         elif any(map(self._is_last, order.blends)):  # workers drop what a replay did to their buffers
             outcome.changed_buffers = list(range(len(self.buffers)))
 
-    def _outer_optimizer(self, round: int) -> Nesterov | None:
-        method = self.method
-        if method.strategy != "diloco" or round < (method.outer_warmup or 0):
+    def _outer_optimizer(self, interval: Interval) -> Nesterov | None:
+        outer_step = self.method.outer_step(interval.round, interval.end)
+        if not outer_step:
             return None
         if self.momentum is None:
             self.momentum = torch.zeros_like(self.weights)
-        risen = (round + 1) / RISING_ROUNDS
-        if method.outer_warmup is None and risen < 1:
-            return Nesterov(1 + risen * (method.outer_lr - 1), risen * method.outer_momentum, self.momentum)
-        return Nesterov(method.outer_lr, method.outer_momentum, self.momentum)
+        return Nesterov(*outer_step, self.momentum)
 
     def _advance_base(self, fragment: int) -> None:
         step = self._steps[fragment] = []

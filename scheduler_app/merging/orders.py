@@ -8,6 +8,8 @@ from typing import Any
 
 from scheduler_app.protocol.messages import Interval
 
+RISING_ROUNDS = 30
+
 
 @dataclass(frozen=True)
 class Method:
@@ -18,6 +20,20 @@ class Method:
     outer_lr: float
     outer_momentum: float
     outer_warmup: int | None
+    outer_rise: int
+
+    def outer_step(self, round: int, step: int) -> tuple[float, float] | None:
+        """DiLoCo's rate and momentum for a merge in that round and at that step, or None for a plain average.
+
+        Outer momentum overshoots while the model is young, so DiLoCo grows out of plain averaging. Youth is a
+        matter of steps, or short rounds would end it too soon.
+        """
+        if self.strategy == "average" or round < (self.outer_warmup or 0):
+            return None
+        if self.outer_warmup is not None:
+            return self.outer_lr, self.outer_momentum
+        risen = min(1, (round + 1) / RISING_ROUNDS, step / self.outer_rise if self.outer_rise else 1)
+        return 1 + risen * (self.outer_lr - 1), risen * self.outer_momentum
 
 
 @dataclass(frozen=True)
@@ -26,7 +42,7 @@ class Blend:
 
     factors: dict[int, float]  # of each update, by rank
     share_of_round: float  # that the merge stands for; the outer momentum moves by as much
-    is_plain: bool = False  # the outer optimizer has had its say on these steps already
+    is_plain: bool = False  # without the outer optimizer, as where that has had its say on these steps
     shares: dict[int, float] = field(default_factory=dict)  # of each update in the mean, which add up to 1
 
     def among(self, names: Mapping[int, int]) -> Blend:
@@ -50,6 +66,10 @@ class MergeOrder:
             blends[fragment].factors for fragment, blend in self.blends.items() if blend.factors
         )
         return MergeOrder(self.interval, weights, blends) if has_all_steps and any(weights.values()) else None
+
+    def as_plain(self) -> MergeOrder:
+        blends = {fragment: replace(blend, is_plain=True) for fragment, blend in self.blends.items()}
+        return replace(self, blends=blends)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -825,6 +825,7 @@ class Ready(FromWorker):
     restarts: Restarts = "in place"
     brings_weights: bool = False  # its model is the start, even if the run has a checkpoint
     was_outrun: bool = False  # that script's loop is over, and its model may hold merges of later steps
+    optimizers: Annotated[list[Name], Checked(max_length=1000)] = field(default_factory=list)  # their classes
     python: Name = field(default_factory=lambda: sys.executable)  # with which its node could merge
 
 

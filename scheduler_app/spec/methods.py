@@ -1,44 +1,50 @@
-"""What each `auto` comes to. It is resolved when a run is submitted, so a stored run keeps its method."""
+"""What each `auto` comes to. It is resolved when a run is submitted, so a stored run keeps its method.
 
+Only the strategy may stay open, since it depends on the optimizer, which nobody knows before a worker has
+one.
+"""
+
+import re
 from typing import Any
 
-from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings
 
 AUTOMATIC = ("compress", "overlap", "strategy")
+# benchmarks.rule finds that outer momentum wins with these. A schedule-free one averages by itself.
+SUITS_MOMENTUM = re.compile(r"(?!.*ScheduleFree).*(Adam|SGD)")
 
 
-def resolved(settings: Settings, outline: Outline) -> Settings:
+def resolved(settings: Settings) -> Settings:
     """On this machine, and wherever nothing is compressed, every `auto` is the plain blocking average."""
     chosen: dict[str, Any] = {}
-    if settings.compress == "auto":
-        chosen["compress"] = "none" if settings.backend == "local" else "int8"
     is_exact = settings.backend == "local" or settings.compress == "none"
     if settings.overlap == "auto":
         chosen["overlap"] = "off" if is_exact else "on"
-    if settings.strategy == "auto":
-        chosen["strategy"] = "diloco" if not is_exact and _momentum_wins(settings, outline) else "average"
-    if settings.local_steps is None and not (
-        (settings.steps or settings.is_script) and chosen.get("overlap", settings.overlap) == "on"
-    ):
+    if settings.strategy == "auto" and (is_exact or settings.nodes == 1):
+        chosen["strategy"] = "average"
+    may_fit_link = (settings.steps or settings.is_script) and chosen.get("overlap", settings.overlap) == "on"
+    fits_link = may_fit_link and settings.local_steps is None
+    if settings.compress == "auto":
+        # Half the bytes make rounds half as long, which gains far more than the rounding costs.
+        remote = "int4" if fits_link and settings.nodes > 1 else "int8"
+        chosen["compress"] = "none" if settings.backend == "local" else remote
+    if settings.local_steps is None and not may_fit_link:
         chosen["local_steps"] = Settings.model_fields["local_steps"].default
     if settings.steps and (local_steps := chosen.get("local_steps", settings.local_steps)):
         chosen["rounds"] = -(-settings.steps // local_steps)
     return settings.model_copy(update=chosen)
 
 
-def as_asked(stored: dict[str, Any], outline: Outline) -> dict[str, Any]:
+def as_asked(stored: dict[str, Any]) -> dict[str, Any]:
     """Puts `auto` back wherever it gives the same, so that a copy of a run may go to another backend."""
     asked = Settings.model_construct(**stored)
     for name in AUTOMATIC:
-        if (
-            getattr(resolved(automatic := asked.model_copy(update={name: "auto"}), outline), name)
-            == stored[name]
-        ):
+        automatic = asked.model_copy(update={name: "auto"})
+        if getattr(resolved(automatic), name) == stored[name]:
             asked = automatic
     return dict(asked) | ({"rounds": Settings.model_fields["rounds"].default} if asked.steps else {})
 
 
-def _momentum_wins(settings: Settings, outline: Outline) -> bool:
-    """benchmarks.quality finds that it does with Adam, in short runs and long. With SGD it may not."""
-    return settings.nodes > 1 and outline.uses_adam
+def strategy_for(optimizers: list[str]) -> str:
+    """What `auto` is for workers that have optimizers of those classes."""
+    return "diloco" if optimizers and all(map(SUITS_MOMENTUM.match, optimizers)) else "average"

@@ -98,7 +98,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any], *, for_offers: bool = 
     # What a sweep makes differ from run to run stays as it was asked for.
     alike = [name for name in (*AUTOMATIC, "rounds", "local_steps") if name not in sweep]
     values = {name: {getattr(run.settings, name) for run in runs} for name in alike}
-    shared = resolved(settings, outline)
+    shared = resolved(settings)
     kept = {name: seen.pop() if len(seen) == 1 else getattr(settings, name) for name, seen in values.items()}
     settings = shared.model_copy(update=kept)
     warnings = warnings_for(outline, layered(given), settings, [run.settings for run in runs])
@@ -130,7 +130,7 @@ def _plan_run(outline: Outline, base: Settings, swept: dict[str, Any]) -> Planne
         raise BadInput(
             f"A sweep of {automatic} takes the values to compare. Leave out auto.", "sweep", automatic
         )
-    settings = resolved(Settings.parse(dict(base) | changed | {"params": params, "sweep": {}}), outline)
+    settings = resolved(Settings.parse(dict(base) | changed | {"params": params, "sweep": {}}))
 
     shown = {}
     for parameter in outline.parameters:

@@ -241,18 +241,19 @@ class MethodSettings(Group):
     heading = "Method"
 
     strategy: Annotated[Literal["auto", "average", "diloco"], AnyCase] = setting(
-        "auto", "How updates are merged; auto takes diloco where it is known to do better"
+        "auto", "How updates are merged; auto goes by the workers' optimizer"
     )
     overlap: Annotated[Literal["auto", "on", "off"], AnyCase, BeforeValidator(_on_or_off)] = setting(
         "auto", "Merge in fragments while training goes on; auto does so wherever weights are compressed"
     )
-    outer_lr: Positive = setting(0.7, "DiLoCo's outer learning rate")
-    outer_momentum: float = setting(0.9, "DiLoCo's outer momentum", ge=0, lt=1)
+    outer_lr: Positive = setting(1.0, "DiLoCo's outer learning rate")
+    outer_momentum: float = setting(0.8, "DiLoCo's outer momentum", ge=0, lt=1)
     outer_warmup: int | None = setting(
         None, "Rounds of plain averaging before DiLoCo starts; by default its momentum rises slowly", ge=0
     )
+    outer_rise: int = setting(700, "Fewest steps over which DiLoCo's momentum rises", ge=0, le=10**9)
     compress: Annotated[Literal["auto", "none", "int8", "int4"], AnyCase] = setting(
-        "auto", "How weights travel; auto is none on this machine and int8 elsewhere"
+        "auto", "How weights travel; auto is none on this machine, and int4 where the link sets the rounds"
     )
     merge_on: Annotated[Literal["auto", "coordinator", "node"], AnyCase] = setting(
         "auto", "Where updates are merged; auto takes a rented machine if that is faster"
@@ -289,7 +290,7 @@ class RentingSettings(Group):
     country: Label | None = setting(None, "Two-letter codes, such as US,CA")
     image: str = setting(DEFAULT_IMAGE, "Docker image", pattern=r"^\S{1,255}$")
     disk: Gigabytes = setting(32.0, "GB of disk on each machine", ge=8)
-    traffic: Gigabytes = setting(10.0, "Expected GB an hour each way, for ranking offers", ge=0)
+    traffic: Gigabytes = setting(10.0, "Least GB an hour each way that a quote counts", ge=0)
     keep_machines: Minutes = setting(0.0, "Minutes that the machines wait for your next run", ge=0, le=1440)
     orphan_timeout: Seconds = setting(
         900.0,

@@ -12,7 +12,14 @@ from scheduler_app.errors import BadInput
 # For each version, the settings that it added. Version 1 wrote no number, and version 2 began to.
 ADDED: dict[int, dict[str, Any]] = {
     2: {"steps": None, "overlap": "off", "args": None, "data": [], "keep_every": None},
-    3: {"resumes": False, "include": [], "setup": None, "merge_on": "coordinator", "keep_machines": 0.0},
+    3: {
+        "resumes": False,
+        "include": [],
+        "setup": None,
+        "merge_on": "coordinator",
+        "keep_machines": 0.0,
+        "outer_rise": 0,
+    },
 }
 
 

@@ -84,7 +84,7 @@ class Tensors:
         weights = torch.frombuffer(bytearray(data), dtype=torch.float32)[: layout.count]
         buffers = [spec.empty().zero_() for spec in layout.buffers]
         start = SimpleNamespace(weights=weights, buffers=buffers, momentum=None)
-        method = Method(compression(plan), "average", 1.0, 0.0, None)
+        method = Method(compression(plan), "average", 1.0, 0.0, None, 0)
         return SimulatedMerger(layout, start, method, self.folder, is_untrained=is_untrained)
 
     def tolerance(self, plan):

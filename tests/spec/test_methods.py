@@ -1,10 +1,9 @@
 import pytest
 
-from scheduler_app.spec.methods import as_asked, resolved
-from scheduler_app.spec.outline import Outline, read_outline
+from scheduler_app.merging.orders import Method
+from scheduler_app.spec.methods import as_asked, resolved, strategy_for
 from scheduler_app.spec.settings import Settings
-
-ADAM = Outline(uses_adam=True)
+from scheduler_app.spec.stored import from_stored
 
 
 @pytest.mark.parametrize(
@@ -13,31 +12,41 @@ ADAM = Outline(uses_adam=True)
         ({}, ("none", "off", "average")),
         ({"compress": "int8"}, ("int8", "off", "average")),
         ({"backend": "inventory", "compress": "none"}, ("none", "off", "average")),
-        ({"backend": "inventory"}, ("int8", "on", "diloco")),
+        ({"backend": "inventory"}, ("int8", "on", "auto")),
+        ({"backend": "inventory", "steps": 900, "local_steps": None}, ("int4", "on", "auto")),
         ({"backend": "inventory", "nodes": 1}, ("int8", "on", "average")),
     ],
 )
 def test_auto_is_the_exact_blocking_average_on_this_machine_and_without_compression(given, method):
-    settings = resolved(Settings(**given), ADAM)
+    settings = resolved(Settings(**given))
 
     assert (settings.compress, settings.overlap, settings.strategy) == method
-    assert resolved(Settings(**as_asked(settings.model_dump(), ADAM)), ADAM) == settings
+    assert resolved(Settings(**as_asked(settings.model_dump()))) == settings
 
 
 def test_a_copy_of_a_run_keeps_what_was_chosen_and_forgets_what_was_automatic():
-    asked = as_asked(
-        resolved(Settings(backend="inventory", overlap="off", steps=900), ADAM).model_dump(), ADAM
-    )
+    asked = as_asked(resolved(Settings(backend="inventory", overlap="off", steps=900)).model_dump())
 
     assert (asked["compress"], asked["overlap"], asked["rounds"]) == ("auto", "off", 10)
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "strategy"),
-    [("torch.optim.AdamW", "diloco"), ("SGD", "average"), ("(Adam if fast else SGD)", "average")],
+    ("optimizers", "strategy"),
+    [
+        (["AdamW"], "diloco"),
+        (["PagedAdamW8bit", "SGD"], "diloco"),
+        (["AdamWScheduleFree"], "average"),
+        (["Adam", "LBFGS"], "average"),
+        ([], "average"),
+    ],
 )
-def test_outer_momentum_is_chosen_only_for_adam(optimizer, strategy):
-    code = f"make_model = make_data = 0\ndef make_optimizer(model): return {optimizer}(model.parameters())"
-    outline = read_outline("job.py", lambda path: code.encode())
+def test_outer_momentum_is_chosen_only_for_optimizers_that_it_was_measured_with(optimizers, strategy):
+    assert strategy_for(optimizers) == strategy
 
-    assert resolved(Settings(backend="inventory"), outline).strategy == strategy
+
+def test_short_rounds_do_not_hasten_the_momentums_rise_unless_the_run_was_stored_so():
+    def after_30_rounds_of_7_steps(outer_rise):
+        return Method("int8", "diloco", 0.7, 0.9, None, outer_rise).outer_step(29, 210)
+
+    assert after_30_rounds_of_7_steps(Settings().outer_rise) == pytest.approx((0.91, 0.27))
+    assert after_30_rounds_of_7_steps(from_stored({"version": 2})["outer_rise"]) == pytest.approx((0.7, 0.9))

@@ -27,7 +27,6 @@ from scheduler_app.backends.cloud.torch_builds import TorchNeeds, torch_needs
 from scheduler_app.backends.cloud.traffic import Traffic
 from scheduler_app.models import Experiment, Job, Rental
 from scheduler_app.spec.methods import resolved
-from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings
 
 
@@ -48,7 +47,7 @@ def search(
     For an `experiment` that exists, `runs` are all that it has still to train, as they are to be.
     `kept` are the waiting machines that a new one may take.
     """
-    planned = [resolved(run, job.outline if job else Outline()) for run in runs]
+    planned = [resolved(run) for run in runs]
     planned = job_needs.with_known_memory(job, planned) if job else planned
     rentals: list[Rental] = []
     so_far = NOTHING_SPENT

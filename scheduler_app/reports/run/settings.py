@@ -61,6 +61,6 @@ def length_of(spec: Settings, kind: str) -> str:
 
 def method_of(spec: Settings) -> str:
     """Empty for the plain blocking average."""
-    parts = {spec.strategy: spec.strategy != "average", "overlapped": spec.overlap == "on"}
+    parts = {spec.strategy: spec.strategy == "diloco", "overlapped": spec.overlap == "on"}
     named = [name for name, applies in (parts | {spec.compress: spec.compress != "none"}).items() if applies]
     return f" ({', '.join(named)})" if named else ""

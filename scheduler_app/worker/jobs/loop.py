@@ -291,6 +291,7 @@ class JobLoop:
             dataset_size=self.data.size,
             evaluates=job.has("evaluate"),
             writes_files=self.settings["profile"] or may_write_files,
+            optimizers=[type(optimizer).__name__ for optimizer in self.stepper.optimizers.all],
         )
         return Leader(self.channel, replica, JobProtocol(replica, ready), self._evaluate)
 

@@ -77,7 +77,9 @@ class ScriptRun(LiveRun):
             )
         self.memory = Memory(state, device, script.stack, list(map(innermost, optimizers)), schedulers)
         self.states = KeptStates(Path(workspace.kept_state).with_suffix(".states"), workspace.index)
-        self.sync = ScriptSync(lambda: self.cursor, state, device, group, self._make_leader(state))
+        self.sync = ScriptSync(
+            lambda: self.cursor, state, device, group, self._make_leader(state, optimizers)
+        )
 
         restore = self.sync.await_restore()
         self._step = self.first_step = restore.step
@@ -175,7 +177,7 @@ class ScriptRun(LiveRun):
                 self._keep_state_soon()
             self._note_weights()
 
-    def _make_leader(self, state: ModelState) -> Leader[ScriptProtocol] | None:
+    def _make_leader(self, state: ModelState, optimizers: Sequence[Any]) -> Leader[ScriptProtocol] | None:
         pids = self.group.all_gather(os.getpid())
         names = set.intersection(*map(set, self.group.all_gather(self.states.names())))
         if not self.group.leads:
@@ -189,6 +191,7 @@ class ScriptRun(LiveRun):
             evaluates=False,
             writes_files=True,
             kept=sorted(names),
+            optimizers=[type(innermost(optimizer)).__name__ for optimizer in optimizers],
             **self._how_it_restarts(),
         )
         return Leader(self.channel, replica, ScriptProtocol(replica, ready, self.setup.rank), evaluate=dict)
