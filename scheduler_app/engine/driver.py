@@ -72,7 +72,7 @@ class Driver:
             ending = "FINISHED"
             return message
         finally:
-            if ending != "FINISHED" and attempt.run.has_model:
+            if attempt.run.has_model:
                 self._record_account()
             for session in self.sessions.values():
                 session.record.worker.ended(ending, exit_code=0 if ending == "FINISHED" else None)
@@ -127,6 +127,7 @@ class Driver:
                 attempt.timeline.note(command.text, warning=command.warning)
             case commands.Finish():
                 self._record_account()
+                attempt.account.stop_clock()
                 self.tasks.finish(command.message)
             case _:
                 raise AssertionError(f"{command} is only for a script.")

@@ -13,6 +13,9 @@ run's state does not know where its Merger is.
 | node_merger.py | stands in for the Merger |
 | homecoming.py | brings checkpoints home in the background |
 | model_on_node.py | the run's model, made of those |
+| hosts.py | depots that only pass bytes on |
+| data_sources.py | where a node gets its data |
+| handovers.py | large collectives, and the files that ranks lend each other |
 
 When a depot is lost another takes over from a worker's base, and merging/journal.py has it make up what that
 lacks. If that cannot be done, or a worker cannot reach the depot, MergerLost ends the driver. The next one

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core.schedule import SHORTEST_INTERVAL
 from scheduler_app.engine.depots.depot import Depot, DepotLost
+from scheduler_app.engine.depots.problems import for_viewers
 from scheduler_app.engine.description import memory_needed
 from scheduler_app.engine.sessions.session import Sessions, WorkerSession
 from scheduler_app.engine.tasks import uninterrupted
@@ -128,11 +129,6 @@ class Chooser:
     def _crowd(self) -> float:
         """All workers, for each one that is timed."""
         return max(1.0, self.settings.nodes / max(1, len(self.callers)))
-
-
-def for_viewers(problem: str) -> str:
-    """Every user can read a run's records, and ssh names the account and the address before its cause."""
-    return problem.strip().splitlines()[-1].rpartition(": ")[2].rstrip(".")[:200] if problem.strip() else ""
 
 
 async def _all(works: Iterable[Awaitable[None]]) -> None:

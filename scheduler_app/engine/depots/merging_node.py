@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.core.failures import MergerLost
-from scheduler_app.engine.depots.choosing import Chooser, for_viewers
+from scheduler_app.engine.depots.choosing import Chooser
 from scheduler_app.engine.depots.depot import Depot, DepotLost
+from scheduler_app.engine.depots.problems import for_viewers
 from scheduler_app.engine.sessions.post import Post
 from scheduler_app.engine.sessions.session import Sessions
 from scheduler_app.engine.tasks import Changes

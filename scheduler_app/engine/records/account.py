@@ -54,6 +54,11 @@ class Account:
         if rank in self._states:
             self._counts[self._states.pop(rank)] -= 1
 
+    def stop_clock(self) -> None:
+        """The run is over, but its last checkpoint and files may still be on their way."""
+        for rank in list(self._states):
+            self.leave(rank)
+
     def set_cause(self, cause: Literal["merge", "evaluate", "recover"], applies: bool) -> None:
         """What idle workers wait for, if not for the slowest."""
         self._settle()

@@ -201,7 +201,8 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
         spent["transfer"] += size / speed
     # The node that was tried keeps its copy, unless it was rented.
     copies = len(machines) or wanted.nodes - (wanted.backend != RENTING_BACKEND)
-    data_seconds = measured.data_seconds * (copies if one_link else min(1, copies))
+    is_sent_once = wanted.may_merge_on_node or not one_link
+    data_seconds = measured.data_seconds * (min(1, copies) if is_sent_once else copies)
     seconds = measured.start_seconds + data_seconds + sum(spent.values())
 
     traffic = _traffic_usd(measured, wanted, machines, rounds, sent_home)
