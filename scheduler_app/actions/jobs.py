@@ -85,7 +85,7 @@ def _snapshot(pack: Callable[[Path], Bundle]) -> tuple[Job, bool]:
 def _declares_alike(one: Outline, other: Outline) -> bool:
     """One file may be both a job and a script, and how a script is run is not part of its digest."""
     if one.is_script and other.is_script:
-        return one.dependencies == other.dependencies and one.layout == other.layout
+        return (one.dependencies, one.recipe, one.layout) == (other.dependencies, other.recipe, other.layout)
     return one.is_script == other.is_script
 
 

@@ -11,8 +11,9 @@ from scheduler_app.engine.core.situation import Policy, Situation, Timeouts
 from scheduler_app.engine.files.file_store import most_file_bytes
 from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.engine.storage.restore_points import from_last_restore_point, place_of
-from scheduler_app.protocol.messages import Data, Setup, Training
+from scheduler_app.protocol.messages import Data, Recipe, Setup, Training
 from scheduler_app.spec.data import is_under
+from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.scripts import filled
 from scheduler_app.spec.settings import Settings
 
@@ -98,7 +99,7 @@ def setup_for(
         args=None if settings.args is None else filled(settings.args, settings.params),
         most_file_bytes=most_file_bytes(settings),
         data=_data_of(assignment),
-        dependencies=outline.dependencies,
+        recipe=recipe_of(outline, settings, assignment.cache_name),
         defaults={
             parameter.name: parameter.default for parameter in outline.parameters if not parameter.required
         },
@@ -117,10 +118,23 @@ def setup_for(
         merges_each_step=settings.local_steps == 1,
         place=place_of(from_last_restore_point(assignment.checkpoints)),
         start_folder=outline.layout.start,
-        package=outline.layout.package,
         python_path=outline.layout.python_path,
         logs=logging.getLogger("scheduler_app.worker").isEnabledFor(logging.DEBUG),
     )
+
+
+def recipe_of(outline: Outline, settings: Settings, name: str) -> Recipe:
+    recipe = outline.recipe
+    has_package = recipe.package != "no" or recipe.source == "uv"
+    own = {
+        "dependencies": outline.dependencies,
+        "setup": settings.setup or "",
+        "start": outline.layout.start,
+        "project": outline.contents.project or name,
+        "package": (outline.layout.package or "") if has_package else "",
+        "must_install_package": recipe.package == "yes",
+    }
+    return cast(Recipe, recipe.model_dump() | own)
 
 
 def _data_of(assignment: Assignment) -> list[Data]:

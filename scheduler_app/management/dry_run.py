@@ -228,9 +228,7 @@ def _options(
     run: JobRun, measured: Measured, wanted: Settings, tried: Offer, screen: Screen, scaling: Scaling
 ) -> list[Option]:
     try:
-        return rental_options(
-            measured, wanted, tried, torch_needs(run.job.outline.dependencies, wanted), scaling
-        )
+        return rental_options(measured, wanted, tried, torch_needs(run.job.outline, wanted), scaling)
     except BadInput as error:
         screen.say(f"Other machines cannot be compared. {error}", "yellow")
         return []

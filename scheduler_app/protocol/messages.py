@@ -184,6 +184,26 @@ class Data(TypedDict):
     path: str  # where the worker reads it in place, or "" if the node needs a copy
 
 
+class Recipe(TypedDict):
+    """What the environment is made from. spec/recipe.py describes the fields that have no comment."""
+
+    dependencies: list[str]
+    setup: str  # a shell command, or ""
+    start: str  # the folder of the snapshot that it runs in
+    project: str  # its name. What one project's build wrote is not for another.
+    package: str  # the folder that is installed, or ""
+    must_install_package: bool
+    source: str
+    file: str
+    python: str
+    indexes: list[str]
+    constraints: list[str]
+    pins: list[str]
+    cuda: str
+    variables: list[str]
+    inputs: list[str]
+
+
 class LeftBehind(TypedDict):
     """A file or folder that did not go along."""
 
@@ -237,7 +257,7 @@ class Setup(ToWorker):
     args: list[str] | None  # of a script, or all of a command's words; None for a job
     most_file_bytes: int
     data: list[Data]
-    dependencies: list[str]
+    recipe: Recipe
     defaults: dict[str, Any]  # of the job's parameters
     cache_name: str
     starting_weights: str | None  # by their SHA-256
@@ -256,7 +276,6 @@ class Setup(ToWorker):
     trial_steps: int = 0  # that a script's dry run takes
     # These are folders of the snapshot.
     start_folder: str = "."
-    package: str | None = None  # Its pyproject.toml is installed.
     python_path: list[str] = field(default_factory=list)
     version: int = VERSION
 
@@ -524,7 +543,6 @@ class Workspace(ToWorker):
     leash: str  # a named pipe, for a script's witness (worker/processes.py)
     kept_state: str  # where the optimizers' state is, or is to be
     began: int = 0  # in nanoseconds; a file that is newer was written by this start
-    project: str = ""  # where the project's package is installed
     watching: str = ""  # the path of the Brief for commands/watching.py
     is_taken: bool = False  # another process of the command has joined the run
 

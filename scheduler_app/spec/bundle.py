@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Self
+from typing import Self
 
-from packaging.requirements import Requirement
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from scheduler_app.errors import BadInput
 from scheduler_app.protocol.files import folders_of
@@ -25,6 +24,7 @@ from scheduler_app.spec.data import with_header
 from scheduler_app.spec.ignoring import holds_home
 from scheduler_app.spec.outline import Outline, read_outline
 from scheduler_app.spec.project import absolute
+from scheduler_app.spec.recipe import Dependency, Recipe
 from scheduler_app.spec.references import Root, imported, surely_imported
 from scheduler_app.spec.selection import Selection
 from scheduler_app.spec.settings import Settings
@@ -53,7 +53,8 @@ class Label(BaseModel):
     commit: str = Field("", max_length=80)
     branch: str = Field("", max_length=255)
     # Only a script has these. Its requirements.txt need not be in the bundle.
-    dependencies: list[Annotated[str, AfterValidator(lambda line: str(Requirement(line)))]] | None = None
+    dependencies: list[Dependency] | None = None
+    recipe: Recipe = Recipe()
     include: list[Text] = []
     layout: Layout = Layout()
     contents: Contents = Contents()
@@ -65,7 +66,7 @@ class Label(BaseModel):
     def of(cls, bundle: Bundle) -> Self:
         outline = bundle.outline
         own = {name: getattr(bundle, name) for name in ("name", "entry", "commit", "branch")}
-        packing = {name: getattr(outline, name) for name in ("include", "layout", "contents")}
+        packing = {name: getattr(outline, name) for name in ("recipe", "include", "layout", "contents")}
         return cls(**own, **packing, dependencies=outline.dependencies if outline.is_script else None)
 
 

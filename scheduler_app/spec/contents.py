@@ -52,7 +52,7 @@ class Layout(BaseModel):
     """Folders of the snapshot."""
 
     start: Folder = "."  # the working folder
-    package: Folder | None = None  # Its pyproject.toml is installed.
+    package: Folder | None = None  # It has pyproject.toml or setup.py.
     python_path: list[Folder] = Field([], max_length=100)
 
     def from_top(self, path: str) -> str:

@@ -9,6 +9,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from scheduler_app.errors import BadInput, LineError
 from scheduler_app.spec.parameters import as_json
+from scheduler_app.spec.recipe import credentials_refusal, has_credentials
 from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
 OPENING = re.compile(r"#\s*///\s*script", re.I)
@@ -70,6 +71,8 @@ def _header(table: dict[str, Any]) -> Header:
     if "dependencies" in own:
         raise BadInput("Move dependencies above [tool.roundhouse].", "dependencies")
     Settings.parse(own, partial=True)
+    if any(map(has_credentials, _texts(table, "dependencies"))):
+        raise BadInput(credentials_refusal(), "dependencies")
     try:
         dependencies = [str(Requirement(line)) for line in _texts(table, "dependencies")]
         return Header(dependencies, own, "dependencies" in table)

@@ -15,6 +15,7 @@ from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arg
 from scheduler_app.spec.contents import Contents, Layout
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.parameters import SCALARS, Parameter, as_json
+from scheduler_app.spec.recipe import Recipe
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.source import module_paths, parse, text_of, too_deep, written
 from scheduler_app.spec.unused import unused_by
@@ -47,6 +48,7 @@ class Outline(BaseModel):
     functions: list[str] = []
     parameters: list[Parameter] = []
     dependencies: list[str] = []
+    recipe: Recipe = Recipe()
     include: list[str] = []  # the patterns that it was packed with
     layout: Layout = Layout()
     contents: Contents = Contents()

@@ -13,6 +13,7 @@ from scheduler_app.spec.commands import launched_processes, launcher_warnings, w
 from scheduler_app.spec.effects import warnings_for
 from scheduler_app.spec.methods import AUTOMATIC, resolved
 from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.recipe import VARIABLE
 from scheduler_app.spec.scripts import SCRIPT_DEFAULTS, filled, refuse_inapplicable, with_placeholders
 from scheduler_app.spec.settings import Settings, plain_name, with_plain_names
 
@@ -22,6 +23,7 @@ QUOTED = r"""(?<![\w\\])(['"])(?:\\.|(?!\1)[^\\])*+\1"""
 NUMBER = r"\s*([-+]?(?:\d{0,99}\.)?\d{1,99}(?:[eE][-+]?\d{1,9})?)\s*"
 RANGE = re.compile(rf"{NUMBER}\.\.{NUMBER}(?:by{NUMBER})?")
 DRY_ROUNDS, DRY_STEPS = 3, 5
+ON_EVERY_NODE = ("HOME", "PWD")
 SWEEPABLE = [
     name
     for name in Settings.model_fields
@@ -87,6 +89,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any], *, for_offers: bool = 
     settings = Settings.parse(with_processes(asked, launched, for_offers=for_offers) if launched else asked)
     if settings.best and not outline.is_script and "evaluate" not in outline.functions:
         raise BadInput("best needs figures to compare. Add evaluate(model, device) to the job.", "best")
+    _check_variables(outline, settings)
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
     _check_size(math.prod(map(len, sweep.values())))
     _check_weight(outline, settings, sweep)
@@ -103,6 +106,14 @@ def make_plan(outline: Outline, given: Mapping[str, Any], *, for_offers: bool = 
     settings = shared.model_copy(update=kept)
     warnings = warnings_for(outline, layered(given), settings, [run.settings for run in runs])
     return Plan(settings, runs, warnings + launcher_warnings(asked, settings, launched))
+
+
+def _check_variables(outline: Outline, settings: Settings) -> None:
+    """pip would leave a missing one as it is written, and fail to log in once a machine has been paid for."""
+    used = [*outline.recipe.variables, *VARIABLE.findall(" ".join(outline.dependencies))]
+    given = {*settings.variables, *settings.secret_names, *ON_EVERY_NODE}
+    if missing := next((name for name in used if name not in given), None):
+        raise BadInput(f"The dependencies use ${{{missing}}}. Add {missing} to env.", "env")
 
 
 def dry_run_of(plan: Plan) -> Plan:

@@ -39,8 +39,8 @@ def repack(source: Path, label: Label, target: Path, base: Path | None = None) -
         elif label.dependencies is None:
             outline = outline_of_job(top, layout.from_top(entry))
         else:
-            outline = outline_of_script(top, layout.from_top(entry), lambda: label.dependencies or [])
-    packing = {"include": label.include, "layout": layout, "contents": label.contents}
+            outline = outline_of_script(top, layout.from_top(entry), label.dependencies)
+    packing = {"recipe": label.recipe, "include": label.include, "layout": layout, "contents": label.contents}
     return Bundle(label.name, entry, outline.model_copy(update=packing), label.commit, label.branch)
 
 

@@ -17,11 +17,13 @@ from scheduler_app.errors import BadInput
 from scheduler_app.spec.archive import is_visible, unzip
 from scheduler_app.spec.bundle import Bundle, Wishes, refuse_home, write_bundle
 from scheduler_app.spec.contents import Layout
+from scheduler_app.spec.environment import read_needs, send_along
 from scheduler_app.spec.ignoring import holds_home, ignoring_in
+from scheduler_app.spec.needs import Needs
 from scheduler_app.spec.outline import Outline, names_adam
+from scheduler_app.spec.packages import is_package
 from scheduler_app.spec.project import (
     COMMAND,
-    PYPROJECT,
     absolute,
     folders_up,
     goes_whole,
@@ -36,8 +38,7 @@ from scheduler_app.spec.references import (
     named_in_code,
     surely_imported,
 )
-from scheduler_app.spec.requirements import dependencies_in
-from scheduler_app.spec.scripts import outline_of_script
+from scheduler_app.spec.scripts import dependencies_in_header, outline_of_script
 from scheduler_app.spec.selection import Selection
 from scheduler_app.spec.source import MAX_BYTES, parse
 
@@ -69,16 +70,17 @@ class Place:
     @property
     def package(self) -> Path | None:
         around = folders_up(self.code, self.whole) if self.whole else []
-        return next((folder for folder in around if (folder / PYPROJECT).is_file()), None)
+        return next((folder for folder in around if is_package(folder)), None)
 
     def name_of(self, folder: Path) -> str:
         return folder.relative_to(self.top).as_posix()
 
-    def dependencies(self) -> list[str]:
+    def needs(self) -> Needs:
         """The nearest list counts, and none above the package's own."""
         around = folders_up(self.code, self.package or self.whole or self.code)
         folders = around if self.package else [self.code, self.start, *around]
-        return dependencies_in(folders, self.package, self.upload)
+        of_header = None if goes_whole(self.entry) else dependencies_in_header(self.start, self.entry)
+        return read_needs(of_header, folders, self.package, self.whole or self.top, self.upload)
 
 
 def pack_script(
@@ -147,7 +149,8 @@ def _pack(place: Place, name: str, args: Sequence[str], target: Path, wishes: Wi
     if whole:
         refuse_home(whole)
     is_python = not goes_whole(entry)
-    outline = outline_of_script(start, entry, place.dependencies) if is_python else Outline()
+    outline = outline_of_script(start, entry) if is_python else Outline()
+    needs = place.needs()
     layout = _layout(place, wishes.search)
     include = wishes.patterns(outline)
 
@@ -163,6 +166,7 @@ def _pack(place: Place, name: str, args: Sequence[str], target: Path, wishes: Wi
     if is_python:
         (_add_from_python_path if whole else _add_what_it_needs)(selection, place, wishes.search)
     selection.add_included(include)
+    recipe = send_along(needs, selection)
     if whole != place.top:
         selection.leave_the_rest()
     if start != place.top:
@@ -171,9 +175,10 @@ def _pack(place: Place, name: str, args: Sequence[str], target: Path, wishes: Wi
     write_bundle(selection.files, selection.links, selection.folders, target)
 
     if not is_python:
-        outline = outline_of_command(target, entry, place.dependencies())
+        outline = outline_of_command(target, entry, needs.dependencies)
+    environment = {"dependencies": needs.dependencies, "recipe": recipe}
     packing = {"include": include, "layout": layout, "contents": contents}
-    return Bundle(name, entry, outline.model_copy(update=packing))
+    return Bundle(name, entry, outline.model_copy(update=environment | packing))
 
 
 def _layout(place: Place, search: Sequence[Path]) -> Layout:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,16 +64,26 @@ def filled(args: list[str], params: Mapping[str, Any]) -> list[str]:
     return [PLACEHOLDER.sub(lambda found: str(params.get(found[1], found[1])), arg) for arg in args]
 
 
-def outline_of_script(folder: Path, entry: str, listed: Callable[[], list[str]] = list) -> Outline:
-    """`listed` gives the dependencies, unless the header has them."""
+def dependencies_in_header(folder: Path, entry: str) -> list[str] | None:
+    header = read_header(entry, text_of(entry, _source_of(folder, entry)))
+    return header.dependencies if header.has_dependencies else None
+
+
+def _source_of(folder: Path, entry: str) -> bytes:
     if (source := read_source(folder / entry)) is None:
         raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
+    return source
+
+
+def outline_of_script(folder: Path, entry: str, listed: Sequence[str] = ()) -> Outline:
+    """`listed` are the dependencies, unless the header has them."""
+    source = _source_of(folder, entry)
     tree = parse(entry, source)
     header = read_header(entry, text_of(entry, source))
     return Outline(
         is_script=True,
         uses_adam=names_adam(tree),
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
-        dependencies=header.dependencies if header.has_dependencies else listed(),
+        dependencies=header.dependencies if header.has_dependencies else list(listed),
         settings=header.settings,
     )

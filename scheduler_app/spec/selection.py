@@ -66,7 +66,7 @@ class Selection:
         return name_for(os.path.relpath(path, self.top))
 
     def add_code(self, name: str, path: Path) -> None:
-        if not self._is_behind_link(name):
+        if not self.is_behind_link(name):
             self._add_file(name, str(path))
             self._trusted.add(name)
 
@@ -171,7 +171,7 @@ class Selection:
         return described
 
     def _add_asked_for(self, path: Path) -> None:
-        if self._is_behind_link(self.name_of(path)):
+        if self.is_behind_link(self.name_of(path)):
             path = self.top / os.path.relpath(path.resolve(), self.top.resolve())
         name = self.name_of(path)
         count = len(self.files)
@@ -211,7 +211,7 @@ class Selection:
         else:
             self._left[name] = Left(why, path)
 
-    def _is_behind_link(self, name: str) -> bool:
+    def is_behind_link(self, name: str) -> bool:
         return any(way in self.links for way in (*folders_of(name), name))
 
     def _is_data(self, path: str) -> bool:

@@ -26,6 +26,7 @@ from scheduler_app.errors import Advice, BadInput, reworded, suggestion
 from scheduler_app.protocol.contract import MAX_PROCESSES
 from scheduler_app.spec.data import as_data_entries, checked_data
 from scheduler_app.spec.parameters import as_json, shown, whole_number
+from scheduler_app.spec.recipe import credentials_refusal, has_credentials
 from scheduler_app.spec.variables import as_entries, checked
 
 MAX_WORKERS = 256
@@ -154,6 +155,13 @@ class JobSettings(Group):
     _data_checked = field_validator("data")(checked_data)
     _env_as_entries = field_validator("env", mode="before")(as_entries)
     _env_checked = field_validator("env")(checked)
+
+    @field_validator("setup")
+    @classmethod
+    def _without_credentials(cls, command: str | None) -> str | None:
+        if command and has_credentials(command):
+            raise ValueError(credentials_refusal().rstrip("."))
+        return command
 
     @field_validator("include", mode="before")
     @classmethod
@@ -382,7 +390,8 @@ class Settings(
                 hint = suggestion(flag, (name.replace("_", "-") for name in cls.model_fields))
                 raise BadInput(f"There is no setting called {flag}.{hint}", field) from None
             # A wrong `env` may well be the secret itself.
-            value = "that" if field == "env" else shown(fault["input"]).strip("'")
+            is_private = field == "env" or has_credentials(str(fault["input"]))
+            value = "that" if is_private else shown(fault["input"]).strip("'")
             raise BadInput(f"{flag} cannot be {value}: {reworded(fault['msg'])}.", field) from None
 
     @classmethod

@@ -239,7 +239,6 @@ def test_data_above_the_working_folder_keeps_its_path():
         ({"pyproject.toml": PYPROJECT}, ["humanize"]),
         ({"pyproject.toml": "[tool.ruff]\n"}, []),
         ({"pyproject.toml": PYPROJECT, "requirements.txt": "peft>=0.10"}, ["peft>=0.10"]),
-        ({"pyproject.toml": PYPROJECT, "requirements.txt": "peft\n-e .\n"}, ["peft", "humanize"]),
         ({"pyproject.toml": "", "requirements.txt": "peft", "code/requirements.txt": "timm"}, ["timm"]),
     ],
 )
@@ -254,7 +253,6 @@ def test_the_nearest_requirements_win_over_pyproject(pack, tmp_path, source, fil
         ("[project", "is not TOML"),
         ('[project]\ndependencies = "peft"', "write .project."),
         ("[project]\ndependencies = [3]", "cannot install `3`"),
-        ('[project]\ndynamic = ["dependencies"]', "List them in requirements.txt"),
     ],
 )
 def test_a_pyproject_that_gives_no_dependencies_is_refused(pack, tmp_path, text, cause):

@@ -1,14 +1,13 @@
 import os
-import zipfile
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
 from scheduler_app.backends.local import local_facts
 from scheduler_app.reports.exports.ray_train import train_runs
 from scheduler_app.worker import gpus, resources
-from scheduler_app.worker.node import environment
+from scheduler_app.worker.node import torch_limits
+from scheduler_app.worker.node.environment import BuildFailed
 from tests.support import until
 from tests.training import in_background, journal, source, tools, warnings
 
@@ -99,12 +98,12 @@ ctypes.CDLL = Driver
 
 
 @pytest.mark.parametrize(
-    ("has", "driver", "capabilities", "installs"),
+    ("has", "driver", "capabilities", "limits"),
     [
-        (None, "580.65.06", "8.9", ["torch>=2.3"]),
-        (None, "570.133.20", "8.9", ["torch>=2.3", "torch<2.11"]),
-        (None, "580.65.06", "8.9 7.0", ["torch>=2.3", "torch<2.11"]),
-        (None, "550.54", "6.1", ["torch>=2.3", "torch<2.8"]),
+        (None, "580.65.06", "8.9", []),
+        (None, "570.133.20", "8.9", ["torch<2.11"]),
+        (None, "580.65.06", "8.9 7.0", ["torch<2.11"]),
+        (None, "550.54", "6.1", ["torch<2.8"]),
         ("2.8.0", "570.133.20", "8.9", ["torch<2.11"]),  # or else the dependency may upgrade it
         ("2.12.0+cu126", "570.133.20", "8.9", []),
         ("2.6.0", "580.65.06", "12.0", ["torch>=2.8"]),
@@ -113,18 +112,21 @@ ctypes.CDLL = Driver
     ],
 )
 def test_the_torch_that_is_installed_suits_the_driver_and_gpu(
-    nvidia_smi, monkeypatch, tmp_path, has, driver, capabilities, installs
+    nvidia_smi, monkeypatch, has, driver, capabilities, limits
 ):
     monkeypatch.setenv("DRIVER", driver)
     monkeypatch.setenv("CAPABILITIES", capabilities)
-    monkeypatch.setattr(environment, "installed_version", {"torch": has}.get)
-    monkeypatch.setattr(environment, "_build", lambda folder, *_, **__: folder.mkdir(exist_ok=True))
-    said = []
-    with (
-        nullcontext() if installs is not None else pytest.raises(environment.BuildFailed, match="driver 525")
-    ):
-        environment.python_for(["torchvision"], tmp_path, said.append, print, for_gpu=True)
-        assert said == [f"Installing {', '.join(['torchvision', *installs])}"]
+    monkeypatch.setattr(torch_limits, "installed_version", {"torch": has}.get)
+    with nullcontext() if limits is not None else pytest.raises(BuildFailed, match="driver 525"):
+        assert torch_limits.torch_limits(["torchvision"]) == limits
+
+
+def test_a_torch_from_the_jobs_own_index_is_not_held_to_pypis_limits(nvidia_smi, monkeypatch):
+    monkeypatch.setenv("DRIVER", "570.133.20")
+    monkeypatch.setenv("CAPABILITIES", "12.0")
+    monkeypatch.setattr(torch_limits, "installed_version", {"torch": "2.6.0"}.get)
+    assert torch_limits.torch_limits(["torch==2.7.1"], has_index=True) == []
+    assert "torch>=2.8" in torch_limits.torch_limits(["torch"], has_index=True)  # The node's would stay.
 
 
 @pytest.mark.parametrize(
@@ -136,38 +138,14 @@ def test_the_torch_that_is_installed_suits_the_driver_and_gpu(
     ],
 )
 def test_a_pinned_torch_that_cannot_use_the_gpu_is_refused_as_the_machines_lack(
-    nvidia_smi, monkeypatch, tmp_path, has, pin, driver, capability, needs
+    nvidia_smi, monkeypatch, has, pin, driver, capability, needs
 ):
     monkeypatch.setenv("DRIVER", driver)
     monkeypatch.setenv("CAPABILITIES", capability)
-    monkeypatch.setattr(environment, "installed_version", {"torch": has}.get)
-    with pytest.raises(environment.BuildFailed, match=f"need {needs}, but the job asks for {pin}") as refusal:
-        environment.python_for([pin], tmp_path, print, print, for_gpu=True)
+    monkeypatch.setattr(torch_limits, "installed_version", {"torch": has}.get)
+    with pytest.raises(BuildFailed, match=f"need {needs}, but the job asks for {pin}") as refusal:
+        torch_limits.torch_limits([pin])
     assert not refusal.value.job_at_fault
-
-
-def test_another_torch_brings_the_torchvision_that_was_built_for_it(monkeypatch, tmp_path):
-    def wheel(name, version, needs=""):
-        with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as file:
-            record = f"{name}-{version}.dist-info"
-            metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
-            file.writestr(f"{record}/METADATA", metadata)
-            file.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
-            file.writestr(f"{record}/RECORD", "")
-
-    wheel("torch", "2.5.0")
-    wheel("torchvision", "0.20.0", "Requires-Dist: torch==2.5.0")
-    wheel("torchvision", "0.23.0", "Requires-Dist: torch==2.8.0")
-    with zipfile.ZipFile(tmp_path / "torchvision-0.23.0-py3-none-any.whl") as file:
-        file.extractall(tmp_path / "site-packages")
-    monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-
-    python = Path(environment.python_for(["torch==2.5.0"], tmp_path / "home", print, print))
-
-    installed = {path.stem for path in python.parents[1].glob("lib/*/site-packages/*.dist-info")}
-    assert installed == {"torch-2.5.0", "torchvision-0.20.0"}
 
 
 @pytest.mark.parametrize(

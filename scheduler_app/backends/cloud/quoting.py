@@ -98,7 +98,7 @@ def _supply(
     run_count: int,
 ) -> Supply:
     """The provider is not asked if the held and the waiting machines are enough."""
-    torch = torch_needs(job.outline.dependencies if job else [], largest)
+    torch = torch_needs(job.outline if job else None, largest)
     held = [_as_offer(rental) for rental in rentals if suits(get_provider(), rental, largest, torch)]
     held.sort(key=lambda machine: -machine.hourly)
     waited = _would_take(kept, largest, torch, so_far)

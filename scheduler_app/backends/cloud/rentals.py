@@ -62,7 +62,7 @@ class RunRentals:
         self.lease = lease
         self.provider = provider
         [self.wanted] = job_needs.with_known_memory(run.job, [run.spec])
-        self.torch = torch_needs(run.job.outline.dependencies, self.wanted)
+        self.torch = torch_needs(run.job.outline, self.wanted)
         self.experiment_id = run.experiment_id
         self._is_out_of_budget = False
         self._advised_budget: float | None = None

@@ -1,8 +1,9 @@
 """Which GPUs and drivers a run's torch can use.
 
 A build of torch is made for one version of CUDA, and has kernels for a range of GPUs. A machine runs its
-image's torch if that meets the job's dependencies. Otherwise pip takes one from PyPI, and the worker keeps it
-to those that the machine can run. So a machine will do if it can run any of the releases that the job allows.
+image's torch if that meets the job's dependencies. Otherwise pip takes one from the job's index for a
+CUDA, or from PyPI, where the worker keeps it to those that the machine can run.
+So a machine will do if it can run any of the releases that the job allows.
 """
 
 import math
@@ -12,9 +13,10 @@ from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
+from scheduler_app.spec.outline import Outline
+from scheduler_app.spec.recipe import LINUX
 from scheduler_app.spec.settings import Settings
 
-LINUX = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 IMAGE = re.compile(r"pytorch/pytorch:2\.(?P<minor>\d{1,2})\.(?P<patch>\d)-cuda(?P<cuda>\d\d\.\d)")
 NAMED_BUILD = re.compile(r"(?:\+|%2B|/)cu(\d{3})\b")
 MINORS = range(40)
@@ -49,16 +51,20 @@ class TorchNeeds:
 ANY_TORCH = TorchNeeds()
 
 
-def torch_needs(dependencies: Sequence[str], wanted: Settings) -> TorchNeeds:
+def torch_needs(outline: Outline | None, wanted: Settings) -> TorchNeeds:
     if wanted.gpus == 0:
         return ANY_TORCH
-    pins = [pin for pin in map(Requirement, dependencies) if _bears_on_torch(pin)]
+    outline = outline or Outline()
+    lines = [*outline.dependencies, *outline.recipe.pins]
+    pins = [pin for pin in map(Requirement, lines) if _bears_on_torch(pin)]
     source = " with ".join(f"{pin.name}{pin.specifier}" for pin in pins)
     if named := NAMED_BUILD.search(" ".join(map(str, pins))):
         return _needs([int(named[1]) / 10], source)
     image = IMAGE.match(wanted.image)
     if image and all(_admits(pin, int(image["minor"]), [int(image["patch"])]) for pin in pins):
         return _needs([float(image["cuda"])], f"the torch of {wanted.image}")
+    if index := outline.recipe.cuda:
+        return _needs([int(index.removeprefix("cu")) / 10], f"{source} from the index for {index}")
     minors = [minor for minor in MINORS if all(_admits(pin, minor, PATCHES) for pin in pins)]
     # If the pins contradict each other, pip says how.
     return _needs([_cuda_on_pypi(minor) for minor in minors], source) if minors else ANY_TORCH

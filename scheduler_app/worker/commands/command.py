@@ -24,7 +24,7 @@ def run_command(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoR
     host = Host(channel, setup, workspace, has_joined_itself=lambda: False)
     host.open()
     shims = Path(workspace.rendezvous).with_name("shims")
-    write_shims(shims, Path(workspace.project))
+    write_shims(shims)
     os.environ["PATH"] = os.pathsep.join([str(shims), os.environ["PATH"]])
     channel.send(m.Started([os.getpid()], environment_of(setup)))
     # A guest that trains reports for itself, and its threads would make a hung one seem busy from here.

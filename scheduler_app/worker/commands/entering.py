@@ -15,6 +15,5 @@ def enter_project(setup: m.Setup, workspace: m.Workspace) -> list[str]:
     searched = [str(Path(workspace.folder, folder)) for folder in setup.python_path]
     if searched:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*searched, os.environ.get("PYTHONPATH")]))
-    os.environ["ROUNDHOUSE_PROJECT"] = workspace.project
     os.environ[BRIEF] = workspace.watching
-    return [*searched, workspace.project] if setup.package else searched
+    return searched

@@ -15,11 +15,11 @@ from pathlib import Path
 STARTUP = Path(__file__).with_name("startup")
 
 
-def write_shims(folder: Path, project: Path) -> None:
+def write_shims(folder: Path) -> None:
     commands = {
         name: [sys.executable] for name in ("python", "python3", "python{}.{}".format(*sys.version_info))
     }
-    for script in _console_scripts(project):
+    for script in _console_scripts():
         commands.setdefault(script.name, [sys.executable, str(script)])
     folder.mkdir(exist_ok=True)
     path = f'{shlex.quote(str(STARTUP))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
@@ -28,16 +28,16 @@ def write_shims(folder: Path, project: Path) -> None:
         (folder / name).chmod(0o755)
 
 
-def _console_scripts(project: Path) -> Iterator[Path]:
-    """Those of the project, and then those beside each folder of packages, in the order of the imports."""
+def _console_scripts() -> Iterator[Path]:
+    """Those beside each folder of packages, in the order of the imports."""
     packages = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
     prefixes = [folder.parents[2] for folder in packages if len(folder.parents) > 3]
-    for prefix in (project, *prefixes):
+    for prefix in prefixes:
         if prefix != Path("/usr"):  # the system's own tools need the system's Python
-            yield from filter(_is_python, sorted(prefix.glob("bin/*")))
+            yield from filter(is_python, sorted(prefix.glob("bin/*")))
 
 
-def _is_python(script: Path) -> bool:
+def is_python(script: Path) -> bool:
     with suppress(OSError), script.open("rb") as file:
         start = file.read(400)
         first_line = start.partition(b"\n")[0]

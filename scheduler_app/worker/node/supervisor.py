@@ -40,10 +40,10 @@ from scheduler_app.worker.node.courier import Courier
 from scheduler_app.worker.node.datasets import Datasets
 from scheduler_app.worker.node.depot import enter_depot, open_depot
 from scheduler_app.worker.node.downloads import Downloads
-from scheduler_app.worker.node.environment import BuildFailed, python_for
+from scheduler_app.worker.node.environment import BuildFailed
 from scheduler_app.worker.node.junction import StripedChannel
 from scheduler_app.worker.node.outputs import Write
-from scheduler_app.worker.node.project import install_project
+from scheduler_app.worker.node.provision import Provider
 from scheduler_app.worker.node.rank_folder import RankFolder, name_of
 from scheduler_app.worker.node.spawn import Trainer, fork_trainers, launches_for
 from scheduler_app.worker.node.story import Story, body_of, framed
@@ -203,7 +203,8 @@ class Supervisor:
         cache_dir.mkdir(parents=True, exist_ok=True)
         folders.in_use(cache_dir, Path(__file__).parents[3])
         downloads = Downloads(self.home, self.coordinator.send, self.inbox.get)
-        folder.renew(downloads.snapshot(setup.bundle))
+        snapshot = downloads.snapshot(setup.bundle)
+        folder.renew(snapshot)
         if self.is_script:
             self.alarms = Alarms(folder.path, folder.brief(cache_dir, downloads.left_behind()))
         self.was_paused = False  # that was to fetch the last start's files
@@ -221,20 +222,30 @@ class Supervisor:
             kept_state=str(self.kept_state),
             watching=str(self.alarms.brief_path) if self.alarms else "",
         )
-        python = python_for(
-            setup.dependencies,
+        return launches_for(setup, self._provide_python(snapshot)), workspace
+
+    def _provide_python(self, snapshot: Path) -> str:
+        setup = self.setup
+        folder = self.folder
+        provider = Provider(
+            setup.recipe,
+            setup.variables | setup.secrets,
+            snapshot,
             self.home,
             announce=lambda text: self.coordinator.send(m.Status("BUILDING", text)),
             show=lambda text: self.coordinator.send(m.Printed(text)),
             for_gpu=bool(setup.gpus),
         )
-        project = folder.path / "project"
-        if setup.package:
-            package = folder.job / setup.package
-            install_project(
-                python, package, project, show=lambda text: self.coordinator.send(m.Printed(text))
-            )
-        return launches_for(setup, python), replace(workspace, project=str(project))
+        provided = provider.provide(folder.job, folder.path / "environment")
+        if provided.added and self.is_script:  # or those files would pass for the script's results
+            outputs = folder.outputs
+            assert outputs
+            found = outputs.find()
+            outputs.ledger.given |= {
+                name: found[name] for name in found if outputs.path_of(name) in provided.added
+            }
+            folder.save()
+        return provided.python
 
     def _watch_over(self, trainer: Trainer) -> str:
         """Returns the leash for the script's witness, which is held until the script's end has been noted."""

@@ -17,6 +17,7 @@ from scheduler_app.errors import BadInput
 from scheduler_app.management import dry_run
 from scheduler_app.management.terminal.screen import Screen
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental
+from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.stored import to_stored
 from tests.backends.cloud.conftest import Attempt
@@ -134,7 +135,7 @@ def test_a_dry_runs_headline_is_the_tables_row_for_the_gpu_that_would_be_rented(
 )
 def test_which_machines_a_torch_runs_on(dependencies, image, runs_on):
     machines = {"V100": (7.0, 12.8), "4090": (8.9, 12.8), "5090": (12.0, 12.8), "new-driver": (12.0, 13.0)}
-    needs = torch_needs(dependencies, Settings(**{"image": image} if image else {}))
+    needs = torch_needs(Outline(dependencies=dependencies), Settings(**{"image": image} if image else {}))
     assert [name for name, machine in machines.items() if needs.runs_on(*machine)] == runs_on.split()
 
 

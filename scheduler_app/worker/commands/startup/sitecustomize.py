@@ -16,10 +16,6 @@ def start() -> None:
     sys.modules.setdefault("sitecustomize", ours)
     if sys.hexversion < 0x030A0000 or "ROUNDHOUSE_HOST" not in os.environ:
         return
-    if project := os.environ.get("ROUNDHOUSE_PROJECT"):
-        # As with any installed package, sources that PYTHONPATH names come before it.
-        named = {Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
-        sys.path.insert(sum(Path(entry).resolve() in named for entry in sys.path), project)
     # First, or another Roundhouse that the node has installed would be found.
     sys.path.insert(0, str(here.parents[3]))
 
