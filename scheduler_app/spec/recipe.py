@@ -11,6 +11,8 @@ from scheduler_app.spec.contents import Text
 MAX_ENTRIES = 10_000
 VARIABLE = re.compile(r"\$\{([A-Z\d_]+)\}")  # as pip reads it
 LOGIN = re.compile(r"https?://([^\s/@\"']+)@")
+ONLY_A_VARIABLE = re.compile(r"\$\{\w+\}|\$[A-Z_]+")
+NO_PASSWORD = ("", "x-oauth-basic")  # The user's name may then be a token.
 SHORTEST_TOKEN = 20
 LINUX = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 
@@ -36,8 +38,13 @@ class Recipe(BaseModel):
 
 def has_credentials(text: str) -> bool:
     """Whether a URL in it has a password or a token written out."""
-    logins = (login for login in LOGIN.findall(text) if "$" not in login)
-    return any(":" in login or len(login) >= SHORTEST_TOKEN for login in logins)
+    return any(_is_secret(*login.split(":", 1)) for login in LOGIN.findall(text))
+
+
+def _is_secret(user: str, password: str = "") -> bool:
+    if password in NO_PASSWORD:
+        return len(user) >= SHORTEST_TOKEN and not ONLY_A_VARIABLE.fullmatch(user)
+    return not ONLY_A_VARIABLE.fullmatch(password)
 
 
 def credentials_refusal(instead: str = "Write ${NAME} in its place, and pass that with --env NAME") -> str:

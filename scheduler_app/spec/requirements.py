@@ -25,6 +25,7 @@ LOCAL = re.compile(
 )
 NOT_HERE = re.compile(r".*(://|\$\{)|(.*file:)?[/~]|\w+\+\w+@")  # on the network, or at a path of the node's
 TORCH_WHEEL = re.compile(r"://\S+/(torch|torchvision|torchaudio)-(\d[^-/]*)-\S+\.whl")
+MAX_LOCATION = 2000
 ARCHIVES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2")
 
 
@@ -69,7 +70,7 @@ class _Reader:
         if line.startswith("-"):
             self._take_option(line, folder)
             return
-        text, *options = re.split(r"\s+(?=--)", line)
+        text, *options = map(str.strip, line.split(" --"))
         requirement = None if text.endswith(ARCHIVES) and "://" not in text else parsed(text)
         if requirement and not (requirement.url or "").startswith(("file:", ".")):
             (self.constraints if is_constraint else self.listed).append(str(requirement))
@@ -84,7 +85,7 @@ class _Reader:
         value = option["value"] if option else ""
         self.is_plain &= letter == "r"
         if letter == "e":
-            self._take_location(re.split(r"\s+--", value)[0])
+            self._take_location(value.partition(" --")[0].strip())
         elif letter == "f" and not NOT_HERE.match(value):
             self._take_links(value.removeprefix("file:"), folder)
         elif letter in ("r", "c") and ("://" in value or "${" in value):
@@ -102,6 +103,8 @@ class _Reader:
 
     def _take_location(self, text: str) -> None:
         self.is_plain = False
+        if len(text) > MAX_LOCATION:
+            raise _Unusable("it is too long for a path or a URL. Write lines like peft>=0.10.")
         if wheel := TORCH_WHEEL.search(text):
             self.needs.note_pins([f"{wheel[1]}=={unquote(wheel[2])}"])
         local = LOCAL.fullmatch(text)
@@ -133,7 +136,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Without comments, and joined where they end in a backslash."""
     line = ""
     for number, part in enumerate([*text.splitlines(), ""], start=1):
-        line += re.sub(r"(^|\s)#.*", "", part).strip()
+        line += re.sub(r"(^|\s)#.*", "", part.replace("\t", " ")).strip()
         if line.endswith("\\"):
             line = f"{line[:-1]} "
             continue

@@ -111,6 +111,7 @@ def test_poetrys_tables_become_pips_where_there_is_no_package(packed):
     ("files", "place"),
     [
         ({"requirements.txt": "peft\n-i https://me:hunter2@example.org"}, "requirements.txt, line 2"),
+        ({"requirements.txt": "-i https://${LOGIN}:hunter2@example.org"}, "requirements.txt, line 1"),
         ({"requirements.txt": "-c a.txt", "a.txt": f"a @ git+https://{'hunter2' * 3}@example.org"}, "a.txt"),
         ({"pyproject.toml": '[[tool.uv.index]]\nurl = "https://me:hunter2@example.org"'}, "pyproject.toml"),
         ({"train.py": '# /// script\n# dependencies = ["a @ https://b:hunter2@c.org"]\n# ///'}, "train.py"),

@@ -311,3 +311,16 @@ def test_a_run_starts_a_console_script_and_what_setup_wrote_is_no_result(transac
     assert run.state == "FINISHED" and "trained" in printed(run), run.message
     files = {path.name: path.read_text() for path in (run.folder / "files").rglob("*") if path.is_file()}
     assert files == {"result.txt": "made\n"}
+
+
+def test_uv_run_uses_the_environment_that_was_built(transactional_db, project):
+    write_files(project, library("pkg", more="[tool.uv.sources]\n") | {"tools/show.py": "import pkg"})
+    job = actions.snapshot(project, ["uv"], entry=COMMAND)
+    coordinator = Coordinator.for_this_process(takes_queue=False)
+    given = {"command": "uv run tools/show.py", "env": ["UV_OFFLINE=1", "UV_NO_CACHE=1"], "cpus": 0.1}
+    run = actions.submit(job, given, coordinator=coordinator).runs.get()
+
+    run_to_end(coordinator)
+
+    run.refresh_from_db()
+    assert run.state == "FINISHED" and not list((run.folder / "files").glob("*")), run.message

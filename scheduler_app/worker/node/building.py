@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from scheduler_app.protocol import messages as m
 from scheduler_app.worker.node.environment import BuildFailed, Environment
 from scheduler_app.worker.node.project import ProjectCopy
@@ -9,8 +12,7 @@ from scheduler_app.worker.node.torch_limits import BUILT_FOR_ONE_TORCH, TORCH_TO
 from scheduler_app.worker.node.uv_sync import Uv
 from scheduler_app.worker.resources import installed_version
 
-# A project that takes its version from git has no history here to take it from.
-VERSION_WITHOUT_GIT = {"SETUPTOOLS_SCM_PRETEND_VERSION": "0.0.0", "PDM_BUILD_SCM_VERSION": "0.0.0"}
+ARCHIVAL = f"node: {'0' * 40}\nnode-date: 2000-01-01T00:00:00+00:00\ndescribe-name: v0.0.0\n"
 
 
 class Builder:
@@ -25,8 +27,26 @@ class Builder:
 
     def build(self) -> list[str]:
         """Returns the snapshot's files that were installed as copies, and so cannot be edited."""
-        if self.recipe["package"] or self.recipe["source"] == "file":
-            self.environment.variables = VERSION_WITHOUT_GIT | self.environment.variables
+        with self._version_without_git():
+            return self._install_all()
+
+    @contextmanager
+    def _version_without_git(self) -> Iterator[None]:
+        """A project that takes its version from git has no history here, so it is dressed as git's archive.
+
+        The variable of setuptools-scm would also set the version of each dependency that is built.
+        """
+        self.environment.variables.setdefault("PDM_BUILD_SCM_VERSION", "0.0.0")
+        folders = {self.copy.top, *(self.copy.path_of(name).parent for name in self.recipe["inputs"])}
+        notes = [folder / ".git_archival.txt" for folder in folders if folder.is_dir()]
+        missing = [note for note in notes if not note.exists()]
+        for note in missing:
+            note.write_text(ARCHIVAL)
+        yield
+        for note in missing:
+            note.unlink(missing_ok=True)
+
+    def _install_all(self) -> list[str]:
         if self.recipe["source"] == "uv":
             self._sync()
         else:

@@ -89,6 +89,8 @@ def launches_for(setup: Setup, python: str) -> list[Launch]:
         "PYTHONUNBUFFERED": "1",
         "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)]),
     }
+    if setup.recipe["source"] == "uv":  # or `uv run` would build another environment, inside the project
+        variables |= {"UV_PROJECT_ENVIRONMENT": str(Path(python).parents[1]), "UV_NO_SYNC": "1"}
     if setup.threads:
         variables["OMP_NUM_THREADS"] = str(setup.threads)
     # Without nvidia-smi no GPU was given out, and torch may use whichever it finds.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import re
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from scheduler_app.worker.node.environment import BuildFailed, Environment
@@ -19,6 +20,7 @@ class Uv:
     def __init__(self, environment: Environment, project: Path) -> None:
         self.environment = environment
         self.project = project
+        self.program = ""
 
     def create_environment(self, tools: Environment, pythons: str) -> None:
         """If the project rules out the node's Python, uv brings another, which inherits nothing."""
@@ -27,21 +29,22 @@ class Uv:
         if not (is_met(UV) or tools.install([UV])):
             raise BuildFailed(f"pip could not install uv. Check the node's network.{tools.last_words}")
         finding = [tools.python, "-c", "import uv; print(uv.find_uv_bin())"]
-        program = subprocess.check_output(finding, text=True).strip()
+        self.program = subprocess.check_output(finding, text=True).strip()
         if not pythons or is_met(f"python{pythons}", lambda _: platform.python_version()):
             environment.create()
         else:
-            self._run([program, "venv", "--seed", "--python", pythons, str(environment.folder)])
-        (environment.bin / "uv").symlink_to(program)
+            self._run(["venv", "--seed", "--python", pythons, str(environment.folder)])
         environment.variables["UV_PROJECT_ENVIRONMENT"] = str(environment.folder)
         environment.variables["UV_PYTHON"] = environment.python
 
     def sync(self, pins: list[str], limits: list[str], *, has_lock: bool) -> None:
         if not has_lock:
             self._prefer_a_torch(pins, limits)
-        self._run(["uv", "lock"])  # As at home, a lock is changed only if pyproject.toml has outrun it.
+        self._run(["lock"])  # As at home, a lock is changed only if pyproject.toml has outrun it.
         spared = [f"--no-install-package={name}" for name in sorted(self._of_the_nodes_torch())]
-        self._run(["uv", "sync", "--frozen", "--inexact", *spared])
+        self._run(["sync", "--frozen", "--inexact", *spared])
+        with suppress(FileExistsError):  # The project may depend on uv.
+            (self.environment.bin / "uv").symlink_to(self.program)
 
     def _prefer_a_torch(self, pins: list[str], limits: list[str]) -> None:
         """uv would take the newest. If the project or its index does not allow ours, it still does."""
@@ -68,11 +71,11 @@ class Uv:
     def _ask(self, arguments: list[str]) -> str:
         variables = self.environment.variables
         return subprocess.run(
-            ["uv", *arguments], cwd=self.project, env=variables, capture_output=True, text=True
+            [self.program, *arguments], cwd=self.project, env=variables, capture_output=True, text=True
         ).stdout
 
-    def _run(self, command: list[str]) -> None:
-        if self.environment.run(command, self.project):
+    def _run(self, arguments: list[str]) -> None:
+        if self.environment.run([self.program, *arguments], self.project):
             raise BuildFailed(
                 "uv could not install the project. Check that `uv sync` works without its hidden and ignored "
                 f"files, and the node's network.{self.environment.last_words}",
