@@ -55,7 +55,7 @@ PASSED_VARIABLES = frozenset(
         "HF_ENDPOINT",
     ]
 )
-PASSED_PREFIXES = ("LC_", "PIP_", "HF_HUB_", "OPENBLAS_", "PYTORCH_")
+PASSED_PREFIXES = ("LC_", "PIP_", "UV_", "HF_HUB_", "OPENBLAS_", "PYTORCH_")
 EXIT_SECONDS = 6
 _one_at_a_time = threading.Lock()
 

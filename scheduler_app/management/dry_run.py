@@ -235,9 +235,7 @@ def _options(
     run: JobRun, measured: Measured, wanted: Settings, tried: Offer, screen: Screen, goal: Goal
 ) -> list[Option]:
     try:
-        return rental_options(
-            measured, wanted, tried, goal, torch_needs(run.job.outline.dependencies, wanted)
-        )
+        return rental_options(measured, wanted, tried, goal, torch_needs(run.job.outline, wanted))
     except BadInput as error:
         screen.say(f"Other machines cannot be compared. {error}", "yellow")
         return []

@@ -15,6 +15,7 @@ from scheduler_app.protocol.contract import COMMON_ARGUMENTS, FUNCTIONS, own_arg
 from scheduler_app.spec.contents import Contents, Layout
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.parameters import SCALARS, Parameter, as_json
+from scheduler_app.spec.recipe import Recipe
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.source import module_paths, parse, text_of, too_deep, written
 from scheduler_app.spec.unused import unused_by
@@ -42,11 +43,11 @@ class Definition(NamedTuple):
 class Outline(BaseModel):
     is_script: bool = False
     is_command: bool = False  # a script with no file of its own, whose `args` begin with its program
-    uses_adam: bool = False
     summary: str = ""
     functions: list[str] = []
     parameters: list[Parameter] = []
     dependencies: list[str] = []
+    recipe: Recipe = Recipe()
     include: list[str] = []  # the patterns that it was packed with
     layout: Layout = Layout()
     contents: Contents = Contents()
@@ -89,7 +90,6 @@ def _outline(entry: str, read: ReadFile) -> Outline:
     ]
     return Outline(
         summary=(ast.get_docstring(tree) or "").partition("\n")[0].translate(UNSTORABLE),
-        uses_adam="make_optimizer" in definitions and names_adam(definitions["make_optimizer"].node),
         functions=list(definitions),
         parameters=parameters,
         dependencies=header.dependencies,
@@ -100,14 +100,6 @@ def _outline(entry: str, read: ReadFile) -> Outline:
             for name in SETTINGS_WITH_SIGNATURE_DEFAULTS
             if name in declared and name not in header.settings and (warning := _overruled(declared[name]))
         },
-    )
-
-
-def names_adam(tree: ast.AST) -> bool:
-    """Whether the code names some kind of Adam, or Hugging Face's arguments with their AdamW, and no SGD."""
-    names = " ".join(getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(tree))
-    return bool(re.search("Adam|TrainingArguments|SFTConfig", names)) and not re.search(
-        "SGD|ScheduleFree", names
     )
 
 

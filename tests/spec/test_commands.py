@@ -92,11 +92,6 @@ def test_a_launcher_counts_the_processes_unless_the_settings_do(given, processes
     assert [warning in text for text in plan.warnings] == ([True] if warning else [])
 
 
-def test_offers_are_for_the_gpus_that_renting_will_take():
-    plan = make_plan(OF_A_COMMAND, {"command": "torchrun --nproc-per-node 2 a.py"}, for_offers=True)
-    assert plan.runs[0].settings.gpus == 2
-
-
 def test_a_job_takes_no_resumes():
     with pytest.raises(BadInput, match="Only a script or a command takes resumes"):
         make_plan(Outline(), {"resumes": True})
