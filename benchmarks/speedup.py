@@ -13,13 +13,13 @@ import shutil
 import time
 from argparse import Namespace
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.support.link import Line
 from benchmarks.support.report import Report, at_least, main, parser_for
 from benchmarks.support.roundhouse import Bench, free_port, open_bench
 from benchmarks.support.timing import require
+from benchmarks.support.worth import steps_for
 
 REAL_WEIGHTS, REAL_STEP_SECONDS = 124e6, 0.3
 BALLAST, WEIGHTS = 15, 16 * 118_528
@@ -53,14 +53,7 @@ class OneWorker:
         self.losses = losses  # by the length of its schedule
 
     def speed_up(self, outcome: Outcome) -> float:
-        """Between two lengths, and beyond them, the loss falls with the logarithm of the steps."""
-        spans = list(pairwise(sorted(self.losses.items())))
-        (fewer, higher), (more, lower) = next(
-            (span for span in spans if span[1][1] <= outcome.loss), spans[-1]
-        )
-        require(higher > lower, f"One worker gains nothing from {fewer} to {more} steps.")
-        steps = fewer * math.pow(more / fewer, (higher - outcome.loss) / (higher - lower))
-        return steps * STEP_SECONDS / outcome.seconds
+        return steps_for(outcome.loss, self.losses) * STEP_SECONDS / outcome.seconds
 
 
 def one_worker(bench: Bench, job: Path, lengths: list[int]) -> OneWorker:

@@ -1,5 +1,5 @@
-"""Hundreds of small trainings at once, with Roundhouse's arithmetic and none of its machinery.
+"""Many small trainings at once, with Roundhouse's arithmetic and none of its machinery.
 
-All replicas' weights are rows of one tensor, so a GPU takes a step of every trial in a few milliseconds. That
-is what makes it possible to try a rule on many models, lengths and numbers of workers.
+All replicas' weights are rows of one tensor, which makes it cheap to try a rule on several models, lengths
+and numbers of workers.
 """
