@@ -12,8 +12,9 @@ from scheduler_app.engine.events import strict_json
 from scheduler_app.errors import BadInput, suggestion
 from scheduler_app.models import JobRun
 from scheduler_app.protocol.messages import storable
+from scheduler_app.reports.exports.step_lines import line_names, lines_of
 from scheduler_app.reports.exports.tensorboard_file import EventFile
-from scheduler_app.reports.figures import step_store
+from scheduler_app.reports.run.axes import Axes
 from scheduler_app.reports.run.files import files_in, folder_of
 
 router = Router()
@@ -79,24 +80,13 @@ def model(
 
 @router.get("/{id}/curves", response=or_refusal(schemas.Curves))
 def curves(request: HttpRequest, id: str, name: str = Query("", description="Such as `train/loss`")) -> Any:
-    """The names of the curves by step, and the named one's lines: each worker's, and last their mean."""
+    """The names of the curves by step, and the named one's lines: each worker's, and last the run's."""
     run = JobRun.find(id)
-    names = step_store.names(run)
-    spans = step_store.read(run, storable(name))
-    lines: dict[int | None, Any] = {
-        rank: step_store.outline(own) for rank, own in step_store.by_rank(spans).items()
-    }
-    if lines:
-        lines[None] = step_store.mean(spans)
-    elif name:
+    names = line_names(run)
+    lines = lines_of(Axes(run), storable(name))
+    if name and not lines:
         raise BadInput(f"Run {run} has no curve {name:.200}.{suggestion(name, names)}", "name")
-    return {
-        "names": names,
-        "lines": [
-            {"rank": rank, "steps": steps.tolist(), "values": strict_json(values.tolist())}
-            for rank, (steps, values) in lines.items()
-        ],
-    }
+    return {"names": names, "lines": [strict_json(vars(line)) for line in lines]}
 
 
 @router.get("/{id}/checkpoints", response=or_refusal(schemas.Checkpoints))

@@ -137,7 +137,7 @@ class Metrics(Stretch):
 
 
 class Line(Reply):
-    rank: int | None = Field(description="Null for the workers' mean")
+    rank: int | None = Field(description="Null for the whole run: the workers' mean, or its evaluation")
     steps: list[int]
     values: list[float | str] = Field(description='"NaN", "Infinity" or "-Infinity" where not finite')
 
@@ -145,6 +145,35 @@ class Line(Reply):
 class Curves(Reply):
     names: list[str]
     lines: list[Line]
+
+
+class Effort(Reply):
+    steps: float | None
+    training_seconds: float | None
+    seconds_since_submission: float | None
+    usd: float | None = Field(description="Null if it rents nothing")
+
+
+class Compared(Reply):
+    id: str = Field(examples=["7.1"])
+    state: State
+    workers: int
+    differs: dict[str, Any] = Field(description="Its settings and parameters on which the runs differ")
+    total: dict[str, Any] = Field(description="The whole run's `steps`, `seconds` and `usd`")
+    lost: dict[str, Any] = Field(description="To faults: `steps`, `rows`, `untrained_rows` and `usd`")
+    best: float | None
+    reached: Effort | None = Field(description="What it took to reach the level, if it did")
+    ratios: Effort = Field(description="Those figures over those of the run `against`")
+    verdict: str = Field(examples=["8.1 (4 workers): 2.6 times sooner, for 1.5 times the money."])
+
+
+class Comparison(Reply):
+    metric: str
+    better: str = Field(description="lower or higher")
+    level: float | None = Field(description="Null while no run has a value")
+    against: str
+    caveats: list[str]
+    runs: list[Compared]
 
 
 class Checkpoints(Reply):

@@ -14,7 +14,7 @@ from ninja.openapi.docs import DocsBase
 from ninja.security import HttpBearer
 from ninja.utils import check_csrf
 
-from dashboard.api import cluster, data, experiments, runs
+from dashboard.api import cluster, compare, data, experiments, runs
 from dashboard.api.bodies import TOO_LARGE
 from scheduler_app.errors import BadInput, reworded
 from scheduler_app.models.runs import UnknownId
@@ -51,6 +51,7 @@ api = NinjaAPI(
 )
 api.add_router("experiments", experiments.router, tags=["Experiments"])
 api.add_router("runs", runs.router, tags=["Runs"])
+api.add_router("", compare.router, tags=["Runs"])
 api.add_router("data", data.router, tags=["Data"])
 api.add_router("", cluster.router, tags=["Cluster"])
 

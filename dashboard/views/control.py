@@ -114,7 +114,7 @@ def resume(request: HttpRequest, label: str) -> HttpResponse:
     except BadInput as refusal:
         return _ask_again(request, "resume", label, changes, refusal)
     consumers.nudge()
-    messages.success(request, f"Resumed {counted(len(resumed), 'run')}.")
+    messages.success(request, f"Resumed {counted(len(resumed), 'run')}.", extra_tags="resumed")
     return _back(label)
 
 

@@ -22,6 +22,7 @@ from dashboard.views.common import explains_refusals, whole_number
 from scheduler_app.actions.exports import zip_files
 from scheduler_app.models import JobRun, Metric
 from scheduler_app.reports.exports.html_report import render_html
+from scheduler_app.reports.exports.step_lines import steps_csv
 from scheduler_app.reports.formats import plain
 from scheduler_app.reports.run.files import files_in, folder_of
 from scheduler_app.reports.run.samples import read_sample
@@ -49,6 +50,8 @@ def report(request: HttpRequest, label: str) -> Download:
 @explains_refusals
 def metrics(request: HttpRequest, label: str) -> Download:
     run = JobRun.find(label)
+    if request.GET.get("by") == "step":
+        return text_download(steps_csv([run]), f"run-{run}-steps.csv")
     return metrics_download([run], f"run-{run}-metrics.csv")
 
 

@@ -3,10 +3,11 @@
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 
 from dashboard.views.common import explains_refusals, whole_number
-from dashboard.views.compare import chosen_axis, chosen_runs
+from dashboard.views.compare import chosen_axis
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, JobRun
 from scheduler_app.protocol.messages import storable
+from scheduler_app.reports.compare.choosing import choose_runs
 from scheduler_app.reports.figures.curves import curve_figure
 from scheduler_app.reports.figures.parallel import parallel_figure
 from scheduler_app.reports.figures.resources import RESOURCES, resource_figure
@@ -21,7 +22,7 @@ PARALLEL_RUNS = 500
 
 @explains_refusals
 def curve(request: HttpRequest) -> HttpResponse:
-    runs = chosen_runs(request).runs
+    runs = choose_runs(request.GET.getlist("runs")).runs
     if not runs:
         raise BadInput("Name the runs to draw, such as runs=7.1,7.2.")
     return JsonResponse(curve_figure(runs, storable(request.GET.get("metric", "")), chosen_axis(request)))

@@ -16,11 +16,11 @@ from dashboard.views.control import controls
 from scheduler_app.models import LIVE, Board, Experiment, JobRun, Reason, State, Worker
 from scheduler_app.reports.exports.event_batches import read_batch
 from scheduler_app.reports.figures.resources import RESOURCES
-from scheduler_app.reports.figures.step_curves import RATES, step_curve_names
+from scheduler_app.reports.figures.step_curves import shown_curves
 from scheduler_app.reports.run.breakdown import breakdown
 from scheduler_app.reports.run.clock import attempts_of
 from scheduler_app.reports.run.files import folder_of, listing
-from scheduler_app.reports.run.headline_metric import in_shown_order
+from scheduler_app.reports.run.losses import losses_of
 from scheduler_app.reports.run.results import best_model_text, model_caveat, model_round, result_text
 from scheduler_app.reports.run.samples import sample_series
 from scheduler_app.reports.run.settings import settings_of
@@ -49,10 +49,10 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
     failed.sort(key=lambda worker: worker.pk, reverse=True)
     has_gpus = any(worker.gpus for worker in workers)
     cores = {worker.node_name: worker.usage.get("per_core") for worker in workers if worker.state in LIVE}
-    stepped = step_curve_names(run)
+    steps_version = run.curve_pieces.aggregate(newest=Max("pk"))["newest"]
     samples = sample_series(run)
     by_round = request.GET.get("by") == "round"
-    curves = Paginator(_curves(run, [] if by_round else stepped), CURVES_A_PAGE)
+    curves = Paginator(shown_curves(run, by_step=not by_round), CURVES_A_PAGE)
     context = {
         "run": run,
         "experiment": run.experiment,
@@ -65,8 +65,9 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "best_model": best_model_text(run) if run.settings["best"] else "",
         "tiles": tiles(run),
         "curves": curves.get_page(request.GET.get("curves")),
-        "curves_by": ("round" if by_round else "step") if stepped else None,
-        "steps_version": run.curve_pieces.aggregate(newest=Max("pk"))["newest"],
+        "curves_by": ("round" if by_round else "step") if steps_version else None,
+        "x": "step" if steps_version and not by_round else "round",
+        "steps_version": steps_version,
         "samples": [(series, json.dumps(series.files)) for series in samples[:SHOWN_SERIES]],
         "samples_left_out": len(samples[SHOWN_SERIES:]),
         "checkpoints": _checkpoints(run) if run.settings["keep_every"] else [],
@@ -86,6 +87,7 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         # Of a first attempt, the head of the page says it all.
         "attempts": attempts_of(run) if run.attempt > 1 or run.state == State.PENDING else [],
         "failure_notice": _failure_notice(run, failed),
+        "losses": losses_of(run),
         "failed_count": len(failed),
         "failed": [
             (worker, last_lines(worker.output.all(), LAST_WORDS)) for worker in failed[:FAILED_WORKERS]
@@ -95,17 +97,6 @@ def run_page(request: HttpRequest, label: str) -> HttpResponse:
         "settings": settings_of(run),
     }
     return render(request, "run/page.html", context)
-
-
-def _curves(run: JobRun, stepped: list[str]) -> list[dict[str, Any]]:
-    """The loss, the evaluations, and then the rest. Those in `stepped` are drawn by step."""
-    summaries = {summary.name: summary for summary in run.summaries.all()}
-    names = (summaries.keys() - ({"train/lr"} if RATES in stepped else set())).union(stepped)
-    by_step = set(stepped)
-    return [
-        {"name": name, "summary": summaries.get(name), "by_step": name in by_step}
-        for name in in_shown_order(names)
-    ]
 
 
 def _checkpoints(run: JobRun) -> list[dict[str, Any]]:

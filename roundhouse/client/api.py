@@ -96,6 +96,14 @@ class Client:
                 return
             yield from (Experiment(self, heading["id"]) for heading in reply["experiments"])
 
+    def compare(self, *runs: "Experiment | str | int", **question: Any) -> dict[str, Any]:
+        """What each run took to reach a level. It takes `metric`, `level`, `against` and `better`."""
+        if unknown := sorted(question.keys() - {"metric", "level", "against", "better"}):
+            raise BadInput(f"compare takes metric, level, against and better, but no {unknown[0]}.")
+        params = {name: _id_or_text(value) for name, value in question.items() if value is not None}
+        params["runs"] = ",".join(map(_id_or_text, runs))
+        return dict(self._connection.json("GET", "compare", params=params))
+
     def nodes(self) -> list[dict[str, Any]]:
         return list(self._connection.json("GET", "nodes")["nodes"])
 
@@ -185,6 +193,20 @@ class Experiment:
             Point(point["round"], point["samples"], point["time"], float(point["value"])) for point in points
         ]
 
+    def curves(self) -> list[str]:
+        """The names that `curve` takes."""
+        return list(self._connection.json("GET", f"runs/{self._label}/curves")["names"])
+
+    def curve(self, name: str, rank: int | None = None) -> dict[int, float]:
+        """The values by step: the whole run's, or one worker's."""
+        reply = self._connection.json("GET", f"runs/{self._label}/curves", params={"name": name})
+        for line in reply["lines"]:
+            if line["rank"] == rank:
+                return dict(zip(line["steps"], map(float, line["values"]), strict=True))
+        if not name:
+            raise BadInput('Name a curve, such as "train/loss".', "name")
+        raise BadInput(f"Worker {rank} has no line of its own in {name}. Leave out rank.", "rank")
+
     def events(self) -> list[dict[str, Any]]:
         return list(self._all("events"))
 
@@ -261,3 +283,7 @@ class Experiment:
             return target
 
         return self._connection.request("GET", f"runs/{self._label}/{path}", save, repeatable=True, **options)
+
+
+def _id_or_text(value: object) -> str:
+    return value.id if isinstance(value, Experiment) else str(value)

@@ -19,6 +19,7 @@ COMMANDS = {
         "logs": "A run's events and its workers' output",
         "monitor": "CPU, memory and GPUs of live workers",
         "shell": "A shell on a worker's node",
+        "compare": "What each run took to reach a level: steps, minutes, dollars",
         "report": "A run's log, Gantt chart, summary or HTML page",
         "import_logs": "Add benchmark logs to the history, and check them",
         "tensorboard": "Serve TensorBoard for an experiment",

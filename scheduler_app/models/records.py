@@ -78,6 +78,10 @@ class Round(models.Model):
     merge_seconds = models.FloatField()
     recover_seconds = models.FloatField()  # before `started_at`: failed tries, and waiting for workers
     slowest_rank = models.PositiveBigIntegerField()
+    # The run's, at the round's end. Rounds that earlier releases stored have none.
+    last_step = models.PositiveBigIntegerField(null=True, blank=True)
+    cost_usd = models.FloatField(null=True, blank=True)
+    hourly_usd = models.FloatField(null=True, blank=True)
 
     class Meta:
         ordering = ["number"]
@@ -105,7 +109,10 @@ class Event(models.Model):
     class Meta:
         ordering = ["seq"]
         constraints = [models.UniqueConstraint(fields=["run", "seq"], name="event_once")]
-        indexes = [models.Index(fields=["run", "round"], name="event_by_round")]
+        indexes = [
+            models.Index(fields=["run", "round"], name="event_by_round"),
+            models.Index(fields=["run", "kind", "round"], name="event_by_kind"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.seq} {self.kind}"

@@ -16,6 +16,7 @@ from scheduler_app.engine.events import Kind, RoundRecord, strict_json
 from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
 from scheduler_app.reports.figures.step_store import Report
+from scheduler_app.reports.money.costs import running_cost
 from scheduler_app.runner.batch import Batch
 from scheduler_app.runner.logbook import Logbook
 from scheduler_app.runner.worker_records import StoredWorker
@@ -79,6 +80,8 @@ class DatabaseRecorder:
     def account(self, totals: dict[str, Any], steps: int) -> None:
         self._batch.run |= {"account": totals, "steps_done": steps}
         self._logbook.reach(steps)
+        if self._batch.rounds:  # An account follows each round at once.
+            self._batch.rounds[-1].setdefault("last_step", steps)
 
     def planned(self, steps: int) -> None:
         self._batch.run["steps_planned"] = steps
@@ -166,6 +169,7 @@ class DatabaseRecorder:
             with self.lease.writing(durable="checkpoints" in batch.run) as run:
                 # A commit may have gone through although the connection broke before it said so.
                 if run.last_batch != batch.key:
+                    _note_costs(run, batch)
                     batch.write(run)
                 self._stored_settings = run.settings
             self._unwritten.popleft().committed()
@@ -187,3 +191,9 @@ class DatabaseRecorder:
                     ) from None
                 logger.warning("The database failed (%s). Trying again.", error)
                 await asyncio.sleep(1)
+
+
+def _note_costs(run: JobRun, batch: Batch) -> None:
+    if batch.rounds and (cost := running_cost(run)):
+        for row in batch.rounds:
+            row.update(cost_usd=cost.at(row["started_at"] + row["seconds"]), hourly_usd=cost.hourly)

@@ -1,5 +1,6 @@
 from argparse import ArgumentParser
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from scheduler_app import actions
@@ -13,11 +14,12 @@ from scheduler_app.reports.text.event_log import log_lines
 from scheduler_app.reports.text.gantt import DEAD, gantt
 
 GANTT_WIDTH = 100  # This is the width where there is no terminal to fit.
+BY_ENDING = {".html": "html", ".csv": "csv"}
 STYLES = COLOURS | {"heading": "bold", DEAD: COLOURS["failed"]}
 
 
 class Command(RoundhouseCommand):
-    help = "A run's timeline: the event log, a Gantt chart, a summary by round, or one HTML file."
+    help = "A run's timeline: the event log, a Gantt chart, a summary by round, its curves, or one HTML file."
     needs = Needs.VIEWER
     writes = ("output", "default_output")
 
@@ -26,8 +28,8 @@ class Command(RoundhouseCommand):
         parser.add_argument(
             "--format",
             type=str.lower,
-            choices=["log", "gantt", "summary", "html"],
-            help="summary by default, or html for FILE.html",
+            choices=["log", "gantt", "summary", "html", "csv"],
+            help="summary by default, html for FILE.html, and csv (the curves by step) for FILE.csv",
         )
         parser.add_argument(
             "--output", metavar="FILE", help="Write it here; from a terminal, html goes to run-ID.html"
@@ -37,26 +39,32 @@ class Command(RoundhouseCommand):
     def handle(self, id: str, format: str | None, output: str | None, **options: Any) -> None:
         actions.release_abandoned()
         run = JobRun.find(id)
-        format = format or ("html" if (output or "").lower().endswith(".html") else "summary")
+        format = format or BY_ENDING.get(Path(output or "").suffix.lower(), "summary")
         if format == "html" and output is None and self.screen.width:
             output = f"run-{run}.html"
-        if output is None and format == "html":
-            self.screen.write(html(run))
+        if output is None and format in BY_ENDING.values():
+            self.screen.write(text_in(format, run))
         elif output is None:
             self.screen.show(lines(run, format, self.screen.width))
         else:
             target = self.caller.writable(output)
-            text = html(run) if format == "html" else "".join(text_of(lines(run, format, None)))
+            text = text_in(format, run)
             with self.caller.writing(target) as path:
                 path.write_text(text, encoding="utf-8")
             self.screen.say(f"Wrote {target}.")
 
 
-def html(run: JobRun) -> str:
-    # It is imported late, because the other formats start faster without it.
-    from scheduler_app.reports.exports.html_report import render_html
+def text_in(format: str, run: JobRun) -> str:
+    # These are imported late, because the other formats start faster without them.
+    if format == "html":
+        from scheduler_app.reports.exports.html_report import render_html
 
-    return render_html(run)
+        return render_html(run)
+    if format == "csv":
+        from scheduler_app.reports.exports.step_lines import steps_csv
+
+        return "".join(steps_csv([run]))
+    return "".join(text_of(lines(run, format, None)))
 
 
 def lines(run: JobRun, format: str, width: int | None) -> Iterable[Line]:

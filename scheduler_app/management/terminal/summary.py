@@ -14,6 +14,7 @@ from scheduler_app.models import Experiment, JobRun, Reason, State
 from scheduler_app.reports.formats import duration, gist, one_line, percent, plain, size, state_text, usd
 from scheduler_app.reports.money.waits import keeping_advice
 from scheduler_app.reports.run.breakdown import breakdown
+from scheduler_app.reports.run.losses import losses_of
 from scheduler_app.reports.run.results import model_caveat, result_text
 from scheduler_app.reports.run.tiles import tiles
 from scheduler_app.reports.tables import Listing, set_table, summary_table
@@ -48,6 +49,8 @@ def summary_lines(run: JobRun, width: int | None, most: int | None = None) -> It
     ]
     if caveat := model_caveat(run):
         yield from _flowed(caveat.split(), " ", width)
+    if losses := losses_of(run):
+        yield from _flowed(str(losses).split(), " ", width)
     yield from message_lines(run)
 
 
@@ -129,7 +132,7 @@ def _steps_for_set(runs: QuerySet[JobRun], experiment: Experiment) -> list[tuple
         steps.append(("Save the best model", f"export {best.run} model.safetensors{flag}"))
     if (first := runs[0]).is_script:
         steps.append(("Get a run's files", f"export {best.run if best else first} --files DIR"))
-    return [*steps, ("List the runs", f"status {experiment}")]
+    return [*steps, ("Compare them", f"compare {experiment}"), ("List the runs", f"status {experiment}")]
 
 
 def _set_lines(experiment: Experiment, width: int | None) -> Iterator[Line]:

@@ -1,14 +1,17 @@
-"""A run's metrics as a TensorBoard event file. The step is the round."""
+"""A run's curves by step as a TensorBoard event file."""
 
-import math
 from importlib.util import find_spec
 from typing import IO, Any
 
-from django.db.models import Min
+import numpy as np
 
 from scheduler_app.engine.events import Kind
 from scheduler_app.errors import BadInput
 from scheduler_app.models import JobRun
+from scheduler_app.reports.exports.step_lines import line_names
+from scheduler_app.reports.figures.marks import Place
+from scheduler_app.reports.figures.series import series_of
+from scheduler_app.reports.run.axes import Axes
 
 
 def check_tensorboard() -> None:
@@ -23,8 +26,8 @@ class EventFile:
         check_tensorboard()
         self.name = f"events.out.tfevents.{run.experiment.created_at.timestamp():.0f}.roundhouse.{run}"
         self.seq: int | None = None  # the run's, when it was last written
-        self.last_rounds: dict[str, int] = {}
-        self.last_values: dict[str, float | None] = {}  # a script may still log more in that round
+        self.last_steps: dict[str, float] = {}
+        self.last_values: dict[str, float] = {}  # a script may still log more at that step
 
     def append_news(self, run: JobRun, file: IO[bytes]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -35,27 +38,40 @@ class EventFile:
 
         # TensorBoard forgets all from the step of a START on, except at the first.
         start = SessionLog(status=SessionLog.START)
+        axes = Axes(run)
+        created = run.experiment.created_at.timestamp()
         if self.seq is None:
-            created = run.experiment.created_at.timestamp()
             write(wall_time=created, file_version="brain.Event:2")
             write(wall_time=created, session_log=start)
-        elif (back_to := self._rewound_to(run)) is not None:
-            write(step=back_to, session_log=start)
+        elif (kept := self._steps_kept(axes)) is not None:
+            write(step=kept + 1, session_log=start)
             self.last_values = {
-                name: value for name, value in self.last_values.items() if self.last_rounds[name] < back_to
+                name: value for name, value in self.last_values.items() if self.last_steps[name] <= kept
             }
-            self.last_rounds = {name: min(last, back_to - 1) for name, last in self.last_rounds.items()}
+            self.last_steps = {name: min(last, kept) for name, last in self.last_steps.items()}
         self.seq = run.last_seq
 
-        for name in run.metrics.order_by("name").values_list("name", flat=True).distinct():
-            news = run.metrics.filter(name=name, round__gte=self.last_rounds.get(name, 0)).order_by("round")
-            for number, time, value in news.values_list("round", "time", "value").iterator():
-                if number == self.last_rounds.get(name) and value == self.last_values.get(name, value):
+        # Beyond the merged steps, the mean may still lack some workers.
+        [merged] = axes.steps_after(np.array([run.rounds_done - 1.0]))
+        for name in line_names(run):
+            series = series_of(axes, name, whole=True)
+            news = series[series.steps >= self.last_steps.get(name, 0)]
+            news = news if run.ended else news[news.steps <= merged]
+            times = np.nan_to_num(news.times, nan=created)
+            for step, time, value in zip(news.steps, times, news.values, strict=True):
+                if step == self.last_steps.get(name) and self._is_unchanged(name, value):
                     continue
-                scalar = {"tag": name, "simple_value": math.nan if value is None else value}
-                write(wall_time=time, step=number, summary={"value": [scalar]})
-                self.last_rounds[name], self.last_values[name] = number, value
+                scalar = {"tag": name, "simple_value": value}
+                write(wall_time=time, step=int(step), summary={"value": [scalar]})
+                self.last_steps[name] = step
+                self.last_values[name] = value
 
-    def _rewound_to(self, run: JobRun) -> int | None:
-        rewinds = run.events.filter(seq__gt=self.seq or 0, seq__lte=run.last_seq, kind=Kind.REWIND)
-        return rewinds.aggregate(round=Min("round"))["round"]
+    def _is_unchanged(self, name: str, value: float) -> bool:
+        return np.array_equal(value, self.last_values.get(name, value), equal_nan=True)
+
+    def _steps_kept(self, axes: Axes) -> int | None:
+        """None unless the run has gone back since the last write."""
+        news = axes.run.events.filter(seq__gt=self.seq or 0, seq__lte=axes.run.last_seq)
+        rewinds = news.filter(kind=Kind.REWIND)
+        places = [Place(rewind.round or 0, rewind.data.get("steps")) for rewind in rewinds]
+        return min((int(place.step_among(axes)) for place in places), default=None)

@@ -15,10 +15,10 @@ POINT = np.dtype([(field, "<f8") for field in ("round", "samples", "time", "valu
 Points = NDArray[np.void]
 
 
-def curve_points(run: JobRun, name: str) -> Points:
-    """Enough of a metric's points to draw it, in order. A missing value is NaN."""
+def curve_points(run: JobRun, name: str, *, whole: bool = False) -> Points:
+    """All of a metric's points, or enough to draw it, in order. A missing value is NaN."""
     sketches = list(run.sketches.filter(name=name).order_by("end").values_list("end", "points"))
-    if len(sketches) * SKETCH_POINTS < MOST_POINTS:
+    if whole or len(sketches) * SKETCH_POINTS < MOST_POINTS:
         return _read(run.metrics.filter(name=name))
     rest = _read(run.metrics.filter(name=name, round__gte=sketches[-1][0]))
     return np.frombuffer(b"".join([*(points for _, points in sketches), rest.tobytes()]), POINT)

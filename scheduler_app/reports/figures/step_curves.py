@@ -1,41 +1,50 @@
 """One value of one run by step: each worker's line and their mean, or the rates of all parameter groups."""
 
 import math
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from django.db.models import F, Sum
 from numpy.typing import NDArray
 
-from scheduler_app.models import JobRun
+from scheduler_app.models import JobRun, MetricSummary
 from scheduler_app.reports.figures import step_store
 from scheduler_app.reports.figures.curves import line, lines_figure
-from scheduler_app.reports.figures.marks import Place, change_marks
+from scheduler_app.reports.figures.marks import change_marks
 from scheduler_app.reports.figures.style import Figure, colour, literal
 from scheduler_app.reports.figures.thinning import MOST_POINTS, thin
+from scheduler_app.reports.run.axes import Axes
+from scheduler_app.reports.run.headline_metric import in_shown_order
 
 RATES = "lr"  # the figure of all curves that are named lr/GROUP
+# A trainer logs the norm from before it clips, and ours is from after.
+REPLACES = {RATES: "train/lr", "train/grad_norm": "grad_norm"}
 POINTS_OF_ALL_LINES = 2 * MOST_POINTS
 MOST_IN_A_LEGEND = 5
 Line = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 
-def step_curve_names(run: JobRun) -> list[str]:
-    return list(dict.fromkeys(RATES if _is_rate(name) else name for name in step_store.names(run)))
+@dataclass(frozen=True)
+class ShownCurve:
+    name: str
+    has_steps: bool  # or else only a point for each round
+    summary: MetricSummary | None
+
+
+def shown_curves(run: JobRun, *, by_step: bool = True) -> list[ShownCurve]:
+    """The loss, the evaluations, and then the rest. Of two curves for one thing, it has the better."""
+    summaries = {summary.name: summary for summary in run.summaries.all()}
+    stepped = {RATES if _is_rate(name) else name for name in step_store.names(run)} if by_step else set()
+    names = summaries.keys() | stepped
+    names -= {worse for better, worse in REPLACES.items() if better in stepped}
+    return [ShownCurve(name, name in stepped, summaries.get(name)) for name in in_shown_order(names)]
 
 
 def step_figure(run: JobRun, name: str) -> Figure:
     traces = _rates(run) if name == RATES else _workers(step_store.read(run, name))
-    marks = change_marks(run, partial(_steps_before, run))
+    axes = Axes(run)
+    marks = change_marks(run, lambda place: place.step_among(axes) or None, traces)
     return lines_figure(traces, "step", shapes=marks, showlegend=1 < len(traces) <= MOST_IN_A_LEGEND)
-
-
-def _steps_before(run: JobRun, place: Place) -> float | None:
-    if place.steps is not None:
-        return place.steps or None
-    rounds = run.rounds.filter(number__lt=place.rounds, survivors__gt=0)
-    return rounds.aggregate(each=Sum(F("steps") / F("survivors")))["each"]
 
 
 def _is_rate(name: str) -> bool:

@@ -38,6 +38,28 @@ class Cost:
         return ", ".join(parts)
 
 
+@dataclass(frozen=True)
+class RunningCost:
+    """A run's, in USD. Its machines are metered only now and then, and this goes on from there."""
+
+    time: float
+    spent: float
+    hourly: float
+
+    def at(self, time: float) -> float:
+        return self.spent + self.hourly * (time - self.time) / 3600
+
+
+def running_cost(run: JobRun) -> RunningCost | None:
+    """None unless it rents."""
+    if run.settings["backend"] != RENTING_BACKEND:
+        return None
+    now = time.time()
+    machines = list(run.rentals.filter(phase=Phase.READY))
+    unmetered = sum(rental.hourly * (now - rental.metered_at) / 3600 for rental in machines)
+    return RunningCost(now, run.cost_usd + unmetered, sum(rental.hourly for rental in machines))
+
+
 def cost_text(metered: float, assumed: float) -> str:
     """A cost goes on rising while the provider is silent, and is marked as assumed."""
     return f"~{usd(metered + assumed)}" if assumed else usd(metered)

@@ -1,5 +1,6 @@
 """Which of a run's metrics says best how well it did, as their names suggest."""
 
+import math
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -23,6 +24,13 @@ def headline_metric(names: Iterable[str]) -> str | None:
     """`names` are as they are stored, with train/ or eval/ in front."""
     ranked = [(standing, name) for name in names if (standing := _standing(name))]
     return min(ranked)[1] if ranked else None
+
+
+def most_telling(names: Iterable[str]) -> list[str]:
+    """The headline first. Of two that say as much, the shorter name is the sum or the mean of the other."""
+    names = list(names)
+    headline = headline_metric(names)
+    return sorted(names, key=lambda name: (name != headline, _standing(name) or math.inf, len(name), name))
 
 
 def in_shown_order(names: Collection[str]) -> list[str]:

@@ -13,10 +13,12 @@ from django.db.models import OuterRef, QuerySet, Subquery
 
 from scheduler_app.models import JobRun, Metric, MetricSummary, State
 from scheduler_app.reports.formats import pairs
-from scheduler_app.reports.run.headline_metric import headline_metric
+from scheduler_app.reports.run.headline_metric import headline_metric, most_telling
 from scheduler_app.spec.settings import watched_by
 
 RUNS_PER_QUERY = 10_000
+MOST_IN_A_LINE = 6
+MOST_TELLING = 4
 
 
 def result_rounds(runs: Iterable[JobRun]) -> dict[int, int]:
@@ -73,10 +75,20 @@ def model_round(run: JobRun) -> int | None:
     return run.rounds_saved - 1 if run.rounds_saved else None
 
 
+def result_pairs(result: Mapping[str, Any], best: str | None) -> str:
+    """Of many values, only the one that `best` watches and those that say most."""
+    if len(result) <= MOST_IN_A_LINE:
+        return pairs(result)
+    watched, _ = watched_by(best, result) if best else ("", False)
+    names = [name.removeprefix("eval/") for name in most_telling(f"eval/{name}" for name in result)]
+    shown = sorted(names, key=lambda name: name != watched)[:MOST_TELLING]
+    return f"{pairs({name: result[name] for name in shown})} and {len(result) - len(shown):,} more"
+
+
 def result_text(run: JobRun, most: int | None = None) -> str:
     """The values, cut to `most` characters, and their round."""
     round = result_round(run)
-    values = pairs(result_of(run))
+    values = result_pairs(result_of(run), run.settings["best"])
     values = values if most is None or len(values) <= most else values[:most] + "…"
     return values + ("" if round is None else f" (round {round})")
 

@@ -39,6 +39,6 @@ def tiles(run: JobRun) -> list[Tile]:
         Tile("Data Transferred", size(carried), carried),
         Tile("Params Pushed", size(pushed), pushed),
         Tile("Weights Pulled", size(pulled), pulled),
-        Tile("Final |W|", UNKNOWN if norm is None else f"{norm:.2f}", norm),
+        Tile("Final |W|" if run.ended else "|W|", UNKNOWN if norm is None else f"{norm:.2f}", norm),
     ]
     return [tile for tile in found if tile.label in WITHOUT_ROUNDS] if run.is_unjoined else found

@@ -14,7 +14,13 @@ from scheduler_app.models import ENDED, LIVE, Board, Experiment, JobRun, Rental,
 from scheduler_app.models.runs import Extent
 from scheduler_app.reports.formats import age, moment, number, one_line, pairs
 from scheduler_app.reports.money.costs import assumed_usd, experiment_cost
-from scheduler_app.reports.run.results import RUNS_PER_QUERY, logged_results, result_rounds, result_text
+from scheduler_app.reports.run.results import (
+    RUNS_PER_QUERY,
+    logged_results,
+    result_pairs,
+    result_rounds,
+    result_text,
+)
 from scheduler_app.reports.run.settings import arguments_of
 from scheduler_app.reports.tables.listing import (
     EVERY_ROW,
@@ -94,7 +100,7 @@ def experiments_table(
         summary = _set_cells(experiment, ended.get(experiment.pk, 0)) | of_sets.get(experiment.pk, {})
         rows.append(Row(cells(common | summary | costs.get(experiment.pk, {}))))
         if rest := counts.get(experiment.pk, 0) - len(own):
-            query = urlencode(listing.model_dump(include={"state", "text"}, exclude_defaults=True))
+            query = urlencode(listing.for_a_set())
             own.append({"ID": Cell(f"{rest:,} more", id=str(experiment), query=query)})
         rows += hung([cells(common | values if whole else values) for values in own])
     empty = "No experiments yet." if listing.ended else "Nothing is running or waiting."
@@ -223,8 +229,8 @@ def _cells_of(runs: list[JobRun], listing: Listing, metric: str) -> list[dict[st
 def _result_cell(run: JobRun, result: dict[str, Any], round: int | None) -> Cell:
     """A finished run's result is from its last round. Any other leads with its round."""
     lead = "" if round is None or run.state == State.FINISHED else f"round {round}: "
-    values = pairs(result)
-    return Cell(lead + values, result, extra={"{}": values, "{} ROUND": round})
+    text = lead + result_pairs(result, run.settings["best"])
+    return Cell(text, result, extra={"{}": pairs(result), "{} ROUND": round})
 
 
 def _run_cells(run: JobRun) -> dict[str, Cell]:
@@ -276,7 +282,7 @@ def _figures(owners: QuerySet[Any], listing: Listing, metric: str) -> dict[int, 
     """The metric's cells for each run, or for each set."""
     if not metric:
         return {}
-    rows = with_figures(owners.order_by(), metric, listing.better).values_list("pk", *map(F, STATISTICS))
+    rows = with_figures(owners.order_by(), metric, listing).values_list("pk", *map(F, STATISTICS))
     return {
         pk: {
             name.upper(): Cell(number(value), value, extra={"METRIC": metric})

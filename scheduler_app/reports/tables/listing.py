@@ -76,6 +76,13 @@ class Listing(BaseModel):
     def matching(self, runs: QuerySet[JobRun]) -> QuerySet[JobRun]:
         return search(runs.filter(state=self.state) if self.state else runs, self.text)
 
+    def for_a_set(self) -> dict[str, Any]:
+        """What a set's own table can take over from the list of experiments."""
+        kept = {"state", "text", "metric", "better"}
+        if self.sort.removeprefix("-").partition(":")[0] in (*RUN_ORDERS, *STATISTICS):
+            kept.add("sort")
+        return self.model_dump(include=kept, exclude_defaults=True)
+
     def shown_metric(self) -> str:
         """The stored name of the metric that is shown or sorted by, or ""."""
         return _stored_name(self.metric or self.sort.partition(":")[2])
@@ -106,19 +113,21 @@ def find_runs(experiment: Experiment, listing: Listing) -> tuple[list[JobRun], P
     return [runs[pk] for pk in ids if pk in runs], paging
 
 
-def with_figures(found: QuerySet[Any], metric: str, better: str) -> QuerySet[Any]:
+def with_figures(found: QuerySet[Any], metric: str, listing: Listing) -> QuerySet[Any]:
     """Gives each run or experiment the aliases of STATISTICS.
 
-    A set's lowest and highest are those of all its runs, and its last is that of its best run.
+    A set's lowest and highest are those of all its runs that match, and its last is that of their best.
     """
     of_sets = found.model is Experiment
+    if of_sets and listing.selects_runs:
+        found = found.filter(runs__in=listing.matching(JobRun.objects.filter(experiment__in=found)))
     summaries = "runs__summaries" if of_sets else "summaries"
     summary = FilteredRelation(summaries, condition=Q(**{f"{summaries}__name": metric}))
     return (
         found.annotate(summary=summary)
         .values("pk")
         .alias(
-            last=_best_last(metric, better) if of_sets else Max("summary__last"),
+            last=_best_last(metric, listing.better) if of_sets else Max("summary__last"),
             lowest=Min("summary__lowest"),
             highest=Max("summary__highest"),
         )
@@ -155,7 +164,7 @@ def _page(
     key, _, metric = listing.sort.removeprefix("-").partition(":")
     order = []
     if key in STATISTICS and metric:
-        found = with_figures(found, _stored_name(metric), listing.better).annotate(figure=F(key))
+        found = with_figures(found, _stored_name(metric), listing).annotate(figure=F(key))
         order = [_ordered("figure", descending)]
     elif key in orders and not metric:
         order = [_ordered(orders[key].removeprefix("-"), descending != orders[key].startswith("-"))]

@@ -13,6 +13,7 @@ from scheduler_app.reports.formats import number, pairs
 from scheduler_app.reports.run.headline_metric import LOSS, headline_metric
 from scheduler_app.reports.run.metric_directions import suggests_higher
 from scheduler_app.reports.tables.listing import CUT_SHORT, metric_names
+from scheduler_app.units import counted
 
 
 class Scored(NamedTuple):
@@ -58,13 +59,13 @@ class Ranking:
     def order(self, scores: Mapping[int, float | None], states: Mapping[int, str]) -> list[tuple[int, float]]:
         """The runs that count with their scores, the best first. All three go by the run's key."""
         only_final = self.statistic == "last" and State.FINISHED in states.values()
-        counted = {
+        kept = {
             key: score
             for key, score in sorted(scores.items())
             if score is not None and not (only_final and states.get(key) in CUT_SHORT)
         }
-        keys = sorted(counted, key=lambda key: counted[key], reverse=self.descending)
-        return [(key, counted[key]) for key in keys]
+        keys = sorted(kept, key=lambda key: kept[key], reverse=self.descending)
+        return [(key, kept[key]) for key in keys]
 
     def top(self, count: int) -> list[Scored]:
         summaries = MetricSummary.objects.filter(run__experiment=self.experiment, name=self.metric)
@@ -96,11 +97,22 @@ class Ranking:
         return rounds.filter(Q(value=value) | Q(**{self.statistic: value})).first()
 
     @cached_property
+    def left_out(self) -> str:
+        """A sentence if runs that have a value do not count."""
+        runs = self.experiment.runs
+        if self.statistic != "last" or not runs.filter(state=State.FINISHED).exists():
+            return ""
+        count = runs.filter(state__in=CUT_SHORT, summaries__name=self.metric).count()
+        verb = "is" if count == 1 else "are"
+        return f"{counted(count, 'run')} that stopped or failed {verb} left out." if count else ""
+
+    @cached_property
     def outcome(self) -> str:
         """What follows "Best by …" in a terminal and in messages. Empty if there is nothing to say."""
         if self.best:
             run, value = self.best
-            return f"run {run}, {number(value)} (round {self.best_round}), with {pairs(run.params)}"
+            text = f"run {run}, {number(value)} (round {self.best_round}), with {pairs(run.params)}"
+            return f"{text}. {self.left_out}" if self.left_out else text
         names = metric_names(self.experiment)
         if self.experiment.settings["best"] and names and self.metric not in names:
             return f"none, since no run has that metric.{suggestion(self.metric, names)}"

@@ -52,6 +52,12 @@ addEventListener("input", ({ target }) => {
 });
 
 addEventListener("change", ({ target }) => {
+  // What was chosen for one metric, or for some runs, does not hold for others.
+  for (const name of target.dataset.clears?.split(" ") ?? []) {
+    const field = target.form.elements[name];
+    if (field) field.value = "";
+  }
+  if (target.dataset.lands) target.form.action = `#${target.dataset.lands}`;
   if (target.matches("[data-submits]")) target.form.requestSubmit();
 });
 
