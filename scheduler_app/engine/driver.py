@@ -234,4 +234,7 @@ class Driver:
     def _record_account(self) -> None:
         for session in self.sessions.values():
             session.count_bytes()
-        self.attempt.recorder.account(self.attempt.account.totals(), self.attempt.run.progress.steps)
+        totals, progress = self.attempt.account.totals(), self.attempt.run.progress
+        if self.attempt.assignment.settings.is_script:
+            totals["missed"] = {"steps": progress.missed_steps, "samples": progress.missed_samples}
+        self.attempt.recorder.account(totals, progress.steps)
