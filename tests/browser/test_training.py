@@ -72,9 +72,14 @@ def test_a_sweep_is_ranked_compared_and_deleted(page, sign_in, write_job):
         page.get_by_label(f"Compare {run}").check()
     page.get_by_role("button", name="Compare").click()
     headings = page.locator("#differences th")
-    expect(headings.nth(3)).to_have_text("lr")
+    expect(headings.nth(2)).to_have_text("lr")
     assert "hidden" not in headings.all_inner_texts()
     assert [trace["name"] for trace in curve(page, "train/loss")] == [run.label for run in chosen]
+    assert curve(page, "train/loss")[0]["x"] == list(range(1, 151))
+    page.get_by_label("Level").fill("0.3")
+    page.get_by_label("Metric").select_option("train/loss")
+    expect(page.locator("#race h2")).to_contain_text("train/loss ≤")
+    expect(page.get_by_label("Level")).to_have_value("")
     page.get_by_label("Horizontal axis").select_option("samples")
     page.wait_for_url(re.compile("x=samples"))
     assert curve(page, "train/loss")[0]["x"] == [3200, 6400, 9600]

@@ -13,13 +13,14 @@ from dashboard import boards
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import Board, Event
 from scheduler_app.reports.exports import tensorboard_file
+from scheduler_app.reports.figures import step_store
 from tests.dashboard.people import person, queue, with_session, with_token
 from tests.support import PATIENCE, is_alive, run_command, run_python, until
 
 
 @pytest.fixture
 def run(transactional_db, write_job):
-    run = queue(write_job(), sweep={"lr": [0.1, 0.2]}).runs.first()
+    run = queue(write_job(), sweep={"lr": [0.1, 0.2]}, local_steps=10).runs.first()
     record(run, {0: 3.0, 1: 2.0, 2: 1.0})
     yield run
     helpers = Board.serving()
@@ -40,10 +41,8 @@ def curve(url, run):
     return reply.is_success and {step: value for _, step, value in reply.json()}
 
 
-def stored_curve(folder):
-    return [
-        (scalar.step, scalar.value) for scalar in EventAccumulator(str(folder)).Reload().Scalars("train/loss")
-    ]
+def stored_curve(folder, name="train/loss"):
+    return [(scalar.step, scalar.value) for scalar in EventAccumulator(str(folder)).Reload().Scalars(name)]
 
 
 def test_a_helper_follows_a_run_through_a_rewind_until_it_is_stopped(run):
@@ -55,7 +54,7 @@ def test_a_helper_follows_a_run_through_a_rewind_until_it_is_stopped(run):
     assert "SERVING" in client.get(page).text and f'href="{board.url}"' in client.get(page).text
     assert board.url in run_command("status", run.experiment).stdout
 
-    until(lambda: curve(board.url, run) == {0: 3, 1: 2, 2: 1})
+    until(lambda: curve(board.url, run) == {10: 3, 20: 2, 30: 1})
     listening = [
         connection.laddr
         for connection in psutil.Process(board.pid).net_connections()
@@ -68,7 +67,7 @@ def test_a_helper_follows_a_run_through_a_rewind_until_it_is_stopped(run):
     run.last_seq += 1
     Event.objects.create(run=run, seq=run.last_seq, kind=Kind.REWIND, round=1, time=0)
     record(run, {1: 2.5})
-    until(lambda: curve(board.url, run) == {0: 3, 1: 2.5})
+    until(lambda: curve(board.url, run) == {10: 3, 20: 2.5})
 
     client.post(f"{page}tensorboard/stop/")
     assert "OFFLINE" in client.get(page).text
@@ -114,6 +113,7 @@ def test_a_helper_that_cannot_start_says_why(run, monkeypatch, module, name, val
 
 def test_tensorboard_file_come_from_the_api_and_the_command(run, tmp_path):
     record(run, {3: None})
+    step_store.append(run, [(rank, {"grad_norm": [(1, rank), (2, 5)]}) for rank in (0, 1)])
     reply = with_token(person("viewer", "viewer")).get(f"/api/runs/{run}/tensorboard")
     (tmp_path / "download").mkdir()
     (tmp_path / "download" / reply.filename).write_bytes(reply.getvalue())
@@ -121,5 +121,6 @@ def test_tensorboard_file_come_from_the_api_and_the_command(run, tmp_path):
         assert run_command("tensorboard", run, "--output", tmp_path / "logs").returncode == 0
     for folder in (tmp_path / "download", tmp_path / "logs" / f"{run} lr=0.1"):
         *finite, last = stored_curve(folder)
-        assert finite == [(0, 3), (1, 2), (2, 1)]
-        assert last[0] == 3 and math.isnan(last[1])
+        assert finite == [(10, 3), (20, 2), (30, 1)]
+        assert last[0] == 40 and math.isnan(last[1])
+        assert stored_curve(folder, "grad_norm") == [(1, 0.5), (2, 5)]

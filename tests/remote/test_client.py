@@ -53,6 +53,10 @@ def test_reading_and_changing_experiments(train, quiet_server, write_job, tmp_pa
         done = client.experiment(run.experiment_id).wait()
         stored = run.metrics.filter(name="train/loss").order_by("round").values_list("round", "value")
         assert [(point.round, point.value) for point in done.metrics("train/loss")] == list(stored) != []
+        assert list(done.curve("train/loss")) == list(done.curve("train/loss", rank=0)) == [1, 2, 3, 4, 5, 6]
+        assert done.curve("eval/loss") == dict.fromkeys([2, 4, 6], float("inf")) and "lr/0" in done.curves()
+        [compared] = client.compare(done, metric="train/loss", level=99, against=done)["runs"]
+        assert compared["reached"]["steps"] == 1
         assert done.result == {"loss": float("inf")} and "evaluating" in done.output(0)
         assert len(done.events()) == run.last_seq
         actions.export_model(run, tmp_path / "expected")

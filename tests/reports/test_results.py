@@ -7,7 +7,7 @@ from scheduler_app.management.terminal.screen import text_of
 from scheduler_app.management.terminal.summary import summary_lines
 from scheduler_app.reports.exports.html_report import render_html
 from scheduler_app.reports.exports.json_document import experiment_document
-from scheduler_app.reports.run.results import result_round
+from scheduler_app.reports.run.results import result_round, result_text
 from scheduler_app.reports.tables import run_heading
 from scheduler_app.runner.batch import Batch
 from tests.reports.stored import add_round, store_run
@@ -70,3 +70,9 @@ def test_only_round_rows_of_the_summary_begin_with_a_digit(stopped, width):
 
 def test_the_report_has_the_settings(stopped):
     assert "<dt>lr</dt><dd>0.125</dd>" in render_html(stopped)
+
+
+def test_a_result_of_many_values_names_those_that_say_most(db):
+    details = {f"completions/length_{number}": 1 for number in range(9)}
+    run = store_run(result=details | {"loss": 0.5, "reward": 2, "rewards/format/mean": 1, "reward_std": 3})
+    assert result_text(run) == "loss=0.5, reward=2, reward_std=3, rewards/format/mean=1 and 9 more"

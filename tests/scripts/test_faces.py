@@ -74,7 +74,7 @@ def test_what_a_script_does_not_tell_is_not_shown_and_nothing_refused_is_advised
     compared = (
         staff.get(f"/compare/?runs={run},{store_run(settings={'lr': 0.5})}&csv=table").getvalue().decode()
     )
-    assert [row["lr"] for row in csv.DictReader(compared.splitlines())] == ["", "0.5"]
+    assert "lr" not in csv.DictReader(compared.splitlines()).fieldnames
 
     run.state = State.RUNNING
     assert seconds_left(run) is None

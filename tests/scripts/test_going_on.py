@@ -7,6 +7,7 @@ import torch
 
 from scheduler_app import actions
 from scheduler_app.models import JobRun
+from scheduler_app.reports.run.losses import losses_of
 from tests.support import ROOT, run_python, until
 from tests.training import exported, journal, resume, warnings
 
@@ -294,6 +295,7 @@ def test_a_loop_over_its_own_epochs_is_told_the_line_and_goes_on_once_it_has_it(
     assert (run.state, run.steps_done) == ("FINISHED", 60) and run.message.startswith(
         f"{missed} rows were missed"
     )
+    assert losses_of(run).untrained_rows == missed
     assert missed > 20 and (first + second).min() > 0 and second[-1] == 2 * first[0]
 
 

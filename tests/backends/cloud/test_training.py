@@ -10,7 +10,7 @@ from scheduler_app import actions
 from scheduler_app.backends.cloud import fleet, stragglers
 from scheduler_app.backends.cloud.budget import advised_total, headroom
 from scheduler_app.backends.cloud.vast.standin import Fault
-from scheduler_app.models import Experiment, Rental, Round
+from scheduler_app.models import Experiment, JobRun, Rental, Round
 from scheduler_app.reports.money.costs import experiment_cost
 from tests.support import PATIENCE, files_holding, until
 from tests.training import errors, in_background, resume, source, tools
@@ -40,6 +40,9 @@ def test_rent_three_lose_one_replace_it_and_leave_nothing(vast, spawn, write_job
     assert model.exists() and "still be billing" not in said
     assert vast.instances == [stranger] and len(vast.history) == 5
     assert vast.spent() <= run["cost_usd"] <= 1.5 * vast.spent()
+    noted = list(JobRun.objects.get().rounds.values_list("last_step", "cost_usd"))
+    assert [step for step, _ in noted] == list(range(2, 2 * len(noted) + 1, 2))
+    assert 0 < noted[0][1] < noted[-1][1] <= run["cost_usd"] and "Lost to faults" in said
     assert files_holding(vast.key) == [] and vast.key not in said + printed
     assert vast.key not in repr(list(vast.requests))
 

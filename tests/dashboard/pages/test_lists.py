@@ -88,6 +88,23 @@ def test_a_sets_page_draws_the_metric_that_it_ranks_by(staff):
     assert re.findall(r'<figure[^>]*data-key="([^"]+)"', page) == ["train/loss", "eval/a", "eval/latency"]
 
 
+def test_a_filtered_set_has_the_figures_of_its_matching_runs_and_its_link_keeps_the_view(staff):
+    experiment = store(*[{}] * 10, {"state": "KILLED"})
+    other = store_run()
+    add_series(other, "eval/loss", [0.75])
+    for run in experiment.runs.all():
+        add_series(run, "eval/loss", [0.5 if run.state == "KILLED" else run.number])
+    view = "state=FINISHED&metric=loss&sort=lowest%3Aeval%2Floss"
+    rows = list(csv.DictReader(staff.get(f"/?{view}&csv=1").getvalue().decode().splitlines()))
+    assert [(row["ID"], row["LOWEST"]) for row in rows[:2]] == [
+        (str(other.experiment), "0.75"),
+        (str(experiment), "1.0"),
+    ]
+    assert f'?{view.replace("&", "&amp;")}">2 more' in staff.get(f"/?{view}").text
+    assert '/">3 more' in staff.get("/?sort=name").text
+    assert "1 run that stopped or failed is left out." in staff.get(f"/experiments/{experiment}/").text
+
+
 def test_compare_shows_only_what_differs_and_takes_the_best_of_a_large_set(staff):
     one = store_run(params={"hidden": 8, "depth": 2})
     other = store_run(params={"hidden": 9, "depth": 2}, settings={"seed": 1})
@@ -97,7 +114,7 @@ def test_compare_shows_only_what_differs_and_takes_the_best_of_a_large_set(staff
     large = store(*[{}] * 40)
     add_series(large.runs.last(), "eval/accuracy", [1])
     reply = staff.get(f"/compare/?runs={large}")
-    assert len(listed(reply)) == 30 and listed(reply)[0] == f"{large}.40"
+    assert len(set(listed(reply))) == 30 and listed(reply)[0] == f"{large}.40"
     assert "At most 30 runs" in reply.text
 
 
