@@ -91,7 +91,7 @@ def test_a_level_and_a_baseline_can_be_chosen(one, four):
     assert beyond_one.verdicts == [f"{one}: did not reach it.", f"{four} (4 workers): reached it."]
     assert [(row["STEPS"], row["SOONER"]) for row in texts(beyond_one.race_table())] == [
         ("-", "-"),
-        ("200", "-"),
+        ("192", "-"),
     ]
 
 

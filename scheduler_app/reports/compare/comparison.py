@@ -13,7 +13,7 @@ from scheduler_app.reports.compare.reaching import Effort, Question, Race, Reach
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.formats import UNKNOWN, duration, number, one_line, usd
 from scheduler_app.reports.run.clock import total_seconds
-from scheduler_app.reports.run.headline_metric import LOSS, most_telling
+from scheduler_app.reports.run.headline_metric import LOSS, headline_metric, most_telling
 from scheduler_app.reports.run.losses import losses_of
 from scheduler_app.reports.run.results import result_rounds
 from scheduler_app.reports.tables.table import (
@@ -76,7 +76,8 @@ class Comparison:
 
     def results_table(self) -> Table:
         leading = [name for name in (self.race.metric, LOSS) if name in self.metrics]
-        shown = list(dict.fromkeys([*leading, *most_telling(self.metrics)]))[:SHOWN_METRICS]
+        scores = [name for name in most_telling(self.metrics) if headline_metric([name])]
+        shown = list(dict.fromkeys([*leading, *scores]))[:SHOWN_METRICS]
         columns = [
             self._ids(),
             self._states(),

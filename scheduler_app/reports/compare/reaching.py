@@ -1,8 +1,10 @@
 """What each run took to reach a level of one metric, and how that compares with one of them.
 
-An evaluation reaches the level when it is first measured at it or beyond. A training metric is noisy, and
-less so as the mean of more workers, so a lucky batch would decide. It counts by its mean over the last tenth
-of the steps so far. That lags every run by the same share, which leaves the ratios as they are.
+A run reaches the level where the line between its values first crosses it. Its next value would not do: the
+default level is one run's own value, so only the others would be counted late.
+
+A training metric is noisy, and less so as the mean of more workers, so a lucky batch would decide. It counts
+by its mean over the last tenth of the steps so far. That lags all runs by one share, which keeps the ratios.
 """
 
 import math
@@ -161,13 +163,16 @@ def _reach(axes: Axes, curve: Series, level: float | None, sign: int) -> Reach:
     [places] = np.nonzero(sign * (curve.values - level) <= SLACK * abs(level))
     if not len(places):
         return Reach(axes.run, best, None)
-    point = curve[places[:1]]
-    times = point.times
+    first = int(places[0])
+    # From the first value at the level back to the one before, so that they rise as np.interp needs.
+    around = curve[[first, max(0, first - 1)]]
+    steps = np.interp([sign * level], sign * around.values, around.steps).round()
+    times = axes.times_of(steps)
     taken = (
-        point.steps,
+        steps,
         axes.training_seconds(times),
         axes.seconds_since_submission(times),
         axes.dollars(times),
     )
     effort = Effort(*(float(amount) if amount >= 0 else None for [amount] in taken))
-    return Reach(axes.run, best, effort, is_at_first_value=bool(places[0] == 0))
+    return Reach(axes.run, best, effort, is_at_first_value=first == 0)
