@@ -13,6 +13,7 @@ import os
 import shutil
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -36,7 +37,7 @@ from websockets.asyncio.client import connect
 from benchmarks import dashboard_data as data
 from dashboard.accounts.links import first_staff_user, sign_in_path
 from dashboard.accounts.models import Token
-from tests.serving import Server, chromium
+from tests.serving import CHROMIUM_FLAGS, Server, chromium
 from tests.support import start_command
 
 CLIENTS, EVENTS_PER_SECOND = 99, 1000
@@ -97,20 +98,32 @@ def drawing(server, headers, scale):
     rounds = round(10_000 * scale)
     wide = data.long_run(rounds, workers=16, metrics=100)
     tall = data.long_run(1, workers=1, metrics=1, points=100 * rounds)
-    with chromium(shutil.which("chromium")) as browser:
-        page = signed_in(browser, server)
-        for name, run, most in ((f"{rounds} rounds x 100 metrics", wide, 1500), ("one metric", tall, 1000)):
-            times = []  # the very first also loads Plotly into an empty cache
-            for _ in range(5):
-                page.goto("about:blank")
-                page.goto(f"{server.url}/runs/{run}/", wait_until="commit")
-                times.append(page.wait_for_function(ALL_DRAWN).json_value())
-            drawn = page.locator("#curves .js-plotly-plot").first.evaluate("plot => plot.data[0].y")
-            report(f"{name}, {100 * rounds} points: first drawing", times[0], "ms", most)
-            report("  median of 5", statistics.median(times), "ms", most)
-            report("  points in a curve", len(drawn), most=2000)
-            report("  spikes lost", data.SPIKE not in drawn, most=0)
+    program = shutil.which("chromium")
+    with chromium(program) as browser, tempfile.TemporaryDirectory() as folder:
+        # A private window has no cache on disk, so it compiles Plotly anew for every page.
+        profile = browser.browser_type.launch_persistent_context(
+            folder, executable_path=program, args=CHROMIUM_FLAGS
+        )
+        with profile:
+            for kind, window in (("a private window", browser), ("a profile on disk", profile)):
+                page = signed_in(window, server)
+                print(f"In {kind}:")
+                draw(page, f"{server.url}/runs/{wide}/", f"{rounds} rounds x 100 metrics", 1500)
+                draw(page, f"{server.url}/runs/{tall}/", f"one metric of {100 * rounds} points", 1000)
     asyncio.run(stop_reading(server, headers, wide))
+
+
+def draw(page, url, name, most):
+    times = []  # the very first also loads Plotly into an empty cache
+    for _ in range(5):
+        page.goto("about:blank")
+        page.goto(url, wait_until="commit")
+        times.append(page.wait_for_function(ALL_DRAWN).json_value())
+    drawn = page.locator("#curves .js-plotly-plot").first.evaluate("plot => plot.data[0].y")
+    report(f"{name}: first drawing", times[0], "ms", most)
+    report("  median of 5", statistics.median(times), "ms", most)
+    report("  points in a curve", len(drawn), most=2000)
+    report("  spikes lost", data.SPIKE not in drawn, most=0)
 
 
 async def stop_reading(server, headers, run):
@@ -171,7 +184,8 @@ async def follow_together(server, headers, run, count):
 
 
 def signed_in(browser, server):
-    page = browser.new_page(viewport={"width": 1440, "height": 900})
+    page = browser.new_page()
+    page.set_viewport_size({"width": 1440, "height": 900})
     page.set_default_timeout(300_000)
     page.goto(server.url + sign_in_path())
     return page
