@@ -73,7 +73,7 @@ def test_a_sweep_names_the_run_that_ended_lowest_in_every_face(script, admin_cli
     assert document["runs"][1]["metrics"]["train/val_loss"] == {"last": 0.86, "lowest": 0.86, "highest": 9}
     assert (late.state, figures(late, "train/class1199")) == ("FINISHED", (1199, 1199, 1199))
     assert "<strong>0.86</strong>" in admin_client.get(f"/experiments/{experiment}/").text
-    assert admin_client.get(f"/runs/{late}/").context["curves"][0]["name"] == "train/val_loss"
+    assert admin_client.get(f"/runs/{late}/").context["curves"][0].name == "train/val_loss"
     assert "train/class999" in admin_client.get(f"/runs/{late}/?curves=5").text
 
 

@@ -43,6 +43,8 @@ def assert_opens_whole(stored, database_url=""):
             torch.testing.assert_close(load(web.get(f"/api/{route}").content), then, rtol=0, atol=0)
         for page in ("/", "/experiments/1/", "/runs/1.2/", "/runs/2.1/", "/nodes/", "/history/"):
             assert web.get(page).status_code == 200, page
+        compared, *_ = web.get("/api/compare?runs=1.2,2.1&metric=train/loss&level=99").json()["runs"]
+        assert compared["reached"]["steps"] > 0 and compared["reached"]["training_seconds"] > 0
 
 
 def test_a_run_resumes_as_if_it_had_never_stopped(stored):

@@ -12,6 +12,7 @@ from scheduler_app.reports.compare.differences import differences
 from scheduler_app.reports.compare.reaching import Effort, Question, Race, Reach
 from scheduler_app.reports.figures.curves import curve_names
 from scheduler_app.reports.formats import UNKNOWN, duration, number, one_line, usd
+from scheduler_app.reports.run.axes import Axes
 from scheduler_app.reports.run.clock import total_seconds
 from scheduler_app.reports.run.headline_metric import LOSS, headline_metric, most_telling
 from scheduler_app.reports.run.losses import losses_of
@@ -81,7 +82,7 @@ class Comparison:
         columns = [
             self._ids(),
             self._states(),
-            _figures("STEPS", [run.steps_done or None for run in self.runs], "{:,}".format),
+            _figures("STEPS", [_steps_of(run) for run in self.runs], "{:,}".format),
             _figures("TOTAL TIME", [total_seconds(run) for run in self.runs], duration),
             _figures("COST", [run.cost_usd or None for run in self.runs], usd),
             *self._last_values(shown),
@@ -116,7 +117,7 @@ class Comparison:
             "state": run.state,
             "workers": run.settings["nodes"],
             "differs": {name: values[place] for name, values in self.differing.items()},
-            "total": {"steps": run.steps_done, "seconds": total_seconds(run), "usd": run.cost_usd},
+            "total": {"steps": _steps_of(run), "seconds": total_seconds(run), "usd": run.cost_usd},
             "lost": asdict(losses_of(run)),
             "best": reach.best,
             "reached": asdict(reach.effort) if reach.effort else None,
@@ -149,6 +150,11 @@ class Comparison:
         if rounds := result_rounds(self.runs):
             columns.append(_figures("RESULT ROUND", [rounds.get(run.pk) for run in self.runs], number))
         return columns
+
+
+def _steps_of(run: JobRun) -> int:
+    """The first release did not count them."""
+    return run.steps_done or Axes(run).steps_in(run.rounds_done)
 
 
 def _figures(name: str, values: list[Any], write: Callable[[Any], str]) -> tuple[Column, list[Cell]]:

@@ -52,7 +52,7 @@ class EventFile:
         self.seq = run.last_seq
 
         # Beyond the merged steps, the mean may still lack some workers.
-        [merged] = axes.steps_after(np.array([run.rounds_done - 1.0]))
+        merged = axes.steps_in(run.rounds_done)
         for name in line_names(run):
             series = series_of(axes, name, whole=True)
             news = series[series.steps >= self.last_steps.get(name, 0)]
@@ -74,4 +74,4 @@ class EventFile:
         news = axes.run.events.filter(seq__gt=self.seq or 0, seq__lte=axes.run.last_seq)
         rewinds = news.filter(kind=Kind.REWIND)
         places = [Place(rewind.round or 0, rewind.data.get("steps")) for rewind in rewinds]
-        return min((int(place.step_among(axes)) for place in places), default=None)
+        return min((place.step_among(axes) for place in places), default=None)

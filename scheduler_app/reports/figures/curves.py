@@ -99,7 +99,7 @@ def _place_of(axes: Axes, name: str, x: Axis, place: Place) -> float | None:
         # An evaluation's last point may be rounds earlier, and the loss has one in each.
         points = axes.run.metrics.filter(name__in=[name, "train/loss"], round__lt=place.rounds)
         return points.order_by("round").values_list(str(x), flat=True).last()
-    steps = np.array([place.step_among(axes)])
+    steps = np.array([place.step_among(axes)], float)
     [position] = _along(x, Series(steps, axes.times_of(steps), steps), axes).tolist()
     return position if position > 0 else None
 

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from scheduler_app.engine.events import Kind
 from scheduler_app.models import LIVE, JobRun
 from scheduler_app.reports.figures.style import GREY, literal
@@ -26,10 +24,8 @@ class Place(NamedTuple):
     rounds: int  # that were done before
     steps: int | None  # older runs did not note them
 
-    def step_among(self, axes: Axes) -> float:
-        if self.steps is not None:
-            return self.steps
-        return float(axes.steps_after(np.array([self.rounds - 1.0]))[0])
+    def step_among(self, axes: Axes) -> int:
+        return axes.steps_in(self.rounds) if self.steps is None else self.steps
 
 
 @dataclass

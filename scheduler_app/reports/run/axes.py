@@ -49,6 +49,10 @@ class Axes:
         unmerged = rounds + 1 - merged
         return np.asarray(ends[merged] + unmerged * (self.run.settings["local_steps"] or 0))
 
+    def steps_in(self, count: int) -> int:
+        """Of the run's first `count` rounds."""
+        return int(self.steps_after(np.array([count - 1.0]))[0])
+
     def times_of(self, steps: Numbers) -> Numbers:
         if not len(self._rounds):
             return np.full(len(steps), np.nan)
