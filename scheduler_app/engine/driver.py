@@ -239,6 +239,9 @@ class Driver:
     def _record_account(self) -> None:
         for session in self.sessions.values():
             session.count_bytes()
+        totals, progress = self.attempt.account.totals(), self.attempt.run.progress
         on_node = cast("ModelOnNode | None", self.sessions.merging_elsewhere)
-        totals = self.attempt.account.totals() | {"merged_on": on_node.node.depot.node if on_node else ""}
-        self.attempt.recorder.account(totals, self.attempt.run.progress.steps)
+        totals["merged_on"] = on_node.node.depot.node if on_node else ""
+        if self.attempt.assignment.settings.is_script:
+            totals["missed"] = {"steps": progress.missed_steps, "samples": progress.missed_samples}
+        self.attempt.recorder.account(totals, progress.steps)
