@@ -30,7 +30,7 @@ async def reshaped(
     means: list[Tensor] = []
     total = 0
     for session, weight in sessions.items() if lacking else ():
-        if tensors := await _fetch(session, lacking):
+        if tensors := await fetch_tensors(session, lacking):
             total += weight
             means = await asyncio.to_thread(_with, means or tensors, tensors, weight / total)
     if lacking and not means:
@@ -58,7 +58,7 @@ def _key(spec: TensorSpec) -> tuple[object, ...]:
     return spec.name, spec.dtype, spec.shape
 
 
-async def _fetch(session: WorkerSession, specs: list[TensorSpec]) -> list[Tensor]:
+async def fetch_tensors(session: WorkerSession, specs: list[TensorSpec]) -> list[Tensor]:
     """Empty if the worker is lost, or its own do not have these shapes, or its weights are not finite."""
     received: list[list[Tensor]] = []
 

@@ -607,6 +607,13 @@ class Fetched(FromWorker):
 
 
 @dataclass(frozen=True)
+class Deposited(FromWorker):
+    """A parcel other than an update is whole in the depot."""
+
+    parcel: ParcelName
+
+
+@dataclass(frozen=True)
 class Discarded(FromWorker):
     parcel: ParcelName
 
@@ -778,7 +785,7 @@ def collective_part_bytes(nodes: int) -> int:
 ScriptNotice = (
     Collective | WantFile | Started | PastTraining | Planned | FirstStep | CannotGoOn | Order | Result
 )
-CourierNotice = Fetched | Discarded | CutOff | TriedDoor | Echoed | ErrandDone
+CourierNotice = Fetched | Deposited | Discarded | CutOff | TriedDoor | Echoed | ErrandDone
 Notice = (
     Alive
     | Progressing

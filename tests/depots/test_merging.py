@@ -2,10 +2,12 @@
 lost or counted twice shows in it.
 """
 
+import asyncio
 import shutil
 
 import torch
 
+from scheduler_app.engine.depots.depot import Depot
 from tests.scripts.conftest import script  # noqa: F401
 from tests.support import until
 from tests.training import errors, exported, in_background, printed, resume, source, tools, warnings
@@ -20,7 +22,7 @@ SLOPES = """
     SLOPES = torch.linspace(1, 2, 40_000)
 
     def make_model():
-        return nn.ParameterList([torch.zeros(len(SLOPES))])
+        return nn.ParameterList([torch.zeros(len(SLOPES)), nn.Parameter(torch.ones(3), False)])
 
     def compute_loss(model):
         return -(model[0] * SLOPES).sum()
@@ -46,6 +48,18 @@ COUNTING = {
 
 def assert_took(steps, weights):
     torch.testing.assert_close(weights, steps * torch.linspace(1, 2, len(weights)), rtol=0.002, atol=0)
+
+
+def slow_home_line(monkeypatch, may_pass):
+    """Each download waits for that, or for its depot's loss, and then a little longer."""
+
+    async def download(self, *arguments, honest=Depot.download):
+        while not (may_pass() or self.lost.is_set()):
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(0.5)
+        return await honest(self, *arguments)
+
+    monkeypatch.setattr(Depot, "download", download)
 
 
 def said(run, words):
@@ -74,7 +88,10 @@ def test_it_gives_what_the_coordinator_gives_and_leaves_nothing(machines, train)
     )  # momentum comes home compressed
 
 
-def test_each_step_counts_once_when_a_depot_and_then_a_merging_machine_is_lost(machines, write_job, tmp_path):
+def test_each_step_counts_once_when_a_depot_and_then_a_merging_machine_is_lost(
+    machines, write_job, tmp_path, monkeypatch
+):
+    slow_home_line(monkeypatch, lambda: (tmp_path / "at 61").exists())
     machines.add(3)
     job = write_job(source(tools(tmp_path), "HELD = (29, 61)", SLOPES))
     with in_background(job, nodes=3, **COUNTING, **ON_NODE) as run:
@@ -95,6 +112,7 @@ def test_each_step_counts_once_when_a_depot_and_then_a_merging_machine_is_lost(m
     assert not said(run, "checkpoint of step")
     assert_took(96, exported(run)["0"])
     assert run.result["first"] == exported(run)["0"][0]
+    assert exported(run)["1"].tolist() == [1, 1, 1]  # frozen, and not yet home when its depot was lost
 
 
 def test_the_coordinator_takes_a_script_over_when_its_nodes_are_split(machines, script, settings):  # noqa: F811
@@ -141,3 +159,37 @@ def test_the_coordinator_merges_where_nodes_cannot_reach_each_other(machines, tr
     assert (run.state, errors(run)) == ("FINISHED", [])
     assert said(run, "The coordinator merges, since no node can: worker")
     machines.assert_nothing_is_left()
+
+
+def test_a_script_ends_with_its_checkpoint_home_although_worker_0_died_as_it_sent_a_state(
+    machines,
+    script,  # noqa: F811
+    monkeypatch,
+    settings,
+):
+    settings.ROUNDHOUSE_LINK_TIMEOUT = 600  # so that a wait for the rest of that state would outlast the test
+    slow_home_line(monkeypatch, lambda: True)
+    machines.add(2)
+    code = """
+        import roundhouse, torch
+
+        def dying(name):
+            yield b"x"
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        model = torch.nn.ParameterList([torch.zeros(400)])
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        run = roundhouse.join(model, optimizer)
+        if run.rank == 0 and once():
+            run.states.contents = dying
+        while run.step < 16:
+            optimizer.zero_grad()
+            (-model[0] * torch.linspace(1, 2, 400)).sum().backward()
+            optimizer.step()
+        run.finish()
+    """
+    run = script(code, nodes=2, local_steps=4, strategy="average", **ON_NODE)
+
+    assert (run.state, len(errors(run)), said(run, "was lost")) == ("FINISHED", 1, [])
+    assert_took(16, exported(run)["0"])
+    assert run.checkpoints[0]["state"] and run.checkpoints[0]["steps"] == 16

@@ -61,11 +61,14 @@ class Homecoming(Checkpoints):
     def __init__(self, attempt: Attempt, model: NodeMerger, pointers: list[Pointer]) -> None:
         super().__init__(attempt.assignment, model, pointers, attempt.recorder)
         self.timeline = attempt.timeline
+        self._run = attempt.run
+        self._best_at_home = attempt.run.progress.best  # its score
         self.bring_frozen_home: Callable[[], Awaitable[dict[str, Tensor]]] | None = None
         self._posted_state: PostedState | None = None  # like `state`, but still in the depot
         self._models: dict[str, Best] = {}  # that are staged, by name
         self._waiting: list[Save] = []
         self._under_way: Save | None = None
+        self._being_written: set[str] = set()
         self._download: asyncio.Task[tuple[Pointer, KeptState | None]] | None = None
         self._captured_at = self._next_at = -math.inf
         self._last: Capture | None = None
@@ -127,7 +130,7 @@ class Homecoming(Checkpoints):
             if not (is_same or under_way.best):
                 self._download.cancel()
         await self._committed()
-        while self._waiting:
+        while self._waiting or self._under_way:  # another caller may have begun the last
             self._bring_next()
             await self._committed()
 
@@ -182,28 +185,32 @@ class Homecoming(Checkpoints):
             if not download.cancelled():
                 news, state = download.result()
                 await self._commit(news, save.progress, state, save.at)
+                self._best_at_home = save.progress.best if save.best else self._best_at_home
                 self._next_at = self._began_at + max(INTERVAL, self.seconds_between)
         except LOST:
+            if save.best and self._run.progress.best == save.progress.best:  # or none would replace it
+                self._run.change_progress(best=self._best_at_home)
             if save.best or self._is_kept(save.progress.rounds):
                 what = "best model so far" if save.best else "checkpoint that keep-every asks for"
                 self.timeline.warn(f"The {what}, of step {save.progress.steps:,}, was lost with its machine.")
         finally:
+            self._staged -= self._being_written  # what was not committed is pruned
             self._under_way = None
 
     async def _write(self, save: Save) -> tuple[Pointer, KeptState | None]:
         """Returns what the pointer to it must name."""
-        news: Pointer = {
-            "file": await self._write_model(self.new_name("latest"), save.progress, save.capture)
-        }
+        name = self.new_name("latest")
+        self._being_written = {name}
+        news: Pointer = {"file": await self._write_model(name, save.progress, save.capture)}
         state = await self._state_of(save)
         if state:
             news["state"] = state.path
         if best := save.best:
             news["best"] = await self._write_model(best.name, best.progress, best.capture, is_best=True)
-        if frozen := await self._frozen():
+        if self.bring_frozen_home and (frozen := await self.bring_frozen_home()):
             news["frozen"] = self.new_name("frozen")
             await asyncio.to_thread(files.save, self.folder / news["frozen"], frozen)
-        self.bring_frozen_home = None
+            self.bring_frozen_home = None
         return news, state
 
     async def _write_model(
@@ -221,10 +228,3 @@ class Homecoming(Checkpoints):
         with suppress(*LOST):
             return await save.state.bring_home()
         return None
-
-    async def _frozen(self) -> dict[str, Tensor]:
-        try:
-            return await self.bring_frozen_home() if self.bring_frozen_home else {}
-        except LOST:
-            self.timeline.warn("The frozen weights were lost with their machine, so `export` will lack them.")
-            return {}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from scheduler_app.engine.depots.depot import Depot, DepotLost
 from scheduler_app.engine.depots.homecoming import LOST, Homecoming, PostedState
 from scheduler_app.engine.depots.merging_node import MergingNode
 from scheduler_app.engine.depots.node_merger import NodeMerger
+from scheduler_app.engine.reshaping import fetch_tensors
 from scheduler_app.engine.sessions.post import NotToBeHad, Post, Posting
 from scheduler_app.engine.sessions.session import Sessions
 from scheduler_app.engine.sessions.weights import exports_frozen
@@ -48,6 +50,7 @@ class ModelOnNode(SharedModel):
         merger = self._new_merger(at_home.merger.layout, self.attempt.run.progress)
         merger.at_home = at_home.merger_at_home
         self._use(merger, at_home.checkpoints.pointers)
+        at_home.checkpoints.model = merger  # Their task idles on, and must not hold the old one's memory.
 
     async def send_to_depot(self) -> None:
         await self.node.with_depot(self.merger.start_from_home)
@@ -65,9 +68,11 @@ class ModelOnNode(SharedModel):
             return posting
 
         async def bring_frozen_home() -> dict[str, Tensor]:
-            tensors = await depot.download(parcel, partial(_read_frozen, frozen), merger.exact_size)
-            self.attempt.account.carried("checkpoints", size - merger.exact_size)
-            return tensors
+            with suppress(*LOST):
+                tensors = await depot.download(parcel, partial(_read_frozen, frozen), merger.exact_size)
+                self.attempt.account.carried("checkpoints", size - merger.exact_size)
+                return tensors
+            return await self._frozen_from_a_worker(frozen)
 
         parcel, depot = (await self.node.with_depot(start)).parcel, self.node.depot
         if not math.isfinite(sum(merger.outcome.weight_squares)):
@@ -77,6 +82,16 @@ class ModelOnNode(SharedModel):
         self.checkpoints.drop_state()
         self.checkpoints.bring_frozen_home = bring_frozen_home if frozen else None
         self.checkpoints.offer(progress, ends_round=True)
+
+    async def _frozen_from_a_worker(self, frozen: list[TensorSpec]) -> dict[str, Tensor]:
+        """Empty if none is there, and then the next checkpoint asks again."""
+        for session in self.node.sessions.live:
+            if tensors := await fetch_tensors(session, frozen):
+                return {spec.name: tensor for spec, tensor in zip(frozen, tensors, strict=True)}
+        self.attempt.timeline.warn(
+            "The frozen weights were lost with their machine, so `export` may lack them."
+        )
+        return {}
 
     async def reshape(self, layout: Layout, snapshot: Snapshot, run: Situation) -> None:
         async with self.checkpoints.changing_weights():
@@ -157,7 +172,9 @@ class ModelOnNode(SharedModel):
     async def take_update(self, posting: Posting, fragments: list[int], buffers: list[int]) -> float:
         return await self.merger.take_update(posting, fragments, buffers)
 
-    async def take_state(self, posting: Posting, kept: m.Kept, name: str, *, at_once: bool) -> bool:
+    async def take_state(
+        self, posting: Posting, kept: m.Kept, name: str, *, at_once: bool, only_extends: bool
+    ) -> bool:
         checkpoints, depot, parcel = self.checkpoints, self.node.depot, posting.parcel
         path = checkpoints.new_name("state", "bin")
         received: list[KeptState] = []
@@ -167,7 +184,8 @@ class ModelOnNode(SharedModel):
                 raise DepotLost
             if not received:  # it is saved again with each result that its script logs
                 receive = partial(KeptState.receive, checkpoints.folder, path, name, kept)
-                received.append(await depot.download(parcel, receive))
+                state = await posting.post.unless_cut_short(parcel, depot.download(parcel, receive))
+                received.append(replace(state, only_extends=only_extends))
                 self.attempt.account.carried("state", parcel.size)
             return received[0]
 

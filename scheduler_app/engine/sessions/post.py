@@ -41,7 +41,9 @@ class MergingElsewhere(Protocol):
 
     async def take_update(self, posting: Posting, fragments: list[int], buffers: list[int]) -> float: ...
 
-    async def take_state(self, posting: Posting, kept: m.Kept, name: str, *, at_once: bool) -> bool:
+    async def take_state(
+        self, posting: Posting, kept: m.Kept, name: str, *, at_once: bool, only_extends: bool
+    ) -> bool:
         """Whether it is here, for a latecomer."""
 
     async def exact_bytes_again(self) -> Sequence[Bytes | Parcel]: ...
@@ -69,6 +71,7 @@ class Post:
         self._reposting: dict[str, bool] = {}  # whether each may still come
         self._trials: dict[int, str | None] = {}  # by depot: the problem, "" for none, None until it is known
         self._errands: dict[int, str | None] = {}  # the same, by ticket
+        self._depositing: set[str] = set()  # a script's states that are not yet whole in the depot
         self._has_echoed = False
         self._start: tuple[int, asyncio.Future[Parcel]] | None = None  # its size, and what waits for it
 
@@ -81,7 +84,11 @@ class Post:
 
     def send(self, message: m.ToWorker) -> None:
         """Ahead of all that waits in the outbox."""
-        self.is_routed |= isinstance(message, m.Route)
+        if isinstance(message, m.Route):
+            self.is_routed = True
+        if isinstance(message, m.Route) and not message.door:
+            self._depositing.clear()
+            self.changes.note()
         self._mail.put_nowait(message)
 
     async def keep_sending(self, link: Link) -> NoReturn:
@@ -141,6 +148,18 @@ class Post:
         finally:
             self._reposting.pop(reposting, None)
 
+    async def unless_cut_short(self, state: Parcel, work: Coroutine[Any, Any, Result]) -> Result:
+        """Raises NotToBeHad if the session ends before that is whole in the depot."""
+
+        async def give_up() -> NoReturn:
+            await self.changes.until(lambda: self.is_over and state.name in self._depositing)
+            raise NotToBeHad
+
+        return await alongside(work, give_up())
+
+    async def await_deposits(self) -> None:
+        await self.changes.until(lambda: not self._depositing)
+
     # From it.
 
     async def receive(self, message: m.FromWorker, link: Link) -> Posting | None:
@@ -152,6 +171,8 @@ class Post:
         if not isinstance(posted, m.Posted):
             raise ProtocolError(f"{type(posted).__name__} in place of its data")
         self.bytes_carried += size
+        if isinstance(message, m.Kept) and posted.depot is not None:
+            self._depositing.add(posted.parcel)
         return Posting(self, Parcel(posted.depot, posted.parcel, size))
 
     def take_start(self, posting: Posting) -> None:
@@ -175,6 +196,8 @@ class Post:
                 self._trials[notice.depot] = ""
             case m.ErrandDone() if notice.ticket in self._errands:
                 self._errands[notice.ticket] = notice.problem
+            case m.Deposited():
+                self._depositing.discard(notice.parcel)
             case m.Echoed():
                 self._has_echoed = True
         self.changes.note()

@@ -121,12 +121,16 @@ class ScriptSession(WorkerSession):
         path = checkpoints.new_name("state", "bin")
         name = f"{self.state_prefix}-{message.step}"
         kept = await KeptState.receive(checkpoints.folder, path, name, message, self.link.data(size))
-        if self.state.has_final and self.state.ready.restarts != "in place":
-            kept = replace(kept, only_extends=True)
+        kept = replace(kept, only_extends=self._is_past_its_own_end)
         attempt.account.carried("state", size)
         checkpoints.offer_state(kept, attempt.run.progress, awaits_files=self.rank == 0)
         self.tell(events.StateKept(message.step, message.seconds + time.monotonic() - began))
         attempt.replied.set()
+
+    @property
+    def _is_past_its_own_end(self) -> bool:
+        """A trainer that started from its state now would train on, although it may have stopped early."""
+        return self.state.has_final and self.state.ready.restarts != "in place"
 
     async def _take_posted_state(self, message: m.Kept, posting: Posting) -> None:
         """It comes home in the background, unless a latecomer waits for it."""
@@ -134,7 +138,9 @@ class ScriptSession(WorkerSession):
         assert elsewhere
         name = f"{self.state_prefix}-{message.step}"
         at_once = bool(self.attempt.run.workers_in(Phase.IDLE))
-        is_at_hand = await elsewhere.take_state(posting, message, name, at_once=at_once)
+        is_at_hand = await elsewhere.take_state(
+            posting, message, name, at_once=at_once, only_extends=self._is_past_its_own_end
+        )
         seconds = message.seconds + time.monotonic() - began
         self.tell(events.StateKept(message.step, seconds, is_at_hand, elsewhere.seconds_between_checkpoints))
         self.attempt.replied.set()
@@ -260,6 +266,7 @@ class ScriptSession(WorkerSession):
         with suppress(TimeoutError):
             await asyncio.wait_for(self.attempt.until(is_its_turn), EXIT_SECONDS)
         await self.files.fetch("all")
+        await self.post.await_deposits()
         if self.tasks.are_over:  # it was lost first
             return
         self.attempt.files.ended_ranks.add(self.rank)

@@ -380,7 +380,7 @@ class WorkerSession:
                 self._feed.take(notice)
             case m.FilesSent() | m.FilesLeft() | m.NeedFiles():
                 self.files.take(notice)
-            case m.Fetched() | m.Discarded() | m.TriedDoor() | m.Echoed() | m.ErrandDone():
+            case m.Fetched() | m.Deposited() | m.Discarded() | m.TriedDoor() | m.Echoed() | m.ErrandDone():
                 self.post.take_notice(notice)
             case m.CutOff():
                 self.post.take_notice(notice)

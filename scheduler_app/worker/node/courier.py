@@ -161,6 +161,8 @@ class Courier:
             with suppress(Closed):
                 lanes.put(parcel.name, parcel.data, can_wait=not parcel.is_update and bool(self._kept))
                 parcel.depot = lanes.number
+                if not parcel.is_update:
+                    self.coordinator.send(m.Deposited(parcel.name))
                 return
 
     # Doors.

@@ -45,6 +45,7 @@ class ScriptProtocol(WorkerProtocol):
         self._first_step = -1  # of those that the base lacks, for a fragment that has not been sent
         self._merged_step = -1  # the model holds the merge at this step, or did when it was there
         self._exact_step = -1  # the same, for the exact weights
+        self._step_seen_last = -1  # its loop ended with the merge at this step, under an earlier coordinator
         self._final_step: int | None = None
         self._exact: Values = None
         self._answered: m.Train | None = None
@@ -75,6 +76,8 @@ class ScriptProtocol(WorkerProtocol):
                 self.restore = self.restore if self._was_taken_over else None
                 self.ready = replace(self.ready, step=self._step, was_outrun=self._was_outrun)
                 self._answered = None
+                if self._is_finishing and self._merged_step == self._step:
+                    self._step_seen_last = self._merged_step
                 self._merged_step = -1
                 self._sent = {}
         return super().take(delivery)
@@ -223,7 +226,8 @@ class ScriptProtocol(WorkerProtocol):
             self._sent[fragment] = Sent(-1, restore.step - behind, restore.step - behind)
 
     def _take_final(self, step: int, values: Values) -> None:
-        if self._merged_step == step:  # the script has seen this merge, and may have changed the model since
+        # A script that has seen this merge may have changed the model since, as by loading its best.
+        if step in (self._merged_step, self._step_seen_last):
             self.weights.load_exact(values)
         else:
             self.weights.load(values)
