@@ -34,6 +34,7 @@ PUTTY_KEY = b"PuTTY-User-Key-File-"
 KEY_SEARCH_BYTES = 32 << 10
 # Nobody misses these, so they are not worth a word.
 UNMISSED = re.compile(r"\.git(hub|ignore|keep|attributes|modules)?|\.DS_Store|\.\w+_(cache|checkpoints)")
+ROOT_MARKS = (".project-root", ".here")  # Libraries find the top of a project by these.
 LARGEST_SHOWN = 3
 MAX_NAMED_FILES = 20_000  # in a folder that goes because it is named
 DESCRIBED_FOLDERS = 20
@@ -251,7 +252,8 @@ def _reason_to_stay(entry: os.DirEntry[str], ignoring: Ignoring | None) -> Reaso
     is_folder = entry.is_dir(follow_symlinks=False)
     if (is_folder or entry.is_symlink()) and _is_environment(Path(entry.path)):
         return Reason.ENVIRONMENT
-    if not is_visible(entry.name):
+    is_root_mark = entry.name in ROOT_MARKS and entry.is_file(follow_symlinks=False)
+    if not (is_visible(entry.name) or is_root_mark):
         return Reason.HIDDEN
     return Reason.IGNORED if ignoring and ignoring.ignores(entry.path, is_folder=is_folder) else None
 

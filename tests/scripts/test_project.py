@@ -183,7 +183,7 @@ def test_a_server_is_sent_only_what_changed(project, quiet_server, monkeypatch):
 
 def test_the_form_takes_include_with_the_file(staff, tmp_path):  # noqa: F811
     with zipfile.ZipFile(tmp_path / "code.zip", "w") as upload:
-        for name in ("train.py", ".project-root"):
+        for name in ("train.py", ".settings"):
             upload.writestr(name, "")
 
     def post(url, **fields):
@@ -191,10 +191,10 @@ def test_the_form_takes_include_with_the_file(staff, tmp_path):  # noqa: F811
         return staff.post(url, {"job": job, **fields})
 
     url = post("/submit/", kind="script").url
-    assert ".project-root (hidden)" in staff.get(url).text
-    fields = untouched(staff, url) | {"include": ".project-root"}
+    assert ".settings (hidden)" in staff.get(url).text
+    fields = untouched(staff, url) | {"include": ".settings"}
     assert "Replace the file" in staff.post(url, fields).context["form"].errors["include"][0]
     staff.post(f"/submit/?job={post(url, **fields).context['job'].pk}", fields)
     experiment = Experiment.objects.get()
-    assert experiment.settings["include"] == [".project-root"]
-    assert zipfile.ZipFile(experiment.job.bundle).namelist() == [".project-root", "train.py"]
+    assert experiment.settings["include"] == [".settings"]
+    assert zipfile.ZipFile(experiment.job.bundle).namelist() == [".settings", "train.py"]

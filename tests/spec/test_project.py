@@ -165,8 +165,8 @@ def test_outside_a_project_what_is_imported_or_named_goes(pack, tmp_path, monkey
 
 
 def test_include_and_arguments_bring_what_would_stay(pack, tmp_path):
-    header = "# /// script\n# [tool.roundhouse]\n# include = '.project-root'\n# ///\n"
-    going = {"train.py": header, "pyproject.toml": "", ".project-root": "", "a.ckpt": "", "named.pem": KEY}
+    header = "# /// script\n# [tool.roundhouse]\n# include = '.settings'\n# ///\n"
+    going = {"train.py": header, "pyproject.toml": "", ".settings": "", "a.ckpt": "", "named.pem": KEY}
     going |= {"data/a.txt": "", "conf/a.yaml": "", "run.yaml": "script: train.py\ninclude: '*.ckpt'\n"}
     staying = {".gitignore": "*.ckpt\ndata\nconf", "conf/.env": "", "conf/key.pem": KEY, "data/.env": ""}
     top = write_files(tmp_path / "project", going | staying)
@@ -176,10 +176,15 @@ def test_include_and_arguments_bring_what_would_stay(pack, tmp_path):
         given = request.settings(result.bundle.outline)
 
     assert result.names == set(going)
-    assert given["include"] == [".project-root", "*.ckpt", "conf/*", "named.pem"]
+    assert given["include"] == [".settings", "*.ckpt", "conf/*", "named.pem"]
     for pattern in ("..", "../home/.profile", "/etc/passwd", "."):
         with pytest.raises(BadInput, match="inside the job's folder"):
             pack(top, include=[pattern])
+
+
+def test_the_mark_of_a_projects_top_goes_although_it_is_hidden(pack, tmp_path):
+    top = write_files(tmp_path / "project", {".project-root": "# Do not delete.", ".here/token": ""})
+    assert pack(top).names == {".project-root"}
 
 
 def test_python_path_is_kept_in_the_project_and_copied_from_elsewhere(pack, tmp_path, monkeypatch):
