@@ -50,7 +50,7 @@ def send_along(needs: Needs, selection: Selection) -> Recipe:
             refuse_home(package)
             selection.add_folder(package, ignoring_in(package))
         elif not _goes(package, selection):
-            selection.add_named(package, MAX_BYTES)
+            selection.add_package(package)
     for path in needs.files:
         selection.add_named(path, MAX_BYTES)
     for path in (*needs.packages, *needs.files):

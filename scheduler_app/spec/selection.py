@@ -22,7 +22,7 @@ from scheduler_app.protocol.outside import is_in_the_way, name_for, path_for
 from scheduler_app.spec import archive
 from scheduler_app.spec.archive import CLUTTER, check_limits, is_visible
 from scheduler_app.spec.contents import MAX_HELD_NAMES, MAX_LEFT_BEHIND, Contents, LeftBehind, Reason
-from scheduler_app.spec.ignoring import Ignoring, holds_home
+from scheduler_app.spec.ignoring import Ignoring, holds_home, ignoring_in
 from scheduler_app.spec.project import absolute
 from scheduler_app.units import counted, size
 
@@ -94,16 +94,18 @@ class Selection:
 
     def add_named(self, path: Path, most_bytes: int) -> None:
         """What the code or an argument seems to name. It goes even if git ignores it."""
+        if not self._may_be_named(path):
+            return
         name = self.name_of(path)
-        is_allowed = stays_inside(name) and not is_in_the_way(name) and all(map(is_visible, name.split("/")))
-        if not is_allowed or self.start.is_relative_to(path) or holds_home(path) or self._is_data(str(path)):
-            return
-        if not all(map(is_visible, _beyond(path.resolve(), self.top.resolve()))) or _is_environment(path):
-            return
         if _is_within(path, most_bytes):
             self._add_asked_for(path)
         elif name not in self.files and name not in self.folders:
             self._leave(name, str(path), Reason.LARGE)
+
+    def add_package(self, folder: Path) -> None:
+        """One that the environment installs. It goes as a project does, without what its git ignores."""
+        if folder.is_dir() and self._may_be_named(folder):
+            self._add_asked_for(folder, ignoring_in(folder))
 
     def add_included(self, patterns: Sequence[str]) -> None:
         """As in a shell, a wildcard matches no hidden name. Nor does it match a private key."""
@@ -171,7 +173,14 @@ class Selection:
             entry.holds = None  # The list must stay small, since it is stored and sent with each try.
         return described
 
-    def _add_asked_for(self, path: Path) -> None:
+    def _may_be_named(self, path: Path) -> bool:
+        name = self.name_of(path)
+        is_allowed = stays_inside(name) and not is_in_the_way(name) and all(map(is_visible, name.split("/")))
+        if not is_allowed or self.start.is_relative_to(path) or holds_home(path) or self._is_data(str(path)):
+            return False
+        return all(map(is_visible, _beyond(path.resolve(), self.top.resolve()))) and not _is_environment(path)
+
+    def _add_asked_for(self, path: Path, ignoring: Ignoring | None = None) -> None:
         if self.is_behind_link(self.name_of(path)):
             path = self.top / os.path.relpath(path.resolve(), self.top.resolve())
         name = self.name_of(path)
@@ -179,7 +188,7 @@ class Selection:
         if path.is_file():
             self._add_file(name, str(path))
         elif path.is_dir():
-            self.add_folder(path)
+            self.add_folder(path, ignoring)
         if len(self.files) > count:
             self._asked_for.append(name)
 

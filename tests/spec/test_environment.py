@@ -159,3 +159,10 @@ def test_a_lone_script_takes_what_its_requirements_name_also_to_a_server(pack, t
         names = set(snapshot.namelist())
     assert names == {"train.py", "requirements.txt", "_outside/pins.txt", "_outside/lib/setup.py"}
     assert result.bundle.outline.recipe.inputs == sorted(names - {"train.py"})
+
+
+def test_a_package_beside_the_project_goes_without_what_it_ignores(packed, tmp_path):
+    write_files(tmp_path / "lib", {"setup.py": "", ".gitignore": "logins.py", "logins.py": ""})
+    result = packed({"requirements.txt": "-e ../lib"})
+    assert result.names == {"train.py", "requirements.txt", "_outside/lib/setup.py"}
+    assert set(result.left) == {"../lib/logins.py"}
