@@ -35,6 +35,7 @@ class Reason(StrEnum):
     LARGE = "too large to go unasked"
     LINK = "a link that leads out of the project"
     KEY = "a private key"
+    SECRET = "named like a secret"
     IGNORED = "ignored by git"
     UNNAMED = "not imported or named"
     HIDDEN = "hidden"
@@ -79,7 +80,7 @@ class Contents(BaseModel):
 
 def fix_for(left: LeftBehind, layout: Layout) -> str:
     path = layout.from_start(left.path)
-    if posixpath.basename(path).startswith(".env"):
+    if posixpath.basename(path).startswith(".env") or path.endswith(".env"):
         return f"Pass its variables with --env NAME, or send it with --include {shlex.quote(path)}."
     if path.rpartition("/")[2] in (".", ".."):
         return "If it is needed, name it with --include or --data."

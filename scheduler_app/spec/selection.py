@@ -1,7 +1,7 @@
 """Chooses the files of a snapshot, and keeps account of what stays behind and why.
 
-Strangers own the machines. So a hidden file or a private key goes only if `include` names it, and a link in
-a project goes as a link, or not at all.
+Strangers own the machines. So a hidden file, a private key or a file of secrets goes only if `include` names
+it, and a link in a project goes as a link, or not at all.
 """
 
 import glob
@@ -32,6 +32,11 @@ PRIVATE_KEY = re.compile(
 )
 PUTTY_KEY = b"PuTTY-User-Key-File-"
 KEY_SEARCH_BYTES = 32 << 10
+SECRET_NAME = re.compile(
+    r".+\.env|kaggle\.json|client_secret.*\.json"
+    r"|(.+[._-])?(secrets|credentials|api[_-]?keys?|hf[_-]token)(\.(json|ya?ml|toml|txt|ini|cfg))?",
+    re.IGNORECASE,
+)
 # Nobody misses these, so they are not worth a word.
 UNMISSED = re.compile(r"\.git(hub|ignore|keep|attributes|modules)?|\.DS_Store|\.\w+_(cache|checkpoints)")
 ROOT_MARKS = (".project-root", ".here")  # Libraries find the top of a project by these.
@@ -60,7 +65,7 @@ class Selection:
         self._data = tuple(f"{path}/" for path in data)
         self._sizes: dict[str, int] = {}
         self._left: dict[str, Left] = {}
-        self._trusted: set[str] = set()  # These go even if they hold a key.
+        self._trusted: set[str] = set()  # These go even if they hold a secret.
         self._asked_for: list[str] = []
 
     def name_of(self, path: Path) -> str:
@@ -145,14 +150,16 @@ class Selection:
     def finish(self, project: str = "") -> Contents:
         """Only now is any file read, so that too many are refused quickly."""
         self._check_limits()
-        for name in [name for name in self.files.keys() - self._trusted if _is_private_key(self.files[name])]:
-            del self._sizes[name]
-            self._leave(name, self.files.pop(name), Reason.KEY)
+        for name in self.files.keys() - self._trusted:
+            if why := _secret_in(self.files[name]):
+                del self._sizes[name]
+                self._leave(name, self.files.pop(name), why)
+        asked_for = [name for name in self._asked_for if name not in self._left]
         return Contents(
             project=storable(project),
             files=len(self.files),
             size=sum(self._sizes.values()),
-            asked_for=[storable(path_for(name)) for name in self._asked_for[:MAX_LEFT_BEHIND]],
+            asked_for=[storable(path_for(name)) for name in asked_for[:MAX_LEFT_BEHIND]],
             left_behind=self._left_behind(),
         )
 
@@ -290,6 +297,12 @@ def _is_within(path: Path, most_bytes: int) -> bool:
         if most_bytes < 0 or count > MAX_NAMED_FILES:
             return False
     return True
+
+
+def _secret_in(path: str) -> Reason | None:
+    if SECRET_NAME.fullmatch(posixpath.basename(path)):
+        return Reason.SECRET
+    return Reason.KEY if _is_private_key(path) else None
 
 
 def _is_private_key(path: str) -> bool:

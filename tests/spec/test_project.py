@@ -182,6 +182,18 @@ def test_include_and_arguments_bring_what_would_stay(pack, tmp_path):
             pack(top, include=[pattern])
 
 
+def test_a_file_of_secrets_goes_only_if_include_names_it(pack, tmp_path):
+    going = {"conf/a.yaml": "", "conf/secrets.py": "", "tokens.txt": "", "paths.env": ""}
+    staying = {"prod.env": "", "kaggle.json": "", "hf_token": "", "conf/local/credentials.yml": ""}
+    top = write_files(tmp_path / "project", going | staying | {".gitignore": "local/"})
+
+    result = pack(top, args=["--config-dir", "conf"], include=["paths.env", "*.json"])
+
+    assert result.names == {*going, "conf/local/"}
+    assert result.left == dict.fromkeys(staying, Reason.SECRET)
+    assert result.bundle.outline.contents.asked_for == ["conf"]
+
+
 def test_the_mark_of_a_projects_top_goes_although_it_is_hidden(pack, tmp_path):
     top = write_files(tmp_path / "project", {".project-root": "# Do not delete.", ".here/token": ""})
     assert pack(top).names == {".project-root"}
