@@ -130,15 +130,15 @@ def test_any_python_of_a_command_is_told_and_a_second_try_sends_little(project, 
 
 
 def test_native_savers_are_heard_and_caches_raise_no_alarm(tmp_path):
-    """This one takes the temporary folder for an ordinary one."""
+    """This one takes the temporary folder for an ordinary one, and has another in its place."""
     top = write_files(tmp_path / "rank" / "job", {"a.py": ""})
     brief = dict.fromkeys(["top", "start", "nest"], str(top)) | {"named": [], "left_behind": []}
     brief |= {"cache": str(tmp_path / "ours"), "pipe": str(tmp_path / "heard")}
     write_files(tmp_path, {"brief": json.dumps(brief), "heard": ""})
     code = """
-import os, sys
+import os, sys, tempfile
 from scheduler_app.worker.commands import watching
-watching.TEMPORARY = ()
+watching.TEMPORARY = (f"{sys.argv[1]}/temporary/",)
 watching.Watcher._tell = lambda self, subject, text: print(os.path.basename(subject))
 watching.watch()
 import safetensors.torch, torch
@@ -148,10 +148,14 @@ for name in ("ours", ".triton", "hf_cache", "site-packages", "scratch", "torch",
         safetensors.torch.save_file({}, f"{folder}/model.safetensors")
     else:
         torch.save({}, f"{folder}/model.pt")
+os.makedirs(chosen := f"{sys.argv[1]}/temporary/chosen")
+open(f"{sys.argv[1]}/temporary/notes.txt", "w").close()
+for folder in (chosen, tempfile.mkdtemp(dir=chosen)):
+    torch.save({}, f"{folder}/model.pt")
 """
     variables = {watching.BRIEF: str(tmp_path / "brief"), "TMPDIR": str(tmp_path / "scratch")}
     heard = subprocess.check_output([sys.executable, "-c", code, str(tmp_path)], env=os.environ | variables)
-    assert heard.split() == [b"torch", b"tensors"]
+    assert heard.split() == [b"torch", b"tensors", b"chosen"]
 
 
 def test_a_server_is_sent_only_what_changed(project, quiet_server, monkeypatch):  # noqa: F811

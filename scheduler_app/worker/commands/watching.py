@@ -107,7 +107,7 @@ class Watcher:
     def _wrap_saver(self, module: ModuleType, name: str, position: int) -> None:
         def save(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             for path in arguments[position : position + 1]:
-                self._check(self._on_write, path)
+                self._check(self._on_save, path)
             return original(*arguments, **options)
 
         if hasattr(module, name):
@@ -168,11 +168,14 @@ class Watcher:
             if matching := [place for place in places if place == path or Path(place).match(pattern)]:
                 self._tell_of_left(matching[0], f"listed {self._shown(path)}", others=len(matching) - 1)
 
-    def _on_write(self, given: str) -> None:
+    def _on_save(self, given: str) -> None:
+        self._on_write(given, is_model=True)
+
+    def _on_write(self, given: str, *, is_model: bool = False) -> None:
         path = os.path.realpath(given)
         if _is_under(path, self.brief["nest"]):
             self._make_way(path)
-        elif self._is_a_result(path):
+        elif self._is_a_result(path, is_model=is_model):
             text = f"The code writes {path}, which is outside the project and does not come back."
             self._tell(os.path.dirname(path), f"{text} Write it to a relative path, such as outputs/.")
 
@@ -196,11 +199,12 @@ class Watcher:
         """Libraries look in many places for what is not there, so only the user's own lines count."""
         return not (self._is_temporary(path) or self._is_machines(path)) and self._is_users_call()
 
-    def _is_a_result(self, path: str) -> bool:
-        """A temporary folder holds results only if an argument names it, as in --output_dir /tmp/out."""
+    def _is_a_result(self, path: str, *, is_model: bool) -> bool:
+        """A temporary folder holds one if an argument names it, or a model is saved under a chosen name."""
         is_ours = _caller().startswith(OUR_CODE)
         is_named = any(_is_under(path, folder) for folder in self.brief["named"])
-        return not self._is_machines(path) and (is_named or not self._is_temporary(path)) and not is_ours
+        is_meant = is_named or (is_model and _is_chosen_in_temporary(path))
+        return not self._is_machines(path) and (is_meant or not self._is_temporary(path)) and not is_ours
 
     def _is_temporary(self, path: str) -> bool:
         own = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
@@ -244,6 +248,12 @@ class Watcher:
 
 def _is_under(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder}/")
+
+
+def _is_chosen_in_temporary(path: str) -> bool:
+    """As /tmp/out is. The names that `tempfile` makes have tmp in them."""
+    names = (path.removeprefix(folder) for folder in TEMPORARY if path.startswith(folder))
+    return any("tmp" not in name for name in names)
 
 
 def _is_standard(file: str) -> bool:
