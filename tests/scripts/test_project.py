@@ -150,7 +150,9 @@ for name in ("ours", ".triton", "hf_cache", "site-packages", "scratch", "torch",
         torch.save({}, f"{folder}/model.pt")
 os.makedirs(chosen := f"{sys.argv[1]}/temporary/chosen")
 open(f"{sys.argv[1]}/temporary/notes.txt", "w").close()
-for folder in (chosen, tempfile.mkdtemp(dir=chosen)):
+os.mkdir(handed_over := f"{sys.argv[1]}/rank/looks")
+os.mkdir(kept := f"{sys.argv[1]}/rank.states")
+for folder in (chosen, tempfile.mkdtemp(dir=chosen), handed_over, kept):
     torch.save({}, f"{folder}/model.pt")
 """
     variables = {watching.BRIEF: str(tmp_path / "brief"), "TMPDIR": str(tmp_path / "scratch")}

@@ -34,6 +34,8 @@ TEMPORARY = ("/tmp/", "/var/tmp/", "/private/", "/var/folders/")
 SYSTEM = ("/dev/", "/proc/", "/sys/", "/run/", "/etc/", "/usr/", "/var/log/")
 CACHE_WORDS = ("cache", "-packages/", "/.", "/nltk_data", "/scikit_learn_data")
 CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "MPLCONFIGDIR", "WANDB_DIR")
+# What follows the path of the rank's folder where we save: scripts/handover.py, and the kept states.
+OUR_SAVES = ("/looks/", ".")
 # These look at a path with no thought of reading it.
 INCIDENTAL = {"makedirs", "mkdir", "realpath", "resolve", "rmtree", "samefile", "_samefile"}
 WRAPPERS = {"wrapped", "_fetching_first", "_open", "_mkdir"}  # ours, around the user's calls
@@ -169,7 +171,8 @@ class Watcher:
                 self._tell_of_left(matching[0], f"listed {self._shown(path)}", others=len(matching) - 1)
 
     def _on_save(self, given: str) -> None:
-        self._on_write(given, is_model=True)
+        if not os.path.realpath(given).startswith(tuple(self.rank_folder + own for own in OUR_SAVES)):
+            self._on_write(given, is_model=True)
 
     def _on_write(self, given: str, *, is_model: bool = False) -> None:
         path = os.path.realpath(given)
