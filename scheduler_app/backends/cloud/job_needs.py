@@ -75,6 +75,8 @@ def path_warnings(job: Job, wanted: Settings, *, may_look: bool) -> list[str]:
     given = [*map(str, wanted.params.values()), *(wanted.args or []), *wanted.variables.values()]
     places = {text.rpartition("=")[2]: "The settings name" for text in given} | dict(_texts(job))
     paths = [text for text in places if PATH.fullmatch(text) and not ON_EVERY_NODE.match(text)]
+    if wanted.is_script:  # Its project and data may lie above it, and the node says what it misses there.
+        paths = [path for path in paths if not path.startswith("../")]
     local = [path for path in paths if PERSONAL.match(path) or (may_look and _exists(path))]
     return [
         f"{places[path]} {path}, which no rented machine has. If it is read, put it in the job's folder "

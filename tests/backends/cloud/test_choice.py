@@ -89,5 +89,7 @@ def test_paths_that_only_this_machine_has_are_warned_of(vast, write_job, tmp_pat
     # A user of the server learns nothing of its disk.
     assert warned(given, user=admin_user) == [settings, personal]
     assert not warned({"params": given["params"]})
+    of_script = Settings(args=["--out", "../models"])
+    assert len(job_needs.path_warnings(job, of_script, may_look=False)) == 1
     assert job_needs.may_compile(job) and not job_needs.may_compile(actions.snapshot(write_job()))
     assert Experiment.objects.count() == 3
