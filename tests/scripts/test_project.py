@@ -204,3 +204,10 @@ def test_the_form_takes_include_with_the_file(staff, tmp_path):  # noqa: F811
     experiment = Experiment.objects.get()
     assert experiment.settings["include"] == [".settings"]
     assert zipfile.ZipFile(experiment.job.bundle).namelist() == [".settings", "train.py"]
+
+
+def test_a_typo_in_a_hydra_script_is_named_although_hydra_only_exits(project):
+    hydra = "def main(task):\n    try:\n        task()\n    except Exception:\n        raise SystemExit(1)"
+    script = "from hydra.running import main\nmain(lambda: misspelt)"
+    write_files(project / "code", {"hydra/__init__.py": "", "hydra/running.py": hydra, "train.py": script})
+    assert "train.py, line 2: NameError" in ran("train.py", args=[], max_restarts=0).message.splitlines()[0]

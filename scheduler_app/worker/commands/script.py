@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import threading
+import traceback
 import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -53,9 +54,16 @@ def run_script(channel: Channel, setup: m.Setup, workspace: m.Workspace) -> NoRe
             raise
         if script.run:
             script.run.send_last_values()
-        channel.send(describe(error, workspace.folder))
+        channel.send(describe(_behind_hydras_exit(error), workspace.folder))
         sys.exit(1)
     sys.exit(0)
+
+
+def _behind_hydras_exit(error: BaseException) -> BaseException:
+    """Hydra prints the script's error and exits, so its own exception holds only a status."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_hydras = isinstance(error, SystemExit) and modules[-1].startswith("hydra.")
+    return error.__context__ if is_hydras and error.__context__ else error
 
 
 def environment_of(setup: m.Setup) -> dict[str, Any]:
