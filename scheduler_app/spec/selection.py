@@ -1,7 +1,7 @@
 """Chooses the files of a snapshot, and keeps account of what stays behind and why.
 
-Strangers own the machines. So a hidden file or a private key goes only if `include` names it, and a link in
-a project goes as a link, or not at all.
+Strangers own the machines. So a hidden file, a private key or a file of secrets goes only if `include` names
+it, and a link in a project goes as a link, or not at all.
 """
 
 import glob
@@ -22,7 +22,7 @@ from scheduler_app.protocol.outside import is_in_the_way, name_for, path_for
 from scheduler_app.spec import archive
 from scheduler_app.spec.archive import CLUTTER, check_limits, is_visible
 from scheduler_app.spec.contents import MAX_HELD_NAMES, MAX_LEFT_BEHIND, Contents, LeftBehind, Reason
-from scheduler_app.spec.ignoring import Ignoring, holds_home
+from scheduler_app.spec.ignoring import Ignoring, holds_home, ignoring_in
 from scheduler_app.spec.project import absolute
 from scheduler_app.units import counted, size
 
@@ -32,8 +32,14 @@ PRIVATE_KEY = re.compile(
 )
 PUTTY_KEY = b"PuTTY-User-Key-File-"
 KEY_SEARCH_BYTES = 32 << 10
+SECRET_NAME = re.compile(
+    r".+\.env|kaggle\.json|client_secret.*\.json"
+    r"|(.+[._-])?(secrets|credentials|api[_-]?keys?|hf[_-]token)(\.(json|ya?ml|toml|txt|ini|cfg))?",
+    re.IGNORECASE,
+)
 # Nobody misses these, so they are not worth a word.
 UNMISSED = re.compile(r"\.git(hub|ignore|keep|attributes|modules)?|\.DS_Store|\.\w+_(cache|checkpoints)")
+ROOT_MARKS = (".project-root", ".here")  # Libraries find the top of a project by these.
 LARGEST_SHOWN = 3
 MAX_NAMED_FILES = 20_000  # in a folder that goes because it is named
 DESCRIBED_FOLDERS = 20
@@ -59,7 +65,7 @@ class Selection:
         self._data = tuple(f"{path}/" for path in data)
         self._sizes: dict[str, int] = {}
         self._left: dict[str, Left] = {}
-        self._trusted: set[str] = set()  # These go even if they hold a key.
+        self._trusted: set[str] = set()  # These go even if they hold a secret.
         self._asked_for: list[str] = []
 
     def name_of(self, path: Path) -> str:
@@ -93,16 +99,18 @@ class Selection:
 
     def add_named(self, path: Path, most_bytes: int) -> None:
         """What the code or an argument seems to name. It goes even if git ignores it."""
+        if not self._may_be_named(path):
+            return
         name = self.name_of(path)
-        is_allowed = stays_inside(name) and not is_in_the_way(name) and all(map(is_visible, name.split("/")))
-        if not is_allowed or self.start.is_relative_to(path) or holds_home(path) or self._is_data(str(path)):
-            return
-        if not all(map(is_visible, _beyond(path.resolve(), self.top.resolve()))) or _is_environment(path):
-            return
         if _is_within(path, most_bytes):
             self._add_asked_for(path)
         elif name not in self.files and name not in self.folders:
             self._leave(name, str(path), Reason.LARGE)
+
+    def add_package(self, folder: Path) -> None:
+        """One that the environment installs. It goes as a project does, without what its git ignores."""
+        if folder.is_dir() and self._may_be_named(folder):
+            self._add_asked_for(folder, ignoring_in(folder))
 
     def add_included(self, patterns: Sequence[str]) -> None:
         """As in a shell, a wildcard matches no hidden name. Nor does it match a private key."""
@@ -142,14 +150,16 @@ class Selection:
     def finish(self, project: str = "") -> Contents:
         """Only now is any file read, so that too many are refused quickly."""
         self._check_limits()
-        for name in [name for name in self.files.keys() - self._trusted if _is_private_key(self.files[name])]:
-            del self._sizes[name]
-            self._leave(name, self.files.pop(name), Reason.KEY)
+        for name in self.files.keys() - self._trusted:
+            if why := _secret_in(self.files[name]):
+                del self._sizes[name]
+                self._leave(name, self.files.pop(name), why)
+        asked_for = [name for name in self._asked_for if name not in self._left]
         return Contents(
             project=storable(project),
             files=len(self.files),
             size=sum(self._sizes.values()),
-            asked_for=[storable(path_for(name)) for name in self._asked_for[:MAX_LEFT_BEHIND]],
+            asked_for=[storable(path_for(name)) for name in asked_for[:MAX_LEFT_BEHIND]],
             left_behind=self._left_behind(),
         )
 
@@ -170,7 +180,14 @@ class Selection:
             entry.holds = None  # The list must stay small, since it is stored and sent with each try.
         return described
 
-    def _add_asked_for(self, path: Path) -> None:
+    def _may_be_named(self, path: Path) -> bool:
+        name = self.name_of(path)
+        is_allowed = stays_inside(name) and not is_in_the_way(name) and all(map(is_visible, name.split("/")))
+        if not is_allowed or self.start.is_relative_to(path) or holds_home(path) or self._is_data(str(path)):
+            return False
+        return all(map(is_visible, _beyond(path.resolve(), self.top.resolve()))) and not _is_environment(path)
+
+    def _add_asked_for(self, path: Path, ignoring: Ignoring | None = None) -> None:
         if self.is_behind_link(self.name_of(path)):
             path = self.top / os.path.relpath(path.resolve(), self.top.resolve())
         name = self.name_of(path)
@@ -178,7 +195,7 @@ class Selection:
         if path.is_file():
             self._add_file(name, str(path))
         elif path.is_dir():
-            self.add_folder(path)
+            self.add_folder(path, ignoring)
         if len(self.files) > count:
             self._asked_for.append(name)
 
@@ -251,7 +268,8 @@ def _reason_to_stay(entry: os.DirEntry[str], ignoring: Ignoring | None) -> Reaso
     is_folder = entry.is_dir(follow_symlinks=False)
     if (is_folder or entry.is_symlink()) and _is_environment(Path(entry.path)):
         return Reason.ENVIRONMENT
-    if not is_visible(entry.name):
+    is_root_mark = entry.name in ROOT_MARKS and entry.is_file(follow_symlinks=False)
+    if not (is_visible(entry.name) or is_root_mark):
         return Reason.HIDDEN
     return Reason.IGNORED if ignoring and ignoring.ignores(entry.path, is_folder=is_folder) else None
 
@@ -279,6 +297,12 @@ def _is_within(path: Path, most_bytes: int) -> bool:
         if most_bytes < 0 or count > MAX_NAMED_FILES:
             return False
     return True
+
+
+def _secret_in(path: str) -> Reason | None:
+    if SECRET_NAME.fullmatch(posixpath.basename(path)):
+        return Reason.SECRET
+    return Reason.KEY if _is_private_key(path) else None
 
 
 def _is_private_key(path: str) -> bool:

@@ -130,15 +130,15 @@ def test_any_python_of_a_command_is_told_and_a_second_try_sends_little(project, 
 
 
 def test_native_savers_are_heard_and_caches_raise_no_alarm(tmp_path):
-    """This one takes the temporary folder for an ordinary one."""
+    """This one takes the temporary folder for an ordinary one, and has another in its place."""
     top = write_files(tmp_path / "rank" / "job", {"a.py": ""})
     brief = dict.fromkeys(["top", "start", "nest"], str(top)) | {"named": [], "left_behind": []}
     brief |= {"cache": str(tmp_path / "ours"), "pipe": str(tmp_path / "heard")}
     write_files(tmp_path, {"brief": json.dumps(brief), "heard": ""})
     code = """
-import os, sys
+import os, sys, tempfile
 from scheduler_app.worker.commands import watching
-watching.TEMPORARY = ()
+watching.TEMPORARY = (f"{sys.argv[1]}/temporary/",)
 watching.Watcher._tell = lambda self, subject, text: print(os.path.basename(subject))
 watching.watch()
 import safetensors.torch, torch
@@ -148,10 +148,16 @@ for name in ("ours", ".triton", "hf_cache", "site-packages", "scratch", "torch",
         safetensors.torch.save_file({}, f"{folder}/model.safetensors")
     else:
         torch.save({}, f"{folder}/model.pt")
+os.makedirs(chosen := f"{sys.argv[1]}/temporary/chosen")
+open(f"{sys.argv[1]}/temporary/notes.txt", "w").close()
+os.mkdir(handed_over := f"{sys.argv[1]}/rank/looks")
+os.mkdir(kept := f"{sys.argv[1]}/rank.states")
+for folder in (chosen, tempfile.mkdtemp(dir=chosen), handed_over, kept):
+    torch.save({}, f"{folder}/model.pt")
 """
     variables = {watching.BRIEF: str(tmp_path / "brief"), "TMPDIR": str(tmp_path / "scratch")}
     heard = subprocess.check_output([sys.executable, "-c", code, str(tmp_path)], env=os.environ | variables)
-    assert heard.split() == [b"torch", b"tensors"]
+    assert heard.split() == [b"torch", b"tensors", b"chosen"]
 
 
 def test_a_server_is_sent_only_what_changed(project, quiet_server, monkeypatch):  # noqa: F811
@@ -183,7 +189,7 @@ def test_a_server_is_sent_only_what_changed(project, quiet_server, monkeypatch):
 
 def test_the_form_takes_include_with_the_file(staff, tmp_path):  # noqa: F811
     with zipfile.ZipFile(tmp_path / "code.zip", "w") as upload:
-        for name in ("train.py", ".project-root"):
+        for name in ("train.py", ".settings"):
             upload.writestr(name, "")
 
     def post(url, **fields):
@@ -191,10 +197,17 @@ def test_the_form_takes_include_with_the_file(staff, tmp_path):  # noqa: F811
         return staff.post(url, {"job": job, **fields})
 
     url = post("/submit/", kind="script").url
-    assert ".project-root (hidden)" in staff.get(url).text
-    fields = untouched(staff, url) | {"include": ".project-root"}
+    assert ".settings (hidden)" in staff.get(url).text
+    fields = untouched(staff, url) | {"include": ".settings"}
     assert "Replace the file" in staff.post(url, fields).context["form"].errors["include"][0]
     staff.post(f"/submit/?job={post(url, **fields).context['job'].pk}", fields)
     experiment = Experiment.objects.get()
-    assert experiment.settings["include"] == [".project-root"]
-    assert zipfile.ZipFile(experiment.job.bundle).namelist() == [".project-root", "train.py"]
+    assert experiment.settings["include"] == [".settings"]
+    assert zipfile.ZipFile(experiment.job.bundle).namelist() == [".settings", "train.py"]
+
+
+def test_a_typo_in_a_hydra_script_is_named_although_hydra_only_exits(project):
+    hydra = "def main(task):\n    try:\n        task()\n    except Exception:\n        raise SystemExit(1)"
+    script = "from hydra.running import main\nmain(lambda: misspelt)"
+    write_files(project / "code", {"hydra/__init__.py": "", "hydra/running.py": hydra, "train.py": script})
+    assert "train.py, line 2: NameError" in ran("train.py", args=[], max_restarts=0).message.splitlines()[0]
