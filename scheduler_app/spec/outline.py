@@ -140,6 +140,21 @@ def _trees(entry: str, read: ReadFile) -> Trees:
     return tree
 
 
+def refuse_job_as_script(entry: str, tree: ast.Module) -> None:
+    """Run as a script, a job would define its functions, train nothing, and finish."""
+    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for statement in tree.body:
+        if isinstance(statement, ast.ImportFrom):
+            defined |= {alias.asname or alias.name for alias in statement.names}
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    if set(REQUIRED) <= defined and used.isdisjoint({"make_model", "__name__", "globals"}):
+        as_job = Advice(
+            "Start it with `train`, or send no args over the API", "Choose “A job” and upload it again"
+        )
+        text = f"{entry} is a job: nothing in it calls make_model, so as a script it would train nothing."
+        raise BadInput(f"{text} {as_job}.", "job", advice=as_job)
+
+
 def _check_names(entry: str, tree: ast.Module, absent: list[str]) -> None:
     own = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name not in FUNCTIONS]
     for name, returns in REQUIRED.items():

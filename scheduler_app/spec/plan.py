@@ -1,6 +1,7 @@
 """Turns a job's outline and the settings given for it into the runs of one experiment."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ QUOTED = r"""(?<![\w\\])(['"])(?:\\.|(?!\1)[^\\])*+\1"""
 NUMBER = r"\s*([-+]?(?:\d{0,99}\.)?\d{1,99}(?:[eE][-+]?\d{1,9})?)\s*"
 RANGE = re.compile(rf"{NUMBER}\.\.{NUMBER}(?:by{NUMBER})?")
 DRY_ROUNDS, DRY_STEPS = 3, 5
+REPEATED = "The sweep of {} lists a value more than once, and runs it once. For repeats, sweep a seed."
 SWEEPABLE = [
     name
     for name in Settings.model_fields
@@ -90,6 +92,8 @@ def make_plan(outline: Outline, given: Mapping[str, Any], *, for_offers: bool = 
     sweep = {_swept_name(outline, name): _values(name, values) for name, values in settings.sweep.items()}
     _check_size(math.prod(map(len, sweep.values())))
     _check_weight(outline, settings, sweep)
+    listed = sweep
+    sweep = {name: _distinct(outline, name, values) for name, values in listed.items()}
     params = _read_params(outline, settings.params)
     gpus = 0 if settings.gpus is None and settings.processes > 1 else settings.gpus
     settings = settings.model_copy(update={"gpus": gpus, "sweep": sweep, "params": params})
@@ -102,6 +106,7 @@ def make_plan(outline: Outline, given: Mapping[str, Any], *, for_offers: bool = 
     kept = {name: seen.pop() if len(seen) == 1 else getattr(settings, name) for name, seen in values.items()}
     settings = shared.model_copy(update=kept)
     warnings = warnings_for(outline, layered(given), settings, [run.settings for run in runs])
+    warnings += [REPEATED.format(name) for name in sweep if len(sweep[name]) < len(listed[name])]
     return Plan(settings, runs, warnings + launcher_warnings(asked, settings, launched))
 
 
@@ -198,6 +203,18 @@ def _values(name: str, given: Any) -> list[Any]:
     if not values or "" in values:
         raise BadInput(f"The sweep of {name} has an empty value. Write it as {name}=a,b,c.", "sweep", name)
     return values
+
+
+def _distinct(outline: Outline, name: str, values: list[Any]) -> list[Any]:
+    """Values are compared as a run would read them, so 0.01 and 1e-2 are one."""
+    parameter = next((parameter for parameter in outline.parameters if parameter.name == name), None)
+    first: dict[str, Any] = {}
+    for value in values:
+        read = (
+            parameter.read(value) if parameter else getattr(Settings.parse({name: value}, partial=True), name)
+        )
+        first.setdefault(json.dumps(read, sort_keys=True), value)
+    return list(first.values())
 
 
 def _split(text: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.effects import chosen
 from scheduler_app.spec.header import read_header
-from scheduler_app.spec.outline import UNSTORABLE, Outline, names_adam
+from scheduler_app.spec.outline import UNSTORABLE, Outline, names_adam, refuse_job_as_script
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.settings import Settings, plain_name
 from scheduler_app.spec.source import parse, read_source, text_of
@@ -69,6 +69,7 @@ def outline_of_script(folder: Path, entry: str, listed: Callable[[], list[str]] 
     if (source := read_source(folder / entry)) is None:
         raise BadInput(f"{entry} is over the limit of 1 MiB for a script. Move data out.", "job")
     tree = parse(entry, source)
+    refuse_job_as_script(entry, tree)
     header = read_header(entry, text_of(entry, source))
     return Outline(
         is_script=True,
