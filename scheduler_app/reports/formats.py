@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from scheduler_app import units
+from scheduler_app.engine.core.failures import cause_of_exit
 from scheduler_app.engine.events import strict_json
 from scheduler_app.units import GIB
 
@@ -15,10 +16,6 @@ SYMBOLS = {"CREATED": "○", "FINISHED": "✓", "FAILED": "✗", "KILLED": "✗"
 ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Control characters other than tab and line feed, those that reverse the text, and lone surrogates.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# How the engine's sessions end the message of a script that exited with no traceback. Only that is stored.
-BARE_EXIT = re.compile(
-    r"(?:SystemExit:|exited with status) (?P<status>\d+)\.?\nIt last printed:\n(?:.*\n){0,4}(?P<last>.+)\Z"
-)
 
 
 def size(count: float | None) -> str:
@@ -101,8 +98,8 @@ def one_line(text: str) -> str:
 
 def gist(message: str) -> str:
     """One line of a message. For a traceback that is the exception, and for a bare exit the last words."""
-    if printed := BARE_EXIT.search(plain(message)):
-        return one_line(f"{printed['last']} (exit status {printed['status']})")
+    if cause := cause_of_exit(plain(message)):
+        return one_line(cause)
     _, traceback, frames = plain(message).rpartition("Traceback (most recent call last):")
     exception = re.search(r"^\S.*", frames, re.MULTILINE) if traceback else None
     return one_line(exception[0] if exception else message)

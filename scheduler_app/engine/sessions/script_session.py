@@ -270,8 +270,6 @@ class ScriptSession(WorkerSession):
     async def _fail_with(self, failure: WorkerFailure, shows_output: bool) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._has_exited.wait(), EXIT_SECONDS)
-        last_lines = self.record.tail.strip().splitlines()[-5:]
-        if shows_output and last_lines:
-            indented = "\n".join(f"  {line}" for line in last_lines)
-            failure.args = (f"{failure}\nIt last printed:\n{indented}",)
+        if shows_output:
+            failure.add_output(self.record.tail)
         raise failure

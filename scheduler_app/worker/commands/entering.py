@@ -16,5 +16,6 @@ def enter_project(setup: m.Setup, workspace: m.Workspace) -> list[str]:
     if searched:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*searched, os.environ.get("PYTHONPATH")]))
     os.environ["ROUNDHOUSE_PROJECT"] = workspace.project
+    os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # or Hydra swallows the exception, and prints a hint
     os.environ[BRIEF] = workspace.watching
     return [*searched, workspace.project] if setup.package else searched
