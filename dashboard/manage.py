@@ -34,6 +34,17 @@ def host() -> None:
     sys.exit(hosted_command.main(*sys.argv[1:]))
 
 
+def serve_one_client() -> None:
+    """`roundhouse.Client()` starts this when no server is chosen."""
+    _load_django()
+    from dashboard.private_server import PrivateServer
+
+    try:
+        PrivateServer().serve()
+    except RoundhouseError as error:
+        sys.exit(str(error))
+
+
 def _run_command() -> None:
     from django.conf import settings
     from django.core.management import execute_from_command_line

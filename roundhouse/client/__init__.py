@@ -1,4 +1,4 @@
-"""A server elsewhere, from Python: `roundhouse.Client`, and the errors that it raises. It loads no Django."""
+"""Experiments from Python: `roundhouse.Client`, and the errors that it raises. It loads no Django."""
 
 from roundhouse.client.errors import (
     BadInput,

@@ -6,6 +6,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -18,6 +19,7 @@ from roundhouse.client import servers, submission
 from roundhouse.client.connection import Connection
 from roundhouse.client.errors import BadInput, NotFinished, ServerError
 from roundhouse.client.files import Destination, replacing
+from roundhouse.client.local import LocalServer
 from scheduler_app.protocol.files import Entry, stays_inside
 from scheduler_app.spec.variables import as_entries
 
@@ -37,16 +39,18 @@ class Point:
 
 
 class Client:
-    """The chosen server, or the one with this URL or saved name."""
+    """The server with this URL or saved name, or the chosen one, or else this machine's data folder."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        if (wanted := url or servers.choice()) == servers.LOCAL:
-            raise BadInput(
-                "No server is chosen. Run `roundhouse server use URL`, or call Client(url, token). "
-                "`roundhouse serve` starts one on this machine, and `roundhouse token` prints a token for it."
-            )
-        self._connection = Connection(servers.find(wanted, token))
-        self._close = weakref.finalize(self, self._connection.close)
+        with ExitStack() as stack:
+            if (wanted := url or servers.choice()) != servers.LOCAL:
+                server = servers.find(wanted, token)
+            elif token:
+                raise BadInput("No server is chosen for that token. Call Client(url, token).")
+            else:
+                server = stack.enter_context(closing(LocalServer())).server
+            self._connection = stack.enter_context(closing(Connection(server)))
+            self._close = weakref.finalize(self, stack.pop_all().close)
 
     def __repr__(self) -> str:
         return f"<Client of {self._connection.server}, as {self._connection.user}>"

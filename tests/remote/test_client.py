@@ -43,7 +43,7 @@ def test_reading_and_changing_experiments(train, quiet_server, write_job, tmp_pa
     run = train(NOTES, eval_every=1)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(BadInput, match="No server is chosen"):
-        roundhouse.Client()
+        roundhouse.Client(token="rh_for_nowhere")
     with pytest.raises(Unauthorized):
         roundhouse.Client(quiet_server.url, "rh_wrong")
     monkeypatch.setenv("ROUNDHOUSE_SERVER", quiet_server.url)
