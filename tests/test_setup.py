@@ -32,11 +32,12 @@ def test_the_lock_has_an_exact_version_within_every_range_and_names_no_registry(
     assert "://" not in (ROOT / "constraints.txt").read_text()
 
 
-def test_a_checkouts_command_needs_no_activated_environment(tmp_path):
+def test_a_checkouts_command_and_packages_work_from_any_folder(tmp_path):
     checkout = tmp_path / "a checkout"
     (checkout / ".venv/bin").mkdir(parents=True)
+    (packages := checkout / ".venv/lib/python3/site-packages").mkdir(parents=True)
     shutil.copytree(ROOT / "scripts", checkout / "scripts")
-    for name in ("manage.py", *FILES):
+    for name in ("manage.py", "dashboard", "roundhouse", "scheduler_app", "tests", *FILES):
         (checkout / name).symlink_to(ROOT / name)
     # An environment that is complete already, so that nothing is installed.
     (checkout / ".venv/bin/python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
@@ -49,3 +50,11 @@ def test_a_checkouts_command_needs_no_activated_environment(tmp_path):
     done = subprocess.run([checkout / ".venv/bin/roundhouse", "--version"], capture_output=True, **as_cron)
 
     assert done.stdout == f"Roundhouse {__version__}\n"
+    program = f"""
+import importlib.util, site
+site.addsitedir({str(packages)!r})
+import roundhouse, scheduler_app
+print(scheduler_app.__version__, importlib.util.find_spec("tests"))
+"""
+    done = subprocess.run([sys.executable, "-S", "-c", program], capture_output=True, **as_cron)
+    assert done.stdout == f"{__version__} None\n"
