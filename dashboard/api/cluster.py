@@ -1,6 +1,5 @@
 from typing import Any
 
-from django.db.models import Count
 from django.http import HttpRequest
 from ninja import Query, Router
 
@@ -25,18 +24,20 @@ def server(request: HttpRequest) -> Any:
 @router.get("/nodes", response=or_refusal(schemas.Nodes))
 def nodes(request: HttpRequest) -> Any:
     """The machines. How to reach them is only in the admin."""
-    states = {row.cells[0].value: row.cells[1].value for row in nodes_table().rows}
-    found = Node.objects.filter(name__in=states).annotate(taken=Count("seats")).order_by("name")
+    table = nodes_table()
+    headings = [column.name for column in table.columns]
+    cells = {row.cells[0].value: dict(zip(headings, row.cells, strict=True)) for row in table.rows}
+    found = Node.objects.filter(name__in=cells).order_by("name")
     rentals = {rental.node_id: rental for rental in Rental.objects.open()}
     return {
         "nodes": [
             {
                 "name": node.name,
                 "backend": node.backend,
-                "state": states[node.name],
+                "state": cells[node.name]["STATE"].value,
                 "enabled": node.enabled,
                 "slots": node.slots,
-                "slots_taken": node.taken,
+                "slots_taken": cells[node.name]["SLOTS"].value,
                 "facts": node.known,
                 "problem": node.problem_for(staff=request.user.is_staff),
                 "checked_at": node.checked_at and node.checked_at.timestamp(),

@@ -30,7 +30,7 @@ STOPPED = "Stopped on request."
 MAX_CRASHES = 3
 
 
-def stop(runs: QuerySet[JobRun]) -> int:
+def stop(runs: QuerySet[JobRun], why: str = STOPPED) -> int:
     """Waiting runs end at once; live ones checkpoint first. Returns how many had not ended."""
     release_abandoned()
     with transaction.atomic():
@@ -39,12 +39,20 @@ def stop(runs: QuerySet[JobRun]) -> int:
             if run.state in LIVE:
                 run.stop_requested = True
                 run.save(update_fields=["stop_requested"])
+                if why != STOPPED:
+                    run.append_event(Kind.NOTE, text=why, warning=True, stops_attempt=run.attempt)
             else:
-                run.let_go(State.KILLED, STOPPED)
+                run.let_go(State.KILLED, why)
     for run in unfinished:
         if run.ended and run.attempt:
             _end_orphans(run.label, nodes_with_orphans(run), keeps_state=True)
     return len(unfinished)
+
+
+def end_as_stopped(run: JobRun) -> None:
+    """Its message is the cause that `stop` noted, if any."""
+    note = run.events.filter(kind=Kind.NOTE, data__stops_attempt=run.attempt).first()
+    run.let_go(State.KILLED, note.data["text"] if note else STOPPED)
 
 
 def _end_orphans(label: str, nodes: list[Node], *, keeps_state: bool) -> None:
@@ -204,7 +212,7 @@ def _release_runs_of(gone: Coordinator) -> None:
 
 def hand_back(run: JobRun, why: str) -> None:
     if run.stop_requested:
-        run.let_go(State.KILLED, STOPPED)
+        end_as_stopped(run)
     elif run.queued:
         run.let_go(State.PENDING, f"{why} A scheduler will continue it.")
     else:

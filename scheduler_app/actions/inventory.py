@@ -50,7 +50,7 @@ def add(entries: Iterable[Entry]) -> list[Node]:
     for entry in entries:
         same = (node for node, line in known.items() if line.same_login(entry.line))
         node = next((node for node in same if entry.name in ("", node.name)), Node(slots_follow_gpus=True))
-        node.name = node.name or entry.name or free_name(entry.line)
+        node.name = node.name or entry.name or free_name(entry.line, node)
         node.ssh = str(entry.line)
         node.enabled = True
         node.python, node.folder = entry.python or node.python, entry.folder or node.folder
@@ -64,9 +64,10 @@ def add(entries: Iterable[Entry]) -> list[Node]:
     return list(dict.fromkeys(added))
 
 
-def free_name(line: SshLine) -> str:
+def free_name(line: SshLine, node: Node) -> str:
+    others = Node.objects.exclude(pk=node.pk)
     names = itertools.chain([line.name], (f"{line.name}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if not Node.objects.filter(name=name).exists())
+    return next(name for name in names if not others.filter(name=name).exists())
 
 
 def validate(node: Node) -> None:

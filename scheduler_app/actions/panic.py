@@ -37,6 +37,8 @@ from scheduler_app.units import counted
 PATIENCE_SECONDS = 60.0  # beyond the provider's rate limit. Any reconciler goes on from there.
 LOOK_SECONDS = 2.0
 OVERDUE_SECONDS = 10.0  # for which a command that only looks waits for the provider
+RELEASED = "Stopped because staff released every rented machine. A resume rents again."
+SWITCHED_OFF = "It was switched off because staff released every rented machine."
 logger = logging.getLogger(__name__)
 
 
@@ -197,9 +199,9 @@ def release_overdue() -> None:
 def _stop_renting() -> list[str]:
     done = []
     schedules = Schedule.objects.filter(enabled=True, experiment__settings__backend=RENTING_BACKEND)
-    if paused := schedules.update(enabled=False):
+    if paused := schedules.update(enabled=False, problem=SWITCHED_OFF):
         done.append(f"Switched off {counted(paused, 'schedule')}, which would have rented again.")
-    if stopped := actions.stop(JobRun.objects.filter(settings__backend=RENTING_BACKEND)):
+    if stopped := actions.stop(JobRun.objects.filter(settings__backend=RENTING_BACKEND), RELEASED):
         done.append(f"Stopped {counted(stopped, 'run')}, which would have rented again.")
     return done
 

@@ -1,3 +1,4 @@
+import re
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -11,7 +12,7 @@ from django.utils.html import format_html_join
 from scheduler_app.actions import inventory
 from scheduler_app.backends.ssh.line import SshLine, fingerprint
 from scheduler_app.errors import PYTHON_FIELD, BadInput
-from scheduler_app.models import Node
+from scheduler_app.models import LIVE, Node, Worker
 from scheduler_app.models.locks import lock_key, update_all
 from scheduler_app.reports.text.node_facts import describe
 from scheduler_app.reports.text.page_wording import for_page
@@ -47,15 +48,23 @@ class NodeForm(forms.ModelForm):
     def clean(self) -> Any:
         lock_key("inventory")  # until the view has saved it
         given = self.cleaned_data
-        if "ssh" in given and given.get("name") == "":
+        if "ssh" in given and (given.get("name") == "" or self._name_is_outdated()):
             line = SshLine.parse(given["ssh"])
             others = Node.objects.exclude(pk=self.instance.pk).exclude(ssh="")
             if twin := next((node for node in others if SshLine.parse(node.ssh).same_login(line)), None):
                 raise forms.ValidationError(f"That login is {twin} already. To add it twice, give a name.")
-            given["name"] = self.instance.name or inventory.free_name(line)
+            given["name"] = inventory.free_name(line, self.instance)
         self.instance.slots_follow_gpus = given.get("slots") is None
         given["slots"] = given.get("slots") or self.instance.slots
         return super().clean()
+
+    def _name_is_outdated(self) -> bool:
+        """A name that was made from an address follows it."""
+        if not self.instance.ssh or "name" in self.changed_data:
+            return False
+        before = SshLine.parse(self.instance.ssh).name
+        was_made = re.fullmatch(rf"{re.escape(before)}(-\d+)?", self.instance.name)
+        return bool(was_made) and SshLine.parse(self.cleaned_data["ssh"]).name != before
 
 
 @admin.register(Node)
@@ -81,14 +90,15 @@ class NodeAdmin(admin.ModelAdmin):
 
     def save_model(self, request: HttpRequest, node: Node, form: Any, change: bool) -> None:
         # Only what was edited: a check may have stored its findings, or a login its host key, meanwhile.
-        node.save(update_fields=[*form.changed_data, "slots_follow_gpus"] if change else None)
+        node.save(update_fields={*form.changed_data, "name", "slots_follow_gpus"} if change else None)
         if {"ssh", "python", "slots"} & set(form.changed_data):
             # Not inside the view's transaction, which would hold up every run while a host is silent.
             transaction.on_commit(lambda: self._check(request, [node]))
 
     @admin.display
     def workers(self, node: Node) -> str:
-        taken = node.seats.count()
+        live = Worker.objects.filter(node=node, state__in=LIVE, run__state__in=LIVE)
+        taken = max(node.seats.count(), live.count())  # A rented machine has no seats.
         return str(taken) if node.backend == Node.Backend.LOCAL else f"{taken} of {node.slots}"
 
     @admin.display

@@ -9,7 +9,7 @@ from functools import partial
 from django.conf import settings
 
 from scheduler_app import reserve
-from scheduler_app.actions.control import STOPPED
+from scheduler_app.actions.control import end_as_stopped
 from scheduler_app.actions.secrets import secrets_for, sent_with
 from scheduler_app.backends.fleet import Fleet, fleet_for
 from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
@@ -34,14 +34,10 @@ class Interrupted(RoundhouseError):
         self.ending = ending
 
 
-def stopped(run: JobRun) -> None:
-    run.let_go(State.KILLED, STOPPED)
-
-
 def start_again(run: JobRun, why: str = DATABASE_FAILED) -> None:
     """A `train` keeps its run."""
     if run.stop_requested:
-        return stopped(run)
+        return end_as_stopped(run)
     owner = None if run.queued else run.owner
     run.let_go(State.PENDING, why)
     run.owner = owner
@@ -52,7 +48,7 @@ class Execution:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.recorder = DatabaseRecorder(lease)
-        self._interruption: Ending = stopped
+        self._interruption: Ending = end_as_stopped
         self._run: JobRun | None = None
         self._goes_on = False  # in another attempt, which will take its workers over
 
@@ -122,7 +118,7 @@ class Execution:
 
     async def _await_stop(self) -> None:
         await self.recorder.stop_requested.wait()
-        self._goes_on = self._interruption is not stopped and bool(self._run and self._run.queued)
+        self._goes_on = self._interruption is not end_as_stopped and bool(self._run and self._run.queued)
         raise Interrupted(self._interruption)
 
     def _discard_late_checkpoints(self) -> None:

@@ -4,11 +4,11 @@ import asyncio
 import signal
 import threading
 
+from scheduler_app.actions.control import end_as_stopped
 from scheduler_app.models import Coordinator
-from scheduler_app.runner.execution import stopped
 from scheduler_app.runner.scheduler import Scheduler, handed_back
 
-ENDINGS = {signal.SIGINT: stopped, signal.SIGTERM: handed_back, signal.SIGHUP: handed_back}
+ENDINGS = {signal.SIGINT: end_as_stopped, signal.SIGTERM: handed_back, signal.SIGHUP: handed_back}
 
 
 def run_to_end(coordinator: Coordinator) -> signal.Signals | None:
