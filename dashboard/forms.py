@@ -80,7 +80,13 @@ class SubmitForm(forms.Form):
         initial = self._texts(start)
         if kept is not None:
             initial = {name: kept.get(name, default) for name, default in self.defaults.items()}
+        self.backend_notice = ""
         if initial["backend"] not in backends:
+            if earlier or "backend" in layered(outline.settings):
+                self.backend_notice = (
+                    f"You may not use the backend {initial['backend']}, so it was changed to {backends[0]}. "
+                    "Ask staff for that permission."
+                )
             initial["backend"] = backends[0]
         sent = None if data is None else initial | {name: data[name] for name in initial if name in data}
         super().__init__(sent, initial=initial)

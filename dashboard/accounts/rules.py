@@ -1,6 +1,7 @@
 """Viewers look, members submit and change their own experiments, and staff do everything."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from django.contrib.auth.models import AnonymousUser, Permission, User
@@ -106,6 +107,12 @@ def check_rent(user: Visitor) -> None:
 def check_resume(user: Visitor, experiment: Experiment) -> None:
     check_change(user, experiment)
     _check_backend(user, experiment.spec.backend)
+
+
+def check_steer(user: Visitor, experiment: Experiment) -> Callable[[], None]:
+    """Gives `steer` its check_growth: an owner who may no longer use the backend may still use less of it."""
+    check_change(user, experiment)
+    return partial(_check_backend, user, experiment.spec.backend)
 
 
 def _check_backend(user: Visitor, backend: str) -> None:

@@ -188,7 +188,8 @@ def resume(request: HttpRequest, id: str) -> Any:
 )
 def steer(request: HttpRequest, id: str) -> Any:
     """Changes the runs of `7` that have not ended, or only `7.2`, from their next round on."""
-    rules.check_resume(request.user, Experiment.find(id))
+    check_growth = rules.check_steer(request.user, Experiment.find(id))
     changes = bodies.settings_from(request.body)
-    actions.steer(JobRun.named(id), changes, shown_hourly=_price(changes.pop("shown_hourly", None)))
+    shown = _price(changes.pop("shown_hourly", None))
+    actions.steer(JobRun.named(id), changes, shown_hourly=shown, check_growth=check_growth)
     return experiment_document(Experiment.find(id))

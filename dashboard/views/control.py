@@ -121,10 +121,12 @@ def resume(request: HttpRequest, label: str) -> HttpResponse:
 @require_POST
 @explains_refusals
 def steer(request: HttpRequest, label: str) -> HttpResponse:
-    rules.check_resume(request.user, Experiment.find(label))
+    check_growth = rules.check_steer(request.user, Experiment.find(label))
     changes = {name: request.POST.get(name, "").strip() or None for name in CHANGEABLE_WHILE_LIVE}
     try:
-        changed = actions.steer(JobRun.named(label), changes, shown_hourly=shown_hourly(request))
+        changed = actions.steer(
+            JobRun.named(label), changes, shown_hourly=shown_hourly(request), check_growth=check_growth
+        )
     except BadInput as refusal:
         return _ask_again(request, "change", label, changes, refusal)
     messages.success(request, f"Changed {counted(len(changed), 'run')}, from the next round on.")

@@ -1,6 +1,6 @@
 """Changes a run that has not ended. Its coordinator finds the new settings with its next write."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from django.db import transaction
@@ -23,9 +23,16 @@ CHANGEABLE_WHILE_LIVE = ("nodes", "lr", "rounds", "steps", "budget")
 
 
 def steer(
-    runs: QuerySet[JobRun], changes: Mapping[str, Any], *, shown_hourly: float | None = None
+    runs: QuerySet[JobRun],
+    changes: Mapping[str, Any],
+    *,
+    shown_hourly: float | None = None,
+    check_growth: Callable[[], None] = lambda: None,
 ) -> list[JobRun]:
-    """Changes those of `runs` that have not ended, all or none. `shown_hourly` is for the experiment."""
+    """Changes those of `runs` that have not ended, all or none. `shown_hourly` is for the experiment.
+
+    `check_growth` may refuse a change that takes more machines, time or money.
+    """
     changes = {name: value for name, value in with_plain_names(changes).items() if value is not None}
     if (field := min(changes.keys() - CHANGEABLE_WHILE_LIVE, default=None)) or not changes:
         raise BadInput(f"A live run can change only {', '.join(CHANGEABLE_WHILE_LIVE)}. Give one.", field)
@@ -37,6 +44,8 @@ def steer(
         for run in renting_runs.select_related("experiment")
     }
     rents_more = any(machines_for(settings) > machines_for(run.spec) for run, settings in planned.items())
+    if rents_more:
+        check_growth()
     # This comes ahead of the transaction, which must not wait for the provider.
     if rents_more and (shown_hourly is not None or renting.has_key()):
         renting.check_change(planned, shown_hourly)
@@ -46,6 +55,8 @@ def steer(
         [experiment] = lock(Experiment.objects.filter(pk=held[0].experiment_id))
         for run in held:
             settings = changed_settings(run, {"budget": experiment.settings["budget"]} | changes)
+            if _grows(run, experiment, settings, changes):
+                check_growth()
             _check(run, settings, changes)
             check_not_spent(experiment, settings)
             _apply(run, settings, changes)
@@ -54,6 +65,11 @@ def steer(
             experiment.shown_hourly = shown_hourly
         experiment.save(update_fields=["settings", "shown_hourly"])
     return held
+
+
+def _grows(run: JobRun, experiment: Experiment, settings: Settings, changes: Mapping[str, Any]) -> bool:
+    before = run.settings | {"budget": experiment.settings["budget"]}
+    return any(getattr(settings, name) > (before[name] or 0) for name in changes.keys() - {"lr"})
 
 
 def _check(run: JobRun, settings: Settings, changes: Mapping[str, Any]) -> None:

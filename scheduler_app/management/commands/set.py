@@ -1,5 +1,6 @@
 import sys
 from argparse import ArgumentParser
+from functools import partial
 from typing import Any
 
 from scheduler_app import actions
@@ -16,7 +17,7 @@ from scheduler_app.units import counted
 
 class Command(RoundhouseCommand):
     help = "Change a live run at its next round, with no restart. Length and budget are new totals."
-    needs = Needs.OWNER_WITH_BACKEND
+    needs = Needs.OWNER
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
@@ -28,13 +29,14 @@ class Command(RoundhouseCommand):
     def handle(self, id: str, yes: bool, **options: Any) -> None:
         runs = JobRun.named(id)
         changes = given_settings(options)
+        check_growth = partial(self.caller.check, Needs.OWNER_WITH_BACKEND, id)
         try:
-            changed = actions.steer(runs, changes, shown_hourly=0)
+            changed = actions.steer(runs, changes, shown_hourly=0, check_growth=check_growth)
         except PriceNotShown as price:
             self.screen.say(one_line(f"The run would then rent {price.quote}"), "bold")
             if not (yes or self._agrees()):
                 raise BadInput("Nothing was changed. To accept that price, add --yes.") from None
-            changed = actions.steer(runs, changes, shown_hourly=price.quote.hourly)
+            changed = actions.steer(runs, changes, shown_hourly=price.quote.hourly, check_growth=check_growth)
         self.screen.say(f"Changed {counted(len(changed), 'run')}, from the next round on.")
 
     def _agrees(self) -> bool:
