@@ -182,6 +182,9 @@ class Link:
         while message := self._read():
             if message[0] == Kind.INTERRUPT:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            elif message[0] == Kind.RESIZE:
+                os.environ["COLUMNS"], os.environ["LINES"] = map(str, json.loads(message[1:]))
+                signal.raise_signal(signal.SIGWINCH)
             else:
                 (self.input if message[0] == Kind.IN else self.replies).put(message)
         time.sleep(GRACE_SECONDS)

@@ -1,6 +1,7 @@
 """Errors whose text is meant for the user: each names the cause and, where there is one, the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -21,6 +22,17 @@ LIST_RUNS = Advice(" `status --all` lists them.", "")
 ADD_NODES = Advice("(`nodes add`, or the admin)", "in the admin")
 PYTHON_FIELD = "the node's Python field in the admin"
 GIVE_PYTHON = Advice("give its path with --python", f"give its path in {PYTHON_FIELD}")
+
+PARSERS_WORDS = {
+    r"^(Input|String|List|Dictionary|Value) should": "it must",
+    r", unable to (parse|interpret) .*| after validation": "",
+    r"a valid integer, got a number with a fractional part": "a whole number",
+    r"a valid boolean": "true or false",
+    r"a valid string": "text",
+    r"a valid dictionary": "a mapping of names to values",
+    r"^No closing quotation$": "a quote is not closed",
+    r"^No escaped character$": "it ends with a backslash",
+}
 
 
 class RoundhouseError(Exception):
@@ -81,8 +93,11 @@ class RunFailed(RoundhouseError):
 
 
 def reworded(message: str) -> str:
-    """One of pydantic's, to follow "nodes cannot be 0:"."""
-    return message.removeprefix("Value error, ").replace("Input should", "it must")
+    """One of pydantic's or shlex's, to follow "nodes cannot be 0:"."""
+    message = message.removeprefix("Value error, ")
+    for theirs, ours in PARSERS_WORDS.items():
+        message = re.sub(theirs, ours, message)
+    return message
 
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "", question: str = "Did you mean") -> str:

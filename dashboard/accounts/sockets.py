@@ -16,11 +16,11 @@ from django.http.request import split_domain_port, validate_host
 
 from dashboard.accounts.middleware import bearer_secret
 from dashboard.accounts.models import Token
+from scheduler_app.management.remote.frames import SIGNED_OUT
 
 Application = Callable[[dict[str, Any], Any, Any], Awaitable[None]]
 
 RECHECK_SECONDS = 30.0
-SIGNED_OUT = 4401  # a close code
 
 
 def guard(inner: Application) -> Application:

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import httpx
 
 from roundhouse.client import errors
-from roundhouse.client.servers import Server
+from roundhouse.client.servers import LOCAL, Server
 from roundhouse.client.ssh import Tunnel
 from scheduler_app import __version__
+from scheduler_app.http_failures import in_words
 
 T = TypeVar("T")
 
@@ -53,6 +54,11 @@ class Connection:
     @property
     def may_use_proxy(self) -> bool:
         return httpx.URL(self.server.url).host not in ("127.0.0.1", "localhost", "::1")
+
+    @property
+    def token_refusal(self) -> str:
+        advice = self._advice(self.server)
+        return f"The server {self.server} refuses the token, which is unknown or revoked. {advice}"
 
     def json(self, method: str, path: str, *, repeatable: bool = True, **options: Any) -> Any:
         return self.request(method, path, _document, repeatable=repeatable, **options)
@@ -107,8 +113,10 @@ class Connection:
         except httpx.TransportError as error:
             if self.server.ssh:
                 cause = "its machine answers, but the server does not. `server install` starts it again"
+            elif self.server.name == LOCAL:
+                cause = "it has ended. See client.log in the data folder, and make a new Client"
             else:
-                cause = f"{str(error).rstrip('.') or 'no answer'}. Check the URL, and that it is running"
+                cause = f"{in_words(error)}. Check the URL, and that it is running"
             raise errors.Unreachable(f"Cannot reach the server {self.server}: {cause}.") from None
 
     def _refusal(self, response: httpx.Response) -> errors.RoundhouseError:
@@ -117,9 +125,7 @@ class Connection:
         detail = body.get("detail") if isinstance(body, dict) else None
         answer = f"{status} {response.reason_phrase}".strip()
         if status == 401:
-            return errors.Unauthorized(
-                f"The server {self.server} refuses the token. {self._advice(self.server)}"
-            )
+            return errors.Unauthorized(self.token_refusal)
         if detail and status in REFUSALS:
             return REFUSALS[status](str(detail), body.get("field"))
         if status in PROXY_FAILURES:

@@ -96,7 +96,8 @@ def _read() -> Saved:
     except (FileNotFoundError, NotADirectoryError):
         return Saved(LOCAL, {})
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise RoundhouseError(f"Cannot read {_file()}: {error}. Delete it, then choose again.") from None
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+        raise RoundhouseError(f"Cannot read {_file()}: {cause}. Delete it, then choose again.") from None
 
 
 def _file() -> Path:

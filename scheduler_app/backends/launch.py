@@ -16,6 +16,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import scheduler_app
 from scheduler_app.backends.machine import Machine
+from scheduler_app.backends.terminal import Terminal
 from scheduler_app.engine.machines import Facts
 from scheduler_app.engine.ports import Stream
 from scheduler_app.engine.sessions.link import Link, validated
@@ -91,8 +92,8 @@ async def probe(machine: Machine) -> Facts:
         await stream.close()
 
 
-async def start_terminal(machine: Machine, pid: int, term: str, size: os.terminal_size) -> Stream:
-    """A stream to a shell in the folder of the process `pid`."""
+async def start_terminal(machine: Machine, pid: int, term: str, size: os.terminal_size) -> Terminal:
+    """A shell in the folder of the process `pid`."""
     marker = secrets.token_hex(8)
     stream = await machine.run_python(_one_line("terminal.py"), marker, str(pid), term, *map(str, size))
     try:
@@ -100,7 +101,7 @@ async def start_terminal(machine: Machine, pid: int, term: str, size: os.termina
             await _skip_past(stream, marker.encode(), step=1)
     except (OSError, EOFError, ProtocolError) as error:
         raise await _failure(machine, stream, error) from None
-    return stream
+    return Terminal(stream)
 
 
 async def _skip_past(stream: Stream, marker: bytes, step: int = 1 << 16) -> bytes:

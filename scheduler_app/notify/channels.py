@@ -55,6 +55,8 @@ def send_email(message: Message) -> None:
 def call_webhook(message: Message) -> None:
     import httpx  # It is slow to import, and most installations have no webhook.
 
+    from scheduler_app.http_failures import in_words
+
     # Chat services show `text`, and would read <...> in it as a link or a mention.
     text = html.escape(f"{message.subject}\n{message.body}", quote=False)
     # Discord shows `content` instead, and is told to ping nobody that it names.
@@ -72,9 +74,8 @@ def call_webhook(message: Message) -> None:
                 raise Rejected(f"The webhook answered {reply.status_code}, rejecting the message. {advice}")
             if not reply.is_success:
                 raise Undelivered(f"The webhook answered {reply.status_code}. {advice}")
-    # The error's own text may hold the URL, which is a secret.
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise Unreachable(f"The webhook failed with {type(error).__name__}. {advice}") from None
+        raise Unreachable(f"The webhook failed: {in_words(error)}. {advice}") from None
 
 
 SENDERS: dict[str, Callable[[Message], None]] = {

@@ -1,15 +1,20 @@
 import json
 import os
 import pty
+import signal
 import subprocess
+import termios
 from contextlib import suppress
 
 import pytest
+from django.urls import reverse
 
 from dashboard.accounts.models import Token
+from scheduler_app.backends.launch import start_terminal
+from scheduler_app.backends.local import LocalMachine
 from scheduler_app.models import JobRun
 from scheduler_app.reports.figures.curves import curve_figure
-from tests.dashboard.people import person, with_session, with_token
+from tests.dashboard.people import person, queue, with_session, with_token
 from tests.sshd import add_node
 from tests.support import until
 from tests.training import exported, exported_bytes, in_background, journal, source, tools, warnings
@@ -24,6 +29,7 @@ ADDING = """
 
     def evaluate(): return {}
 """
+UNTIL_RESIZED = 'ls; echo =$((6*7))=; until [ "$(stty size)" = "31 101" ]; do sleep 0.05; done; exit 7\n'
 
 
 def test_a_resume_takes_mended_code_and_new_values_but_no_other_model(command, write_job):
@@ -55,7 +61,7 @@ def test_a_resume_takes_mended_code_and_new_values_but_no_other_model(command, w
 
 
 def typed_into(spawn, arguments, keys, env):
-    """A command's exit status and all that it showed, in a terminal."""
+    """A command's exit status and all that it showed, in a terminal that is resized once it shows =42=."""
     ours, theirs = pty.openpty()
     process = spawn(*arguments, env=env, stdin=theirs, stdout=theirs, stderr=theirs)
     os.close(theirs)
@@ -64,6 +70,9 @@ def typed_into(spawn, arguments, keys, env):
     with suppress(OSError):  # how Linux says that a terminal has closed
         while chunk := os.read(ours, 1 << 16):
             shown += chunk
+            if b"=42=" in shown and termios.tcgetwinsize(ours) != (31, 101):
+                termios.tcsetwinsize(ours, (31, 101))
+                process.send_signal(signal.SIGWINCH)  # It is not the terminal's foreground process.
     os.close(ours)
     return process.wait(), shown.decode()
 
@@ -89,14 +98,14 @@ def test_a_live_run_is_changed_by_command_api_and_page_and_has_a_shell(
         until(lambda: journal(tmp_path)[-1]["lr"] == 0.25)
 
         shell = spawn("shell", f"{run}.0", stdin=subprocess.PIPE)
-        assert "tiny.py" in shell.communicate("ls\n")[0] and shell.returncode == 0
+        assert "tiny.py" in shell.communicate("ls\nsh -c 'exit 3'\n")[0] and shell.returncode == 3
         assert "is not running" in command("shell", f"{run}.5").err
         laptop = {
             "ROUNDHOUSE_SERVER": serve("--no-scheduler").url,
             "ROUNDHOUSE_TOKEN": Token.issue(owner, "test"),
         }
         for env in ({}, laptop):
-            status, shown = typed_into(spawn, ["shell", f"{run}.0"], "ls; exit 7\n", env)
+            status, shown = typed_into(spawn, ["shell", f"{run}.0"], UNTIL_RESIZED, env)
             assert status == 7 and "tiny.py" in shown
         status, shown = typed_into(spawn, ["shell", f"{run}.5"], "", laptop)
         assert status == 2 and shown.endswith("\r\n") and "is not running" in shown
@@ -104,3 +113,35 @@ def test_a_live_run_is_changed_by_command_api_and_page_and_has_a_shell(
         with_session(owner).post(f"/runs/{run}/set/", {"rounds": JobRun.find(run.label).rounds_done + 99})
 
     assert (run.state, run.workers.count()) == ("FINISHED", 1)
+
+
+@pytest.mark.parametrize(
+    ("size", "keys", "status"), [((0, 0), b"false\n", 1), ((80, 24), b"kill -9 $$\n", 137)]
+)
+async def test_a_shell_on_this_machine_gives_its_status(tmp_path, size, keys, status):
+    terminal = await start_terminal(LocalMachine(str(tmp_path)), os.getpid(), "dumb", os.terminal_size(size))
+    await terminal.type(keys)
+    await terminal.type(b"")
+    assert await terminal.follow(lambda output: None) == status
+
+
+def test_an_owner_who_may_no_longer_rent_can_use_less_but_not_more(write_job):
+    owner = person("owner", "member")
+    experiment = queue(write_job(), backend="vast", budget=5, nodes=3, rounds=10)
+    experiment.owner = owner
+    experiment.save()
+    api, pages = with_token(owner), with_session(owner)
+
+    def patch(**changes):
+        return api.patch(f"/api/experiments/{experiment}", changes, "application/json").status_code
+
+    assert [patch(nodes=4), patch(budget=6), patch(rounds=11), patch(nodes=2, budget=6)] == [403] * 4
+    assert patch(nodes=2, budget=4, rounds=9) == 200
+    assert pages.post(f"/runs/{experiment}.1/set/", {"nodes": 3}).status_code == 403
+    pages.post(f"/runs/{experiment}.1/set/", {"nodes": 1, "budget": 4})
+    settings = JobRun.objects.get().spec
+    assert (settings.nodes, settings.budget, settings.rounds) == (1, 4, 9)
+
+    notice = "You may not use the backend vast, so it was changed to inventory."
+    assert notice in pages.get(reverse("submit"), {"from": experiment.pk}).text
+    assert "You may not use" not in pages.get(reverse("submit"), {"job": experiment.job_id}).text

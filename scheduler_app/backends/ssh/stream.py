@@ -44,11 +44,6 @@ class SshStream:
     def was_cut(self) -> bool:
         return bool(self._dropped) and self._process.returncode is None
 
-    @property
-    def exit_status(self) -> int | None:
-        """None unless the process has exited by itself."""
-        return None if self._process.exit_signal else self._process.returncode
-
     def cut(self) -> None:
         self._dropped = self._dropped or "the SSH connection was given up"
         self._hang_up()

@@ -4,12 +4,14 @@ import asyncio
 import os
 import re
 import shutil
+import signal
 import sys
 import termios
 import threading
 import tty
 from argparse import ArgumentParser
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -17,6 +19,8 @@ from django.core.management.commands import shell as django_shell
 
 from scheduler_app.backends.inventory import machine_for
 from scheduler_app.backends.launch import start_terminal
+from scheduler_app.backends.terminal import Terminal
+from scheduler_app.engine.tasks import alongside
 from scheduler_app.errors import BadInput, NodeError
 from scheduler_app.management.base import RoundhouseCommand
 from scheduler_app.management.caller import Needs
@@ -71,25 +75,42 @@ class Command(RoundhouseCommand):
         assert worker.node
         machine = machine_for(worker.node)
         loop = asyncio.get_running_loop()
-        size = shutil.get_terminal_size() if sys.stdin.isatty() else os.terminal_size((0, 0))
+        resized = asyncio.Event()
+        if sys.stdin.isatty():
+            loop.add_signal_handler(signal.SIGWINCH, resized.set)
+        term = os.environ.get("TERM", "xterm")
         try:
-            stream = await start_terminal(machine, worker.pid or 0, os.environ.get("TERM", "xterm"), size)
+            terminal = await start_terminal(machine, worker.pid or 0, term, self._size())
         except NodeError as error:
             raise NodeError(str(error) if self.caller.is_staff else error.public or str(error)) from None
 
-        def pass_input() -> None:
-            keys = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
-            with suppress(OSError, RuntimeError):
-                while typed := cast(Any, keys).read(1 << 16):
-                    asyncio.run_coroutine_threadsafe(stream.write(typed), loop).result()
-                asyncio.run_coroutine_threadsafe(stream.write(b"\nexit\n"), loop).result()
+        async def pass_sizes() -> None:
+            while await resized.wait():
+                resized.clear()
+                await terminal.resize(self._size())
 
-        threading.Thread(target=pass_input, daemon=True).start()
-        while shown := await stream.read(1 << 16):
-            sys.stdout.buffer.write(shown)
-            sys.stdout.flush()
-        ending = await stream.close()
-        await machine.close()
-        if (status := getattr(stream, "exit_status", 0)) is None:
-            raise NodeError(f"The shell did not end by itself: {ending or 'its connection ended'}.")
-        return status
+        threading.Thread(target=_pass_input, args=[terminal, loop], daemon=True).start()
+        try:
+            return await alongside(terminal.follow(_show), pass_sizes())
+        finally:
+            await machine.close()
+
+    def _size(self) -> os.terminal_size:
+        if not sys.stdin.isatty():
+            return os.terminal_size((0, 0))
+        if not self.caller.is_remote and all(size := os.get_terminal_size(sys.stdin.fileno())):
+            return size
+        return shutil.get_terminal_size()  # On a server, COLUMNS and LINES follow the laptop's terminal.
+
+
+def _pass_input(terminal: Terminal, loop: asyncio.AbstractEventLoop) -> None:
+    keys = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+    with suppress(OSError, RuntimeError, CancelledError):
+        while typed := cast(Any, keys).read(1 << 16):
+            asyncio.run_coroutine_threadsafe(terminal.type(typed), loop).result()
+        asyncio.run_coroutine_threadsafe(terminal.type(b""), loop).result()
+
+
+def _show(output: bytes) -> None:
+    sys.stdout.buffer.write(output)
+    sys.stdout.flush()

@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from roundhouse.client.connection import Connection
-from roundhouse.client.errors import Unreachable
+from roundhouse.client.errors import Unauthorized, Unreachable
 from scheduler_app.errors import BadInput, RoundhouseError
 from scheduler_app.management.caller import Caller
 from scheduler_app.management.remote import frames
@@ -45,8 +45,9 @@ class Forwarder:
         }
         has_asked = False
         try:
-            with _connect(connection) as self.socket, self._passing_on_interrupt(), ExitStack() as reading:
+            with _connect(connection) as self.socket, self._passing_on_interrupt(), ExitStack() as stack:
                 self.socket.send(json_frame(Kind.START, self._start(argv).model_dump()))
+                stack.enter_context(self._passing_on_resizes())
                 while True:
                     received = self._receive()
                     kind, payload = received[0], received[1:]
@@ -55,7 +56,7 @@ class Forwarder:
                     if kind == Kind.READ:
                         if not has_asked:
                             has_asked = True
-                            reading.enter_context(self.reading_input())
+                            stack.enter_context(self.reading_input())
                         # A thread waits, so that output and Ctrl-C still pass.
                         threading.Thread(target=self._send_input, daemon=True).start()
                     elif kind == Kind.ASK:
@@ -65,6 +66,8 @@ class Forwarder:
             self.screen.console.show_cursor()  # A progress bar had hidden it.
             if isinstance(error, KeyboardInterrupt):
                 raise
+            if error.rcvd and error.rcvd.code == frames.SIGNED_OUT:
+                raise Unauthorized(f"{connection.token_refusal} Its runs go on.") from None
             raise Unreachable(f"Lost the link to the server {connection.server}. Its runs go on.") from None
 
     def _start(self, argv: list[str]) -> frames.Start:
@@ -98,6 +101,22 @@ class Forwarder:
             yield
         finally:
             signal.signal(signal.SIGINT, before)
+
+    @contextmanager
+    def _passing_on_resizes(self) -> Iterator[None]:
+        measuring = threading.Lock()
+
+        def send_size() -> None:
+            terminals = (descriptor for descriptor in range(3) if os.isatty(descriptor))
+            with measuring:  # Of several sizes, the latest must arrive last.
+                if (terminal := next(terminals, None)) is not None:
+                    self._send_if_open(json_frame(Kind.RESIZE, list(os.get_terminal_size(terminal))))
+
+        before = signal.signal(signal.SIGWINCH, lambda *_: threading.Thread(target=send_size).start())
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGWINCH, before)
 
     def _send_input(self) -> None:
         data = b""
@@ -149,7 +168,8 @@ def _connect(connection: Connection) -> ClientConnection:
             ping_timeout=60,
             max_queue=None,  # Or a pager that waits for its reader would leave the server's pings unanswered.
         )
-    except (OSError, WebSocketException) as error:
+    except (OSError, WebSocketException):
+        connection.json("GET", "server", repeatable=False)  # It says so if the token or the link is at fault.
         raise Unreachable(
-            f"Cannot open a websocket to the server {connection.server}: {error}. Any proxy must pass them."
+            f"The server {connection.server} answers, but no websocket opens to it. Any proxy must pass them."
         ) from None

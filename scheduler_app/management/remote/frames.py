@@ -2,7 +2,7 @@
 
 A frame is one byte for its kind, and a payload. It is one message of the websocket.
 
-    laptop: START, and then at any time INTERRUPT
+    laptop: START, and then at any time INTERRUPT and RESIZE
     server: OUT and ERR at any time; last, EXIT
     server: READ                     laptop: IN
     server: ASK                      laptop: ANSWER
@@ -31,6 +31,7 @@ from scheduler_app.spec.archive import is_visible
 
 PATH = "/ws/command/"
 CHUNK = 256 << 10
+SIGNED_OUT = 4401  # the code that closes any websocket whose token or session has ended
 BROKEN = b"broken"  # the payload of an END that comes too early
 TERMINAL_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES")
 
@@ -48,6 +49,7 @@ class Kind(IntEnum):
     FILE = auto()
     DATA = auto()
     END = auto()
+    RESIZE = auto()  # the terminal's columns and lines
 
 
 Send = Callable[[bytes], None]

@@ -32,6 +32,7 @@ from scheduler_app.backends.cloud.provider import (
     Unavailable,
 )
 from scheduler_app.backends.cloud.vast.rows import Account, InstanceRow, OfferRow
+from scheduler_app.http_failures import in_words
 from scheduler_app.text import decode_leniently
 
 # A call of a kind waits so many seconds after the one before, or after the last so many in BURSTS.
@@ -203,7 +204,7 @@ class Client:
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, ValueError):
             raise AccountError(f"VAST_URL is {self.url}, which is not an http or https address.") from None
         except httpx.HTTPError as error:
-            cause = self._masked(str(error).rstrip(".")) or type(error).__name__
+            cause = in_words(error)
             if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                 raise Unavailable(f"Cannot reach vast.ai at {self.url}: {cause}.") from None
             raise Unanswered(f"vast.ai did not answer: {cause}.") from None
