@@ -92,9 +92,12 @@ def named_in_code(modules: Iterable[Module], bases: Iterable[Path]) -> Iterator[
     return _matching(map(glob.escape, texts), bases)
 
 
-def named_in_arguments(args: Sequence[str], bases: Iterable[Path]) -> Iterator[Path]:
-    """A {NAME} stands for any file, since a sweep may fill it in many ways."""
-    for part in (part for arg in args for part in arg.split("=")):
+def named_in_arguments(args: Sequence[str], bases: Iterable[Path], *, by_keys: bool) -> Iterator[Path]:
+    """A {NAME} stands for any file, since a sweep may fill it in many ways.
+
+    `by_keys` takes the KEY of KEY=VALUE for a name too, as a group of Hydra's is.
+    """
+    for part in (part for arg in args for part in arg.split("=")[0 if by_keys or "=" not in arg else 1 :]):
         pattern = PLACEHOLDER.sub("*", glob.escape(part))
         is_exact = not PLACEHOLDER.search(part)
         if not part.startswith("/"):  # On the node that would lead elsewhere.

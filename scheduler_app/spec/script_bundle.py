@@ -153,7 +153,7 @@ def _pack(place: Place, name: str, args: Sequence[str], target: Path, wishes: Wi
         selection.add_folder(whole, None if place.upload else ignoring_in(whole))
     if entry:
         selection.add_code(layout.from_top(entry), start / entry)
-    for path in named_in_arguments(args, dict.fromkeys([start, place.code])):
+    for path in named_in_arguments(args, dict.fromkeys([start, place.code]), by_keys=not whole):
         if not place.upload or path.is_relative_to(start):
             selection.add_named(path, MAX_BYTES_BY_ARGUMENT)
     if is_python:

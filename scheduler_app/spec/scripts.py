@@ -9,7 +9,7 @@ from typing import Any
 from scheduler_app.errors import BadInput
 from scheduler_app.spec.effects import chosen
 from scheduler_app.spec.header import read_header
-from scheduler_app.spec.outline import UNSTORABLE, Outline
+from scheduler_app.spec.outline import UNSTORABLE, Outline, refuse_job_as_script
 from scheduler_app.spec.parameters import Parameter
 from scheduler_app.spec.settings import Settings, plain_name
 from scheduler_app.spec.source import parse, read_source, text_of
@@ -79,6 +79,7 @@ def outline_of_script(folder: Path, entry: str, listed: Sequence[str] = ()) -> O
     """`listed` are the dependencies, unless the header has them."""
     source = _source_of(folder, entry)
     tree = parse(entry, source)
+    refuse_job_as_script(entry, tree)
     header = read_header(entry, text_of(entry, source))
     return Outline(
         is_script=True,

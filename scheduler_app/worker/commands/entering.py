@@ -15,5 +15,6 @@ def enter_project(setup: m.Setup, workspace: m.Workspace) -> list[str]:
     searched = [str(Path(workspace.folder, folder)) for folder in setup.python_path]
     if searched:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*searched, os.environ.get("PYTHONPATH")]))
+    os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # or Hydra swallows the exception, and prints a hint
     os.environ[BRIEF] = workspace.watching
     return searched
