@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import textwrap
+from collections import defaultdict
 
 import pytest
 import safetensors.torch
@@ -11,7 +12,7 @@ from django.core.management import get_commands, load_command_class
 
 from scheduler_app.backends.ssh.listing import read_listing
 from scheduler_app.management.flags import given_settings
-from scheduler_app.models import Experiment
+from scheduler_app.models import Experiment, MetricSummary
 from scheduler_app.spec.header import read_header
 from scheduler_app.spec.settings import Settings
 from tests.commands.conftest import command  # noqa: F401 (a fixture)
@@ -19,6 +20,7 @@ from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 README, TUTORIAL = PAGES[0], ROOT / "docs/tutorial.md"
+JOBS = ROOT / "docs/jobs.md"
 
 
 def blocks(page, language):
@@ -33,28 +35,51 @@ def commands(page):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_the_tutorial(command, tmp_path, sshd, vast):  # noqa: F811
-    [job] = blocks(TUTORIAL, "python")
-    (tmp_path / "job.py").write_text(job)
+def test_the_tutorial(command, tmp_path, monkeypatch, vast):  # noqa: F811
+    [program] = blocks(TUTORIAL, "python")
+    folder = tmp_path / "own"
+    folder.mkdir()
+    (folder / "train.py").write_text(program)
+    monkeypatch.chdir(folder)
     ids = {}  # the tutorial's, and this database's
+    printed = defaultdict(list)
     for words in commands(TUTORIAL):
-        if words[0] == "standin":  # the fixture is one
+        if words[0] == "standin":  # the fixture is one. Its scratch folder would count from 1 again
+            ids.clear()
             continue
-        if words[:2] == ["nodes", "add"]:
-            words[2] = sshd.line
-        elif words[0] in ("export", "resume"):
+        if words[0] == "export":
             words[1] = ids[words[1]]
-        elif words[0] in ("run", "train"):  # on a loaded machine, torch's threads wait for each other
-            words[2:2] = ["--cpus", "1"]
+        elif words[0] == "compare":
+            words[1:] = [ids[word] for word in words[1:]]
+        elif words[0] == "run":
+            words[1:1] = ["--cpus", "1"]  # on a loaded machine, torch's threads wait for each other
+            if printed["run"]:  # torchrun has each worker import torch twice, so only the first run takes it
+                assert words[-3:] == ["--", "torchrun", "train.py"]
+                words[-3:] = ["train.py"]
         done = command(*words)
         assert done.status == 0, (words, done)
-        ids[str(Experiment.objects.count())] = Experiment.objects.latest("pk")
+        printed[words[0]].append(done.out)
+        if words[0] == "run":
+            ids[str(len(ids) + 1)] = Experiment.objects.latest("pk").pk
 
-    script, *jobs = (experiment.runs.get() for experiment in Experiment.objects.order_by("pk"))
-    assert script.result["accuracy"] > 0.9 and (tmp_path / "results/spirals.pt").exists()
-    assert [run.settings["backend"] for run in jobs] == ["local", "inventory", "vast"]
-    assert all(run.rounds.last().loss < 0.2 for run in jobs) and "vast" not in done.out
-    [loading] = (block for block in blocks("docs/jobs.md", "python") if "load_state_dict" in block)
+    runs = [experiment.runs.get() for experiment in Experiment.objects.order_by("pk")]
+    places = [(run.settings["backend"], run.settings["nodes"]) for run in runs]
+    assert places == [("local", 1), ("local", 2), ("vast", 1), ("vast", 2)]
+    assert all(MetricSummary.objects.get(run=run, name="train/loss").last < 0.3 for run in runs)
+    assert (tmp_path / "results/model.pt").exists() and "vast" not in printed["nodes"][0]
+    local, rented = printed["compare"]
+    verdict = r"\(2 workers\): (as soon|[\d.,]+ times (sooner|later))"
+    assert re.search(rf"{verdict}\.", local), local
+    assert re.search(rf"{verdict}, for [\d.,]+ times the money", rented), rented
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_first_job_trains_and_its_model_loads(command, tmp_path):  # noqa: F811
+    job, _, loading = blocks(JOBS, "python")
+    (tmp_path / "job.py").write_text(job)
+    [words] = commands(JOBS)
+    assert command(*words, "--cpus", "1").status == 0
+
     exec(job + loading, names := {"safetensors": safetensors})
     inputs, targets = names["make_data"]().tensors
     assert (names["model"](inputs).argmax(1) == targets).float().mean() > 0.9
@@ -92,7 +117,7 @@ def test_the_manuals_files_are_read_as_it_says(command, tmp_path):  # noqa: F811
     assert command("train", "search.yaml", "--detach").status == 0
     assert Experiment.objects.get().runs.count() == 12
 
-    header = read_header("job.py", blocks("docs/jobs.md", "python")[0])
+    header = read_header("job.py", blocks(JOBS, "python")[1])
     assert header.dependencies and header.settings.keys() > {"include"}
 
     [table] = blocks("docs/machines.md", "csv")
