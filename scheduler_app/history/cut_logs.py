@@ -1,4 +1,9 @@
-"""What the history tells of an index file that was copied while it was still being written."""
+"""What the history tells of an index file that was copied while it was still being written.
+
+Two cuts look like whole files. One at a line's end before any summary is recorded as a failed case. One
+within generation 1's `Max= 7421` is noticed only if the number has fewer digits than the last in its series.
+Importing the whole file, with the same facts, replaces what was stored of its start.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable

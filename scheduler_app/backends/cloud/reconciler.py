@@ -136,7 +136,7 @@ def _note_present(rental: Rental, listed: Instance, now: float) -> None:
         rental.phase = Phase.LOADING
     elif rental.phase == Phase.GONE and rental.offer_id is None:  # It is a stray that was forgotten.
         rental.phase = Phase.STRAY
-    elif rental.phase == Phase.GONE:
+    elif rental.phase == Phase.GONE:  # A scheduler that froze before it asked may still ask when it wakes.
         rental.phase = Phase.RELEASING
         rental.reason = "it appeared after it was given up"
     if rental.phase != Phase.RELEASING:  # There the problem says why it is not destroyed yet.
