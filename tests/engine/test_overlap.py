@@ -91,7 +91,7 @@ def plain_overlap(job, ranks, *, rounds, lr, squeeze, outer):
             changes = base[part] - sent + residuals[:, part]
             coded = torch.stack([squeeze(change) for change in changes])
             residuals[:, part], mean = changes - coded, shares @ coded
-            rate, momentum = outer(interval // 8)
+            rate, momentum = outer(interval // 8, 2 * (interval + 1))
             share, merged_in[fragment] = (interval - merged_in[fragment]) / 8, interval
             ahead = mean + share * momentum * velocity[part]
             velocity[part] = (1 - share) * velocity[part] + ahead
@@ -101,9 +101,9 @@ def plain_overlap(job, ranks, *, rounds, lr, squeeze, outer):
     return theta
 
 
-def rising(round):
-    risen = min(1, (round + 1) / 30)
-    return 1 - 0.3 * risen, 0.9 * risen
+def rising(round, step):
+    risen = min(1, (round + 1) / 30, step / 700)
+    return 1, 0.8 * risen
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_with_a_fixed_delay_it_equals_the_rule_written_out(train, strategy, comp
     job = functions_of(code)
     squeeze, outer = (
         int8 if compress == "int8" else torch.clone,
-        rising if strategy == "diloco" else lambda _: (1, 0),
+        rising if strategy == "diloco" else lambda *_: (1, 0),
     )
     expected = plain_overlap(job, range(3), rounds=4, lr=0.002, squeeze=squeeze, outer=outer)
     start = nn.utils.parameters_to_vector(fresh_model(job).parameters())

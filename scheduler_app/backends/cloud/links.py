@@ -4,14 +4,13 @@ An offer names its host and its place, and the speeds that its host measured to 
 left of those over a distance is a guess. A run times the real links (engine/depots/choosing.py).
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Self
 
 from scheduler_app.backends.cloud.provider import Offer
-from scheduler_app.engine.core.schedule import SHORTEST_INTERVAL
+from scheduler_app.engine.core.schedule import SHORTEST_INTERVAL, steps_of_interval
 from scheduler_app.engine.policy import FRAGMENTS
 
 MEGABIT = 1e6 / 8  # bytes
@@ -108,4 +107,4 @@ def merging_machine(machines: Sequence[Offer], update_bytes: float) -> Offer:
 
 def fitted_steps(delay: float, step_seconds: float) -> int:
     """The length of a round that engine/core/schedule.py fits to a fragment's delay."""
-    return FRAGMENTS * math.ceil(max(delay, SHORTEST_INTERVAL) / step_seconds)
+    return FRAGMENTS * steps_of_interval(delay, 1 / step_seconds)

@@ -74,8 +74,8 @@ async def _log_in(
             failure = error
             continue
         logger.debug("%s: checked in at %s:%s, %s.", rental, *address, report)
-        rental.node.ssh = str(line)
         await db(_record, rental.pk, str(line), report, began)
+        rental.node.ssh = str(line)
         return report
     raise failure
 

@@ -1,8 +1,8 @@
 """Cuts a run into rounds, and each round into one interval for each fragment.
 
-Short rounds train best, and long ones hide the link. Where the length is ours to choose, an interval lasts as
-long as a fragment takes to go up, be merged and come back. Each is then back before the next one leaves, and
-a link that is slower for a while still has the slack of the lookahead.
+Short rounds train best, and long ones hide the link. Where the length is ours to choose, an interval lasts
+nearly as long as a fragment takes to go up, be merged and come back. Each is then back as the next one
+leaves, and a link that is slower for a while still has the slack of the lookahead.
 """
 
 import math
@@ -17,6 +17,12 @@ from scheduler_app.protocol.messages import Interval
 EVALUATIONS_BY_DEFAULT = 20
 SHORTEST_INTERVAL = 0.05  # seconds; below that, the hook's own cost begins to show
 RECENT_TIMINGS = 5
+SHARE_OF_DELAY = 0.85  # A home line's slower direction takes five sixths of it, and must keep up.
+
+
+def steps_of_interval(delay: float, steps_per_second: float) -> int:
+    """Where a merge takes `delay` seconds to come back."""
+    return math.ceil(max(SHARE_OF_DELAY * delay, SHORTEST_INTERVAL) * steps_per_second)
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,8 @@ class Schedule:
         speed = max(
             statistics.median(self._speeds.get(rank, [now])) for rank, now in steps_per_second.items()
         )
-        wanted = self.fragments * math.ceil(max(*delays, SHORTEST_INTERVAL) * speed)
-        if not 0.7 * self._fitted <= wanted <= 1.1 * self._fitted:
+        wanted = self.fragments * steps_of_interval(max(delays), speed)
+        if not 0.8 * self._fitted <= wanted <= 1.1 * self._fitted:
             self.local_steps = self._fitted = wanted
         steps = self._fitted
         if 0.6 * self._announced < steps < 1.6 * self._announced or self._announced_in == self.rounds:
