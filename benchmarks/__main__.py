@@ -18,9 +18,8 @@ NAMES = [
     "responsiveness",
     "unequal",
     "busy",
-    "slow_link",
     "rounds",
-    "quality",
+    "rule",
 ]
 NAMES += ["import_logs", "data", "join", "programs", "long_link", "speedup", "second_try"]
 
@@ -28,7 +27,7 @@ parser = parser_for(__doc__)
 parser.add_argument("--flower-python", type=Path, required=True, metavar="PATH", help="See benchmarks.rounds")
 options = parser.parse_args()
 shared = ["--smoke"] * options.smoke + (["--results", options.results] if options.results else [])
-own = {name: ["--flower-python", options.flower_python] for name in ("rounds", "slow_link", "speedup")}
+own = {name: ["--flower-python", options.flower_python] for name in ("rounds", "speedup")}
 statuses = [
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *shared, *own.get(name, [])]).returncode
     for name in NAMES

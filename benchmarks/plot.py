@@ -1,8 +1,7 @@
-"""Draws docs/images/performance.svg from the results of `rounds` and `slow_link`."""
+"""Draws docs/images/performance.svg from the results of `rounds` and `speedup`."""
 
 import argparse
 import json
-import math
 import sys
 from collections.abc import Iterator
 from html import escape
@@ -13,8 +12,7 @@ from benchmarks.support.report import RESULTS
 from benchmarks.support.workloads import ROOT
 
 WIDTH, HEIGHT, MARGIN = 470, 170, 20  # of one panel
-OURS, THEIRS, INK, RULE = "#2563eb", "#8b95a5", "#1f2937", "#e5e7eb"
-LINES = {"Flower": THEIRS, "blocking rounds": INK, "the defaults": OURS}
+OURS, THEIRS, INK = "#2563eb", "#8b95a5", "#1f2937"
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", fill: str = INK, weight: int = 400) -> str:
@@ -37,50 +35,39 @@ def bars(title: str, timings: dict[str, dict[str, Any]], figure: str) -> Iterato
         yield text(left + length + 6, top + 15, duration(timing[figure]))
 
 
-def curves(result: dict[str, Any]) -> Iterator[str]:
-    yield text(0, 14, "Validation loss of 4 workers on a slow link", weight=600)
-    points = [point for name in LINES for point in result["details"][name]]
-    last, losses = max(at for at, _ in points), [loss for _, loss in points]
-    low, high = math.floor(2 * min(losses)) / 2, math.floor(2 * max(losses) + 1) / 2
-
-    def x(seconds: float) -> float:
-        return 32 + (WIDTH - 100) * seconds / last
-
-    def y(loss: float) -> float:
-        return 32 + 110 * (high - loss) / (high - low)
-
-    for loss in (low, (low + high) / 2, high):
-        yield f'<path d="M{x(0):.1f} {y(loss):.1f}H{x(last):.1f}" stroke="{RULE}"/>'
-        yield text(x(0) - 6, y(loss) + 4, f"{loss:g}", "end")
-    for seconds in range(0, int(last) + 1, max(1, int(last) // 4)):
-        yield text(x(seconds), y(low) + 18, f"{seconds} s", "middle")
-    for index, (name, colour) in enumerate(LINES.items()):
-        line = " ".join(f"{x(at):.1f},{y(loss):.1f}" for at, loss in result["details"][name])
-        yield f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>'
-        yield text(x(last), 50 + 16 * index, name, "end", colour, 600)
+def times_to_a_loss(speedup: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """For one that takes one worker 100 s."""
+    rows = {row["what"]: row["value"] for row in speedup["rows"]}
+    speed_ups = {
+        "Roundhouse, on a node": rows["Speed-up of 4 workers"],
+        "Roundhouse, at home": rows["Speed-up of 4 workers, merging on the coordinator"],
+        "One worker": 1,
+        "Flower": max(value for what, value in rows.items() if what.startswith("Speed-up of Flower")),
+    }
+    return {name: {"seconds": 100 / speed_up} for name, speed_up in speed_ups.items()}
 
 
-def drawing(rounds: dict[str, Any], slow_link: dict[str, Any]) -> Iterator[str]:
+def drawing(rounds: dict[str, Any], speedup: dict[str, Any]) -> Iterator[str]:
     small, large = rounds["details"]["small"], rounds["details"]["large"]
     panels = [
+        bars("Time to a loss, 4 workers behind a home line", times_to_a_loss(speedup), "seconds"),
         bars("Time per round, 0.4 MB model", small, "round"),
         bars("Time per round, 100 MB model", large, "round"),
         bars("Command start to end of first round, 0.4 MB model", small, "start"),
-        curves(slow_link),
     ]
     width, height = 2 * (WIDTH + MARGIN), 2 * (HEIGHT + MARGIN) + 20
     font = 'font-family="system-ui, sans-serif" font-size="13"'
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {font}>'
-    yield "<title>Roundhouse against Flower and gloo, and the loss on a slow link</title>"
+    yield "<title>Roundhouse against Flower and gloo</title>"
     yield '<rect width="100%" height="100%" rx="6" fill="white"/>'
     for index, panel in enumerate(panels):
         yield f'<g transform="translate({MARGIN + index % 2 * WIDTH} {MARGIN + index // 2 * HEIGHT})">'
         yield from panel
         yield "</g>"
     machine = rounds["machine"]
-    note = f"Lower is better. The bars are of 2 workers on {machine['cores']} cores ({machine['cpu']}), "
+    note = f"Lower is better. Rounds and starts are of 2 workers on {machine['cores']} cores ({machine['cpu']}), "
     note += f"torch {machine['torch']}, Flower {rounds['details']['flower']} with start_server."
-    smoke = rounds["smoke"] or slow_link["smoke"]
+    smoke = rounds["smoke"] or speedup["smoke"]
     yield text(MARGIN, height - MARGIN, "A smoke run, whose figures mean nothing." if smoke else note)
     yield "</svg>"
 
@@ -90,7 +77,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR")
     parser.add_argument("--output", type=Path, default=ROOT / "docs/images/performance.svg", metavar="FILE")
     options = parser.parse_args()
-    files = [options.results / f"{name}.json" for name in ("rounds", "slow_link")]
+    files = [options.results / f"{name}.json" for name in ("rounds", "speedup")]
     for file in files:
         if not file.exists():
             sys.exit(f"There is no {file}. Run benchmarks.{file.stem} first.")

@@ -2,8 +2,7 @@
 
 flower_gpt server ADDRESS WORKERS FOLDER ROUNDS | client ADDRESS RANK STEPS | score FOLDER
 
-SCHEDULE has JSON with `ballast`, `step_seconds`, and the `steps` that the rate is planned for, or 0 for a
-constant one.
+SCHEDULE has JSON with `ballast`, `step_seconds`, and the `steps` that the rate is planned for.
 """
 
 import json
@@ -50,8 +49,7 @@ class Client(NumPyClient):
     def fit(self, parameters: list[Any], config: dict[str, Any]) -> tuple[list[Any], int, dict[str, Any]]:
         self.load(parameters)
         for _ in range(self.steps):
-            if SCHEDULE["steps"]:
-                self.optimizer.param_groups[0]["lr"] = LR * job.lr_scale(self.taken / SCHEDULE["steps"])
+            self.optimizer.param_groups[0]["lr"] = LR * job.lr_scale(self.taken / SCHEDULE["steps"])
             self.taken += 1
             self.optimizer.zero_grad()
             job.compute_loss(
