@@ -65,7 +65,7 @@ def drawing(rounds: dict[str, Any], speedup: dict[str, Any]) -> Iterator[str]:
         yield from panel
         yield "</g>"
     machine = rounds["machine"]
-    note = f"Lower is better. Rounds and starts are of 2 workers on {machine['cores']} cores ({machine['cpu']}), "
+    note = f"Lower is better. Rounds are of 2 workers on {machine['cores']} cores ({machine['cpu']}), "
     note += f"torch {machine['torch']}, Flower {rounds['details']['flower']} with start_server."
     smoke = rounds["smoke"] or speedup["smoke"]
     yield text(MARGIN, height - MARGIN, "A smoke run, whose figures mean nothing." if smoke else note)

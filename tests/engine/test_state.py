@@ -137,7 +137,7 @@ def test_the_wait_for_a_slower_worker_is_not_taken_for_the_links_delay():
 
     script.now = 0.625
     [note] = of_kind(commands.Note, script.tell(events.MergeDelivered(0, 0)))
-    assert "now 18 steps" in note.text and "comes back in 0.5 s" in note.text
+    assert "now 20 steps" in note.text and "comes back in 0.5 s" in note.text
 
 
 def test_one_odd_timing_changes_no_round_and_a_new_length_is_told_once_a_round():

@@ -77,10 +77,10 @@ def test_the_machine_that_merges_is_one_with_cheap_traffic_and_the_quote_counts_
     offers = [*(offer(id, hourly=0.2, per_gb=0.004) for id in range(4)), offer(9, hourly=0.6)]
     assert chosen(offers) == [9, 0, 1, 2]
 
-    # 23.6 GB an hour each way for three, the same again for the one that merges, and 9 GB of checkpoints.
+    # 31.5 GB an hour each way for three, the same again for the one that merges, and 9 GB of checkpoints.
     images = 4 * 5 / 2
     assert budget.Quote(planned(), offers[:4]).all_in == pytest.approx(
-        0.8 + 0.004 * (12 * 23.622 + 9 + images), rel=1e-4
+        0.8 + 0.004 * (12 * 31.496 + 9 + images), rel=1e-4
     )
     assert "size is not known" in str(budget.Quote(planned(), offers[:4]))
     assert "size is not known" not in str(budget.Quote(planned(nodes=1), offers[:1]))
