@@ -13,6 +13,7 @@ from weakref import finalize
 from scheduler_app.engine.attempt import Attempt
 from scheduler_app.engine.policy import timeouts_of
 from scheduler_app.engine.ports import Detachable, Placement, Stream
+from scheduler_app.engine.records.account import Payload
 from scheduler_app.engine.sessions.deadlines import DETACHED_SHARE
 from scheduler_app.engine.sessions.link import Link, validated
 from scheduler_app.engine.sessions.post import NotToBeHad
@@ -147,7 +148,11 @@ class Depot:
     # Parcels. These raise DepotLost, or NotToBeHad.
 
     async def download(
-        self, parcel: Parcel, take: Callable[[AsyncIterator[bytes]], Awaitable[Result]], start: int = 0
+        self,
+        parcel: Parcel,
+        take: Callable[[AsyncIterator[bytes]], Awaitable[Result]],
+        payload: Payload,
+        start: int = 0,
     ) -> Result:
         """Gives `take` its bytes from `start` on."""
 
@@ -157,6 +162,7 @@ class Depot:
             requests = (([door.request(f"get {name}")], door.SIZE_BYTES + size) for name, size in wanted)
             async with aclosing(self._through_door(requests)) as answers:
                 async for answer in answers:
+                    self.attempt.account.carried(payload, len(answer) - door.SIZE_BYTES)
                     yield answer[door.SIZE_BYTES + to_skip :]
                     to_skip = 0
 

@@ -69,9 +69,8 @@ class ModelOnNode(SharedModel):
 
         async def bring_frozen_home() -> dict[str, Tensor]:
             with suppress(*LOST):
-                tensors = await depot.download(parcel, partial(_read_frozen, frozen), merger.exact_size)
-                self.attempt.account.carried("checkpoints", size - merger.exact_size)
-                return tensors
+                read = partial(_read_frozen, frozen)
+                return await depot.download(parcel, read, "checkpoints", merger.exact_size)
             return await self._frozen_from_a_worker(frozen)
 
         parcel, depot = (await self.node.with_depot(start)).parcel, self.node.depot
@@ -184,9 +183,8 @@ class ModelOnNode(SharedModel):
                 raise DepotLost
             if not received:  # it is saved again with each result that its script logs
                 receive = partial(KeptState.receive, checkpoints.folder, path, name, kept)
-                state = await posting.post.unless_cut_short(parcel, depot.download(parcel, receive))
+                state = await posting.post.unless_cut_short(parcel, depot.download(parcel, receive, "state"))
                 received.append(replace(state, only_extends=only_extends))
-                self.attempt.account.carried("state", parcel.size)
             return received[0]
 
         depot.adopt(parcel)

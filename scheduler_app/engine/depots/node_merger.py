@@ -266,8 +266,8 @@ class Capture:
         captured = await depot.read(self._answer, d.Captured)
         packing = self.merger.packing
         parcel = Parcel(depot.number, self._parcel.name, packing.size(has_momentum=captured.has_momentum))
-        tensors = await depot.download(parcel, partial(packing.read, has_momentum=captured.has_momentum))
-        self.merger.node.attempt.account.carried("checkpoints", parcel.size)
+        read = partial(packing.read, has_momentum=captured.has_momentum)
+        tensors = await depot.download(parcel, read, "checkpoints")
         if not await asyncio.to_thread(_is_finite, tensors):
             depot.lose("it sent weights that are not finite")
             raise DepotLost

@@ -10,8 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -30,6 +29,7 @@ from scheduler_app.worker.depot.lanes import depot_folder
 from scheduler_app.worker.depot.shelf import Shelf
 from scheduler_app.worker.imports import import_quickly
 from scheduler_app.worker.node import relay
+from scheduler_app.worker.node.lifetime import Lifetime
 from scheduler_app.worker.resources import memory
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def started() -> NoReturn:
     Depot(relay.LastingChannel(first), Path(home), opening).run()
 
 
-class Depot:
+class Depot(Lifetime):
     def __init__(self, coordinator: relay.LastingChannel, home: Path, opening: d.OpenDepot) -> None:
         self.coordinator = coordinator
         self.home = home
@@ -202,19 +202,6 @@ class Depot:
         task.add_done_callback(end)
 
     # Ending.
-
-    def _in_background(self, work: Callable[[], None]) -> None:
-        threading.Thread(target=self._leave_after, args=[work], daemon=True).start()
-
-    def _leave_after(self, work: Callable[[], None]) -> NoReturn:
-        try:
-            with suppress(EOFError, ConnectionError):
-                work()
-        except Exception:
-            traceback.print_exc()
-            sys.stderr.flush()
-        finally:
-            self._leave()
 
     def _leave(self) -> NoReturn:
         self._leaving.acquire()

@@ -16,11 +16,8 @@ import select
 import shutil
 import signal
 import socket
-import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -43,6 +40,7 @@ from scheduler_app.worker.node.downloads import Downloads
 from scheduler_app.worker.node.environment import BuildFailed
 from scheduler_app.worker.node.errands import Errands
 from scheduler_app.worker.node.junction import StripedChannel
+from scheduler_app.worker.node.lifetime import Lifetime
 from scheduler_app.worker.node.outputs import Write
 from scheduler_app.worker.node.provision import Provider
 from scheduler_app.worker.node.rank_folder import RankFolder, name_of
@@ -108,7 +106,7 @@ def _wait_until_the_process_ends() -> None:
     threading.Event().wait()
 
 
-class Supervisor:
+class Supervisor(Lifetime):
     def __init__(self, coordinator: Channel, home: Path, setup: m.Setup) -> None:
         self.coordinator = coordinator
         self.home = home
@@ -467,19 +465,6 @@ class Supervisor:
         if text := self.decoder.decode(printed):
             self.coordinator.send(m.Printed(text))
         return bool(printed)
-
-    def _in_background(self, work: Callable[[], None]) -> None:
-        threading.Thread(target=self._leave_after, args=[work], daemon=True).start()
-
-    def _leave_after(self, work: Callable[[], None]) -> NoReturn:
-        try:
-            with suppress(EOFError, ConnectionError):
-                work()
-        except Exception:
-            traceback.print_exc()
-            sys.stderr.flush()
-        finally:
-            self._leave()
 
     def _leave(self) -> NoReturn:
         self.leaving.acquire()
