@@ -50,7 +50,7 @@ def times_to_a_loss(speedup: dict[str, Any]) -> dict[str, dict[str, float]]:
 def drawing(rounds: dict[str, Any], speedup: dict[str, Any]) -> Iterator[str]:
     small, large = rounds["details"]["small"], rounds["details"]["large"]
     panels = [
-        bars("Time to a loss, 4 workers behind a home line", times_to_a_loss(speedup), "seconds"),
+        bars("Time to one worker's loss at 100 s, for 4 on a home line", times_to_a_loss(speedup), "seconds"),
         bars("Time per round, 0.4 MB model", small, "round"),
         bars("Time per round, 100 MB model", large, "round"),
         bars("Command start to end of first round, 0.4 MB model", small, "start"),
