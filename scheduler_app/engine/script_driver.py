@@ -107,7 +107,8 @@ class ScriptDriver(Driver):
             return self.pacing.keeping.keeper != 0 or bool(first and first.settles_the_start)
 
         await attempt.until(is_known)
-        if 0 in self._scripts and self._scripts[0].state.goes_on:
+        first = self._scripts.get(0)
+        if first and first.state.goes_on and not first.tasks.are_over:
             attempt.tell(events.ScriptAttached())
             return
         pointers = from_last_restore_point(attempt.assignment.checkpoints)

@@ -171,7 +171,7 @@ class Coordinator:
             is_settled = first and first.state.settles_the_start(is_over=first.is_over)
             if self.pacing.keeping.keeper == 0 and not is_settled:
                 return
-            if first and first.state.goes_on:
+            if first and first.state.goes_on and not first.is_over:
                 self.tell(events.ScriptAttached())
             else:
                 world.checkpoints = from_last_restore_point(world.checkpoints)
