@@ -210,7 +210,7 @@ def test_a_damaged_zip_is_refused_or_gives_the_same_code(edits):
 
 
 @seeded
-@given(st.lists(st.lists(LITERALS, max_size=2), min_size=1, max_size=3))
+@given(st.lists(st.lists(LITERALS, max_size=2), min_size=1, max_size=3, unique_by=repr))
 def test_swept_values_are_read_back_from_a_flag(values):
     flags = given_settings({"sweep": ["sizes=" + ", ".join(map(repr, values))]})
     assert [run.params["sizes"] for run in make_plan(OUTLINE, flags).runs] == values

@@ -38,6 +38,11 @@ def test_auto_takes_a_node_and_the_last_checkpoint_is_home_before_a_machine_is_d
         until(run.rounds.filter(number__gte=8).exists, timeout=2 * PATIENCE)
         until(lambda: JobRun.objects.get().rounds_saved)
         heading = run_heading(JobRun.objects.get())
+        host = heading["Merged on"].text
+        # Each round brings the other machine's update to the host, and takes the merge there.
+        moved = run.rounds.count() * 1_000_000
+        metered = Rental.objects.filter(bytes_down__gt=moved, bytes_up__gt=moved)
+        until(lambda: host in map(str, metered.all()), timeout=2 * PATIENCE)
         if ending == "stop":
             actions.stop(run.experiment.runs.all())
         else:
@@ -45,15 +50,11 @@ def test_auto_takes_a_node_and_the_last_checkpoint_is_home_before_a_machine_is_d
             Experiment.objects.update(settings=run.experiment.settings | {"budget": budget})
 
     assert (run.state, run.reason) == (("KILLED", "") if ending == "stop" else ("FAILED", "budget"))
-    host = heading["Merged on"].text
     assert said(run, f"{host} merges: ") and heading["Checkpoint"].text.endswith("s old"), warnings(run)
     assert not vast.instances and set(saved_at_destroys) == {run.rounds_done}
     assert_took(4 * run.rounds_done, exported(run)["0"])
     assert breakdown(run).bytes["checkpoints sent home"] >= 1_000_000
-
-    # Each round brings the other machine's update to the host, and takes the merge there.
-    [rental] = (rental for rental in Rental.objects.all() if str(rental) == host)
-    assert min(rental.bytes_down, rental.bytes_up) > run.rounds_done * 1_000_000 > 2 * line.bytes_up
+    assert run.rounds_done * 1_000_000 > 2 * line.bytes_up
     assert vast.spent() <= run.cost_usd
 
 

@@ -49,8 +49,8 @@ def test_the_form_takes_a_script_asks_for_its_placeholders_and_runs_it_again(sta
 def test_an_upload_gets_no_module_from_the_servers_python_path(staff, tmp_path, monkeypatch):  # noqa: F811
     (tmp_path / "private.py").write_text("KEY = 1")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    for kind in ("job", "script"):
-        upload(staff, f"import private\n{TINY_JOB}", kind=kind)
+    for kind, ending in (("job", ""), ("script", "make_model()")):
+        upload(staff, f"import private\n{TINY_JOB}{ending}", kind=kind)
     names = [zipfile.ZipFile(job.bundle).namelist() for job in Job.objects.all()]
     assert names == [["mine.py"]] * 2
 
