@@ -1,5 +1,6 @@
 import shlex
 import shutil
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -45,8 +46,9 @@ class Machines:
         self._split.touch()
         for process in psutil.process_iter(["name"]):
             is_client = process.info["name"] == "ssh"
-            if is_client and any(server.has_started(process) for server in self.servers.values()):
-                process.kill()
+            with suppress(psutil.Error):  # A client may end by itself meanwhile, or be another user's.
+                if is_client and any(server.has_started(process) for server in self.servers.values()):
+                    process.kill()
 
     def assert_nothing_is_left(self):
         def left():
