@@ -17,7 +17,7 @@ from tests.support import PATIENCE, until
 from tests.training import exported, in_background, source, tools, warnings
 from tests.vast import RENTING
 
-pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.timeout(300)]
 ENDLESS = {"nodes": 2, "lr": 1, "rounds": 10**6, "local_steps": 4, "strategy": "average", "overlap": "off"}
 
 
@@ -28,7 +28,6 @@ def test_auto_takes_a_node_and_the_last_checkpoint_is_home_before_a_machine_is_d
     vast = start_vast(price_factor=200)
     line = HomeLine(monkeypatch, bytes_a_second=500_000)
     saved_at_destroys = []
-    vast.before = lambda request: request.route == "destroy" and saved_at_destroys.append(saved_rounds())
     job = write_job(source(tools(tmp_path), "HELD = ()", SLOPES.replace("40_000", "250_000")))
 
     def saved_rounds():
@@ -43,6 +42,9 @@ def test_auto_takes_a_node_and_the_last_checkpoint_is_home_before_a_machine_is_d
         moved = run.rounds.count() * 1_000_000
         metered = Rental.objects.filter(bytes_down__gt=moved, bytes_up__gt=moved)
         until(lambda: host in map(str, metered.all()), timeout=2 * PATIENCE)
+        # On busy cores a machine may have been given up as it booted. Its share of the budget is freed late.
+        until(lambda: Rental.objects.open().count() == 2)
+        vast.before = lambda request: request.route == "destroy" and saved_at_destroys.append(saved_rounds())
         if ending == "stop":
             actions.stop(run.experiment.runs.all())
         else:
@@ -51,7 +53,8 @@ def test_auto_takes_a_node_and_the_last_checkpoint_is_home_before_a_machine_is_d
 
     assert (run.state, run.reason) == (("KILLED", "") if ending == "stop" else ("FAILED", "budget"))
     assert said(run, f"{host} merges: ") and heading["Checkpoint"].text.endswith("s old"), warnings(run)
-    assert not vast.instances and set(saved_at_destroys) == {run.rounds_done}
+    assert not vast.instances and set(saved_at_destroys) == {run.rounds_done}, warnings(run)
+    assert not Rental.objects.filter(reason_code="slow").exists()
     assert_took(4 * run.rounds_done, exported(run)["0"])
     assert breakdown(run).bytes["checkpoints sent home"] >= 1_000_000
     assert run.rounds_done * 1_000_000 > 2 * line.bytes_up

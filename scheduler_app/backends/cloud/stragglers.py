@@ -3,6 +3,7 @@
 A machine's pace is the time that one of its steps costs, transfers included. Its like are the run's other
 machines, allowing for a lower score. It must lag in each part of a long enough window, so a passing stall
 does not count. Blocking rounds make every machine wait for it; otherwise only its own price is wasted.
+The merging machine's updates cross no link, so it is taken to have the usual link of the others.
 
 Nothing thrashes: all machines must have trained through the whole window, so one is replaced at a time, and
 each position only once in a run. That also ends the matter where a rank is slow by the job's own doing.
@@ -10,7 +11,7 @@ each position only once in a run. That also ends the matter where a rank is slow
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 from scheduler_app.backends.cloud import budget
@@ -75,7 +76,11 @@ def find_straggler(rentals: RunRentals) -> Straggler | None:
     speeds = {position: offer.speed for position, rental in held.items() if (offer := offer_of(rental))}
     # The last machine may hold fewer workers, so only the first of each counts.
     position_of = {ranks_at[position][0]: position for position in held}
-    lags = lasting_lags(_work(run, window, position_of), speeds if wanted.gpus != 0 else {}, blocks=blocks)
+    parts = _work(run, window, position_of)
+    for position, rental in held.items():
+        if str(rental) == run.account.get("merged_on"):
+            parts = [_with_usual_link(part, position) for part in parts]
+    lags = lasting_lags(parts, speeds if wanted.gpus != 0 else {}, blocks=blocks)
     candidates = [position for position in lags if not _is_a_replacement(run, held[position])]
     if not candidates:
         return None
@@ -154,6 +159,12 @@ def _work(run: JobRun, window: list[Round], position_of: dict[int, int]) -> list
             work.transfer_seconds += sum(end - start for start, end in spans)
             work.bytes += event.bytes or 0
     return [{position: part[position] for position in position_of.values()} for part in parts]
+
+
+def _with_usual_link(part: dict[int, Work], position: int) -> dict[int, Work]:
+    others = [work for other, work in part.items() if other != position]
+    seconds = median_low(work.transfer_seconds / max(1, work.bytes) for work in others)
+    return part | {position: replace(part[position], transfer_seconds=seconds * part[position].bytes)}
 
 
 def _is_a_replacement(run: JobRun, rental: Rental) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import count
 
 import pytest
 
@@ -32,20 +33,42 @@ def test_who_counts_as_far_slower(work, score, blocks, lag):
     assert {position: lag.overall for position, lag in lags.items()} == ({2: lag} if lag else {})
 
 
-def test_a_slow_machine_goes_only_if_that_pays_back_and_only_once(vast, submit):
+def ten_rounds(submit, train_seconds, pull_seconds):
+    """Of two machines, by rank. Returns the attempt and the machines."""
     attempt = Attempt(submit(nodes=2, overlap="off", rounds=1000))
     run, now = attempt.run, time.time()
-    for rank in range(2):
-        rental = asyncio.run(attempt.fleet.renter.rent(rank, [].append))
+    rentals = [asyncio.run(attempt.fleet.renter.rent(rank, [].append)) for rank in range(2)]
+    for rank, rental in enumerate(rentals):
         run.workers.create(rank=rank, attempt=run.attempt, state="RUNNING", node_name=str(rental))
         Event.objects.create(run=run, seq=100 + rank, kind="deploy", time=now, data={"node": str(rental)})
     Rental.objects.update(asked_at=now - 600, hourly=0.5, down_price=0)
     figures = {field.name: 1 for field in Round._meta.fields if field.name not in ("id", "run")}
+    seq = count(200)
     for number in range(10):
         Round.objects.create(run=run, **figures | {"number": number, "started_at": now + 1, "seconds": 30})
-        for rank, seconds in enumerate((10, 30)):
-            where = {"run": run, "seq": 200 + 2 * number + rank, "round": number, "rank": rank}
-            Event.objects.create(**where, kind="train", time=now, data={"steps": 50, "seconds": seconds})
+        for rank, (train, pull) in enumerate(zip(train_seconds, pull_seconds, strict=True)):
+            where = {"run": run, "round": number, "rank": rank, "time": now}
+            Event.objects.create(**where, seq=next(seq), kind="train", data={"steps": 50, "seconds": train})
+            Event.objects.create(**where, seq=next(seq), kind="pull", duration=pull, bytes=1000)
+    return attempt, rentals
+
+
+@pytest.mark.parametrize(("train_seconds", "is_slow"), [((10, 10), False), ((10, 60), True)])
+def test_a_link_is_not_slow_for_being_slower_than_the_merging_machines_own(
+    vast, submit, train_seconds, is_slow
+):
+    attempt, (merging, other) = ten_rounds(submit, train_seconds, pull_seconds=(0.01, 20))
+    assert find_straggler(attempt.fleet.rentals).rental == other
+
+    JobRun.objects.update(account={"merged_on": str(merging)})
+
+    found = find_straggler(attempt.fleet.rentals)
+    assert (found and found.rental) == (other if is_slow else None)
+
+
+def test_a_slow_machine_goes_only_if_that_pays_back_and_only_once(vast, submit):
+    attempt, (_, rental) = ten_rounds(submit, train_seconds=(10, 30), pull_seconds=(0, 0))
+    run = attempt.run
 
     def found(rounds_done):
         JobRun.objects.update(rounds_done=rounds_done)
