@@ -8,6 +8,10 @@ double it. The defaults were fitted to the first three models, and not to the LS
 import math
 from argparse import Namespace
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import fields
+from itertools import product
+from multiprocessing import get_context
 
 import torch
 
@@ -36,10 +40,10 @@ MODELS: dict[str, tuple[Callable[[], models.Model], tuple[float, ...]]] = {
 }
 
 
-def default_rule(round_steps: int) -> Rule:
-    defaults = Settings()
-    method = Method("int4", "diloco", defaults.outer_lr, defaults.outer_momentum, None, defaults.outer_rise)
-    return lambda step: method.outer_step((step - 1) // round_steps, step) or (1.0, 0.0)
+def default_rule(round_steps: int, run_steps: int) -> Rule:
+    defaults = Settings(strategy="diloco")
+    method = Method(**{field.name: getattr(defaults, field.name) for field in fields(Method)})
+    return lambda step: method.outer_step((step - 1) // round_steps, step, 1 - step / run_steps) or (1.0, 0.0)
 
 
 def losses_of(model: models.Model, trials: list[Trial], workers: int) -> list[float]:
@@ -48,38 +52,46 @@ def losses_of(model: models.Model, trials: list[Trial], workers: int) -> list[fl
         return replicas.losses()
 
 
-def compare(report: Report, name: str, steps: int, options: Namespace) -> None:
+def fitting_rounds(workers: int) -> Rounds:
+    """As the links of benchmarks.speedup make them."""
+    return Rounds(steps=max(16, 4 * workers))
+
+
+def compare(name: str, steps: int, counts: list[int]) -> dict[int, tuple[float, float]]:
+    """By the number of workers, our speed-up and that of synchronous training."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     make, rates = MODELS[name]
     model = make()
-    lengths = [steps * 2**power for power in range(int(math.log2(max(options.workers))) + 1)]
+    lengths = [steps * 2**power for power in range(int(math.log2(max(counts))) + 1)]
     tried = {length: losses_of(model, [Trial(lr, length) for lr in rates], 1) for length in lengths}
     alone = {length: min(losses) for length, losses in tried.items()}
     lr = rates[tried[steps].index(alone[steps])]
-    for workers in options.workers:
-        trials = [Trial(lr, steps), Trial(2 * lr, steps)]
-        trials += [Trial(lr, steps, rounds=Rounds(size), rule=default_rule(size)) for size in options.rounds]
-        first, second, *ours = (steps_for(loss, alone) / steps for loss in losses_of(model, trials, workers))
-        case, synchronous = f"{name}, {steps} steps, {workers} workers", max(first, second)
-        report.add(f"{case}: synchronous", synchronous)
-        for size, speed_up in zip(options.rounds, ours, strict=True):
-            report.add(f"{case}: rounds of {size}", speed_up)
-            report.add(
-                f"{case}: rounds of {size} / synchronous", speed_up / synchronous, target=at_least(0.8)
-            )
+    speed_ups = {}
+    for workers in counts:
+        rounds = fitting_rounds(workers)
+        trials = [Trial(lr, steps, rounds=rounds, rule=default_rule(rounds.steps, steps))]
+        trials += [Trial(lr, steps), Trial(2 * lr, steps)]
+        ours, *synchronous = (steps_for(loss, alone) / steps for loss in losses_of(model, trials, workers))
+        speed_ups[workers] = ours, max(synchronous)
+    return speed_ups
 
 
 def measure(report: Report, options: Namespace) -> None:
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    for name in options.models:
-        for steps in [24] if options.smoke else options.steps:
-            compare(report, name, steps, options)
+    cases = list(product([24] if options.smoke else options.steps, options.models))
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        results = [pool.submit(compare, name, steps, options.workers) for steps, name in cases]
+        for (steps, name), result in zip(cases, results, strict=True):
+            for workers, (ours, synchronous) in result.result().items():
+                case = f"{name}, {steps} steps, {workers} workers"
+                report.add(f"{case}: synchronous", synchronous)
+                report.add(f"{case}: in rounds", ours)
+                report.add(f"{case}: in rounds / synchronous", ours / synchronous, target=at_least(0.8))
 
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--steps", type=int, nargs="+", default=[200, 2400], help="Of each worker")
-    parser.add_argument("--workers", type=int, nargs="+", default=[4])
-    parser.add_argument("--rounds", type=int, nargs="+", default=[24], help="Their steps, in multiples of 8")
+    parser.add_argument("--workers", type=int, nargs="+", default=[2, 4, 8])
     main("rule", measure, parser)

@@ -23,7 +23,7 @@ from benchmarks.support.worth import steps_for
 
 REAL_WEIGHTS, REAL_STEP_SECONDS = 124e6, 0.3
 BALLAST, WEIGHTS = 15, 16 * 118_528
-STEP_SECONDS = 0.06
+STEP_SECONDS = 0.1  # With shorter ones, eight workers would wait for two cores.
 RATES = "3e-3,6e-3"
 TARGETS = {2: 1.6, 4: 2.5, 8: 3.8}
 # Stands before the real one on each node, and leads it to the fast link in place of the home line.

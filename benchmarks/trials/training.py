@@ -20,8 +20,8 @@ def plain_average(step: int) -> tuple[float, float]:
 @dataclass(frozen=True)
 class Rounds:
     steps: int
-    fragments: int = 8
-    late: int = 1  # intervals until a merge is back
+    fragments: int = 16
+    late: int = 2  # intervals until a merge is back
     bits: int = 4
 
 

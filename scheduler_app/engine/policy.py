@@ -17,14 +17,13 @@ from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.scripts import filled
 from scheduler_app.spec.settings import Settings
 
-FRAGMENTS = 8
-
 
 def most_fragments(settings: Settings) -> int:
     """Each fragment needs a step of its own in the round."""
     if settings.overlap != "on":
         return 1
-    return FRAGMENTS if settings.round_seconds else min(FRAGMENTS, settings.local_steps or FRAGMENTS)
+    most = settings.fragments
+    return most if settings.round_seconds else min(most, settings.local_steps or most)
 
 
 def reads_in_place(settings: Settings) -> bool:

@@ -1,7 +1,7 @@
 """The run's model on the coordinator: its Merger, its checkpoints, and what workers say of it."""
 
 import asyncio
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.situation import Situation
@@ -30,7 +30,8 @@ class SharedModel:
 
     @property
     def method(self) -> Method:
-        return Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
+        method = Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
+        return replace(method, outer_fall=0.0) if self.settings.is_script else method
 
     @property
     def merger_at_home(self) -> Merger:

@@ -184,8 +184,9 @@ class Merger(AnyMerger):
             outcome.changed_buffers = list(range(len(self.buffers)))
 
     def _outer_optimizer(self, interval: Interval) -> Nesterov | None:
-        outer_step = self.method.outer_step(interval.round, interval.end)
+        outer_step = self.method.outer_step(interval.round, interval.end, interval.share_left)
         if not outer_step:
+            self.momentum = None  # so the last checkpoint is home sooner
             return None
         if self.momentum is None:
             self.momentum = torch.zeros_like(self.weights)

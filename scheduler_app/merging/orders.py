@@ -21,19 +21,21 @@ class Method:
     outer_momentum: float
     outer_warmup: int | None
     outer_rise: int
+    outer_fall: float
 
-    def outer_step(self, round: int, step: int) -> tuple[float, float] | None:
-        """DiLoCo's rate and momentum for a merge in that round and at that step, or None for a plain average.
+    def outer_step(self, round: int, step: int, share_left: float) -> tuple[float, float] | None:
+        """DiLoCo's rate and momentum for a merge at that place in the run, or None for a plain average.
 
         Outer momentum overshoots while the model is young, so DiLoCo grows out of plain averaging. Youth is a
-        matter of steps, or short rounds would end it too soon.
+        matter of steps, or short rounds would end it too soon. The momentum also keeps the weights swinging,
+        so it goes back to plain averaging before the end.
         """
         if self.strategy == "average" or round < (self.outer_warmup or 0):
             return None
-        if self.outer_warmup is not None:
-            return self.outer_lr, self.outer_momentum
-        risen = min(1, (round + 1) / RISING_ROUNDS, step / self.outer_rise if self.outer_rise else 1)
-        return 1 + risen * (self.outer_lr - 1), risen * self.outer_momentum
+        strength = min(1, share_left / self.outer_fall) if self.outer_fall else 1
+        if self.outer_warmup is None:
+            strength *= min(1, (round + 1) / RISING_ROUNDS, step / self.outer_rise if self.outer_rise else 1)
+        return (1 + strength * (self.outer_lr - 1), strength * self.outer_momentum) if strength else None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from scheduler_app.protocol.fragments import count_fragments
 from scheduler_app.protocol.frames import CHUNK
 from scheduler_app.protocol.messages import TensorInfo
 from scheduler_app.protocol.tensors import DTYPES, HOST
@@ -26,7 +27,6 @@ OUTSIDE = "@"  # begins the name of a tensor that `load_state_dict` would not ta
 BLOCK = 256
 PIECE_VALUES = CHUNK // 4
 SMALLEST_QUANTIZED = 4096
-SMALLEST_FRAGMENT = 4096
 
 
 class TensorSpec(TensorInfo):
@@ -86,8 +86,7 @@ class Layout:
         self.buffers = [spec for spec in self.specs if spec.role == BUFFER]
         self.frozen = [spec for spec in self.specs if spec.role == FROZEN]
         self.count = sum(spec.count for spec in self.trainable)
-        fragments = max(1, min(most_fragments, self.count // SMALLEST_FRAGMENT))
-        self.fragments = list(self._cut(fragments))
+        self.fragments = list(self._cut(count_fragments(self.count, most_fragments)))
         self.pieces = [piece for fragment in self.fragments for piece in fragment.pieces]
 
     def split(self, flat: Tensor) -> list[Tensor]:

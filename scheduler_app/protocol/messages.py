@@ -361,6 +361,12 @@ class Interval:
     def end(self) -> int:
         return self.step + self.steps
 
+    @property
+    def share_left(self) -> float:
+        """Of a job's run, after it."""
+        start, length, total = self.progress
+        return 0.0 if self.is_last else max(0.0, 1 - (start + length) / total)
+
 
 @dataclass(frozen=True)
 class Train(Interval, ToWorker):

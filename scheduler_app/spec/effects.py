@@ -6,7 +6,7 @@ from typing import Any
 from scheduler_app.spec.outline import Outline
 from scheduler_app.spec.settings import Settings
 
-OUTER = ("outer_lr", "outer_momentum", "outer_warmup", "outer_rise")
+OUTER = ("outer_lr", "outer_momentum", "outer_warmup", "outer_rise", "outer_fall")
 RENTING = [name for name in Settings.model_fields if Settings.group_of(name) == "Renting"]
 
 
@@ -17,6 +17,10 @@ def without_effect(outline: Outline, settings: Settings) -> dict[str, str]:
         reasons["local_steps"] = "round-seconds sets the length of a round"
     if settings.steps:
         reasons["rounds"] = "steps sets the length of the run"
+    if settings.overlap == "off":
+        reasons["fragments"] = "without overlap the weights travel whole"
+    if settings.is_script:
+        reasons["outer_fall"] = "only a script's own loop knows when it ends"
     if settings.strategy == "average":
         reasons |= dict.fromkeys(OUTER, "only the strategy diloco uses it")
     elif settings.local_steps and (settings.outer_warmup or 0) >= settings.rounds:

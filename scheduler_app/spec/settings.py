@@ -254,12 +254,16 @@ class MethodSettings(Group):
     overlap: Annotated[Literal["auto", "on", "off"], AnyCase, BeforeValidator(_on_or_off)] = setting(
         "auto", "Merge in fragments while training goes on; auto does so wherever weights are compressed"
     )
-    outer_lr: Positive = setting(1.0, "DiLoCo's outer learning rate")
-    outer_momentum: float = setting(0.8, "DiLoCo's outer momentum", ge=0, lt=1)
+    fragments: int = setting(16, "Most parts in which the weights travel with overlap", ge=2, le=32)
+    outer_lr: Positive = setting(0.8, "DiLoCo's outer learning rate")
+    outer_momentum: float = setting(0.85, "DiLoCo's outer momentum", ge=0, lt=1)
     outer_warmup: int | None = setting(
         None, "Rounds of plain averaging before DiLoCo starts; by default its momentum rises slowly", ge=0
     )
     outer_rise: int = setting(700, "Fewest steps over which DiLoCo's momentum rises", ge=0, le=10**9)
+    outer_fall: float = setting(
+        0.04, "Last share of a job's run in which that momentum falls to 0", ge=0, le=1
+    )
     compress: Annotated[Literal["auto", "none", "int8", "int4"], AnyCase] = setting(
         "auto", "How weights travel; auto is none on this machine, and int4 where the link sets the rounds"
     )

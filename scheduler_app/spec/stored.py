@@ -20,6 +20,7 @@ ADDED: dict[int, dict[str, Any]] = {
         "keep_machines": 0.0,
         "outer_rise": 0,
     },
+    4: {"fragments": 8, "outer_fall": 0.0},
 }
 
 

@@ -7,7 +7,7 @@ from scheduler_app.engine.core.data_plans import Leases
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.hurrying import Hurrying
 from scheduler_app.engine.core.progress import Progress
-from scheduler_app.engine.core.schedule import Length, Schedule
+from scheduler_app.engine.core.schedule import Length
 from scheduler_app.engine.core.situation import Policy, Situation
 from scheduler_app.engine.core.state import RunState
 from scheduler_app.errors import RunFailed
@@ -135,16 +135,8 @@ def test_the_wait_for_a_slower_worker_is_not_taken_for_the_links_delay():
     script.now = 0.125
     assert of_kind(commands.Merge, script.answer(1))
 
+    script.tell(events.Merged())
+
     script.now = 0.625
     [note] = of_kind(commands.Note, script.tell(events.MergeDelivered(0, 0)))
-    assert "now 20 steps" in note.text and "comes back in 0.5 s" in note.text
-
-
-def test_one_odd_timing_changes_no_round_and_a_new_length_is_told_once_a_round():
-    schedule = Schedule(Length(rounds=9, local_steps=8, steps=10**6, fits_link=True), Progress(), 2)
-
-    told = [schedule.fit(0, 1.0, {0: speed}) for speed in (100, 100, 100, 900, 100)]
-    assert schedule.local_steps == 170 and "now 170 steps" in told[0] and not any(told[1:])
-    assert not any(schedule.fit(0, 3.0, {0: 100}) for _ in range(5))
-    schedule.next_interval(), schedule.next_interval()
-    assert "now 510 steps" in schedule.fit(0, 3.0, {0: 100})
+    assert "now 22 steps" in note.text and "comes back in 0.5 s" in note.text

@@ -8,7 +8,8 @@ from torch import nn
 
 from scheduler_app.merging.merger import Merger
 from scheduler_app.merging.orders import Method
-from scheduler_app.protocol.layout import SMALLEST_FRAGMENT, Layout, TensorSpec
+from scheduler_app.protocol.fragments import SMALLEST_FRAGMENT
+from scheduler_app.protocol.layout import Layout, TensorSpec
 from scheduler_app.protocol.tensors import HOST, bytes_of
 from scheduler_app.worker.model.model_state import ModelState
 from scheduler_app.worker.sync.replica import Replica
@@ -84,7 +85,7 @@ class Tensors:
         weights = torch.frombuffer(bytearray(data), dtype=torch.float32)[: layout.count]
         buffers = [spec.empty().zero_() for spec in layout.buffers]
         start = SimpleNamespace(weights=weights, buffers=buffers, momentum=None)
-        method = Method(compression(plan), "average", 1.0, 0.0, None, 0)
+        method = Method(compression(plan), "average", 1.0, 0.0, None, 0, 0.0)
         return SimulatedMerger(layout, start, method, self.folder, is_untrained=is_untrained)
 
     def tolerance(self, plan):

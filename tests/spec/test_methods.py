@@ -46,7 +46,18 @@ def test_outer_momentum_is_chosen_only_for_optimizers_that_it_was_measured_with(
 
 def test_short_rounds_do_not_hasten_the_momentums_rise_unless_the_run_was_stored_so():
     def after_30_rounds_of_7_steps(outer_rise):
-        return Method("int8", "diloco", 0.7, 0.9, None, outer_rise).outer_step(29, 210)
+        return Method("int8", "diloco", 0.7, 0.9, None, outer_rise, 0.0).outer_step(29, 210, 0.5)
 
     assert after_30_rounds_of_7_steps(Settings().outer_rise) == pytest.approx((0.91, 0.27))
     assert after_30_rounds_of_7_steps(from_stored({"version": 2})["outer_rise"]) == pytest.approx((0.7, 0.9))
+
+
+@pytest.mark.parametrize(("share_left", "outer_step"), [(0.5, (0.8, 0.9)), (0.05, (0.9, 0.45)), (0.0, None)])
+def test_the_momentum_falls_to_a_plain_average_at_the_end_unless_the_run_was_stored_without(
+    share_left, outer_step
+):
+    def with_a_fall_of(outer_fall):
+        return Method("int8", "diloco", 0.8, 0.9, None, 0, outer_fall).outer_step(99, 9000, share_left)
+
+    assert with_a_fall_of(0.1) == pytest.approx(outer_step)
+    assert with_a_fall_of(from_stored({"version": 3})["outer_fall"]) == pytest.approx((0.8, 0.9))

@@ -10,7 +10,7 @@ from safetensors.torch import load, load_file
 
 from tests.stored.folder import Folder
 
-ARCHIVES = ["1.zip", "2.zip", "3.zip", "4.zip"]
+ARCHIVES = ["1.zip", "2.zip", "3.zip", "4.zip", "5.zip"]
 
 
 def kept(then, now):

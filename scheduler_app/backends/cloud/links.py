@@ -10,8 +10,8 @@ from enum import Enum
 from typing import Self
 
 from scheduler_app.backends.cloud.provider import Offer
-from scheduler_app.engine.core.schedule import SHORTEST_INTERVAL, steps_of_interval
-from scheduler_app.engine.policy import FRAGMENTS
+from scheduler_app.engine.core.fitting import SHORTEST_INTERVAL, Stages
+from scheduler_app.protocol.fragments import FEW_FRAGMENTS
 
 MEGABIT = 1e6 / 8  # bytes
 TYPICAL_SPEED = 500 * MEGABIT  # a second, that is reached between two machines
@@ -90,21 +90,17 @@ class Links:
         """Of each merge, whatever its size."""
         return self.round_trip + DECISION_SECONDS
 
-    def delay(self, update_bytes: float, fragments: int = FRAGMENTS) -> float:
-        """From when a fragment of an update leaves until its merge is back."""
-        return self.latency + update_bytes / fragments * (self.pull + self.push)
+    def stages(self, size: float) -> Stages:
+        """Of so many bytes from every worker."""
+        return Stages(
+            size * self.pull + self.round_trip / 2, DECISION_SECONDS, size * self.push + self.round_trip / 2
+        )
 
 
 def merging_machine(machines: Sequence[Offer], update_bytes: float) -> Offer:
     """The first, unless another is clearly faster."""
     candidates = machines[:MOST_CANDIDATES]
-    delays = [
-        Links.to(candidate, machines).delay(update_bytes) - DECISION_SECONDS for candidate in candidates
-    ]
+    stages = [Links.to(candidate, machines).stages(update_bytes / FEW_FRAGMENTS) for candidate in candidates]
+    delays = [up + down for up, _, down in stages]
     is_beaten = delays[0] > CLEARLY_FASTER * min(delays) + SHORTEST_INTERVAL
     return candidates[delays.index(min(delays)) if is_beaten else 0]
-
-
-def fitted_steps(delay: float, step_seconds: float) -> int:
-    """The length of a round that engine/core/schedule.py fits to a fragment's delay."""
-    return FRAGMENTS * steps_of_interval(delay, 1 / step_seconds)

@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
-from scheduler_app.backends.cloud.links import MEGABIT, Links, fitted_steps, merging_machine
+from scheduler_app.backends.cloud.links import MEGABIT, Links, merging_machine
 from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.backends.cloud.speed_up import RUN_STEPS, speed_up
+from scheduler_app.engine.core.fitting import fitted_steps
 from scheduler_app.models import JobRun, Rental
+from scheduler_app.protocol.fragments import count_fragments
 from scheduler_app.spec.settings import Settings
 
 GB = 10**9
@@ -142,12 +144,13 @@ class Traffic:
 
     def _rounds(self, machines: Sequence[Offer], links: Links) -> Rounds:
         wanted, step = self.wanted, self.model.step_seconds_on(machines)
-        fitted = fitted_steps(links.delay(self.update_bytes), step)
+        fragments = count_fragments(int(self.model.parameters), wanted.fragments)
+        fitted = fitted_steps(links.stages(self.update_bytes / fragments), fragments, 1 / step)
         training = wanted.round_seconds or (wanted.local_steps or fitted) * step
         if wanted.overlap == "on":
             seconds = max(training, self.update_bytes * max(links.pull, links.push))
         else:
-            seconds = training + links.delay(self.update_bytes, fragments=1)
+            seconds = training + sum(links.stages(self.update_bytes))
         return Rounds(training / step, seconds, training / seconds)
 
     def _weights_gigabytes(self, rounds: Rounds) -> float:

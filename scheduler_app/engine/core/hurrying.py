@@ -127,7 +127,7 @@ class Hurrying(Pacing):
             return
         worker.note_speed(update)
         if answered := self.run.open_interval(train.number):
-            answered.take(worker, update, counts=finite)
+            answered.take(worker, update, self.run.now, counts=finite)
         if update.skipped:  # the data has bad samples, and every epoch will meet them again
             self.run.careful_until = math.inf
 

@@ -257,7 +257,7 @@ class InStep(Pacing):
             worker.note_presence(train, update)
         worker.note_speed(update)
         if answered := self.run.open_interval(train.number):
-            answered.take(worker, update, counts=True)
+            answered.take(worker, update, self.run.now, counts=True)
             answered.reached = max(answered.reached, min(update.step, train.end))
 
     # Merging.

@@ -127,7 +127,8 @@ class OpenInterval:
     steps: int = 0  # the most that a worker took in it
     reached: int = 0  # the furthest step of a script's worker in it
     seconds: float | None = None  # that it took the first worker to train through it
-    last_began_at: float | None = None
+    last_began_at: float = 0.0
+    last_arrived_at: float = 0.0
     quorum_began_at: float | None = None
     hurry_at: float | None = None
     pass_over_at: float | None = None
@@ -141,13 +142,14 @@ class OpenInterval:
         self.began.add(rank)
         self.last_began_at = now
 
-    def take(self, worker: Worker, update: Update, *, counts: bool) -> None:
+    def take(self, worker: Worker, update: Update, now: float, *, counts: bool) -> None:
         """An update that has been booked. It weighs as much as the samples that a fragment still lacks."""
         work = worker.work
         merged = min(work.merged.get(fragment, NO_EFFORT).samples for fragment in self.interval.fragments)
         self.efforts[worker.rank] = work.effort
         self.weights[worker.rank] = work.effort.samples - merged if counts else 0
         self.steps = max(self.steps, update.steps)
+        self.last_arrived_at = now
 
     def forget(self, rank: int) -> None:
         self.began.discard(rank)

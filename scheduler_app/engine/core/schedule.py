@@ -1,28 +1,14 @@
-"""Cuts a run into rounds, and each round into one interval for each fragment.
-
-Short rounds train best, and long ones hide the link. Where the length is ours to choose, an interval lasts
-nearly as long as a fragment takes to go up, be merged and come back. Each is then back as the next one
-leaves, and a link that is slower for a while still has the slack of the lookahead.
-"""
+"""Cuts a run into rounds, and each round into one interval for each fragment."""
 
 import math
-import statistics
-from collections import deque
 from dataclasses import dataclass, replace
 
+from scheduler_app.engine.core.fitting import Fitting, Stages
 from scheduler_app.engine.core.ledger import Replay
 from scheduler_app.engine.core.progress import Progress
 from scheduler_app.protocol.messages import Interval
 
 EVALUATIONS_BY_DEFAULT = 20
-SHORTEST_INTERVAL = 0.05  # seconds; below that, the hook's own cost begins to show
-RECENT_TIMINGS = 5
-SHARE_OF_DELAY = 0.85  # A home line's slower direction takes five sixths of it, and must keep up.
-
-
-def steps_of_interval(delay: float, steps_per_second: float) -> int:
-    """Where a merge takes `delay` seconds to come back."""
-    return math.ceil(max(SHARE_OF_DELAY * delay, SHORTEST_INTERVAL) * steps_per_second)
 
 
 @dataclass(frozen=True)
@@ -58,10 +44,7 @@ class Schedule:
         self._ends_early = done >= length.total and not length.is_open
         self.is_over = self._ends_early and self._is_all_merged
         self._pauses = False
-        self._delays: dict[int, deque[float]] = {}  # by rank
-        self._speeds: dict[int, deque[float]] = {}
-        self._fitted = self._announced = 0  # local steps
-        self._announced_in = -1  # a round
+        self._fitting = Fitting()
 
     @property
     def lookahead(self) -> int:
@@ -69,41 +52,20 @@ class Schedule:
 
         It bounds staleness: a merge is back a third of a round later.
         """
-        if self.fragments == 1 or (self.length.fits_link and not self._fitted):
+        if self.fragments == 1 or (self.length.fits_link and not self._fitting.steps):
             return 1  # nothing is planned ahead until the link has been measured
         return 1 + math.ceil(self.fragments / 3)
 
     def may_plan(self, open_intervals: int) -> bool:
         return not (self.is_over or self.is_paused) and open_intervals < self.lookahead
 
-    def fit(self, rank: int, delay: float, steps_per_second: dict[int, float]) -> str | None:
-        """Takes the seconds that a merge took to reach a worker, and the speeds of those that are training.
-
-        Returns what to tell the user, if the rounds' length has changed much, and at most once a round.
-        """
-        self._delays.setdefault(rank, deque(maxlen=RECENT_TIMINGS)).append(delay)
-        if rank in steps_per_second:
-            self._speeds.setdefault(rank, deque(maxlen=RECENT_TIMINGS)).append(steps_per_second[rank])
-        delays = [
-            statistics.median_low(self._delays[rank]) for rank in steps_per_second if rank in self._delays
-        ]
-        if not (self.length.fits_link and delays):
+    def fit(self, rank: int, stages: Stages, speeds: dict[int, float]) -> str | None:
+        """Takes the timing of a merge that has reached a worker. Returns what to tell the user."""
+        if not self.length.fits_link:
             return None
-        speed = max(
-            statistics.median(self._speeds.get(rank, [now])) for rank, now in steps_per_second.items()
-        )
-        wanted = self.fragments * steps_of_interval(max(delays), speed)
-        if not 0.8 * self._fitted <= wanted <= 1.1 * self._fitted:
-            self.local_steps = self._fitted = wanted
-        steps = self._fitted
-        if 0.6 * self._announced < steps < 1.6 * self._announced or self._announced_in == self.rounds:
-            return None
-        self._announced = steps
-        self._announced_in = self.rounds
-        return (
-            f"Rounds are now {steps:,} steps long, which is what the link can hide: a step takes "
-            f"{1 / speed:.3g} s, and each of {self.fragments} fragments comes back in {max(delays):.3g} s."
-        )
+        news = self._fitting.take(rank, stages, speeds, self.fragments, self.rounds)
+        self.local_steps = self._fitting.steps or self.local_steps
+        return news
 
     def end_early(self) -> None:
         """Workers that have trained past the last merge need one more interval, to send that too."""

@@ -23,6 +23,7 @@ from itertools import count, islice
 
 from scheduler_app.engine.core import commands, events
 from scheduler_app.engine.core.data_plans import DataPlan
+from scheduler_app.engine.core.fitting import Stages, Stopwatch
 from scheduler_app.engine.core.ledger import Ledger
 from scheduler_app.engine.core.pacing import Pacing
 from scheduler_app.engine.core.progress import Progress
@@ -32,7 +33,6 @@ from scheduler_app.engine.core.schedule import Schedule
 from scheduler_app.engine.core.situation import Situation
 from scheduler_app.protocol.messages import Interval, Train, Update
 
-RECENT_INTERVALS = 32
 RESPLIT = (
     "The number of workers has changed, and make_data splits its own data. What was read of this epoch is "
     "shared out evenly among the new ranks. That is exact if each takes every world_size-th batch of one "
@@ -57,7 +57,7 @@ class RunState:
         self._has_merger = not run.policy.may_merge_on_node
         self._is_placing_merger = False
         self._round_ranks: set[int] = set()
-        self._sent_at: dict[int, float] = {}  # when the last worker began to send each recent interval
+        self._stopwatch = Stopwatch()
 
     def handle(self, event: events.Event, now: float) -> list[commands.Command]:
         """Raises RunFailed when the run cannot go on."""
@@ -84,8 +84,10 @@ class RunState:
                     self.pacing.take_update(worker, train, event.update, finite=event.finite)
             case events.Merged():
                 run.is_merging = False
-            case events.MergeDelivered() if event.interval in self._sent_at:
-                self._fit_rounds(event.rank, delay=run.now - self._sent_at[event.interval])
+                self._stopwatch.end_merge(run.now)
+            case events.MergeDelivered():
+                if stages := self._stopwatch.deliver(event.rank, event.interval, run.now):
+                    self._fit_rounds(event.rank, stages)
             case events.WorkerReady():
                 worker = run.workers[event.rank]
                 worker.phase = Phase.IDLE
@@ -251,7 +253,7 @@ class RunState:
             self.data.settle(run.workers[rank])
             if is_further:
                 run.workers[rank].forgive()
-        self._note_sending_time(head)
+        self._stopwatch.begin_merge(interval.number, head.last_began_at, head.last_arrived_at, run.now)
         workers = len(self._round_ranks)
         updates = self._end_round(interval) if interval.ends_round else {}
         run.is_merging = True
@@ -271,19 +273,10 @@ class RunState:
         self._round_ranks = {worker.rank for worker in run.workers_in(Phase.TRAINING)} if run.open else set()
         return updates
 
-    def _note_sending_time(self, head: OpenInterval) -> None:
-        """The link's delay counts from the last sender.
-
-        The wait for slower workers grows with the rounds, and would lengthen them further.
-        """
-        if head.last_began_at is not None:
-            self._sent_at[head.interval.number] = head.last_began_at
-        self._sent_at.pop(head.interval.number - RECENT_INTERVALS, None)
-
-    def _fit_rounds(self, rank: int, delay: float) -> None:
+    def _fit_rounds(self, rank: int, stages: Stages) -> None:
         training = self.run.workers_in(Phase.TRAINING)
         speeds = {worker.rank: worker.steps_per_second for worker in training if worker.steps_per_second}
-        if text := self.run.schedule.fit(rank, delay, speeds):
+        if text := self.run.schedule.fit(rank, stages, speeds):
             self.run.command(commands.Note(text, warning=False))
 
     # Changing.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from scheduler_app.engine.attempt import Attempt
-from scheduler_app.engine.core.schedule import SHORTEST_INTERVAL
+from scheduler_app.engine.core.fitting import SHORTEST_INTERVAL
 from scheduler_app.engine.depots.depot import Depot, DepotLost
 from scheduler_app.engine.depots.problems import for_viewers
 from scheduler_app.engine.description import memory_needed

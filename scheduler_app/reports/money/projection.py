@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 from django.db.models import Max, Sum
 
-from scheduler_app.backends.cloud.links import Links, fitted_steps, merging_machine
+from scheduler_app.backends.cloud.links import Links, merging_machine
 from scheduler_app.backends.cloud.provider import RENTING_BACKEND, Offer
 from scheduler_app.backends.cloud.speed_up import speed_up
 from scheduler_app.backends.cloud.traffic import BYTES_PER_VALUE, GB, checkpoint_bytes, checkpoints_a_second
+from scheduler_app.engine.core.fitting import Stages, fitted_steps
 from scheduler_app.engine.core.schedule import EVALUATIONS_BY_DEFAULT
 from scheduler_app.engine.events import Kind
-from scheduler_app.engine.policy import FRAGMENTS, reads_in_place
+from scheduler_app.engine.policy import reads_in_place
 from scheduler_app.models import JobRun, Rental
 from scheduler_app.models.rentals import ReasonCode
+from scheduler_app.protocol.fragments import FEW_FRAGMENTS, count_fragments
 from scheduler_app.spec.settings import Settings
 
 CLEAR_GAIN = 0.1
@@ -64,7 +66,7 @@ class Exchange:
 
     @property
     def fragment_delay(self) -> float:
-        return self.latency + (self.pull + self.push) / FRAGMENTS
+        return self.latency + (self.pull + self.push) / FEW_FRAGMENTS
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,11 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
     exchange = _exchange(measured, wanted, machines, one_link=one_link)
     merge = wanted.nodes * measured.merge_seconds
     step = measured.step_seconds
-    fitted = fitted_steps(exchange.fragment_delay + merge / FRAGMENTS, step)
+    fragments = count_fragments(int(measured.model_bytes / 4), wanted.fragments)
+    stages = Stages(
+        exchange.pull / fragments, exchange.latency + merge / fragments, exchange.push / fragments
+    )
+    fitted = fitted_steps(stages, fragments, 1 / step)
     train = wanted.round_seconds or (wanted.local_steps or fitted) * step
     rounds = wanted.steps * step / train if wanted.steps else wanted.rounds
     evaluations = math.ceil(rounds / (wanted.eval_every or max(1, round(rounds / EVALUATIONS_BY_DEFAULT))))
