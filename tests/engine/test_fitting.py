@@ -57,22 +57,34 @@ def test_the_hook_is_not_called_upon_too_often_by_fast_steps():
 
 
 def test_one_odd_timing_changes_no_round_and_a_new_length_is_told_once_a_round():
-    fitting = Fitting()
+    fitting = Fitting(keeps_step=False)
     quick, slow = Stages(0.25, 0.5, 0.25), Stages(1.0, 1.0, 1.0)
 
-    told = [fitting.take(0, quick, {0: speed}, 2, round=0) for speed in (100, 100, 100, 900, 100)]
+    told = [fitting.take(0, quick, {0: speed}, 2, in_round=0) for speed in (100, 100, 100, 900, 100)]
     assert fitting.steps == 200 and "now 200 steps" in told[0] and not any(told[1:])
-    assert not any(fitting.take(0, slow, {0: 100}, 2, round=0) for _ in range(9))
-    assert "now 600 steps" in fitting.take(0, slow, {0: 100}, 2, round=1)
+    assert not any(fitting.take(0, slow, {0: 100}, 2, in_round=0) for _ in range(9))
+    assert "now 600 steps" in fitting.take(0, slow, {0: 100}, 2, in_round=1)
 
 
 def test_a_worker_that_no_longer_trains_does_not_set_the_length():
-    fitting = Fitting()
+    fitting = Fitting(keeps_step=False)
 
-    fitting.take(1, Stages(1.0, 1.0, 8.0), {0: 10, 1: 10}, 8, round=0)
+    fitting.take(1, Stages(1.0, 1.0, 8.0), {0: 10, 1: 10}, 8, in_round=0)
     assert fitting.steps == 800
-    fitting.take(0, Stages(1.0, 1.0, 1.0), {0: 10}, 8, round=0)
+    fitting.take(0, Stages(1.0, 1.0, 1.0), {0: 10}, 8, in_round=0)
     assert fitting.steps == 240
+
+
+@pytest.mark.parametrize(
+    ("keeps_step", "speeds", "steps"),
+    [(False, (2, 2), 16), (False, (2, 1), 32), (False, (2, 0.1), 48), (True, (20, 10), 30)],
+)
+def test_a_slower_worker_has_a_step_for_each_fragment_or_sets_the_pace(keeps_step, speeds, steps):
+    fitting = Fitting(keeps_step=keeps_step)
+
+    fitting.take(0, Stages(0.125, 0.125, 0.125), dict(enumerate(speeds)), 16, in_round=0)
+
+    assert fitting.steps == steps
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 A fragment passes three *stages*: it goes up, is merged, and comes down. They work at once, each on another
 fragment, so the slowest must get through all fragments within a round. And a merge that is back late corrects
 weights that have moved on, which is cheap only within about an eighth of a round. A round is as short as
-these two allow.
+these two allow, and has a step for each fragment, also on a slower worker.
 
 A stage is timed from when it was free. With the wait in its queue counted, rounds that are a little too short
 would grow far too long, and then shrink again.
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 SHORTEST_INTERVAL = 0.05  # seconds; below that, the hook's own cost begins to show
 DELAYS_IN_A_ROUND = 8
 HEADROOM = 1.1  # of the slowest stage
+MOST_UNEQUAL = 3.0  # A worker that is slower still has some of its fragments passed over.
 SHRINK_BELOW, GROW_ABOVE = 0.85, 1.05  # times the length that was last fitted
 RECENT_TIMINGS = 9
 RECENT_INTERVALS = 32
@@ -71,7 +72,9 @@ class Stopwatch:
 
 
 class Fitting:
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_step: bool) -> None:
+        """Workers that keep step go at the pace of the slowest. Otherwise the fastest one's steps count."""
+        self._keeps_step = keeps_step
         self.steps = 0  # of a round, once there is a timing
         self._stages: dict[int, deque[Stages]] = defaultdict(_recent)  # by rank
         self._speeds: dict[int, deque[float]] = defaultdict(_recent)
@@ -79,7 +82,7 @@ class Fitting:
         self._told_in = -1  # a round
 
     def take(
-        self, rank: int, stages: Stages, speeds: Mapping[int, float], fragments: int, round: int
+        self, rank: int, stages: Stages, speeds: Mapping[int, float], fragments: int, in_round: int
     ) -> str | None:
         """`speeds` are the steps a second of the workers that are training.
 
@@ -92,14 +95,16 @@ class Fitting:
         if not usual:
             return None
         slowest = Stages(*map(max, zip(*usual, strict=True)))
-        speed = max(statistics.median(self._speeds.get(rank, [now])) for rank, now in speeds.items())
-        wanted = fitted_steps(slowest, fragments, speed)
+        paces = [statistics.median(self._speeds.get(rank, [now])) for rank, now in speeds.items()]
+        speed = min(paces) if self._keeps_step else max(paces)
+        for_the_slowest = round(fragments * min(speed / min(paces), MOST_UNEQUAL))
+        wanted = max(fitted_steps(slowest, fragments, speed), for_the_slowest)
         if not SHRINK_BELOW * self.steps <= wanted <= GROW_ABOVE * self.steps:
             self.steps = wanted
-        if 0.6 * self._told_steps < self.steps < 1.6 * self._told_steps or self._told_in == round:
+        if 0.6 * self._told_steps < self.steps < 1.6 * self._told_steps or self._told_in == in_round:
             return None
         self._told_steps = self.steps
-        self._told_in = round
+        self._told_in = in_round
         return (
             f"Rounds are now {self.steps:,} steps long, which is what the link can hide: a step takes "
             f"{1 / speed:.3g} s, and each of {fragments} fragments comes back in {sum(slowest):.3g} s."

@@ -44,7 +44,7 @@ class Schedule:
         self._ends_early = done >= length.total and not length.is_open
         self.is_over = self._ends_early and self._is_all_merged
         self._pauses = False
-        self._fitting = Fitting()
+        self._fitting = Fitting(keeps_step=length.is_open)
 
     @property
     def lookahead(self) -> int:
