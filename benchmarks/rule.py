@@ -20,6 +20,7 @@ from benchmarks.support.worth import steps_for
 from benchmarks.trials import models
 from benchmarks.trials.training import Rounds, Rule, Trial, train
 from scheduler_app.merging.orders import Method
+from scheduler_app.spec.methods import OUTER_FALL
 from scheduler_app.spec.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -41,7 +42,7 @@ MODELS: dict[str, tuple[Callable[[], models.Model], tuple[float, ...]]] = {
 
 
 def default_rule(round_steps: int, run_steps: int) -> Rule:
-    defaults = Settings(strategy="diloco")
+    defaults = Settings(strategy="diloco", outer_fall=OUTER_FALL)
     method = Method(**{field.name: getattr(defaults, field.name) for field in fields(Method)})
     return lambda step: method.outer_step((step - 1) // round_steps, step, 1 - step / run_steps) or (1.0, 0.0)
 

@@ -1,7 +1,7 @@
 """The run's model on the coordinator: its Merger, its checkpoints, and what workers say of it."""
 
 import asyncio
-from dataclasses import fields, replace
+from dataclasses import fields
 
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.situation import Situation
@@ -14,6 +14,7 @@ from scheduler_app.merging.orders import Method
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import Layout
 from scheduler_app.protocol.messages import TensorInfo
+from scheduler_app.spec.methods import outer_fall_of
 
 
 class SharedModel:
@@ -30,8 +31,8 @@ class SharedModel:
 
     @property
     def method(self) -> Method:
-        method = Method(**{field.name: getattr(self.settings, field.name) for field in fields(Method)})
-        return replace(method, outer_fall=0.0) if self.settings.is_script else method
+        given = {field.name: getattr(self.settings, field.name) for field in fields(Method)}
+        return Method(**given | {"outer_fall": outer_fall_of(self.settings)})
 
     @property
     def merger_at_home(self) -> Merger:

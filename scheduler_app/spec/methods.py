@@ -12,6 +12,7 @@ from scheduler_app.spec.settings import Settings
 AUTOMATIC = ("compress", "overlap", "strategy")
 # benchmarks.rule finds that outer momentum wins with these. A schedule-free one averages by itself.
 SUITS_MOMENTUM = re.compile(r"(?!.*ScheduleFree).*(Adam|SGD)")
+OUTER_FALL = 0.04
 
 
 def resolved(settings: Settings) -> Settings:
@@ -43,6 +44,15 @@ def as_asked(stored: dict[str, Any]) -> dict[str, Any]:
         if getattr(resolved(automatic), name) == stored[name]:
             asked = automatic
     return dict(asked) | ({"rounds": Settings.model_fields["rounds"].default} if asked.steps else {})
+
+
+def outer_fall_of(settings: Settings) -> float:
+    """Rounds of a fixed length have none unasked, so that a run that is extended equals a longer one."""
+    if settings.is_script:  # Only its own loop knows when it ends.
+        return 0.0
+    if settings.outer_fall is None:
+        return 0.0 if settings.local_steps else OUTER_FALL
+    return settings.outer_fall
 
 
 def strategy_for(optimizers: list[str]) -> str:

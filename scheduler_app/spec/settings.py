@@ -261,8 +261,8 @@ class MethodSettings(Group):
         None, "Rounds of plain averaging before DiLoCo starts; by default its momentum rises slowly", ge=0
     )
     outer_rise: int = setting(700, "Fewest steps over which DiLoCo's momentum rises", ge=0, le=10**9)
-    outer_fall: float = setting(
-        0.04, "Last share of a job's run in which that momentum falls to 0", ge=0, le=1
+    outer_fall: float | None = setting(
+        None, "Last share of a job in which that momentum falls; 0.04 where rounds fit the link", ge=0, le=1
     )
     compress: Annotated[Literal["auto", "none", "int8", "int4"], AnyCase] = setting(
         "auto", "How weights travel; auto is none on this machine, and int4 where the link sets the rounds"

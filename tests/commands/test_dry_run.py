@@ -137,13 +137,13 @@ def test_merging_on_a_node_by_hand():
         for place in ("auto", "coordinator")
     )
 
-    assert (on_node.merges_on_node, on_node.round_steps) == (True, 24)
-    assert (at_home.merges_on_node, at_home.round_steps) == (False, 344)
+    assert (on_node.merges_on_node, on_node.round_steps) == (True, 16)
+    assert (at_home.merges_on_node, at_home.round_steps) == (False, 370)
     assert on_node.speed_up > 1.5 * at_home.speed_up
     # An hour, the last update, and 992 MB of checkpoint.
     assert on_node.seconds == pytest.approx(3600 + 3.024 + 79.36)
-    # 31.5 GB each way for each of three, at both ends. A fifth of the home line's hour is 9 GB.
-    assert on_node.traffic_usd == pytest.approx(6 * 31.5 * 0.011 + (9 + 0.992) * 0.001)
+    # 47.25 GB each way for each of three, at both ends. A fifth of the home line's hour is 9 GB.
+    assert on_node.traffic_usd == pytest.approx(6 * 47.25 * 0.011 + (9 + 0.992) * 0.001)
 
 
 def test_a_machine_that_waited_is_not_charged_with_what_earlier_runs_downloaded():

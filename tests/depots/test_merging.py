@@ -3,7 +3,6 @@ lost or counted twice shows in it.
 """
 
 import asyncio
-import shutil
 
 import torch
 
@@ -102,7 +101,7 @@ def test_each_step_counts_once_when_a_depot_and_then_a_merging_machine_is_lost(
         (tmp_path / "go on from 29").touch()
         until(lambda: len(list(folder.glob("in-*"))) > 3)
         depot.kill()
-        shutil.rmtree(folder)
+        folder.rename(tmp_path / "lost")  # Its doors may still be writing, so it cannot be removed.
         until((tmp_path / "at 61").exists)
         server, _ = machines.merging()
         server.stop()

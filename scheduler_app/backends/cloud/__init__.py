@@ -14,7 +14,9 @@ quoting.py      the one quote, for submitting, changing, resuming and a dry run
 places.py       which rank is on which machine
 waiting.py      the machines that wait for their user's next run, and how it takes them
 renter.py       takes one of those, or asks for a new one
-fleet.py        brings a run's machines up and watches them
+fleet.py        brings a run's machines up
+watch.py        releases those that it should not keep
+check_ins.py    logs in to them regularly
 login.py        resets a machine's watchdog, over SSH
 fitness.py      checks its GPUs with worker/boot/gpu_check.py, and installs a compiler
 stragglers.py   finds a machine that is worth replacing for its slowness

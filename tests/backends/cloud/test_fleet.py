@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from scheduler_app.backends.cloud import fleet, login, renter
+from scheduler_app.backends.cloud import fleet, login, renter, watch
 from scheduler_app.backends.cloud.stragglers import Lag, Straggler
 from scheduler_app.backends.cloud.vast import offers, watchdog
 from scheduler_app.backends.cloud.vast.standin import Fault
@@ -69,7 +69,9 @@ async def test_a_dead_direct_port_means_the_proxy_until_it_works(vast, attempt):
         await run.noted("works again")
         assert f"-p {instance.direct.port}" in (await db(Node.objects.get)).ssh
         # If the proxy holds its worker back, that moves to the direct port and the machine stays.
-        await run.fleet._relieve(Straggler((await rentals())[0], Lag(overall=3, steps=1, link=9), saving=1))
+        await run.fleet._watch._relieve(
+            Straggler((await rentals())[0], Lag(overall=3, steps=1, link=9), saving=1)
+        )
         assert await first.stream.read(1) == b"" and (await run.place()).node == first.node
 
 
@@ -151,7 +153,7 @@ async def test_a_failed_or_partial_listing_gives_nothing_up(vast, attempt):
 async def test_a_machine_whose_worker_was_given_up_is_released(vast, attempt, monkeypatch):
     async with attempt() as run:
         await run.place()
-        monkeypatch.setattr(fleet, "UNUSED_SECONDS", 0)
+        monkeypatch.setattr(watch, "UNUSED_SECONDS", 0)
         await eventually(lambda: not ours(vast))
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from scheduler_app.actions import renting
-from scheduler_app.backends.cloud import budget, fleet, links, speed_up, traffic
+from scheduler_app.backends.cloud import budget, links, speed_up, traffic, watch
 from scheduler_app.backends.cloud.choice import choose
 from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.database import db
@@ -77,10 +77,10 @@ def test_the_machine_that_merges_is_one_with_cheap_traffic_and_the_quote_counts_
     offers = [*(offer(id, hourly=0.2, per_gb=0.004) for id in range(4)), offer(9, hourly=0.6)]
     assert chosen(offers) == [9, 0, 1, 2]
 
-    # 31.5 GB an hour each way for three, the same again for the one that merges, and 9 GB of checkpoints.
+    # 47.2 GB an hour each way for three, the same again for the one that merges, and 9 GB of checkpoints.
     images = 4 * 5 / 2
     assert budget.Quote(planned(), offers[:4]).all_in == pytest.approx(
-        0.8 + 0.004 * (12 * 31.496 + 9 + images), rel=1e-4
+        0.8 + 0.004 * (12 * 47.244 + 9 + images), rel=1e-4
     )
     assert "size is not known" in str(budget.Quote(planned(), offers[:4]))
     assert "size is not known" not in str(budget.Quote(planned(nodes=1), offers[:1]))
@@ -120,11 +120,11 @@ async def test_the_last_checkpoint_is_paid_for_and_no_watchdog_fires_while_it_co
 
 
 async def test_a_run_whose_traffic_stays_dear_says_so_with_the_fix(vast, submit, monkeypatch):
-    monkeypatch.setattr(fleet, "TRAFFIC_SECONDS", 1)
+    monkeypatch.setattr(watch, "TRAFFIC_SECONDS", 1)
     async with await db(Attempt, await db(submit)) as attempt:
         await attempt.place()
         await db(record_round, attempt.run, 1000)
-        assert not await db(fleet.traffic_warning, attempt.fleet.rentals)
+        assert not await db(watch.traffic_warning, attempt.fleet.rentals)
 
         vast.before = lambda request: [instance.count("up", 10**8) for instance in vast.instances]
         await attempt.noted("A round has 32 steps: local-steps 64 would halve")

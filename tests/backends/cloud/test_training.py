@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from scheduler_app import actions
-from scheduler_app.backends.cloud import fleet, stragglers
+from scheduler_app.backends.cloud import stragglers, watch
 from scheduler_app.backends.cloud.budget import advised_total, headroom
 from scheduler_app.backends.cloud.vast.standin import Fault
 from scheduler_app.models import Experiment, JobRun, Rental, Round
@@ -128,7 +128,7 @@ def test_a_machine_whose_gpu_fails_and_one_that_is_slow_are_replaced_and_avoided
             time.sleep(0.6 / float(os.environ["STANDIN_GPU_SPEED"]))
     """
     monkeypatch.setattr(stragglers, "WINDOW_SECONDS", 0)
-    monkeypatch.setattr(fleet, "STRAGGLER_SECONDS", 5)
+    monkeypatch.setattr(watch, "STRAGGLER_SECONDS", 5)
     given = RENTING | {"nodes": 2, "rounds": 10**6, "local_steps": 2, "overlap": "off"}
     vast.before = lambda request: len(vast.history) == 2 and vast.faults.arm(Fault.SLOW_GPU)
     with in_background(write_job(source(tools(tmp_path), code)), **given) as run:
