@@ -6,11 +6,13 @@ import time
 import zipfile
 from typing import cast
 
+from scheduler_app.engine.core.fitting import MOST_UNEQUAL
 from scheduler_app.engine.core.schedule import Length
 from scheduler_app.engine.core.situation import Policy, Situation, Timeouts
 from scheduler_app.engine.files.file_store import most_file_bytes
 from scheduler_app.engine.ports import Assignment, Placement
 from scheduler_app.engine.storage.restore_points import from_last_restore_point, place_of
+from scheduler_app.protocol.fragments import FEW_FRAGMENTS
 from scheduler_app.protocol.messages import Data, Recipe, Setup, Training
 from scheduler_app.spec.data import is_under
 from scheduler_app.spec.outline import Outline
@@ -19,11 +21,14 @@ from scheduler_app.spec.settings import Settings
 
 
 def most_fragments(settings: Settings) -> int:
-    """Each fragment needs a step of its own in the round."""
+    """Each needs a step of its own in the round. Past a few, a slower worker must have one for each too."""
     if settings.overlap != "on":
         return 1
-    most = settings.fragments
-    return most if settings.round_seconds else min(most, settings.local_steps or most)
+    if settings.round_seconds:
+        return min(settings.fragments, FEW_FRAGMENTS)
+    if (steps := settings.local_steps) is None:
+        return settings.fragments
+    return min(settings.fragments, steps, max(FEW_FRAGMENTS, steps // MOST_UNEQUAL))
 
 
 def reads_in_place(settings: Settings) -> bool:

@@ -32,7 +32,8 @@ class SharedModel:
     @property
     def method(self) -> Method:
         given = {field.name: getattr(self.settings, field.name) for field in fields(Method)}
-        return Method(**given | {"outer_fall": outer_fall_of(self.settings)})
+        given["outer_fall"] = outer_fall_of(self.settings)
+        return Method(**given)
 
     @property
     def merger_at_home(self) -> Merger:

@@ -26,7 +26,7 @@ TIMING_ERROR = 0.01  # Any timing may be off by this many seconds.
 MEDIAN_ERROR = 1.86
 
 _BATCH = ("batch_size", "accumulate", "precision")
-_ROUND = ("local_steps", "round_seconds", "strategy", "compress", "overlap", "fragments")
+_ROUND = ("local_steps", "round_seconds", "strategy", "compress", "overlap")
 _OUTER = ("outer_lr", "outer_momentum", "outer_warmup", "outer_rise", "outer_fall")
 _SPEED = (*_BATCH, *_ROUND, "loader_workers", "compile", "backend", "cpus", "concurrency")
 AFFECTING = {

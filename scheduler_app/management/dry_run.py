@@ -214,7 +214,7 @@ def _advice_on(changes: dict[str, Any], *, is_script: bool) -> str:
     flags = shlex.join(as_flags(changes))
     if "local_steps" not in changes:
         return flags
-    return f"{flags} and no local-steps" if is_script else f"{flags} in place of rounds and local-steps"
+    return f"{flags} and no local-steps" if is_script else f"{flags} and neither rounds nor local-steps"
 
 
 def _gain(advice: Recommendation, before: Projected) -> str:

@@ -19,8 +19,6 @@ def without_effect(outline: Outline, settings: Settings) -> dict[str, str]:
         reasons["rounds"] = "steps sets the length of the run"
     if settings.overlap == "off":
         reasons["fragments"] = "without overlap the weights travel whole"
-    if settings.is_script:
-        reasons["outer_fall"] = "only a script's own loop knows when it ends"
     if settings.strategy == "average":
         reasons |= dict.fromkeys(OUTER, "only the strategy diloco uses it")
     elif settings.local_steps and (settings.outer_warmup or 0) >= settings.rounds:
@@ -65,8 +63,11 @@ def warnings_for(
 
 def chosen(given: Mapping[str, Any]) -> Iterable[str]:
     """A schedule gives a copy of every setting, of which the user chose only some."""
-    is_copy = set(given) >= {*OUTER, *RENTING}
-    return (name for name in given if not is_copy or given[name] != Settings.model_fields[name].default)
+    if not set(given) >= {*OUTER, *RENTING}:
+        return given
+    # An earlier release had other defaults for these.
+    names = (name for name in given if name not in (*OUTER, "fragments"))
+    return (name for name in names if given[name] != Settings.model_fields[name].default)
 
 
 def _sentence(names: list[str], why: str, *, swept: bool) -> str:

@@ -20,7 +20,7 @@ SCRIPTS_ONLY = ("args", "resumes")
 SCRIPT_DEFAULTS = {"nodes": 1, "local_steps": None}
 _OWN_LOOP = "it has its own loop. Pass its own flag after --"
 INAPPLICABLE = (
-    dict.fromkeys(("rounds", "steps", "patience"), "its end is the run's end")
+    dict.fromkeys(("rounds", "steps", "patience", "outer_fall"), "its end is the run's end")
     | dict.fromkeys(("lr", "batch_size", "accumulate", "precision", "loader_workers", "compile"), _OWN_LOOP)
     | dict.fromkeys(("find_max_batch", "profile"), "it has its own loop")
     | {"eval_every": "it evaluates by itself. Report with run.log(eval=True, ...)"}

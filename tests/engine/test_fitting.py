@@ -5,7 +5,9 @@ import pytest
 from scheduler_app.engine.core.fitting import Fitting, Stages, Stopwatch, fitted_steps
 from scheduler_app.engine.core.progress import Progress
 from scheduler_app.engine.core.schedule import Length, Schedule
+from scheduler_app.engine.policy import most_fragments
 from scheduler_app.protocol.fragments import count_fragments
+from scheduler_app.spec.settings import Settings
 
 STEP_SECONDS = 0.1
 
@@ -25,7 +27,7 @@ def run_over(link, first_steps, intervals=1600):
         waited = max(0.0, merges[-schedule.lookahead] - sent) if len(merges) >= schedule.lookahead else 0.0
         sent += waited + planned[number].steps * STEP_SECONDS
         arrived = max(sent, arrived) + link.up
-        stopwatch.begin_merge(number, sent, arrived, max(arrived, merged))
+        stopwatch.begin_merge(planned[number], sent, arrived, max(arrived, merged))
         merged = max(arrived, merged) + link.merge
         stopwatch.end_merge(merged)
         delivered = max(merged, delivered) + link.down
@@ -50,6 +52,25 @@ def test_rounds_settle_at_the_shortest_that_keeps_the_link_free_of_a_queue(link,
 
     assert len(set(lengths)) == 1 and lengths[0] == pytest.approx(steps, abs=1)
     assert max(delays) <= sum(link) + STEP_SECONDS and not any(waits)
+
+
+def test_a_merge_of_the_whole_model_is_not_taken_for_one_fragment_and_nor_is_the_wait_behind_it():
+    schedule, stopwatch = Schedule(Length(rounds=9, local_steps=16), Progress(), 16), Stopwatch()
+    meeting = schedule.meeting(1, in_place_of=schedule.next_interval(), is_last=False)
+    after = schedule.next_interval()
+
+    stopwatch.begin_merge(meeting, sent_at=0, arrived_at=16, now=16)
+    stopwatch.end_merge(17)
+    stopwatch.begin_merge(after, sent_at=1, arrived_at=17, now=17)
+    stopwatch.end_merge(17.5)
+
+    assert not any(stopwatch.deliver(0, meeting.number, now) for now in range(18, 34))
+    assert stopwatch.deliver(0, after.number, 34) == Stages(1, 0.5, 1)
+
+
+@pytest.mark.parametrize(("local_steps", "most"), [(None, 16), (3, 3), (16, 8), (36, 12), (100, 16)])
+def test_short_rounds_of_a_fixed_length_leave_a_slower_worker_a_step_for_each_fragment(local_steps, most):
+    assert most_fragments(Settings(overlap="on", steps=1000, local_steps=local_steps)) == most
 
 
 def test_the_hook_is_not_called_upon_too_often_by_fast_steps():

@@ -92,15 +92,13 @@ class Links:
 
     def stages(self, size: float) -> Stages:
         """Of so many bytes from every worker."""
-        return Stages(
-            size * self.pull + self.round_trip / 2, DECISION_SECONDS, size * self.push + self.round_trip / 2
-        )
+        return Stages.estimated(size * self.pull, 0.0, size * self.push, self.latency)
 
 
 def merging_machine(machines: Sequence[Offer], update_bytes: float) -> Offer:
     """The first, unless another is clearly faster."""
     candidates = machines[:MOST_CANDIDATES]
     stages = [Links.to(candidate, machines).stages(update_bytes / FEW_FRAGMENTS) for candidate in candidates]
-    delays = [up + down for up, _, down in stages]
+    delays = [sum(times) - DECISION_SECONDS for times in stages]
     is_beaten = delays[0] > CLEARLY_FASTER * min(delays) + SHORTEST_INTERVAL
     return candidates[delays.index(min(delays)) if is_beaten else 0]

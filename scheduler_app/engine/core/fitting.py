@@ -15,10 +15,12 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from scheduler_app.protocol.messages import Interval
+
 SHORTEST_INTERVAL = 0.05  # seconds; below that, the hook's own cost begins to show
 DELAYS_IN_A_ROUND = 8
 HEADROOM = 1.1  # of the slowest stage
-MOST_UNEQUAL = 3.0  # A worker that is slower still has some of its fragments passed over.
+MOST_UNEQUAL = 3  # A worker that is slower still has some of its fragments passed over.
 SHRINK_BELOW, GROW_ABOVE = 0.85, 1.05  # times the length that was last fitted
 RECENT_TIMINGS = 9
 RECENT_INTERVALS = 32
@@ -31,6 +33,11 @@ class Stages(NamedTuple):
     merge: float
     down: float
 
+    @classmethod
+    def estimated(cls, up: float, merge: float, down: float, latency: float) -> "Stages":
+        """Each stage waits for a message, so they share the latency."""
+        return cls(up + latency / 3, merge + latency / 3, down + latency / 3)
+
 
 def fitted_steps(stages: Stages, fragments: int, steps_per_second: float) -> int:
     interval = max(HEADROOM * max(stages), SHORTEST_INTERVAL)
@@ -39,36 +46,35 @@ def fitted_steps(stages: Stages, fragments: int, steps_per_second: float) -> int
 
 
 class Stopwatch:
-    """Times the stages of each merge."""
+    """Times the stages of each merge of one fragment. One of the whole model only takes up their time."""
 
     def __init__(self) -> None:
         self._arrived_at = -math.inf  # the last update of the last interval
         self._merging: tuple[int, float, float] | None = None  # its interval, its way up, and when it began
         self._merged: dict[int, tuple[float, float, float]] = {}  # by interval: two stages, and their end
-        self._delivered_at: dict[int, float] = {}  # by rank
+        self._delivered_at: dict[int, float] = defaultdict(lambda: -math.inf)  # by rank
 
-    def begin_merge(self, interval: int, sent_at: float, arrived_at: float, now: float) -> None:
-        """The times are the last sender's.
-
-        A wait for slower workers grows with the rounds, so it is left out.
-        """
-        self._merging = interval, max(0.0, arrived_at - max(sent_at, self._arrived_at)), now
+    def begin_merge(self, interval: Interval, sent_at: float, arrived_at: float, now: float) -> None:
+        """The times are the last sender's, since a wait for slower workers grows with the rounds."""
+        if len(interval.fragments) == 1:
+            self._merging = interval.number, max(0.0, arrived_at - max(sent_at, self._arrived_at)), now
         self._arrived_at = arrived_at
 
     def end_merge(self, now: float) -> None:
         if self._merging:
             interval, up, began = self._merging
             self._merged[interval] = up, now - began, now
-            self._merged.pop(interval - RECENT_INTERVALS, None)
             self._merging = None
+        if len(self._merged) > RECENT_INTERVALS:
+            del self._merged[min(self._merged)]
 
     def deliver(self, rank: int, interval: int, now: float) -> Stages | None:
+        free_at = self._delivered_at[rank]
+        self._delivered_at[rank] = now
         if interval not in self._merged:
             return None
         up, merge, merged_at = self._merged[interval]
-        free_at = max(merged_at, self._delivered_at.get(rank, merged_at))
-        self._delivered_at[rank] = now
-        return Stages(up, merge, now - free_at)
+        return Stages(up, merge, now - max(merged_at, free_at))
 
 
 class Fitting:

@@ -253,7 +253,7 @@ class RunState:
             self.data.settle(run.workers[rank])
             if is_further:
                 run.workers[rank].forgive()
-        self._stopwatch.begin_merge(interval.number, head.last_began_at, head.last_arrived_at, run.now)
+        self._stopwatch.begin_merge(interval, head.last_began_at, head.last_arrived_at, run.now)
         workers = len(self._round_ranks)
         updates = self._end_round(interval) if interval.ends_round else {}
         run.is_merging = True

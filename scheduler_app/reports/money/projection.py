@@ -173,9 +173,8 @@ def project(measured: Measured, wanted: Settings, machines: list[Offer], *, one_
     merge = wanted.nodes * measured.merge_seconds
     step = measured.step_seconds
     fragments = count_fragments(int(measured.model_bytes / 4), wanted.fragments)
-    stages = Stages(
-        exchange.pull / fragments, exchange.latency + merge / fragments, exchange.push / fragments
-    )
+    up, down = exchange.pull / fragments, exchange.push / fragments
+    stages = Stages.estimated(up, merge / fragments, down, exchange.latency)
     fitted = fitted_steps(stages, fragments, 1 / step)
     train = wanted.round_seconds or (wanted.local_steps or fitted) * step
     rounds = wanted.steps * step / train if wanted.steps else wanted.rounds
