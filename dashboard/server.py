@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS, HANG_UP_SECONDS = 30, 5
 LARGEST_MESSAGE = 16 << 20  # Daphne's limit of 1 MiB also holds for what we send
+BODY_PIECE_BYTES = 1 << 20  # Daphne hands an upload to Django in pieces of 8 KiB otherwise
 
 
 class WebServer(Server):
@@ -31,6 +32,7 @@ class WebServer(Server):
             [f"tcp:{port}:interface={interface}"],
             websocket_timeout=-1,
             websocket_max_message_size=LARGEST_MESSAGE,
+            request_buffer_size=BODY_PIECE_BYTES,
         )
         self.address = f"{host}:{port}"
         self.problem: str | None = None
@@ -60,6 +62,11 @@ class WebServer(Server):
         cause = getattr(getattr(failure.value, "socketError", None), "strerror", failure.getErrorMessage())
         self.problem = f"Cannot listen on {self.address}: {cause}. Choose another --port or --host."
         self.stop()
+
+    def protocol_connected(self, protocol: Any) -> None:
+        # Django parses forms. Twisted would do it first, as an e-mail in memory, while all else waits.
+        protocol._parsePOSTFormSubmission = False  # Daphne has no way to pass the option of that name
+        super().protocol_connected(protocol)
 
     def create_application(self, protocol: Any, scope: dict[str, Any]) -> Any:
         # A request that waited on its connection starts inside the one before, and would take its thread.

@@ -41,6 +41,14 @@ def test_without_a_scheduler_the_health_check_says_so(serve):
     assert reply.json() == {"status": "ok", "scheduler": False}
 
 
+def test_a_strangers_form_is_refused_unparsed(serve):
+    """Twisted answers 400 to this one, if it parses forms before Django sees them."""
+    url = f"{serve('--no-scheduler').url}/api/experiments"
+    headers = {"Content-Type": "multipart/form-data; boundary=x"}
+    reply = httpx.post(url, content=b"no form", headers=headers, timeout=PATIENCE, trust_env=False)
+    assert reply.status_code == 401
+
+
 @transaction.atomic
 def abandoned_run():
     owner = Coordinator.objects.create(host=this_host(), pid=1, process_start="long ago", takes_queue=False)
