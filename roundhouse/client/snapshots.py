@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 import zipfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from roundhouse.client.servers import data_folder
 from scheduler_app.protocol.data_store import write_whole
 from scheduler_app.protocol.manifest import hash_of
 from scheduler_app.spec.bundle import Label
+
+SAMPLE_BYTES = 64 << 10
+WORTHWHILE_SHARE = 0.9  # of its size, to which a file must shrink
 
 
 class Upload:
@@ -53,7 +57,16 @@ def _version(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> str:
 
 
 def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, upload: zipfile.ZipFile) -> None:
-    compressed = copy.copy(member)
-    compressed.compress_type = zipfile.ZIP_DEFLATED
-    with archive.open(member) as reader, upload.open(compressed, "w") as writer:
+    sent = copy.copy(member)
+    sent.compress_type = zipfile.ZIP_DEFLATED if _shrinks(archive, member) else zipfile.ZIP_STORED
+    with archive.open(member) as reader, upload.open(sent, "w") as writer:
         shutil.copyfileobj(reader, writer)
+
+
+def _shrinks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    """Weights, images and archives hardly do, and take the longest to compress."""
+    if member.file_size <= SAMPLE_BYTES:
+        return True
+    with archive.open(member) as file:
+        sample = file.read(SAMPLE_BYTES)
+    return len(zlib.compress(sample, level=1)) < WORTHWHILE_SHARE * len(sample)

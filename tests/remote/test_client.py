@@ -1,4 +1,5 @@
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -12,8 +13,10 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 import roundhouse
 from dashboard.accounts.models import Token
 from roundhouse.client import BadInput, Forbidden, NotFinished, NotFound, Unauthorized
+from roundhouse.client.snapshots import Upload
 from scheduler_app import actions
 from scheduler_app.models import Experiment, Node
+from scheduler_app.spec.bundle import Label
 from tests.conftest import TINY_JOB
 from tests.dashboard.people import person, with_token
 from tests.support import ROOT
@@ -183,3 +186,16 @@ def test_a_bad_part_of_a_submission_is_refused(db, tmp_path, parts, words):
     reply = with_token(person("ann", "member")).post("/api/experiments", body)
     assert reply.status_code == 400 and words in reply.json()["detail"] and "hunter22" not in reply.text
     assert not Experiment.objects.exists()
+
+
+def test_an_upload_compresses_only_what_shrinks(tmp_path):
+    files = {"corpus.txt": b"a line\n" * 20_000, "weights.bin": random.Random(0).randbytes(140_000)}
+    with zipfile.ZipFile(tmp_path / "snapshot.zip", "w") as snapshot:
+        for name, content in files.items():
+            snapshot.writestr(name, content)
+    upload = Upload(tmp_path / "snapshot.zip", Label(name="job", entry=""), "http://127.0.0.1:0")
+    upload.write(tmp_path / "job.zip", whole=True)
+    with zipfile.ZipFile(tmp_path / "job.zip") as sent:
+        assert {name: sent.read(name) for name in sent.namelist()} == files
+        methods = [member.compress_type for member in sent.infolist()]
+    assert methods == [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED]
