@@ -9,6 +9,7 @@ from scheduler_app.engine.machines import Facts, Gpu, Usage
 from scheduler_app.models import JobRun, Node, Rental
 from scheduler_app.reports import tables
 from scheduler_app.reports.exports.json_document import experiment_document
+from scheduler_app.reports.tables.table import csv_points
 from scheduler_app.units import GIB
 from tests.reports.stored import START, add_round, store, store_run, texts
 
@@ -114,6 +115,12 @@ def test_csv_numbers_stay_numbers():
     assert list(tables.csv_lines([[-0.123456789, None, math.nan, 'a,"b"']])) == [
         '-0.123456789,,NaN,"a,""b"""\r\n'
     ]
+
+
+def test_points_are_written_as_any_other_csv_lines():
+    lead, values = ("7.1", '=a,"b"\nc', 0), [-0.1, 1e-300, 2.0, math.nan, math.inf, -math.inf]
+    lines = tables.csv_lines((*lead, step, value) for step, value in enumerate(values))
+    assert csv_points(lead, range(len(values)), values) == "".join(lines)
 
 
 def test_the_document_is_strict_json_in_a_constant_number_of_queries(django_assert_num_queries):

@@ -7,7 +7,7 @@ from scheduler_app.models import JobRun
 from scheduler_app.reports.figures import step_store
 from scheduler_app.reports.figures.series import series_of
 from scheduler_app.reports.run.axes import Axes
-from scheduler_app.reports.tables import csv_lines
+from scheduler_app.reports.tables.table import csv_lines, csv_points
 
 
 @dataclass(frozen=True)
@@ -40,5 +40,4 @@ def steps_csv(runs: Sequence[JobRun]) -> Iterator[str]:
         for name in line_names(run):
             for line in lines_of(axes, name):
                 worker = "all" if line.rank is None else line.rank
-                points = zip(line.steps, line.values, strict=True)
-                yield from csv_lines((run.label, name, worker, step, value) for step, value in points)
+                yield csv_points((run.label, name, worker), line.steps, line.values)

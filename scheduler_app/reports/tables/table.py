@@ -1,16 +1,17 @@
 import csv
-import io
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from scheduler_app.engine.events import strict_json
 from scheduler_app.reports.formats import UNKNOWN, one_line, plain, state_text
 
 FORMULA = re.compile(r"\s*[=+\-@]|\t")
+REMEMBERED_TEXTS = 64
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,27 @@ def to_csv(table: Table) -> str:
 
 def csv_lines(rows: Iterable[Iterable[Any]]) -> Iterator[str]:
     """CSV in which no text can become a spreadsheet's formula. Numbers stay numbers."""
+    writer = csv.writer(_Echo())
+    inert_text = lru_cache(REMEMBERED_TEXTS)(_inert_text)  # A long file repeats a few names on every line.
     for row in rows:
-        line = io.StringIO()
-        csv.writer(line).writerow(map(_inert, row))
-        yield line.getvalue()
+        yield writer.writerow(inert_text(value) if isinstance(value, str) else _inert(value) for value in row)
+
+
+def csv_points(lead: Iterable[Any], places: Iterable[int], values: Iterable[float]) -> str:
+    """A line for each point, as `csv_lines` writes it. Each begins with `lead`, which is escaped once."""
+    [line] = csv_lines([[*lead, ""]])
+    start = line.removesuffix(csv.excel.lineterminator)
+    return "".join(
+        f"{start}{place},{value if math.isfinite(value) else strict_json(value)}{csv.excel.lineterminator}"
+        for place, value in zip(places, values, strict=True)
+    )
+
+
+class _Echo:
+    """Makes a CSV writer return its line."""
+
+    def write(self, line: str) -> str:
+        return line
 
 
 def _exported(cell: Cell) -> Any:
@@ -114,9 +132,9 @@ def _exported(cell: Cell) -> Any:
 
 
 def _inert(value: Any) -> Any:
-    if isinstance(value, datetime):
-        return value.isoformat()
-    if not isinstance(value, str):
-        return strict_json(value)
+    return value.isoformat() if isinstance(value, datetime) else strict_json(value)
+
+
+def _inert_text(value: str) -> str:
     text = plain(value)
     return f"'{text}" if FORMULA.match(text) else text
