@@ -83,7 +83,15 @@ def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
         "showlegend": False,
     }
-    return graph_objects.Figure(data, common | layout).to_dict() | {"config": CONFIG}
+    # Plotly copies a list several times, value by value, so it is shown only the first of each.
+    samples = [trace | {name: values[:1] for name, values in _lists_in(trace).items()} for trace in data]
+    checked = graph_objects.Figure(samples, common | layout).to_dict()
+    traces = [sample | _lists_in(trace) for sample, trace in zip(checked["data"], data, strict=True)]
+    return checked | {"data": traces, "config": CONFIG}
+
+
+def _lists_in(trace: dict[str, Any]) -> dict[str, list[Any]]:
+    return {name: values for name, values in trace.items() if isinstance(values, list)}
 
 
 def blank(why: str) -> Figure:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scheduler_app.models import Worker
 from scheduler_app.reports.figures.curves import curve_figure
 from scheduler_app.reports.figures.resources import resource_figure
+from scheduler_app.reports.figures.style import figure
 from scheduler_app.reports.figures.thinning import thin
 from scheduler_app.runner.batch import Batch
 from tests.reports.figures.stored import add_series
@@ -110,3 +111,12 @@ def test_a_change_is_marked_where_it_was_made_on_a_curve_with_few_points(db):
 
     [mark] = curve_figure([run], "eval/accuracy", "samples")["layout"]["shapes"]
     assert mark["x0"] == 1200
+
+
+def test_plotly_checks_a_trace_without_copying_its_points():
+    trace = {"type": "scatter", "x": [1, 2, 3], "y": [0.5, None, 0.1]}
+    [drawn] = figure([trace])["data"]
+    assert drawn == trace
+    assert drawn["y"] is trace["y"]
+    with pytest.raises(ValueError, match="mode"):
+        figure([trace | {"mode": "dotted"}])
