@@ -9,7 +9,6 @@ import math
 from argparse import Namespace
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import fields
 from itertools import product
 from multiprocessing import get_context
 
@@ -20,7 +19,7 @@ from benchmarks.support.worth import steps_for
 from benchmarks.trials import models
 from benchmarks.trials.training import Rounds, Rule, Trial, train
 from scheduler_app.merging.orders import Method
-from scheduler_app.spec.methods import OUTER_FALL
+from scheduler_app.spec.methods import merging_values
 from scheduler_app.spec.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -41,9 +40,9 @@ MODELS: dict[str, tuple[Callable[[], models.Model], tuple[float, ...]]] = {
 }
 
 
-def default_rule(round_steps: int, run_steps: int) -> Rule:
-    defaults = Settings(strategy="diloco", outer_fall=OUTER_FALL)
-    method = Method(**{field.name: getattr(defaults, field.name) for field in fields(Method)})
+def default_rule(workers: int, round_steps: int, run_steps: int) -> Rule:
+    defaults = Settings(strategy="diloco", nodes=workers, steps=run_steps, local_steps=None)
+    method = Method.of(merging_values(defaults))
     return lambda step: method.outer_step((step - 1) // round_steps, step, 1 - step / run_steps) or (1.0, 0.0)
 
 
@@ -71,7 +70,7 @@ def compare(name: str, steps: int, counts: list[int]) -> dict[int, tuple[float, 
     speed_ups = {}
     for workers in counts:
         rounds = fitting_rounds(workers)
-        trials = [Trial(lr, steps, rounds=rounds, rule=default_rule(rounds.steps, steps))]
+        trials = [Trial(lr, steps, rounds=rounds, rule=default_rule(workers, rounds.steps, steps))]
         trials += [Trial(lr, steps), Trial(2 * lr, steps)]
         ours, *synchronous = (steps_for(loss, alone) / steps for loss in losses_of(model, trials, workers))
         speed_ups[workers] = ours, max(synchronous)

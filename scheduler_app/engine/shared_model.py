@@ -1,7 +1,6 @@
 """The run's model on the coordinator: its Merger, its checkpoints, and what workers say of it."""
 
 import asyncio
-from dataclasses import fields
 
 from scheduler_app.engine.core.failures import WorkerFailure
 from scheduler_app.engine.core.situation import Situation
@@ -14,7 +13,7 @@ from scheduler_app.merging.orders import Method
 from scheduler_app.protocol.frames import ProtocolError
 from scheduler_app.protocol.layout import Layout
 from scheduler_app.protocol.messages import TensorInfo
-from scheduler_app.spec.methods import outer_fall_of
+from scheduler_app.spec.methods import merging_values
 
 
 class SharedModel:
@@ -31,9 +30,7 @@ class SharedModel:
 
     @property
     def method(self) -> Method:
-        given = {field.name: getattr(self.settings, field.name) for field in fields(Method)}
-        given["outer_fall"] = outer_fall_of(self.settings)
-        return Method(**given)
+        return Method.of(merging_values(self.settings))
 
     @property
     def merger_at_home(self) -> Merger:

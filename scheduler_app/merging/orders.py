@@ -23,6 +23,10 @@ class Method:
     outer_rise: int
     outer_fall: float
 
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Method:
+        return cls(**{name: settings[name] for name in cls.__dataclass_fields__})
+
     def outer_step(self, round: int, step: int, share_left: float) -> tuple[float, float] | None:
         """DiLoCo's rate and momentum for a merge at that place in the run, or None for a plain average.
 

@@ -13,6 +13,8 @@ AUTOMATIC = ("compress", "overlap", "strategy")
 # benchmarks.rule finds that outer momentum wins with these. A schedule-free one averages by itself.
 SUITS_MOMENTUM = re.compile(r"(?!.*ScheduleFree).*(Adam|SGD)")
 OUTER_FALL = 0.04
+# By workers. It lengthens the steps, and fewer workers average less of the noise away.
+OUTER_MOMENTUM = {1: 0.6, 2: 0.6, 3: 0.75, 4: 0.85}
 
 
 def resolved(settings: Settings) -> Settings:
@@ -46,7 +48,15 @@ def as_asked(stored: dict[str, Any]) -> dict[str, Any]:
     return dict(asked) | ({"rounds": Settings.model_fields["rounds"].default} if asked.steps else {})
 
 
-def outer_fall_of(settings: Settings) -> float:
+def merging_values(settings: Settings) -> dict[str, Any]:
+    """The settings, with what is left open of the outer optimizer filled in."""
+    momentum = settings.outer_momentum
+    if momentum is None:
+        momentum = OUTER_MOMENTUM[min(settings.nodes, max(OUTER_MOMENTUM))]
+    return dict(settings) | {"outer_momentum": momentum, "outer_fall": _outer_fall(settings)}
+
+
+def _outer_fall(settings: Settings) -> float:
     """Rounds of a fixed length have none unasked, so that a run that is extended equals a longer one."""
     if settings.is_script:  # Only its own loop knows when it ends.
         return 0.0

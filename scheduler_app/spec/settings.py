@@ -256,7 +256,9 @@ class MethodSettings(Group):
     )
     fragments: int = setting(16, "Most parts in which the weights travel with overlap", ge=2, le=32)
     outer_lr: Positive = setting(0.8, "DiLoCo's outer learning rate")
-    outer_momentum: float = setting(0.85, "DiLoCo's outer momentum", ge=0, lt=1)
+    outer_momentum: float | None = setting(
+        None, "DiLoCo's outer momentum; 0.6 for two workers, and up to 0.85 for more", ge=0, lt=1
+    )
     outer_warmup: int | None = setting(
         None, "Rounds of plain averaging before DiLoCo starts; by default its momentum rises slowly", ge=0
     )

@@ -68,7 +68,7 @@ def test_workers_equal_the_sample_weighted_mean_round_after_round(train):
 
 def test_diloco_equals_torchs_nesterov_sgd_after_its_warm_up(train):
     def outer(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.8, momentum=0.85, nesterov=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.8, momentum=0.6, nesterov=True)
 
         def step(number, gradient):
             if number < 2:

@@ -103,7 +103,7 @@ def plain_overlap(job, ranks, *, rounds, lr, squeeze, outer):
 
 def rising(round, step):
     risen = min(1, (round + 1) / 30, step / 700)
-    return 1 - 0.2 * risen, 0.85 * risen
+    return 1 - 0.2 * risen, 0.75 * risen
 
 
 @pytest.mark.parametrize(

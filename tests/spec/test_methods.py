@@ -1,7 +1,7 @@
 import pytest
 
 from scheduler_app.merging.orders import Method
-from scheduler_app.spec.methods import as_asked, resolved, strategy_for
+from scheduler_app.spec.methods import as_asked, merging_values, resolved, strategy_for
 from scheduler_app.spec.settings import Settings
 from scheduler_app.spec.stored import from_stored
 
@@ -61,3 +61,20 @@ def test_the_momentum_falls_to_a_plain_average_at_the_end_unless_the_run_was_sto
 
     assert with_a_fall_of(0.1) == pytest.approx(outer_step)
     assert with_a_fall_of(from_stored({"version": 3})["outer_fall"]) == pytest.approx((0.8, 0.9))
+
+
+@pytest.mark.parametrize(
+    ("given", "momentum", "fall"),
+    [
+        ({"nodes": 2}, 0.6, 0),
+        ({"nodes": 8, "steps": 900, "local_steps": None}, 0.85, 0.04),
+        ({"nodes": 8, "args": [], "local_steps": None}, 0.85, 0),
+        ({"nodes": 8, "outer_momentum": 0, "outer_fall": 0.5}, 0, 0.5),
+    ],
+)
+def test_the_momentum_goes_by_the_workers_and_falls_unasked_only_in_a_jobs_fitted_rounds(
+    given, momentum, fall
+):
+    method = Method.of(merging_values(Settings(**given)))
+
+    assert (method.outer_momentum, method.outer_fall) == (momentum, fall)
