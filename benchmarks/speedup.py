@@ -12,6 +12,7 @@ import math
 import shutil
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -145,22 +146,23 @@ def measure(report: Report, options: Namespace) -> None:
             )
         if 4 not in speed_ups:
             return
-        at_home = alone.speed_up(ours(report, bench, job, 4, steps, "coordinator"))
+        with ThreadPoolExecutor() as beside:  # Both mostly wait for their lines.
+            python = options.flower_python
+            peer = python and beside.submit(flower, bench, python.absolute(), steps, [1, 2])
+            at_home = alone.speed_up(ours(report, bench, job, 4, steps, "coordinator"))
         report.add("Speed-up of 4 workers, merging on the coordinator", at_home)
         report.add("Merging on a node / on the coordinator", speed_ups[4] / at_home, target=at_least(2))
-        if options.flower_python:
-            theirs = flower(bench, options.flower_python.absolute(), steps, [1, 2])
-            for rounds, outcome in theirs.items():
-                report.add(
-                    f"Speed-up of Flower, in rounds of {steps // rounds} steps", alone.speed_up(outcome)
-                )
-            best = max(map(alone.speed_up, theirs.values()))
-            report.add("Merging on a node / Flower at its best", speed_ups[4] / best, target=at_least(2))
+        if peer:
+            theirs = {rounds: alone.speed_up(outcome) for rounds, outcome in peer.result().items()}
+            for rounds, speed_up in theirs.items():
+                report.add(f"Speed-up of Flower, in rounds of {steps // rounds} steps", speed_up)
+            ratio = speed_ups[4] / max(theirs.values())
+            report.add("Merging on a node / Flower at its best", ratio, target=at_least(2))
 
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--flower-python", type=Path, metavar="PATH", help="See benchmarks.rounds")
     parser.add_argument("--steps", type=int, default=2400, help="Of each worker (2400)")
-    parser.add_argument("--workers", type=int, nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--workers", type=int, nargs="+", choices=TARGETS, default=[4, 2, 8])
     main("speedup", measure, parser)
