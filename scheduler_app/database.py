@@ -23,28 +23,31 @@ Result = TypeVar("Result")
 
 # Not Channels' sync thread: every websocket message waits for that one.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="runner-database")
-# Renewing a lease must not wait behind the writes of all the live runs, or a busy process would seem dead.
+# Renewing a lease must not wait behind other work, or a busy process would seem dead.
 _lease_thread = ThreadPoolExecutor(1, thread_name_prefix="runner-lease")
+_turnstile = ThreadPoolExecutor(1, thread_name_prefix="runner-turnstile")
 
 
 async def db(work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-    return await _in(_thread, lambda: work(*args, **kwargs))
+    return await asyncio.wrap_future(_thread.submit(_connected, lambda: work(*args, **kwargs)))
+
+
+async def db_in_turn(work: Callable[[], Result]) -> Result:
+    """For the writes that every live run keeps making. Other calls wait for one of them, and not for all."""
+    return await asyncio.wrap_future(_turnstile.submit(lambda: _thread.submit(_connected, work).result()))
 
 
 async def in_lease_thread(work: Callable[[], Result]) -> Result:
-    return await _in(_lease_thread, work)
+    return await asyncio.wrap_future(_lease_thread.submit(_connected, work))
 
 
-async def _in(thread: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
-    def run() -> Result:
-        wait_for_database()
-        try:
-            return work()
-        except Error:
-            connection.close()  # the next call connects afresh
-            raise
-
-    return await asyncio.get_running_loop().run_in_executor(thread, run)
+def _connected(work: Callable[[], Result]) -> Result:
+    wait_for_database()
+    try:
+        return work()
+    except Error:
+        connection.close()  # the next call connects afresh
+        raise
 
 
 class LeaseLost(RoundhouseError):

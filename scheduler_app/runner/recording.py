@@ -11,7 +11,7 @@ from django.conf import settings
 from django.db import InterfaceError, InternalError, OperationalError
 
 from scheduler_app import reserve
-from scheduler_app.database import Lease, db
+from scheduler_app.database import Lease, db_in_turn
 from scheduler_app.engine.events import Kind, RoundRecord, strict_json
 from scheduler_app.errors import RunFailed
 from scheduler_app.models import JobRun, State
@@ -179,7 +179,7 @@ class DatabaseRecorder:
         deadline = clock.monotonic() + settings.DATABASE_PATIENCE
         while True:
             try:
-                return await db(work)
+                return await db_in_turn(work)
             except (OperationalError, InterfaceError, InternalError) as error:
                 if reserve.disk_is_full():
                     self._disk_was_full = True

@@ -103,7 +103,7 @@ class Scheduler:
         self._busy.set()
         await db(actions.release_abandoned)
         await db(self._release_forgotten, [execution.lease.run_id for execution in self.executions])
-        # In one call to the database thread: each waits behind the writes of all the live runs.
+        # In one call to the database thread: each would wait behind a write of a live run.
         claimed: list[Lease] = []
         try:
             await db(claimed.extend, claims.claim_share(self.coordinator))
