@@ -114,6 +114,17 @@ def test_collectives_of_every_kind_and_size_and_the_files_of_other_machines(scri
         assert part == rank + 1
         dist.reduce_scatter(part, [part, 10 * part])
         assert part == [3, 30][rank]
+        wholes, shares = [torch.zeros(2), torch.zeros(4)], [torch.zeros(1), torch.zeros(2)]
+        with dist._coalescing_manager():
+            for whole in wholes:
+                dist.all_gather_into_tensor(whole, torch.full((len(whole) // 2,), rank + 1.0))
+        with dist._coalescing_manager():
+            for share, whole in zip(shares, wholes):
+                dist.reduce_scatter_tensor(share, whole)
+        by_rank = [[torch.zeros(1), torch.zeros(2)] for _ in range(2)]
+        dist.all_gather_coalesced(by_rank, shares)
+        assert [torch.cat(tensors).tolist() for tensors in by_rank] == [[2, 2, 2], [4, 4, 4]]
+        dist.monitored_barrier()
         things = [None, None] if rank else None
         dist.gather_object({"rank": rank}, things, dst=1, group=dist.new_group([0, 1]))
         assert things == ([{"rank": 0}, {"rank": 1}] if rank else None)
@@ -137,6 +148,23 @@ def test_collectives_of_every_kind_and_size_and_the_files_of_other_machines(scri
     run = script(WRAPPED, checks, **AVERAGED)
 
     assert (run.state, errors(run), run.steps_done) == ("FINISHED", [], 3)
+
+
+def test_groups_are_made_and_destroyed_again_and_again(script):
+    again = """
+        for turn in range(4):
+            machine = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+            everyone = dist.new_group()
+            for group, expected in ((machine, [1, 5][rank // 2]), (everyone, 6)):
+                dist.all_reduce(total := torch.tensor(rank), group=group)
+                assert total == expected
+                dist.destroy_process_group(group)
+            time.sleep(0.2 * (rank % 2 == turn % 2))  # so one finds the last group's addresses
+            step()
+    """
+    run = script("import time", WRAPPED, again, procs=2, **AVERAGED)
+
+    assert (run.state, errors(run), run.steps_done) == ("FINISHED", [], 4)
 
 
 def test_files_that_ranks_replace_move_or_link_and_a_later_step_reads(programs):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
@@ -68,6 +69,7 @@ class World:
         self._ranks: Ranks | None = None
         self._machine_group: Any = None
         self._openings = count()
+        self._groups_made = Counter[str]()
         self._files = SharedFiles(process.channel, process.setup.rank, process.workspace)
 
     def install(self) -> None:
@@ -78,8 +80,8 @@ class World:
         if not self.spans_machines:
             return
         _around_c10d("new_group", self._new_group)
+        around(c10d, "_process_group_name", self._name_group)
         _around_c10d("broadcast_object_list", self._broadcast_objects)
-        _around_c10d("monitored_barrier", self._monitored_barrier)
         dist.Backend.register_backend(BACKEND, self._make_group, devices=["cpu", "cuda"])
         for module, name, what in SHARDING:
             self._refuse_when_called(module, name, what)
@@ -164,6 +166,14 @@ class World:
         _rename_backend(group, backend)
         return group
 
+    def _name_group(self, name: Callable[..., str], ranks: list[int], use_hashed_name: bool) -> str:
+        """torch would give a destroyed group's name again, and gloo then finds dead addresses under it."""
+        if not use_hashed_name:
+            return name(ranks, use_hashed_name)
+        members = "_".join(map(str, ranks))
+        self._groups_made[members] += 1
+        return f"{members}-{self._groups_made[members]}"
+
     def _broadcast_objects(self, broadcast: Callable[..., None], *arguments: Any, **options: Any) -> None:
         asked = inspect.signature(broadcast).bind(*arguments, **options).arguments
         group = asked.get("group") or dist.group.WORLD
@@ -171,14 +181,6 @@ class World:
             group.broadcast_objects(asked["object_list"], asked.get("src") or asked.get("group_src") or 0)
         else:
             broadcast(*arguments, **options)
-
-    def _monitored_barrier(
-        self, barrier: Callable[..., None], group: Any = None, *more: Any, **options: Any
-    ) -> None:
-        if isinstance(group or dist.group.WORLD, WorldGroup):
-            dist.barrier(group)
-        else:
-            barrier(group, *more, **options)
 
     def _refuse_when_called(self, module_name: str, name: str, what: str) -> None:
         def refuse(*_: Any, **__: Any) -> NoReturn:

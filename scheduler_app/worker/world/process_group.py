@@ -122,14 +122,21 @@ class WorldGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "roundhouse"
 
+    def _set_group_name(self, name: str) -> None:
+        """torch keeps that in a group's backends, and this one has none."""
+        self._name = name
+
     @property
     def group_name(self) -> Any:
-        """torch keeps that in a group's backends, and this one has none."""
-        return dist.distributed_c10d._world.pg_names[self]
+        return self._name
 
     def barrier(self, opts: Any = None) -> Any:
         self._members().meet("barrier")
         return _done([])
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """The coordinator's timeouts decide when a rank is gone."""
+        self.barrier()
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
         """If its source is gone, each rank keeps its own."""
@@ -177,6 +184,21 @@ class WorldGroup(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
 
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
+    ) -> Any:
+        """These outputs are by rank first."""
+        return self.allgather([list(targets) for targets in zip(*outputs, strict=True)], tensors)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
+    ) -> Any:
+        for output, tensor in zip(outputs, tensors, strict=True):
+            self.all_gather_single(output, tensor)
+        return _done(outputs)
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
     def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:
         everyones = self._everyones("gather", tensors[0])
         if self.rank() == opts.rootRank:
@@ -200,6 +222,15 @@ class WorldGroup(dist.ProcessGroup):
         return _done(output)
 
     _reduce_scatter_base = reduce_scatter_single
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
+    ) -> Any:
+        for output, tensor in zip(outputs, tensors, strict=True):
+            self.reduce_scatter_single(output, tensor, opts)
+        return _done(outputs)
+
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def send(self, *_: Any, **__: Any) -> NoReturn:
         self._refuse(

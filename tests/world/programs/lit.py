@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import lightning
 import torch
@@ -11,6 +12,12 @@ class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = make_model()
+
+    def prepare_data(self):
+        Path("prepared.txt").write_text("by each machine's first process")
+
+    def setup(self, stage):
+        assert Path("prepared.txt").exists()
 
     def training_step(self, rows):
         note(self.global_step, rows, self.trainer.optimizers[0])
