@@ -81,6 +81,25 @@ def test_every_face_says_how_much_sooner_and_for_how_much_money(one, four, admin
     assert float(next(csv.DictReader(table.splitlines()))["SOONER"]) == pytest.approx(2.6)
 
 
+@pytest.mark.parametrize(("asked_at", "money"), [(START + 1, 3 * 160 / 320), (START - 300, 3 * 100 / 260)])
+def test_a_start_counts_for_nobody_if_a_run_took_a_kept_machine(one, four, asked_at, money):
+    four.rentals.create(experiment=four.experiment, asked_at=asked_at)
+
+    comparison = Comparison([one, four], Question())
+
+    assert comparison.document()["runs"][1]["ratios"]["usd"] == pytest.approx(money)
+    assert any("from the first round" in text for text in comparison.caveats) == (asked_at < START)
+
+
+def test_the_rate_is_drawn_by_step_although_rounds_have_it_too(one):
+    one.metrics.create(name="train/lr", round=0, samples=0, time=START + 190, value=0.1)
+    step_store.append(one, [(0, {"lr/0": [(1, 0.5), (2, 1.0), (3, 0.1)]})])
+
+    [line] = curve_figure([one], "train/lr", "step")["data"]
+
+    assert (line["x"], line["y"]) == ([1, 2, 3], [0.5, 1, pytest.approx(0.1)])
+
+
 def test_a_level_and_a_baseline_can_be_chosen(one, four):
     against_four = Comparison([one, four], Question(against=four.label))
     assert against_four.verdicts[0].startswith(

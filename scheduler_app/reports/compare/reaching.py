@@ -64,6 +64,7 @@ class Race:
     level: float | None  # None if no run has a value
     reaches: list[Reach]
     baseline: Reach
+    counts_start: bool  # whether the dollars include the machines' start
 
     @classmethod
     def of(cls, runs: list[JobRun], question: Question) -> Self:
@@ -76,8 +77,13 @@ class Race:
         level = _level_in(question.level)
         if level is None and bests:
             level = sign * max(bests)
-        reaches = [_reach(own, curve, level, sign) for own, curve in zip(axes, curves, strict=True)]
-        return cls(ranking.metric, ranking.descending, level, reaches, reaches[runs.index(against)])
+        # A run on kept machines would look cheap only for having come second.
+        counts_start = not any(map(_may_have_taken_machines, runs))
+        reaches = [
+            _reach(own, curve, level, sign, counts_start) for own, curve in zip(axes, curves, strict=True)
+        ]
+        baseline = reaches[runs.index(against)]
+        return cls(ranking.metric, ranking.descending, level, reaches, baseline, counts_start)
 
     @property
     def better(self) -> str:
@@ -98,6 +104,13 @@ def _baseline_among(runs: list[JobRun], label: str) -> JobRun:
     if (run := JobRun.find(label)) not in runs:
         raise BadInput(f"Run {run} is not among those compared. Add it, or choose another.", "against")
     return run
+
+
+def _may_have_taken_machines(run: JobRun) -> bool:
+    """The runs of a set pass machines on without a record of who had them."""
+    if run.experiment.is_set:
+        return run.experiment.rentals.exists()
+    return run.started_at is not None and run.rentals.filter(asked_at__lt=run.started_at.timestamp()).exists()
 
 
 def _ranking_for(runs: list[JobRun], against: JobRun, question: Question) -> Ranking:
@@ -156,7 +169,7 @@ def _coarse(series: Series) -> Series:
     return Series(ends.steps, ends.times, np.add.reduceat(series.values, edges[:-1]) / np.diff(edges))
 
 
-def _reach(axes: Axes, curve: Series, level: float | None, sign: int) -> Reach:
+def _reach(axes: Axes, curve: Series, level: float | None, sign: int, counts_start: bool) -> Reach:
     if level is None or not curve:
         return Reach(axes.run, None, None)
     best = sign * float((sign * curve.values).min())
@@ -172,7 +185,7 @@ def _reach(axes: Axes, curve: Series, level: float | None, sign: int) -> Reach:
         steps,
         axes.training_seconds(times),
         axes.seconds_since_submission(times),
-        axes.dollars(times),
+        axes.dollars(times) if counts_start else axes.training_dollars(times),
     )
     effort = Effort(*(float(amount) if amount >= 0 else None for [amount] in taken))
     return Reach(axes.run, best, effort, is_at_first_value=first == 0)

@@ -44,6 +44,8 @@ def caveats(race: Race) -> list[str]:
     sentences = []
     if race.is_smoothed and race.level is not None:
         sentences.append("A training metric counts by its mean over the last tenth of the steps so far.")
+    if not race.counts_start:
+        sentences.append("Dollars count from the first round, as machines passed from run to run.")
     if early := [reach.run.label for reach in race.reaches if reach.is_at_first_value]:
         sentences.append(f"The first value of {', '.join(early)} was at the level already.")
     return sentences

@@ -45,6 +45,8 @@ class Series:
 def series_of(axes: Axes, name: str, *, whole: bool = False) -> Series:
     """Of very many rounds it has only those that draw the curve, unless it is to be `whole`."""
     spans = step_store.read(axes.run, name)
+    if name == "train/lr" and not len(spans):  # by step, the rates are named for their parameter groups
+        spans = step_store.read(axes.run, "lr/0")
     first_step = spans["first"].min() if len(spans) else np.inf
     if first_step <= 1:
         return Series.of_spans(name, spans, axes)

@@ -84,6 +84,10 @@ class Axes:
         costs = np.maximum.accumulate(np.append(costs, self.run.cost_usd))
         return np.asarray(np.interp(times, moments, costs))
 
+    def training_dollars(self, times: Numbers) -> Numbers:
+        """Since the first round began."""
+        return self.dollars(times) - self.dollars(self._rounds["started_at"][:1]).sum()
+
     @cached_property
     def _rounds(self) -> NDArray[np.void]:
         return np.array(list(self.run.rounds.values_list(*FIELDS)), ROUND)

@@ -23,6 +23,7 @@ from scheduler_app.management.commands import nodes
 from scheduler_app.management.terminal.summary import next_lines
 from scheduler_app.models import Coordinator, Experiment, JobRun, Rental, Worker
 from scheduler_app.notify import endings
+from scheduler_app.reports.compare.reaching import Question, Race
 from scheduler_app.reports.money.costs import still_billing
 from scheduler_app.spec.settings import Settings
 from tests.backends.cloud.conftest import Attempt, cancel, nothing_open, reconcile_until, reconciling, rentals
@@ -92,6 +93,7 @@ def test_a_mended_script_starts_on_the_machine_that_waited_and_each_experiment_p
     costs = [run.cost_usd for run in JobRun.objects.all()]
     assert costs == pytest.approx([budget.spent(int(tried["id"])) for tried in (first, second)])
     assert all(costs) and vast.spent() <= sum(costs) <= 1.5 * vast.spent()
+    assert [Race.of([run], Question()).counts_start for run in JobRun.objects.order_by("pk")] == [True, False]
 
 
 async def test_the_watchdog_keeps_to_the_wait_and_forgets_it_once_the_machine_is_taken(
