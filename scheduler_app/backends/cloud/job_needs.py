@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import posixpath
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -73,7 +74,7 @@ def may_compile(job: Job) -> bool:
 def path_warnings(job: Job, wanted: Settings, *, may_look: bool) -> list[str]:
     """A rehearsal runs on this machine, where such paths work. Only with `may_look` is its disk consulted."""
     given = [*map(str, wanted.params.values()), *(wanted.args or []), *wanted.variables.values()]
-    places = {text.rpartition("=")[2]: "The settings name" for text in given} | dict(_texts(job))
+    places = {text.rpartition("=")[2]: "The settings name" for text in given} | dict(_texts(job, wanted))
     paths = [text for text in places if PATH.fullmatch(text) and not ON_EVERY_NODE.match(text)]
     if wanted.is_script:  # Its project and data may lie above it, and the node says what it misses there.
         paths = [path for path in paths if not path.startswith("../")]
@@ -91,9 +92,13 @@ def _exists(path: str) -> bool:
     return False
 
 
-def _texts(job: Job) -> Iterator[tuple[str, str]]:
-    """Each string in the job's source, with where it stands."""
+def _texts(job: Job, wanted: Settings) -> Iterator[tuple[str, str]]:
+    """Each string in the job's source, with where it stands. Of a project, only its script's folder."""
+    scripts = [word for word in (job.entry, *(wanted.args or [])) if word.endswith(".py")]
+    folders = {posixpath.dirname(job.outline.layout.from_top(script)) for script in scripts}
     for name, text in _sources(job):
+        if job.outline.contents.project and posixpath.dirname(name) not in folders:
+            continue
         with suppress(BadInput):
             for node in ast.walk(source.parse(name, text)):
                 if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.strip("/. "):
@@ -104,7 +109,8 @@ def _sources(job: Job) -> Iterator[tuple[str, bytes]]:
     """The main file comes first, as only so much is read."""
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(job.bundle) as bundle:
         left = MOST_SOURCE_BYTES
-        for member in sorted(bundle.infolist(), key=lambda member: member.filename != job.entry):
+        main = job.outline.layout.from_top(job.entry)
+        for member in sorted(bundle.infolist(), key=lambda member: member.filename != main):
             if member.filename.endswith(".py") and member.file_size <= min(left, source.MAX_BYTES):
                 left -= member.file_size
                 yield member.filename, bundle.read(member)

@@ -15,6 +15,7 @@ from scheduler_app.backends.cloud.choice import choose
 from scheduler_app.backends.cloud.provider import Offer
 from scheduler_app.database import db
 from scheduler_app.models import Experiment, JobRun, Rental
+from scheduler_app.spec.project import COMMAND
 from scheduler_app.spec.settings import Settings
 from tests.backends.cloud.conftest import Attempt, nothing_open, reconcile_until, reconciling
 
@@ -93,3 +94,18 @@ def test_paths_that_only_this_machine_has_are_warned_of(vast, write_job, tmp_pat
     assert len(job_needs.path_warnings(job, of_script, may_look=False)) == 1
     assert job_needs.may_compile(job) and not job_needs.may_compile(actions.snapshot(write_job()))
     assert Experiment.objects.count() == 3
+
+
+@pytest.mark.parametrize(("args", "entry"), [([], None), (["python", "src/train.py"], COMMAND)])
+def test_paths_in_far_corners_of_a_project_are_not_warned_of(tmp_path, monkeypatch, args, entry):
+    project = tmp_path / "project"
+    for name in ("src/train.py", "src/config.py", "tests/test_io.py"):
+        (project / name).parent.mkdir(exist_ok=True, parents=True)
+        (project / name).write_text(f"print('/home/ann/{name}')")
+    (project / "pyproject.toml").write_text("")
+    monkeypatch.chdir(project)
+    job = actions.snapshot(project if entry == COMMAND else project / "src/train.py", args, entry=entry)
+
+    warned = job_needs.path_warnings(job, Settings(args=args), may_look=False)
+
+    assert sorted(text.partition(",")[0] for text in warned) == ["src/config.py", "src/train.py"]
