@@ -201,6 +201,8 @@ def _report(
         figures |= report_options(options, machines, (wanted.budget or 0) / runs, screen, command, trial)
     elif wanted.nodes > 1:
         screen.say(BASIS, "dim")
+    if machines and wanted.gpus == 0:
+        screen.say("Other machines are compared by their GPUs, so --gpus 0 gives no table of them.", "dim")
     return figures | {"recommended": changes, "runs": runs, "download_saves_seconds": saved}
 
 

@@ -12,9 +12,7 @@ from scheduler_app.protocol.messages import Error
 
 OUR_CODE = (str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "roundhouse"), "<frozen")
 MAX_TRACEBACK = 18_000
-LEFT_BEHIND = (
-    "If that file is beside the job, list it under `include`, or name it with `data` if it is large."
-)
+LEFT_BEHIND = "If that file stayed behind, list it under `include`, or name it with `data` if it is large."
 NOT_INSTALLED = (
     "If that is a package, list it under `dependencies` in the header, or in a script's requirements.txt."
 )

@@ -71,7 +71,7 @@ def test_a_job_error_shows_the_users_own_traceback(command, write_job, tmp_path)
     ending = done.out.rpartition("✗ FAILED (job_error)")[2]
     assert re.search(r'tiny\.py", line \d+, in compute_loss', ending)
     assert "ValueError: [red]my own mistake" in ending
-    assert "resume" not in ending and ending.endswith("train JOB\n")
+    assert "resume" not in ending and ending.endswith("train JOB SETTINGS\n")
     assert not (tmp_path / "model.safetensors").exists()
 
 

@@ -81,7 +81,7 @@ def test_a_run_that_its_job_ended_does_not_blame_the_workers():
     run = store_run()
     add_round(run, seconds=1, train_seconds=1, recover_seconds=20)
     run.reason = "job_error"
-    assert breakdown(run).advice.startswith("Mend the job's error first")
+    assert breakdown(run).advice.startswith("Mend the error first")
 
 
 def test_there_is_no_breakdown_before_the_first_round():

@@ -91,7 +91,11 @@ def _steps_for_run(run: JobRun, exported: bool) -> list[tuple[str, str]]:
     label = run.label if run.experiment.is_set else str(run.experiment_id)
     steps = []
     kind = run.job.outline.kind
-    anew = {"job": "train JOB{}", "script": "run SCRIPT{}", "command": "run{} -- COMMAND"}[kind]
+    anew = {
+        "job": "train JOB SETTINGS{}",
+        "script": "run SCRIPT SETTINGS{}",
+        "command": "run SETTINGS{} -- COMMAND",
+    }[kind]
     from_its_weights = anew.format(f" --init-from {label}")
     # A resume runs the same code with the same settings, which would fail in the same way.
     if run.reason in (Reason.JOB_ERROR, Reason.DIVERGED):

@@ -14,7 +14,7 @@ from scheduler_app.units import counted
 
 RECENT_ROUNDS = 100
 ACCEPTABLE_SHARE = 0.2  # of the time, for any one thing other than training
-MEND_THE_JOB = "Mend the job's error first: these shares include the time spent on trying it again."
+MEND_THE_JOB = "Mend the error first: these shares include the time lost to it."
 LABELS = {
     "train": "training",
     "evaluate": "evaluating",
