@@ -14,26 +14,26 @@ BASIS = (
 ROUND_STEPS = (8, 24, 64, 192, 400)
 RUN_STEPS = (200, 800, 2_400, 10_000)
 # By workers. A row for each of RUN_STEPS, and a column for each of ROUND_STEPS.
-# docs/performance.md has what was measured: 200 steps in rounds of up to 64, and 2,400 in those that fit a
-# node's link. The other cells are estimated from those.
+# docs/performance.md has what was measured: 200 and 2,400 steps, in the rounds that fit a node's link.
+# The other cells are estimated from those.
 IN_ROUNDS = {
     2: (
-        (1.3, 1.2, 1.1, 1.0, 1.0),
+        (1.2, 1.1, 1.1, 1.0, 1.0),
         (1.5, 1.4, 1.2, 1.1, 1.0),
-        (1.7, 1.6, 1.4, 1.1, 1.1),
-        (1.7, 1.7, 1.6, 1.4, 1.2),
+        (1.8, 1.7, 1.4, 1.1, 1.1),
+        (1.8, 1.8, 1.6, 1.4, 1.2),
     ),
     4: (
-        (1.4, 1.4, 1.1, 1.0, 1.0),
-        (2.1, 1.9, 1.4, 1.1, 1.1),
-        (2.7, 2.6, 1.9, 1.3, 1.2),
-        (2.9, 2.8, 2.6, 2.0, 1.6),
+        (1.1, 1.1, 1.1, 1.0, 1.0),
+        (2.1, 1.8, 1.4, 1.1, 1.1),
+        (3.1, 2.9, 1.9, 1.3, 1.2),
+        (3.2, 3.1, 2.6, 2.0, 1.6),
     ),
     8: (
-        (1.4, 1.4, 1.1, 1.0, 1.0),
-        (2.6, 2.2, 1.5, 1.1, 1.1),
-        (3.9, 3.4, 2.1, 1.4, 1.3),
-        (4.3, 4.0, 3.2, 2.3, 1.8),
+        (1.1, 1.1, 1.1, 1.0, 1.0),
+        (2.6, 2.0, 1.5, 1.1, 1.1),
+        (4.6, 3.6, 2.1, 1.4, 1.3),
+        (4.8, 4.2, 3.2, 2.3, 1.8),
     ),
 }
 # By the GPUs of one worker, which average their gradients in every step.
