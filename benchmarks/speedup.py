@@ -148,15 +148,17 @@ def measure(report: Report, options: Namespace) -> None:
             return
         with ThreadPoolExecutor() as beside:  # Both mostly wait for their lines.
             python = options.flower_python
-            peer = python and beside.submit(flower, bench, python.absolute(), steps, [1, 2])
+            peer = python and beside.submit(flower, bench, python.absolute(), steps, [1, 2, 3])
             at_home = alone.speed_up(ours(report, bench, job, 4, steps, "coordinator"))
         report.add("Speed-up of 4 workers, merging on the coordinator", at_home)
         report.add("Merging on a node / on the coordinator", speed_ups[4] / at_home, target=at_least(2))
         if peer:
-            theirs = {rounds: alone.speed_up(outcome) for rounds, outcome in peer.result().items()}
-            for rounds, speed_up in theirs.items():
-                report.add(f"Speed-up of Flower, in rounds of {steps // rounds} steps", speed_up)
-            ratio = speed_ups[4] / max(theirs.values())
+            for rounds, outcome in peer.result().items():
+                name = f"Flower, in rounds of {steps // rounds} steps"
+                report.add(f"{name}: loss", outcome.loss)
+                report.add(f"{name}: time / that of its steps", outcome.seconds / (steps * STEP_SECONDS))
+                report.add(f"Speed-up of {name}", alone.speed_up(outcome))
+            ratio = speed_ups[4] / max(map(alone.speed_up, peer.result().values()))
             report.add("Merging on a node / Flower at its best", ratio, target=at_least(2))
 
 

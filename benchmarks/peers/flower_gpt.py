@@ -9,12 +9,14 @@ import json
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 from flwr.client import NumPyClient, start_client
+from flwr.compat.server import app
 from flwr.server import ServerConfig, start_server
 from flwr.server.strategy import FedAvg
 
@@ -24,6 +26,7 @@ sys.path.insert(0, str(CHAR_GPT.parent))
 from benchmarks.workloads import ballasted_gpt as job
 
 CONTEXT, BATCH, LR = 32, 8, 3e-3
+NO_KEEPALIVE = 2**31 - 1  # to gRPC, which then also sets no TCP_USER_TIMEOUT
 SCHEDULE = json.loads(os.environ["SCHEDULE"])
 
 
@@ -77,6 +80,15 @@ def serve(address: str, workers: int, folder: Path, rounds: int) -> None:
         def initialize_parameters(self, client_manager: Any) -> None:
             client_manager.wait_for(workers)
 
+        # Flower would go on with the old weights, and those would be scored.
+        def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
+            if failures:
+                print(f"Flower's round {server_round} failed: {failures}", flush=True)
+                os._exit(1)  # After an exception, gRPC's threads would keep the process alive.
+            return super().aggregate_fit(server_round, results, failures)
+
+    # Socket buffers are not scaled with the link, so gRPC's timeouts would end a slow connection.
+    app.start_grpc_server = partial(app.start_grpc_server, keepalive_time_ms=NO_KEEPALIVE)
     options = {"min_fit_clients": workers, "min_available_clients": workers, "fraction_evaluate": 0}
     strategy = AllThere(evaluate_fn=save, on_fit_config_fn=begin, accept_failures=False, **options)
     start_server(server_address=address, config=ServerConfig(num_rounds=rounds), strategy=strategy)
