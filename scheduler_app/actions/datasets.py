@@ -16,15 +16,16 @@ from django.conf import settings as django_settings
 
 from scheduler_app.actions.store import DIGEST, UNUSED_SECONDS
 from scheduler_app.disk import noticing_full_disk
+from scheduler_app.engine.ports import DataSource
 from scheduler_app.errors import BadInput
 from scheduler_app.models import Experiment, Job
-from scheduler_app.models.jobs import data_store
+from scheduler_app.models.jobs import data_store, stored_file
 from scheduler_app.protocol.data_store import Copy, WrongPiece, borrow, copies
 from scheduler_app.protocol.manifest import Manifest, hash_of
 from scheduler_app.spec.data import UPLOAD, as_setting, is_inside, is_under, located, split
 from scheduler_app.spec.plan import layered
 from scheduler_app.spec.settings import Settings, with_plain_names
-from scheduler_app.spec.survey import LEFT_OUT, OnTask, survey
+from scheduler_app.spec.survey import LEFT_OUT, OnTask, survey, unseen
 from scheduler_app.units import size
 
 SPARE_BYTES = 1 << 30  # that uploads leave free, for checkpoints and the database
@@ -99,6 +100,12 @@ def upload_piece(digest: str, index: int, content: bytes) -> None:
             raise BadInput(
                 f"Piece {index} is not what the manifest says. If the data has changed, begin again.", "data"
             ) from None
+
+
+def starting_weights(digest: str) -> DataSource:
+    """Those in the store. The first time, this reads them all."""
+    name, path = "the starting weights", stored_file(digest)
+    return DataSource(name, _surveyed(name, path, unseen).digest, path.stat().st_size, path)
 
 
 def discard_unused() -> None:

@@ -10,7 +10,7 @@ from scheduler_app.engine.core.fitting import MOST_UNEQUAL
 from scheduler_app.engine.core.schedule import Length
 from scheduler_app.engine.core.situation import Policy, Situation, Timeouts
 from scheduler_app.engine.files.file_store import most_file_bytes
-from scheduler_app.engine.ports import Assignment, Placement
+from scheduler_app.engine.ports import Assignment, DataSource, Placement
 from scheduler_app.engine.storage.restore_points import from_last_restore_point, place_of
 from scheduler_app.protocol.fragments import FEW_FRAGMENTS
 from scheduler_app.protocol.messages import Data, Recipe, Setup, Training
@@ -108,7 +108,7 @@ def setup_for(
             parameter.name: parameter.default for parameter in outline.parameters if not parameter.required
         },
         cache_name=assignment.cache_name,
-        starting_weights=assignment.starting_weights.name if assignment.starting_weights else None,
+        starting_weights=_starting_weights_of(assignment),
         training=cast(Training, {name: getattr(settings, name) for name in Training.__annotations__}),
         variables=settings.variables,
         secrets=assignment.secrets,
@@ -152,8 +152,13 @@ def _data_of(assignment: Assignment) -> list[Data]:
             name = layout.from_top(posixpath.basename(source.name))
             if not any(is_under(other, name) for other in (*members, *sources)):
                 sources[name] = source
-    in_place = reads_in_place(assignment.settings)
-    return [
-        Data(name=name, digest=source.digest, path=str(source.path) if in_place else "")
-        for name, source in sources.items()
-    ]
+    return [_entry(name, source, assignment.settings) for name, source in sources.items()]
+
+
+def _starting_weights_of(assignment: Assignment) -> Data | None:
+    source = assignment.starting_weights
+    return _entry(source.name, source, assignment.settings) if source else None
+
+
+def _entry(name: str, source: DataSource, settings: Settings) -> Data:
+    return Data(name=name, digest=source.digest, path=str(source.path) if reads_in_place(settings) else "")

@@ -15,7 +15,7 @@ from scheduler_app.spec.settings import Settings
 
 @dataclass(frozen=True)
 class DataSource:
-    """One entry of the setting `data`."""
+    """One entry of the setting `data`, or the starting weights, which travel in the same way."""
 
     name: str
     digest: str
@@ -31,11 +31,10 @@ class Assignment:
     attempt: int
     folder: Path
     checkpoints: list[dict[str, Any]]
-    bundle: Path  # like `starting_weights`, named by its hash
+    bundle: Path  # named by its hash
     entry: str
     outline: Outline
     cache_name: str  # jobs with the same one share a cache_dir
-    starting_weights: Path | None
     data: list[DataSource]
     data_store: Path  # which has their manifests
     secrets: dict[str, str] = field(repr=False)
@@ -44,6 +43,11 @@ class Assignment:
     goes_on: Callable[[], bool]  # if it is cancelled: whether another attempt will want its workers
     account: dict[str, Any]  # of the earlier attempts
     has_failed_on_nodes: bool = False  # merging has, so the coordinator does it
+    starting_weights: DataSource | None = None
+
+    @property
+    def sources(self) -> list[DataSource]:
+        return [*self.data, self.starting_weights] if self.starting_weights else self.data
 
 
 class Stream(Protocol):

@@ -6,11 +6,11 @@ A worker's life, with the coordinator's messages on the left:
                               <-  FilesLeft     if the rank's last start left files, which are fetched first
                               <-  NeedRecords   if the node lacks the job's snapshot; then NeedRanges of it
     File + data               ->
-                              <-  Need          for starting weights; and NeedLeftBehind
+                              <-  NeedLeftBehind
     File + data               ->
                               <-  NeedFiles     for what earlier starts of a script wrote
     File + data               ->
-                              <-  NeedData      for each piece of `data` that the node lacks, a few ahead
+                              <-  NeedData      for each piece of `data` or starting weights that it lacks
     File + data               ->
                               <-  Ready
     SendWeights               ->                to one worker of a new run
@@ -177,7 +177,7 @@ class Training(TypedDict):
 
 
 class Data(TypedDict):
-    """One entry of the setting `data`."""
+    """One entry of the setting `data`, or the starting weights."""
 
     name: str  # in the project, as protocol/outside.py writes it
     digest: str  # of its manifest
@@ -260,7 +260,7 @@ class Setup(ToWorker):
     recipe: Recipe
     defaults: dict[str, Any]  # of the job's parameters
     cache_name: str
-    starting_weights: str | None  # by their SHA-256
+    starting_weights: Data | None
     training: Training
     variables: dict[str, str]
     secrets: dict[str, str]
@@ -824,11 +824,6 @@ class Facts(FromWorker):
 @dataclass(frozen=True)
 class Attached(FromWorker):
     received: Size | None  # None if that worker is no longer there
-
-
-@dataclass(frozen=True)
-class Need(FromWorker):
-    digest: Name
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """One claimed run, from its first worker to its stored end."""
 
+import asyncio
 import hashlib
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from django.conf import settings
 
 from scheduler_app import reserve
 from scheduler_app.actions.control import end_as_stopped
+from scheduler_app.actions.datasets import starting_weights
 from scheduler_app.actions.secrets import secrets_for, sent_with
 from scheduler_app.backends.fleet import Fleet, fleet_for
 from scheduler_app.backends.orphans import end_orphans, nodes_with_orphans
@@ -20,7 +23,7 @@ from scheduler_app.engine.training import train
 from scheduler_app.errors import RoundhouseError, RunFailed
 from scheduler_app.models import JobRun, Reason, State
 from scheduler_app.models.connections import was_cut_off
-from scheduler_app.models.jobs import data_store, stored_file
+from scheduler_app.models.jobs import data_store
 from scheduler_app.reports.run.breakdown import account_so_far
 from scheduler_app.runner.recording import DatabaseRecorder
 
@@ -107,6 +110,10 @@ class Execution:
             await uninterrupted(fleet.close())
 
     async def _train_until_stopped(self, assignment: Assignment, fleet: Fleet) -> str:
+        if digest := self._run and self._run.experiment.init_digest:
+            # In the database's thread, hashing them would hold up every run.
+            weights = await asyncio.to_thread(starting_weights, digest)
+            assignment = replace(assignment, starting_weights=weights)
         return await alongside(train(assignment, fleet, self.recorder), self._await_stop())
 
     async def _keep_flushing(self) -> None:
@@ -147,7 +154,6 @@ class Execution:
             entry=job.entry,
             outline=job.outline,
             cache_name=f"{re.sub(r'[^A-Za-z0-9_]', '-', job.name)[:40]}-{owner}",
-            starting_weights=stored_file(experiment.init_digest) if experiment.init_digest else None,
             data=experiment.data_sources(),
             data_store=data_store(),
             secrets=secrets_for(run.spec, queued=run.queued, sent=sent_with(experiment)),

@@ -5,6 +5,8 @@ import hashlib
 import random
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from scheduler_app.engine.depots import data_sources
 from scheduler_app.engine.sessions.link import Link
@@ -15,7 +17,7 @@ from tests.depots.home_line import HomeLine
 from tests.depots.test_merging import ON_NODE, said
 from tests.scripts.conftest import script  # noqa: F401
 from tests.support import eventually, until
-from tests.training import journal, warnings
+from tests.training import exported, journal, warnings
 
 # Each rank notes what it sees, before and after the nodes are split.
 PROGRAM = """
@@ -83,6 +85,28 @@ def test_data_goes_up_once_and_what_ranks_exchange_never_until_they_are_split(
     assert len(said(run, "Sent tokens.bin from")) == 2
     assert noted(script.scratch, "direct") == noted(script.scratch, "split") == [{"is_right": True}] * 3
     assert said(run, "(No route to host), so the coordinator sends") and not said(run, "10.0.0.7")
+    machines.assert_nothing_is_left()
+
+
+def test_starting_weights_go_up_once(machines, train, tmp_path, monkeypatch):
+    start = {"0": torch.ones(3), "1": torch.rand(6 * PIECE // 4)}
+    save_file(start, file := tmp_path / "start.safetensors")
+    code = f"""
+        def make_model():
+            return nn.ParameterList([torch.zeros(3), nn.Parameter(torch.zeros({len(start["1"])}), False)])
+
+        def compute_loss(model):
+            return -model[0].sum() * model[1][-1]
+    """
+    machines.add(3)
+    line = HomeLine(monkeypatch)
+
+    run = train(code, nodes=3, init_from=str(file), lr=1, rounds=1, local_steps=1, **ON_NODE)
+
+    assert run.state == "FINISHED", warnings(run)
+    torch.testing.assert_close(exported(run), {"0": 1 + start["1"][-1].expand(3), "1": start["1"]})
+    assert file.stat().st_size < line.bytes_up < file.stat().st_size + 1_500_000
+    assert len(said(run, "Sent the starting weights from")) == 2
     machines.assert_nothing_is_left()
 
 

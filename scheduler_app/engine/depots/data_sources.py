@@ -1,4 +1,4 @@
-"""Chooses where a node gets a run's `data`, so that it goes up the home line once.
+"""Chooses where a node gets a run's `data` and starting weights, so that each goes up the home line once.
 
 A node takes it from a machine that has it. If none has, it follows one that the coordinator is *feeding*
 and that is at least as far, piece by piece. Only if there is none of those either is it fed itself. Nobody
@@ -60,7 +60,7 @@ class DataSources:
             try:
                 holding.origin = await self._way_to(host, session, digest)
             except DepotLost as loss:
-                entries = self.hosts.attempt.assignment.data
+                entries = self.hosts.attempt.assignment.sources
                 self.note_failure(rank, next(entry for entry in entries if entry.digest == digest), str(loss))
         holding.is_fed = not holding.origin
         return holding.origin

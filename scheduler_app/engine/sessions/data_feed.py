@@ -76,7 +76,7 @@ class RunData:
         self.sources = sources
         assignment = attempt.assignment
         self._is_in_place = reads_in_place(assignment.settings)
-        self._watched = [Served(source, assignment.data_store) for source in assignment.data]
+        self._watched = [Served(source, assignment.data_store) for source in assignment.sources]
         self.served = {watched.source.digest: watched for watched in self._watched}
         self.feeds: set[Feed] = set()
         self._shown_at = 0.0

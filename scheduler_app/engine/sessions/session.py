@@ -228,25 +228,17 @@ class WorkerSession:
         self.tell(*self.state.announce())
 
     async def _send_what_it_needs(self) -> m.Ready:
-        assignment = self.attempt.assignment
-        snapshot = SnapshotFeed(assignment)
-        weights = assignment.starting_weights
+        snapshot = SnapshotFeed(self.attempt.assignment)
         while True:
             reply = await self.link.receive()
             if isinstance(reply, m.Ready):
                 return reply
-            if isinstance(reply, Request):
-                async for answer in snapshot.answers(reply):
-                    await self.link.send(m.File(len(answer)), [answer])
-                    self.record.code_bytes += len(answer)
-                    self.note_progress()
-            elif isinstance(reply, m.Need) and weights and reply.digest == weights.name:
-                size = weights.stat().st_size
-                self.record.code_bytes += size
-                self.outbox.put(m.File(size), self.files.contents(weights))
-                weights = None
-            else:
+            if not isinstance(reply, Request):
                 raise ProtocolError(f"{type(reply).__name__} before it was ready")
+            async for answer in snapshot.answers(reply):
+                await self.link.send(m.File(len(answer)), [answer])
+                self.record.code_bytes += len(answer)
+                self.note_progress()
 
     def note_start(self, placement: Placement, pids: list[int], environment: dict[str, Any]) -> None:
         self.record.code_bytes += self.files.bytes_put_back

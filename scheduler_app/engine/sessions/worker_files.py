@@ -57,7 +57,7 @@ class WorkerFiles:
         self._is_starting = False
         self.may_have_some = writes_files
 
-    def contents(self, path: Path) -> Iterator[bytes]:
+    def _contents(self, path: Path) -> Iterator[bytes]:
         """Sending them counts as the worker's progress."""
         with path.open("rb") as file:
             while chunk := file.read(CHUNK):
@@ -112,7 +112,7 @@ class WorkerFiles:
 
     def _exactly(self, name: str, size: int) -> Iterator[bytes]:
         """If the file has changed meanwhile, the worker sees that from the hash."""
-        chunks = self.contents(self.store.folder / name)
+        chunks = self._contents(self.store.folder / name)
         for offset in range(0, size, CHUNK):
             count = min(CHUNK, size - offset)
             yield next(chunks, b"")[:count].ljust(count, b"\0")

@@ -16,6 +16,7 @@ from scheduler_app.engine.core.schedule import EVALUATIONS_BY_DEFAULT
 from scheduler_app.engine.events import Kind
 from scheduler_app.engine.policy import reads_in_place
 from scheduler_app.models import JobRun, Rental
+from scheduler_app.models.jobs import stored_file
 from scheduler_app.models.rentals import ReasonCode
 from scheduler_app.protocol.fragments import FEW_FRAGMENTS, count_fragments
 from scheduler_app.spec.settings import Settings
@@ -41,7 +42,7 @@ class Measured:
     start_seconds: float
     push_share: float = 0.5  # of transfer_seconds
     setup_bytes: int = 0  # that a rented machine downloaded besides its image: packages and data
-    data_bytes: int = 0  # of the setting `data`, where nodes need a copy
+    data_bytes: int = 0  # of the settings `data` and `init-from`, where nodes need a copy
     data_seconds: float = 0.0  # to send one node all of that; 0 if the node had it already
 
     def compressed(self, before: str, after: str) -> "Measured":
@@ -142,6 +143,8 @@ def measure(run: JobRun) -> Measured:
 
 def data_figures(run: JobRun, since: float) -> DataFigures:
     sizes = {entry["digest"]: entry["size"] for entry in run.experiment.data if not reads_in_place(run.spec)}
+    if (digest := run.experiment.init_digest) and not reads_in_place(run.spec):
+        sizes[digest] = stored_file(digest).stat().st_size
     notes = run.events.filter(kind=Kind.NOTE, time__gte=since).values_list("data", flat=True)
     sent = [note for note in notes if "data_bytes" in note]
     return DataFigures(

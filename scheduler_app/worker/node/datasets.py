@@ -46,7 +46,12 @@ class Datasets:
         self.next_frame = next_frame
 
     def provide(self, data: list[m.Data], folder: Path, scratch: Path) -> None:
-        """Returns once each is whole, and appears in `folder` under its name. `scratch` is for a key."""
+        """Returns once each appears in `folder` under its name."""
+        for source, content in zip(data, self.fetch(data, scratch), strict=True):
+            _link(content, *place_of(folder, source["name"]))
+
+    def fetch(self, data: list[m.Data], scratch: Path) -> list[Path]:
+        """Where each lies, once it is whole. `scratch` is for a key."""
         wanted = {
             source["digest"]: Copy(self.store, source["digest"]) for source in data if not source["path"]
         }
@@ -60,9 +65,7 @@ class Datasets:
                 for digest, copy in wanted.items():
                     self._complete(copy, lacking[digest], names[digest], scratch)
                     self.send(m.DataLeft(digest, 0))
-        for source in data:
-            content = Path(source["path"]) if source["path"] else wanted[source["digest"]].content
-            _link(content, *place_of(folder, source["name"]))
+        return [Path(source["path"] or wanted[source["digest"]].content) for source in data]
 
     @contextmanager
     def _turn(self, digests: list[str]) -> Iterator[None]:

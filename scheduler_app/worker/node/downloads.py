@@ -1,4 +1,4 @@
-"""The files that a node is sent once and keeps by their SHA-256: snapshots, and starting weights."""
+"""The snapshots that a node is sent once, and keeps by their SHA-256."""
 
 from __future__ import annotations
 
@@ -37,31 +37,22 @@ class Downloads:
         self.send = send
         self.next_frame = next_frame
 
-    def weights(self, digest: str) -> Path:
-        def whole() -> Iterable[bytes | bytearray]:
-            self.send(m.Need(digest))
-            return receive_file(self.next_frame)
-
-        return self._cached(digest, [whole])
-
     def snapshot(self, digest: str) -> Path:
-        """The second way is for when an earlier snapshot is not what its directory says."""
-        return self._cached(digest, [lambda: self._assembled(self._earlier()), lambda: self._assembled({})])
-
-    def left_behind(self) -> list[m.LeftBehind]:
-        self.send(m.NeedLeftBehind())
-        return list(json.loads(self._receive()))
-
-    def _cached(self, digest: str, ways: list[Callable[[], Iterable[bytes | bytearray]]]) -> Path:
         path = self.folder / digest
         with processes.locked(path):
             if not path.exists():
                 draft = path.with_suffix(".part")
-                if not any(write_hashed(draft, way()) == digest for way in ways):
+                # The second try is for when an earlier snapshot is not what its directory says.
+                hashes = (write_hashed(draft, self._assembled(known)) for known in (self._earlier(), {}))
+                if digest not in hashes:
                     raise BuildFailed(DAMAGED)
                 draft.rename(path)
             folders.in_use(path)
         return path
+
+    def left_behind(self) -> list[m.LeftBehind]:
+        self.send(m.NeedLeftBehind())
+        return list(json.loads(self._receive()))
 
     def _earlier(self) -> dict[str, Stretch]:
         """The records of the snapshots that were used last, by their identities."""

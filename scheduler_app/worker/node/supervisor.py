@@ -209,15 +209,15 @@ class Supervisor(Lifetime):
             self.alarms = Alarms(folder.path, folder.brief(cache_dir, downloads.left_behind()))
         self.was_paused = False  # that was to fetch the last start's files
         processes.continue_descendants()
-        Datasets(self.home, self.coordinator.send, self.inbox.get).provide(
-            setup.data, folder.job, folder.path
-        )
+        datasets = Datasets(self.home, self.coordinator.send, self.inbox.get)
+        datasets.provide(setup.data, folder.job, folder.path)
+        weights = setup.starting_weights
         workspace = m.Workspace(
             index=0,
             folder=str(folder.job),
             cache_dir=str(cache_dir),
             output_dir=str(folder.output),
-            starting_weights=setup.starting_weights and str(downloads.weights(setup.starting_weights)),
+            starting_weights=str(datasets.fetch([weights], folder.path)[0]) if weights else None,
             rendezvous=str(folder.path / "group"),
             began=time.time_ns(),
             leash="",
