@@ -29,7 +29,7 @@ from scheduler_app.reports.exports.json_document import experiment_document
 from scheduler_app.reports.formats import gist, one_line
 from scheduler_app.reports.run.settings import length_of, method_of
 from scheduler_app.spec.contents import summary_of
-from scheduler_app.units import counted
+from scheduler_app.units import counted, size
 
 if TYPE_CHECKING:
     from roundhouse.client.connection import Connection
@@ -122,6 +122,8 @@ class TrainingCommand(RoundhouseCommand):
         outline = runs[0].job.outline
         for heading, text in summary_of(outline.contents, outline.layout).items():
             self.log.say(f"{heading}: {one_line(text)}", "dim")
+        if data := ", ".join(f"{entry['name']} ({size(entry['size'])})" for entry in experiment.data):
+            self.log.say(f"Goes as data: {one_line(data)}", "dim")
 
     def _leave_queued(self, experiment: Experiment, runs: QuerySet[JobRun]) -> None:
         waiting = runs.filter(state=State.PENDING).exclude(message="").first()

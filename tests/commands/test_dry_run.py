@@ -112,8 +112,8 @@ def test_overlap_hides_all_but_the_last_exchange_unless_a_direction_is_slower_th
         ({"overlap": "on", "nodes": 1}, None),
         ({"overlap": "off", "nodes": 1}, {"overlap": "on"}),
         ({"overlap": "on", "local_steps": 10, "compress": "int4"}, {"steps": 1000, "local_steps": None}),
-        # These rounds hide the link already, but shorter ones train better.
-        ({"overlap": "on"}, {"steps": 10_000, "local_steps": None}),
+        # These rounds hide the link already, but shorter ones train better, and int4 halves them again.
+        ({"overlap": "on"}, {"steps": 10_000, "local_steps": None, "compress": "int4"}),
     ],
 )
 def test_the_fewest_changes_that_help_are_recommended(given, changes):

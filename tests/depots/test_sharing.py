@@ -97,13 +97,17 @@ def test_starting_weights_go_up_once(machines, train, tmp_path, monkeypatch):
 
         def compute_loss(model):
             return -model[0].sum() * model[1][-1]
+
+        del evaluate
     """
     machines.add(3)
     line = HomeLine(monkeypatch)
 
-    run = train(code, nodes=3, init_from=str(file), lr=1, rounds=1, local_steps=1, **ON_NODE)
+    run = train(
+        code, nodes=3, init_from=str(file), lr=1, rounds=1, local_steps=1, strategy="average", **ON_NODE
+    )
 
-    assert run.state == "FINISHED", warnings(run)
+    assert run.state == "FINISHED", run.message
     torch.testing.assert_close(exported(run), {"0": 1 + start["1"][-1].expand(3), "1": start["1"]})
     assert file.stat().st_size < line.bytes_up < file.stat().st_size + 1_500_000
     assert len(said(run, "Sent the starting weights from")) == 2

@@ -88,6 +88,7 @@ def test_a_dry_run_rents_one_machine_releases_it_and_prices_them_all(vast, spawn
     figures = json.loads(printed)["dry_run"]
     assert figures["best"]["cost_usd"] > 20
     assert figures["measured"]["data_bytes"] == 10**7 and "Sending data:" in said
+    assert "Goes as data: tokens.bin (9.5MB)" in said
     assert figures["worst"]["data_seconds"] == figures["measured"]["data_seconds"] > 0  # it goes up once
     assert "The budget is too low" in said and "The same loss on other machines" in said
     [pair] = [
