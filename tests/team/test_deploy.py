@@ -75,7 +75,10 @@ def start_nginx(tmp_path):
         (tmp_path / "nginx.conf").write_text(f"{alone} http {{ access_log off; {scratch}\n{site} }}")
         running.append(subprocess.Popen([need("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]))
         until(lambda: (tmp_path / "pid").exists() or running[0].poll() is not None)
-        return ssl.create_default_context(cafile=tmp_path / "fullchain.pem")
+        trust = ssl.create_default_context(cafile=tmp_path / "fullchain.pem")
+        # With TLS 1.3 on loopback, websockets' threaded client hangs in about one handshake of a thousand.
+        trust.maximum_version = ssl.TLSVersion.TLSv1_2
+        return trust
 
     yield start
     for process in running:
