@@ -13,6 +13,7 @@ from scheduler_app.engine.sessions.link import Link
 from scheduler_app.protocol import depot_messages as d
 from scheduler_app.protocol import messages as m
 from scheduler_app.protocol.manifest import PIECE
+from scheduler_app.reports.money.projection import data_figures
 from tests.depots.home_line import HomeLine
 from tests.depots.test_merging import ON_NODE, said
 from tests.scripts.conftest import script  # noqa: F401
@@ -111,6 +112,8 @@ def test_starting_weights_go_up_once(machines, train, tmp_path, monkeypatch):
     torch.testing.assert_close(exported(run), {"0": 1 + start["1"][-1].expand(3), "1": start["1"]})
     assert file.stat().st_size < line.bytes_up < file.stat().st_size + 1_500_000
     assert len(said(run, "Sent the starting weights from")) == 2
+    counted = data_figures(run, since=0)  # as a dry run would
+    assert counted.needed_bytes == counted.sent_bytes == file.stat().st_size
     machines.assert_nothing_is_left()
 
 

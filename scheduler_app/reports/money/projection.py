@@ -142,13 +142,13 @@ def measure(run: JobRun) -> Measured:
 
 
 def data_figures(run: JobRun, since: float) -> DataFigures:
-    sizes = {entry["digest"]: entry["size"] for entry in run.experiment.data if not reads_in_place(run.spec)}
-    if (digest := run.experiment.init_digest) and not reads_in_place(run.spec):
+    sizes = {entry["digest"]: entry["size"] for entry in run.experiment.data}
+    if digest := run.experiment.init_digest:
         sizes[digest] = stored_file(digest).stat().st_size
     notes = run.events.filter(kind=Kind.NOTE, time__gte=since).values_list("data", flat=True)
     sent = [note for note in notes if "data_bytes" in note]
     return DataFigures(
-        sum(sizes.values()),
+        0 if reads_in_place(run.spec) else sum(sizes.values()),
         sum(note["data_bytes"] for note in sent),
         sum(note["seconds"] for note in sent),
     )
